@@ -1,0 +1,24 @@
+"""The names that `nestla` offers."""
+
+from nestla.errors import (
+    CompilationError, ConfigurationError, DataContractError, DenseReferenceLimitError, FormulaError,
+    InferenceConvergenceError, InferenceError, ModelValidationError, NestlaError, NestlaWarning,
+    OptimizationError, UnsupportedEngineError,
+)
+from nestla.families import Bernoulli, Beta, Binomial, Gamma, Gaussian, NegativeBinomial, Poisson
+from nestla.formula.api import fit
+from nestla.lgm import LGM
+from nestla.parameters.declared import Hyperparameter
+from nestla.priors import GaussianPrior, PCPrecision
+from nestla.results.model import Model
+from nestla.results.summary import Summary
+from nestla.terms import AR1, IID, RW1, RW2, Fixed
+from nestla.terms.base import Predictor
+
+__all__ = [
+    "AR1", "IID", "LGM", "RW1", "RW2", "Bernoulli", "Beta", "Binomial", "CompilationError",
+    "ConfigurationError", "DataContractError", "DenseReferenceLimitError", "Fixed", "FormulaError", "Gamma",
+    "Gaussian", "GaussianPrior", "Hyperparameter", "InferenceConvergenceError", "InferenceError", "Model",
+    "ModelValidationError", "NegativeBinomial", "NestlaError", "NestlaWarning", "OptimizationError",
+    "PCPrecision", "Poisson", "Predictor", "Summary", "UnsupportedEngineError", "fit",
+]

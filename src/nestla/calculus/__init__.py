@@ -1,0 +1,1 @@
+"""Derivatives by truncated Taylor arithmetic, so that a formula is written only once."""

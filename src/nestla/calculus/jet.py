@@ -1,0 +1,191 @@
+"""A value that carries its partial derivatives through NumPy arithmetic."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+Key = tuple[int, ...]
+Partials = dict[Key, Any]
+# Yields a function's value and then its first three derivatives, each only if it is asked for.
+Series = Callable[[Any], Iterator[Any]]
+Value = Any  # a number, an array or a Jet
+
+
+class Jet(NDArrayOperatorsMixin):
+    """A function of numbered variables, with its derivatives up to some order.
+
+    `jet[0, 0, 1]` is ∂³/∂x₀²∂x₁, with the variables in ascending order. Derivatives that are zero
+    are not stored, and those that are the same in every row stay plain numbers.
+    """
+
+    __slots__ = ("order", "partials", "value")
+
+    def __init__(self, value: Any, partials: Partials, order: int) -> None:
+        self.value, self.partials, self.order = value, partials, order
+
+    @classmethod
+    def variable(cls, value: Any, number: int, order: int) -> "Jet":
+        return cls(value, {(number,): 1.0}, order)
+
+    def __getitem__(self, key: int | Key) -> Any:
+        return self.partials.get(key if isinstance(key, tuple) else (key,), 0.0)
+
+    def __add__(self, other: Value) -> "Jet":
+        if not isinstance(other, Jet):
+            return Jet(self.value + other, self.partials, self.order)
+        return Jet(self.value + other.value, _accumulate(dict(self.partials), other.partials), self.order)
+
+    def __sub__(self, other: Value) -> "Jet":
+        if not isinstance(other, Jet):
+            return Jet(self.value - other, self.partials, self.order)
+        partials = dict(self.partials)
+        for key, term in other.partials.items():
+            partials[key] = partials[key] - term if key in partials else -term
+        return Jet(self.value - other.value, partials, self.order)
+
+    def __neg__(self) -> "Jet":
+        return self * -1.0
+
+    def __mul__(self, other: Value) -> "Jet":
+        if not isinstance(other, Jet):
+            return Jet(_times(self.value, other), _scaled(self.partials, other), self.order)
+        partials = _leibniz(self.partials, other.partials, self.order)
+        _accumulate(partials, _scaled(self.partials, other.value))
+        _accumulate(partials, _scaled(other.partials, self.value))
+        return Jet(self.value * other.value, partials, self.order)
+
+    def __truediv__(self, other: Value) -> "Jet":
+        return self * (other.compose(_reciprocal) if isinstance(other, Jet) else 1 / other)
+
+    def __pow__(self, exponent: Value) -> "Jet":
+        if isinstance(exponent, Jet):
+            return (exponent * self.compose(_log)).compose(_exp)
+        return self.compose(functools.partial(_power, exponent))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Value, **options: Any) -> Any:
+        if method != "__call__" or options:
+            return NotImplemented
+        if ufunc in _SERIES:
+            return self.compose(_SERIES[ufunc])
+        if ufunc not in _OPERATIONS:
+            return NotImplemented
+        left, right = inputs
+        forward, reflected = _OPERATIONS[ufunc]
+        return forward(left, right) if left is self else reflected(right, left)
+
+    def compose(self, series: Series) -> "Jet":
+        """f(value + h) = f + f′h + f″h²/2 + f‴h³/6, where h is the part that varies."""
+        value, *derivatives = islice(series(self.value), self.order + 1)
+        partials, power = _scaled(self.partials, derivatives[0]), self.partials
+        for degree, derivative in enumerate(derivatives[1:], start=2):
+            power = _leibniz(power, self.partials, self.order, 1 / degree)
+            _accumulate(partials, _scaled(power, derivative))
+        return Jet(value, partials, self.order)
+
+
+def differentiable(series: Series) -> Callable[[Value], Value]:
+    """Make a function of arrays and of Jets from a generator of its value and derivatives."""
+
+    @functools.wraps(series)
+    def function(x: Value) -> Value:
+        return x.compose(series) if isinstance(x, Jet) else next(series(x))
+
+    return function
+
+
+def _times(a: Any, b: Any) -> Any:
+    if type(a) is float and a == 1:
+        return b
+    return a if type(b) is float and b == 1 else a * b
+
+
+def _scaled(partials: Partials, factor: Any) -> Partials:
+    return {key: _times(term, factor) for key, term in partials.items()}
+
+
+def _accumulate(total: Partials, partials: Partials) -> Partials:
+    for key, term in partials.items():
+        total[key] = total[key] + term if key in total else term
+    return total
+
+
+def _leibniz(left: Partials, right: Partials, order: int, factor: float = 1.0) -> Partials:
+    """The derivatives of the product of two functions whose values are zero."""
+    total: Partials = {}
+    for a, first in left.items():
+        for b, second in right.items():
+            if len(a) + len(b) <= order:
+                key, ways = _merged(a, b)
+                term = _times(_times(ways * factor, first), second)
+                total[key] = total[key] + term if key in total else term
+    return total
+
+
+@functools.cache
+def _merged(a: Key, b: Key) -> tuple[Key, int]:
+    """The derivative that two others make up, and in how many ways it splits into them."""
+    whole = Counter(a + b)
+    return tuple(sorted(a + b)), math.prod(math.comb(whole[x], n) for x, n in Counter(a).items())
+
+
+def _exp(x: Any) -> Iterator[Any]:
+    yield from [np.exp(x)] * 4
+
+
+def _expm1(x: Any) -> Iterator[Any]:
+    yield np.expm1(x)
+    yield from _exp(x)
+
+
+def _reciprocal(x: Any) -> Iterator[Any]:
+    term = inverse = np.reciprocal(x, dtype=np.float64)
+    for degree in range(1, 5):
+        yield term
+        term = term * (-degree * inverse)
+
+
+def _log(x: Any) -> Iterator[Any]:
+    yield np.log(x)
+    yield from _reciprocal(x)
+
+
+def _log1p(x: Any) -> Iterator[Any]:
+    yield np.log1p(x)
+    yield from _reciprocal(1 + x)
+
+
+def _power(exponent: Any, x: Any) -> Iterator[Any]:
+    factor = 1.0
+    for _ in range(4):
+        yield np.where(factor == 0, 0.0, factor * np.power(x, exponent))
+        factor, exponent = factor * exponent, exponent - 1
+
+
+def _square(x: Any) -> Iterator[Any]:
+    yield x * x
+    yield from (2 * x, 2.0, 0.0)
+
+
+def _negative(x: Any) -> Iterator[Any]:
+    yield from (-x, -1.0, 0.0, 0.0)
+
+
+_SERIES: dict[Any, Series] = {
+    np.exp: _exp, np.expm1: _expm1, np.log: _log, np.log1p: _log1p, np.square: _square,
+    np.negative: _negative, np.reciprocal: _reciprocal, np.sqrt: functools.partial(_power, 0.5),
+}  # fmt: skip
+_OPERATIONS: dict[Any, tuple[Callable[[Jet, Value], Jet], Callable[[Jet, Value], Jet]]] = {
+    np.add: (Jet.__add__, Jet.__add__),
+    np.multiply: (Jet.__mul__, Jet.__mul__),
+    np.subtract: (Jet.__sub__, lambda jet, other: -jet + other),
+    np.divide: (Jet.__truediv__, lambda jet, other: jet.compose(_reciprocal) * other),
+    np.power: (Jet.__pow__, lambda jet, other: (jet * np.log(other)).compose(_exp)),
+}

@@ -1,0 +1,108 @@
+"""Special functions with three derivatives, written to stay accurate in their tails."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from nestla.arrays import Floats
+from nestla.calculus.jet import differentiable
+from nestla.runtime.kernel import kernel
+
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+# Stirling's series Σ c / x^(2k+1), which is exact to rounding from _SERIES_FROM on.
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_SERIES_FROM = 10.0
+
+
+@differentiable
+def softplus(x: Any) -> Iterator[Any]:
+    """log(1 + eˣ)"""
+    small = np.exp(-np.abs(x))
+    yield np.maximum(x, 0) + np.log1p(small)
+    larger = 1 / (1 + small)
+    probability = np.maximum(small, x >= 0) * larger
+    yield probability
+    spread = small * larger * larger
+    yield spread
+    yield spread * (1 - 2 * probability)
+
+
+@differentiable
+def expit(x: Any) -> Iterator[Any]:
+    probability = special.expit(x)
+    yield probability
+    spread = probability * special.expit(-x)
+    yield spread
+    yield spread * (1 - 2 * probability)
+    yield spread * (1 - 6 * spread)
+
+
+@differentiable
+def log_normal_cdf(x: Any) -> Iterator[Any]:
+    yield special.log_ndtr(x)
+    hazard = math.sqrt(2 / math.pi) / special.erfcx(-x / math.sqrt(2))
+    yield hazard
+    second = -hazard * (x + hazard)
+    yield second
+    yield -second * (x + hazard) - hazard * (1 + second)
+
+
+@differentiable
+def log_gumbel_cdf(x: Any) -> Iterator[Any]:
+    """log(1 - exp(-eˣ))"""
+    inside = np.clip(x, -600, 6.5)  # below this the function is x, and above it 0
+    rate = np.exp(inside)
+    yield np.log(-np.expm1(-rate)) + np.minimum(x - inside, 0)
+    first = rate / np.expm1(rate)
+    yield first
+    second = first * (1 - rate - first)
+    yield second
+    yield second * (1 - rate - first) - first * (rate + second)
+
+
+@differentiable
+def finite_exp(x: Any) -> Iterator[Any]:
+    """eˣ, capped so that a zero multiple of it is zero."""
+    yield from [np.exp(np.minimum(x, 600))] * 4
+
+
+@differentiable
+def stirling_error(x: Any) -> Iterator[Any]:
+    """log Γ(x) - (x - ½) log x + x - ½ log 2π.
+
+    Ratios of gamma functions that are written with it keep their digits at large arguments.
+    """
+    series = np.empty((4, np.size(x)))
+    _stirling_error(np.array(x, dtype=np.float64).ravel(), series)
+    yield from series.reshape(4, *np.shape(x))
+
+
+@kernel
+def _stirling_error(points: Floats, series: Floats) -> None:
+    for at in range(points.size):
+        x = points[at] if points[at] > 0 else math.nan
+        z, product, sum1, sum2, sum3 = x, 1.0, 0.0, 0.0, 0.0
+        while z < _SERIES_FROM:  # Γ(x) = Γ(z) / (x (x + 1) ... (z - 1))
+            inverse = 1 / z
+            product *= z
+            sum1, sum2, sum3 = sum1 + inverse, sum2 + inverse**2, sum3 + inverse**3
+            z += 1
+        w = 1 / z
+        value, first, second, third, power, term = 0.0, 0.0, 0.0, 0.0, 1, w
+        for coefficient in _STIRLING:
+            value += coefficient * term
+            first -= coefficient * power * term * w
+            second += coefficient * power * (power + 1) * term * w**2
+            third -= coefficient * power * (power + 1) * (power + 2) * term * w**3
+            power, term = power + 2, term * w * w
+        if z > x:
+            v, log_x, log_z = 1 / x, math.log(x), math.log(z)
+            value += (z - 0.5) * log_z - (x - 0.5) * log_x - (z - x) - math.log(product)
+            first += log_z - log_x + 0.5 * (v - w) - sum1
+            second += w - v + 0.5 * (w**2 - v**2) + sum2
+            third += v**2 - w**2 + v**3 - w**3 - 2 * sum3
+        series[0, at], series[1, at], series[2, at], series[3, at] = value, first, second, third

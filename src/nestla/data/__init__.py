@@ -1,0 +1,1 @@
+"""Users' tables: their columns, their levels and their files."""

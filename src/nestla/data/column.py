@@ -1,0 +1,144 @@
+"""One column, in a form that no longer depends on how it was stored."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api import types
+
+from nestla.arrays import Floats, Ints, Mask
+from nestla.errors import DataContractError, listing
+
+Kind = Literal["number", "date", "duration", "boolean", "text", "category", "ordered"]
+Selection = slice | Ints | Mask
+
+_DAY = np.timedelta64(1, "D")
+_EPOCH = np.datetime64(0, "us")
+_OBJECT_STORAGE = {
+    "integer": "Int64", "floating": "float64", "mixed-integer-float": "float64",
+    "decimal": "float64", "empty": "float64", "boolean": "boolean",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Values, or for a factor the codes of its `levels`. Those marked missing are arbitrary."""
+
+    name: str
+    kind: Kind
+    values: NDArray[Any]
+    missing: Mask
+    levels: pd.Index | None = None
+
+    @classmethod
+    def from_series(cls, name: str, series: pd.Series) -> "Column":
+        if series.dtype == object:
+            series = _unbox(series)
+        dtype = series.dtype
+        if isinstance(dtype, pd.ArrowDtype) and "dictionary" in dtype.name:
+            series = series.array.__arrow_array__().to_pandas()  # type: ignore[attr-defined]
+            dtype = series.dtype
+        if isinstance(dtype, pd.CategoricalDtype):
+            codes = series.cat.codes.to_numpy()
+            return cls(name, "ordered" if dtype.ordered else "category", codes, codes < 0, dtype.categories)
+        if dtype.kind not in "biufmM":
+            codes, levels = pd.factorize(series, sort=True)
+            return cls(name, "text", codes, codes < 0, pd.Index(levels))
+        missing = series.isna().to_numpy()
+        if dtype.kind == "M":
+            instants = pd.DatetimeIndex(series)
+            instants = instants.tz_convert(None) if instants.tz else instants
+            return cls(name, "date", instants.to_numpy().astype("datetime64[us]"), missing)
+        if dtype.kind == "m":
+            return cls(name, "duration", pd.TimedeltaIndex(series).to_numpy(), missing)
+        # Integers stay integers: as floats, long identifiers would run together.
+        storage = {"b": np.bool_, "i": np.int64, "u": np.uint64, "f": np.float64}[dtype.kind]
+        values = (series.fillna(storage(0).item()) if missing.any() else series).to_numpy(storage)
+        if dtype.kind == "f" and not isinstance(dtype, np.dtype):
+            missing = missing | np.isnan(values)  # nullable storage holds NaN apart from null
+        return cls(name, "boolean" if dtype.kind == "b" else "number", values, missing)
+
+    @property
+    def is_factor(self) -> bool:
+        return self.levels is not None or self.kind == "boolean"
+
+    def numbers(self) -> Floats:
+        """The values as floats. Dates and durations are counted in days."""
+        if self.levels is not None:
+            words = self.levels[pd.isna(self.levels_as_numbers())]
+            found = f"text such as {listing(words, 3)}" if len(words) else "labels; convert it to numbers"
+            raise DataContractError(f"Column '{self.name}' must hold numbers here, but it holds {found}.")
+        if self.kind in ("date", "duration"):
+            return np.asarray((self.values - _EPOCH if self.kind == "date" else self.values) / _DAY)
+        return self.values.astype(np.float64, copy=False)
+
+    def levels_as_numbers(self) -> Floats:
+        """Each level read as a number, or NaN."""
+        assert self.levels is not None
+        return np.asarray(pd.to_numeric(self.levels.astype(str), errors="coerce"), dtype=np.float64)
+
+    def distinct(self) -> pd.Index:
+        """The values that occur: in a factor's own order, and otherwise sorted."""
+        if self.levels is None:
+            return pd.Index(np.sort(pd.unique(self.values)))
+        used = np.bincount(self.values, minlength=len(self.levels)) > 0
+        return self.levels if used.all() else self.levels[used]
+
+    def match(self, known: pd.Index) -> Ints:
+        """Each value's place among the known levels, or -1."""
+        if self.levels is known:
+            return self.values
+        if self.levels is None:
+            return _places(pd.Index(self.values), known)
+        if len(self.levels) > len(self.values):
+            return _places(self.levels[self.values], known)
+        return _places(self.levels, known)[self.values]
+
+    def labels(self) -> pd.Index:
+        """Each row's value as the user wrote it."""
+        return pd.Index(self.values) if self.levels is None else self.levels[self.values]
+
+    def take(self, rows: Selection) -> "Column":
+        return replace(self, values=self.values[rows], missing=self.missing[rows])
+
+
+def _unbox(series: pd.Series) -> pd.Series:
+    """Give a column of Python objects the storage that its contents call for."""
+    contents = types.infer_dtype(series, skipna=True)
+    if contents == "string":
+        return series
+    if contents in _OBJECT_STORAGE:
+        try:
+            return series.where(series.notna(), None).astype(_OBJECT_STORAGE[contents])  # type: ignore[call-overload,no-any-return]
+        except (OverflowError, TypeError):  # integers past 64 bits can only be labels
+            return series.map(str, na_action="ignore")
+    if contents in ("date", "datetime", "datetime64"):
+        return pd.to_datetime(series, utc=True)
+    if contents in ("timedelta", "timedelta64"):
+        return pd.to_timedelta(series)
+    return series.map(str, na_action="ignore")
+
+
+def _places(values: pd.Index, known: pd.Index) -> Ints:
+    """Match by value. Where the two sides are of different types, '3', 3.0 and 3 still meet."""
+    places = known.get_indexer(values)
+    unmatched = places < 0
+    if unmatched.any() and _type_of(values) != _type_of(known):
+        lookup = {_spelling(level): place for place, level in enumerate(known)}
+        codes, distinct = pd.factorize(values[unmatched])
+        places[unmatched] = np.array([lookup.get(_spelling(value), -1) for value in distinct])[codes]
+    return places
+
+
+def _type_of(levels: pd.Index) -> str:
+    return "number" if levels.dtype.kind in "iuf" else levels.dtype.kind
+
+
+def _spelling(value: object) -> object:
+    if isinstance(value, pd.Timestamp):
+        return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, bool | np.bool_ | float) and float(value).is_integer():
+        return str(int(value))
+    return {"True": "1", "False": "0"}.get(str(value), str(value).removesuffix(".0"))

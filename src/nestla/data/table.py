@@ -1,0 +1,138 @@
+"""The columns that a model reads, taken from any kind of table."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nestla.arrays import Ints, Mask
+from nestla.data.column import Column, Selection
+from nestla.errors import DataContractError, plural, suggestion
+
+_CHUNK_ROWS, _FEWEST_TO_SPLIT = 32_768, 12_000
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Some rows of a user's table. `positions` are their places in it, counted from 0."""
+
+    columns: Mapping[str, Column]
+    positions: Ints
+
+    @classmethod
+    def read(cls, data: Any, names: Iterable[str], optional: Collection[str] = ()) -> "Table":
+        """Take the named columns, which must exist unless they are optional."""
+        available = column_names(data)
+        wanted = [name for name in dict.fromkeys(names) if name in available or name not in optional]
+        for name in wanted:
+            if name not in available:
+                raise DataContractError(f"The table has no column '{name}'. {suggestion(name, available)}")
+            if available.count(name) > 1:
+                raise DataContractError(f"The table has two columns named '{name}'. Rename one.")
+        series, length = select(data, wanted)
+        return cls({name: Column.from_series(name, series[name]) for name in wanted}, np.arange(length))
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, name: str) -> Column:
+        return self.columns[name]
+
+    def take(self, rows: Selection) -> "Table":
+        if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
+            return self
+        return Table({name: column.take(rows) for name, column in self.columns.items()}, self.positions[rows])
+
+    def chunks(self, at_least: int = 0) -> list["Table"]:
+        """Equal runs of rows that suit the cache. They never depend on the number of threads."""
+        if len(self) < max(_FEWEST_TO_SPLIT, 2 * at_least):
+            return [self]
+        count = 2 * -(-len(self) // (2 * max(_CHUNK_ROWS, at_least)))
+        edges = [len(self) * index // count for index in range(count + 1)]
+        return [self.take(slice(*edges[index : index + 2])) for index in range(count)]
+
+    def missing(self, names: Iterable[str]) -> Mask:
+        """The rows that lack any of these columns' values."""
+        lacking = np.zeros(len(self), dtype=bool)
+        for name in names:
+            lacking |= self.columns[name].missing
+        return lacking
+
+    def require(self, valid: Mask, column: Column, need: str, advice: str = "", error: type[DataContractError] = DataContractError) -> None:
+        """Raise unless every row is valid, saying what was needed, what was found and where."""
+        if valid.all():
+            return
+        bad = np.flatnonzero(~valid)
+        value = column.take(bad[:1]).labels()[0]
+        raise error(
+            f"{need}, but '{column.name}' has {plural(bad.size, 'other value')} "
+            f"(first: {value} in row {self.positions[bad[0]]}). {advice}".rstrip()
+        )
+
+    def require_finite(self) -> None:
+        for column in self.columns.values():
+            if column.values.dtype.kind == "f":
+                advice = "Set them to missing to leave those rows out."
+                self.require(~np.isinf(column.values), column, "A model needs finite numbers", advice)
+
+
+def column_names(data: Any) -> list[str]:
+    if isinstance(data, pd.DataFrame | Mapping):
+        return [str(name) for name in data]
+    if _is_records(data):
+        return list(dict.fromkeys(str(name) for record in data for name in record))
+    return list(_other_frame(data).columns)
+
+
+def select(data: Any, names: Sequence[str]) -> tuple[dict[str, pd.Series], int]:
+    """Some columns of a table as pandas Series, and its number of rows."""
+    if _is_records(data):
+        data = pd.DataFrame(list(data))
+    if isinstance(data, Mapping):
+        keys = [key for key in data if str(key) in names] or list(data)[:1]
+        series = {str(key): _to_series(str(key), data[key]) for key in keys}
+        lengths = {name: len(column) for name, column in series.items()}
+        if len(set(lengths.values())) > 1:
+            raise DataContractError(f"The columns must have one length, but their lengths are {lengths}.")
+        return series, max(lengths.values(), default=0)
+    if isinstance(data, pd.DataFrame):
+        return {str(key): data[key] for key in data if str(key) in names}, len(data)
+
+    import narwhals as nw
+
+    frame = _other_frame(data)
+    columns = {name: frame[name] for name in names}
+    if frame.implementation.is_polars():  # whose Categorical, unlike its Enum, declares no order
+        columns = {n: c.cast(nw.String) if c.dtype == nw.Categorical else c for n, c in columns.items()}
+    return {name: _from_arrow(column.to_arrow()) for name, column in columns.items()}, len(frame)
+
+
+def _is_records(data: Any) -> bool:
+    return isinstance(data, list | tuple) and all(isinstance(record, Mapping) for record in data)
+
+
+def _other_frame(data: Any) -> Any:
+    import narwhals as nw
+
+    frame = nw.from_native(data, eager_only=True, pass_through=True)
+    if not isinstance(frame, nw.DataFrame):
+        raise DataContractError(
+            "The data must be a pandas or polars DataFrame, a pyarrow Table, a dict of columns or a "
+            f"list of records, not a {type(data).__name__}."
+        )
+    return frame
+
+
+def _from_arrow(array: Any) -> pd.Series:
+    series: pd.Series = array.to_pandas(date_as_object=False, integer_object_nulls=True)
+    return series
+
+
+def _to_series(name: str, values: Any) -> pd.Series:
+    if not isinstance(values, Collection) or isinstance(values, str) or getattr(values, "ndim", 1) != 1:
+        raise DataContractError(f"Column '{name}' must be a sequence with one value per row.")
+    if hasattr(values, "to_pandas"):
+        values = values.to_pandas()
+    return pd.Series(values)  # type: ignore[call-overload,no-any-return]

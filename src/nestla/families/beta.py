@@ -1,0 +1,50 @@
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.calculus.jet import Value
+from nestla.calculus.special import LOG_ROOT_TWO_PI, stirling_error
+from nestla.families.base import Dispersion, Family, Moments, Observations, Support
+from nestla.parameters.declared import Setting
+from nestla.parameters.scales import PRECISION
+
+
+@dataclass(frozen=True)
+class Beta(Family):
+    """Proportions with mean μ and variance μ(1 - μ)/(1 + phi)."""
+
+    phi: Setting = 1.0
+    link: str = field(default="logit", kw_only=True)
+
+    key = "beta"
+    links = ("logit", "probit", "cloglog")
+    support = Support(
+        "proportions strictly between 0 and 1",
+        lambda rows: (rows.y > 0) & (rows.y < 1),
+        "For successes out of a number of trials use the binomial family. Otherwise move 0 and 1 "
+        "inside the interval, as (y * (n - 1) + 0.5) / n does for n rows.",
+    )
+    dispersions = (Dispersion("phi", PRECISION, "the terms account for all of the variation"),)
+
+    def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
+        def side(log_share: Value, log_observed: Floats) -> Value:
+            shape = np.exp(log_share) * phi
+            return 0.5 * log_share - shape * (log_share - log_observed) - stirling_error(shape)
+
+        link = self.link_function
+        sides = side(link.log_mean(eta), np.log(rows.y)) + side(link.log_complement(eta), np.log1p(-rows.y))
+        return sides + (0.5 * np.log(phi) + stirling_error(phi))
+
+    def log_constant(self, rows: Observations) -> Value:
+        return -np.log(rows.y) - np.log1p(-rows.y) - LOG_ROOT_TWO_PI
+
+    def rough_mean(self, rows: Observations) -> Floats:
+        return np.clip(rows.y, 1e-3, 1 - 1e-3)
+
+    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
+        return (max(moments.mean * (1 - moments.mean) / moments.variance - 1, 0.5),)
+
+    def deviance(self, rows: Observations, eta: Floats, phi: Value) -> Value:
+        """A mean of y does not quite maximise this density, so the gap can have either sign."""
+        return np.abs(super().deviance(rows, eta, phi))

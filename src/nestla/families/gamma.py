@@ -1,0 +1,41 @@
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.calculus.jet import Value
+from nestla.calculus.special import LOG_ROOT_TWO_PI, stirling_error
+from nestla.families.base import Dispersion, Family, Moments, Observations, Support
+from nestla.parameters.declared import Setting
+from nestla.parameters.scales import PRECISION
+
+
+@dataclass(frozen=True)
+class Gamma(Family):
+    """Positive amounts with mean μ and variance μ²/phi."""
+
+    phi: Setting = 1.0
+    link: str = field(default="log", kw_only=True)
+
+    key = "gamma"
+    links = ("log", "identity")
+    support = Support("positive numbers", lambda rows: rows.y > 0, "Model whether the amount is zero separately.")
+    dispersions = (Dispersion("phi", PRECISION, "the terms account for all of the variation"),)
+    weights_divide_dispersion = True
+
+    def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
+        shape = phi * rows.weight
+        return self._half_deviance(rows, eta) * -shape + (0.5 * np.log(shape) - stirling_error(shape))
+
+    def log_constant(self, rows: Observations) -> Value:
+        return -np.log(rows.y) - LOG_ROOT_TWO_PI
+
+    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
+        return (max(moments.mean**2 / moments.variance, 0.5) / moments.weight,)
+
+    def deviance(self, rows: Observations, eta: Floats, phi: Value) -> Value:
+        return 2 * rows.weight * self._half_deviance(rows, eta)
+
+    def _half_deviance(self, rows: Observations, eta: Value) -> Value:
+        log_ratio = np.log(rows.y) - self.link_function.log_mean(eta)
+        return np.expm1(log_ratio) - log_ratio

@@ -1,0 +1,48 @@
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.calculus.jet import Value
+from nestla.calculus.special import LOG_ROOT_TWO_PI
+from nestla.families.base import REALS, Dispersion, Family, Moments, Observations
+from nestla.parameters.declared import Setting
+from nestla.parameters.scales import STANDARD_DEVIATION
+
+
+@dataclass(frozen=True)
+class Gaussian(Family):
+    """Normal errors with standard deviation `sigma`."""
+
+    sigma: Setting = 1.0
+    link: str = field(default="identity", kw_only=True)
+
+    key = "gaussian"
+    links = ("identity", "log")
+    support = REALS
+    dispersions = (Dispersion("sigma", STANDARD_DEVIATION, "the terms account for all of the variation"),)
+    weights_divide_dispersion = True
+    class_with_noise = "gaussian location-scale"
+
+    def log_density(self, rows: Observations, eta: Value, sigma: Value) -> Value:
+        return np.square((self.link_function.mean(eta) - rows.y) / sigma) * (-0.5 * rows.weight) - np.log(sigma)
+
+    def log_constant(self, rows: Observations) -> Value:
+        return 0.5 * np.log(rows.weight) - LOG_ROOT_TWO_PI
+
+    def rough_mean(self, rows: Observations) -> Floats:
+        return rows.y if self.link == "identity" else np.maximum(rows.y, 0.01 * np.abs(rows.y).mean())
+
+    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
+        return (np.sqrt(moments.variance * moments.weight),)
+
+    def dispersion_from(self, eta: Value, moments: Moments) -> Value:
+        """A floor under sigma keeps the likelihood bounded where the mean can pass through a row."""
+        return np.exp(eta) + 0.01 * self.rough_dispersions(moments)[0]
+
+    def deviance(self, rows: Observations, eta: Floats, sigma: Value) -> Value:
+        return rows.weight * np.square(rows.y - self.link_function.mean(eta))
+
+    @property
+    def is_least_squares(self) -> bool:
+        return self.link == "identity"

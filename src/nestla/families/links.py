@@ -1,0 +1,100 @@
+"""Links. Each gives the log of the mean straight from η, where the tails stay accurate."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from scipy import special
+
+from nestla.arrays import Floats
+from nestla.calculus.jet import Value
+from nestla.calculus.special import finite_exp, log_gumbel_cdf, log_normal_cdf, softplus
+
+
+class Link(ABC):
+    @abstractmethod
+    def eta(self, mean: Floats) -> Floats: ...
+
+    @abstractmethod
+    def log_mean(self, eta: Value) -> Value: ...
+
+    def mean(self, eta: Value) -> Value:
+        return np.exp(self.log_mean(eta))
+
+    def log_complement(self, eta: Value) -> Value:
+        """log(1 - mean)"""
+        return np.log(-np.expm1(self.log_mean(eta)))
+
+    def log_sequence(self, eta: Value, successes: Floats, trials: Floats | float) -> Value:
+        """The log probability of one sequence of trials."""
+        return self.log_mean(eta) * successes + self.log_complement(eta) * (trials - successes)
+
+    def fitted_mean(self, eta_mean: Floats, eta_variance: Floats) -> Value:
+        """The declarative API's `fitted_mean`: a plug-in value, unless the exact one is simple."""
+        return self.mean(eta_mean)
+
+
+class Identity(Link):
+    def eta(self, mean: Floats) -> Floats:
+        return mean
+
+    def mean(self, eta: Value) -> Value:
+        return eta
+
+    def log_mean(self, eta: Value) -> Value:
+        return np.log(eta)
+
+
+class Log(Link):
+    def eta(self, mean: Floats) -> Floats:
+        return np.log(mean)
+
+    def log_mean(self, eta: Value) -> Value:
+        return eta
+
+    def fitted_mean(self, eta_mean: Floats, eta_variance: Floats) -> Value:
+        return np.exp(eta_mean + eta_variance / 2)
+
+
+class Logit(Link):
+    def eta(self, mean: Floats) -> Floats:
+        return np.log(mean / (1 - mean))
+
+    def log_mean(self, eta: Value) -> Value:
+        return -softplus(-eta)
+
+    def log_complement(self, eta: Value) -> Value:
+        return -softplus(eta)
+
+    def log_sequence(self, eta: Value, successes: Floats, trials: Floats | float) -> Value:
+        return eta * successes - softplus(eta) * trials
+
+
+class Probit(Link):
+    def eta(self, mean: Floats) -> Floats:
+        return special.ndtri(mean)
+
+    def log_mean(self, eta: Value) -> Value:
+        return log_normal_cdf(eta)
+
+    def log_complement(self, eta: Value) -> Value:
+        return log_normal_cdf(-eta)
+
+
+class ComplementaryLogLog(Link):
+    def eta(self, mean: Floats) -> Floats:
+        return np.log(-np.log1p(-mean))
+
+    def log_mean(self, eta: Value) -> Value:
+        return log_gumbel_cdf(eta)
+
+    def log_complement(self, eta: Value) -> Value:
+        return -finite_exp(eta)
+
+
+LINKS: dict[str, Link] = {
+    "identity": Identity(),
+    "log": Log(),
+    "logit": Logit(),
+    "probit": Probit(),
+    "cloglog": ComplementaryLogLog(),
+}

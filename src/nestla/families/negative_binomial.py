@@ -1,0 +1,26 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from nestla.calculus.jet import Value
+from nestla.calculus.special import softplus, stirling_error
+from nestla.families.base import Dispersion, Observations
+from nestla.families.poisson import CountFamily
+from nestla.parameters.declared import Setting
+from nestla.parameters.scales import PRECISION
+
+
+@dataclass(frozen=True)
+class NegativeBinomial(CountFamily):
+    """Counts with mean μ and variance μ + μ²/phi. It tends to the Poisson as `phi` grows."""
+
+    phi: Setting = 1.0
+
+    key = "nbinomial"
+    dispersions = (Dispersion("phi", PRECISION, "no extra dispersion was found, so the fit is the Poisson one"),)
+
+    def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
+        y, log_mean = rows.y, self.link_function.log_mean(eta)
+        # log Γ(y + φ) - log Γ(φ) - y log φ, in a form that vanishes smoothly as φ grows
+        rising = (phi + (y - 0.5)) * np.log1p(y / phi) - y + stirling_error(phi + y) - stirling_error(phi)
+        return log_mean * y - softplus(log_mean - np.log(phi)) * (phi + y) + rising

@@ -1,0 +1,33 @@
+from dataclasses import dataclass, field
+
+from scipy.special import gammaln
+
+from nestla.arrays import Floats
+from nestla.calculus.jet import Value
+from nestla.families.base import COUNTS, Family, Observations
+
+
+@dataclass(frozen=True)
+class CountFamily(Family):
+    """What the families of counts share. Exposure enters as an offset."""
+
+    link: str = field(default="log", kw_only=True)
+
+    links = ("log", "identity")
+    support = COUNTS
+
+    def log_constant(self, rows: Observations) -> Value:
+        return -gammaln(rows.y + 1)
+
+    def rough_mean(self, rows: Observations) -> Floats:
+        return rows.y + 0.3
+
+
+@dataclass(frozen=True)
+class Poisson(CountFamily):
+    """Counts whose variance equals their mean."""
+
+    key = "poisson"
+
+    def log_density(self, rows: Observations, eta: Value) -> Value:
+        return self.link_function.log_mean(eta) * rows.y - self.link_function.mean(eta)

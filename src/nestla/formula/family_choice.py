@@ -1,0 +1,46 @@
+"""From `family=` and `link=` to a family."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nestla.data.table import Table
+from nestla.errors import ModelValidationError, suggestion
+from nestla.families import FAMILIES, Bernoulli, Binomial, Gamma, Gaussian, Poisson
+from nestla.families.base import Family
+from nestla.families.links import LINKS
+from nestla.parameters.declared import ESTIMATE
+from nestla.syntax.expressions import numbers
+from nestla.syntax.tree import Node
+
+_BY_KEY: dict[str, type[Family]] = {family.key: family for family in FAMILIES}
+
+
+def choose_family(family: object, link: str | None, trials: Node | str | None) -> Family:
+    """A name gives a family whose dispersions are estimated. An object is taken as it is."""
+    if link is not None and link not in LINKS:
+        raise ModelValidationError(f"Unknown link '{link}'. {suggestion(link, LINKS)}")
+    if not isinstance(family, Family):
+        kind = _BY_KEY.get(family.lower()) if isinstance(family, str) else None
+        if kind is None:
+            raise ModelValidationError(f"Unknown family {family!r}. {suggestion(family, _BY_KEY)}")
+        kind = Bernoulli if kind is Binomial else kind
+        family = kind(**{dispersion.name: ESTIMATE for dispersion in kind.dispersions})  # type: ignore[arg-type]
+    if trials is not None:
+        if not isinstance(family, Bernoulli):
+            reason = "already names its trials" if isinstance(family, Binomial) else "has no trials"
+            raise ModelValidationError(f"The {family.key} family {reason}, so it cannot take cbind() or trials=.")
+        family = Binomial(trials, link=family.link)
+    return replace(family, link=link) if link else family
+
+
+def guess_family(response: Node, table: Table, link: str | None, has_offset: bool, has_trials: bool) -> str:
+    """The choice of `family="auto"`."""
+    if has_trials:
+        return Binomial.key
+    y = numbers(response, table)
+    if ((y == 0) | (y == 1)).all():
+        return Binomial.key
+    if (link == "log" or (has_offset and link is None)) and ((y >= 0) & (y == np.rint(y))).all():
+        return Poisson.key
+    return Gamma.key if link == "log" else Gaussian.key

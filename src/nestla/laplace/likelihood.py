@@ -1,0 +1,168 @@
+"""The log-likelihood as a function of the coefficients: by a pass over the rows, or in closed form."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.model.problem import Chunk, Problem, total
+
+# Sums of squares lose this many times the rounding error before they are taken afresh.
+_MOST_CANCELLATION = 1e7
+
+
+class Expansion(NamedTuple):
+    """The log-likelihood at x to second order, without its constant."""
+
+    x: Floats
+    value: float
+    gradient: Floats
+    hessian: Floats  # XᵀWX, the negative second derivative
+
+
+class Sensitivity(NamedTuple):
+    """The likelihood's part in the slopes of -log evidence. Its own parameters come first in θ."""
+
+    pull: Floats  # the gradient of ½ log|H| in x
+    forces: Floats  # -∂²ℓ/∂θ∂x, a row per parameter
+    observed: Floats  # with x held still, the slope in θ is `expected - observed`
+    expected: Floats
+    curvature: Floats  # -∂²ℓ/∂θ²
+    score_squares: Floats | None = None  # Σ (∂ℓ/∂θ)², where no closed form gives the information
+
+
+class Likelihood(Protocol):
+    is_quadratic: bool
+
+    def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
+        """With `convex`, the Hessian is replaced by one that is never indefinite."""
+
+    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity: ...
+
+
+def likelihood_of(problem: Problem) -> Likelihood:
+    return LeastSquares(problem) if problem.response.is_least_squares else RowLikelihood(problem)
+
+
+class RowLikelihood:
+    """Any family. Each call is one pass over the rows."""
+
+    is_quadratic = False
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._design = problem, problem.design
+        self._varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
+
+    def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
+        problem, design = self._problem, self._design
+        raw = design.columns.to_raw(x)
+
+        def sums(chunk: Chunk) -> tuple[float, Floats, Floats]:
+            density = problem.response.log_density(chunk.observations, problem.predictors(chunk, raw), theta, 2)
+            scores = _counted(chunk, [density[k] for k in range(design.predictors)])
+            weights = _counted(chunk, [density[pair] for pair in design.predictor_pairs], -1.0)
+            if convex:
+                weights = np.abs(weights) * [[k == l] for k, l in design.predictor_pairs]
+            gradient = design.multiply_transposed(chunk.rows, scores)
+            return total(chunk, density.value), gradient, design.cross_products(chunk.rows, weights)
+
+        value, gradient, products = problem.sum(sums)
+        return Expansion(x, value, design.columns.from_raw(gradient), design.assemble(products))
+
+    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity:
+        problem, design = self._problem, self._design
+        raw, spread = design.columns.to_raw(at.x), design.spread(covariance)
+        predictors, count = range(design.predictors), len(problem.response.parameters)
+
+        def sums(chunk: Chunk) -> tuple[Floats, Floats]:
+            eta = problem.predictors(chunk, raw)
+            density = problem.response.log_density(chunk.observations, eta, theta, 3, self._varying)
+            forms = design.quadratic_forms(chunk.rows, spread)
+
+            def through_weights(variable: int) -> Any:
+                """Each row's part in the derivative of -log|H| with respect to a variable."""
+                thirds = [density[tuple(sorted((*pair, variable)))] for pair in design.predictor_pairs]
+                return sum((form * third for form, third in zip(forms[1:], thirds[1:], strict=True)), forms[0] * thirds[0])
+
+            vectors, numbers = np.zeros((1 + count, raw.size)), np.zeros((4, count))
+            vectors[0] = design.multiply_transposed(chunk.rows, _counted(chunk, [through_weights(k) for k in predictors], -0.5))
+            for j in self._varying:
+                own = design.predictors + j
+                vectors[1 + j] = design.multiply_transposed(chunk.rows, _counted(chunk, [density[k, own] for k in predictors], -1.0))
+                per_row = density[own], -0.5 * through_weights(own), -density[own, own], np.square(density[own])
+                numbers[:, j] = [total(chunk, values) for values in per_row]
+            return vectors, numbers
+
+        vectors, numbers = problem.sum(sums)
+        vectors = design.columns.from_raw(vectors.T).T
+        return Sensitivity(vectors[0], vectors[1:], *numbers)
+
+
+class WorkingModel:
+    """The Gaussian likelihood that agrees with another to second order at one point."""
+
+    is_quadratic = True
+
+    def __init__(self, problem: Problem, anchor: Expansion) -> None:
+        self._problem, self.anchor = problem, anchor
+
+    def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
+        step = x - self.anchor.x
+        gradient = self.anchor.gradient - self._problem.design.pattern.multiply(self.anchor.hessian, step)
+        value = self.anchor.value + 0.5 * float((self.anchor.gradient + gradient) @ step)
+        return Expansion(x, value, gradient, self.anchor.hessian)
+
+    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity:
+        count = len(self._problem.response.parameters)
+        return Sensitivity(np.zeros(at.x.size), np.zeros((count, at.x.size)), *np.zeros((3, count)))
+
+
+class LeastSquares(WorkingModel):
+    """The Gaussian likelihood, whose working model is exact: one pass serves every x and variance."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem, pilot_expansion(problem, np.zeros(problem.design.pattern.size)))
+
+    def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
+        precision, unit = float(np.exp(-theta[0])), super().expand(x, theta)
+        lost = abs(unit.value - self.anchor.value)
+        if lost * precision > _MOST_CANCELLATION and lost > abs(unit.value):
+            self.anchor = unit = pilot_expansion(self._problem, x, self.anchor.hessian)
+        value = precision * unit.value - 0.5 * self._problem.response.count * theta[0]
+        return Expansion(x, value, precision * unit.gradient, precision * unit.hessian)
+
+    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity:
+        count = self._problem.response.count
+        half_squares = -np.exp(-theta[:1]) * super().expand(at.x, theta).value
+        residual_df = count - self._problem.design.pattern.trace(covariance, at.hessian)
+        return Sensitivity(np.zeros(at.x.size), at.gradient[None], half_squares, np.array([residual_df / 2]), half_squares)
+
+
+def pilot_expansion(problem: Problem, x: Floats, hessian: Floats | None = None, level: float | None = None) -> Expansion:
+    """The family's least-squares pilot at x, or with `level` the same aimed at one value of η."""
+    design, raw = problem.design, problem.design.columns.to_raw(x)
+    within = [index for index, (k, l) in enumerate(design.predictor_pairs) if k == l]
+
+    def sums(chunk: Chunk) -> list[Any]:
+        targets, weights = problem.response.pilot(chunk.observations)
+        if level is not None:
+            targets[0] = level
+        residuals = targets - problem.predictors(chunk, raw)
+        scores = weights * residuals
+        shares = [-0.5 * float(np.vdot(scores, residuals)), design.multiply_transposed(chunk.rows, scores)]
+        if hessian is not None:
+            return shares
+        paired = np.zeros((len(design.predictor_pairs), len(chunk.rows)))
+        paired[within] = weights
+        return [*shares, design.cross_products(chunk.rows, paired)]
+
+    value, gradient, *products = problem.sum(sums)
+    return Expansion(x, value, design.columns.from_raw(gradient), design.assemble(*products) if hessian is None else hessian)
+
+
+def _counted(chunk: Chunk, rows: list[Any], factor: float = 1.0) -> Floats:
+    """Values per row, times a factor and each row's count, as one array for the kernels."""
+    stacked, count = np.empty((len(rows), len(chunk.rows))), chunk.observations.count * factor
+    for values, out in zip(rows, stacked, strict=True):
+        np.multiply(values, count, out=out)
+    return stacked

@@ -1,0 +1,117 @@
+"""The declarative front door."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from nestla.data.output import row_index
+from nestla.data.table import Table, column_names
+from nestla.errors import CompilationError, DataContractError, ModelValidationError, UnsupportedEngineError, listing, suggestion
+from nestla.families.base import Family
+from nestla.model.description import Description, LinearPredictor
+from nestla.model.rows import usable_rows
+from nestla.parameters.declared import Hyperparameter, check_name
+from nestla.results.declarative import GaussianResult, LaplaceResult
+from nestla.results.fit import Fit
+from nestla.runtime.threads import running
+from nestla.syntax.expressions import CONSTANTS, names_in
+from nestla.syntax.tree import name
+from nestla.terms.base import Predictor, Term
+
+
+class MissingIndexError(CompilationError, DataContractError):
+    """A table without an effect's column breaks its contract, and leaves the effect unbuildable."""
+
+
+@dataclass(frozen=True)
+class LGM:
+    """A latent Gaussian model: a response, its likelihood, and a sum of effects.
+
+    A row without a response is predicted like any other. `panel` and `time` are key columns that
+    add no effect; with `time` set, they must identify each row. `offset` names a column that
+    enters the predictor with coefficient 1.
+    """
+
+    response: str
+    likelihood: Family
+    predictor: Predictor | Term
+    panel: tuple[str, ...] = ()
+    time: str | None = None
+    offset: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.likelihood, Family):
+            raise TypeError(f"likelihood must be one such as Gaussian() or Poisson(), not {self.likelihood!r}.")
+        if not isinstance(self.predictor, Predictor):
+            object.__setattr__(self, "predictor", Predictor((self.predictor,)))
+        object.__setattr__(self, "panel", (self.panel,) if isinstance(self.panel, str) else tuple(self.panel))
+        roles = [self.response, *self._keys]
+        for column in roles + ([] if self.offset is None else [self.offset]):
+            check_name(column, "The name of a column")
+        _require_unique(roles, "The column '{}' holds two of the roles response, time and panel.")
+        slots = [value for part in (self.likelihood, *self._effects) for value in vars(part).values()]
+        _require_unique([slot.name for slot in slots if isinstance(slot, Hyperparameter)], "Two hyperparameters are both named '{}'.")
+
+    @property
+    def _keys(self) -> list[str]:
+        return [*self.panel, *([] if self.time is None else [self.time])]
+
+    @property
+    def _effects(self) -> tuple[Term, ...]:
+        assert isinstance(self.predictor, Predictor)
+        return self.predictor.effects
+
+    def fit(
+        self,
+        frame: Any,
+        engine: str | None = None,
+        *,
+        hyperparameters: str = "optimize",
+        latent_strategy: str | None = None,
+        threads: int | None = None,
+    ) -> GaussianResult | LaplaceResult:
+        """Fit at the hyperparameters that maximise the marginal likelihood times their priors.
+
+        Parameters given as plain numbers are conditioned on. `engine` is "exact_gaussian" for
+        `Gaussian` and "laplace" otherwise; None picks the right one.
+        """
+        result = GaussianResult if self.likelihood.is_least_squares else LaplaceResult
+        if engine not in (None, result.engine):
+            raise UnsupportedEngineError(f"A {self.likelihood.title} model needs engine='{result.engine}', not {engine!r}.")
+        if hyperparameters != "optimize":
+            raise ModelValidationError(f"hyperparameters must be 'optimize', not {hyperparameters!r}.")
+        if latent_strategy not in (None, "gaussian"):
+            raise ModelValidationError(f"latent_strategy must be 'gaussian', not {latent_strategy!r}.")
+        offsets = () if self.offset is None else (name(self.offset),)
+        description = Description(name(self.response), self.likelihood, (LinearPredictor(self._effects, offsets),))
+        with running(threads):
+            self._check_columns(frame)
+            names = [self.response, *description.covariate_names, *names_in(*self.likelihood.inputs)]
+            table = Table.read(frame, names, optional=CONSTANTS.keys() - {self.response, self.offset})
+            observed, with_targets = usable_rows(table, [self.response])
+            self.likelihood.read_trials(with_targets)
+            fit = Fit.of(description, observed, with_targets, threads)
+        return result(fit, table, row_index(frame, len(table)))
+
+    def _check_columns(self, frame: Any) -> None:
+        available = column_names(frame)
+        for effect in self._effects:
+            for column in names_in(*effect.inputs):
+                if column not in available and column not in CONSTANTS:
+                    raise MissingIndexError(
+                        f"The effect '{effect.name}' needs the column '{column}', which the table lacks. {suggestion(column, available)}"
+                    )
+        keys = Table.read(frame, self._keys)
+        if self.time is not None:
+            for column in keys.columns.values():
+                if column.missing.any():
+                    raise DataContractError(f"The key '{column.name}' is missing in row {column.missing.argmax()}.")
+            repeated = pd.DataFrame({key: keys[key].values for key in self._keys}).duplicated().to_numpy()
+            if repeated.any():
+                raise DataContractError(f"The keys {listing(self._keys)} must identify each row, but row {repeated.argmax()} repeats an earlier one.")
+
+
+def _require_unique(names: list[str], message: str) -> None:
+    for repeated in (name for name in names if names.count(name) > 1):
+        raise ModelValidationError(message.format(repeated))

@@ -1,0 +1,1 @@
+"""Sparse symmetric linear algebra. Nothing here knows what a model is."""

@@ -1,0 +1,105 @@
+"""A sparse Cholesky factorisation, analysed once and refilled many times."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from nestla.arrays import Floats, Ints
+from nestla.linalg import supernodal
+from nestla.linalg.elimination import Graph, inverse_permutation
+from nestla.linalg.ordering import sparse_elimination
+from nestla.linalg.symbolic import Supernodes
+from nestla.runtime.memory import require_memory
+
+_SOLVE_BATCH_NUMBERS = 2**22
+
+
+class NotPositiveDefinite(ArithmeticError):
+    """A matrix has no Cholesky factor. Callers recover, or raise an error in the user's terms."""
+
+
+class SparseAnalysis:
+    """All that depends on a pattern alone. The pattern lists each entry of one triangle once."""
+
+    def __init__(self, size: int, rows: Ints, cols: Ints, purpose: str = "The factor") -> None:
+        graph = Graph.from_links(size, rows, cols)
+        elimination = sparse_elimination(graph).postordered()
+        # Two factors and an inverse are alive at once, each with the padding of its panels.
+        require_memory(6 * float(elimination.below.sum()), purpose)
+        self.size = size
+        self.order, self.place = elimination.order, inverse_permutation(elimination.order)
+        self.layout = Supernodes.from_elimination(graph, elimination)
+        self.entries = self.locate(rows, cols)
+        self.diagonal = self.layout.locate(self.place, self.place)
+        self.flops = float(np.square(elimination.below + 1.0).sum())
+        heights = np.diff(self.layout.below_at)
+        self.tallest = int(heights.max(initial=0))
+        self.largest_panel = int((heights * np.diff(self.layout.first)).max(initial=0))
+
+    def locate(self, rows: Ints, cols: Ints) -> Ints:
+        return self.layout.locate(self.place[rows], self.place[cols])
+
+
+class SparseCholesky:
+    """A = PᵀLLᵀP, for a matrix given by its values on the analysed pattern."""
+
+    def __init__(self, analysis: SparseAnalysis, values: Floats) -> None:
+        self.analysis = analysis
+        self._factor = np.zeros(analysis.layout.panel_at[-1])
+        self._factor[analysis.entries] = values
+        if not supernodal.factorise(analysis.layout, self._factor, np.empty(analysis.tallest**2)):
+            raise NotPositiveDefinite
+
+    @property
+    def pivots(self) -> Floats:
+        """The diagonal of L, in the order of A."""
+        return self._factor[self.analysis.diagonal]
+
+    def forward(self, right: Floats) -> Floats:
+        """L⁻¹P times a vector or matrix."""
+        return self._sweep(supernodal.solve_lower, right.take(self.analysis.order, axis=0))
+
+    def backward(self, right: Floats) -> Floats:
+        """PᵀL⁻ᵀ times a vector or matrix."""
+        return self._sweep(supernodal.solve_upper, right.copy()).take(self.analysis.place, axis=0)
+
+    def solve(self, right: Floats) -> Floats:
+        return self.backward(self.forward(right))
+
+    def inverse_on_pattern(self) -> Floats:
+        return self._inverse[self.analysis.entries]
+
+    def inverse_at(self, rows: Ints, cols: Ints) -> Floats:
+        """Any entries of A⁻¹. Those outside the factor's pattern cost a solve per column."""
+        at = self.analysis.locate(rows, cols)
+        entries, outside = self._inverse[at], np.flatnonzero(at < 0)
+        if not outside.size:
+            return entries
+        rows, cols = rows[outside], cols[outside]
+        demand = np.bincount(np.concatenate([rows, cols]))
+        swap = demand[rows] > demand[cols]  # solve for the end that serves more entries
+        rows, cols = np.where(swap, cols, rows), np.where(swap, rows, cols)
+        needed, column = np.unique(cols, return_inverse=True)
+        batch = max(1, _SOLVE_BATCH_NUMBERS // self.analysis.size)
+        for start in range(0, needed.size, batch):
+            some = needed[start : start + batch]
+            units = np.zeros((self.analysis.size, some.size))
+            units[some, np.arange(some.size)] = 1
+            served = (column >= start) & (column < start + batch)
+            entries[outside[served]] = self.solve(units)[rows[served], column[served] - start]
+        return entries
+
+    @cached_property
+    def _inverse(self) -> Floats:
+        analysis, inverse = self.analysis, self._factor.copy()
+        gathered, work = np.empty(analysis.tallest**2), np.empty(analysis.largest_panel)
+        supernodal.invert(analysis.layout, inverse, gathered, work)
+        return inverse
+
+    def _sweep(self, triangular_solve: Callable[..., None], x: Floats) -> Floats:
+        if x.size:
+            count = x.size // len(x)
+            work = np.empty(self.analysis.tallest * count)
+            triangular_solve(self.analysis.layout, self._factor, x.reshape(-1), count, work)
+        return x

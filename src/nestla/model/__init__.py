@@ -1,0 +1,1 @@
+"""From the description of a model and a table to the problem that the engines solve."""

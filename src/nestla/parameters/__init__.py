@@ -1,0 +1,1 @@
+"""Hyperparameters: as users declare them, and as the engines move them."""

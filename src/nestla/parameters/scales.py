@@ -1,0 +1,59 @@
+"""The working coordinate θ of a hyperparameter, which ranges over the whole line."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from scipy.special import logit
+
+from nestla.calculus.jet import Value
+from nestla.calculus.special import expit
+
+
+@dataclass(frozen=True)
+class LogVariance:
+    """θ is the log of a variance, of which the user sees a power: `unit · exp(θ / power)`."""
+
+    power: float
+    unit: float = 1.0
+
+    low: ClassVar[float] = 0.0
+    high: ClassVar[float] = math.inf
+    transforms: ClassVar[tuple[str, ...]] = ("log", "identity")
+
+    def natural(self, theta: Value) -> Value:
+        return np.exp(theta / self.power) * self.unit
+
+    def working(self, value: float) -> float:
+        return self.power * math.log(value / self.unit)
+
+    def limits(self, typical: float) -> tuple[float, float]:
+        """A range so wide that its ends stand for zero and infinity."""
+        return typical - 50, typical + 40
+
+
+@dataclass(frozen=True)
+class Logit:
+    """θ is the logit of the parameter's place in an interval."""
+
+    low: float
+    high: float
+
+    transforms: ClassVar[tuple[str, ...]] = ("logit",)
+
+    def natural(self, theta: Value) -> Value:
+        return expit(theta) * (self.high - self.low) + self.low
+
+    def working(self, value: float) -> float:
+        return float(logit((value - self.low) / (self.high - self.low)))
+
+    def limits(self, typical: float) -> tuple[float, float]:
+        return self.working(self.low + 1e-6), self.working(self.high - 1e-6)
+
+
+Scale = LogVariance | Logit
+
+STANDARD_DEVIATION = LogVariance(2)
+PRECISION = LogVariance(-1)
+CORRELATION = Logit(-1, 1)

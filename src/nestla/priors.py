@@ -1,0 +1,44 @@
+"""Priors. Any object with `logpdf(value)` on its parameter's own scale is one too."""
+
+import math
+from dataclasses import dataclass
+
+from nestla.parameters.declared import Prior, check_number
+
+__all__ = ["GaussianPrior", "PCPrecision", "Prior"]
+
+
+@dataclass(frozen=True)
+class GaussianPrior:
+    """A normal density with variance `1 / precision`."""
+
+    mean: float
+    precision: float
+
+    def __post_init__(self) -> None:
+        check_number(self.mean, "mean")
+        check_number(self.precision, "precision", 0)
+
+    def logpdf(self, value: float) -> float:
+        return 0.5 * (math.log(self.precision / (2 * math.pi)) - self.precision * (value - self.mean) ** 2)
+
+
+@dataclass(frozen=True)
+class PCPrecision:
+    """The penalised-complexity prior of a precision τ, with P(1/√τ > upper_sd) = alpha.
+
+    It is an exponential density on the standard deviation (Simpson et al. 2017).
+    """
+
+    upper_sd: float
+    alpha: float
+
+    def __post_init__(self) -> None:
+        check_number(self.upper_sd, "upper_sd", 0)
+        check_number(self.alpha, "alpha", 0, 1)
+
+    def logpdf(self, value: float) -> float:
+        if value <= 0:
+            return -math.inf
+        rate = -math.log(self.alpha) / self.upper_sd
+        return math.log(rate / 2) - 1.5 * math.log(value) - rate / math.sqrt(value)

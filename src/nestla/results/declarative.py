@@ -1,0 +1,193 @@
+"""The results of the declarative API: thin, immutable faces of one fit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from nestla.arrays import Floats, read_only
+from nestla.data.output import row_index
+from nestla.data.table import Table
+from nestla.errors import plural, warn
+from nestla.laplace.mode import TOLERANCE
+from nestla.results.fit import Fit
+from nestla.results.marginals import GaussianMarginals, block_marginals
+from nestla.results.prediction import predict
+from nestla.results.summarise import summarise
+from nestla.results.summary import Summary
+from nestla.runtime.threads import running
+from nestla.syntax.expressions import names_in
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """The mean and variance of η in each row, without observation noise, and the fitted response."""
+
+    predictive_mean: Floats
+    predictive_variance: Floats
+    fitted_mean: Floats
+    keys: pd.Index
+
+    def to_frame(self) -> pd.DataFrame:
+        columns = {
+            "predictive_mean": self.predictive_mean,
+            "predictive_sd": np.sqrt(self.predictive_variance),
+            "fitted_mean": self.fitted_mean,
+        }
+        return pd.DataFrame(columns, index=self.keys)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """What the result classes share. Each array is computed when it is first read."""
+
+    _fit: Fit
+    _table: Table
+    _index: pd.Index
+
+    engine: ClassVar[str]
+    converged: ClassVar[bool] = True  # a failed fit raises
+    prediction_keys: ClassVar[None] = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._fit, self._table, self._index)
+
+    def __repr__(self) -> str:
+        labels = self.labels if len(self.labels) <= 20 else (*self.labels[:20], "...")
+        return (
+            f"{type(self).__name__}(labels={labels}, log_marginal_likelihood={self.log_marginal_likelihood}, "
+            f"block_slices={dict(self.block_slices)}, diagnostics={dict(self.diagnostics)}, "
+            f"hyperparameters={self.hyperparameters and dict(self.hyperparameters)}, "
+            f"link_name={self.link_name!r}, observation_variance={self.observation_variance})"
+        )
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        blocks = (placed.block for placed in self._fit.structure.blocks)
+        return tuple(f"{block.name}:{label}" for block in blocks for label in block.labels())
+
+    @property
+    def block_slices(self) -> Mapping[str, slice]:
+        slices, start = {}, 0
+        for block, *_ in self._fit.structure.blocks:
+            slices[block.name] = slice(start, start := start + block.label_count)
+        return MappingProxyType(slices)
+
+    @cached_property
+    def mean(self) -> Floats:
+        return read_only(self._fit.means(self._fit.structure.blocks))
+
+    @cached_property
+    def covariance(self) -> Floats:
+        return read_only(self._fit.covariance(self._fit.report(self._fit.structure.blocks)))
+
+    @property
+    def log_marginal_likelihood(self) -> float:
+        return self._fit.mode.log_evidence
+
+    @cached_property
+    def _fitted(self) -> Prediction:
+        return self._predict(self._table, self._index)
+
+    @property
+    def predictive_mean(self) -> Floats:
+        return self._fitted.predictive_mean
+
+    @property
+    def predictive_variance(self) -> Floats:
+        return self._fitted.predictive_variance
+
+    @property
+    def fitted_mean(self) -> Floats:
+        return self._fitted.fitted_mean
+
+    @property
+    def observation_variance(self) -> float | None:
+        return float(np.exp(self._fit.theta[0])) if self._fit.family.is_least_squares else None
+
+    @property
+    def link_name(self) -> str:
+        return self._fit.family.link
+
+    @property
+    def hyperparameters(self) -> Mapping[str, float] | None:
+        """The estimates, or None if the model declares nothing to estimate."""
+        free = [parameter.name for parameter in self._fit.problem.parameters if parameter.is_free]
+        return MappingProxyType({name: self._fit.hyperparameters[name] for name in free}) if free else None
+
+    @property
+    def diagnostics(self) -> Mapping[str, Any]:
+        fit, mode, parameters = self._fit, self._fit.mode, self._fit.problem.parameters
+        found: dict[str, Any] = {
+            "latent_dimension": self.mean.size,
+            "observed_count": fit.problem.row_count,
+            "constraint_count": fit.problem.solver.constraint_count,
+        }
+        if self.engine == "laplace":
+            found["newton_iterations"], found["final_gradient_norm"] = mode.iterations, mode.gradient_norm
+            found["newton_decrement"] = None if mode.gradient_norm < TOLERANCE else mode.decrement
+        if self.hyperparameters:
+            stuck = sorted(parameters[j].name for j in np.flatnonzero(fit.at_boundary))
+            found["empirical_bayes_converged"], found["empirical_bayes_evaluations"] = True, fit.evaluations
+            found["hyperparameter_penalized"] = any(parameter.prior for parameter in parameters)
+            found["hyperparameters_at_bound"] = ", ".join(stuck)
+        return MappingProxyType(found)
+
+    def latent_marginals(self, block: str | None = None) -> GaussianMarginals:
+        """The marginals of one effect, or of all elements."""
+        return block_marginals(self._fit, block)
+
+    def hyperparameter_marginals(self) -> Mapping[str, Any]:
+        """Empty, because the hyperparameters have point estimates."""
+        return MappingProxyType({})
+
+    def linear_combinations(self, weights: Any) -> GaussianMarginals:
+        """The marginals of `weights @ x`, for an array or sparse matrix with a column per label."""
+        matrix = weights if sparse.issparse(weights) else np.asarray(weights, dtype=np.float64)
+        if matrix.ndim != 2 or matrix.shape[1] != self.mean.size:
+            raise ValueError(f"weights must be a matrix of {self.mean.size} columns, not of shape {matrix.shape}.")
+        matrix = sparse.csr_array(matrix)
+        if not np.isfinite(matrix.data).all():
+            raise ValueError("weights must be finite.")
+        return GaussianMarginals(matrix @ self.mean, self._fit.variances(matrix @ self._fit.report(self._fit.structure.blocks)))
+
+    def summary(self) -> Summary:
+        description = self._fit.structure.description
+        effects = " + ".join(placed.block.name for placed in self._fit.structure.blocks)
+        return summarise(self._fit, f"{description.response.text} ~ {effects}")
+
+    def predict(self, new_data: Any) -> Prediction:
+        """Score any rows, new groups and future times included, without refitting."""
+        table = Table.read(new_data, [*self._fit.covariate_names, *names_in(*self._fit.family.inputs)])
+        return self._predict(table, row_index(new_data, len(table)))
+
+    def _predict(self, table: Table, keys: pd.Index) -> Prediction:
+        family, trials = self._fit.family, np.full(len(table), np.nan)
+        with running(self._fit.threads):
+            counted = ~table.missing(names_in(*family.inputs))
+            trials[counted] = family.read_trials(table.take(counted))
+            [mean], [variance] = predict(self._fit, table)
+            fitted = trials * family.response_prediction(mean, variance)
+        if overflowed := int(np.isinf(fitted).sum()):
+            warn(f"fitted_mean overflows in {plural(overflowed, 'row')}, because the predictor is so large or so uncertain there.")
+        mean[~counted] = variance[~counted] = np.nan
+        return Prediction(read_only(mean), read_only(variance), read_only(fitted), keys)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GaussianResult(Result):
+    """The exact posterior of a Gaussian model, given its hyperparameters."""
+
+    engine = "exact_gaussian"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LaplaceResult(Result):
+    """The Laplace approximation, given the hyperparameters. Its `mean` is the mode."""
+
+    engine = "laplace"

@@ -1,0 +1,90 @@
+"""A summary: named fields, and the same as text or HTML."""
+
+import html
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+
+class Section(NamedTuple):
+    """A table whose first column names its rows. Numbers are formatted when it is shown."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+
+class Summary(Mapping[str, Any]):
+    """Fields can be read as attributes or as keys."""
+
+    def __init__(self, fields: dict[str, Any], heading: Sequence[str], sections: Sequence[Section], notes: Sequence[str]) -> None:
+        self._fields, self._heading, self._notes = fields, heading, notes
+        self._sections = [section for section in sections if section.rows]
+
+    def __getitem__(self, key: str) -> Any:
+        return self._fields[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._fields:
+            raise AttributeError(f"A summary has no field '{name}'.")
+        return self._fields[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._fields]
+
+    def to_dict(self) -> dict[str, Any]:
+        return deepcopy(self._fields)
+
+    def coefficients_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self._fields["coefficients"])
+
+    def __repr__(self) -> str:
+        paragraphs = ["\n".join(self._heading), *map(_as_text, self._sections)]
+        if self._notes:
+            paragraphs.append("\n".join(["Notes:", *(f"- {note}" for note in self._notes)]))
+        return "\n\n".join(paragraphs)
+
+    def _repr_html_(self) -> str:
+        heading = "<br>".join(map(html.escape, self._heading))
+        notes = "".join(f"<li>{html.escape(note)}</li>" for note in self._notes)
+        return f"<div><p>{heading}</p>{''.join(map(_as_html, self._sections))}<ul>{notes}</ul></div>"
+
+
+def _cells(section: Section) -> list[list[str]]:
+    return [[_cell(value, heading) for value, heading in zip(row, section.headings, strict=True)] for row in section.rows]
+
+
+def _cell(value: Any, heading: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int):
+        return f"{value:,}"
+    if value is None or math.isnan(value):
+        return ""
+    if heading == "p-value":
+        return "<2e-16" if value < 2e-16 else f"{value:.3g}"
+    return f"{value:.2f}" if heading in ("edf", "Ref. df", "z", "t", "Chi-sq", "F") else f"{value:#.5g}".rstrip(".")
+
+
+def _as_text(section: Section) -> str:
+    lines = [list(section.headings), *_cells(section)]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    aligned = ("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in lines)
+    return "\n".join([f"{section.title}:", *aligned])
+
+
+def _as_html(section: Section) -> str:
+    def row(cells: Sequence[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(row(cells, "td") for cells in _cells(section))
+    return f"<table><caption>{html.escape(section.title)}</caption>{row(section.headings, 'th')}{body}</table>"

@@ -1,0 +1,38 @@
+"""A progress bar that appears once work has proved slow, and only where a person can see it."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+PATIENCE_SECONDS = 2.0
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Callable[[], None]]:
+    """Yield a function to call after each step of the work."""
+    began, steps = time.monotonic(), 0
+    show: Callable[[int], None] | None = None
+
+    with ExitStack() as stack:
+
+        def tick() -> None:
+            nonlocal steps, show
+            steps += 1
+            if time.monotonic() - began >= PATIENCE_SECONDS:
+                show = show or _open_bar(title, stack)
+                show(steps)
+
+        yield tick
+
+
+def _open_bar(title: str, stack: ExitStack) -> Callable[[int], None]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress
+
+    console = Console(stderr=True)
+    if not (console.is_terminal or console.is_jupyter):
+        return lambda _: None
+    columns = (title, BarColumn(), "step {task.completed}")
+    bar = stack.enter_context(Progress(*columns, console=console, transient=True))
+    task = bar.add_task(title, total=None)
+    return lambda steps: bar.update(task, completed=steps, refresh=True)

@@ -1,0 +1,118 @@
+"""The thread pool, and the guard on the thread count of BLAS."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the guard finds it)
+from threadpoolctl import ThreadpoolController
+
+from nestla.errors import ModelValidationError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_allowed: ContextVar[int] = ContextVar("threads", default=1)
+
+
+class _Shared:
+    """What the threads of one process share. A forked child starts with a new one."""
+
+    def __init__(self) -> None:
+        self.pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="nestla")
+        self.lock = threading.Lock()
+        self.blas: list[Any] = []
+        self.found: list[int] = []
+        self.limits: list[int] = []
+
+    def add_limit(self, limit: int) -> None:
+        with self.lock:
+            if not self.limits:
+                self.blas = self.blas or ThreadpoolController().select(user_api="blas").lib_controllers
+                self.found = [library.num_threads for library in self.blas]
+            self.limits.append(limit)
+            self.apply_limits()
+
+    def remove_limit(self, limit: int) -> None:
+        with self.lock:
+            self.limits.remove(limit)
+            self.apply_limits()
+
+    def apply_limits(self) -> None:
+        for library, found in zip(self.blas, self.found, strict=True):
+            library.set_num_threads(min([found, *self.limits]))
+
+
+_shared = _Shared()
+
+
+def _reset_after_fork() -> None:
+    global _shared
+    if _shared.limits:  # held by threads that the child does not have
+        _shared.limits = []
+        _shared.apply_limits()
+    _shared = _Shared()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_after_fork)
+
+
+@contextmanager
+def blas_threads(limit: int) -> Iterator[None]:
+    """Hold BLAS to `limit` threads. The setting is process-wide, so the lowest request wins."""
+    shared = _shared
+    shared.add_limit(limit)
+    try:
+        yield
+    finally:
+        shared.remove_limit(limit)
+
+
+@contextmanager
+def running(threads: int | None) -> Iterator[None]:
+    """The setting of all numerical work: a limit on cores, and none of NumPy's warnings."""
+    if threads is not None and (
+        isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1
+    ):
+        raise ModelValidationError(f"threads must be a whole number from 1 up, not {threads!r}.")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    token = _allowed.set(min(int(threads or cores or 1), cores or 1))
+    try:
+        with blas_threads(_allowed.get()), np.errstate(all="ignore"):
+            yield
+    finally:
+        _allowed.reset(token)
+
+
+def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Apply a function to each item, on the cores allowed. Results keep the items' order."""
+    if len(items) < 2:
+        return [function(item) for item in items]
+    results: list[Any] = [None] * len(items)
+    failures: dict[int, BaseException] = {}
+    waiting = iter(range(len(items)))
+
+    def work() -> None:
+        with np.errstate(all="ignore"):
+            while not failures and (index := next(waiting, None)) is not None:
+                try:
+                    results[index] = function(items[index])
+                except BaseException as error:
+                    failures[index] = error
+
+    with blas_threads(1):
+        helpers = [_shared.pool.submit(work) for _ in range(min(_allowed.get(), len(items)) - 1)]
+        work()
+        for helper in helpers:
+            if not helper.cancel():  # one that never started may be queued behind its caller
+                helper.result()
+    if failures:
+        raise failures[min(failures)]
+    return results

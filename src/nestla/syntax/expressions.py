@@ -1,0 +1,124 @@
+"""Arithmetic on columns: the closed list of functions, and their evaluation."""
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from nestla.arrays import Floats
+from nestla.data.column import Column
+from nestla.data.table import Table
+from nestla.errors import DataContractError, listing, suggestion
+from nestla.syntax.tree import Node
+
+CONSTANTS = {"pi": np.pi, "tau": 2 * np.pi, "np.pi": np.pi, "np.e": np.e}
+
+# `scale` and `center` are replaced by arithmetic once they have learned from the training rows.
+LEARNING = ("scale", "center")
+
+_NUMPY = "log log2 log10 log1p exp expm1 sqrt abs sign square sin cos tan tanh arcsin arctan floor ceil"
+FUNCTIONS: dict[str, Any] = {name: getattr(np, name) for name in _NUMPY.split()} | {
+    "asin": np.arcsin, "atan": np.arctan, "ceiling": np.ceil, "round": np.rint,
+    "minimum": np.minimum, "maximum": np.maximum, "pmin": np.minimum, "pmax": np.maximum,
+    "power": np.power, "logit": special.logit, "expit": special.expit,
+}  # fmt: skip
+_ARITHMETIC: dict[str, Any] = {
+    "+": np.add, "minus": np.negative, "*": np.multiply, "/": np.divide,
+    "//": np.floor_divide, "%": np.mod, "**": np.power, "&": np.logical_and, "|": np.logical_or,
+}  # fmt: skip
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq, "!=": operator.ne, "<": operator.lt,
+    "<=": operator.le, ">": operator.gt, ">=": operator.ge,
+}  # fmt: skip
+
+
+def checked(expression: Node, other_functions: Iterable[str] = ()) -> Node:
+    """The expression, once it is known to use nothing outside the closed list."""
+    for node in expression.walk():
+        if node.function is not None:
+            known = [*FUNCTIONS, *LEARNING, "I"]
+            if node.function not in known:
+                hint = suggestion(node.function, [*known, *other_functions])
+                if node.function in other_functions:
+                    hint = "It can only stand as a term of its own."
+                raise node.error(f"The function '{node.value}' cannot be used here. {hint}")
+            count = getattr(FUNCTIONS.get(node.function), "nin", 1)
+            if len(node.args) != count or node.positional != node.args:
+                raise node.error(f"{node.function}() takes {('one argument', 'two arguments')[count - 1]} and no options.")
+        elif node.kind not in ("name", "number", "string", "()", "{}", *_ARITHMETIC, *_COMPARISONS):
+            raise node.error(f"'{node.text}' cannot be computed from columns.")
+        elif node.kind not in _COMPARISONS and any(part.kind == "string" for part in (expression, *node.args)):
+            raise node.error("Text in quotes can only be compared. Put a column's name in backticks.")
+    return expression
+
+
+def names_in(*expressions: Node) -> list[str]:
+    return [str(node.value) for expression in expressions for node in expression.walk() if node.kind == "name"]
+
+
+def evaluate(expression: Node, table: Table) -> Column:
+    """The column that an expression gives, on rows that lack none of its inputs."""
+    if expression.kind == "name" and expression.value in table.columns:
+        return table[str(expression.value)]
+    values = np.broadcast_to(_compute(expression, table), len(table))
+    column = Column(expression.text, "boolean" if values.dtype == bool else "number", values, np.zeros(len(table), bool))
+    table.require(np.isfinite(values), column, "A model needs finite numbers", "Check the range of its inputs.")
+    return column
+
+
+def numbers(expression: Node, table: Table) -> Floats:
+    return evaluate(expression, table).numbers()
+
+
+def gives_factor(expression: Node, table: Table) -> bool:
+    return evaluate(_without_learning(expression), table.take(slice(0))).is_factor
+
+
+def _without_learning(node: Node) -> Node:
+    return replace(node, args=tuple(map(_without_learning, node.args)), value="I" if node.function in LEARNING else node.value)
+
+
+def constant(expression: Node) -> float:
+    """The value of an expression such as `5/2` or `2*pi`."""
+    if not set(names_in(checked(expression))) <= CONSTANTS.keys() or any(
+        node.kind == "string" or node.function in LEARNING for node in expression.walk()
+    ):
+        raise expression.error(f"Expected a number here, not '{expression.text}'.")
+    with np.errstate(all="ignore"):
+        value = float(_compute(expression, Table({}, np.arange(0))))
+    if not np.isfinite(value):
+        raise expression.error(f"Expected a finite number here, not '{expression.text}'.")
+    return value
+
+
+def _compute(node: Node, table: Table) -> Any:
+    if node.kind == "number":
+        return np.float64(node.value)
+    if node.kind == "name":
+        name = str(node.value)
+        return table[name].numbers() if name in table.columns else np.float64(CONSTANTS[name])
+    if node.kind in ("()", "{}") or node.function == "I":
+        return _compute(node.args[0], table)
+    if node.kind in _COMPARISONS:
+        return _compare(node, table)
+    operands = [np.asarray(_compute(arg, table), dtype=np.float64) for arg in node.args]
+    function = FUNCTIONS[node.function] if node.function else _ARITHMETIC[node.kind]
+    return reduce(function, operands) if node.kind == "+" else function(*operands)
+
+
+def _compare(node: Node, table: Table) -> Any:
+    """Labels and dates are compared as such, and everything else as numbers."""
+    if all(arg.kind != "string" for arg in node.args):
+        columns = [evaluate(arg, table) for arg in node.args]
+        if all(column.levels is None for column in columns):
+            return _COMPARISONS[node.kind](*(column.numbers() for column in columns))
+    sides = [arg.value if arg.kind == "string" else evaluate(arg, table).labels() for arg in node.args]
+    try:
+        return np.asarray(_COMPARISONS[node.kind](*sides), dtype=bool)
+    except (TypeError, ValueError):
+        compared = listing(arg.text for arg in node.args)
+        raise DataContractError(f"In '{node.text}', the two sides ({compared}) cannot be compared.") from None

@@ -1,0 +1,87 @@
+"""The syntax tree of a formula."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from nestla.errors import FormulaError
+
+NAME = r"(?:[^\W\d]|\.(?!\d))[\w.]*"
+_SHOWN = 60  # characters on each side of the place of an error
+
+
+@dataclass(frozen=True)
+class Node:
+    """A name, number, string, call, keyword, list, bracket or operator, and where it was written.
+
+    A `+` holds any number of operands, among which a `minus` marks one that is subtracted.
+    """
+
+    kind: str
+    args: tuple["Node", ...] = ()
+    value: str | float = ""
+    source: str = field(default="", compare=False, repr=False)
+    position: int = field(default=0, compare=False, repr=False)
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((arg.depth for arg in self.args), default=0)
+
+    @cached_property
+    def text(self) -> str:
+        """The node spelled as formulaic spells it, which is how coefficients are named."""
+        return str(self.value) if self.kind == "name" else self._code
+
+    @cached_property
+    def _code(self) -> str:
+        args = [arg._code for arg in self.args]
+        match self.kind:
+            case "name":
+                return str(self.value) if re.fullmatch(NAME, str(self.value)) else f"`{self.value}`"
+            case "number" | "string":
+                return repr(self.value)
+            case "call":
+                return f"{self.value}({', '.join(args)})"
+            case "keyword":
+                return f"{self.value}={args[0]}"
+            case "list":
+                return f"[{', '.join(args)}]"
+            case "()":
+                return f"({args[0]})"
+            case "{}":
+                return args[0]
+            case "minus":
+                return f"-{args[0]}"
+            case "+":
+                later = zip(self.args[1:], args[1:], strict=True)
+                return args[0] + "".join(f" - {code[1:]}" if arg.kind == "minus" else f" + {code}" for arg, code in later)
+        return ":".join(args) if self.kind == ":" else f" {self.kind} ".join(args)
+
+    @property
+    def function(self) -> str | None:
+        """The name of the function called, without any `np.` before it."""
+        return str(self.value).removeprefix("np.").removeprefix("numpy.") if self.kind == "call" else None
+
+    @property
+    def positional(self) -> tuple["Node", ...]:
+        return tuple(arg for arg in self.args if arg.kind != "keyword")
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for arg in self.args:
+            yield from arg.walk()
+
+    def error(self, message: str) -> FormulaError:
+        """An error that points at this node's place in its formula."""
+        start = max(self.position - _SHOWN, 0)
+        shown = re.sub(r"\s", " ", self.source[start : self.position + _SHOWN])
+        return FormulaError(f"{message}\n  {shown}\n  {' ' * (self.position - start)}^" if shown else message)
+
+
+def name(column: str) -> Node:
+    return Node("name", value=column)
+
+
+def number(value: float) -> Node:
+    return Node("number", value=float(value))

@@ -1,0 +1,153 @@
+"""A `Term` describes part of a predictor. Bound to the training rows, it becomes a `Block`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from nestla.arrays import Floats, Ints, Mask
+from nestla.data.table import Table
+from nestla.design.strips import Strip
+from nestla.errors import ModelValidationError
+from nestla.linalg.solver import Constraints
+from nestla.parameters.parameter import Parameter
+from nestla.syntax.tree import Node
+from nestla.terms.precision import Precision
+from nestla.terms.training import Training
+
+NO_COEFFICIENTS = np.zeros(0, dtype=np.int64)
+
+
+class Term(ABC):
+    """An immutable description, which knows nothing of any table."""
+
+    name: str
+    functions: ClassVar[tuple[str, ...]] = ()  # how a formula calls it
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[Node, ...]:
+        """The expressions that it reads from a table."""
+
+    @abstractmethod
+    def bind(self, data: Training) -> "Block | None":
+        """Learn from the training rows. None means that they leave the term nothing to do."""
+
+    @classmethod
+    def from_call(cls, call: Node, prefix: str) -> "Term":
+        """The term that a formula asks for. `prefix` marks the names of a second predictor."""
+        raise NotImplementedError
+
+    def factor_needing_means(self, table: Table) -> Node | None:
+        """A factor within whose levels the term is centred, so that they need means of their own."""
+        return None
+
+    def __add__(self, other: "Term | Predictor") -> "Predictor":
+        return Predictor((self,)).__add__(other)
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A sum of effects, with unique names."""
+
+    effects: tuple[Term, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "effects", tuple(self.effects))
+        if not all(isinstance(effect, Term) for effect in self.effects):
+            raise TypeError("A predictor is a sum of effects, such as Fixed('x') + IID('site', 'site').")
+        if not self.effects:
+            raise ModelValidationError("A predictor needs at least one effect.")
+        names = [effect.name for effect in self.effects]
+        for name in names:
+            if names.count(name) > 1:
+                raise ModelValidationError(f"Two terms are both named '{name}'. Rename or remove one.")
+
+    def __add__(self, other: "Term | Predictor") -> "Predictor":
+        if not isinstance(other, Term | Predictor):
+            return NotImplemented
+        return Predictor(self.effects + (other.effects if isinstance(other, Predictor) else (other,)))
+
+
+class Projection(NamedTuple):
+    """New rows of a term: their design, and the variance of what no coefficient describes."""
+
+    strips: list[Strip]
+    variance: Floats | float = 0.0
+
+
+class Block(ABC):
+    """Some coefficients, their prior, and all that is needed to encode rows. It holds no rows.
+
+    The engines work in the block's own coefficients. Users see `report @ x`, under `labels`.
+    """
+
+    role: ClassVar[Literal["fixed", "smooth", "random"]]
+    name: str
+    size: int
+    precision: Precision
+    parameters: tuple[Parameter, ...] = ()
+    center: Floats | float = 0.0  # the prior mean
+    flat: Ints = NO_COEFFICIENTS  # these have the vague prior, and are dropped if they are aliased
+    basis: Sequence[Floats] = ()  # the diagonal blocks of the map to the strips' columns
+    constraints: Constraints | None = None
+    report: Any = None  # a dense or sparse matrix; None is the identity
+    notes: Sequence[str] = ()
+    basis_size = 0  # a smooth's k
+    is_intercept = False  # the block is a column of ones and no more
+
+    @abstractmethod
+    def encode(self, table: Table) -> list[Strip]:
+        """The design of training rows."""
+
+    def project(self, table: Table, theta: Floats) -> Projection:
+        """The design of any rows, at the working values of this block's parameters."""
+        return Projection(self.encode(table))
+
+    @abstractmethod
+    def labels(self) -> list[str]: ...
+
+    def coefficient_names(self) -> list[str]:
+        """The labels as the formula API spells them."""
+        return [f"{self.name}[{label}]" for label in self.labels()]
+
+    @property
+    def parametric(self) -> Ints:
+        """The coefficients whose columns can make a later `flat` one redundant."""
+        return self.flat
+
+    def parts(self) -> dict[str, slice]:
+        """The coefficients behind each of the block's lines in a summary."""
+        return {self.name: slice(0, self.size)}
+
+    def estimates(self, theta: Floats) -> list[float]:
+        """The parameters as users read them."""
+        return [float(p.scale.natural(value)) for p, value in zip(self.parameters, theta, strict=True)]
+
+    def enlarged(self, edf: Floats) -> Term | None:
+        """A larger term to fit instead, if these degrees of freedom show that this one is cramped."""
+        return None
+
+    def unsupported_levels(self, table: Table, lost: Mask) -> list[str]:
+        """Phrases for the levels whose rows are all among the `lost`."""
+        return []
+
+    @property
+    def grouping(self) -> str:
+        """The name under which `random_effects` finds the block."""
+        return self.name
+
+    @property
+    def label_count(self) -> int:
+        return self.size if self.report is None else int(self.report.shape[0])
+
+    @property
+    def level_count(self) -> int:
+        return self.label_count
+
+    def by_level(self, values: Floats) -> pd.DataFrame:
+        """A value for each label, as a table with a row for each level."""
+        return pd.DataFrame({"Intercept": values}, index=self.labels())

@@ -1,0 +1,119 @@
+"""A B-spline basis in one covariate, and its difference penalty (Eilers and Marx 1996)."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nestla.arrays import Floats, Ints
+from nestla.runtime.kernel import inlined, kernel
+
+
+class Spectrum(NamedTuple):
+    """Combinations of a basis that make its penalty diagonal. The first is the constant 1."""
+
+    vectors: Floats
+    penalties: Floats
+
+
+class BSpline:
+    """B-splines on some breaks. They repeat if cyclic, and otherwise continue as straight lines."""
+
+    def __init__(self, breaks: Floats, degree: int, is_cyclic: bool) -> None:
+        self.degree, self.is_cyclic = degree, is_cyclic
+        self.size = breaks.size - 1 + degree
+        self._origin, self._range = breaks[0], breaks[-1] - breaks[0]
+        breaks = (breaks - self._origin) / self._range
+        outer = np.arange(1, degree + 1)
+        knots = np.concatenate([-outer[::-1] * breaks[1], breaks, 1 + outer * (1 - breaks[-2])])
+        self._sites = np.convolve(knots[1:-1], np.full(degree, 1 / degree), "valid")  # Greville's
+        # Piece 0 and the last piece are the lines beyond the ends.
+        pieces, widths = _polynomials(knots, degree), np.diff(breaks)
+        self._pieces = np.zeros((len(pieces) + 2, degree + 1, degree + 1))
+        self._pieces[1:-1], self._pieces[0, :2] = pieces, pieces[0, :2]
+        self._pieces[-1, :2] = pieces[-1].sum(axis=0), np.arange(degree + 1) @ pieces[-1]
+        self._starts = np.concatenate([[0], breaks])
+        self._rates = 1 / np.concatenate([widths[:1], widths, widths[-1:]])
+
+    def evaluate(self, x: Floats) -> tuple[Ints, Floats]:
+        """Each value's first basis function, and the `degree + 1` that are not zero there."""
+        scaled = (x - self._origin) / self._range
+        if self.is_cyclic:
+            scaled -= np.floor(scaled)
+        first, values = np.empty(x.size, dtype=np.int64), np.empty((x.size, self.degree + 1))
+        _evaluate(self.degree + 1, self._starts, self._rates, self._pieces.ravel(), scaled, first, values.reshape(-1))
+        return first, values
+
+    def spectrum(self, order: int) -> Spectrum:
+        """The penalty is on differences of the coefficients, divided by any uneven spacing."""
+        if self.is_cyclic:
+            size = self.size - self.degree
+            differences = np.linalg.matrix_power(np.roll(np.eye(size), 1, axis=1) - np.eye(size), order)
+            null, sites = np.ones((size, 1)), np.arange(self.size)
+        else:
+            size, sites = self.size, self._sites * (self.size - self.degree)
+            differences, null = np.eye(size), np.vander(self._sites - 0.5, order, increasing=True)
+            for lag in range(1, order + 1):
+                spacing = ((sites[lag:] - sites[:-lag]) / lag)[:, None]
+                differences = np.diff(differences, axis=0) / spacing
+            differences *= np.sqrt(spacing)
+        _, singular, rough = np.linalg.svd(differences, full_matrices=False)
+        rank = size - null.shape[1]
+        null, triangle = np.linalg.qr(null)
+        vectors = np.hstack([null * np.sign(triangle.diagonal()), rough[rank - 1 :: -1].T if rank else null[:, :0]])
+        penalties = np.concatenate([np.zeros(size - rank), singular[:rank][::-1] ** 2])
+        return Spectrum(vectors[np.arange(self.size) % size] * np.sqrt(size), penalties * size)
+
+
+def choose_breaks(distinct: Floats, intervals: int) -> Floats:
+    """Even breaks, unless the values are so skewed or clumped that these would be wasted."""
+    even = np.linspace(distinct[0], distinct[-1], intervals + 1)
+    quantiles = np.interp(np.linspace(0, distinct.size - 1, intervals + 1), np.arange(distinct.size), distinct)
+    # A tail shifts the quantiles little. Skew and clumps crowd them into a few of the even intervals.
+    crowding = (even[1] - even[0]) / np.median(np.diff(quantiles))
+    return quantiles if crowding > 2.5 else even
+
+
+def _polynomials(knots: Floats, degree: int) -> Floats:
+    """The Cox-de Boor recursion on polynomials in each interval's own coordinate, from 0 to 1.
+
+    The result is indexed by interval, power and basis function.
+    """
+    intervals = np.arange(degree, knots.size - degree - 1)[:, None, None]
+    left, width = knots[intervals], knots[intervals + 1] - knots[intervals]
+    pieces = np.zeros((intervals.size, degree + 1, degree + 1))
+    pieces[:, 0, 0] = 1
+    for order in range(1, degree + 1):
+        low, high = knots[intervals + np.arange(1 - order, 1)], knots[intervals + np.arange(1, order + 1)]
+        lower = pieces[:, :, :order]
+        rising = lower * ((left - low) / (high - low))
+        rising[:, 1:] += lower[:, :-1] * (width / (high - low))
+        lower -= rising
+        pieces[:, :, 1 : order + 1] += rising
+    return pieces
+
+
+@inlined
+def _evaluate_rows(
+    width: int, starts: Floats, rates: Floats, pieces: Floats, x: Floats, first: Ints, values: Floats
+) -> None:
+    for row in range(x.size):
+        piece, count = 0, starts.size
+        while count > 1:  # a binary search with no branch to mispredict
+            half = count >> 1
+            piece += half * (starts[np.uint64(piece + half)] <= x[row])
+            count -= half
+        first[row] = min(max(piece - 1, 0), starts.size - 3)
+        u = (x[row] - starts[np.uint64(piece)]) * rates[np.uint64(piece)]
+        for j in range(width):
+            total = 0.0
+            for power in range(width - 1, -1, -1):
+                total = total * u + pieces[np.uint64((piece * width + power) * width + j)]
+            values[np.uint64(row * width + j)] = total
+
+
+@kernel
+def _evaluate(width: int, starts: Floats, rates: Floats, pieces: Floats, x: Floats, first: Ints, values: Floats) -> None:
+    if width == 4:
+        _evaluate_rows(np.int64(4), starts, rates, pieces, x, first, values)
+    else:
+        _evaluate_rows(width, starts, rates, pieces, x, first, values)

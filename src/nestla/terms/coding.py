@@ -1,0 +1,289 @@
+"""Parametric terms as columns: treatment contrasts, in formulaic's order and under its names.
+
+The engines get each column with its covariates scaled, and centred wherever the model does not
+depend on their origin. `report` maps the coefficients of those columns to the user's units.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, product
+
+import numpy as np
+from scipy import sparse
+
+from nestla.arrays import Floats
+from nestla.data.table import Table
+from nestla.design.strips import Strip
+from nestla.errors import CompilationError
+from nestla.syntax.algebra import Product
+from nestla.syntax.tree import Node
+from nestla.terms.training import Training
+from nestla.terms.variables import FACTOR_FUNCTIONS, Covariate, Factor, polynomials
+
+MAX_COLUMNS = 200_000
+# Indicators are held as dense columns in a model or a term with no more columns than this.
+_DENSE_MODEL, _DENSE_TERM = 12, 2
+
+Monomial = frozenset[tuple[Node, int]]  # expressions and their powers
+Cell = frozenset[tuple[Factor, int]]  # a level of each of some factors
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """A factor within a term. Unless it is `full`, its reference level has no column."""
+
+    factor: Factor
+    full: bool
+
+    @property
+    def levels(self) -> list[int]:
+        return [i for i in range(len(self.factor.levels)) if self.full or i != self.factor.reference]
+
+    def names(self) -> list[str]:
+        labels = self.factor.labels()
+        return [f"{self.factor.name}[{'' if self.full else 'T.'}{labels[i]}]" for i in self.levels]
+
+    def __len__(self) -> int:
+        return len(self.factor.levels) - (not self.full)
+
+
+Part = Contrast | tuple[Covariate, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    """The columns that one product of covariates has, a column for each cell of some factors."""
+
+    contrasts: tuple[Contrast, ...]
+    powers: Monomial
+    first: int
+    strides: tuple[int, ...]
+
+    def cells(self) -> Iterator[tuple[Cell, int]]:
+        """Each cell, with its column."""
+        factors = [contrast.factor for contrast in self.contrasts]
+        for choice in product(*(enumerate(contrast.levels) for contrast in self.contrasts)):
+            column = self.first + sum(stride * place for stride, (place, _) in zip(self.strides, choice, strict=True))
+            yield frozenset(zip(factors, (level for _, level in choice), strict=True)), column
+
+    @property
+    def width(self) -> int:
+        return math.prod(map(len, self.contrasts))
+
+
+class Coding:
+    """The columns of some parametric terms, learned from the training rows."""
+
+    def __init__(self, terms: Sequence[Product], data: Training, centre: bool = True) -> None:
+        self.names: list[str] = []
+        self.runs: list[Run] = []
+        self.covariates: dict[Node, Covariate] = {}
+        variables = {node: _learn(node, data) for node in dict.fromkeys(n for term in terms for n in term)}
+        self.factors = [variable for variable in variables.values() if isinstance(variable, Factor)]
+        spanned: set[frozenset[Node]] = set()
+        for term in terms:
+            for parts in _full_rank_parts(term, variables, spanned):
+                self._add_columns(parts)
+        self.size = len(self.names)
+        self._spanning = _spanning_runs(self.runs)
+        self._cells: dict[tuple[Run, frozenset[Factor]], dict[Cell, list[int]]] = {}
+        moments = {node: data.moments(node) for node in self.covariates}
+        self._standards = {run: _standards(run, moments, centre and self._is_shiftable(run)) for run in self.runs}
+
+    def _add_columns(self, parts: Sequence[Part]) -> None:
+        """The first part varies fastest."""
+        sizes = [len(part) for part in parts]
+        if len(self.names) + math.prod(sizes) > MAX_COLUMNS:
+            term = ":".join(part.factor.name if isinstance(part, Contrast) else part[0].name for part in parts)
+            raise CompilationError(
+                f"'{term}' has {math.prod(sizes):,} columns, and the limit for fixed effects is "
+                f"{MAX_COLUMNS:,}. A factor with so many levels is better a random effect."
+            )
+        if 0 in sizes:
+            return
+        strides = [math.prod(sizes[:index]) for index in range(len(parts))]
+        contrasts = {index: part for index, part in enumerate(parts) if isinstance(part, Contrast)}
+        numeric = {index: part for index, part in enumerate(parts) if not isinstance(part, Contrast)}
+        for choice in product(*map(enumerate, numeric.values())):
+            first = len(self.names) + sum(strides[i] * place for i, (place, _) in zip(numeric, choice, strict=True))
+            powers: Counter[Node] = Counter()
+            for _, covariate in choice:
+                base, power = _base_and_power(covariate)
+                self.covariates.setdefault(base.expression, base)
+                powers[base.expression] += power
+            steps = tuple(strides[index] for index in contrasts)
+            self.runs.append(Run(tuple(contrasts.values()), frozenset(powers.items()), first, steps))
+        names = [part.names() if isinstance(part, Contrast) else [c.name for c in part] for part in parts]
+        self.names += [":".join(reversed(choice)) or "Intercept" for choice in product(*reversed(names))]
+
+    def _is_shiftable(self, run: Run) -> bool:
+        """Whether the model has all that appears when the run's covariates are shifted."""
+        return all(
+            (factors, lower) in self._spanning for factors in _spans(run) for lower, _ in _lower_monomials(run.powers)
+        )
+
+    def _columns_of(self, cell: Cell, powers: Monomial) -> Iterator[tuple[int, int]]:
+        """The columns, with their signs, that add up to a cell's indicator times a monomial."""
+        # A reference level's indicator is one minus those of the other levels.
+        choices = [
+            [((factor, level), 1)]
+            if level != factor.reference
+            else [(None, 1)] + [((factor, other), -1) for other in Contrast(factor, False).levels]
+            for factor, level in cell
+        ]
+        for choice in product(*choices):
+            reduced = frozenset(atom for atom, _ in choice if atom)
+            factors = frozenset(factor for factor, _ in reduced)
+            sign = math.prod(sign for _, sign in choice)
+            for column in self._cells_by(self._spanning[factors, powers], factors)[reduced]:
+                yield column, sign
+
+    def _cells_by(self, run: Run, factors: frozenset[Factor]) -> dict[Cell, list[int]]:
+        """A run's columns, grouped by their levels of some of its factors."""
+        if (run, factors) not in self._cells:
+            grouped = self._cells[run, factors] = defaultdict(list)
+            for cell, column in run.cells():
+                grouped[frozenset(atom for atom in cell if atom[0] in factors)].append(column)
+        return self._cells[run, factors]
+
+    def report(self) -> sparse.csr_array:
+        """The matrix that takes the engines' coefficients to the user's."""
+        entries: list[tuple[int, int, float]] = []
+        for run, standards in self._standards.items():
+            scale = math.prod(standards[node][1] ** -power for node, power in run.powers)
+            shifts = [
+                (lower, ways * math.prod((-standards[node][0]) ** (power - dict(lower).get(node, 0)) for node, power in run.powers))
+                for lower, ways in _lower_monomials(run.powers)
+            ]
+            for cell, column in run.cells():
+                entries.append((column, column, scale))
+                for lower, shift in shifts:
+                    if shift:
+                        entries += [(row, column, sign * shift * scale) for row, sign in self._columns_of(cell, lower)]
+        rows, cols, values = np.array(entries).reshape(-1, 3).T
+        return sparse.csr_array((values, (rows.astype(int), cols.astype(int))), shape=(self.size, self.size))
+
+    def constant(self) -> Floats:
+        """The coefficients that give 1 in every row, or zeros if there are none."""
+        coefficients = np.zeros(self.size)
+        if (frozenset(), frozenset()) in self._spanning:
+            coefficients[[column for column, _ in self._columns_of(frozenset(), frozenset())]] = 1
+        return coefficients
+
+    def strips(self, table: Table, all_dense: bool = False) -> list[Strip]:
+        """Neighbouring narrow runs share a dense strip. A wide run has one entry in each row."""
+        all_dense = all_dense or self.size <= _DENSE_MODEL
+        is_dense = np.zeros(self.size + 1, dtype=bool)
+        for run in self.runs:
+            if all_dense or run.width <= _DENSE_TERM:
+                is_dense[[column for _, column in run.cells()]] = True
+        place = np.cumsum(is_dense) - 1
+        dense, rows, strips = np.zeros((len(table), place[-1] + 1)), np.arange(len(table)), []
+        codes = {factor: factor.codes(table) for factor in self.factors}
+        covariates = {node: covariate.values(table) for node, covariate in self.covariates.items()}
+        for run, standards in self._standards.items():
+            values: Floats | float = 1.0
+            for node, power in run.powers:
+                values = values * ((covariates[node] - standards[node][0]) / standards[node][1]) ** power
+            if not run.contrasts:
+                dense[:, place[run.first]] = values
+                continue
+            column = np.full(len(table), run.first)
+            for contrast, stride in zip(run.contrasts, run.strides, strict=True):
+                code, reference = codes[contrast.factor], contrast.factor.reference
+                if not contrast.full:
+                    values, code = values * (code != reference), np.maximum(code - (code >= reference), 0)
+                column += stride * code
+            if is_dense[run.first]:
+                dense[rows, place[column]] = values
+            else:
+                strips.append(Strip(column, np.broadcast_to(values, len(table))[:, None]))
+        edges = np.flatnonzero(np.diff(is_dense, prepend=False)).reshape(-1, 2).tolist()
+        return [Strip(start, dense[:, place[start] : place[start] + stop - start]) for start, stop in edges] + strips
+
+
+def _learn(node: Node, data: Training) -> Factor | tuple[Covariate, ...]:
+    if node.function == "poly":
+        return tuple(polynomials(node, data))
+    if node.function in FACTOR_FUNCTIONS:
+        return Factor.learn(node, data)
+    covariate = Covariate.learn(node, data)
+    if node.function == "linear" or data.kind(covariate.expression) != "factor":
+        return (covariate,)
+    factor = Factor.learn(node, data)
+    factor.refuse_stray_words(data.observed)
+    return factor
+
+
+def _full_rank_parts(
+    term: Product, variables: dict[Node, Factor | tuple[Covariate, ...]], spanned: set[frozenset[Node]]
+) -> Iterator[list[Part]]:
+    """Code what a term adds to the space already `spanned`, and add it.
+
+    A term spans one subspace for each subset of its factors. Two of them that differ by one factor
+    are coded together, with that factor in full.
+    """
+    factors = [node for node in term if isinstance(variables[node], Factor)]
+    covariates = frozenset(term) - frozenset(factors)
+    if len(factors) > 10:
+        raise CompilationError(f"An interaction may have 10 factors, and '{':'.join(n.text for n in term)}' has more.")
+    merged: list[dict[Node, bool]] = []
+    for subset in (subset for size in range(len(factors) + 1) for subset in combinations(factors, size)):
+        if covariates.union(subset) in spanned:
+            continue
+        spanned.add(covariates.union(subset))
+        coded = dict.fromkeys(subset, False)
+        while found := _one_factor_short(coded, merged):
+            merged.remove(found[0])
+            coded[found[1]] = True
+        merged.append(coded)
+    for coded in merged:
+        chosen = ((node, variables[node]) for node in term if node in coded or node in covariates)
+        yield [Contrast(v, coded[node]) if isinstance(v, Factor) else v for node, v in chosen]
+
+
+def _one_factor_short(coded: dict[Node, bool], earlier: list[dict[Node, bool]]) -> tuple[dict[Node, bool], Node] | None:
+    for other in earlier:
+        extra = coded.items() - other.items()
+        if len(extra) == 1 and len(coded) == len(other) + 1 and not next(iter(extra))[1]:
+            return other, next(iter(extra))[0]
+    return None
+
+
+def _base_and_power(covariate: Covariate) -> tuple[Covariate, int]:
+    """`I(x**2)` is known as a power of x, so that a polynomial does not depend on x's origin."""
+    node = covariate.expression
+    while node.function == "I" or node.kind in ("()", "{}"):
+        node = node.args[0]
+    if node.kind == "**" and node.args[1].kind == "number" and node.args[1].value in range(2, 11):
+        return Covariate(node.args[0].text, node.args[0]), int(node.args[1].value)
+    return covariate, 1
+
+
+def _spans(run: Run) -> Iterator[frozenset[Factor]]:
+    """The sets of factors whose contrasts lie in the span of a run's indicators."""
+    options = [[(c.factor,), ()] if c.full else [(c.factor,)] for c in run.contrasts]
+    return (frozenset(factor for chosen in choice for factor in chosen) for choice in product(*options))
+
+
+def _spanning_runs(runs: Sequence[Run]) -> dict[tuple[frozenset[Factor], Monomial], Run]:
+    return {(factors, run.powers): run for run in reversed(runs) for factors in _spans(run)}
+
+
+def _lower_monomials(powers: Monomial) -> Iterator[tuple[Monomial, int]]:
+    """The other monomials in the expansion of a shifted one, with their binomial coefficients."""
+    for choice in product(*([(node, k, math.comb(power, k)) for k in range(power + 1)] for node, power in powers)):
+        lower = frozenset((node, k) for node, k, _ in choice if k)
+        if lower != powers:
+            yield lower, math.prod(ways for _, _, ways in choice)
+
+
+def _standards(run: Run, moments: dict[Node, tuple[float, float]], centred: bool) -> dict[Node, tuple[float, float]]:
+    """The origin and unit of each of a run's covariates."""
+    standards = {}
+    for node, _ in run.powers:
+        mean, sd = moments[node]
+        standards[node] = (mean, sd or abs(mean) or 1.0) if centred else (0.0, math.hypot(mean, sd) or 1.0)
+    return standards

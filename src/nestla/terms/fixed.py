@@ -1,0 +1,128 @@
+"""Fixed effects."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from nestla.arrays import Ints, Mask
+from nestla.data.table import Table
+from nestla.design.strips import Strip
+from nestla.errors import ModelValidationError, listing
+from nestla.parameters.declared import check_name, check_number
+from nestla.priors import GaussianPrior
+from nestla.syntax.algebra import Product, expand
+from nestla.syntax.parser import parse_right_side
+from nestla.syntax.tree import Node
+from nestla.terms.base import Block, Term
+from nestla.terms.coding import Coding
+from nestla.terms.precision import Constant, Diagonal
+from nestla.terms.training import Training
+from nestla.terms.variables import underlying
+
+
+@dataclass(frozen=True)
+class Fixed(Term):
+    """The columns of a right-hand side such as `"1 + x + C(g)"`.
+
+    `prior_precision` gives every coefficient a N(0, 1/prior_precision) prior in the user's units.
+    Without it the prior is N(0, 1000²) on a standardised scale, which is flat for all purposes.
+    """
+
+    formula: str | tuple[Product, ...]
+    prior_precision: float | None = None
+    prefix: str = field(default="", kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.formula, tuple):
+            check_name(self.formula, "The formula of Fixed")
+        if self.prior_precision is not None:
+            check_number(self.prior_precision, "prior_precision", 0)
+        _ = self.inputs  # a bad formula is refused now
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"{self.prefix}fixed"
+
+    @cached_property
+    def products(self) -> tuple[Product, ...]:
+        return self.formula if isinstance(self.formula, tuple) else tuple(expand(parse_right_side(self.formula)))
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(underlying(node) for product in self.products for node in product)
+
+    def bind(self, data: Training) -> Block | None:
+        coding = Coding(self.products, data)
+        return FixedBlock(self, coding, data) if coding.size else None
+
+
+class FixedBlock(Block):
+    role = "fixed"
+
+    def __init__(self, term: Fixed, coding: Coding, data: Training) -> None:
+        self.name, self.size = term.name, coding.size
+        self._prefix, self._coding = term.prefix, coding
+        self.is_intercept = term.products == ((),)
+        self.center = data.center * coding.constant()
+        self.notes = [
+            f"'{covariate.name}' is a date, counted in days since 1970-01-01, so its slope is per day."
+            for covariate in coding.covariates.values()
+            if covariate.is_date
+        ] + [f"'{f.name}' has only the level '{f.levels[0]}', so it has no contrasts." for f in coding.factors if len(f.levels) == 1]
+        shared = None if term.prior_precision is None else GaussianPrior(0, term.prior_precision)
+        priors = [shared or _coefficient_prior(name, data) for name in self.coefficient_names()]
+        self.flat = np.flatnonzero([prior is None for prior in priors])
+        self.precision = Diagonal(np.zeros((0, self.size)))
+        if self.flat.size < self.size:
+            self._inform({index: prior for index, prior in enumerate(priors) if prior})
+
+    def _inform(self, priors: dict[int, GaussianPrior]) -> None:
+        """Priors speak of the user's coefficients. `report` is triangular, up to their order."""
+        from scipy.sparse.linalg import spsolve
+
+        named, rows = list(priors), self.report[list(priors)]
+        precisions = np.array([prior.precision for prior in priors.values()], dtype=np.float64)
+        log_det = np.log(precisions * self.report.diagonal()[named] ** 2).sum()
+        self.precision = Constant(rows.T @ sparse.diags_array(precisions) @ rows, log_det)
+        center = np.array(self.center)
+        center[named] = 0
+        center[named] = spsolve(rows[:, named].tocsc(), np.array([p.mean for p in priors.values()]) - rows @ center)
+        self.center = center
+
+    @cached_property
+    def report(self) -> sparse.csr_array:  # type: ignore[override]
+        return self._coding.report()
+
+    @property
+    def parametric(self) -> Ints:
+        return np.arange(self.size)
+
+    def encode(self, table: Table) -> list[Strip]:
+        return self._coding.strips(table)
+
+    def labels(self) -> list[str]:
+        return self._coding.names
+
+    def coefficient_names(self) -> list[str]:
+        return [self._prefix + name for name in self._coding.names]
+
+    def unsupported_levels(self, table: Table, lost: Mask) -> list[str]:
+        phrases = []
+        for factor in self._coding.factors:
+            codes, count = factor.codes(table), len(factor.levels)
+            emptied = (np.bincount(codes[~lost], minlength=count) == 0) & (np.bincount(codes, minlength=count) > 0)
+            if emptied.any() and not emptied.all():
+                phrases.append(f"level {listing(factor.levels[emptied])} of '{factor.expression.text}'")
+        return phrases
+
+
+def _coefficient_prior(name: str, data: Training) -> GaussianPrior | None:
+    prior = data.settings.claim(name)
+    if prior is None or isinstance(prior, GaussianPrior):
+        return prior
+    raise ModelValidationError(
+        f"The prior of the coefficient '{name}' must be a GaussianPrior, not {prior!r}. "
+        "To hold a coefficient at a value, use offset()."
+    )

@@ -1,0 +1,213 @@
+"""Exchangeable effects: a random intercept, or random slopes, for each level of a grouping."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from nestla.arrays import Floats, Ints
+from nestla.data.table import Table
+from nestla.design.strips import Strip
+from nestla.errors import CompilationError, ModelValidationError
+from nestla.parameters.declared import ESTIMATE, Setting, check_name, check_setting
+from nestla.parameters.parameter import Parameter
+from nestla.parameters.scales import CORRELATION, LogVariance
+from nestla.syntax.algebra import Product, expand, products
+from nestla.syntax.options import Options
+from nestla.syntax.tree import Node, name
+from nestla.terms.base import Block, Projection, Term
+from nestla.terms.coding import Coding
+from nestla.terms.covariance import Unstructured
+from nestla.terms.precision import Diagonal
+from nestla.terms.training import Training
+from nestla.terms.variables import Factor, underlying
+
+MAX_CORRELATED = 20
+
+
+@dataclass(frozen=True)
+class IID(Term):
+    """An independent N(0, 1/precision) effect for each distinct value of `index`."""
+
+    name: str
+    index: str
+    precision: Setting = 1.0
+
+    def __post_init__(self) -> None:
+        check_name(self.name, "An effect's name")
+        check_name(self.index, f"The index of '{self.name}'")
+        check_setting(self.precision, f"The precision of '{self.name}'")
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (name(self.index),)
+
+    def bind(self, data: Training) -> Block:
+        parameter = data.variance(self.precision, self.name)
+        return GroupBlock(self.name, Grouping(self.inputs, data), Coding([()], data), [parameter])
+
+
+@dataclass(frozen=True)
+class RandomEffects(Term):
+    """`(1 + x | g)`: the columns of a small formula, with coefficients that vary by group."""
+
+    effects: tuple[Product, ...]
+    group: Product
+    correlated: bool = True
+    prefix: str = ""
+
+    functions = ("group",)
+
+    @classmethod
+    def from_call(cls, call: Node, prefix: str) -> Term:
+        Options(call, ("bs",) if call.function == "s" else ())
+        groups = products(call.positional[0]) if len(call.positional) == 1 else []
+        if len(groups) != 1 or not groups[0]:
+            raise call.error("This takes one grouping column. Write a random slope as (0 + x | group).")
+        return cls(((),), groups[0], prefix=prefix)
+
+    @classmethod
+    def from_bar(cls, bar: Node, prefix: str) -> list["RandomEffects"]:
+        """A bar gives a term for each grouping on its right, so `a/b` gives two."""
+        effects, groups = tuple(expand(bar.args[0])), products(bar.args[1])
+        if not effects or not all(groups):
+            raise bar.error("A random effect needs an effect before the bar, and a grouping after it.")
+        return [cls(effects, group, bar.kind == "|", prefix) for group in groups]
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        effects = [":".join(node.text for node in product) or "1" for product in self.effects]
+        spelled = "+".join(effects if () in self.effects else ["0", *effects])
+        return f"{self.prefix}({spelled}{'|' if self.correlated else '||'}{':'.join(n.text for n in self.group)})"
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(underlying(node) for product in (*self.effects, self.group) for node in product)
+
+    def bind(self, data: Training) -> Block:
+        grouping, coding = Grouping(self.group, data), Coding(self.effects, data, centre=False)
+        if not 0 < coding.size <= (MAX_CORRELATED if self.correlated else 10 * MAX_CORRELATED):
+            raise CompilationError(
+                f"{self.name} has {coding.size} effects in each group. It needs at least one, and at most "
+                f"{MAX_CORRELATED} can be correlated. For one shared variance write (1|group:factor)."
+            )
+        effects = ["1" if effect == "Intercept" else effect for effect in coding.names]
+        pairs = list(combinations(effects, 2)) if self.correlated else []
+        sds = [f"sd({self.prefix}{effect}|{grouping.name})" for effect in effects]
+        correlations = [f"cor({self.prefix}{a},{b}|{grouping.name})" for a, b in pairs]
+        for later in correlations[len(effects) - 1 :]:
+            if data.settings.mentions(later):
+                raise ModelValidationError(f"'{later}' can have no prior: only correlations with the first effect can.")
+        units = coding.report().diagonal() if any(self.effects) else [1.0]
+        # A full Σ does not depend on the covariates' origin, unless a prior speaks of its entries.
+        if pairs and not any(map(data.settings.mentions, sds + correlations)):
+            coding = Coding(self.effects, data)
+        typical = math.log(0.25 * data.unit**2 / len(effects))
+        parameters = [data.settings.bind(ESTIMATE, sd, LogVariance(2, unit), typical) for sd, unit in zip(sds, units, strict=True)]
+        parameters += [data.settings.bind(ESTIMATE, cor, CORRELATION, 0.0) for cor in correlations]
+        return GroupBlock(self.name, grouping, coding, parameters, self.prefix)
+
+
+class Grouping:
+    """The combinations of some factors' levels that occur in the training rows."""
+
+    def __init__(self, nodes: Sequence[Node], data: Training) -> None:
+        self._factors = [Factor.learn(node, data) for node in nodes]
+        self._shape = tuple(len(factor.levels) for factor in self._factors)
+        self.name = ":".join(factor.name for factor in self._factors)
+        if math.prod(self._shape) >= 2**62:
+            raise CompilationError(f"'{self.name}' has too many possible levels. Combine them in one column.")
+        self._cells = pd.Index(np.sort(pd.unique(self._cell(data.with_targets)))) if len(nodes) > 1 else None
+        self.size = self._shape[0] if self._cells is None else len(self._cells)
+
+    def _cell(self, table: Table) -> Ints:
+        codes = [factor.match(table) for factor in self._factors]
+        return np.where(np.min(codes, axis=0) < 0, -1, np.ravel_multi_index(codes, self._shape, mode="clip"))
+
+    def match(self, table: Table) -> Ints:
+        """Each row's group, or -1 for a new one."""
+        if self._cells is None:
+            return self._factors[0].match(table).astype(np.int64, copy=False)
+        return self._cells.get_indexer(pd.Index(self._cell(table)))
+
+    def levels(self) -> pd.Index:
+        if self._cells is None:
+            return pd.Index(self._factors[0].levels, name=self.name)
+        codes = np.unravel_index(self._cells.to_numpy(), self._shape)
+        labels = (np.array(factor.labels(), dtype=object)[code] for factor, code in zip(self._factors, codes, strict=True))
+        return pd.Index([":".join(cell) for cell in zip(*labels, strict=True)], name=self.name)
+
+
+class GroupBlock(Block):
+    """Each group's effects are neighbours, so a row is one strip."""
+
+    role = "random"
+
+    def __init__(
+        self, name: str, grouping: Grouping, coding: Coding, parameters: Sequence[Parameter], prefix: str = ""
+    ) -> None:
+        self.name, self.size, self.parameters = name, grouping.size * coding.size, tuple(parameters)
+        self._grouping, self._coding, self._prefix = grouping, coding, prefix
+        if len(parameters) > coding.size:
+            self.precision = Unstructured(grouping.size, coding.size)
+        else:
+            self.precision = Diagonal(np.tile(np.eye(coding.size), grouping.size))
+
+    @cached_property
+    def report(self) -> Any:  # type: ignore[override]
+        if self._coding.names == ["Intercept"]:
+            return None
+        return sparse.kron(sparse.eye_array(self._grouping.size), self._coding.report(), format="csr")
+
+    def encode(self, table: Table) -> list[Strip]:
+        return [Strip(self._grouping.match(table) * self._coding.size, self._effects(table))]
+
+    def project(self, table: Table, theta: Floats) -> Projection:
+        [(first, values)] = self.encode(table)
+        is_new = np.asarray(first < 0)
+        variance = np.zeros(len(table))
+        variance[is_new] = np.square(values[is_new] @ self._root(theta)).sum(axis=1)
+        return Projection([Strip(np.maximum(first, 0), values * ~is_new[:, None])], variance)
+
+    def _effects(self, table: Table) -> Floats:
+        return self._coding.strips(table, all_dense=True)[0].values
+
+    def _root(self, theta: Floats) -> Floats:
+        if isinstance(self.precision, Unstructured):
+            return self.precision.root(theta)[0]
+        return np.diag(np.exp(theta / 2))
+
+    def estimates(self, theta: Floats) -> list[float]:
+        if not isinstance(self.precision, Unstructured):
+            return super().estimates(theta)
+        root = self._coding.report() @ self._root(theta)
+        sds = np.linalg.norm(root, axis=1)
+        correlations = root @ root.T / sds / sds[:, None]
+        return [*sds.tolist(), *correlations[np.triu_indices(sds.size, 1)].tolist()]
+
+    def labels(self) -> list[str]:
+        return [level + effect for level in map(str, self._grouping.levels()) for effect in self._suffixes()]
+
+    def coefficient_names(self) -> list[str]:
+        stem, suffixes = f"{self._prefix}group({self._grouping.name})", self._suffixes()
+        return [f"{stem}[{level}]{effect}" for level in self._grouping.levels() for effect in suffixes]
+
+    def _suffixes(self) -> list[str]:
+        return ["" if effect == "Intercept" else f":{effect}" for effect in self._coding.names]
+
+    @property
+    def grouping(self) -> str:
+        return self._prefix + self._grouping.name
+
+    def by_level(self, values: Floats) -> pd.DataFrame:
+        return pd.DataFrame(values.reshape(self._grouping.size, -1), self._grouping.levels(), self._coding.names)
+
+    @property
+    def level_count(self) -> int:
+        return self._grouping.size

@@ -1,0 +1,190 @@
+"""Penalised splines: `s(x)`, and the tensor product `te(x, z)` of which it is the simplest case."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.data.table import Table
+from nestla.design.kernels import add_column_sums
+from nestla.design.strips import Strip
+from nestla.errors import CompilationError
+from nestla.parameters.declared import ESTIMATE
+from nestla.parameters.scales import PRECISION
+from nestla.syntax.expressions import gives_factor
+from nestla.syntax.options import Options, flag
+from nestla.syntax.tree import Node, name
+from nestla.terms.base import Block, Term
+from nestla.terms.margin import MAX_BASIS, OPTIONS, Axis, Margin
+from nestla.terms.precision import Diagonal
+from nestla.terms.random_effects import RandomEffects
+from nestla.terms.training import Training
+from nestla.terms.variables import FACTOR_FUNCTIONS, Covariate, Factor, underlying
+
+MAX_COEFFICIENTS = 10_000
+_DEFAULT_K = {"s": 20, "te": 5}
+# A default basis doubles, up to this size, while the fit uses more than this share of it.
+_LARGEST_DEFAULT_K, _CRAMPED_SHARE = 160, 0.75
+
+
+@dataclass(frozen=True)
+class Smooth(Term):
+    """A P-spline with a penalty for each margin, and one on what those leave free."""
+
+    name: str
+    margins: tuple[Margin, ...]
+    by: Node | None = None
+    double_penalty: bool = True
+
+    functions = ("s", "te")
+
+    @classmethod
+    def from_call(cls, call: Node, prefix: str) -> Term:
+        options = Options(call, (*OPTIONS, "by", "double_penalty"))
+        if "bs" in options.given and options.given["bs"].value == "re":
+            return RandomEffects.from_call(call, prefix)
+        variables = ", ".join(node.text for node in call.positional)
+        if not 1 <= len(call.positional) <= 4:
+            raise call.error("A smooth takes from one to four covariates.")
+        if call.function == "s" and len(call.positional) > 1:
+            raise call.error(f"s() takes one covariate. For a surface write te({variables}).")
+        by = options.given.get("by")
+        by = name(str(by.value)) if by and by.kind == "string" else by
+        return cls(
+            f"{prefix}{call.function}({variables})" + (f":{underlying(by).text}" if by else ""),
+            Margin.from_options(options, _DEFAULT_K[str(call.function)]),
+            by,
+            options.get("double_penalty", flag, True),
+        )
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(underlying(node) for node in (*(margin.node for margin in self.margins), self.by) if node)
+
+    def factor_needing_means(self, table: Table) -> Node | None:
+        is_factor = self.by and (self.by.function in FACTOR_FUNCTIONS or gives_factor(self.inputs[-1], table))
+        return self.by if is_factor else None
+
+    def bind(self, data: Training) -> Block | None:
+        axes = [axis for margin in self.margins if (axis := Axis.learn(margin, data, self.name))]
+        return SmoothBlock(self, axes, data) if axes else None
+
+
+class SmoothBlock(Block):
+    """The coefficients are those of the margins' spectra, in which every penalty is diagonal.
+
+    A factor `by` repeats them for each level, with parameters of its own.
+    """
+
+    role = "smooth"
+
+    def __init__(self, term: Smooth, axes: Sequence[Axis], data: Training) -> None:
+        self.name, self._term, self._axes = term.name, term, axes
+        self._factor = self._multiplier = None
+        if term.by and term.factor_needing_means(data.observed):
+            self._factor = Factor.learn(term.by, data)
+        elif term.by:
+            self._multiplier = Covariate.learn(term.by, data)
+        self._curves = [f"{self.name}[{level}]" for level in self._factor.labels()] if self._factor else [self.name]
+        self._raw_size = math.prod(axis.spline.size for axis in axes)
+        self.basis_size = math.prod(axis.k for axis in axes)
+        self._check_size()
+
+        spectra = [axis.spectrum() for axis in axes]
+        vectors = reduce(np.kron, [spectrum.vectors for spectrum in spectra])
+        penalties = np.reshape(np.meshgrid(*(s.penalties for s in spectra), indexing="ij"), (len(axes), -1))
+        if self._multiplier:
+            self.basis = [vectors / (math.hypot(*data.moments(self._multiplier.expression)) or 1)]
+        else:  # Penalties ignore a constant, so subtracting each function's mean leaves them diagonal.
+            vectors, penalties = vectors[:, 1:], penalties[:, 1:]
+            self.basis = [vectors - means @ vectors for means in self._mean_rows(data)]
+        self.size = len(self._curves) * vectors.shape[1]
+        self._set_prior(penalties, data)
+
+    def _check_size(self) -> None:
+        size = self.basis_size
+        if size > MAX_BASIS or size * len(self._curves) > MAX_COEFFICIENTS:
+            raise CompilationError(
+                f"{self.name} would have {len(self._curves):,} × {size:,} coefficients. The limits are {MAX_BASIS:,} "
+                f"for one curve or surface and {MAX_COEFFICIENTS:,} for a term. Give a smaller k."
+            )
+
+    def _mean_rows(self, data: Training) -> Floats:
+        """The mean of the raw basis over the rows of each curve."""
+
+        def column_sums(rows: Table, counts: Floats) -> Floats:
+            sums = np.zeros(len(self._curves) * self._raw_size)
+            for first, values in self.encode(rows):
+                add_column_sums(values.shape[1], values.reshape(-1), np.asarray(first), counts, sums)
+            return sums
+
+        sums = data.sum(column_sums).reshape(len(self._curves), -1)
+        return sums / sums.sum(axis=1, keepdims=True)  # B-splines add up to one
+
+    def _set_prior(self, penalties: Floats, data: Training) -> None:
+        information, is_free = data.information / len(self._curves), ~penalties.any(axis=0)
+        # Each penalty starts where it and the data weigh the same, a third of the way up its spectrum.
+        slots = [
+            ("lambda({})" if len(self._axes) == 1 else f"lambda({{}}, {axis.covariate.name})", part, np.sort(part[part > 0]))
+            for axis, part in zip(self._axes, penalties, strict=True)
+            if part.any()
+        ]
+        parts = [(name, part, rough[rough.size // 3] / information) for name, part, rough in slots]
+        self.notes = [self._describe(axis) for axis in self._axes if axis.k < axis.margin.k]
+        if self._term.double_penalty and parts and is_free.any():
+            parts.append(("lambda({}, null)", is_free * 1.0, 0.25 * data.unit**2))
+        else:
+            self.flat = np.flatnonzero(np.tile(is_free, len(self._curves)))
+        self.parameters = tuple(
+            data.settings.bind(ESTIMATE, name.replace("{}", curve, 1), PRECISION, math.log(typical))
+            for curve in self._curves
+            for name, _, typical in parts
+        )
+        per_curve = np.reshape([part for _, part, _ in parts], (len(parts), is_free.size))
+        self.precision = Diagonal(np.kron(np.eye(len(self._curves)), per_curve) if self._factor else per_curve)
+
+    def _describe(self, axis: Axis) -> str:
+        outcome = "is linear in it" if axis.k == 2 else f"has a basis of k={axis.k} in it"
+        return f"'{axis.covariate.name}' has {axis.supported} distinct values, so {self.name} {outcome}."
+
+    def encode(self, table: Table) -> list[Strip]:
+        """A strip along the last margin, for each combination of the other margins' functions."""
+        *outer, last = self._axes
+        first, values = last.spline.evaluate(last.covariate.values(table))
+        if self._factor:
+            first += self._factor.codes(table) * self._raw_size
+        if self._multiplier:
+            values *= self._multiplier.values(table)[:, None]
+        strips, stride = [Strip(first, values)], last.spline.size
+        for axis in reversed(outer):
+            first, values = axis.spline.evaluate(axis.covariate.values(table))
+            strips = [
+                Strip(strip.first + (first + j) * stride, strip.values * values[:, j, None])
+                for j in range(values.shape[1])
+                for strip in strips
+            ]
+            stride *= axis.spline.size
+        return strips
+
+    def labels(self) -> list[str]:
+        return [str(index) for index in range(1, self.size + 1)]
+
+    def coefficient_names(self) -> list[str]:
+        return [f"{curve}.{index + 1}" for curve in self._curves for index in range(self.size // len(self._curves))]
+
+    def parts(self) -> dict[str, slice]:
+        each = self.size // len(self._curves)
+        return {curve: slice(index * each, (index + 1) * each) for index, curve in enumerate(self._curves)}
+
+    def enlarged(self, edf: Floats) -> Term | None:
+        axis = self._axes[0]
+        k = min(2 * axis.k, axis.supported)
+        if len(self._term.margins) > 1 or axis.margin.k_is_given or k == axis.k:
+            return None
+        if k > _LARGEST_DEFAULT_K or k * len(self._curves) > MAX_BASIS:
+            return None
+        used = max(edf[part].mean() for part in self.parts().values())
+        return replace(self._term, margins=(replace(axis.margin, k=k),)) if used > _CRAMPED_SHARE else None

@@ -1,0 +1,189 @@
+"""The index of an ordered effect: its levels, and where they lie in steps."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from nestla.arrays import Floats, Ints
+from nestla.data.column import Column
+from nestla.data.table import Table
+from nestla.errors import CompilationError, DataContractError, listing, plural, warn
+from nestla.parameters.declared import ESTIMATE, Setting, check_name, check_setting
+from nestla.syntax.expressions import checked, evaluate
+from nestla.syntax.options import Options
+from nestla.syntax.tree import Node
+from nestla.terms.base import Term
+from nestla.terms.training import Training
+from nestla.terms.variables import as_expression
+
+_DAY = np.timedelta64(1, "D")
+
+
+@dataclass(frozen=True)
+class OrderedTerm(Term):
+    """What the effects along an ordered index share."""
+
+    name: str
+    index: str | Node
+    precision: Setting = 1.0
+
+    fewest_levels: ClassVar[int] = 2
+    estimated: ClassVar[tuple[str, ...]] = ("precision",)
+
+    def __post_init__(self) -> None:
+        check_name(self.name, "An effect's name")
+        if not isinstance(self.index, Node):
+            check_name(self.index, f"The index of '{self.name}'")
+        check_setting(self.precision, f"The precision of '{self.name}'")
+
+    @classmethod
+    def from_call(cls, call: Node, prefix: str) -> Term:
+        Options(call, ())
+        if len(call.args) != 1:
+            raise call.error(f"{call.function}() takes one column, the index.")
+        return cls(prefix + call.text, checked(call.args[0]), **dict.fromkeys(cls.estimated, ESTIMATE))
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (as_expression(self.index),)
+
+
+class Timeline:
+    """The step is the smallest gap if all gaps are multiples of it, and otherwise the median gap."""
+
+    def __init__(self, term: OrderedTerm, data: Training) -> None:
+        self._term, self._expression = term.name, data.settled(term.inputs[0])
+        column = evaluate(self._expression, data.with_targets)
+        self._name, levels = column.name, column.distinct()
+        times = self._read_levels(column, levels)
+        order = np.argsort(times, kind="stable")
+        self._levels, times = levels[order], times[order]
+        seen = evaluate(self._expression, data.observed).match(self._levels)
+        self.span = slice(int(seen.min()), int(seen.max()) + 1)  # the levels between observed rows
+        if len(times[self.span]) < term.fewest_levels:
+            raise CompilationError(
+                f"'{term.name}' needs {term.fewest_levels} or more distinct values of '{self._name}', "
+                f"and the observed rows have {len(times[self.span])}."
+            )
+        if (repeated := np.flatnonzero(times[1:] == times[:-1])).size:
+            spellings = listing(self._levels[repeated[0] : repeated[0] + 2])
+            raise DataContractError(f"'{self._name}' spells one time in two ways: {spellings}.")
+        self._origin, self._step = times[self.span][0], 1.0
+        self._month_shift = _month_shift(times[self.span]) if times.dtype.kind == "M" else None
+        elapsed = self._elapsed(times[self.span])
+        gaps = np.diff(elapsed)
+        steps = np.rint(gaps / gaps.min())
+        self._step = elapsed[-1] / steps.sum()
+        if not _is_whole(elapsed / self._step).all():
+            self._step = float(np.median(gaps))
+        self.positions = self._in_steps(times)
+        self.is_whole = bool((self.positions == np.rint(self.positions)).all())
+
+    def _read_levels(self, column: Column, levels: pd.Index) -> Any:
+        """Each level as a number or a date. Levels that are neither count as consecutive."""
+        self._reading = "time"
+        if column.levels is None:
+            return levels.to_numpy().astype(np.int64) if column.kind == "boolean" else levels.to_numpy()
+        if column.kind == "category":
+            raise CompilationError(
+                f"'{self._term}' needs an order, but '{column.name}' is an unordered categorical. "
+                "Make it an ordered one, or numbers or dates."
+            )
+        if column.kind == "text":
+            if (times := _parse(levels)) is not None:
+                return times
+            warn(
+                f"'{self._term}' takes the values of '{column.name}' in alphabetical order ({listing(levels, 4)}). "
+                "For another order, make them numbers, dates or an ordered categorical."
+            )
+        self._reading = "rank"
+        return np.arange(len(levels))
+
+    def _elapsed(self, times: Any) -> Floats:
+        """The time since the origin: in the index's own units, or else in months or days."""
+        if (times.dtype.kind in "Mm") != (self._origin.dtype.kind in "Mm"):
+            needed = "dates" if self._origin.dtype.kind == "M" else "numbers"
+            raise DataContractError(f"'{self._name}' held {needed} in the fit, so it must hold {needed} here.")
+        if self._month_shift is not None:
+            return _months(times + self._month_shift) - _months(self._origin + self._month_shift)
+        if times.dtype.kind == "u":
+            times = times.astype(np.int64)
+        elapsed = times - (self._origin.astype(np.int64) if self._origin.dtype.kind == "u" else self._origin)
+        return np.asarray(elapsed / _DAY if times.dtype.kind in "Mm" else elapsed, dtype=np.float64)
+
+    def _in_steps(self, times: Any) -> Floats:
+        positions = self._elapsed(times) / self._step
+        return np.where(_is_whole(positions), np.rint(positions), positions)
+
+    def labels(self) -> list[str]:
+        return [str(level) for level in self._levels]
+
+    def levels_of(self, table: Table) -> Ints:
+        """Each row's level, or -1 for a new time."""
+        return evaluate(self._expression, table).match(self._levels).astype(np.int64, copy=False)
+
+    def positions_of(self, table: Table) -> Floats:
+        levels = self.levels_of(table)
+        positions, is_new = self.positions[levels], levels < 0
+        if is_new.any():
+            positions[is_new] = self._new_positions(evaluate(self._expression, table).take(is_new))
+        return positions
+
+    def _new_positions(self, column: Column) -> Floats:
+        if self._reading == "time":
+            times = column.values if column.levels is None else _parse(column.labels())
+            if times is not None:
+                return self._in_steps(times)
+        elif column.kind == "ordered" and column.levels is not None:
+            first, last = column.levels.get_indexer(self._levels[[0, -1]])
+            codes = column.values.astype(np.int64)
+            before, after = (first >= 0) & (codes < first), (last >= 0) & (codes > last)
+            if (before | after).all():
+                return np.where(before, self.positions[0] + codes - first, self.positions[-1] + codes - last)
+        raise DataContractError(
+            f"'{self._term}' cannot tell where {listing(column.distinct())} of '{self._name}' lie among its levels. "
+            "To predict new times, fit with numbers or dates."
+        )
+
+    def note(self) -> str:
+        if self._reading == "rank":
+            return f"'{self._term}' takes one step for each level of '{self._name}'."
+        unit = "month" if self._month_shift is not None else "day" if self._origin.dtype.kind in "Mm" else ""
+        step = plural(int(self._step), unit) if unit and self._step.is_integer() else f"{self._step:.6g} {unit and 'days'}"
+        return f"'{self._term}' has a step of {step.strip()} in '{self._name}'" + ("." if self.is_whole else ", its median gap.")
+
+
+def neighbours(nodes: Floats, positions: Floats) -> tuple[Ints, Floats, Floats]:
+    """The first of the two nodes around or nearest each position, and the signed distances to both."""
+    first = np.clip(np.searchsorted(nodes, positions, side="right") - 1, 0, nodes.size - 2)
+    return first, positions - nodes[first], nodes[first + 1] - positions
+
+
+def _is_whole(positions: Floats) -> Any:
+    return np.abs(positions - np.rint(positions)) < 1e-5
+
+
+def _parse(texts: pd.Index) -> Any:
+    """Strings as numbers or ISO dates, if they all are."""
+    texts = texts.astype(str)
+    numbers = np.asarray(pd.to_numeric(texts, errors="coerce"), dtype=np.float64)
+    if np.isfinite(numbers).all():
+        return numbers
+    dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
+    return None if dates.hasnans else dates.tz_convert(None).to_numpy().astype("datetime64[us]")
+
+
+def _month_shift(dates: Any) -> np.timedelta64 | None:
+    """What moves every date to the start of a month, if they share a day of it or are all its last."""
+    for shift in (dates[0].astype("datetime64[M]") - dates[0], _DAY - (dates[0] - dates[0].astype("datetime64[D]"))):
+        if ((dates + shift).astype("datetime64[M]") == dates + shift).all():
+            return np.timedelta64(shift, "us")
+    return None
+
+
+def _months(dates: Any) -> Floats:
+    month = dates.astype("datetime64[M]")
+    start, end = month.astype("datetime64[us]"), (month + 1).astype("datetime64[us]")
+    return np.asarray(month.astype(np.int64) + (dates - start) / (end - start))

@@ -1,0 +1,156 @@
+"""The factors and covariates of a formula, with what each has learned from the training rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from nestla.arrays import Floats, Ints
+from nestla.data.column import Column
+from nestla.data.table import Table
+from nestla.errors import CompilationError, DataContractError, listing
+from nestla.syntax.expressions import checked, evaluate, numbers
+from nestla.syntax.options import Options, whole
+from nestla.syntax.tree import Node, name, number
+from nestla.terms.training import Training
+
+FACTOR_FUNCTIONS = ("C", "factor", "as.factor")
+TERM_FUNCTIONS = (*FACTOR_FUNCTIONS, "poly", "linear")
+_TREATMENT = ("contr.treatment", "Treatment")
+
+
+def underlying(node: Node, other_functions: tuple[str, ...] = ()) -> Node:
+    """The checked expression that a factor of a formula reads from the table."""
+    if node.function in TERM_FUNCTIONS:
+        if node.function in FACTOR_FUNCTIONS:
+            _reference(node)
+        elif node.function == "poly":
+            _degree(node)
+        elif Options(node, ()) and len(node.args) != 1:
+            raise node.error("linear() takes one column.")
+        node = node.positional[0]
+    return checked(node, TERM_FUNCTIONS + other_functions)
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """An expression whose values are labels."""
+
+    name: str
+    expression: Node
+    levels: pd.Index
+    reference: int = 0
+
+    @classmethod
+    def learn(cls, node: Node, data: Training) -> "Factor":
+        expression = data.settled(underlying(node))
+        levels = evaluate(expression, data.with_targets).distinct()
+        wanted = _reference(node) if node.function in FACTOR_FUNCTIONS else None
+        if wanted is None:
+            return cls(node.text, expression, levels)
+        reference = Column.from_series("ref", pd.Series([wanted])).match(levels)[0]
+        if reference < 0:
+            raise CompilationError(f"In {node.text}, '{wanted}' is none of the levels {listing(levels)}.")
+        return cls(node.text, expression, levels, int(reference))
+
+    def labels(self) -> list[str]:
+        return [str(level) for level in self.levels]
+
+    def match(self, table: Table) -> Ints:
+        """Each row's level, or -1 for one that the fit never saw."""
+        return evaluate(self.expression, table).match(self.levels)
+
+    def codes(self, table: Table) -> Ints:
+        """Each row's level, which must be known."""
+        codes = self.match(table)
+        if codes.min(initial=0) < 0:
+            unseen = evaluate(self.expression, table).take(codes < 0).distinct()
+            raise DataContractError(
+                f"'{self.expression.text}' has levels that the fit never saw: {listing(unseen)} (first in row "
+                f"{table.positions[codes < 0][0]}). Its known levels are {listing(self.levels, 20)}. "
+                "Only a random effect can predict a new level."
+            )
+        return codes.astype(np.int64, copy=False)
+
+    def refuse_stray_words(self, table: Table) -> None:
+        """Text that is numbers but for a few words is a damaged covariate, and no factor."""
+        column = evaluate(self.expression, table)
+        if column.kind == "text" and column.levels is not None and len(column.levels) >= 10:
+            is_word = np.isnan(column.levels_as_numbers())
+            if is_word.mean() < 0.2:
+                advice = f"Set them to missing, or write C({self.name}) if it is a factor."
+                table.require(~is_word[column.values], column, "A covariate needs numbers", advice)
+
+
+@dataclass(frozen=True)
+class Covariate:
+    """An expression whose values are numbers. Dates are counted in days."""
+
+    name: str
+    expression: Node
+    is_date: bool = False
+
+    @classmethod
+    def learn(cls, node: Node, data: Training) -> "Covariate":
+        expression = data.settled(underlying(node))
+        label = node.args[0] if node.function == "linear" else node
+        return cls(label.text, expression, data.kind(expression) == "date")
+
+    def values(self, table: Table) -> Floats:
+        column = evaluate(self.expression, table)
+        if (column.kind == "date") != self.is_date and len(table):
+            needed = "dates" if self.is_date else "numbers"
+            raise DataContractError(f"'{self.name}' held {needed} in the fit, so it must hold {needed} here.")
+        return column.numbers()
+
+
+def polynomials(call: Node, data: Training) -> list[Covariate]:
+    """The columns of `poly(x, degree)`, orthonormal over the training rows as in R."""
+    expression, degree = data.settled(underlying(call)), _degree(call)
+    if len(data.distinct(expression)) <= degree:
+        raise CompilationError(f"{call.text} needs more than {degree} distinct values of '{expression.text}'.")
+    mean, sd = data.moments(expression)
+    z = Node("/", (Node("+", (expression, number(-mean))), number(sd)))
+
+    def cross_products(rows: Table, counts: Floats) -> Floats:
+        powers = np.vander(numbers(z, rows), degree + 1, increasing=True)
+        return powers.T @ (counts[:, None] * powers)
+
+    try:
+        coefficients = np.linalg.inv(np.linalg.cholesky(data.sum(cross_products)))
+    except np.linalg.LinAlgError:
+        raise CompilationError(f"The degree of {call.text} is too high for its values. Use s() instead.") from None
+    columns = []
+    for order in range(1, degree + 1):
+        horner = number(coefficients[order, order])
+        for coefficient in coefficients[order, order - 1 :: -1]:
+            horner = Node("+", (Node("*", (horner, z)), number(coefficient)))
+        columns.append(Covariate(f"{call.text}[{order}]", horner))
+    return columns
+
+
+def _degree(call: Node) -> int:
+    read, options = whole(1, 10), Options(call, ("degree",))
+    if not 1 <= len(call.positional) <= 2:
+        raise call.error("poly() takes a column and a degree.")
+    return options.get("degree", read, read(call.positional[1]) if call.positional[1:] else 1)
+
+
+def _reference(call: Node) -> str | float | None:
+    """The level of `C(g, ref="b")` or `C(g, contr.treatment("b"))`."""
+    given = Options(call, ("ref",)).given.get("ref")
+    match call.positional:
+        case [_]:
+            pass
+        case [_, contrast] if contrast.value in _TREATMENT and len(contrast.args) <= 1 and given is None:
+            given = next((node for node in contrast.walk() if node is not contrast and not node.args), None)
+        case _:
+            raise call.error(f"{call.function}() takes one column, and optionally ref= for its baseline level.")
+    if given is None:
+        return None
+    return given.text if given.args else given.value
+
+
+def as_expression(index: str | Node) -> Node:
+    """A declarative effect names a column, where a formula may compute one."""
+    return index if isinstance(index, Node) else name(index)
