@@ -72,7 +72,7 @@ class Design:
         self._shapes = chunks[0].shapes
         before = np.cumsum([0] + [shape.width for shape in self._shapes])
         self._strips = np.array(
-            [(shape.width, before[index], shape.predictor) for index, shape in enumerate(self._shapes)], kernels.STRIP
+            [(shape.width, before[index], shape.predictor, shape.is_dense) for index, shape in enumerate(self._shapes)], kernels.STRIP
         )
         self._work_size = kernels.BATCH * max((s.width for s in self._shapes if s.is_dense), default=0)
         rows, cols = self._lay_out_pairs(chunks)
@@ -105,7 +105,7 @@ class Design:
                 entries.append((corners[:, :, None] + within).reshape(2, -1))
                 origin, key = origin + entries[-1].shape[1], key + 1
             weight = self.predictor_pairs.index((min(left.predictor, right.predictor), max(left.predictor, right.predictor)))
-            pairs.append((a, b, weight, left.is_dense and right.is_dense and area >= _BLAS_AREA, *address))
+            pairs.append((a, b, weight, left.is_dense and right.is_dense and not 1 < area < _BLAS_AREA, 0.5 if a == b else 1, *address))
         self._pairs, self._sums_length = np.array(pairs, kernels.PAIR), origin
         rows, cols = np.concatenate(entries, axis=1)
         return rows, cols

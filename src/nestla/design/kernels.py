@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 
 from nestla.arrays import Floats, Ints
 from nestla.linalg.blas import PLAIN, TRANSPOSED, gemm
-from nestla.linalg.lanes import axpy, dot
+from nestla.linalg.lanes import add_outer_tile, axpy, dot, tile_form
 from nestla.runtime.kernel import inlined, kernel
 
-STRIP = np.dtype([(name, np.int64) for name in ("width", "before", "predictor")])
+STRIP = np.dtype([(name, np.int64) for name in ("width", "before", "predictor", "dense")])
 
 # Entry (i, j) of a pair's product is summed at
 #     origin + keys[major] * major_step + keys[minor] * minor_step + i * pitch + j.
 PAIR = np.dtype(
     [(name, np.int64) for name in ("left", "right", "weight", "dense")]
+    + [("share", np.float64)]  # ½ for a strip with itself, which M + Mᵀ counts twice
     + [(name, np.int64) for name in ("origin", "major", "major_step", "minor", "minor_step", "pitch")]
 )
 
@@ -28,6 +29,18 @@ PAIR = np.dtype(
 BATCH = 1024
 
 Records = NDArray[Any]
+
+
+@inlined
+def _add_run(width: int, scattered: bool, scale: float, x: Floats, at_x: int, y: Floats, at_y: int) -> None:
+    """`axpy`. A vector load stalls on a recent store that it overlaps in part, so unless successive
+    runs are widely scattered, short ones are added a number at a time.
+    """
+    if scattered or width > 4:
+        axpy(width, scale, x, at_x, y, at_y)
+    else:
+        for j in range(width):
+            axpy(1, scale, x, at_x + j, y, at_y + j)
 
 
 @inlined
@@ -39,7 +52,7 @@ def _gather(width: int, strip: Floats, starts: Ints, x: Floats, out: Floats) -> 
 @inlined
 def _scatter(width: int, strip: Floats, starts: Ints, scores: Floats, out: Floats) -> None:
     for row in range(starts.size):
-        axpy(width, scores[row], strip, row * width, out, starts[row])
+        _add_run(width, False, scores[row], strip, row * width, out, starts[row])
 
 
 @kernel
@@ -64,6 +77,11 @@ def multiply_transposed(strips: Records, values: Floats, keys: Ints, scores: Flo
         rest = (values[strip.before * keys.shape[1] :], keys[index], scores[strip.predictor], out)
         if strip.width == 4:
             _scatter(np.int64(4), *rest)
+        elif strip.width == 1 and strip.dense:
+            column, row, total = rest[0], rest[2], 0.0
+            for i in range(row.size):
+                total += column[i] * row[i]
+            out[keys[index, 0]] += total
         elif strip.width == 1:
             _scatter(np.int64(1), *rest)
         else:
@@ -73,7 +91,10 @@ def multiply_transposed(strips: Records, values: Floats, keys: Ints, scores: Flo
 @kernel
 def add_column_sums(width: int, strip: Floats, starts: Ints, weights: Floats, out: Floats) -> None:
     """Add Xᵀw to `out`, for one strip that is not yet part of a design."""
-    _scatter(width, strip, starts, weights, out)
+    if width == 4:
+        _scatter(np.int64(4), strip, starts, weights, out)
+    else:
+        _scatter(width, strip, starts, weights, out)
 
 
 @inlined
@@ -95,11 +116,14 @@ def _add_outer(
     pair: Any, weights: Floats, sums: Floats,
 ) -> None:  # fmt: skip
     origin, major_step, minor_step, pitch = pair.origin, pair.major_step, pair.minor_step, pair.pitch
-    share = 0.5 if pair.left == pair.right else 1.0
+    share = pair.share
     for row in range(major.size):
         at, weight = origin + major[row] * major_step + minor[row] * minor_step, share * weights[row]
+        if height == width == 4:
+            add_outer_tile(weight, left, 4 * row, right, 4 * row, sums, at, pitch)
+            continue
         for i in range(height):
-            axpy(width, weight * left[np.uint64(row * height + i)], right, row * width, sums, at + i * pitch)
+            _add_run(width, height > 1, weight * left[np.uint64(row * height + i)], right, row * width, sums, at + i * pitch)
 
 
 @inlined
@@ -108,9 +132,12 @@ def _add_form(
     pair: Any, matrix: Floats, out: Floats,
 ) -> None:  # fmt: skip
     origin, major_step, minor_step, pitch = pair.origin, pair.major_step, pair.minor_step, pair.pitch
-    share = 1.0 if pair.left == pair.right else 2.0
+    share = 2 * pair.share
     for row in range(major.size):
         at, form = origin + major[row] * major_step + minor[row] * minor_step, -0.0
+        if height == width == 4:
+            out[row] += share * tile_form(left, 4 * row, right, 4 * row, matrix, at, pitch)
+            continue
         for i in range(height):
             form += left[np.uint64(row * height + i)] * dot(width, right, row * width, matrix, at + i * pitch)
         out[row] += share * form
@@ -122,11 +149,17 @@ def _add_outer_dense(
     pair: Any, weights: Floats, sums: Floats, work: Floats,
 ) -> None:  # fmt: skip
     tile = sums[pair.origin + major[0] * pair.major_step + minor[0] * pair.minor_step :]
+    if width == 1:  # an intercept with itself, which is not worth a call
+        total = 0.0
+        for row in range(major.size):
+            total += weights[row] * left[row] * right[row]
+        tile[0] += pair.share * total
+        return
     for row in range(major.size):
         source, scaled = left[row * height :], work[row * height :]
         for i in range(height):
             scaled[i] = weights[row] * source[i]
-    share = 0.5 if pair.left == pair.right else 1.0
+    share = pair.share
     gemm((PLAIN, TRANSPOSED, width, height, major.size, share, right, width, work, height, 1.0, tile, pair.pitch))
 
 
@@ -136,7 +169,7 @@ def _add_form_dense(
     pair: Any, matrix: Floats, out: Floats, work: Floats,
 ) -> None:  # fmt: skip
     tile = matrix[pair.origin + major[0] * pair.major_step + minor[0] * pair.minor_step :]
-    share = 1.0 if pair.left == pair.right else 2.0
+    share = 2 * pair.share
     gemm((TRANSPOSED, PLAIN, height, major.size, width, share, tile, pair.pitch, right, width, 0.0, work, height))
     for row in range(major.size):
         out[row] += dot(height, left, row * height, work, row * height)
@@ -174,7 +207,7 @@ def quadratic_forms(
             pair = pairs[index]
             height, width = strips[pair.left].width, strips[pair.right].width
             rest = _batch(strips, pair, values, keys, start) + (pair, matrix, out[pair.weight][start:])
-            if pair.dense:
+            if pair.dense and width > 1:
                 _add_form_dense(height, width, *rest + (work,))
             elif height == 4 and width == 4:
                 _add_form(np.int64(4), np.int64(4), *rest)

@@ -52,8 +52,16 @@ class RowLikelihood:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._design = problem, problem.design
         self._varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
+        self._latest: tuple[Expansion, Any] | None = None
 
     def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
+        """One stage of a search often begins where another has just looked."""
+        setting = theta[: len(self._problem.response.parameters)].tolist(), convex
+        if not (self._latest and self._latest[0].x is x and self._latest[1] == setting):
+            self._latest = self._pass(x, theta, convex), setting
+        return self._latest[0]
+
+    def _pass(self, x: Floats, theta: Floats, convex: bool) -> Expansion:
         problem, design = self._problem, self._design
         raw = design.columns.to_raw(x)
 
@@ -62,7 +70,7 @@ class RowLikelihood:
             scores = _counted(chunk, [density[k] for k in range(design.predictors)])
             weights = _counted(chunk, [density[pair] for pair in design.predictor_pairs], -1.0)
             if convex:
-                weights = np.abs(weights) * [[k == l] for k, l in design.predictor_pairs]
+                weights = _convex(weights, design.predictor_pairs, chunk)
             gradient = design.multiply_transposed(chunk.rows, scores)
             return total(chunk, density.value), gradient, design.cross_products(chunk.rows, weights)
 
@@ -158,6 +166,16 @@ def pilot_expansion(problem: Problem, x: Floats, hessian: Floats | None = None, 
 
     value, gradient, *products = problem.sum(sums)
     return Expansion(x, value, design.columns.from_raw(gradient), design.assemble(*products) if hessian is None else hessian)
+
+
+def _convex(weights: Floats, pairs: list[tuple[int, int]], chunk: Chunk) -> Floats:
+    """Roughly the expected weights: predictors are uncoupled, and all rows tell as much of a dispersion."""
+    counts = np.broadcast_to(chunk.observations.count, len(chunk.rows))
+    convex = np.zeros_like(weights)
+    for row, (k, l) in enumerate(pairs):
+        if k == l:
+            convex[row] = np.abs(weights[row]) if k == 0 else counts * (np.abs(weights[row]).sum() / counts.sum())
+    return convex
 
 
 def _counted(chunk: Chunk, rows: list[Any], factor: float = 1.0) -> Floats:

@@ -68,8 +68,8 @@ class Mode:
 class Newton:
     """The search at one θ."""
 
-    def __init__(self, problem: Problem, likelihood: Likelihood, theta: Floats) -> None:
-        self._problem, self._likelihood, self._theta = problem, likelihood, theta
+    def __init__(self, problem: Problem, likelihood: Likelihood, theta: Floats, convex: bool = False) -> None:
+        self._problem, self._likelihood, self._theta, self._convex = problem, likelihood, theta, convex
         self._prior = problem.prior.at(theta)
 
     def approach(self, start: Floats, gap: float) -> Mode:
@@ -110,10 +110,14 @@ class Newton:
         )
 
     def _point(self, x: Floats) -> Point:
-        return Point.at(self._problem, self._prior, self._likelihood.expand(x, self._theta))
+        return Point.at(self._problem, self._prior, self._likelihood.expand(x, self._theta, self._convex))
 
     def _first(self, start: Floats) -> Mode:
-        point = self._point(start)
+        return self.mode_from(self._likelihood.expand(start, self._theta, self._convex))
+
+    def mode_from(self, expansion: Expansion) -> Mode:
+        """The Newton step from an expansion that is already at hand."""
+        point = Point.at(self._problem, self._prior, expansion)
         if not np.isfinite(point.value):
             raise self._failure("no starting point gives every row a valid mean")
         return self._mode(point, self._factorise(point), 0)
@@ -141,6 +145,12 @@ class Newton:
         return Mode(self._problem, self._theta, self._prior, point, factor, step, decrement, iterations)
 
     def _next(self, mode: Mode) -> Mode | None:
+        if (point := self.line_search(mode)) is None:
+            return None
+        return self._mode(point, mode.factor if self._likelihood.is_quadratic else self._factorise(point), mode.iterations + 1)
+
+    def line_search(self, mode: Mode) -> Point | None:
+        """A better point along the Newton step, if there is one."""
         here, length = mode.point, 1.0
         while length > _SHORTEST_STEP:
             trial = self._point(here.expansion.x + length * mode.step)
@@ -148,8 +158,7 @@ class Newton:
             # Where rounding hides the gain, the slopes at the two ends still measure it.
             hidden = abs(gain) < 1e-3 + 1e-13 * abs(here.value)
             if gain > 1e-4 * promised or (hidden and trial.gradient @ mode.step > -1.9 * mode.decrement):
-                factor = mode.factor if self._likelihood.is_quadratic else self._factorise(trial)
-                return self._mode(trial, factor, mode.iterations + 1)
+                return trial
             if mode.decrement < 1e-12:
                 break
             length *= 0.5 if gain > -10 * promised else 0.2

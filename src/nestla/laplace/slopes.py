@@ -20,14 +20,14 @@ from nestla.laplace.mode import Mode
 class Slopes(NamedTuple):
     value: float  # F, corrected to first order for the Newton step that was not taken
     gradient: Floats
-    curvature: Floats
+    curvature: Floats  # positive, but for rounding and approximation
     moves: Floats  # ∂x/∂θ, a column per parameter
 
 
 def evidence_slopes(mode: Mode, likelihood: Likelihood) -> Slopes:
     x, covariance = mode.x, mode.covariance
     rows = likelihood.sensitivity(mode.point.expansion._replace(x=x), mode.theta, covariance)
-    forces, expected, information = mode.prior.slopes(x, covariance)
+    forces, expected, information, surprise, fisher = mode.prior.slopes(x, covariance)
     observed, own = -0.5 * (forces @ x), np.arange(rows.observed.size)
     forces[own], observed[own], expected[own] = rows.forces, rows.observed, rows.expected
     moves = -mode.factor.solve(forces.T)
@@ -35,29 +35,18 @@ def evidence_slopes(mode: Mode, likelihood: Likelihood) -> Slopes:
 
     # Were the data as large as expected, AI would be Fisher's information. Scoring with that lands
     # on a balanced design's variance in one step, from anywhere, and also when it is zero.
-    surprise = np.where((observed > 0) & (expected > 0), observed / expected, 1).clip(1e-6, 1e6)
+    surprise[own] = rows.observed / rows.expected
     information[own, own] = 2 * rows.curvature
     if rows.score_squares is not None:
         slack = np.abs(gradient[own])  # far from the optimum, second derivatives say little
         bounded = rows.score_squares.clip(rows.curvature - slack, rows.curvature + slack)
         information[own, own], surprise[own] = 2 * np.maximum(bounded, 0.05 * rows.score_squares), 1
     average = 0.5 * (information + forces @ moves)
-    scale = 1 / np.sqrt(surprise)
-    curvature = average * scale * scale[:, None]
-    _use_border_information(mode, gradient, average, curvature)
+    scale = np.where(surprise > 0, surprise, 1).clip(1e-6, 1e6) ** -0.5
+    # Where Fisher's information is known, the Hessian takes over from it near the optimum.
+    known = fisher.diagonal() > 0
+    nearness = 1 / np.hypot(1, 4 * gradient / (fisher.diagonal() + 1e-300))
+    scale[known] = nearness[known]
+    both = known & known[:, None]
+    curvature = (average + both * (average - 2 * fisher)) * scale * scale[:, None] + fisher
     return Slopes(float(rows.pull @ mode.step) - mode.log_evidence, gradient, curvature, moves)
-
-
-def _use_border_information(mode: Mode, gradient: Floats, average: Floats, curvature: Floats) -> None:
-    """In the border Σ is dense, so Fisher's information is known and with it the Hessian.
-
-    Each parameter passes from the first to the second as it nears its optimum.
-    """
-    chosen = np.asarray(mode.problem.prior.layout.border.parameters)
-    if not chosen.size:
-        return
-    pattern, among = mode.problem.design.pattern, (chosen[:, None], chosen)
-    fisher = mode.prior.border_fisher(pattern.split(mode.covariance)[1][pattern.sparse_size :])
-    distance = gradient[chosen] / (fisher.diagonal() + 1e-300)
-    nearness = 1 / np.sqrt(1 + 4 * np.minimum(np.abs(distance), 1e100) ** 2)
-    curvature[among] = fisher + 2 * (average[among] - fisher) * nearness * nearness[:, None]

@@ -18,7 +18,7 @@ _HELD_AT_ZERO = 1e60
 class Piece(NamedTuple):
     precision: Precision
     coefficients: slice
-    parameters: slice | Ints
+    parameters: Ints
 
 
 class PriorPattern:
@@ -33,7 +33,7 @@ class PriorPattern:
             if isinstance(precision, Diagonal) and coefficients.start >= edge:
                 parts[parameters, coefficients.start - edge + precision.rows] = precision.parts
             else:
-                self.pieces.append(Piece(precision, coefficients, parameters))
+                self.pieces.append(Piece(precision, coefficients, np.arange(parameters.start, parameters.stop)))
         merged = np.flatnonzero(parts.any(axis=1))
         self.border = Piece(Diagonal(parts[merged]), slice(edge, size), merged)
         self.pieces.append(self.border)
@@ -44,7 +44,7 @@ class PriorPattern:
 
 class CoefficientPrior:
     def __init__(self, layout: PriorPattern, pattern: ArrowPattern, units: Floats, aliased: Ints) -> None:
-        self.layout, self.size = layout, pattern.size
+        self.layout, self.pattern, self.size = layout, pattern, pattern.size
         self.positions = pattern.locate(layout.rows, layout.cols)
         self.multiplicity = np.where(layout.rows == layout.cols, 1.0, 2.0)
         vague = np.zeros(self.size)
@@ -63,6 +63,8 @@ class PriorSlopes(NamedTuple):
     forces: Floats  # Qⱼx
     expected: Floats  # ½ tr(ΣQⱼ) - ½ ∂log|Q|/∂θⱼ: for a variance, half its term's degrees of freedom
     information: Floats  # xᵀQⱼQ⁻¹Qₖx
+    surprise: Floats  # xᵀQx over its expectation, for the part of Q that the parameter governs
+    fisher: Floats  # zero where a term does not know it
 
 
 class PriorValue:
@@ -91,24 +93,33 @@ class PriorValue:
         return np.bincount(rows, products, size) + np.bincount(cols, products * (rows != cols), size)
 
     def slopes(self, x: Floats, covariance: Floats) -> PriorSlopes:
-        count, start = self._theta.size, 0
-        forces, expected, information = np.zeros((count, x.size)), np.zeros(count), np.zeros((count, count))
-        paired = covariance[self._prior.positions] * self._prior.multiplicity
+        count, stop = self._theta.size, 0
+        forces, (expected, surprise) = np.zeros((count, x.size)), np.zeros((2, count))
+        information, fisher = np.zeros((2, count, count))
+        posterior = covariance[self._prior.positions]
+        paired = posterior * self._prior.multiplicity
         for (precision, coefficients, parameters), value in zip(self._layout.pieces, self._values, strict=True):
-            own, stop = np.zeros((len(value.slopes), coefficients.stop - coefficients.start)), start + value.entries.size
-            if len(own):
-                for slope, force in zip(value.slopes, own, strict=True):
-                    add_symmetric_product(precision.rows, precision.cols, np.ascontiguousarray(slope), x[coefficients], force)
-                forces[parameters, coefficients] = own
-                expected[parameters] = 0.5 * (value.slopes @ paired[start:stop] - value.log_det_slopes)
-                places = np.arange(count)[parameters]
-                moved = precision.displacements(self._theta[parameters], value, x[coefficients], own)
-                information[places[:, None], places] = own @ moved.T
-            start = stop
-        return PriorSlopes(forces, expected, information)
+            entries, theta, own = slice(stop, stop := stop + value.entries.size), self._theta[parameters], x[coefficients]
+            if not theta.size:
+                continue
+            among = parameters[:, None], parameters
+            forces[parameters, coefficients] = pushes = precision.multiply(value.slopes, own)
+            expected[parameters] = 0.5 * (value.slopes @ paired[entries] - value.log_det_slopes)
+            information[among] = pushes @ precision.displacements(theta, value, own, pushes).T
+            if (known := precision.information(theta, posterior[entries])) is not None:
+                fisher[among] = known
+            elif isinstance(precision, Diagonal):
+                surprise[parameters] = -0.5 * (pushes @ own) / expected[parameters]
+            else:
+                squares = precision.multiply(value.entries[None], own) @ own
+                surprise[parameters] = squares / (precision.rank - value.entries @ paired[entries])
+        if (border := self._layout.border.parameters).size:
+            fisher[border[:, None], border] = self._border_fisher(covariance)
+        return PriorSlopes(forces, expected, information, surprise, fisher)
 
-    def border_fisher(self, corner: Floats) -> Floats:
-        """The Fisher information about the parameters of the border's piece, from Σ's corner."""
+    def _border_fisher(self, covariance: Floats) -> Floats:
+        """In the border Σ is dense, so the information about its diagonal piece is known exactly."""
+        corner = self._prior.pattern.split(covariance)[1][self._prior.pattern.sparse_size :]
         value, rows = self._values[-1], self._layout.border.precision.rows
         root = np.sqrt(value.entries)
         learned = corner.take(rows, axis=0).take(rows, axis=1) * root * -root[:, None]

@@ -1,12 +1,13 @@
 """A model bound to a table: chunks of rows, one sparsity pattern, one symbolic factor."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from nestla.arrays import Floats
+from nestla.arrays import Floats, Ints
 from nestla.data.table import Table
 from nestla.design.design import Design, Rows
 from nestla.families.base import Observations
@@ -21,6 +22,8 @@ from nestla.runtime.threads import parallel_map
 from nestla.terms.training import Training
 
 Result = TypeVar("Result")
+
+_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COEFFICIENT = 12_000, 150
 
 
 class Chunk(NamedTuple):
@@ -39,12 +42,17 @@ class Problem:
     def __init__(self, description: Description, observed: Table, with_targets: Table) -> None:
         structure = self.structure = learn_structure(description, observed, with_targets)
         self.response, self.parameters = structure.response, structure.parameters
-        self._chunks = parallel_map(
+        stride = 1 if self.response.is_least_squares else _sample_stride(len(observed), structure.columns.size)
+        tables = structure.chunks(observed)
+        samples = structure.chunks(observed.take(_spread_rows(len(observed), stride))) if stride > 1 else []
+        chunks = parallel_map(
             lambda table: Chunk(structure.encode(table), offsets(description, table), observe(description, table)),
-            structure.chunks(observed),
+            tables + samples,
         )
+        self._chunks = chunks[: len(tables)]
+        self._sample = [_magnified(chunk, stride) for chunk in chunks[len(tables) :]]
         layout = PriorPattern(structure)
-        every_rows = [chunk.rows for chunk in self._chunks]
+        every_rows = [chunk.rows for chunk in chunks]
         self.design = Design(structure.columns, self.response.predictors, every_rows, (layout.rows, layout.cols))
         self.row_count, pattern = len(observed), self.design.pattern
         self.solver = Solver(pattern, structure.constraints(), structure.factor_purpose)
@@ -53,9 +61,17 @@ class Problem:
         structure.center[self.aliasing.coefficients] = 0
         if structure.center.any():
             center = structure.columns.to_raw(structure.center)
-            self._chunks = self.each(lambda chunk: chunk._replace(offset=self.predictors(chunk, center)))
+            parallel_map(lambda chunk: np.copyto(chunk.offset, self.predictors(chunk, center)), chunks)
         family = self.response.family
         [self.log_constant] = self.sum(lambda chunk: [total(chunk, family.log_constant(chunk.observations))])
+
+    def thinned(self) -> "Problem | None":
+        """If the data are long, the same problem on some of its rows, each standing for several."""
+        if not self._sample:
+            return None
+        thinned = copy(self)
+        thinned._chunks, thinned._sample = self._sample, []
+        return thinned
 
     def each(self, function: Callable[[Chunk], Result]) -> list[Result]:
         """A function's value for each chunk, in the order of the rows."""
@@ -79,19 +95,36 @@ class Problem:
         return self.design.assemble(sums)
 
 
+def _sample_stride(rows: int, coefficients: int) -> int:
+    stride = rows // max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COEFFICIENT * coefficients)
+    return min(stride, 24) if stride >= 6 else 1
+
+
+def _spread_rows(rows: int, stride: int) -> Ints:
+    """One row from each run of `stride`, so that neither order nor a cycle in the table biases them."""
+    starts = np.arange(0, rows - stride + 1, stride)
+    return starts + np.random.default_rng(0).integers(stride, size=starts.size)
+
+
+def _magnified(chunk: Chunk, times: int) -> Chunk:
+    return chunk._replace(observations=chunk.observations._replace(count=chunk.observations.count * times))
+
+
 def total(chunk: Chunk, values: Floats | float) -> float:
     """The sum of a value per row, with each row counted as often as it occurs."""
     count = chunk.observations.count
-    counted = values * count if isinstance(count, np.ndarray) else values
-    return float(counted.sum() if isinstance(counted, np.ndarray) else counted * len(chunk.rows))
+    if isinstance(count, np.ndarray):
+        return float((values * count).sum())
+    return count * float(values.sum() if isinstance(values, np.ndarray) else values * len(chunk.rows))
 
 
 def learn_structure(description: Description, observed: Table, with_targets: Table) -> Structure:
     settings, rows = Settings(description.priors), observe(description, observed)
     response = Response(description, rows, settings)
     data = Training(observed, with_targets, description.frequencies, settings)
-    information = sum(parallel_map(lambda table: response.pilot(observe(description, table)).weights.sum(axis=1), observed.chunks()))
-    scales = [replace(data, information=float(share)) for share in np.atleast_1d(information)]
+    stride = 1 + len(observed) // 50_000  # the information only sets where the search starts
+    pilot = response.pilot(observe(description, observed.take(slice(None, None, stride))))
+    scales = [replace(data, information=stride * float(weights.sum())) for weights in pilot.weights]
     if response.is_least_squares:
         scales[0] = replace(scales[0], information=scales[0].information / response.rough_dispersions[0] ** 2)
     if response.family.link == "identity":

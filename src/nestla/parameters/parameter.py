@@ -7,6 +7,7 @@ import numpy as np
 
 from nestla.errors import CompilationError, ModelValidationError, suggestion
 from nestla.parameters.declared import Estimate, Hyperparameter, Prior, Setting, check_number
+from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.scales import PRECISION, LogVariance, Scale
 from nestla.priors import PCPrecision
 
@@ -27,6 +28,8 @@ class Parameter:
     given_limits: tuple[float, ...] = ()
     prior: Prior | None = None
     prior_scale: Scale | None = None
+    matrix: CovarianceEntry | None = None  # if θ is an entry of one, in place of the scale's θ
+    is_marginal: bool = False  # the variance of a series, whose autocorrelation is the next parameter
 
     @property
     def is_precision(self) -> bool:

@@ -25,7 +25,7 @@ class Fit:
     """Everything is reported for the blocks' labels, in the order of the model's terms."""
 
     def __init__(self, observed: Table, found: Estimate, threads: int | None) -> None:
-        self.mode, self.at_boundary, self.evaluations = found
+        self.mode, self.at_boundary, self.evaluations, self.is_exact_optimum = found
         self.problem, self.theta, self.threads = self.mode.problem, self.mode.theta, threads
         self.structure = self.problem.structure
         self.family = self.structure.response.family

@@ -123,17 +123,22 @@ def _notes(fit: Fit) -> Iterator[str]:
         yield f"{listing(aliased)}: aliased with earlier columns, and left out."
     if fit.separation:
         yield fit.separation.message
-    for placed in fit.structure.blocks:
-        yield from placed.block.notes
-    # A smoothing parameter at its boundary is routine, and the edf already show it.
-    routine, dispersions = set(_smoothing_parameters(fit)), fit.structure.response.estimated
-    for j, parameter in enumerate(fit.problem.parameters):
+    response = fit.structure.response
+    for j, (parameter, dispersion) in enumerate(zip(response.parameters, response.estimated, strict=True)):
+        if fit.at_boundary[j]:
+            vanished = fit.theta[j] < parameter.start and not parameter.given_limits
+            yield f"'{parameter.name}' is on the boundary of its range" + (f": {dispersion.at_zero}." if vanished else ".")
+    for block, _, _, parameters in fit.structure.blocks:
+        yield from block.notes
+        yield from block.boundary_notes(fit.at_boundary[parameters])
+    for parameter in fit.problem.parameters:
         if parameter.prior:
             yield f"'{parameter.name}' has the prior {parameter.prior!r}."
-        if fit.at_boundary[j] and parameter.name not in routine:
-            vanished = j < len(dispersions) and fit.theta[j] < parameter.start and not parameter.given_limits
-            meaning = f": {dispersions[j].at_zero}" if vanished else ""
-            yield f"'{parameter.name}' is on the boundary of its range{meaning}."
+    if not fit.is_exact_optimum:
+        yield (
+            "The posterior has more than one mode near these smoothing parameters, where the Laplace approximation "
+            "breaks down. They maximise the marginal likelihood of the working Gaussian model instead."
+        )
 
 
 def _smoothing_parameters(fit: Fit) -> list[str]:

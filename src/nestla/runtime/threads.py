@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,8 +46,10 @@ class _Shared:
             self.apply_limits()
 
     def apply_limits(self) -> None:
-        for library, found in zip(self.blas, self.found, strict=True):
-            library.set_num_threads(min([found, *self.limits]))
+        # Idle BLAS threads spin, so two pools slow each other down. Ours is SciPy's.
+        spare = [len(self.blas) > 1 and "numpy" in Path(library.filepath).parent.name for library in self.blas]
+        for library, found, is_spare in zip(self.blas, self.found, spare, strict=True):
+            library.set_num_threads(1 if is_spare and self.limits else min([found, *self.limits]))
 
 
 _shared = _Shared()

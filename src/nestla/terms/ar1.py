@@ -1,6 +1,6 @@
 """First-order autoregression."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import solveh_banded
@@ -43,7 +43,7 @@ class AR1Block(Block):
         self.name, self.size, self.notes = term.name, self._times.positions.size, [self._times.note()]
         self._rho = Logit(-1 if self._times.is_whole else 0, 1)  # a negative rho has no fractional power
         rho = data.settings.bind(term.rho, f"rho({term.name})", self._rho, self._rho.working(0.5))
-        self.parameters = (data.variance(term.precision, term.name), rho)
+        self.parameters = (replace(data.variance(term.precision, term.name), is_marginal=True), rho)
         self.precision = Autoregression(np.diff(self._times.positions), self._rho)
 
     def encode(self, table: Table) -> list[Strip]:
@@ -69,9 +69,9 @@ class Autoregression(Precision):
     """Tridiagonal: the diagonal, and then the entries under it. θ is (log variance, logit rho)."""
 
     def __init__(self, gaps: Floats, rho: Logit) -> None:
-        self._size, self._rho = gaps.size + 1, rho
+        self.rank, self._rho = gaps.size + 1, rho
         self._gaps, self._gap_of = np.unique(gaps, return_inverse=True)
-        nodes = np.arange(self._size)
+        nodes = np.arange(self.rank)
         self.rows, self.cols = np.concatenate([nodes, nodes[1:]]), np.concatenate([nodes, nodes[:-1]])
 
     def at(self, theta: Floats) -> PrecisionValue:
@@ -85,9 +85,9 @@ class Autoregression(Precision):
         entries, slope = np.hstack([diagonal, link]) * np.exp(-theta[0])
         total, total_slope = log_det.sum(axis=1)
         return PrecisionValue(
-            entries, np.stack([-entries, slope]), total - self._size * theta[0], np.array([-self._size, total_slope])
+            entries, np.stack([-entries, slope]), total - self.rank * theta[0], np.array([-self.rank, total_slope])
         )
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
-        bands = np.append(value.entries, 0).reshape(2, self._size)
+        bands = np.append(value.entries, 0).reshape(2, self.rank)
         return np.stack([-x, solveh_banded(bands, forces[1], lower=True, check_finite=False)])

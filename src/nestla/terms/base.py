@@ -127,6 +127,9 @@ class Block(ABC):
         """The parameters as users read them."""
         return [float(p.scale.natural(value)) for p, value in zip(self.parameters, theta, strict=True)]
 
+    def boundary_notes(self, at_boundary: Mask) -> list[str]:
+        return [f"'{self.parameters[j].name}' is on the boundary of its range." for j in np.flatnonzero(at_boundary)]
+
     def enlarged(self, edf: Floats) -> Term | None:
         """A larger term to fit instead, if these degrees of freedom show that this one is cramped."""
         return None

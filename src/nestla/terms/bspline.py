@@ -5,11 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.arrays import Floats, Ints
+from nestla.linalg.lanes import axpy
 from nestla.runtime.kernel import inlined, kernel
+
+# A table over this many cells of the range nearly always names a value's piece with no search.
+_CELLS = 1024
 
 
 class Spectrum(NamedTuple):
-    """Combinations of a basis that make its penalty diagonal. The first is the constant 1."""
+    """Orthonormal functions in which the penalty is diagonal. The first is the constant 1."""
 
     vectors: Floats
     penalties: Floats
@@ -31,7 +35,8 @@ class BSpline:
         self._pieces = np.zeros((len(pieces) + 2, degree + 1, degree + 1))
         self._pieces[1:-1], self._pieces[0, :2] = pieces, pieces[0, :2]
         self._pieces[-1, :2] = pieces[-1].sum(axis=0), np.arange(degree + 1) @ pieces[-1]
-        self._starts = np.concatenate([[0], breaks])
+        self._starts = np.concatenate([[0], breaks, [np.nan]])
+        self._guesses = np.searchsorted(breaks, np.arange(-1, _CELLS + 1) / _CELLS, side="right")
         self._rates = 1 / np.concatenate([widths[:1], widths, widths[-1:]])
 
     def evaluate(self, x: Floats) -> tuple[Ints, Floats]:
@@ -40,28 +45,38 @@ class BSpline:
         if self.is_cyclic:
             scaled -= np.floor(scaled)
         first, values = np.empty(x.size, dtype=np.int64), np.empty((x.size, self.degree + 1))
-        _evaluate(self.degree + 1, self._starts, self._rates, self._pieces.ravel(), scaled, first, values.reshape(-1))
+        _evaluate(self.degree + 1, self._guesses, self._starts, self._rates, self._pieces.ravel(), scaled, first, values.reshape(-1))
         return first, values
 
     def spectrum(self, order: int) -> Spectrum:
         """The penalty is on differences of the coefficients, divided by any uneven spacing."""
+        size = self.size - self.degree * self.is_cyclic
+        folding = np.eye(size)[np.arange(self.size) % size]
         if self.is_cyclic:
-            size = self.size - self.degree
             differences = np.linalg.matrix_power(np.roll(np.eye(size), 1, axis=1) - np.eye(size), order)
-            null, sites = np.ones((size, 1)), np.arange(self.size)
+            free = np.ones((size, 1))
         else:
-            size, sites = self.size, self._sites * (self.size - self.degree)
-            differences, null = np.eye(size), np.vander(self._sites - 0.5, order, increasing=True)
+            sites = self._sites * (size - self.degree)
+            differences, free = folding, np.vander(self._sites - 0.5, order, increasing=True)
             for lag in range(1, order + 1):
                 spacing = ((sites[lag:] - sites[:-lag]) / lag)[:, None]
                 differences = np.diff(differences, axis=0) / spacing
             differences *= np.sqrt(spacing)
-        _, singular, rough = np.linalg.svd(differences, full_matrices=False)
-        rank = size - null.shape[1]
-        null, triangle = np.linalg.qr(null)
-        vectors = np.hstack([null * np.sign(triangle.diagonal()), rough[rank - 1 :: -1].T if rank else null[:, :0]])
+        root = np.linalg.cholesky(folding.T @ self._gram() @ folding, upper=True)
+        inverse, rank = np.linalg.inv(root), size - free.shape[1]
+        _, singular, rough = np.linalg.svd(differences @ inverse, full_matrices=False)
+        free, triangle = np.linalg.qr(root @ free)
+        vectors = np.hstack([free * np.sign(triangle.diagonal()), rough[:rank][::-1].T])
         penalties = np.concatenate([np.zeros(size - rank), singular[:rank][::-1] ** 2])
-        return Spectrum(vectors[np.arange(self.size) % size] * np.sqrt(size), penalties * size)
+        return Spectrum(folding @ inverse @ vectors, penalties)
+
+    def _gram(self) -> Floats:
+        """The mean products of the basis functions, with every interval weighing the same."""
+        pieces, powers = self._pieces[1:-1], np.arange(self.degree + 1)
+        tiles = pieces.mT @ (1 / (powers[:, None] + powers + 1)) @ pieces / len(pieces)
+        functions, gram = np.arange(len(pieces))[:, None] + powers, np.zeros((self.size, self.size))
+        np.add.at(gram, (functions[:, :, None], functions[:, None, :]), tiles)
+        return gram
 
 
 def choose_breaks(distinct: Floats, intervals: int) -> Floats:
@@ -94,26 +109,25 @@ def _polynomials(knots: Floats, degree: int) -> Floats:
 
 @inlined
 def _evaluate_rows(
-    width: int, starts: Floats, rates: Floats, pieces: Floats, x: Floats, first: Ints, values: Floats
+    width: int, guesses: Ints, starts: Floats, rates: Floats, pieces: Floats, x: Floats, first: Ints, values: Floats
 ) -> None:
     for row in range(x.size):
-        piece, count = 0, starts.size
-        while count > 1:  # a binary search with no branch to mispredict
-            half = count >> 1
-            piece += half * (starts[np.uint64(piece + half)] <= x[row])
-            count -= half
-        first[row] = min(max(piece - 1, 0), starts.size - 3)
+        piece = guesses[np.uint64(min(max(x[row] * _CELLS + 1, 0), _CELLS + 1))]
+        while x[row] >= starts[np.uint64(piece + 1)]:
+            piece += 1
+        first[row] = min(max(piece - 1, 0), starts.size - 4)
         u = (x[row] - starts[np.uint64(piece)]) * rates[np.uint64(piece)]
         for j in range(width):
-            total = 0.0
-            for power in range(width - 1, -1, -1):
-                total = total * u + pieces[np.uint64((piece * width + power) * width + j)]
-            values[np.uint64(row * width + j)] = total
+            values[np.uint64(row * width + j)] = 0
+        monomial = 1.0
+        for power in range(width):
+            axpy(width, monomial, pieces, (piece * width + power) * width, values, row * width)
+            monomial *= u
 
 
 @kernel
-def _evaluate(width: int, starts: Floats, rates: Floats, pieces: Floats, x: Floats, first: Ints, values: Floats) -> None:
+def _evaluate(width: int, guesses: Ints, starts: Floats, rates: Floats, pieces: Floats, x: Floats, first: Ints, values: Floats) -> None:
     if width == 4:
-        _evaluate_rows(np.int64(4), starts, rates, pieces, x, first, values)
+        _evaluate_rows(np.int64(4), guesses, starts, rates, pieces, x, first, values)
     else:
-        _evaluate_rows(width, starts, rates, pieces, x, first, values)
+        _evaluate_rows(width, guesses, starts, rates, pieces, x, first, values)

@@ -91,6 +91,8 @@ class Coding:
         self._cells: dict[tuple[Run, frozenset[Factor]], dict[Cell, list[int]]] = {}
         moments = {node: data.moments(node) for node in self.covariates}
         self._standards = {run: _standards(run, moments, centre and self._is_shiftable(run)) for run in self.runs}
+        self._is_dense = np.full(self.size, self.size <= _DENSE_MODEL)
+        self._is_dense[[column for run in self.runs if run.width <= _DENSE_TERM for _, column in run.cells()]] = True
 
     def _add_columns(self, parts: Sequence[Part]) -> None:
         """The first part varies fastest."""
@@ -174,11 +176,7 @@ class Coding:
 
     def strips(self, table: Table, all_dense: bool = False) -> list[Strip]:
         """Neighbouring narrow runs share a dense strip. A wide run has one entry in each row."""
-        all_dense = all_dense or self.size <= _DENSE_MODEL
-        is_dense = np.zeros(self.size + 1, dtype=bool)
-        for run in self.runs:
-            if all_dense or run.width <= _DENSE_TERM:
-                is_dense[[column for _, column in run.cells()]] = True
+        is_dense = np.ones(self.size, dtype=bool) if all_dense else self._is_dense
         place = np.cumsum(is_dense) - 1
         dense, rows, strips = np.zeros((len(table), place[-1] + 1)), np.arange(len(table)), []
         codes = {factor: factor.codes(table) for factor in self.factors}
@@ -200,7 +198,7 @@ class Coding:
                 dense[rows, place[column]] = values
             else:
                 strips.append(Strip(column, np.broadcast_to(values, len(table))[:, None]))
-        edges = np.flatnonzero(np.diff(is_dense, prepend=False)).reshape(-1, 2).tolist()
+        edges = np.flatnonzero(np.diff(is_dense, prepend=False, append=False)).reshape(-1, 2).tolist()
         return [Strip(start, dense[:, place[start] : place[start] + stop - start]) for start, stop in edges] + strips
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nestla.arrays import Floats, Ints
+from nestla.linalg.arrow import add_symmetric_product
 
 
 class PrecisionValue(NamedTuple):
@@ -20,6 +21,7 @@ class Precision(ABC):
 
     rows: Ints
     cols: Ints
+    rank: int  # on the constraint set
 
     @abstractmethod
     def at(self, theta: Floats) -> PrecisionValue: ...
@@ -28,6 +30,17 @@ class Precision(ABC):
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         """Q⁻¹Qⱼx for each parameter j, given the `forces` Qⱼx."""
 
+    def multiply(self, matrices: Floats, x: Floats) -> Floats:
+        """x times each of some matrices on the pattern."""
+        products = np.zeros((len(matrices), x.size))
+        for entries, product in zip(np.ascontiguousarray(matrices), products, strict=True):
+            add_symmetric_product(self.rows, self.cols, entries, x, product)
+        return products
+
+    def information(self, theta: Floats, posterior: Floats) -> Floats | None:
+        """Roughly Fisher's information about θ, if the posterior covariance on the pattern tells it."""
+        return None
+
 
 class Diagonal(Precision):
     """Q = Σ diag(partⱼ) / varianceⱼ. Coefficients that no part covers are left out."""
@@ -35,7 +48,7 @@ class Diagonal(Precision):
 
     def __init__(self, parts: Floats) -> None:
         self.rows = self.cols = np.flatnonzero(parts.any(axis=0))
-        self.parts = parts[:, self.rows]
+        self.parts, self.rank = parts[:, self.rows], self.rows.size
 
     def at(self, theta: Floats) -> PrecisionValue:
         slopes = self.parts * -np.exp(-theta)[:, None]
@@ -69,12 +82,12 @@ class Scaled(Constant):
 
     def __init__(self, structure: Any, rank: int, log_det: float) -> None:
         super().__init__(structure, log_det)
-        self._rank = rank
+        self.rank = rank
 
     def at(self, theta: Floats) -> PrecisionValue:
         entries = self._value.entries * np.exp(-theta[0])
-        log_det = self._value.log_det - self._rank * theta[0]
-        return PrecisionValue(entries, -entries[None], log_det, np.array([-self._rank]))
+        log_det = self._value.log_det - self.rank * theta[0]
+        return PrecisionValue(entries, -entries[None], log_det, np.array([-self.rank]))
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         return -x[None]

@@ -11,20 +11,21 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from nestla.arrays import Floats, Ints
+from nestla.arrays import Floats, Ints, Mask
 from nestla.data.table import Table
 from nestla.design.strips import Strip
 from nestla.errors import CompilationError, ModelValidationError
 from nestla.parameters.declared import ESTIMATE, Setting, check_name, check_setting
+from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.parameter import Parameter
-from nestla.parameters.scales import CORRELATION, LogVariance
+from nestla.parameters.scales import CORRELATION, STANDARD_DEVIATION, LogVariance
 from nestla.syntax.algebra import Product, expand, products
 from nestla.syntax.options import Options
 from nestla.syntax.tree import Node, name
 from nestla.terms.base import Block, Projection, Term
 from nestla.terms.coding import Coding
-from nestla.terms.covariance import Unstructured
-from nestla.terms.precision import Diagonal
+from nestla.terms.covariance import Correlated, PartialCorrelations, Unstructured
+from nestla.terms.precision import Diagonal, Precision
 from nestla.terms.training import Training
 from nestla.terms.variables import Factor, underlying
 
@@ -49,8 +50,8 @@ class IID(Term):
         return (name(self.index),)
 
     def bind(self, data: Training) -> Block:
-        parameter = data.variance(self.precision, self.name)
-        return GroupBlock(self.name, Grouping(self.inputs, data), Coding([()], data), [parameter])
+        grouping, parameter = Grouping(self.inputs, data), data.variance(self.precision, self.name)
+        return GroupBlock(self.name, grouping, Coding([()], data), _independent(grouping, 1), [parameter])
 
 
 @dataclass(frozen=True)
@@ -104,14 +105,28 @@ class RandomEffects(Term):
         for later in correlations[len(effects) - 1 :]:
             if data.settings.mentions(later):
                 raise ModelValidationError(f"'{later}' can have no prior: only correlations with the first effect can.")
-        units = coding.report().diagonal() if any(self.effects) else [1.0]
-        # A full Σ does not depend on the covariates' origin, unless a prior speaks of its entries.
+        typical, bind = 0.25 * data.unit**2 / len(effects), data.settings.bind
+        precision: Precision
         if pairs and not any(map(data.settings.mentions, sds + correlations)):
-            coding = Coding(self.effects, data)
-        typical = math.log(0.25 * data.unit**2 / len(effects))
-        parameters = [data.settings.bind(ESTIMATE, sd, LogVariance(2, unit), typical) for sd, unit in zip(sds, units, strict=True)]
-        parameters += [data.settings.bind(ESTIMATE, cor, CORRELATION, 0.0) for cor in correlations]
-        return GroupBlock(self.name, grouping, coding, parameters, self.prefix)
+            # A full Σ does not depend on the covariates' origin, unless a prior speaks of its entries.
+            coding, entry = Coding(self.effects, data), CovarianceEntry(coding.size, 1e-22 * typical)
+            precision = Unstructured(grouping.size, entry)
+            parameters = [
+                Parameter(name, scale, start, (-math.inf, math.inf), matrix=entry)
+                for names, scale, start in ((sds, STANDARD_DEVIATION, typical), (correlations, CORRELATION, 0.0))
+                for name in names
+                if data.settings.claim(name) is None
+            ]
+        else:
+            precision = PartialCorrelations(grouping.size, coding.size) if pairs else _independent(grouping, coding.size)
+            units = coding.report().diagonal() if any(self.effects) else [1.0]
+            parameters = [bind(ESTIMATE, sd, LogVariance(2, unit), math.log(typical)) for sd, unit in zip(sds, units, strict=True)]
+            parameters += [bind(ESTIMATE, name, CORRELATION, 0.0) for name in correlations]
+        return GroupBlock(self.name, grouping, coding, precision, parameters, self.prefix)
+
+
+def _independent(grouping: "Grouping", effects: int) -> Diagonal:
+    return Diagonal(np.tile(np.eye(effects), grouping.size))
 
 
 class Grouping:
@@ -150,14 +165,11 @@ class GroupBlock(Block):
     role = "random"
 
     def __init__(
-        self, name: str, grouping: Grouping, coding: Coding, parameters: Sequence[Parameter], prefix: str = ""
+        self, name: str, grouping: Grouping, coding: Coding, precision: Precision, parameters: Sequence[Parameter], prefix: str = ""
     ) -> None:
         self.name, self.size, self.parameters = name, grouping.size * coding.size, tuple(parameters)
         self._grouping, self._coding, self._prefix = grouping, coding, prefix
-        if len(parameters) > coding.size:
-            self.precision = Unstructured(grouping.size, coding.size)
-        else:
-            self.precision = Diagonal(np.tile(np.eye(coding.size), grouping.size))
+        self.precision = precision
 
     @cached_property
     def report(self) -> Any:  # type: ignore[override]
@@ -172,24 +184,30 @@ class GroupBlock(Block):
         [(first, values)] = self.encode(table)
         is_new = np.asarray(first < 0)
         variance = np.zeros(len(table))
-        variance[is_new] = np.square(values[is_new] @ self._root(theta)).sum(axis=1)
+        variance[is_new] = (values[is_new] @ self._covariance(theta) * values[is_new]).sum(axis=1)
         return Projection([Strip(np.maximum(first, 0), values * ~is_new[:, None])], variance)
 
     def _effects(self, table: Table) -> Floats:
         return self._coding.strips(table, all_dense=True)[0].values
 
-    def _root(self, theta: Floats) -> Floats:
-        if isinstance(self.precision, Unstructured):
-            return self.precision.root(theta)[0]
-        return np.diag(np.exp(theta / 2))
+    def _covariance(self, theta: Floats) -> Floats:
+        if isinstance(self.precision, Correlated):
+            return self.precision.covariance(theta)[0]
+        return np.diag(np.exp(theta))
 
     def estimates(self, theta: Floats) -> list[float]:
         if not isinstance(self.precision, Unstructured):
             return super().estimates(theta)
-        root = self._coding.report() @ self._root(theta)
-        sds = np.linalg.norm(root, axis=1)
-        correlations = root @ root.T / sds / sds[:, None]
-        return [*sds.tolist(), *correlations[np.triu_indices(sds.size, 1)].tolist()]
+        report = self._coding.report().toarray()
+        covariance = report @ self._covariance(theta) @ report.T
+        sds = np.sqrt(covariance.diagonal())
+        return [*sds.tolist(), *(covariance / sds / sds[:, None])[np.triu_indices(sds.size, 1)].tolist()]
+
+    def boundary_notes(self, at_boundary: Mask) -> list[str]:
+        if not isinstance(self.precision, Unstructured):
+            return super().boundary_notes(at_boundary)
+        is_singular = at_boundary[: self._coding.size].any()
+        return [f"The covariance of {self.name} is singular, on the boundary of its range: a variance is 0 or a correlation ±1."] * int(is_singular)
 
     def labels(self) -> list[str]:
         return [level + effect for level in map(str, self._grouping.levels()) for effect in self._suffixes()]

@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from nestla.arrays import Floats
+from nestla.arrays import Floats, Mask
 from nestla.data.table import Table
 from nestla.design.kernels import add_column_sums
 from nestla.design.strips import Strip
@@ -178,6 +178,9 @@ class SmoothBlock(Block):
     def parts(self) -> dict[str, slice]:
         each = self.size // len(self._curves)
         return {curve: slice(index * each, (index + 1) * each) for index, curve in enumerate(self._curves)}
+
+    def boundary_notes(self, at_boundary: Mask) -> list[str]:
+        return []  # it is routine for a smooth, and the edf show it
 
     def enlarged(self, edf: Floats) -> Term | None:
         axis = self._axes[0]

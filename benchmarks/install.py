@@ -1,0 +1,36 @@
+"""Finds the peers, or installs them under .peers/, apart from nestla's own environment."""
+
+import functools
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+HOME = Path(__file__).resolve().parents[1] / ".peers"
+
+
+def succeeds(*command: object) -> bool:
+    return bool(shutil.which(str(command[0]))) and not subprocess.run(command, capture_output=True).returncode
+
+
+@functools.cache
+def rscript() -> Path | str:
+    own = HOME / "r" / "bin" / "Rscript"
+    for candidate in (own, "Rscript"):
+        if succeeds(candidate, "-e", "library(mgcv); library(lme4); library(jsonlite)"):
+            return candidate
+    installer = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+    if installer is None:
+        sys.exit("The benchmarks need R with mgcv, lme4 and jsonlite, or micromamba to install them.")
+    packages = ("r-base", "r-mgcv", "r-lme4", "r-jsonlite")
+    subprocess.run([installer, "create", "-qy", "-p", HOME / "r", "-c", "conda-forge", *packages], check=True)
+    return own
+
+
+@functools.cache
+def peer_python() -> Path:
+    python = HOME / "python" / "bin" / "python"
+    if not succeeds(python, "-c", "import gpboost"):
+        subprocess.run([sys.executable, "-m", "venv", HOME / "python"], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", "gpboost", "pandas"], check=True)
+    return python
