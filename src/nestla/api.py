@@ -1,9 +1,18 @@
 """The names that `nestla` offers."""
 
 from nestla.errors import (
-    CompilationError, ConfigurationError, DataContractError, DenseReferenceLimitError, FormulaError,
-    InferenceConvergenceError, InferenceError, ModelValidationError, NestlaError, NestlaWarning,
-    OptimizationError, UnsupportedEngineError,
+    CompilationError,
+    ConfigurationError,
+    DataContractError,
+    DenseReferenceLimitError,
+    FormulaError,
+    InferenceConvergenceError,
+    InferenceError,
+    ModelValidationError,
+    NestlaError,
+    NestlaWarning,
+    OptimizationError,
+    UnsupportedEngineError,
 )
 from nestla.families import Bernoulli, Beta, Binomial, Gamma, Gaussian, NegativeBinomial, Poisson
 from nestla.formula.api import fit
@@ -16,9 +25,36 @@ from nestla.terms import AR1, IID, RW1, RW2, Fixed
 from nestla.terms.base import Predictor
 
 __all__ = [
-    "AR1", "IID", "LGM", "RW1", "RW2", "Bernoulli", "Beta", "Binomial", "CompilationError",
-    "ConfigurationError", "DataContractError", "DenseReferenceLimitError", "Fixed", "FormulaError", "Gamma",
-    "Gaussian", "GaussianPrior", "Hyperparameter", "InferenceConvergenceError", "InferenceError", "Model",
-    "ModelValidationError", "NegativeBinomial", "NestlaError", "NestlaWarning", "OptimizationError",
-    "PCPrecision", "Poisson", "Predictor", "Summary", "UnsupportedEngineError", "fit",
+    "AR1",
+    "IID",
+    "LGM",
+    "RW1",
+    "RW2",
+    "Bernoulli",
+    "Beta",
+    "Binomial",
+    "CompilationError",
+    "ConfigurationError",
+    "DataContractError",
+    "DenseReferenceLimitError",
+    "Fixed",
+    "FormulaError",
+    "Gamma",
+    "Gaussian",
+    "GaussianPrior",
+    "Hyperparameter",
+    "InferenceConvergenceError",
+    "InferenceError",
+    "Model",
+    "ModelValidationError",
+    "NegativeBinomial",
+    "NestlaError",
+    "NestlaWarning",
+    "OptimizationError",
+    "PCPrecision",
+    "Poisson",
+    "Predictor",
+    "Summary",
+    "UnsupportedEngineError",
+    "fit",
 ]

@@ -7,7 +7,14 @@ import pandas as pd
 
 from nestla.data.output import row_index
 from nestla.data.table import Table, column_names
-from nestla.errors import CompilationError, DataContractError, ModelValidationError, UnsupportedEngineError, listing, suggestion
+from nestla.errors import (
+    CompilationError,
+    DataContractError,
+    ModelValidationError,
+    UnsupportedEngineError,
+    listing,
+    suggestion,
+)
 from nestla.families.base import Family
 from nestla.model.description import Description, LinearPredictor
 from nestla.model.rows import usable_rows
@@ -42,16 +49,25 @@ class LGM:
 
     def __post_init__(self) -> None:
         if not isinstance(self.likelihood, Family):
-            raise TypeError(f"likelihood must be one such as Gaussian() or Poisson(), not {self.likelihood!r}.")
+            raise TypeError(
+                f"likelihood must be one such as Gaussian() or Poisson(), not {self.likelihood!r}."
+            )
         if not isinstance(self.predictor, Predictor):
             object.__setattr__(self, "predictor", Predictor((self.predictor,)))
-        object.__setattr__(self, "panel", (self.panel,) if isinstance(self.panel, str) else tuple(self.panel))
+        object.__setattr__(
+            self, "panel", (self.panel,) if isinstance(self.panel, str) else tuple(self.panel)
+        )
         roles = [self.response, *self._keys]
         for column in roles + ([] if self.offset is None else [self.offset]):
             check_name(column, "The name of a column")
         _require_unique(roles, "The column '{}' holds two of the roles response, time and panel.")
-        slots = [value for part in (self.likelihood, *self._effects) for value in vars(part).values()]
-        _require_unique([slot.name for slot in slots if isinstance(slot, Hyperparameter)], "Two hyperparameters are both named '{}'.")
+        slots = [
+            value for part in (self.likelihood, *self._effects) for value in vars(part).values()
+        ]
+        _require_unique(
+            [slot.name for slot in slots if isinstance(slot, Hyperparameter)],
+            "Two hyperparameters are both named '{}'.",
+        )
 
     @property
     def _keys(self) -> list[str]:
@@ -78,17 +94,31 @@ class LGM:
         """
         result = GaussianResult if self.likelihood.is_least_squares else LaplaceResult
         if engine not in (None, result.engine):
-            raise UnsupportedEngineError(f"A {self.likelihood.title} model needs engine='{result.engine}', not {engine!r}.")
+            raise UnsupportedEngineError(
+                f"A {self.likelihood.title} model needs engine='{result.engine}', not {engine!r}."
+            )
         if hyperparameters != "optimize":
-            raise ModelValidationError(f"hyperparameters must be 'optimize', not {hyperparameters!r}.")
+            raise ModelValidationError(
+                f"hyperparameters must be 'optimize', not {hyperparameters!r}."
+            )
         if latent_strategy not in (None, "gaussian"):
-            raise ModelValidationError(f"latent_strategy must be 'gaussian', not {latent_strategy!r}.")
+            raise ModelValidationError(
+                f"latent_strategy must be 'gaussian', not {latent_strategy!r}."
+            )
         offsets = () if self.offset is None else (name(self.offset),)
-        description = Description(name(self.response), self.likelihood, (LinearPredictor(self._effects, offsets),))
+        description = Description(
+            name(self.response), self.likelihood, (LinearPredictor(self._effects, offsets),)
+        )
         with running(threads):
             self._check_columns(frame)
-            names = [self.response, *description.covariate_names, *names_in(*self.likelihood.inputs)]
-            table = Table.read(frame, names, optional=CONSTANTS.keys() - {self.response, self.offset})
+            names = [
+                self.response,
+                *description.covariate_names,
+                *names_in(*self.likelihood.inputs),
+            ]
+            table = Table.read(
+                frame, names, optional=CONSTANTS.keys() - {self.response, self.offset}
+            )
             observed, with_targets = usable_rows(table, [self.response])
             self.likelihood.read_trials(with_targets)
             fit = Fit.of(description, observed, with_targets, threads)
@@ -100,18 +130,26 @@ class LGM:
             for column in names_in(*effect.inputs):
                 if column not in available and column not in CONSTANTS:
                     raise MissingIndexError(
-                        f"The effect '{effect.name}' needs the column '{column}', which the table lacks. {suggestion(column, available)}"
+                        f"The effect '{effect.name}' needs the column '{column}', which the table "
+                        f"lacks. {suggestion(column, available)}"
                     )
         keys = Table.read(frame, self._keys)
         if self.time is not None:
-            for column in keys.columns.values():
-                if column.missing.any():
-                    raise DataContractError(f"The key '{column.name}' is missing in row {column.missing.argmax()}.")
-            repeated = pd.DataFrame({key: keys[key].values for key in self._keys}).duplicated().to_numpy()
+            for key in keys.columns.values():
+                if key.missing.any():
+                    raise DataContractError(
+                        f"The key '{key.name}' is missing in row {key.missing.argmax()}."
+                    )
+            repeated = (
+                pd.DataFrame({key: keys[key].values for key in self._keys}).duplicated().to_numpy()
+            )
             if repeated.any():
-                raise DataContractError(f"The keys {listing(self._keys)} must identify each row, but row {repeated.argmax()} repeats an earlier one.")
+                raise DataContractError(
+                    f"The keys {listing(self._keys)} must identify each row, but row "
+                    f"{repeated.argmax()} repeats an earlier one."
+                )
 
 
 def _require_unique(names: list[str], message: str) -> None:
-    for repeated in (name for name in names if names.count(name) > 1):
+    for repeated in (each for each in names if names.count(each) > 1):
         raise ModelValidationError(message.format(repeated))

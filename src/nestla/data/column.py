@@ -1,6 +1,7 @@
 """One column, in a form that no longer depends on how it was stored."""
 
 from dataclasses import dataclass, replace
+from datetime import tzinfo
 from typing import Any, Literal
 
 import numpy as np
@@ -31,6 +32,7 @@ class Column:
     values: NDArray[Any]
     missing: Mask
     levels: pd.Index | None = None
+    zone: tzinfo | None = None  # of dates, which are held in UTC
 
     @classmethod
     def from_series(cls, name: str, series: pd.Series) -> "Column":
@@ -38,19 +40,23 @@ class Column:
             series = _unbox(series)
         dtype = series.dtype
         if isinstance(dtype, pd.ArrowDtype) and "dictionary" in dtype.name:
-            series = series.array.__arrow_array__().to_pandas()  # type: ignore[attr-defined]
+            series = series.array.__arrow_array__().to_pandas()
             dtype = series.dtype
         if isinstance(dtype, pd.CategoricalDtype):
             codes = series.cat.codes.to_numpy()
-            return cls(name, "ordered" if dtype.ordered else "category", codes, codes < 0, dtype.categories)
+            return cls(
+                name, "ordered" if dtype.ordered else "category", codes, codes < 0, dtype.categories
+            )
         if dtype.kind not in "biufmM":
             codes, levels = pd.factorize(series, sort=True)
             return cls(name, "text", codes, codes < 0, pd.Index(levels))
         missing = series.isna().to_numpy()
         if dtype.kind == "M":
             instants = pd.DatetimeIndex(series)
-            instants = instants.tz_convert(None) if instants.tz else instants
-            return cls(name, "date", instants.to_numpy().astype("datetime64[us]"), missing)
+            zone, instants = instants.tz, instants.tz_convert(None) if instants.tz else instants
+            return cls(
+                name, "date", instants.to_numpy().astype("datetime64[us]"), missing, zone=zone
+            )
         if dtype.kind == "m":
             return cls(name, "duration", pd.TimedeltaIndex(series).to_numpy(), missing)
         # Integers stay integers: as floats, long identifiers would run together.
@@ -68,8 +74,14 @@ class Column:
         """The values as floats. Dates and durations are counted in days."""
         if self.levels is not None:
             words = self.levels[pd.isna(self.levels_as_numbers())]
-            found = f"text such as {listing(words, 3)}" if len(words) else "labels; convert it to numbers"
-            raise DataContractError(f"Column '{self.name}' must hold numbers here, but it holds {found}.")
+            found = (
+                f"text such as {listing(words, 3)}"
+                if len(words)
+                else "labels; convert it to numbers"
+            )
+            raise DataContractError(
+                f"Column '{self.name}' must hold numbers here, but it holds {found}."
+            )
         if self.kind in ("date", "duration"):
             return np.asarray((self.values - _EPOCH if self.kind == "date" else self.values) / _DAY)
         return self.values.astype(np.float64, copy=False)
@@ -111,7 +123,7 @@ def _unbox(series: pd.Series) -> pd.Series:
         return series
     if contents in _OBJECT_STORAGE:
         try:
-            return series.where(series.notna(), None).astype(_OBJECT_STORAGE[contents])  # type: ignore[call-overload,no-any-return]
+            return series.where(series.notna(), None).astype(_OBJECT_STORAGE[contents])
         except (OverflowError, TypeError):  # integers past 64 bits can only be labels
             return series.map(str, na_action="ignore")
     if contents in ("date", "datetime", "datetime64"):
@@ -128,7 +140,9 @@ def _places(values: pd.Index, known: pd.Index) -> Ints:
     if unmatched.any() and _type_of(values) != _type_of(known):
         lookup = {_spelling(level): place for place, level in enumerate(known)}
         codes, distinct = pd.factorize(values[unmatched])
-        places[unmatched] = np.array([lookup.get(_spelling(value), -1) for value in distinct])[codes]
+        places[unmatched] = np.array([lookup.get(_spelling(value), -1) for value in distinct])[
+            codes
+        ]
     return places
 
 

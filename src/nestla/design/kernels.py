@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nestla.arrays import Floats, Ints
 from nestla.linalg.blas import PLAIN, TRANSPOSED, gemm
-from nestla.linalg.lanes import add_outer_tile, axpy, dot, tile_form
+from nestla.linalg.lanes import FOUR, ONE, add_outer_tile, axpy, dot, tile_form
 from nestla.runtime.kernel import inlined, kernel
 
 STRIP = np.dtype([(name, np.int64) for name in ("width", "before", "predictor", "dense")])
@@ -22,7 +22,10 @@ STRIP = np.dtype([(name, np.int64) for name in ("width", "before", "predictor", 
 PAIR = np.dtype(
     [(name, np.int64) for name in ("left", "right", "weight", "dense")]
     + [("share", np.float64)]  # ½ for a strip with itself, which M + Mᵀ counts twice
-    + [(name, np.int64) for name in ("origin", "major", "major_step", "minor", "minor_step", "pitch")]
+    + [
+        (name, np.int64)
+        for name in ("origin", "major", "major_step", "minor", "minor_step", "pitch")
+    ]
 )
 
 # Rows are taken this many at a time, so that every pair finds its strips in the cache.
@@ -32,7 +35,9 @@ Records = NDArray[Any]
 
 
 @inlined
-def _add_run(width: int, scattered: bool, scale: float, x: Floats, at_x: int, y: Floats, at_y: int) -> None:
+def _add_run(
+    width: int, scattered: bool, scale: float, x: Floats, at_x: int, y: Floats, at_y: int
+) -> None:
     """`axpy`. A vector load stalls on a recent store that it overlaps in part, so unless successive
     runs are widely scattered, short ones are added a number at a time.
     """
@@ -62,28 +67,30 @@ def multiply(strips: Records, values: Floats, keys: Ints, x: Floats, out: Floats
         strip = strips[index]
         rest = (values[strip.before * keys.shape[1] :], keys[index], x, out[strip.predictor])
         if strip.width == 4:
-            _gather(np.int64(4), *rest)
+            _gather(FOUR, *rest)
         elif strip.width == 1:
-            _gather(np.int64(1), *rest)
+            _gather(ONE, *rest)
         else:
             _gather(strip.width, *rest)
 
 
 @kernel
-def multiply_transposed(strips: Records, values: Floats, keys: Ints, scores: Floats, out: Floats) -> None:
+def multiply_transposed(
+    strips: Records, values: Floats, keys: Ints, scores: Floats, out: Floats
+) -> None:
     """Add Xᵀg to `out`, where g has a row per predictor."""
     for index in range(strips.size):
         strip = strips[index]
         rest = (values[strip.before * keys.shape[1] :], keys[index], scores[strip.predictor], out)
         if strip.width == 4:
-            _scatter(np.int64(4), *rest)
+            _scatter(FOUR, *rest)
         elif strip.width == 1 and strip.dense:
             column, row, total = rest[0], rest[2], 0.0
             for i in range(row.size):
                 total += column[i] * row[i]
             out[keys[index, 0]] += total
         elif strip.width == 1:
-            _scatter(np.int64(1), *rest)
+            _scatter(ONE, *rest)
         else:
             _scatter(strip.width, *rest)
 
@@ -92,7 +99,7 @@ def multiply_transposed(strips: Records, values: Floats, keys: Ints, scores: Flo
 def add_column_sums(width: int, strip: Floats, starts: Ints, weights: Floats, out: Floats) -> None:
     """Add Xᵀw to `out`, for one strip that is not yet part of a design."""
     if width == 4:
-        _scatter(np.int64(4), strip, starts, weights, out)
+        _scatter(FOUR, strip, starts, weights, out)
     else:
         _scatter(width, strip, starts, weights, out)
 
@@ -115,15 +122,31 @@ def _add_outer(
     height: int, width: int, left: Floats, right: Floats, major: Ints, minor: Ints,
     pair: Any, weights: Floats, sums: Floats,
 ) -> None:  # fmt: skip
-    origin, major_step, minor_step, pitch = pair.origin, pair.major_step, pair.minor_step, pair.pitch
+    origin, major_step, minor_step, pitch = (
+        pair.origin,
+        pair.major_step,
+        pair.minor_step,
+        pair.pitch,
+    )
     share = pair.share
     for row in range(major.size):
-        at, weight = origin + major[row] * major_step + minor[row] * minor_step, share * weights[row]
+        at, weight = (
+            origin + major[row] * major_step + minor[row] * minor_step,
+            share * weights[row],
+        )
         if height == width == 4:
             add_outer_tile(weight, left, 4 * row, right, 4 * row, sums, at, pitch)
             continue
         for i in range(height):
-            _add_run(width, height > 1, weight * left[np.uint64(row * height + i)], right, row * width, sums, at + i * pitch)
+            _add_run(
+                width,
+                height > 1,
+                weight * left[np.uint64(row * height + i)],
+                right,
+                row * width,
+                sums,
+                at + i * pitch,
+            )
 
 
 @inlined
@@ -131,7 +154,12 @@ def _add_form(
     height: int, width: int, left: Floats, right: Floats, major: Ints, minor: Ints,
     pair: Any, matrix: Floats, out: Floats,
 ) -> None:  # fmt: skip
-    origin, major_step, minor_step, pitch = pair.origin, pair.major_step, pair.minor_step, pair.pitch
+    origin, major_step, minor_step, pitch = (
+        pair.origin,
+        pair.major_step,
+        pair.minor_step,
+        pair.pitch,
+    )
     share = 2 * pair.share
     for row in range(major.size):
         at, form = origin + major[row] * major_step + minor[row] * minor_step, -0.0
@@ -139,7 +167,9 @@ def _add_form(
             out[row] += share * tile_form(left, 4 * row, right, 4 * row, matrix, at, pitch)
             continue
         for i in range(height):
-            form += left[np.uint64(row * height + i)] * dot(width, right, row * width, matrix, at + i * pitch)
+            form += left[np.uint64(row * height + i)] * dot(
+                width, right, row * width, matrix, at + i * pitch
+            )
         out[row] += share * form
 
 
@@ -160,7 +190,23 @@ def _add_outer_dense(
         for i in range(height):
             scaled[i] = weights[row] * source[i]
     share = pair.share
-    gemm((PLAIN, TRANSPOSED, width, height, major.size, share, right, width, work, height, 1.0, tile, pair.pitch))
+    gemm(
+        (
+            PLAIN,
+            TRANSPOSED,
+            width,
+            height,
+            major.size,
+            share,
+            right,
+            width,
+            work,
+            height,
+            1.0,
+            tile,
+            pair.pitch,
+        )
+    )
 
 
 @inlined
@@ -170,50 +216,86 @@ def _add_form_dense(
 ) -> None:  # fmt: skip
     tile = matrix[pair.origin + major[0] * pair.major_step + minor[0] * pair.minor_step :]
     share = 2 * pair.share
-    gemm((TRANSPOSED, PLAIN, height, major.size, width, share, tile, pair.pitch, right, width, 0.0, work, height))
+    gemm(
+        (
+            TRANSPOSED,
+            PLAIN,
+            height,
+            major.size,
+            width,
+            share,
+            tile,
+            pair.pitch,
+            right,
+            width,
+            0.0,
+            work,
+            height,
+        )
+    )
     for row in range(major.size):
         out[row] += dot(height, left, row * height, work, row * height)
 
 
 @kernel
 def cross_products(
-    strips: Records, pairs: Records, values: Floats, keys: Ints, weights: Floats, sums: Floats, work: Floats
+    strips: Records,
+    pairs: Records,
+    values: Floats,
+    keys: Ints,
+    weights: Floats,
+    sums: Floats,
+    work: Floats,
 ) -> None:
     """Add M to `sums`, where XᵀWX = M + Mᵀ. `weights` has a row per pair of predictors."""
     for start in range(0, keys.shape[1], BATCH):
         for index in range(pairs.size):
             pair = pairs[index]
             height, width = strips[pair.left].width, strips[pair.right].width
-            rest = _batch(strips, pair, values, keys, start) + (pair, weights[pair.weight][start:], sums)
+            rest = _batch(strips, pair, values, keys, start) + (
+                pair,
+                weights[pair.weight][start:],
+                sums,
+            )
             if pair.dense:
                 _add_outer_dense(height, width, *rest + (work,))
             elif height == 4 and width == 4:
-                _add_outer(np.int64(4), np.int64(4), *rest)
+                _add_outer(FOUR, FOUR, *rest)
             elif height == 1 and width == 4:
-                _add_outer(np.int64(1), np.int64(4), *rest)
+                _add_outer(ONE, FOUR, *rest)
             elif height == 1 and width == 1:
-                _add_outer(np.int64(1), np.int64(1), *rest)
+                _add_outer(ONE, ONE, *rest)
             else:
                 _add_outer(height, width, *rest)
 
 
 @kernel
 def quadratic_forms(
-    strips: Records, pairs: Records, values: Floats, keys: Ints, matrix: Floats, out: Floats, work: Floats
+    strips: Records,
+    pairs: Records,
+    values: Floats,
+    keys: Ints,
+    matrix: Floats,
+    out: Floats,
+    work: Floats,
 ) -> None:
     """The adjoint of `cross_products`: add each row's ∂ tr(Σ XᵀWX)/∂W to `out`."""
     for start in range(0, keys.shape[1], BATCH):
         for index in range(pairs.size):
             pair = pairs[index]
             height, width = strips[pair.left].width, strips[pair.right].width
-            rest = _batch(strips, pair, values, keys, start) + (pair, matrix, out[pair.weight][start:])
+            rest = _batch(strips, pair, values, keys, start) + (
+                pair,
+                matrix,
+                out[pair.weight][start:],
+            )
             if pair.dense and width > 1:
                 _add_form_dense(height, width, *rest + (work,))
             elif height == 4 and width == 4:
-                _add_form(np.int64(4), np.int64(4), *rest)
+                _add_form(FOUR, FOUR, *rest)
             elif height == 1 and width == 4:
-                _add_form(np.int64(1), np.int64(4), *rest)
+                _add_form(ONE, FOUR, *rest)
             elif height == 1 and width == 1:
-                _add_form(np.int64(1), np.int64(1), *rest)
+                _add_form(ONE, ONE, *rest)
             else:
                 _add_form(height, width, *rest)

@@ -24,7 +24,7 @@ class Observations(NamedTuple):
     y: Floats
     trials: Floats | float = 1.0
     weight: Floats | float = 1.0  # divides the dispersion
-    count: Floats | float = 1.0  # multiplies the log density
+    frequency: Floats | float = 1.0  # multiplies the log density
 
 
 class Moments(NamedTuple):
@@ -73,7 +73,9 @@ class Family(ABC):
 
     def __post_init__(self) -> None:
         if self.link not in self.links:
-            raise ModelValidationError(f"The {self.key} family takes the links {listing(self.links)}, not {self.link!r}.")
+            raise ModelValidationError(
+                f"The {self.key} family takes the links {listing(self.links)}, not {self.link!r}."
+            )
         for dispersion in self.dispersions:
             check_setting(getattr(self, dispersion.name), dispersion.name)
 
@@ -103,7 +105,10 @@ class Family(ABC):
     def deviance(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
         """Each row's deviance: twice the log density that a perfect mean would add."""
         perfect = self.link_function.eta(self.perfect_mean(rows))
-        return 2 * (self.log_density(rows, perfect, *dispersions) - self.log_density(rows, eta, *dispersions))
+        return 2 * (
+            self.log_density(rows, perfect, *dispersions)
+            - self.log_density(rows, eta, *dispersions)
+        )
 
     @property
     def link_function(self) -> Link:
@@ -132,4 +137,6 @@ class Family(ABC):
 
     def response_prediction(self, mean: ArrayLike, variance: ArrayLike) -> Value:
         """The `fitted_mean` of one trial, from the posterior mean and variance of η."""
-        return self.link_function.fitted_mean(np.asarray(mean, np.float64), np.asarray(variance, np.float64))
+        return self.link_function.fitted_mean(
+            np.asarray(mean, np.float64), np.asarray(variance, np.float64)
+        )

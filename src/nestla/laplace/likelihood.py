@@ -1,4 +1,6 @@
-"""The log-likelihood as a function of the coefficients: by a pass over the rows, or in closed form."""
+"""The log-likelihood as a function of the coefficients: by a pass over the rows, or in
+closed form.
+"""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -51,7 +53,9 @@ class RowLikelihood:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._design = problem, problem.design
-        self._varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
+        self._varying = [
+            j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free
+        ]
         self._latest: tuple[Expansion, Any] | None = None
 
     def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
@@ -66,7 +70,9 @@ class RowLikelihood:
         raw = design.columns.to_raw(x)
 
         def sums(chunk: Chunk) -> tuple[float, Floats, Floats]:
-            density = problem.response.log_density(chunk.observations, problem.predictors(chunk, raw), theta, 2)
+            density = problem.response.log_density(
+                chunk.observations, problem.predictors(chunk, raw), theta, 2
+            )
             scores = _counted(chunk, [density[k] for k in range(design.predictors)])
             weights = _counted(chunk, [density[pair] for pair in design.predictor_pairs], -1.0)
             if convex:
@@ -89,15 +95,29 @@ class RowLikelihood:
 
             def through_weights(variable: int) -> Any:
                 """Each row's part in the derivative of -log|H| with respect to a variable."""
-                thirds = [density[tuple(sorted((*pair, variable)))] for pair in design.predictor_pairs]
-                return sum((form * third for form, third in zip(forms[1:], thirds[1:], strict=True)), forms[0] * thirds[0])
+                thirds = [
+                    density[tuple(sorted((*pair, variable)))] for pair in design.predictor_pairs
+                ]
+                return sum(
+                    (form * third for form, third in zip(forms[1:], thirds[1:], strict=True)),
+                    forms[0] * thirds[0],
+                )
 
             vectors, numbers = np.zeros((1 + count, raw.size)), np.zeros((4, count))
-            vectors[0] = design.multiply_transposed(chunk.rows, _counted(chunk, [through_weights(k) for k in predictors], -0.5))
+            vectors[0] = design.multiply_transposed(
+                chunk.rows, _counted(chunk, [through_weights(k) for k in predictors], -0.5)
+            )
             for j in self._varying:
                 own = design.predictors + j
-                vectors[1 + j] = design.multiply_transposed(chunk.rows, _counted(chunk, [density[k, own] for k in predictors], -1.0))
-                per_row = density[own], -0.5 * through_weights(own), -density[own, own], np.square(density[own])
+                vectors[1 + j] = design.multiply_transposed(
+                    chunk.rows, _counted(chunk, [density[k, own] for k in predictors], -1.0)
+                )
+                per_row = (
+                    density[own],
+                    -0.5 * through_weights(own),
+                    -density[own, own],
+                    np.square(density[own]),
+                )
                 numbers[:, j] = [total(chunk, values) for values in per_row]
             return vectors, numbers
 
@@ -116,7 +136,9 @@ class WorkingModel:
 
     def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
         step = x - self.anchor.x
-        gradient = self.anchor.gradient - self._problem.design.pattern.multiply(self.anchor.hessian, step)
+        gradient = self.anchor.gradient - self._problem.design.pattern.multiply(
+            self.anchor.hessian, step
+        )
         value = self.anchor.value + 0.5 * float((self.anchor.gradient + gradient) @ step)
         return Expansion(x, value, gradient, self.anchor.hessian)
 
@@ -126,7 +148,9 @@ class WorkingModel:
 
 
 class LeastSquares(WorkingModel):
-    """The Gaussian likelihood, whose working model is exact: one pass serves every x and variance."""
+    """The Gaussian likelihood, whose working model is exact: one pass serves every x
+    and variance.
+    """
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem, pilot_expansion(problem, np.zeros(problem.design.pattern.size)))
@@ -143,13 +167,21 @@ class LeastSquares(WorkingModel):
         count = self._problem.response.count
         half_squares = -np.exp(-theta[:1]) * super().expand(at.x, theta).value
         residual_df = count - self._problem.design.pattern.trace(covariance, at.hessian)
-        return Sensitivity(np.zeros(at.x.size), at.gradient[None], half_squares, np.array([residual_df / 2]), half_squares)
+        return Sensitivity(
+            np.zeros(at.x.size),
+            at.gradient[None],
+            half_squares,
+            np.array([residual_df / 2]),
+            half_squares,
+        )
 
 
-def pilot_expansion(problem: Problem, x: Floats, hessian: Floats | None = None, level: float | None = None) -> Expansion:
+def pilot_expansion(
+    problem: Problem, x: Floats, hessian: Floats | None = None, level: float | None = None
+) -> Expansion:
     """The family's least-squares pilot at x, or with `level` the same aimed at one value of η."""
     design, raw = problem.design, problem.design.columns.to_raw(x)
-    within = [index for index, (k, l) in enumerate(design.predictor_pairs) if k == l]
+    within = [index for index, (k, m) in enumerate(design.predictor_pairs) if k == m]
 
     def sums(chunk: Chunk) -> list[Any]:
         targets, weights = problem.response.pilot(chunk.observations)
@@ -157,7 +189,10 @@ def pilot_expansion(problem: Problem, x: Floats, hessian: Floats | None = None, 
             targets[0] = level
         residuals = targets - problem.predictors(chunk, raw)
         scores = weights * residuals
-        shares = [-0.5 * float(np.vdot(scores, residuals)), design.multiply_transposed(chunk.rows, scores)]
+        shares = [
+            -0.5 * float(np.vdot(scores, residuals)),
+            design.multiply_transposed(chunk.rows, scores),
+        ]
         if hessian is not None:
             return shares
         paired = np.zeros((len(design.predictor_pairs), len(chunk.rows)))
@@ -165,22 +200,33 @@ def pilot_expansion(problem: Problem, x: Floats, hessian: Floats | None = None, 
         return [*shares, design.cross_products(chunk.rows, paired)]
 
     value, gradient, *products = problem.sum(sums)
-    return Expansion(x, value, design.columns.from_raw(gradient), design.assemble(*products) if hessian is None else hessian)
+    return Expansion(
+        x,
+        value,
+        design.columns.from_raw(gradient),
+        design.assemble(*products) if hessian is None else hessian,
+    )
 
 
 def _convex(weights: Floats, pairs: list[tuple[int, int]], chunk: Chunk) -> Floats:
-    """Roughly the expected weights: predictors are uncoupled, and all rows tell as much of a dispersion."""
-    counts = np.broadcast_to(chunk.observations.count, len(chunk.rows))
+    """Roughly the expected weights: predictors are uncoupled, and all rows tell as much of a
+    dispersion.
+    """
+    counts = np.broadcast_to(chunk.observations.frequency, len(chunk.rows))
     convex = np.zeros_like(weights)
-    for row, (k, l) in enumerate(pairs):
-        if k == l:
-            convex[row] = np.abs(weights[row]) if k == 0 else counts * (np.abs(weights[row]).sum() / counts.sum())
+    for row, (k, m) in enumerate(pairs):
+        if k == m:
+            convex[row] = (
+                np.abs(weights[row])
+                if k == 0
+                else counts * (np.abs(weights[row]).sum() / counts.sum())
+            )
     return convex
 
 
 def _counted(chunk: Chunk, rows: list[Any], factor: float = 1.0) -> Floats:
     """Values per row, times a factor and each row's count, as one array for the kernels."""
-    stacked, count = np.empty((len(rows), len(chunk.rows))), chunk.observations.count * factor
+    stacked, count = np.empty((len(rows), len(chunk.rows))), chunk.observations.frequency * factor
     for values, out in zip(rows, stacked, strict=True):
         np.multiply(values, count, out=out)
     return stacked

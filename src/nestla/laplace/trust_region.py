@@ -54,10 +54,16 @@ def _visit(objective: Objective, space: Space, theta: Floats, x: Floats, gap: fl
     chart = Chart(space, theta)
     value += space.add_priors(chart, gradient, curvature)
     if space.series.size:
-        gradient, curvature, moves = gradient @ chart.slopes, chart.slopes.T @ curvature @ chart.slopes, moves @ chart.slopes
+        gradient, curvature, moves = (
+            gradient @ chart.slopes,
+            chart.slopes.T @ curvature @ chart.slopes,
+            moves @ chart.slopes,
+        )
     gradient = np.where(space.is_free, gradient, 0)
     if not np.isfinite(value + gradient.sum() + curvature.sum()):
-        raise OptimizationError("The marginal likelihood, or a prior, is not finite at the initial hyperparameters.")
+        raise OptimizationError(
+            "The marginal likelihood, or a prior, is not finite at the initial hyperparameters."
+        )
     return Visit(chart, x, value, gradient, made_positive(curvature, space.is_free), moves)
 
 
@@ -86,6 +92,7 @@ def _gain(here: Visit, trial: Visit | None, proposal: Proposal) -> float:
 def _unsettled(here: Visit, space: Space) -> OptimizationError:
     worst = space.parameters[int(np.abs(here.gradient).argmax())]
     return OptimizationError(
-        f"The marginal likelihood has no optimum that can be reached: '{worst.name}' does not settle. "
-        "The terms may reproduce the response exactly. Remove one, or fix this parameter or give it a prior."
+        f"The marginal likelihood has no optimum that can be reached: '{worst.name}' does not "
+        "settle. The terms may reproduce the response exactly. Remove one, or fix this parameter "
+        "or give it a prior."
     )

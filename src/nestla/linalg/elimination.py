@@ -34,10 +34,13 @@ class Elimination(NamedTuple):
     def postordered(self) -> "Elimination":
         """The same elimination, renumbered so that each subtree is consecutive."""
         place = np.empty_like(self.order)
-        _postorder(self.parent, np.argsort(self.below, kind="stable"), *np.zeros((2, place.size), int), place)
+        descendants, used = np.zeros_like(place), np.zeros_like(place)
+        _postorder(self.parent, np.argsort(self.below, kind="stable"), descendants, used, place)
         old = inverse_permutation(place)
         parent = self.parent[old]
-        return Elimination(self.order[old], np.where(parent < 0, -1, place[parent]), self.below[old])
+        return Elimination(
+            self.order[old], np.where(parent < 0, -1, place[parent]), self.below[old]
+        )
 
 
 def eliminate(graph: Graph, order: Ints, budget: int = 2**62) -> Elimination | None:

@@ -56,7 +56,9 @@ class Supernodes(NamedTuple):
 
 @kernel
 def _merge_columns(parent: Ints, lengths: Ints, begins: Ints) -> None:
-    """Join each column to its parent's supernode, from the root down, while few zeros are stored."""
+    """Join each column to its parent's supernode, from the root down, while few zeros
+    are stored.
+    """
     last = parent.size - 1
     while last >= 0:
         first, entries = last, lengths[last] + 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.arrays import Floats
+from nestla.arrays import Floats, Mask
 from nestla.data.table import Table
 from nestla.design.design import Rows
 from nestla.design.strips import Columns
@@ -29,25 +29,37 @@ class Placed(NamedTuple):
 
 class Structure:
     def __init__(
-        self, description: Description, response: Response, blocks: Sequence[tuple[int, Block]], units: Sequence[float]
+        self,
+        description: Description,
+        response: Response,
+        blocks: Sequence[tuple[int, Block]],
+        units: Sequence[float],
     ) -> None:
         """`blocks` come with their predictors, and `units` are the natural scales of those."""
         if not blocks:
-            raise ModelValidationError("The model has no coefficients. Give it an intercept or a term.")
+            raise ModelValidationError(
+                "The model has no coefficients. Give it an intercept or a term."
+            )
         self.description, self.response = description, response
-        self.columns = Columns([block.size for _, block in blocks], [block.basis for _, block in blocks])
+        self.columns = Columns(
+            [block.size for _, block in blocks], [block.basis for _, block in blocks]
+        )
         self.parameters = list(response.parameters)
         self.blocks: list[Placed] = []
         self.units, self.center = np.empty((2, self.columns.size))
         for (predictor, block), coefficients in zip(blocks, self.columns.slices, strict=True):
             first = len(self.parameters)
             self.parameters += block.parameters
-            self.blocks.append(Placed(block, predictor, coefficients, slice(first, len(self.parameters))))
+            self.blocks.append(
+                Placed(block, predictor, coefficients, slice(first, len(self.parameters)))
+            )
             self.units[coefficients], self.center[coefficients] = units[predictor], block.center
         names: set[str] = set()
         for parameter in self.parameters:
             if parameter.name in names:
-                raise ModelValidationError(f"Two hyperparameters are both named '{parameter.name}'. Rename or remove one.")
+                raise ModelValidationError(
+                    f"Two hyperparameters are both named '{parameter.name}'. Rename or remove one."
+                )
             names.add(parameter.name)
         require_memory(8 * self.panel_size, self.factor_purpose)
 
@@ -65,7 +77,9 @@ class Structure:
         return table.chunks(at_least=self.panel_size // 4 + self.columns.sparse_size)
 
     def encode(self, table: Table) -> Rows:
-        return Rows.pack(self.columns, len(table), [(p.predictor, p.block.encode(table)) for p in self.blocks])
+        return Rows.pack(
+            self.columns, len(table), [(p.predictor, p.block.encode(table)) for p in self.blocks]
+        )
 
     def project(self, table: Table, theta: Floats) -> tuple[Rows, Floats]:
         """The design of any rows, and each predictor's variance beyond that of the coefficients."""
@@ -76,13 +90,33 @@ class Structure:
             variance[predictor] += projection.variance
         return Rows.pack(self.columns, len(table), strips), variance
 
+    def can_predict(self, table: Table) -> Mask:
+        """The rows that have every covariate, finite, and no level that only a refit
+        could place.
+        """
+        names = [name for name in self.description.covariate_names if name in table.columns]
+        usable = ~table.missing(names) & np.all(
+            [np.isfinite(table[name].values) for name in names], axis=0
+        )
+        rows = table.take(usable)
+        known = [
+            factor.match(rows) >= 0
+            for placed in self.blocks
+            for factor in placed.block.closed_factors
+        ]
+        usable[usable] = np.all(known, axis=0)
+        return usable
+
     def constraints(self) -> Constraints:
         matrix, pins = Constraints.none(self.columns.size)
         for block, _, coefficients, _ in self.blocks:
             if block.constraints:
                 rows = np.zeros((len(block.constraints.matrix), self.columns.size))
                 rows[:, coefficients] = block.constraints.matrix
-                matrix, pins = np.vstack([matrix, rows]), np.append(pins, coefficients.start + block.constraints.pins)
+                matrix, pins = (
+                    np.vstack([matrix, rows]),
+                    np.append(pins, coefficients.start + block.constraints.pins),
+                )
         return Constraints(matrix, pins)
 
 

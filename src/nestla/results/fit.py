@@ -30,16 +30,28 @@ class Fit:
         self.structure = self.problem.structure
         self.family = self.structure.response.family
         self.x = self.mode.x + self.structure.center
-        self.covariate_names = [name for name in self.structure.description.covariate_names if name in observed.columns]
-        self.edf = 1 - self.mode.prior.shrinkage(self.mode.covariance) - np.square(self.problem.solver.normals).sum(axis=1)
+        self.column_names = list(observed.columns)
+        self.covariate_names = [
+            name for name in self.structure.description.covariate_names if name in observed.columns
+        ]
+        self.edf = (
+            1
+            - self.mode.prior.shrinkage(self.mode.covariance)
+            - np.square(self.problem.solver.normals).sum(axis=1)
+        )
         self.separation = find_separation(self.mode, observed)
 
     @classmethod
-    def of(cls, description: Description, observed: Table, with_targets: Table, threads: int | None) -> "Fit":
+    def of(
+        cls, description: Description, observed: Table, with_targets: Table, threads: int | None
+    ) -> "Fit":
         """Fit, and fit again for as long as a term of default size turns out to be cramped."""
         while True:
             fit = cls(observed, estimate(Problem(description, observed, with_targets)), threads)
-            larger = [block.enlarged(fit.edf[coefficients]) for block, _, coefficients, _ in fit.structure.blocks]
+            larger = [
+                block.enlarged(fit.edf[coefficients])
+                for block, _, coefficients, _ in fit.structure.blocks
+            ]
             if not any(larger):
                 fit._warn()
                 return fit
@@ -48,32 +60,49 @@ class Fit:
     def _warn(self) -> None:
         if self.separation:
             warn(self.separation.message)
-        for parameter, value, stuck in zip(self.problem.parameters, self.theta, self.at_boundary, strict=True):
+        for parameter, value, stuck in zip(
+            self.problem.parameters, self.theta, self.at_boundary, strict=True
+        ):
             if stuck and any(abs(value - limit) < 1e-6 for limit in parameter.given_limits):
                 warn(
-                    f"'{parameter.name}' stopped at its bound, {parameter.scale.natural(value):.6g}. "
-                    "The data would take it further; widen the bound unless it is meant."
+                    f"'{parameter.name}' stopped at its bound, "
+                    f"{parameter.scale.natural(value):.6g}. The data would take it further; widen "
+                    "the bound unless it is meant."
                 )
 
     @cached_property
     def hyperparameters(self) -> dict[str, float]:
         """Every parameter as users read it, fixed ones too."""
-        values = [float(p.scale.natural(self.theta[j])) for j, p in enumerate(self.structure.response.parameters)]
+        values = [
+            float(p.scale.natural(self.theta[j]))
+            for j, p in enumerate(self.structure.response.parameters)
+        ]
         for block, _, _, parameters in self.structure.blocks:
             values += block.estimates(self.theta[parameters])
-        return {parameter.name: value for parameter, value in zip(self.problem.parameters, values, strict=True)}
+        return {
+            parameter.name: value
+            for parameter, value in zip(self.problem.parameters, values, strict=True)
+        }
 
     def find(self, name: str) -> Placed:
         """A block by its name, whatever its spacing."""
         blocks = {"".join(placed.block.name.split()): placed for placed in self.structure.blocks}
         if (placed := blocks.get("".join(str(name).split()))) is None:
-            raise KeyError(f"The model has no term '{name}'. {suggestion(name, [p.block.name for p in blocks.values()])}")
+            raise KeyError(
+                f"The model has no term '{name}'. "
+                f"{suggestion(name, [p.block.name for p in blocks.values()])}"
+            )
         return placed
 
     def report(self, blocks: Sequence[Placed]) -> sparse.csr_array:
         """The matrix that takes all coefficients to the labels of some blocks."""
         identity = sparse.eye_array(self.x.size, format="csr")
-        parts = [identity[p.coefficients] if p.block.report is None else p.block.report @ identity[p.coefficients] for p in blocks]
+        parts = [
+            identity[p.coefficients]
+            if p.block.report is None
+            else p.block.report @ identity[p.coefficients]
+            for p in blocks
+        ]
         return sparse.csr_array(sparse.vstack(parts))
 
     def means(self, blocks: Sequence[Placed]) -> Floats:
@@ -85,23 +114,32 @@ class Fit:
         own, lengths = self.problem.design.pattern, np.diff(weights.indptr)
         variances, is_long = np.zeros(lengths.size), lengths > 32
         with running(self.threads):
-            for batch in np.array_split(np.flatnonzero(is_long), 1 + is_long.sum() * own.size // 2**22):
+            for batch in np.array_split(
+                np.flatnonzero(is_long), 1 + is_long.sum() * own.size // 2**22
+            ):
                 dense = weights[batch].toarray().T
                 variances[batch] = (dense * self.mode.factor.solve(dense)).sum(axis=0)
             # Short rows need only the entries of Σ that pair up their own.
             row = np.repeat(np.arange(lengths.size), np.where(is_long, 0, lengths**2))
-            first, second = weights.indptr[row] + np.divmod(np.arange(row.size) - np.searchsorted(row, row), lengths[row])
+            first, second = weights.indptr[row] + np.divmod(
+                np.arange(row.size) - np.searchsorted(row, row), lengths[row]
+            )
             i, j = weights.indices[first].astype(np.int64), weights.indices[second].astype(np.int64)
             pattern = ArrowPattern.holding(own.sparse_size, own.border_size, i, j)
             entries = self.mode.factor.inverse(pattern)[pattern.locate(i, j)]
-        return np.maximum(variances + np.bincount(row, weights.data[first] * weights.data[second] * entries, lengths.size), 0)
+        return np.maximum(
+            variances
+            + np.bincount(row, weights.data[first] * weights.data[second] * entries, lengths.size),
+            0,
+        )
 
     def covariance(self, weights: sparse.csr_array, allow_large: bool = False) -> Floats:
         count = weights.shape[0]
         if not allow_large and (count > MAX_DENSE_SIZE or count * self.x.size > 2**26):
             raise DenseReferenceLimitError(
-                f"The dense covariance of {count:,} coefficients is too large: the limits are {MAX_DENSE_SIZE:,} and "
-                "512 MiB. Marginals, linear combinations and predictions work at any size."
+                f"The dense covariance of {count:,} coefficients is too large: the limits are "
+                f"{MAX_DENSE_SIZE:,} and 512 MiB. Marginals, linear combinations and predictions "
+                "work at any size."
             )
         with running(self.threads):
             covariance = weights @ self.mode.factor.solve(weights.T.toarray())
@@ -116,7 +154,15 @@ class Fit:
 
     def aliased_names(self) -> list[str]:
         fixed = [placed for placed in self.structure.blocks if placed.block.role == "fixed"]
-        return [placed.block.coefficient_names()[i] for placed in fixed for i in np.flatnonzero(self.is_aliased(placed))]
+        return [
+            placed.block.coefficient_names()[i]
+            for placed in fixed
+            for i in np.flatnonzero(self.is_aliased(placed))
+        ]
+
+    @property
+    def engine(self) -> str:
+        return "exact_gaussian" if self.structure.response.is_least_squares else "laplace"
 
     @property
     def log_likelihood(self) -> float:

@@ -1,5 +1,6 @@
 """The posterior mean and variance of the predictors, for any rows."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -31,12 +32,17 @@ def predict(fit: Fit, table: Table, with_variance: bool = True) -> Predictors:
     result = np.full((2, fit.structure.response.predictors, len(table)), np.nan)
     for start in range(0, usable.size, _BATCH_ROWS):
         batch = slice(start, start + _BATCH_ROWS)
-        result[:, :, batch if complete is table else usable[batch]] = _predict_batch(fit, complete.take(batch), with_variance)
-    if fit.problem.aliasing.probe is not None and (lost := np.isnan(result[0]).any(axis=0)[usable]).any():
+        result[:, :, batch if complete is table else usable[batch]] = _predict_batch(
+            fit, complete.take(batch), with_variance
+        )
+    if (
+        fit.problem.aliasing.probe is not None
+        and (lost := np.isnan(result[0]).any(axis=0)[usable]).any()
+    ):
         warn(
             f"{plural(int(lost.sum()), 'row')} cannot be estimated and will be NaN (first: row "
-            f"{complete.positions[lost][0]}). In the training data {listing(fit.aliased_names())} followed "
-            "from the other columns, and here it does not."
+            f"{complete.positions[lost][0]}). In the training data {listing(fit.aliased_names())} "
+            "followed from the other columns, and here it does not."
         )
     return Predictors(*result)
 
@@ -48,7 +54,7 @@ def _predict_batch(fit: Fit, table: Table, with_variance: bool) -> Floats:
     design = Design(structure.columns, structure.response.predictors, [rows for rows, _ in encoded])
     raw = structure.columns.to_raw(fit.x)
     spread = design.spread(fit.mode.factor.inverse(design.pattern)) if with_variance else None
-    within = [index for index, (k, l) in enumerate(design.predictor_pairs) if k == l]
+    within = [index for index, (k, m) in enumerate(design.predictor_pairs) if k == m]
 
     def moments(index: int) -> Floats:
         rows, variance = encoded[index]
@@ -58,7 +64,9 @@ def _predict_batch(fit: Fit, table: Table, with_variance: bool) -> Floats:
         result = np.stack([mean, variance])
         if probe is not None:
             departure = np.abs(design.multiply(rows, structure.columns.to_raw(probe)))
-            size = design.multiply(rows._replace(values=np.abs(rows.values)), np.abs(structure.columns.to_raw(probe)))
+            size = design.multiply(
+                replace(rows, values=np.abs(rows.values)), np.abs(structure.columns.to_raw(probe))
+            )
             result[:, departure > 1e-4 + 1e-8 * size] = np.nan
         return result
 

@@ -32,7 +32,9 @@ def find_separation(mode: Mode, observed: Table) -> Separation | None:
     if np.abs(drift).max() < 0.1 * _RUNAWAY:
         return None
     raw = structure.columns.to_raw(drift)
-    lost = np.concatenate(problem.each(lambda chunk: np.abs(design.multiply(chunk.rows, raw)).max(axis=0) > _RUNAWAY))
+    lost = np.concatenate(
+        problem.each(lambda chunk: np.abs(design.multiply(chunk.rows, raw)).max(axis=0) > _RUNAWAY)
+    )
     if not lost.any():
         return None
 
@@ -43,12 +45,19 @@ def find_separation(mode: Mode, observed: Table) -> Separation | None:
         return np.asarray(abs(placed.block.report) @ moving > 0)
 
     fixed = [placed for placed in structure.blocks if placed.block.role == "fixed"]
-    names = [placed.block.coefficient_names()[i] for placed in fixed for i in np.flatnonzero(runaway(placed))]
-    levels = [phrase for placed in fixed for phrase in placed.block.unsupported_levels(observed, lost)]
+    names = [
+        placed.block.coefficient_names()[i]
+        for placed in fixed
+        for i in np.flatnonzero(runaway(placed))
+    ]
+    levels = [
+        phrase for placed in fixed for phrase in placed.block.unsupported_levels(observed, lost)
+    ]
     among = f", among them all those of {' and of '.join(levels)}" if levels else ""
     return Separation(
         names,
-        f"The data show separation: the model predicts {plural(int(lost.sum()), 'row')} perfectly{among}. So there is no "
-        f"finite estimate of {listing(names) or 'its unpenalised part'}, and no valid interval or p-value. "
-        "Give them a GaussianPrior, merge levels, or use a random effect.",
+        f"The data show separation: the model predicts {plural(int(lost.sum()), 'row')} "
+        f"perfectly{among}. So there is no finite estimate of "
+        f"{listing(names) or 'its unpenalised part'}, and no valid interval or p-value. Give them "
+        "a GaussianPrior, merge levels, or use a random effect.",
     )

@@ -35,7 +35,9 @@ class _Shared:
     def add_limit(self, limit: int) -> None:
         with self.lock:
             if not self.limits:
-                self.blas = self.blas or ThreadpoolController().select(user_api="blas").lib_controllers
+                self.blas = (
+                    self.blas or ThreadpoolController().select(user_api="blas").lib_controllers
+                )
                 self.found = [library.num_threads for library in self.blas]
             self.limits.append(limit)
             self.apply_limits()
@@ -47,7 +49,10 @@ class _Shared:
 
     def apply_limits(self) -> None:
         # Idle BLAS threads spin, so two pools slow each other down. Ours is SciPy's.
-        spare = [len(self.blas) > 1 and "numpy" in Path(library.filepath).parent.name for library in self.blas]
+        spare = [
+            len(self.blas) > 1 and "numpy" in Path(library.filepath).parent.name
+            for library in self.blas
+        ]
         for library, found, is_spare in zip(self.blas, self.found, spare, strict=True):
             library.set_num_threads(1 if is_spare and self.limits else min([found, *self.limits]))
 

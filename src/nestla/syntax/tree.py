@@ -55,13 +55,19 @@ class Node:
                 return f"-{args[0]}"
             case "+":
                 later = zip(self.args[1:], args[1:], strict=True)
-                return args[0] + "".join(f" - {code[1:]}" if arg.kind == "minus" else f" + {code}" for arg, code in later)
+                return args[0] + "".join(
+                    f" - {code[1:]}" if arg.kind == "minus" else f" + {code}" for arg, code in later
+                )
         return ":".join(args) if self.kind == ":" else f" {self.kind} ".join(args)
 
     @property
     def function(self) -> str | None:
         """The name of the function called, without any `np.` before it."""
-        return str(self.value).removeprefix("np.").removeprefix("numpy.") if self.kind == "call" else None
+        return (
+            str(self.value).removeprefix("np.").removeprefix("numpy.")
+            if self.kind == "call"
+            else None
+        )
 
     @property
     def positional(self) -> tuple["Node", ...]:
@@ -76,7 +82,9 @@ class Node:
         """An error that points at this node's place in its formula."""
         start = max(self.position - _SHOWN, 0)
         shown = re.sub(r"\s", " ", self.source[start : self.position + _SHOWN])
-        return FormulaError(f"{message}\n  {shown}\n  {' ' * (self.position - start)}^" if shown else message)
+        return FormulaError(
+            f"{message}\n  {shown}\n  {' ' * (self.position - start)}^" if shown else message
+        )
 
 
 def name(column: str) -> Node:

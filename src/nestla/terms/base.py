@@ -17,6 +17,7 @@ from nestla.parameters.parameter import Parameter
 from nestla.syntax.tree import Node
 from nestla.terms.precision import Precision
 from nestla.terms.training import Training
+from nestla.terms.variables import Factor
 
 NO_COEFFICIENTS = np.zeros(0, dtype=np.int64)
 
@@ -42,7 +43,9 @@ class Term(ABC):
         raise NotImplementedError
 
     def factor_needing_means(self, table: Table) -> Node | None:
-        """A factor within whose levels the term is centred, so that they need means of their own."""
+        """A factor within whose levels the term is centred, so that they need means of
+        their own.
+        """
         return None
 
     def __add__(self, other: "Term | Predictor") -> "Predictor":
@@ -58,18 +61,24 @@ class Predictor:
     def __post_init__(self) -> None:
         object.__setattr__(self, "effects", tuple(self.effects))
         if not all(isinstance(effect, Term) for effect in self.effects):
-            raise TypeError("A predictor is a sum of effects, such as Fixed('x') + IID('site', 'site').")
+            raise TypeError(
+                "A predictor is a sum of effects, such as Fixed('x') + IID('site', 'site')."
+            )
         if not self.effects:
             raise ModelValidationError("A predictor needs at least one effect.")
         names = [effect.name for effect in self.effects]
         for name in names:
             if names.count(name) > 1:
-                raise ModelValidationError(f"Two terms are both named '{name}'. Rename or remove one.")
+                raise ModelValidationError(
+                    f"Two terms are both named '{name}'. Rename or remove one."
+                )
 
     def __add__(self, other: "Term | Predictor") -> "Predictor":
         if not isinstance(other, Term | Predictor):
             return NotImplemented
-        return Predictor(self.effects + (other.effects if isinstance(other, Predictor) else (other,)))
+        return Predictor(
+            self.effects + (other.effects if isinstance(other, Predictor) else (other,))
+        )
 
 
 class Projection(NamedTuple):
@@ -96,6 +105,7 @@ class Block(ABC):
     constraints: Constraints | None = None
     report: Any = None  # a dense or sparse matrix; None is the identity
     notes: Sequence[str] = ()
+    closed_factors: Sequence[Factor] = ()  # those of which a new level cannot be predicted
     basis_size = 0  # a smooth's k
     is_intercept = False  # the block is a column of ones and no more
 
@@ -125,13 +135,20 @@ class Block(ABC):
 
     def estimates(self, theta: Floats) -> list[float]:
         """The parameters as users read them."""
-        return [float(p.scale.natural(value)) for p, value in zip(self.parameters, theta, strict=True)]
+        return [
+            float(p.scale.natural(value)) for p, value in zip(self.parameters, theta, strict=True)
+        ]
 
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
-        return [f"'{self.parameters[j].name}' is on the boundary of its range." for j in np.flatnonzero(at_boundary)]
+        return [
+            f"'{self.parameters[j].name}' is on the boundary of its range."
+            for j in np.flatnonzero(at_boundary)
+        ]
 
     def enlarged(self, edf: Floats) -> Term | None:
-        """A larger term to fit instead, if these degrees of freedom show that this one is cramped."""
+        """A larger term to fit instead, if these degrees of freedom show that this one
+        is cramped.
+        """
         return None
 
     def unsupported_levels(self, table: Table, lost: Mask) -> list[str]:

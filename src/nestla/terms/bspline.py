@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.arrays import Floats, Ints
-from nestla.linalg.lanes import axpy
+from nestla.linalg.lanes import FOUR, axpy
 from nestla.runtime.kernel import inlined, kernel
 
 # A table over this many cells of the range nearly always names a value's piece with no search.
@@ -45,7 +45,16 @@ class BSpline:
         if self.is_cyclic:
             scaled -= np.floor(scaled)
         first, values = np.empty(x.size, dtype=np.int64), np.empty((x.size, self.degree + 1))
-        _evaluate(self.degree + 1, self._guesses, self._starts, self._rates, self._pieces.ravel(), scaled, first, values.reshape(-1))
+        _evaluate(
+            self.degree + 1,
+            self._guesses,
+            self._starts,
+            self._rates,
+            self._pieces.ravel(),
+            scaled,
+            first,
+            values.reshape(-1),
+        )
         return first, values
 
     def spectrum(self, order: int) -> Spectrum:
@@ -53,7 +62,9 @@ class BSpline:
         size = self.size - self.degree * self.is_cyclic
         folding = np.eye(size)[np.arange(self.size) % size]
         if self.is_cyclic:
-            differences = np.linalg.matrix_power(np.roll(np.eye(size), 1, axis=1) - np.eye(size), order)
+            differences = np.linalg.matrix_power(
+                np.roll(np.eye(size), 1, axis=1) - np.eye(size), order
+            )
             free = np.ones((size, 1))
         else:
             sites = self._sites * (size - self.degree)
@@ -82,8 +93,11 @@ class BSpline:
 def choose_breaks(distinct: Floats, intervals: int) -> Floats:
     """Even breaks, unless the values are so skewed or clumped that these would be wasted."""
     even = np.linspace(distinct[0], distinct[-1], intervals + 1)
-    quantiles = np.interp(np.linspace(0, distinct.size - 1, intervals + 1), np.arange(distinct.size), distinct)
-    # A tail shifts the quantiles little. Skew and clumps crowd them into a few of the even intervals.
+    quantiles = np.interp(
+        np.linspace(0, distinct.size - 1, intervals + 1), np.arange(distinct.size), distinct
+    )
+    # A tail shifts the quantiles little. Skew and clumps crowd them into a few of the even
+    # intervals.
     crowding = (even[1] - even[0]) / np.median(np.diff(quantiles))
     return quantiles if crowding > 2.5 else even
 
@@ -98,7 +112,10 @@ def _polynomials(knots: Floats, degree: int) -> Floats:
     pieces = np.zeros((intervals.size, degree + 1, degree + 1))
     pieces[:, 0, 0] = 1
     for order in range(1, degree + 1):
-        low, high = knots[intervals + np.arange(1 - order, 1)], knots[intervals + np.arange(1, order + 1)]
+        low, high = (
+            knots[intervals + np.arange(1 - order, 1)],
+            knots[intervals + np.arange(1, order + 1)],
+        )
         lower = pieces[:, :, :order]
         rising = lower * ((left - low) / (high - low))
         rising[:, 1:] += lower[:, :-1] * (width / (high - low))
@@ -109,7 +126,14 @@ def _polynomials(knots: Floats, degree: int) -> Floats:
 
 @inlined
 def _evaluate_rows(
-    width: int, guesses: Ints, starts: Floats, rates: Floats, pieces: Floats, x: Floats, first: Ints, values: Floats
+    width: int,
+    guesses: Ints,
+    starts: Floats,
+    rates: Floats,
+    pieces: Floats,
+    x: Floats,
+    first: Ints,
+    values: Floats,
 ) -> None:
     for row in range(x.size):
         piece = guesses[np.uint64(min(max(x[row] * _CELLS + 1, 0), _CELLS + 1))]
@@ -126,8 +150,17 @@ def _evaluate_rows(
 
 
 @kernel
-def _evaluate(width: int, guesses: Ints, starts: Floats, rates: Floats, pieces: Floats, x: Floats, first: Ints, values: Floats) -> None:
+def _evaluate(
+    width: int,
+    guesses: Ints,
+    starts: Floats,
+    rates: Floats,
+    pieces: Floats,
+    x: Floats,
+    first: Ints,
+    values: Floats,
+) -> None:
     if width == 4:
-        _evaluate_rows(np.int64(4), guesses, starts, rates, pieces, x, first, values)
+        _evaluate_rows(FOUR, guesses, starts, rates, pieces, x, first, values)
     else:
         _evaluate_rows(width, guesses, starts, rates, pieces, x, first, values)

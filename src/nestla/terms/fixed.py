@@ -47,7 +47,11 @@ class Fixed(Term):
 
     @cached_property
     def products(self) -> tuple[Product, ...]:
-        return self.formula if isinstance(self.formula, tuple) else tuple(expand(parse_right_side(self.formula)))
+        return (
+            self.formula
+            if isinstance(self.formula, tuple)
+            else tuple(expand(parse_right_side(self.formula)))
+        )
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -64,13 +68,19 @@ class FixedBlock(Block):
     def __init__(self, term: Fixed, coding: Coding, data: Training) -> None:
         self.name, self.size = term.name, coding.size
         self._prefix, self._coding = term.prefix, coding
+        self.closed_factors = coding.factors
         self.is_intercept = term.products == ((),)
         self.center = data.center * coding.constant()
         self.notes = [
-            f"'{covariate.name}' is a date, counted in days since 1970-01-01, so its slope is per day."
+            f"'{covariate.name}' is a date, counted in days since 1970-01-01, so its slope is per "
+            "day."
             for covariate in coding.covariates.values()
             if covariate.is_date
-        ] + [f"'{f.name}' has only the level '{f.levels[0]}', so it has no contrasts." for f in coding.factors if len(f.levels) == 1]
+        ] + [
+            f"'{f.name}' has only the level '{f.levels[0]}', so it has no contrasts."
+            for f in coding.factors
+            if len(f.levels) == 1
+        ]
         shared = None if term.prior_precision is None else GaussianPrior(0, term.prior_precision)
         priors = [shared or _coefficient_prior(name, data) for name in self.coefficient_names()]
         self.flat = np.flatnonzero([prior is None for prior in priors])
@@ -88,11 +98,13 @@ class FixedBlock(Block):
         self.precision = Constant(rows.T @ sparse.diags_array(precisions) @ rows, log_det)
         center = np.array(self.center)
         center[named] = 0
-        center[named] = spsolve(rows[:, named].tocsc(), np.array([p.mean for p in priors.values()]) - rows @ center)
+        center[named] = spsolve(
+            rows[:, named].tocsc(), np.array([p.mean for p in priors.values()]) - rows @ center
+        )
         self.center = center
 
     @cached_property
-    def report(self) -> sparse.csr_array:  # type: ignore[override]
+    def report(self) -> sparse.csr_array:
         return self._coding.report()
 
     @property
@@ -112,9 +124,13 @@ class FixedBlock(Block):
         phrases = []
         for factor in self._coding.factors:
             codes, count = factor.codes(table), len(factor.levels)
-            emptied = (np.bincount(codes[~lost], minlength=count) == 0) & (np.bincount(codes, minlength=count) > 0)
+            emptied = (np.bincount(codes[~lost], minlength=count) == 0) & (
+                np.bincount(codes, minlength=count) > 0
+            )
             if emptied.any() and not emptied.all():
-                phrases.append(f"level {listing(factor.levels[emptied])} of '{factor.expression.text}'")
+                phrases.append(
+                    f"level {listing(factor.levels[emptied])} of '{factor.expression.text}'"
+                )
         return phrases
 
 

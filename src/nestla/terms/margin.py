@@ -1,6 +1,8 @@
 """One covariate of a smooth: what a formula asks for, and the basis that the data can support."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,19 +35,23 @@ class Margin:
         nodes = options.call.positional
         options.exclusive("k", "knots")
         options.exclusive("penalty_order", "m")
-        readers = {
+        readers: dict[str, Callable[[Node], Any]] = {
             "k": whole(2, MAX_BASIS), "knots": whole(0, MAX_BASIS), "bs": word(("ps", "cc", "cp")),
             "degree": whole(1, 7), "penalty_order": whole(1, 4), "m": whole(1, 4), "period": positive,
         }  # fmt: skip
         each = {option: options.each(option, read, len(nodes)) for option, read in readers.items()}
         margins = []
-        for index, (node, periodic) in enumerate(zip(nodes, _periodic(options, len(nodes)), strict=True)):
+        for index, (node, periodic) in enumerate(
+            zip(nodes, _periodic(options, len(nodes)), strict=True)
+        ):
             underlying(node)
             k, knots, bs, degree, order, m, period = (each[option][index] for option in readers)
             degree = degree or 3
             k = k if knots is None else knots + degree + 1
             is_cyclic = periodic or bs in ("cc", "cp")
-            margins.append(cls(node, k or default_k, k is not None, degree, order or m or 2, is_cyclic, period))
+            margins.append(
+                cls(node, k or default_k, k is not None, degree, order or m or 2, is_cyclic, period)
+            )
         if "period" in options.given and not any(margin.is_cyclic for margin in margins):
             raise options.given["period"].error("A period needs periodic=true or bs='cc'.")
         return tuple(margins)
@@ -58,10 +64,17 @@ class Axis:
         self.margin, self.covariate = margin, covariate
         period = margin.period or distinct[-1] - distinct[0]
         # On a circle, values a whole period apart are one value.
-        self.supported = max(np.unique(np.round((distinct - distinct[0]) / period % 1, 9) % 1).size, 2) if margin.is_cyclic else distinct.size
+        self.supported = (
+            max(np.unique(np.round((distinct - distinct[0]) / period % 1, 9) % 1).size, 2)
+            if margin.is_cyclic
+            else distinct.size
+        )
         self.k = min(margin.k, self.supported)
         if self.k < margin.k and margin.k_is_given:
-            warn(f"'{covariate.name}' has only {self.supported} distinct values, so {term} uses k={self.k}, not k={margin.k}.")
+            warn(
+                f"'{covariate.name}' has only {self.supported} distinct values, so {term} uses "
+                f"k={self.k}, not k={margin.k}."
+            )
         degree = min(margin.degree, self.k - 1)
         if margin.is_cyclic:
             breaks = np.linspace(distinct[0], distinct[0] + period, self.k + 1)
@@ -83,7 +96,10 @@ class Axis:
 
 
 def _periodic(options: Options, count: int) -> list[bool]:
-    """`periodic=true` means every margin. A list gives a flag for each, or the places of those meant."""
+    """`periodic=true` means every margin.
+
+    A list gives a flag for each, or the places of those meant.
+    """
     if "periodic" not in options.given:
         return [False] * count
     nodes = items(options.given["periodic"])

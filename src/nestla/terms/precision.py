@@ -27,7 +27,9 @@ class Precision(ABC):
     def at(self, theta: Floats) -> PrecisionValue: ...
 
     @abstractmethod
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
+    def displacements(
+        self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats
+    ) -> Floats:
         """Q⁻¹Qⱼx for each parameter j, given the `forces` Qⱼx."""
 
     def multiply(self, matrices: Floats, x: Floats) -> Floats:
@@ -38,13 +40,14 @@ class Precision(ABC):
         return products
 
     def information(self, theta: Floats, posterior: Floats) -> Floats | None:
-        """Roughly Fisher's information about θ, if the posterior covariance on the pattern tells it."""
+        """Roughly Fisher's information about θ, if the posterior covariance on the pattern tells
+        it.
+        """
         return None
 
 
 class Diagonal(Precision):
     """Q = Σ diag(partⱼ) / varianceⱼ. Coefficients that no part covers are left out."""
-
 
     def __init__(self, parts: Floats) -> None:
         self.rows = self.cols = np.flatnonzero(parts.any(axis=0))
@@ -55,7 +58,9 @@ class Diagonal(Precision):
         entries = -slopes.sum(axis=0)
         return PrecisionValue(entries, slopes, np.log(entries).sum(), slopes @ (1 / entries))
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
+    def displacements(
+        self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats
+    ) -> Floats:
         inverse = np.zeros(x.size)
         inverse[self.rows] = 1 / value.entries
         return forces * inverse
@@ -67,13 +72,20 @@ class Constant(Precision):
     def __init__(self, matrix: Any, log_det: float) -> None:
         matrix = matrix.tocoo()
         lower = matrix.row >= matrix.col
-        self.rows, self.cols = matrix.row[lower].astype(np.int64), matrix.col[lower].astype(np.int64)
-        self._value = PrecisionValue(matrix.data[lower], np.zeros((0, self.rows.size)), log_det, np.zeros(0))
+        self.rows, self.cols = (
+            matrix.row[lower].astype(np.int64),
+            matrix.col[lower].astype(np.int64),
+        )
+        self._value = PrecisionValue(
+            matrix.data[lower], np.zeros((0, self.rows.size)), log_det, np.zeros(0)
+        )
 
     def at(self, theta: Floats) -> PrecisionValue:
         return self._value
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
+    def displacements(
+        self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats
+    ) -> Floats:
         return forces
 
 
@@ -89,5 +101,7 @@ class Scaled(Constant):
         log_det = self._value.log_det - self.rank * theta[0]
         return PrecisionValue(entries, -entries[None], log_det, np.array([-self.rank]))
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
+    def displacements(
+        self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats
+    ) -> Floats:
         return -x[None]

@@ -62,10 +62,16 @@ class Smooth(Term):
 
     @property
     def inputs(self) -> tuple[Node, ...]:
-        return tuple(underlying(node) for node in (*(margin.node for margin in self.margins), self.by) if node)
+        return tuple(
+            underlying(node)
+            for node in (*(margin.node for margin in self.margins), self.by)
+            if node
+        )
 
     def factor_needing_means(self, table: Table) -> Node | None:
-        is_factor = self.by and (self.by.function in FACTOR_FUNCTIONS or gives_factor(self.inputs[-1], table))
+        is_factor = self.by and (
+            self.by.function in FACTOR_FUNCTIONS or gives_factor(self.inputs[-1], table)
+        )
         return self.by if is_factor else None
 
     def bind(self, data: Training) -> Block | None:
@@ -86,16 +92,23 @@ class SmoothBlock(Block):
         self._factor = self._multiplier = None
         if term.by and term.factor_needing_means(data.observed):
             self._factor = Factor.learn(term.by, data)
+            self.closed_factors = [self._factor]
         elif term.by:
             self._multiplier = Covariate.learn(term.by, data)
-        self._curves = [f"{self.name}[{level}]" for level in self._factor.labels()] if self._factor else [self.name]
+        self._curves = (
+            [f"{self.name}[{level}]" for level in self._factor.labels()]
+            if self._factor
+            else [self.name]
+        )
         self._raw_size = math.prod(axis.spline.size for axis in axes)
         self.basis_size = math.prod(axis.k for axis in axes)
         self._check_size()
 
         spectra = [axis.spectrum() for axis in axes]
         vectors = reduce(np.kron, [spectrum.vectors for spectrum in spectra])
-        penalties = np.reshape(np.meshgrid(*(s.penalties for s in spectra), indexing="ij"), (len(axes), -1))
+        penalties = np.reshape(
+            np.meshgrid(*(s.penalties for s in spectra), indexing="ij"), (len(axes), -1)
+        )
         if self._multiplier:
             self.basis = [vectors / (math.hypot(*data.moments(self._multiplier.expression)) or 1)]
         else:  # Penalties ignore a constant, so subtracting each function's mean leaves them diagonal.
@@ -108,8 +121,9 @@ class SmoothBlock(Block):
         size = self.basis_size
         if size > MAX_BASIS or size * len(self._curves) > MAX_COEFFICIENTS:
             raise CompilationError(
-                f"{self.name} would have {len(self._curves):,} × {size:,} coefficients. The limits are {MAX_BASIS:,} "
-                f"for one curve or surface and {MAX_COEFFICIENTS:,} for a term. Give a smaller k."
+                f"{self.name} would have {len(self._curves):,} × {size:,} coefficients. The limits "
+                f"are {MAX_BASIS:,} for one curve or surface and {MAX_COEFFICIENTS:,} for a term. "
+                "Give a smaller k."
             )
 
     def _mean_rows(self, data: Training) -> Floats:
@@ -118,7 +132,9 @@ class SmoothBlock(Block):
         def column_sums(rows: Table, counts: Floats) -> Floats:
             sums = np.zeros(len(self._curves) * self._raw_size)
             for first, values in self.encode(rows):
-                add_column_sums(values.shape[1], values.reshape(-1), np.asarray(first), counts, sums)
+                add_column_sums(
+                    values.shape[1], values.reshape(-1), np.asarray(first), counts, sums
+                )
             return sums
 
         sums = data.sum(column_sums).reshape(len(self._curves), -1)
@@ -126,9 +142,14 @@ class SmoothBlock(Block):
 
     def _set_prior(self, penalties: Floats, data: Training) -> None:
         information, is_free = data.information / len(self._curves), ~penalties.any(axis=0)
-        # Each penalty starts where it and the data weigh the same, a third of the way up its spectrum.
+        # Each penalty starts where it and the data weigh the same, a third of the way up its
+        # spectrum.
         slots = [
-            ("lambda({})" if len(self._axes) == 1 else f"lambda({{}}, {axis.covariate.name})", part, np.sort(part[part > 0]))
+            (
+                "lambda({})" if len(self._axes) == 1 else f"lambda({{}}, {axis.covariate.name})",
+                part,
+                np.sort(part[part > 0]),
+            )
             for axis, part in zip(self._axes, penalties, strict=True)
             if part.any()
         ]
@@ -144,7 +165,9 @@ class SmoothBlock(Block):
             for name, _, typical in parts
         )
         per_curve = np.reshape([part for _, part, _ in parts], (len(parts), is_free.size))
-        self.precision = Diagonal(np.kron(np.eye(len(self._curves)), per_curve) if self._factor else per_curve)
+        self.precision = Diagonal(
+            np.kron(np.eye(len(self._curves)), per_curve) if self._factor else per_curve
+        )
 
     def _describe(self, axis: Axis) -> str:
         outcome = "is linear in it" if axis.k == 2 else f"has a basis of k={axis.k} in it"
@@ -173,11 +196,18 @@ class SmoothBlock(Block):
         return [str(index) for index in range(1, self.size + 1)]
 
     def coefficient_names(self) -> list[str]:
-        return [f"{curve}.{index + 1}" for curve in self._curves for index in range(self.size // len(self._curves))]
+        return [
+            f"{curve}.{index + 1}"
+            for curve in self._curves
+            for index in range(self.size // len(self._curves))
+        ]
 
     def parts(self) -> dict[str, slice]:
         each = self.size // len(self._curves)
-        return {curve: slice(index * each, (index + 1) * each) for index, curve in enumerate(self._curves)}
+        return {
+            curve: slice(index * each, (index + 1) * each)
+            for index, curve in enumerate(self._curves)
+        }
 
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
         return []  # it is routine for a smooth, and the edf show it
@@ -190,4 +220,8 @@ class SmoothBlock(Block):
         if k > _LARGEST_DEFAULT_K or k * len(self._curves) > MAX_BASIS:
             return None
         used = max(edf[part].mean() for part in self.parts().values())
-        return replace(self._term, margins=(replace(axis.margin, k=k),)) if used > _CRAMPED_SHARE else None
+        return (
+            replace(self._term, margins=(replace(axis.margin, k=k),))
+            if used > _CRAMPED_SHARE
+            else None
+        )

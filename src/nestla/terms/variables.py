@@ -16,6 +16,7 @@ from nestla.terms.training import Training
 
 FACTOR_FUNCTIONS = ("C", "factor", "as.factor")
 TERM_FUNCTIONS = (*FACTOR_FUNCTIONS, "poly", "linear")
+_FORMATTED_NUMBER = "[-+−($€£ ]*[0-9][0-9.,'’ \u00a0\u202f]*[-)%$€£]*"
 _TREATMENT = ("contr.treatment", "Treatment")
 
 
@@ -50,7 +51,9 @@ class Factor:
             return cls(node.text, expression, levels)
         reference = Column.from_series("ref", pd.Series([wanted])).match(levels)[0]
         if reference < 0:
-            raise CompilationError(f"In {node.text}, '{wanted}' is none of the levels {listing(levels)}.")
+            raise CompilationError(
+                f"In {node.text}, '{wanted}' is none of the levels {listing(levels)}."
+            )
         return cls(node.text, expression, levels, int(reference))
 
     def labels(self) -> list[str]:
@@ -66,9 +69,9 @@ class Factor:
         if codes.min(initial=0) < 0:
             unseen = evaluate(self.expression, table).take(codes < 0).distinct()
             raise DataContractError(
-                f"'{self.expression.text}' has levels that the fit never saw: {listing(unseen)} (first in row "
-                f"{table.positions[codes < 0][0]}). Its known levels are {listing(self.levels, 20)}. "
-                "Only a random effect can predict a new level."
+                f"'{self.expression.text}' has levels that the fit never saw: {listing(unseen)} "
+                f"(first in row {table.positions[codes < 0][0]}). Its known levels are "
+                f"{listing(self.levels, 20)}. Only a random effect can predict a new level."
             )
         return codes.astype(np.int64, copy=False)
 
@@ -77,8 +80,8 @@ class Factor:
         column = evaluate(self.expression, table)
         if column.kind == "text" and column.levels is not None and len(column.levels) >= 10:
             is_word = np.isnan(column.levels_as_numbers())
-            if is_word.mean() < 0.2:
-                advice = f"Set them to missing, or write C({self.name}) if it is a factor."
+            if (~is_word | column.levels.str.fullmatch(_FORMATTED_NUMBER)).mean() > 0.8:
+                advice = f"Write them as plain numbers or set them to missing, or write C({self.name}) if it is a factor."
                 table.require(~is_word[column.values], column, "A covariate needs numbers", advice)
 
 
@@ -100,7 +103,9 @@ class Covariate:
         column = evaluate(self.expression, table)
         if (column.kind == "date") != self.is_date and len(table):
             needed = "dates" if self.is_date else "numbers"
-            raise DataContractError(f"'{self.name}' held {needed} in the fit, so it must hold {needed} here.")
+            raise DataContractError(
+                f"'{self.name}' held {needed} in the fit, so it must hold {needed} here."
+            )
         return column.numbers()
 
 
@@ -108,7 +113,9 @@ def polynomials(call: Node, data: Training) -> list[Covariate]:
     """The columns of `poly(x, degree)`, orthonormal over the training rows as in R."""
     expression, degree = data.settled(underlying(call)), _degree(call)
     if len(data.distinct(expression)) <= degree:
-        raise CompilationError(f"{call.text} needs more than {degree} distinct values of '{expression.text}'.")
+        raise CompilationError(
+            f"{call.text} needs more than {degree} distinct values of '{expression.text}'."
+        )
     mean, sd = data.moments(expression)
     z = Node("/", (Node("+", (expression, number(-mean))), number(sd)))
 
@@ -119,7 +126,9 @@ def polynomials(call: Node, data: Training) -> list[Covariate]:
     try:
         coefficients = np.linalg.inv(np.linalg.cholesky(data.sum(cross_products)))
     except np.linalg.LinAlgError:
-        raise CompilationError(f"The degree of {call.text} is too high for its values. Use s() instead.") from None
+        raise CompilationError(
+            f"The degree of {call.text} is too high for its values. Use s() instead."
+        ) from None
     columns = []
     for order in range(1, degree + 1):
         horner = number(coefficients[order, order])
@@ -142,10 +151,16 @@ def _reference(call: Node) -> str | float | None:
     match call.positional:
         case [_]:
             pass
-        case [_, contrast] if contrast.value in _TREATMENT and len(contrast.args) <= 1 and given is None:
-            given = next((node for node in contrast.walk() if node is not contrast and not node.args), None)
+        case [_, contrast] if (
+            contrast.value in _TREATMENT and len(contrast.args) <= 1 and given is None
+        ):
+            given = next(
+                (node for node in contrast.walk() if node is not contrast and not node.args), None
+            )
         case _:
-            raise call.error(f"{call.function}() takes one column, and optionally ref= for its baseline level.")
+            raise call.error(
+                f"{call.function}() takes one column, and optionally ref= for its baseline level."
+            )
     if given is None:
         return None
     return given.text if given.args else given.value

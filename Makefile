@@ -1,0 +1,25 @@
+# Each target sets up what it needs in a virtual environment of its own.
+PYTHON ?= python3
+
+.PHONY: example test lint benchmark
+
+example: .venv-example/ready
+	.venv-example/bin/python examples/ticks/fit.py
+
+test: .venv/ready
+	.venv/bin/python -m pytest -q
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+benchmark: .venv/ready
+	.venv/bin/python benchmarks/run.py $(WORKLOADS)
+
+.venv-example/ready: EXTRAS =
+.venv/ready: EXTRAS = [test,lint]
+.venv-example/ready .venv/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --only-binary :all: --editable '.$(EXTRAS)'
+	touch $@

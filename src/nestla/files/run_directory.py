@@ -1,0 +1,97 @@
+"""The directory that a run leaves behind."""
+
+import hashlib
+import json
+import math
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import csv
+
+from nestla.data.table import Table
+from nestla.errors import DenseReferenceLimitError
+from nestla.files.atomic import require_new, staged
+from nestla.results.fit import Fit
+from nestla.results.marginals import block_marginals
+from nestla.results.model import Model
+
+SCHEMA_VERSION = 1
+_PACKAGES = ("nestla", "numba", "numpy", "pandas", "pyarrow", "scipy")
+
+
+def write_run(output: Path, model: Model, frame: pd.DataFrame, config: dict[str, Any]) -> None:
+    fit, summary = model._fit, model.summary()
+    table = Table.read(frame, fit.column_names)
+    described = {
+        "artifact_schema_version": SCHEMA_VERSION,
+        "engine": fit.engine,
+        "conditional_on_fixed_hyperparameters": not any(
+            parameter.is_free for parameter in fit.structure.parameters
+        ),
+        "labels": [record["name"] for record in summary.coefficients],
+        "hyperparameters": model.hyperparameters,
+        "log_marginal_likelihood": model.log_marginal_likelihood,
+        "data_fingerprint": _fingerprint(table),
+    }
+    environment = {
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "dependencies": {package: metadata.version(package) for package in _PACKAGES},
+    }
+    # A row that the fit left out may be one that it cannot predict either.
+    predictions = model.predict(frame[fit.structure.can_predict(table)], interval=0.95).reindex(
+        frame.index
+    )
+    with staged(output) as draft:
+        draft.mkdir()
+        np.savez(draft / "posterior.npz", **_posterior(fit))
+        columns = {"row": np.arange(len(frame))} | dict(predictions.items())
+        csv.write_csv(pa.table(columns), draft / "predictions.csv")
+        (draft / "summary.txt").write_text(f"{summary}\n", encoding="utf-8")
+        for name, content in (
+            ("summary", described),
+            ("resolved_config", config),
+            ("environment", environment),
+        ):
+            (draft / f"{name}.json").write_text(
+                json.dumps(_finite(content), indent=2, sort_keys=True) + "\n"
+            )
+        require_new(output)
+
+
+def _posterior(fit: Fit) -> dict[str, Any]:
+    blocks = fit.structure.blocks
+    try:
+        return {"mean": fit.means(blocks), "covariance": fit.covariance(fit.report(blocks))}
+    except DenseReferenceLimitError:
+        return {"mean": fit.means(blocks), "variance": block_marginals(fit, None).variance}
+
+
+def _fingerprint(table: Table) -> str:
+    """A digest of the values that the model read, however they were stored."""
+    digest = hashlib.sha256()
+    for name, column in sorted(table.columns.items()):
+        present = column.take(~column.missing)
+        levels = present.distinct() if column.levels is not None else None
+        digest.update(
+            json.dumps([name, None if levels is None else list(map(str, levels))]).encode()
+        )
+        digest.update(column.missing.tobytes())
+        digest.update(
+            np.asarray(
+                present.numbers() if levels is None else present.match(levels), "<f8"
+            ).tobytes()
+        )
+    return digest.hexdigest()
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,22 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(1)
+
+
+@pytest.fixture
+def wave():
+    """A sine wave, six groups with rising means, and noise that needs no seed."""
+    i = np.arange(60)
+    x = i / 59
+    return pd.DataFrame(
+        {"x": x, "g": i % 6, "y": np.sin(6 * x) + 0.5 * (i % 6) + 0.3 * np.sin(i * i)}
+    )

@@ -1,0 +1,119 @@
+"""The search needs no starting values, and takes the same answer by every route."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from support import RESPONSES, simulated
+
+import nestla
+from nestla.laplace import reml
+from nestla.laplace.mode import Newton
+from nestla.laplace.space import Chart, Space
+from nestla.model.problem import Problem
+from nestla.runtime.threads import running
+
+TERMS = [
+    "x * f",
+    "s(x)",
+    "s(z, by=f, k=6)",
+    "te(x, z)",
+    "(1|g)",
+    "(1 + x + z|h)",
+    "ar1(t)",
+    "rw1(t)",
+    "rw2(t)",
+]
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(list(RESPONSES)),
+    st.sets(st.sampled_from(TERMS), min_size=1, max_size=4),
+    st.integers(0, 999),
+)
+def test_no_nearby_hyperparameters_are_better(family, terms, seed):
+    fit = nestla.fit(
+        simulated(family, seed=seed), "y ~ 1 + " + " + ".join(sorted(terms)), family=family
+    )._fit
+    with running(1):
+        chart, likelihood = (
+            Chart(Space(fit.problem.parameters), fit.theta),
+            reml.likelihood_of(fit.problem),
+        )
+        for change in np.vstack([np.eye(fit.theta.size), -np.eye(fit.theta.size)]) * 0.05:
+            nearby = Newton(fit.problem, likelihood, chart.moved(chart.step(change))).converge(
+                fit.mode.x
+            )
+            assert nearby.log_evidence < fit.mode.log_evidence + 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("binomial", {}), ("nbinomial", {}), ("gaussian", {"noise_formula": "s(z, k=5)"})],
+)
+def test_a_start_from_a_sample_and_working_models_changes_no_answer(family, options, monkeypatch):
+    data = simulated(family, rows=80_000, groups=20).sort_values("x")
+
+    def predictions():
+        model = nestla.fit(data, "y ~ s(x) + (1|g)", family=family, **options)
+        return model._fit.problem.thinned(), model.predict(data[::400], interval=0.9)
+
+    sample, quick = predictions()
+    monkeypatch.setattr(Problem, "thinned", lambda _: None)
+    monkeypatch.setattr(reml, "_OVERHEAD_FLOPS", np.inf)
+    assert sample is not None
+    assert_allclose(quick, predictions()[1], rtol=1e-5, atol=1e-6)
+
+
+def test_an_outlier_that_the_sample_misses_does_not_spoil_the_start(rng):
+    x = np.append(rng.normal(size=99_999), 2_000)
+    data = pd.DataFrame({"x": x, "y": rng.poisson(np.exp(0.5 * x.clip(max=2)))})
+    residuals = data.y - nestla.fit(data, "y ~ x", family="poisson").predict(data)["mean"]
+    assert_allclose([residuals.mean(), (residuals * x).mean()], 0, atol=1e-8)
+
+
+def test_tiny_noise_is_estimated_beside_a_large_signal(rng):
+    data = pd.DataFrame({"x": rng.uniform(size=500)})
+    data["y"] = 1e9 + 1e3 * data.x + 1e-4 * rng.normal(size=500)
+    residuals = data.y - 1e9 - np.polyval(np.polyfit(data.x, data.y - 1e9, 1), data.x)
+    assert_allclose(
+        nestla.fit(data, "y ~ x").hyperparameters["sigma"],
+        np.sqrt(residuals @ residuals / 498),
+        rtol=1e-4,
+    )
+
+
+@pytest.mark.parametrize(
+    "formula", ["y ~ x", "y ~ s(x)", "y ~ x + (1|g)", "constant ~ s(x) + (1|g)", "g ~ x + (1|g)"]
+)
+def test_a_response_with_no_noise_is_reproduced(wave, formula):
+    data = wave.assign(y=1 + 2 * wave.x, constant=3.0)
+    model = nestla.fit(data, formula)
+    assert_allclose(model.predict(data).eta, data[formula.split()[0]], atol=1e-6)
+    assert "'sigma' is on the boundary" in str(model.summary())
+
+
+def test_a_singular_covariance_is_found_and_noted():
+    group, x = np.repeat(np.arange(10), 6), np.tile([-1.0, -1, 0, 0, 1, 1], 10)
+    data = {"g": group, "x": x, "y": np.sin(group) * (2 - x) + np.tile([-0.3, 0.3], 30)}
+    model = nestla.fit(data, "y ~ x + (1 + x|g)")
+    assert_allclose(model.hyperparameters["cor(1,x|g)"], -1, atol=1e-5)
+    assert_allclose(
+        model.hyperparameters["sd(1|g)"], 2 * model.hyperparameters["sd(x|g)"], rtol=1e-4
+    )
+    assert "singular" in str(model.summary())
+
+
+@pytest.mark.parametrize(
+    ("family", "link"),
+    [("gaussian", "log"), ("poisson", "identity"), ("gamma", "identity"), ("binomial", "log")],
+)
+def test_links_with_a_limited_range_recover_group_means(family, link):
+    data = simulated(
+        "binomial" if family == "binomial" else "gamma" if family == "gamma" else "poisson"
+    )
+    predicted = nestla.fit(data, "y ~ f", family=family, link=link).predict(data)
+    assert_allclose(predicted["mean"], data.groupby("f").y.transform("mean"), rtol=1e-6)

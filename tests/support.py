@@ -1,0 +1,42 @@
+"""What several test modules share."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+RESPONSES = {
+    "gaussian": lambda rng, eta: rng.normal(eta, 0.5),
+    "binomial": lambda rng, eta: rng.binomial(1, expit(eta)),
+    "poisson": lambda rng, eta: rng.poisson(np.exp(eta + 1)),
+    "nbinomial": lambda rng, eta: rng.poisson(np.exp(eta + 1) * rng.gamma(3, 1 / 3, eta.size)),
+    "gamma": lambda rng, eta: np.exp(eta) * rng.gamma(4, 1 / 4, eta.size),
+    "beta": lambda rng, eta: rng.beta(20 * expit(eta), 20 * expit(-eta)),
+}
+
+
+def simulated(family="gaussian", rows=300, seed=0, groups=80):
+    """Covariates x and z, a factor f, many groups g, a few groups h, times t, and a response y."""
+    rng = np.random.default_rng(seed)
+    x, z = rng.uniform(size=(2, rows))
+    g, h, t = (rng.integers(count, size=rows) for count in (groups, 7, 25))
+    effects = rng.normal(0, 0.4, (3, max(groups, 7)))
+    eta = (
+        np.sin(5 * x) * (0.5 + z)
+        + effects[0, g]
+        + effects[1, h]
+        + z * effects[2, h]
+        + 0.4 * np.cos(t / 4)
+    )
+    columns = {"x": x, "z": z, "f": rng.choice(list("abc"), rows), "g": g, "h": h, "t": t}
+    return pd.DataFrame(columns).assign(w=rng.integers(1, 4, rows), y=RESPONSES[family](rng, eta))
+
+
+def coefficients(model):
+    return model.summary().coefficients_frame().set_index("name")
+
+
+def central_difference(function, step=1e-3):
+    """The derivative at 0, by a rule of the fourth order."""
+    return (8 * (function(step) - function(-step)) - function(2 * step) + function(-2 * step)) / (
+        12 * step
+    )
