@@ -48,8 +48,8 @@ def test_a_run_prints_the_summary_and_writes_the_results(run, tmp_path):
         tmp_path / "runs" / "one",
     )
     assert (
-        result.stdout
-        == f"{model.summary()}\n\nengine=exact_gaussian log_marginal_likelihood={model.log_marginal_likelihood:.6f}\n"
+        result.stdout == f"{model.summary()}\n\nengine=exact_gaussian "
+        f"log_marginal_likelihood={model.log_marginal_likelihood:.6f}\n"
     )
     predictions = pd.read_csv(output / "predictions.csv", index_col="row")
     assert_allclose(predictions, model.predict(data[:81], interval=0.95).reindex(range(82)))

@@ -16,8 +16,8 @@ from nestla.terms import CALLABLE_TERMS
 
 TERMS = [
     "s(x, k=8)", "s(x, k=8, periodic=true)", "s(x, k=6, by=f)", "s(x, k=6, by=z)", "te(x, z, k=4)",
-    "group(g) + (1|h)", "(1 + z|g)", "(1 + x + z|h)", "(1 + z||g)", "rw1(t) + rw1(g)", "rw2(t)", "rw2(g)",
-    "ar1(t)", "ar1(x)",
+    "group(g) + (1|h)", "(1 + z|g)", "(1 + x + z|h)", "(1 + z||g)", "rw1(t) + rw1(g)", "rw2(t)",
+    "rw2(g)", "ar1(t)", "ar1(x)",
 ]  # fmt: skip
 CASES = [
     *((family, "s(x, k=6) + (1|g) + rw1(t)", {}) for family in RESPONSES),

@@ -12,8 +12,10 @@ DATA = simulated(rows=600).assign(
     u=lambda d: np.where(d.g % 2, "odd", "even"), **{"a b": lambda d: d.x**3}
 )
 FORMULAS = [
-    "x * f", "f / x", "0 + f * u", "f:u", "0 + f:u + x", "x:f + z:x", "(x + z + f)**2 - x:z", "f * u * x", "x:z",
-    "C(h) * x + C(t)", "poly(x, 3) * f", "scale(x) + center(z):f", "np.log(x) + I(z**2) + z + {x*z}", "`a b` - 1",
+    "x * f", "f / x",
+    "0 + f * u", "f:u", "0 + f:u + x", "x:f + z:x", "(x + z + f)**2 - x:z", "f * u * x", "x:z",
+    "C(h) * x + C(t)", "poly(x, 3) * f", "scale(x) + center(z):f",
+    "np.log(x) + I(z**2) + z + {x*z}", "`a b` - 1",
     "C(f, contr.treatment('b')) * z", "log(x + 1):C(h):u", "I((x - 1) / 2) + exp(-z)",
 ]  # fmt: skip
 

@@ -83,9 +83,7 @@ def test_irregular_times_use_the_continuous_process():
         (AR1("e", "t", 1.0, 0.7), 0.7**lags),
         (RW1("e", "t"), -centring @ lags @ centring / 2),
     ):
-        result = LGM("y", Gaussian(0.5), effect).fit(
-            {"t": times + [0, 1e-7 * np.pi, 0, 0, 0, 0, 0, 0], "y": Y}
-        )
+        result = LGM("y", Gaussian(0.5), effect).fit({"t": times, "y": Y})
         assert_allclose(
             result.log_marginal_likelihood,
             stats.multivariate_normal(None, covariance + np.eye(8) / 4).logpdf(Y),

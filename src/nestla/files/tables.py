@@ -8,6 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
+from unicodedata import normalize
 
 import pandas as pd
 import pyarrow as pa
@@ -34,7 +35,7 @@ def read_table(
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
             return pd.read_parquet(path)
-        names, cells, delimiter = _split(path.read_text(encoding), wanted)
+        names, cells, delimiter = _split(normalize("NFC", path.read_text(encoding)), wanted)
     except (UnicodeError, LookupError) as error:
         raise ConfigurationError(
             f"'{path}' cannot be read as text ({error}). Name its encoding, as in --encoding "

@@ -70,7 +70,7 @@ class Structure:
     @property
     def factor_purpose(self) -> str:
         largest = max((placed.block for placed in self.blocks), key=lambda block: block.size)
-        return f"The factor of this model, whose largest term is '{largest.name}' with {largest.size:,} coefficients,"
+        return f"A model whose largest term is '{largest.name}' ({largest.size:,} coefficients)"
 
     def chunks(self, table: Table) -> list[Table]:
         """Each chunk has sums of its own, so a wide model gets long chunks."""

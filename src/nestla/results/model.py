@@ -35,7 +35,7 @@ class Model:
         )
 
     def __repr__(self) -> str:
-        return f"Model(formula={self.formula!r}, family_name={self.family_name!r}, model_class={self.model_class!r})"
+        return f"Model(formula={self.formula!r}, family_name={self.family_name!r})"
 
     @property
     def formula(self) -> str:

@@ -105,4 +105,5 @@ def _as_html(section: Section) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     body = "".join(row(cells, "td") for cells in _cells(section))
-    return f"<table><caption>{html.escape(section.title)}</caption>{row(section.headings, 'th')}{body}</table>"
+    caption = f"<caption>{html.escape(section.title)}</caption>"
+    return f"<table>{caption}{row(section.headings, 'th')}{body}</table>"

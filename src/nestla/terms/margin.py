@@ -37,7 +37,8 @@ class Margin:
         options.exclusive("penalty_order", "m")
         readers: dict[str, Callable[[Node], Any]] = {
             "k": whole(2, MAX_BASIS), "knots": whole(0, MAX_BASIS), "bs": word(("ps", "cc", "cp")),
-            "degree": whole(1, 7), "penalty_order": whole(1, 4), "m": whole(1, 4), "period": positive,
+            "degree": whole(1, 7), "penalty_order": whole(1, 4), "m": whole(1, 4),
+            "period": positive,
         }  # fmt: skip
         each = {option: options.each(option, read, len(nodes)) for option, read in readers.items()}
         margins = []

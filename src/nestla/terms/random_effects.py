@@ -91,7 +91,8 @@ class RandomEffects(Term):
     def name(self) -> str:  # type: ignore[override]
         effects = [":".join(node.text for node in product) or "1" for product in self.effects]
         spelled = "+".join(effects if () in self.effects else ["0", *effects])
-        return f"{self.prefix}({spelled}{'|' if self.correlated else '||'}{':'.join(n.text for n in self.group)})"
+        group = ":".join(node.text for node in self.group)
+        return f"{self.prefix}({spelled}{'|' if self.correlated else '||'}{group})"
 
     @property
     def inputs(self) -> tuple[Node, ...]:

@@ -111,7 +111,8 @@ class SmoothBlock(Block):
         )
         if self._multiplier:
             self.basis = [vectors / (math.hypot(*data.moments(self._multiplier.expression)) or 1)]
-        else:  # Penalties ignore a constant, so subtracting each function's mean leaves them diagonal.
+        else:
+            # Penalties ignore a constant, so subtracting each function's mean leaves them diagonal.
             vectors, penalties = vectors[:, 1:], penalties[:, 1:]
             self.basis = [vectors - means @ vectors for means in self._mean_rows(data)]
         self.size = len(self._curves) * vectors.shape[1]
@@ -171,7 +172,7 @@ class SmoothBlock(Block):
 
     def _describe(self, axis: Axis) -> str:
         outcome = "is linear in it" if axis.k == 2 else f"has a basis of k={axis.k} in it"
-        return f"'{axis.covariate.name}' has {axis.supported} distinct values, so {self.name} {outcome}."
+        return f"'{axis.covariate.name}' has {axis.supported} values, so {self.name} {outcome}."
 
     def encode(self, table: Table) -> list[Strip]:
         """A strip along the last margin, for each combination of the other margins' functions."""

@@ -81,7 +81,9 @@ class Factor:
         if column.kind == "text" and column.levels is not None and len(column.levels) >= 10:
             is_word = np.isnan(column.levels_as_numbers())
             if (~is_word | column.levels.str.fullmatch(_FORMATTED_NUMBER)).mean() > 0.8:
-                advice = f"Write them as plain numbers or set them to missing, or write C({self.name}) if it is a factor."
+                advice = (
+                    f"Make them plain numbers or missing, or for a factor write C({self.name})."
+                )
                 table.require(~is_word[column.values], column, "A covariate needs numbers", advice)
 
 
