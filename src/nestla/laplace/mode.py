@@ -101,6 +101,7 @@ class Newton:
         progress stalls a small decrement is enough.
         """
         mode = self._first(start)
+        max_iterations = min(max_iterations, 3) if self._likelihood.is_quadratic else max_iterations
         while mode.gradient_norm >= tolerance or mode.decrement >= tolerance or not self._is_exact:
             at_rounding = mode.decrement < 1e-20
             better = None if at_rounding or mode.iterations >= max_iterations else self._next(mode)
@@ -112,6 +113,8 @@ class Newton:
         return mode
 
     def _accepted(self, mode: Mode, tolerance: float) -> Mode:
+        if self._likelihood.is_quadratic:  # its step is exact, so all that is left is rounding
+            tolerance = max(tolerance, 1e-3)
         if mode.decrement < tolerance and self._is_exact:
             return mode
         raise self._failure(

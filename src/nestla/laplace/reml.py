@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -71,10 +70,7 @@ class _Search:
         limit.
         """
         noise, *others = self._parameters
-        self._parameters = [
-            replace(noise, limits=(max(noise.limits[0], noise.start - 20), noise.limits[1])),
-            *others,
-        ]
+        self._parameters = [noise.within(low=noise.start - 20), *others]
         return self._finish(self._minimise(self._likelihood, start, TOLERANCE))
 
     def _among_several_modes(self, start: Optimum) -> Estimate:

@@ -13,6 +13,8 @@ from nestla.laplace.space import Chart, Space
 
 MAX_STEPS = 200
 _FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 2.5, 4.0, 1e-4
+# An ill-conditioned evidence is noisy. Up to this much noise, its optimum still means something.
+_MOST_ROUNDING = 0.3
 _SECANTS, _WIDEST_GAP = 3, 0.1
 
 # Called with θ, a start for the coefficients, and how near their mode must be.
@@ -39,7 +41,8 @@ def minimise(objective: Objective, space: Space, x: Floats, tolerance: float) ->
         if trial and gain > 0.01 * proposal.expected:
             path = [*path[-_SECANTS:], trial]
         elif proposal.promised < max(tolerance, 1e-6) or radius < _SMALLEST_RADIUS:
-            if model.propose(_FIRST_RADIUS).promised > 0.05:
+            rounding = min(abs(trial.value - here.value), _MOST_ROUNDING) if trial else 0
+            if model.propose(_FIRST_RADIUS).promised > 0.05 + 5 * rounding:
                 break
             return Optimum(here.chart.theta, here.x, model.at_boundary())  # only rounding is left
         if gain < 0.2 * proposal.expected:

@@ -9,9 +9,9 @@ import numpy as np
 from nestla.arrays import Floats, Ints
 from nestla.linalg.arrow import ArrowPattern, add_symmetric_product
 from nestla.model.structure import Structure
+from nestla.terms.base import VAGUE_SD
 from nestla.terms.precision import Diagonal, Precision, PrecisionValue
 
-VAGUE_SD = 1000.0
 # An aliased coefficient is held at zero by a precision that swamps all else, and so cancels from
 # the evidence to the last digit.
 _HELD_AT_ZERO = 1e60

@@ -37,6 +37,13 @@ class Parameter:
     def is_precision(self) -> bool:
         return self.scale == PRECISION
 
+    def within(self, low: float = -np.inf, high: float = np.inf) -> "Parameter":
+        """The same parameter with a narrower range, unless the user has settled that."""
+        if self.given_limits or not self.is_free:
+            return self
+        low, high = max(self.limits[0], low), min(self.limits[1], high)
+        return replace(self, start=min(max(self.start, low), high), limits=(low, high))
+
     def log_prior(self, theta: float) -> float:
         assert self.prior is not None
         return float(self.prior.logpdf(float((self.prior_scale or self.scale).natural(theta))))

@@ -8,8 +8,8 @@ from nestla.arrays import Mask
 from nestla.data.table import Table
 from nestla.errors import listing, plural
 from nestla.laplace.mode import Mode
-from nestla.model.prior import VAGUE_SD
 from nestla.model.structure import Placed
+from nestla.terms.base import VAGUE_SD
 
 # With the vague prior gone, one Newton step moves a separated row's predictor by 0.05 to 1, and
 # any other by about a millionth.

@@ -19,6 +19,7 @@ from nestla.terms.precision import Precision
 from nestla.terms.training import Training
 from nestla.terms.variables import Factor
 
+VAGUE_SD = 1000.0  # of a flat coefficient, in units of its predictor
 NO_COEFFICIENTS = np.zeros(0, dtype=np.int64)
 
 

@@ -92,14 +92,19 @@ class BSpline:
 
 def choose_breaks(distinct: Floats, intervals: int) -> Floats:
     """Even breaks, unless the values are so skewed or clumped that these would be wasted."""
-    even = np.linspace(distinct[0], distinct[-1], intervals + 1)
-    quantiles = np.interp(
-        np.linspace(0, distinct.size - 1, intervals + 1), np.arange(distinct.size), distinct
+
+    def quantiles(count: int) -> Floats:
+        return np.interp(
+            np.linspace(0, distinct.size - 1, count + 1), np.arange(distinct.size), distinct
+        )
+
+    # A tail shifts the quantiles little. Skew and clumps crowd most of them into part of the range.
+    crowding = (distinct[-1] - distinct[0]) / 16 / np.median(np.diff(quantiles(16)))
+    return (
+        quantiles(intervals)
+        if crowding > 2.5
+        else np.linspace(distinct[0], distinct[-1], intervals + 1)
     )
-    # A tail shifts the quantiles little. Skew and clumps crowd them into a few of the even
-    # intervals.
-    crowding = (even[1] - even[0]) / np.median(np.diff(quantiles))
-    return quantiles if crowding > 2.5 else even
 
 
 def _polynomials(knots: Floats, degree: int) -> Floats:

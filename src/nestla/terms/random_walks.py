@@ -16,7 +16,7 @@ from nestla.terms.timeline import OrderedTerm, Timeline, neighbours
 from nestla.terms.training import Training
 
 # The condition of a second-order walk grows as the fourth power of the gaps that it must bridge.
-MAX_SKIPPED_STEPS = 20_000
+MAX_SKIPPED_STEPS, _ALWAYS_ACCURATE = 20_000, 5_000
 
 
 @dataclass(frozen=True)
@@ -123,9 +123,12 @@ class RW2Block(Block):
         self.precision = Scaled(
             bends.T @ sparse.diags_array(weights) @ bends, nodes.size - 2, log_det
         )
-        self.parameters = (
-            data.variance(term.precision, term.name, 400 / float(np.ptp(nodes[within])) ** 3),
-        )
+        variance = data.variance(term.precision, term.name, 400 / float(np.ptp(nodes[within])) ** 3)
+        if (
+            nodes.size > _ALWAYS_ACCURATE
+        ):  # a prior much stiffer than this swamps the data in rounding
+            variance = variance.within(low=float(np.log(1e-13 * nodes.size / data.information)))
+        self.parameters = (variance,)
         field = sparse.eye_array(nodes.size, format="csr")[self._node_of]
         self.report = sparse.hstack(
             [field, sparse.csr_array(self._trend(positions)[:, None])], format="csr"

@@ -13,11 +13,12 @@ from nestla.design.kernels import add_column_sums
 from nestla.design.strips import Strip
 from nestla.errors import CompilationError
 from nestla.parameters.declared import ESTIMATE
+from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import PRECISION
 from nestla.syntax.expressions import gives_factor
 from nestla.syntax.options import Options, flag
 from nestla.syntax.tree import Node, name
-from nestla.terms.base import Block, Term
+from nestla.terms.base import VAGUE_SD, Block, Term
 from nestla.terms.margin import MAX_BASIS, OPTIONS, Axis, Margin
 from nestla.terms.precision import Diagonal
 from nestla.terms.random_effects import RandomEffects
@@ -142,33 +143,39 @@ class SmoothBlock(Block):
         return sums / sums.sum(axis=1, keepdims=True)  # B-splines add up to one
 
     def _set_prior(self, penalties: Floats, data: Training) -> None:
-        information, is_free = data.information / len(self._curves), ~penalties.any(axis=0)
-        # Each penalty starts where it and the data weigh the same, a third of the way up its
-        # spectrum.
-        slots = [
-            (
-                "lambda({})" if len(self._axes) == 1 else f"lambda({{}}, {axis.covariate.name})",
-                part,
-                np.sort(part[part > 0]),
-            )
+        is_free = ~penalties.any(axis=0)
+        parts = {
+            f", {axis.covariate.name}" if len(self._axes) > 1 else "": part
             for axis, part in zip(self._axes, penalties, strict=True)
             if part.any()
-        ]
-        parts = [(name, part, rough[rough.size // 3] / information) for name, part, rough in slots]
-        self.notes = [self._describe(axis) for axis in self._axes if axis.k < axis.margin.k]
+        }
         if self._term.double_penalty and parts and is_free.any():
-            parts.append(("lambda({}, null)", is_free * 1.0, 0.25 * data.unit**2))
+            parts[", null"] = is_free * 1.0
         else:
             self.flat = np.flatnonzero(np.tile(is_free, len(self._curves)))
         self.parameters = tuple(
-            data.settings.bind(ESTIMATE, name.replace("{}", curve, 1), PRECISION, math.log(typical))
+            self._smoothing_parameter(f"lambda({curve}{suffix})", part, part @ is_free > 0, data)
             for curve in self._curves
-            for name, _, typical in parts
+            for suffix, part in parts.items()
         )
-        per_curve = np.reshape([part for _, part, _ in parts], (len(parts), is_free.size))
+        per_curve = np.reshape(list(parts.values()), (len(parts), is_free.size))
         self.precision = Diagonal(
             np.kron(np.eye(len(self._curves)), per_curve) if self._factor else per_curve
         )
+        self.notes = [self._describe(axis) for axis in self._axes if axis.k < axis.margin.k]
+
+    def _smoothing_parameter(
+        self, name: str, penalty: Floats, is_null: bool, data: Training
+    ) -> Parameter:
+        """It starts where penalty and data weigh the same, a third of the way up the spectrum.
+
+        It never gets vaguer there than the prior of a fixed effect, which keeps H well conditioned.
+        """
+        rough = np.sort(penalty[penalty > 0])
+        middle = rough[rough.size // 3]
+        typical = 0.25 * data.unit**2 if is_null else middle * len(self._curves) / data.information
+        parameter = data.settings.bind(ESTIMATE, name, PRECISION, math.log(typical))
+        return parameter.within(high=math.log(middle * (VAGUE_SD * data.unit) ** 2))
 
     def _describe(self, axis: Axis) -> str:
         outcome = "is linear in it" if axis.k == 2 else f"has a basis of k={axis.k} in it"
