@@ -10,10 +10,7 @@ HOME = Path(__file__).resolve().parents[1] / ".peers"
 
 
 def succeeds(*command: object) -> bool:
-    return (
-        bool(shutil.which(str(command[0])))
-        and not subprocess.run(command, capture_output=True).returncode
-    )
+    return bool(shutil.which(str(command[0]))) and not subprocess.run(command, capture_output=True).returncode
 
 
 @functools.cache
@@ -24,13 +21,9 @@ def rscript() -> Path | str:
             return candidate
     installer = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
     if installer is None:
-        sys.exit(
-            "The benchmarks need R with mgcv, lme4 and jsonlite, or micromamba to install them."
-        )
+        sys.exit("The benchmarks need R with mgcv, lme4 and jsonlite, or micromamba to install them.")
     packages = ("r-base", "r-mgcv", "r-lme4", "r-jsonlite")
-    subprocess.run(
-        [installer, "create", "-qy", "-p", HOME / "r", "-c", "conda-forge", *packages], check=True
-    )
+    subprocess.run([installer, "create", "-qy", "-p", HOME / "r", "-c", "conda-forge", *packages], check=True)
     return own
 
 

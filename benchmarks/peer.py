@@ -23,9 +23,7 @@ def nestla_steps(job, table):
         predicted.eta.to_numpy().tofile(job["eta"])
         predicted.effective_se.to_numpy().tofile(job["se"])
 
-    fit(
-        table.sample(2_000, random_state=0)
-    )  # loads the compiled kernels, which are no part of a fit
+    fit(table.sample(2_000, random_state=0))  # loads the compiled kernels, which are no part of a fit
     return lambda: fit(table), save
 
 
@@ -42,9 +40,7 @@ def gpboost_steps(job, table):
         coefficients = np.atleast_2d(model.get_coef())[0]
         (design @ coefficients + effects).tofile(job["eta"])
 
-    return lambda: gpboost.GPModel(group_data=groups, likelihood=likelihood).fit(
-        y=table.y, X=design
-    ), save
+    return lambda: gpboost.GPModel(group_data=groups, likelihood=likelihood).fit(y=table.y, X=design), save
 
 
 def resident_megabytes(field):
@@ -52,9 +48,7 @@ def resident_megabytes(field):
 
 
 def main(job):
-    fit, save = {"nestla": nestla_steps, "gpboost": gpboost_steps}[job["peer"]](
-        job, pd.read_csv(job["table"])
-    )
+    fit, save = {"nestla": nestla_steps, "gpboost": gpboost_steps}[job["peer"]](job, pd.read_csv(job["table"]))
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before, seconds, peaks = resident_megabytes("VmRSS"), [], []
     for _ in range(job["repeats"]):

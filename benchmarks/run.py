@@ -17,9 +17,7 @@ from workloads import WORKLOADS, Workload
 
 HERE = Path(__file__).parent
 # These would hold OpenBLAS to the kernels of an older processor, for the peers and for us.
-ENVIRONMENT = {
-    k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-}
+ENVIRONMENT = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
 MOST_EXTRA_DEVIANCE, MOST_STANDARD_ERRORS = 0.005, 0.1
 
 
@@ -39,13 +37,8 @@ def measure(peer: str, workload: Workload, folder: Path, repeats: int) -> dict:
         command = [rscript(), HERE / "peer.R"]
     # bam has threads of its own, which those of BLAS only get in the way of.
     environment = ENVIRONMENT | ({"OPENBLAS_NUM_THREADS": "1"} if peer == "bam" else {})
-    done = subprocess.run(
-        [*command, folder / "job"], env=environment, stdout=subprocess.PIPE, check=True
-    )
-    return json.loads(done.stdout.splitlines()[-1]) | {
-        "peer": peer,
-        "eta": np.fromfile(folder / "eta"),
-    }
+    done = subprocess.run([*command, folder / "job"], env=environment, stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout.splitlines()[-1]) | {"peer": peer, "eta": np.fromfile(folder / "eta")}
 
 
 def deviance(workload: Workload, y: np.ndarray, eta: np.ndarray) -> float:
@@ -54,9 +47,7 @@ def deviance(workload: Workload, y: np.ndarray, eta: np.ndarray) -> float:
     return 2 * (np.logaddexp(0, eta) - y * eta).sum()
 
 
-def agreement(
-    workload: Workload, y: np.ndarray, ours: dict, theirs: dict, errors: np.ndarray
-) -> tuple[str, bool]:
+def agreement(workload: Workload, y: np.ndarray, ours: dict, theirs: dict, errors: np.ndarray) -> tuple[str, bool]:
     """Smooths have different bases, so their deviances are compared; otherwise, the predictors."""
     if workload.has_smooths:
         extra = deviance(workload, y, ours["eta"]) / deviance(workload, y, theirs["eta"]) - 1
@@ -92,10 +83,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    print(
-        "| Workload | Rows | nestla, s | Fastest peer, s | Ratio | Goal | Peak MB, ours / peer's | "
-        "Answer |"
-    )
+    print("| Workload | Rows | nestla, s | Fastest peer, s | Ratio | Goal | Peak MB, ours / peer's | Answer |")
     print("|---|--:|--:|--:|--:|--:|--:|---|")
     verdicts = [compare(name, options.seed, options.repeats) for name in options.names or WORKLOADS]
     sys.exit(not all(verdicts))

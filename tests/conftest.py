@@ -17,6 +17,4 @@ def wave():
     """A sine wave, six groups with rising means, and noise that needs no seed."""
     i = np.arange(60)
     x = i / 59
-    return pd.DataFrame(
-        {"x": x, "g": i % 6, "y": np.sin(6 * x) + 0.5 * (i % 6) + 0.3 * np.sin(i * i)}
-    )
+    return pd.DataFrame({"x": x, "g": i % 6, "y": np.sin(6 * x) + 0.5 * (i % 6) + 0.3 * np.sin(i * i)})

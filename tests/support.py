@@ -20,13 +20,7 @@ def simulated(family="gaussian", rows=300, seed=0, groups=80):
     x, z = rng.uniform(size=(2, rows))
     g, h, t = (rng.integers(count, size=rows) for count in (groups, 7, 25))
     effects = rng.normal(0, 0.4, (3, max(groups, 7)))
-    eta = (
-        np.sin(5 * x) * (0.5 + z)
-        + effects[0, g]
-        + effects[1, h]
-        + z * effects[2, h]
-        + 0.4 * np.cos(t / 4)
-    )
+    eta = np.sin(5 * x) * (0.5 + z) + effects[0, g] + effects[1, h] + z * effects[2, h] + 0.4 * np.cos(t / 4)
     columns = {"x": x, "z": z, "f": rng.choice(list("abc"), rows), "g": g, "h": h, "t": t}
     return pd.DataFrame(columns).assign(w=rng.integers(1, 4, rows), y=RESPONSES[family](rng, eta))
 
@@ -37,6 +31,4 @@ def coefficients(model):
 
 def central_difference(function, step=1e-3):
     """The derivative at 0, by a rule of the fourth order."""
-    return (8 * (function(step) - function(-step)) - function(2 * step) + function(-2 * step)) / (
-        12 * step
-    )
+    return (8 * (function(step) - function(-step)) - function(2 * step) + function(-2 * step)) / (12 * step)

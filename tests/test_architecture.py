@@ -18,16 +18,8 @@ CONCRETE = {
 
 
 def imports(package):
-    nodes = (
-        node
-        for path in (SOURCE / package).glob("*.py")
-        for node in ast.walk(ast.parse(path.read_text("utf-8")))
-    )
-    return {
-        node.module
-        for node in nodes
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("nestla")
-    }
+    nodes = (node for path in (SOURCE / package).glob("*.py") for node in ast.walk(ast.parse(path.read_text("utf-8"))))
+    return {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("nestla")}
 
 
 @pytest.mark.parametrize("package", ["model", "laplace", "results"])
@@ -38,21 +30,13 @@ def test_engines_and_results_name_no_family_or_term(package):
 
 @pytest.mark.parametrize("package", ["linalg", "design", "calculus"])
 def test_the_numerical_core_knows_no_model(package):
-    assert {name.split(".")[1] for name in imports(package)} <= {
-        "arrays",
-        "runtime",
-        "linalg",
-        package,
-    }
+    assert {name.split(".")[1] for name in imports(package)} <= {"arrays", "runtime", "linalg", package}
 
 
 def test_the_package_and_its_command_line_load_no_compiler():
     program = "import sys, nestla.cli; print({'numba', 'pandas', 'numpy'} & set(sys.modules))"
     assert (
-        subprocess.run(
-            [sys.executable, "-c", program], capture_output=True, text=True, check=True
-        ).stdout
-        == "set()\n"
+        subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "set()\n"
     )
 
 

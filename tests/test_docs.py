@@ -13,9 +13,7 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize(
-    "script", sorted(ROOT.glob("examples/*/*.py")), ids=lambda path: path.parent.name
-)
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*/*.py")), ids=lambda path: path.parent.name)
 def test_an_example_prints_its_summary(script, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script), run_name="__main__")

@@ -10,9 +10,7 @@ import nestla
 from nestla import AR1, LGM, DataContractError, Gaussian, GaussianPrior, NestlaWarning, fit
 
 SEPARATED = pd.DataFrame({"x": [-3, -2, -1, 1, 2, 3], "y": [0, 0, 0, 1, 1, 1]})
-ALL_ZERO_GROUP = pd.DataFrame(
-    {"g": np.repeat(list("abc"), 4), "y": [0, 0, 0, 0, 1, 2, 3, 2, 4, 6, 5, 5]}
-)
+ALL_ZERO_GROUP = pd.DataFrame({"g": np.repeat(list("abc"), 4), "y": [0, 0, 0, 0, 1, 2, 3, 2, 4, 6, 5, 5]})
 
 
 def fitted(data, formula, new=None, **options):
@@ -31,9 +29,7 @@ def test_separation_without_a_prior_warns_and_shows_no_interval(link):
     with pytest.warns(NestlaWarning, match="separation.*'x'"):
         slope = fit(SEPARATED, "y ~ x", link=link).summary().fixed_effects[1]
     assert slope["estimate"] > 3
-    assert np.isnan(
-        [slope[field] for field in ("std_error", "ci_lower", "ci_upper", "p_value")]
-    ).all()
+    assert np.isnan([slope[field] for field in ("std_error", "ci_lower", "ci_upper", "p_value")]).all()
 
 
 def test_a_reference_level_of_zeros_leaves_other_contrasts_right():
@@ -56,9 +52,7 @@ def test_a_repeated_column_is_aliased(wave):
     wave["x2"] = 2 * wave.x + 1
     model = fit(wave, "y ~ x + x2")
     assert_allclose(fitted(wave, "y ~ x + x2"), fitted(wave, "y ~ x"), atol=1e-8)
-    assert_allclose(
-        model.summary().log_likelihood, fit(wave, "y ~ x").summary().log_likelihood, atol=1e-8
-    )
+    assert_allclose(model.summary().log_likelihood, fit(wave, "y ~ x").summary().log_likelihood, atol=1e-8)
     assert [row["status"] for row in model.summary().fixed_effects] == ["", "", "aliased"]
     with pytest.warns(NestlaWarning, match="'x2'"):
         predicted = model.predict({"x": [0.5, 70], "x2": [0, 141]})
@@ -75,9 +69,7 @@ def test_a_group_variance_of_zero():
     model = fit(data, "y ~ 1 + (1 | g)")
     assert model.hyperparameters["sd(1|g)"] ** 2 < 1e-6
     assert_allclose(model.hyperparameters["sigma"] ** 2, 0.727273, atol=1e-5)
-    assert_allclose(
-        coefficients(model).loc["Intercept", ["estimate", "std_error"]], [10, 0.246183], atol=1e-5
-    )
+    assert_allclose(coefficients(model).loc["Intercept", ["estimate", "std_error"]], [10, 0.246183], atol=1e-5)
     assert_allclose(model.random_effects("g"), 0, atol=1e-10)
     assert_allclose(model.predict(data).eta, 10)
     assert "'sd(1|g)' is on the boundary" in str(model.summary())
@@ -85,11 +77,7 @@ def test_a_group_variance_of_zero():
 
 def test_counts_that_vary_less_than_a_poisson():
     summary = fit({"y": np.tile([2, 3, 4], 10)}, "y ~ 1", family="nbinomial").summary()
-    found = [
-        summary.coefficients[0]["estimate"],
-        summary.coefficients[0]["std_error"],
-        summary.log_likelihood,
-    ]
+    found = [summary.coefficients[0]["estimate"], summary.coefficients[0]["std_error"], summary.log_likelihood]
     assert_allclose(found, [1.098612, 0.105409, -47.754499], atol=1e-4)
     assert "no extra dispersion" in str(summary)
 
@@ -99,15 +87,9 @@ def test_gaps_in_time_and_forecasts():
     result = LGM("y", Gaussian(0.5), AR1("series", "t", 1.0, 0.8)).fit(data)
     model = fit(data, "y ~ 0 + ar1(t)", priors={"sigma": 0.5, "sd(ar1(t))": 1, "rho(ar1(t))": 0.8})
     expected = [[0.304325, 0.699885], [-0.323470, 0.811123]]
-    assert_allclose(
-        [result.log_marginal_likelihood, model.log_marginal_likelihood], -7.107430, atol=1e-5
-    )
+    assert_allclose([result.log_marginal_likelihood, model.log_marginal_likelihood], -7.107430, atol=1e-5)
     assert_allclose(result.predict({"t": [5, 10]}).to_frame().iloc[:, :2], expected, atol=1e-5)
-    assert_allclose(
-        model.predict({"t": [5, 10]}, interval=0.9, return_type="numpy")[:, [0, 2]],
-        expected,
-        atol=1e-5,
-    )
+    assert_allclose(model.predict({"t": [5, 10]}, interval=0.9, return_type="numpy")[:, [0, 2]], expected, atol=1e-5)
 
 
 def test_a_date_is_a_number_in_any_unit(wave):
@@ -139,22 +121,13 @@ def test_a_date_is_a_number_in_any_unit(wave):
 )
 def test_units_and_origins_do_not_matter(wave, terms, column, scale, shift):
     changed, formula = wave.assign(**{column: wave[column] * scale + shift}), f"y ~ {terms}"
-    found = (
-        (fitted(changed, formula) - [shift, 0]) / scale
-        if column == "y"
-        else fitted(changed, formula)
-    )
+    found = (fitted(changed, formula) - [shift, 0]) / scale if column == "y" else fitted(changed, formula)
     assert_allclose(found, fitted(wave, formula), atol=1e-6)
-    assert_allclose(
-        fit(changed, formula).summary().edf_total, fit(wave, formula).summary().edf_total, atol=1e-6
-    )
+    assert_allclose(fit(changed, formula).summary().edf_total, fit(wave, formula).summary().edf_total, atol=1e-6)
 
 
 def test_coefficients_come_back_in_the_users_units(wave):
-    plain, scaled = (
-        coefficients(fit(wave.assign(x=wave.x * unit), "y ~ x + (1|g)")).loc["x"]
-        for unit in (1, 1e-9)
-    )
+    plain, scaled = (coefficients(fit(wave.assign(x=wave.x * unit), "y ~ x + (1|g)")).loc["x"] for unit in (1, 1e-9))
     assert_allclose(scaled[["estimate", "std_error"]] * 1e-9, plain[["estimate", "std_error"]])
 
 
@@ -175,9 +148,7 @@ def test_a_basis_shrinks_to_the_distinct_values():
     assert model.summary().smooth_terms[0]["k"] == 3
     with pytest.warns(NestlaWarning, match="k=3, not k=10"):
         fit(data, "y ~ s(x, k=10)")
-    assert_allclose(
-        fitted(data.assign(x=i % 2), "y ~ s(x)"), fitted(data.assign(x=i % 2), "y ~ x"), atol=1e-6
-    )
+    assert_allclose(fitted(data.assign(x=i % 2), "y ~ s(x)"), fitted(data.assign(x=i % 2), "y ~ x"), atol=1e-6)
     with pytest.warns(NestlaWarning, match="'x' is the same in every row"):
         assert_allclose(fitted(data.assign(x=4), "y ~ s(x)"), fitted(data, "y ~ 1"))
 
@@ -188,24 +159,15 @@ def test_a_smooth_continues_as_a_line_or_repeats(wave):
     assert_allclose(np.diff(eta[2:], 2), 0, atol=1e-8)
     assert_allclose((eta[2] - eta[1]) / 1e-7, eta[3] - eta[2], rtol=1e-4)
     assert error[3] < error[4] < error[5]
-    assert_allclose(
-        *fitted(wave, "y ~ s(x, periodic=true, period=1)", pd.DataFrame({"x": [0.25, 1.25]})),
-        atol=1e-10,
-    )
+    assert_allclose(*fitted(wave, "y ~ s(x, periodic=true, period=1)", pd.DataFrame({"x": [0.25, 1.25]})), atol=1e-10)
 
 
 def test_a_new_level(wave):
-    model, new, row = (
-        fit(wave, "y ~ x + (1 | g)"),
-        pd.DataFrame({"x": [0.5], "g": [99]}),
-        np.array([1, 0.5]),
-    )
+    model, new, row = (fit(wave, "y ~ x + (1 | g)"), pd.DataFrame({"x": [0.5], "g": [99]}), np.array([1, 0.5]))
     predicted = model.predict(new, interval=0.95)
     assert_allclose(predicted.eta, row @ coefficients(model).estimate[:2], atol=1e-8)
     assert_allclose(
-        predicted.effective_se**2,
-        row @ model.covariance() @ row + model.hyperparameters["sd(1|g)"] ** 2,
-        atol=1e-8,
+        predicted.effective_se**2, row @ model.covariance() @ row + model.hyperparameters["sd(1|g)"] ** 2, atol=1e-8
     )
     with pytest.raises(DataContractError, match=r"'g'.*'99'.*'0', '1', '2', '3', '4', '5'"):
         fit(wave, "y ~ x + C(g)").predict(new)
@@ -223,9 +185,7 @@ def test_frequencies_repeat_rows(wave, formula):
 def test_weights_are_relative_precisions(wave):
     wave["w"] = np.arange(60) % 4
     changed = wave.assign(w=1000 * wave.w, y=wave.y.where(wave.w > 0, 1e6))
-    first, second = (
-        fit(data, "y ~ x + (1 | g)", weights="w") for data in (wave[wave.w > 0], changed)
-    )
+    first, second = (fit(data, "y ~ x + (1 | g)", weights="w") for data in (wave[wave.w > 0], changed))
     assert_allclose(coefficients(first), coefficients(second), atol=1e-6)
     assert_allclose(first.hyperparameters["sd(1|g)"], second.hyperparameters["sd(1|g)"], atol=1e-6)
 

@@ -10,12 +10,7 @@ import typer
 
 from nestla.errors import NestlaError
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 
 def _text(description: str, metavar: str) -> Any:
@@ -35,26 +30,18 @@ def fit(
     family: Annotated[
         str,
         _text(
-            "gaussian, binomial, poisson, nbinomial, gamma or beta. By default it is chosen from "
-            "the response.",
-            "NAME",
+            "gaussian, binomial, poisson, nbinomial, gamma or beta. By default it is chosen from the response.", "NAME"
         ),
     ] = "auto",
     link: Annotated[str | None, _text("identity, log, logit, probit or cloglog.", "NAME")] = None,
     offset: Annotated[str | None, _text("Added to the predictor.", "COLUMN")] = None,
-    weights: Annotated[
-        str | None, _text("Each row's precision, or its likelihood's weight.", "COLUMN")
-    ] = None,
+    weights: Annotated[str | None, _text("Each row's precision, or its likelihood's weight.", "COLUMN")] = None,
     frequencies: Annotated[str | None, _text("How many times each row counts.", "COLUMN")] = None,
     trials: Annotated[str | None, _text("Binomial trials.", "COLUMN")] = None,
-    noise_formula: Annotated[
-        str | None, _text("A right-hand side for the log of sigma or phi.", "TEXT")
-    ] = None,
+    noise_formula: Annotated[str | None, _text("A right-hand side for the log of sigma or phi.", "TEXT")] = None,
     noise_offset: Annotated[str | None, _text("Added to that predictor.", "COLUMN")] = None,
     threads: Annotated[int | None, typer.Option(help="The most cores to use.", min=1)] = None,
-    encoding: Annotated[
-        str, _text("Of a delimited file, if it is not UTF-8.", "NAME")
-    ] = "utf-8-sig",
+    encoding: Annotated[str, _text("Of a delimited file, if it is not UTF-8.", "NAME")] = "utf-8-sig",
     date_format: Annotated[str | None, _text("For example %d/%m/%Y.", "FORMAT")] = None,
 ) -> None:
     """Fit a model to a table, print its summary and write the results."""
@@ -82,15 +69,9 @@ def fit(
         wanted = {*columns_named(formula, noise_formula), *filter(None, columns.values())}
         frame = read_table(data, wanted, encoding, date_format)
         model = fit(frame, threads=threads, **config)
-        write_run(
-            output,
-            model,
-            frame,
-            config | {"family": model._fit.family.key, "link": model._fit.family.link},
-        )
+        write_run(output, model, frame, config | {"family": model._fit.family.key, "link": model._fit.family.link})
     typer.echo(
-        f"{model.summary()}\n\nengine={model._fit.engine} "
-        f"log_marginal_likelihood={model.log_marginal_likelihood:.6f}"
+        f"{model.summary()}\n\nengine={model._fit.engine} log_marginal_likelihood={model.log_marginal_likelihood:.6f}"
     )
 
 

@@ -49,21 +49,15 @@ class LGM:
 
     def __post_init__(self) -> None:
         if not isinstance(self.likelihood, Family):
-            raise TypeError(
-                f"likelihood must be one such as Gaussian() or Poisson(), not {self.likelihood!r}."
-            )
+            raise TypeError(f"likelihood must be one such as Gaussian() or Poisson(), not {self.likelihood!r}.")
         if not isinstance(self.predictor, Predictor):
             object.__setattr__(self, "predictor", Predictor((self.predictor,)))
-        object.__setattr__(
-            self, "panel", (self.panel,) if isinstance(self.panel, str) else tuple(self.panel)
-        )
+        object.__setattr__(self, "panel", (self.panel,) if isinstance(self.panel, str) else tuple(self.panel))
         roles = [self.response, *self._keys]
         for column in roles + ([] if self.offset is None else [self.offset]):
             check_name(column, "The name of a column")
         _require_unique(roles, "The column '{}' holds two of the roles response, time and panel.")
-        slots = [
-            value for part in (self.likelihood, *self._effects) for value in vars(part).values()
-        ]
+        slots = [value for part in (self.likelihood, *self._effects) for value in vars(part).values()]
         _require_unique(
             [slot.name for slot in slots if isinstance(slot, Hyperparameter)],
             "Two hyperparameters are both named '{}'.",
@@ -98,27 +92,15 @@ class LGM:
                 f"A {self.likelihood.title} model needs engine='{result.engine}', not {engine!r}."
             )
         if hyperparameters != "optimize":
-            raise ModelValidationError(
-                f"hyperparameters must be 'optimize', not {hyperparameters!r}."
-            )
+            raise ModelValidationError(f"hyperparameters must be 'optimize', not {hyperparameters!r}.")
         if latent_strategy not in (None, "gaussian"):
-            raise ModelValidationError(
-                f"latent_strategy must be 'gaussian', not {latent_strategy!r}."
-            )
+            raise ModelValidationError(f"latent_strategy must be 'gaussian', not {latent_strategy!r}.")
         offsets = () if self.offset is None else (name(self.offset),)
-        description = Description(
-            name(self.response), self.likelihood, (LinearPredictor(self._effects, offsets),)
-        )
+        description = Description(name(self.response), self.likelihood, (LinearPredictor(self._effects, offsets),))
         with running(threads):
             self._check_columns(frame)
-            names = [
-                self.response,
-                *description.covariate_names,
-                *names_in(*self.likelihood.inputs),
-            ]
-            table = Table.read(
-                frame, names, optional=CONSTANTS.keys() - {self.response, self.offset}
-            )
+            names = [self.response, *description.covariate_names, *names_in(*self.likelihood.inputs)]
+            table = Table.read(frame, names, optional=CONSTANTS.keys() - {self.response, self.offset})
             observed, with_targets = usable_rows(table, [self.response])
             self.likelihood.read_trials(with_targets)
             fit = Fit.of(description, observed, with_targets, threads)
@@ -137,12 +119,8 @@ class LGM:
         if self.time is not None:
             for key in keys.columns.values():
                 if key.missing.any():
-                    raise DataContractError(
-                        f"The key '{key.name}' is missing in row {key.missing.argmax()}."
-                    )
-            repeated = (
-                pd.DataFrame({key: keys[key].values for key in self._keys}).duplicated().to_numpy()
-            )
+                    raise DataContractError(f"The key '{key.name}' is missing in row {key.missing.argmax()}.")
+            repeated = pd.DataFrame({key: keys[key].values for key in self._keys}).duplicated().to_numpy()
             if repeated.any():
                 raise DataContractError(
                     f"The keys {listing(self._keys)} must identify each row, but row "

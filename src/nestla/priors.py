@@ -20,9 +20,7 @@ class GaussianPrior:
         check_number(self.precision, "precision", 0)
 
     def logpdf(self, value: float) -> float:
-        return 0.5 * (
-            math.log(self.precision / (2 * math.pi)) - self.precision * (value - self.mean) ** 2
-        )
+        return 0.5 * (math.log(self.precision / (2 * math.pi)) - self.precision * (value - self.mean) ** 2)
 
 
 @dataclass(frozen=True)

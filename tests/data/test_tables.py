@@ -16,10 +16,7 @@ DATA = simulated(rows=120, groups=8).assign(
 FORMULA = "y ~ s(x, k=6) + f + flag + day + (1|g)"
 STORAGE = {
     "polars": (pl.from_pandas, pl.DataFrame),
-    "polars categorical": (
-        lambda d: pl.from_pandas(d).cast({"f": pl.Categorical, "day": pl.Date}),
-        pl.DataFrame,
-    ),
+    "polars categorical": (lambda d: pl.from_pandas(d).cast({"f": pl.Categorical, "day": pl.Date}), pl.DataFrame),
     "pyarrow": (pa.Table.from_pandas, pa.Table),
     "dict of lists": (lambda d: d.to_dict("list"), dict),
     "dict of polars series": (lambda d: pl.from_pandas(d).to_dict(), dict),
@@ -30,18 +27,9 @@ STORAGE = {
         lambda d: d.assign(f=pd.arrays.ArrowExtensionArray(pa.array(d.f.astype("category")))),
         pd.DataFrame,
     ),
-    "objects": (
-        lambda d: d.astype(object).assign(day=d.day.dt.date, x=d.x.map(Decimal)),
-        pd.DataFrame,
-    ),
-    "arrow decimal": (
-        lambda d: pa.table({**d, "x": pa.array(d.x).cast(pa.decimal128(30, 20))}),
-        pa.Table,
-    ),
-    "unused category": (
-        lambda d: d.astype({"f": pd.CategoricalDtype(list("_abc")), "g": "category"}),
-        pd.DataFrame,
-    ),
+    "objects": (lambda d: d.astype(object).assign(day=d.day.dt.date, x=d.x.map(Decimal)), pd.DataFrame),
+    "arrow decimal": (lambda d: pa.table({**d, "x": pa.array(d.x).cast(pa.decimal128(30, 20))}), pa.Table),
+    "unused category": (lambda d: d.astype({"f": pd.CategoricalDtype(list("_abc")), "g": "category"}), pd.DataFrame),
     "other numbers": (lambda d: d.astype({"g": "float32", "t": "uint8"}), pd.DataFrame),
 }
 
@@ -58,8 +46,7 @@ def test_storage_does_not_change_the_fit(storage):
 
 
 @pytest.mark.parametrize(
-    "convert",
-    [pd.DataFrame.copy, pd.DataFrame.convert_dtypes, pl.from_pandas, lambda d: d.astype(object)],
+    "convert", [pd.DataFrame.copy, pd.DataFrame.convert_dtypes, pl.from_pandas, lambda d: d.astype(object)]
 )
 def test_missing_values_leave_rows_out_with_one_warning(convert):
     holed = DATA.astype({"flag": object})
@@ -94,11 +81,7 @@ def test_long_identifiers_stay_distinct():
 
 def test_a_categorical_keeps_its_declared_order():
     table = DATA.astype({"f": pd.CategoricalDtype(list("cab"))})
-    assert coefficients(nestla.fit(table, "y ~ f")).index.tolist() == [
-        "Intercept",
-        "f[T.a]",
-        "f[T.b]",
-    ]
+    assert coefficients(nestla.fit(table, "y ~ f")).index.tolist() == ["Intercept", "f[T.a]", "f[T.b]"]
 
 
 @pytest.mark.parametrize(

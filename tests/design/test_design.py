@@ -26,45 +26,25 @@ def test_products_match_those_of_the_dense_design(blocks, count):
     rng = np.random.default_rng(count)
     bases = [[rng.normal(size=(size, size - 1))] * has_basis for size, has_basis, _, _ in blocks]
     columns = Columns([size - has_basis for size, has_basis, _, _ in blocks], bases)
-    encoded = [
-        (k, [random_strip(rng, count, size, width) for width in widths])
-        for size, _, k, widths in blocks
-    ]
+    encoded = [(k, [random_strip(rng, count, size, width) for width in widths]) for size, _, k, widths in blocks]
     dense = np.zeros((2, count, columns.size))
-    for (k, strips), (size, *_), basis, own in zip(
-        encoded, blocks, bases, columns.slices, strict=True
-    ):
+    for (k, strips), (size, *_), basis, own in zip(encoded, blocks, bases, columns.slices, strict=True):
         raw = np.zeros((count, size))
         for first, values in strips:
-            raw[
-                np.arange(count)[:, None], np.reshape(first, (-1, 1)) + np.arange(values.shape[1])
-            ] += values
+            raw[np.arange(count)[:, None], np.reshape(first, (-1, 1)) + np.arange(values.shape[1])] += values
         dense[k][:, own] = raw @ basis[0] if basis else raw
     rows = Rows.pack(columns, count, encoded)
     design = Design(columns, 2, [rows])
 
     def on_pattern(matrix):
-        return np.append(
-            matrix[design.pattern.rows, design.pattern.cols], matrix[:, columns.sparse_size :]
-        )
+        return np.append(matrix[design.pattern.rows, design.pattern.cols], matrix[:, columns.sparse_size :])
 
-    x, scores, weights = (
-        rng.normal(size=columns.size),
-        rng.normal(size=(2, count)),
-        rng.normal(size=(3, count)),
-    )
+    x, scores, weights = (rng.normal(size=columns.size), rng.normal(size=(2, count)), rng.normal(size=(3, count)))
     assert_allclose(design.multiply(rows, columns.to_raw(x)), dense @ x, atol=1e-9)
     gradient = columns.from_raw(design.multiply_transposed(rows, scores))
     assert_allclose(gradient, np.einsum("kip,ki->p", dense, scores), atol=1e-9)
     hessian = sum(dense[k].T * weights[k + m] @ dense[m] for k in range(2) for m in range(2))
-    assert_allclose(
-        design.assemble(design.cross_products(rows, weights)), on_pattern(hessian), atol=1e-8
-    )
+    assert_allclose(design.assemble(design.cross_products(rows, weights)), on_pattern(hessian), atol=1e-8)
     symmetric = np.cov(rng.normal(size=(columns.size, 5)))
-    forms = [
-        (1 + (k != m)) * (dense[k] @ symmetric * dense[m]).sum(axis=1)
-        for k, m in design.predictor_pairs
-    ]
-    assert_allclose(
-        design.quadratic_forms(rows, design.spread(on_pattern(symmetric))), forms, atol=1e-8
-    )
+    forms = [(1 + (k != m)) * (dense[k] @ symmetric * dense[m]).sum(axis=1) for k, m in design.predictor_pairs]
+    assert_allclose(design.quadratic_forms(rows, design.spread(on_pattern(symmetric))), forms, atol=1e-8)

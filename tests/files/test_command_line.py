@@ -26,15 +26,7 @@ def run(tmp_path):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         return CliRunner().invoke(
             app,
-            [
-                "fit",
-                "--formula",
-                formula,
-                str(tmp_path / name),
-                "--output",
-                str(tmp_path / "runs" / "one"),
-                *options,
-            ],
+            ["fit", "--formula", formula, str(tmp_path / name), "--output", str(tmp_path / "runs" / "one"), *options],
         )
 
     return run
@@ -53,10 +45,7 @@ def test_a_run_prints_the_summary_and_writes_the_results(run, tmp_path):
     )
     predictions = pd.read_csv(output / "predictions.csv", index_col="row")
     assert_allclose(predictions, model.predict(data[:81], interval=0.95).reindex(range(82)))
-    posterior, summary = (
-        np.load(output / "posterior.npz"),
-        json.loads((output / "summary.json").read_text()),
-    )
+    posterior, summary = (np.load(output / "posterior.npz"), json.loads((output / "summary.json").read_text()))
     assert summary["labels"] == [row["name"] for row in model.summary().coefficients]
     assert_allclose(posterior["covariance"].diagonal(), model.latent_marginals().variance)
     assert json.loads((output / "resolved_config.json").read_text())["family"] == "gaussian"
@@ -85,9 +74,7 @@ def test_files_as_people_save_them_give_the_same_fit(run, saved):
         (DATA[DATA.day.dt.day < 13].to_csv(index=False, date_format="%d/%m/%Y"), "--date-format"),
         (DATA.assign(x=DATA.x.map("{:,}".format)).to_csv(index=False), "plain numbers"),
         (
-            DATA.assign(x=DATA.x.map("{:,.0f}".format).str.replace(",", ".")).to_csv(
-                index=False, sep=";", decimal=","
-            ),
+            DATA.assign(x=DATA.x.map("{:,.0f}".format).str.replace(",", ".")).to_csv(index=False, sep=";", decimal=","),
             "'x'",
         ),
         (CLEAN.encode("cp1252"), "--encoding"),

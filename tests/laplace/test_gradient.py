@@ -43,25 +43,18 @@ def test_gradient_matches_finite_differences(family, terms, options):
     problem, space = fit.problem, Space(fit.problem.parameters)
     with running(1):
         likelihood, start = likelihood_of(problem), Chart(space, space.start)
-        chart = Chart(
-            space, start.moved(np.random.default_rng(0).uniform(-0.3, 0.3, space.start.size))
-        )
+        chart = Chart(space, start.moved(np.random.default_rng(0).uniform(-0.3, 0.3, space.start.size)))
 
         def mode_at(theta):
             return Newton(problem, likelihood, theta).converge(fit.mode.x, tolerance=1e-11)
 
         slopes = evidence_slopes(mode_at(chart.theta), likelihood)
         for direction, gradient, move in zip(
-            np.eye(space.start.size),
-            slopes.gradient @ chart.slopes,
-            (slopes.moves @ chart.slopes).T,
-            strict=True,
+            np.eye(space.start.size), slopes.gradient @ chart.slopes, (slopes.moves @ chart.slopes).T, strict=True
         ):
 
             def evidence_and_mode(step, direction=direction):
                 mode = mode_at(chart.moved(step * direction))
                 return np.append(-mode.log_evidence, mode.x)
 
-            assert_allclose(
-                [gradient, *move], central_difference(evidence_and_mode, 2e-3), rtol=1e-6, atol=2e-6
-            )
+            assert_allclose([gradient, *move], central_difference(evidence_and_mode, 2e-3), rtol=1e-6, atol=2e-6)

@@ -16,44 +16,22 @@ from nestla.laplace.space import Chart, Space
 from nestla.model.problem import Problem
 from nestla.runtime.threads import running
 
-TERMS = [
-    "x * f",
-    "s(x)",
-    "s(z, by=f, k=6)",
-    "te(x, z)",
-    "(1|g)",
-    "(1 + x + z|h)",
-    "ar1(t)",
-    "rw1(t)",
-    "rw2(t)",
-]
+TERMS = ["x * f", "s(x)", "s(z, by=f, k=6)", "te(x, z)", "(1|g)", "(1 + x + z|h)", "ar1(t)", "rw1(t)", "rw2(t)"]
 
 
 @settings(max_examples=40)
-@given(
-    st.sampled_from(list(RESPONSES)),
-    st.sets(st.sampled_from(TERMS), min_size=1, max_size=4),
-    st.integers(0, 999),
-)
+@given(st.sampled_from(list(RESPONSES)), st.sets(st.sampled_from(TERMS), min_size=1, max_size=4), st.integers(0, 999))
 def test_no_nearby_hyperparameters_are_better(family, terms, seed):
-    fit = nestla.fit(
-        simulated(family, seed=seed), "y ~ 1 + " + " + ".join(sorted(terms)), family=family
-    )._fit
+    fit = nestla.fit(simulated(family, seed=seed), "y ~ 1 + " + " + ".join(sorted(terms)), family=family)._fit
     with running(1):
-        chart, likelihood = (
-            Chart(Space(fit.problem.parameters), fit.theta),
-            reml.likelihood_of(fit.problem),
-        )
+        chart, likelihood = (Chart(Space(fit.problem.parameters), fit.theta), reml.likelihood_of(fit.problem))
         for change in np.vstack([np.eye(fit.theta.size), -np.eye(fit.theta.size)]) * 0.05:
-            nearby = Newton(fit.problem, likelihood, chart.moved(chart.step(change))).converge(
-                fit.mode.x
-            )
+            nearby = Newton(fit.problem, likelihood, chart.moved(chart.step(change))).converge(fit.mode.x)
             assert nearby.log_evidence < fit.mode.log_evidence + 1e-5
 
 
 @pytest.mark.parametrize(
-    ("family", "options"),
-    [("binomial", {}), ("nbinomial", {}), ("gaussian", {"noise_formula": "s(z, k=5)"})],
+    ("family", "options"), [("binomial", {}), ("nbinomial", {}), ("gaussian", {"noise_formula": "s(z, k=5)"})]
 )
 def test_a_start_from_a_sample_and_working_models_changes_no_answer(family, options, monkeypatch):
     data = simulated(family, rows=80_000, groups=20).sort_values("x")
@@ -80,16 +58,10 @@ def test_tiny_noise_is_estimated_beside_a_large_signal(rng):
     data = pd.DataFrame({"x": rng.uniform(size=500)})
     data["y"] = 1e9 + 1e3 * data.x + 1e-4 * rng.normal(size=500)
     residuals = data.y - 1e9 - np.polyval(np.polyfit(data.x, data.y - 1e9, 1), data.x)
-    assert_allclose(
-        nestla.fit(data, "y ~ x").hyperparameters["sigma"],
-        np.sqrt(residuals @ residuals / 498),
-        rtol=1e-4,
-    )
+    assert_allclose(nestla.fit(data, "y ~ x").hyperparameters["sigma"], np.sqrt(residuals @ residuals / 498), rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "formula", ["y ~ x", "y ~ s(x)", "y ~ x + (1|g)", "constant ~ s(x) + (1|g)", "g ~ x + (1|g)"]
-)
+@pytest.mark.parametrize("formula", ["y ~ x", "y ~ s(x)", "y ~ x + (1|g)", "constant ~ s(x) + (1|g)", "g ~ x + (1|g)"])
 def test_a_response_with_no_noise_is_reproduced(wave, formula):
     data = wave.assign(y=1 + 2 * wave.x, constant=3.0)
     model = nestla.fit(data, formula)
@@ -116,19 +88,14 @@ def test_a_singular_covariance_is_found_and_noted():
     data = {"g": group, "x": x, "y": np.sin(group) * (2 - x) + np.tile([-0.3, 0.3], 30)}
     model = nestla.fit(data, "y ~ x + (1 + x|g)")
     assert_allclose(model.hyperparameters["cor(1,x|g)"], -1, atol=1e-5)
-    assert_allclose(
-        model.hyperparameters["sd(1|g)"], 2 * model.hyperparameters["sd(x|g)"], rtol=1e-4
-    )
+    assert_allclose(model.hyperparameters["sd(1|g)"], 2 * model.hyperparameters["sd(x|g)"], rtol=1e-4)
     assert "singular" in str(model.summary())
 
 
 @pytest.mark.parametrize(
-    ("family", "link"),
-    [("gaussian", "log"), ("poisson", "identity"), ("gamma", "identity"), ("binomial", "log")],
+    ("family", "link"), [("gaussian", "log"), ("poisson", "identity"), ("gamma", "identity"), ("binomial", "log")]
 )
 def test_links_with_a_limited_range_recover_group_means(family, link):
-    data = simulated(
-        "binomial" if family == "binomial" else "gamma" if family == "gamma" else "poisson"
-    )
+    data = simulated("binomial" if family == "binomial" else "gamma" if family == "gamma" else "poisson")
     predicted = nestla.fit(data, "y ~ f", family=family, link=link).predict(data)
     assert_allclose(predicted["mean"], data.groupby("f").y.transform("mean"), rtol=1e-6)

@@ -17,9 +17,7 @@ def lattice(side):
 
 
 def crossed(rng, rows=3000):
-    design = np.hstack(
-        [np.eye(levels)[rng.integers(levels, size=rows)] for levels in (400, 120, 1)]
-    )
+    design = np.hstack([np.eye(levels)[rng.integers(levels, size=rows)] for levels in (400, 120, 1)])
     return design.T @ design + np.eye(design.shape[1])
 
 
@@ -61,9 +59,7 @@ def test_an_indefinite_matrix_is_reported(size):
 @pytest.mark.parametrize("reduce_fill", [minimum_degree, nested_dissection])
 def test_an_ordering_beats_the_band_of_a_lattice(reduce_fill):
     graph = Graph.from_links(3600, *np.nonzero(np.tril(lattice(60))))
-    banded, ordered = (
-        eliminate(graph, order).below.sum() for order in (np.arange(3600), reduce_fill(graph))
-    )
+    banded, ordered = (eliminate(graph, order).below.sum() for order in (np.arange(3600), reduce_fill(graph)))
     assert ordered < 0.6 * banded
 
 

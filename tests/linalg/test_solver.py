@@ -9,9 +9,7 @@ from nestla.linalg.solver import Constraints, Solver
 
 
 def on_pattern(pattern, matrix):
-    return np.concatenate(
-        [matrix[pattern.rows, pattern.cols], matrix[:, pattern.sparse_size :].ravel()]
-    )
+    return np.concatenate([matrix[pattern.rows, pattern.cols], matrix[:, pattern.sparse_size :].ravel()])
 
 
 def two_walks_and_an_intercept(rng):
@@ -34,9 +32,7 @@ def test_constraints_are_exact_wherever_the_border_lies(border, rng):
     basis = null_space(constraints.matrix)
     covariance = basis @ np.linalg.inv(basis.T @ matrix @ basis) @ basis.T
     everything = ArrowPattern.holding(22 - border, border, *np.indices((22, 22)).reshape(2, -1))
-    assert_allclose(
-        factor.log_det, np.linalg.slogdet(basis.T @ matrix @ basis).logabsdet, rtol=1e-10
-    )
+    assert_allclose(factor.log_det, np.linalg.slogdet(basis.T @ matrix @ basis).logabsdet, rtol=1e-10)
     assert_allclose(factor.solve(np.eye(22)), covariance, atol=1e-10)
     for wanted in (pattern, everything):
         assert_allclose(factor.inverse(wanted), on_pattern(wanted, covariance), atol=1e-10)
@@ -57,6 +53,4 @@ def test_a_pin_does_not_hide_an_indefinite_matrix():
         ArrowPattern.holding(0, 3, *np.zeros((2, 0), int)),
     )
     with pytest.raises(NotPositiveDefinite):
-        Solver(pattern, Constraints(np.array([[0.0, 0, 1]]), np.array([0]))).factorise(
-            matrix.ravel()
-        )
+        Solver(pattern, Constraints(np.array([[0.0, 0, 1]]), np.array([0]))).factorise(matrix.ravel())

@@ -43,9 +43,7 @@ def unit_deviance(case, y, predicted):
 def cross_validated_deviance(case, data):
     fold, response = np.arange(len(data)) % 5, case["formula"].split()[0]
     held_out = [(data[fold == k], fitted(case, data[fold != k])) for k in range(5)]
-    return sum(
-        unit_deviance(case, rows[response], model.predict(rows)).sum() for rows, model in held_out
-    ) / len(data)
+    return sum(unit_deviance(case, rows[response], model.predict(rows)).sum() for rows, model in held_out) / len(data)
 
 
 def mode_of(model, key):
@@ -84,9 +82,7 @@ def test_agrees_with_r(case):
     for quantity, tolerance in case["tolerance"].items():
         expected = as_array(case["expect"][quantity])
         units = {"absolute": 1, "relative": np.abs(expected)} | case["expect"]
-        error = (as_array(measured(quantity, case, data, model)) - expected) / as_array(
-            units[tolerance["scale"]]
-        )
+        error = (as_array(measured(quantity, case, data, model)) - expected) / as_array(units[tolerance["scale"]])
         assert np.abs(error).max() <= tolerance.get("max", np.inf), quantity
         assert np.sqrt(np.mean(error**2)) <= tolerance.get("rms", np.inf), quantity
         assert error.max() <= tolerance.get("above", np.inf), quantity

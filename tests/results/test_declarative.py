@@ -15,37 +15,24 @@ DATA, COUNTS = simulated(), simulated("poisson")
 
 
 def test_both_front_doors_give_the_same_numbers():
-    effects = IID("g", "g", Hyperparameter("tau", 1.0)) + RW1(
-        "t", "t", Hyperparameter("kappa", 50.0)
+    effects = IID("g", "g", Hyperparameter("tau", 1.0)) + RW1("t", "t", Hyperparameter("kappa", 50.0))
+    result = LGM("y", nestla.NegativeBinomial(Hyperparameter("phi", 3.0)), Fixed("x + f") + effects, offset="z").fit(
+        COUNTS
     )
-    result = LGM(
-        "y",
-        nestla.NegativeBinomial(Hyperparameter("phi", 3.0)),
-        Fixed("x + f") + effects,
-        offset="z",
-    ).fit(COUNTS)
     model = nestla.fit(COUNTS, "y ~ x + f + (1|g) + rw1(t) + offset(z)", family="nbinomial")
     assert isinstance(result, LaplaceResult)
     assert_allclose(result.log_marginal_likelihood, model.log_marginal_likelihood, atol=1e-7)
     assert_allclose(result.predictive_mean, model.predict(COUNTS).eta, atol=1e-4)
-    assert_allclose(
-        result.hyperparameters["tau"], model.hyperparameters["sd(1|g)"] ** -2, rtol=1e-4
-    )
+    assert_allclose(result.hyperparameters["tau"], model.hyperparameters["sd(1|g)"] ** -2, rtol=1e-4)
 
 
 def test_a_result_is_labelled_immutable_and_can_be_pickled():
-    result = LGM("y", Gaussian(np.float32(0.5)), Fixed("1 + C(f)") + IID("herd", "h")).fit(
-        DATA, "exact_gaussian"
-    )
+    result = LGM("y", Gaussian(np.float32(0.5)), Fixed("1 + C(f)") + IID("herd", "h")).fit(DATA, "exact_gaussian")
     assert isinstance(result, GaussianResult)
     assert isinstance(result.latent_marginals("herd"), LatentMarginals)
     assert result.labels[:4] == ("fixed:Intercept", "fixed:C(f)[T.b]", "fixed:C(f)[T.c]", "herd:0")
     assert result.block_slices == {"fixed": slice(0, 3), "herd": slice(3, 10)}
-    assert (result.hyperparameters, result.observation_variance, result.link_name) == (
-        None,
-        0.25,
-        "identity",
-    )
+    assert (result.hyperparameters, result.observation_variance, result.link_name) == (None, 0.25, "identity")
     for copy in (result, pickle.loads(pickle.dumps(result))):
         assert_allclose(copy.predict(DATA).predictive_variance, result.predictive_variance)
         with pytest.raises(ValueError, match="read-only"):
@@ -58,12 +45,7 @@ def test_a_result_is_labelled_immutable_and_can_be_pickled():
 
 def test_targets_join_the_field_and_incomplete_rows_are_nan():
     data = pd.DataFrame(
-        {
-            "g": list("aabbcc"),
-            "x": [1, 2, 4, 3, 5, None],
-            "n": [4, 5, 6, 7, 8, 9],
-            "y": [1, 2, 5, 3, None, 1],
-        }
+        {"g": list("aabbcc"), "x": [1, 2, 4, 3, 5, None], "n": [4, 5, 6, 7, 8, 9], "y": [1, 2, 5, 3, None, 1]}
     )
     with pytest.warns(nestla.NestlaWarning, match="1 row with a missing value in 'x'"):
         result = LGM("y", Binomial("n"), Fixed("x") + IID("g", "g", 4.0)).fit(data)
@@ -78,19 +60,11 @@ def test_targets_join_the_field_and_incomplete_rows_are_nan():
 
 def test_only_a_bound_that_the_caller_gave_warns():
     with pytest.warns(nestla.NestlaWarning, match="'tau' stopped at its bound, 0.5"):
-        bounded = LGM(
-            "y", Gaussian(), Fixed("1") + IID("h", "h", Hyperparameter("tau", 0.1, upper=0.5))
-        ).fit(DATA)
-    runaway = LGM("y", Gaussian(30), Fixed("1") + IID("h", "h", Hyperparameter("tau", 0.1))).fit(
-        DATA
-    )
+        bounded = LGM("y", Gaussian(), Fixed("1") + IID("h", "h", Hyperparameter("tau", 0.1, upper=0.5))).fit(DATA)
+    runaway = LGM("y", Gaussian(30), Fixed("1") + IID("h", "h", Hyperparameter("tau", 0.1))).fit(DATA)
     assert_allclose(bounded.hyperparameters["tau"], 0.5)
     assert runaway.hyperparameters["tau"] > 1e5
-    assert (
-        bounded.diagnostics["hyperparameters_at_bound"]
-        == runaway.diagnostics["hyperparameters_at_bound"]
-        == "tau"
-    )
+    assert bounded.diagnostics["hyperparameters_at_bound"] == runaway.diagnostics["hyperparameters_at_bound"] == "tau"
 
 
 def test_only_the_dense_covariance_is_guarded():
@@ -122,21 +96,9 @@ TAU = Hyperparameter("tau", 1.0)
         (lambda: Hyperparameter("a", 2.0, prior=3), TypeError, "logpdf"),
         (lambda: nestla.PCPrecision(1, 1), ValueError, "alpha"),
         (lambda: Fixed("x") + Fixed("z"), nestla.ModelValidationError, "both named 'fixed'"),
-        (
-            lambda: LGM("y", Gaussian(TAU), IID("a", "g", TAU)),
-            nestla.ModelValidationError,
-            "both named 'tau'",
-        ),
-        (
-            lambda: LGM("y", Gaussian(), Fixed("1"), time="y"),
-            nestla.ModelValidationError,
-            "two of the roles",
-        ),
-        (
-            lambda: LGM("y", Gaussian(), Fixed("1"), ["h"], "t").fit(DATA),
-            nestla.DataContractError,
-            "identify each row",
-        ),
+        (lambda: LGM("y", Gaussian(TAU), IID("a", "g", TAU)), nestla.ModelValidationError, "both named 'tau'"),
+        (lambda: LGM("y", Gaussian(), Fixed("1"), time="y"), nestla.ModelValidationError, "two of the roles"),
+        (lambda: LGM("y", Gaussian(), Fixed("1"), ["h"], "t").fit(DATA), nestla.DataContractError, "identify each row"),
         (
             lambda: LGM("y", Gaussian(), Fixed("1")).fit(DATA, "laplace"),
             nestla.UnsupportedEngineError,
@@ -152,11 +114,7 @@ TAU = Hyperparameter("tau", 1.0)
             nestla.CompilationError,
             "'a' needs the column 'site'",
         ),
-        (
-            lambda: LGM("y", Gaussian(), AR1("a", "t", rho=TAU)).fit(DATA),
-            nestla.CompilationError,
-            "needs 'logit'",
-        ),
+        (lambda: LGM("y", Gaussian(), AR1("a", "t", rho=TAU)).fit(DATA), nestla.CompilationError, "needs 'logit'"),
     ],
 )
 def test_a_bad_model_is_explained(build, error, message):

@@ -57,8 +57,7 @@ def test_trials_have_three_spellings():
     ]
     probability = models[0].predict({"x": data.x})["mean"]
     assert_allclose(
-        [model.summary().log_likelihood for model in models],
-        stats.binom(data.n, probability).logpmf(data.y).sum(),
+        [model.summary().log_likelihood for model in models], stats.binom(data.n, probability).logpmf(data.y).sum()
     )
 
 
@@ -66,8 +65,7 @@ def test_limits_are_the_inverse_link_of_normal_limits():
     predicted = nestla.fit(simulated("beta"), "y ~ s(x)", family="beta").predict(DATA, interval=0.8)
     assert predicted.columns.tolist() == ["eta", "mean", "effective_se", "mean_lower", "mean_upper"]
     assert_allclose(
-        predicted.iloc[:, 3:].T,
-        special.expit(stats.norm(predicted.eta, predicted.effective_se).interval(0.8)),
+        predicted.iloc[:, 3:].T, special.expit(stats.norm(predicted.eta, predicted.effective_se).interval(0.8))
     )
 
 
@@ -86,22 +84,15 @@ def test_the_summary_of_a_line_is_that_of_least_squares():
     summary, line = nestla.fit(DATA, "y ~ x").summary(), stats.linregress(DATA.x, DATA.y)
     slope = summary["fixed_effects"][1]
     assert_allclose(
-        [slope["estimate"], slope["std_error"], slope["p_value"]],
-        [line.slope, line.stderr, line.pvalue],
-        rtol=1e-5,
+        [slope["estimate"], slope["std_error"], slope["p_value"]], [line.slope, line.stderr, line.pvalue], rtol=1e-5
     )
-    assert_allclose(
-        summary.deviance, np.square(DATA.y - line.intercept - line.slope * DATA.x).sum()
-    )
+    assert_allclose(summary.deviance, np.square(DATA.y - line.intercept - line.slope * DATA.x).sum())
     assert summary.get("nothing") is None
     assert json.loads(json.dumps(summary.to_dict()))["formula"] == "y ~ x"
 
 
 def test_names_stay_text_in_html():
-    model = nestla.fit(
-        DATA.assign(f=DATA.f.replace("b", "b<script>")).rename(columns={"x": "<b>"}),
-        "y ~ f + s(`<b>`)",
-    )
+    model = nestla.fit(DATA.assign(f=DATA.f.replace("b", "b<script>")).rename(columns={"x": "<b>"}), "y ~ f + s(`<b>`)")
     page = model.summary()._repr_html_()
     assert "&lt;script&gt;" in page
     assert "<script>" not in page
@@ -109,9 +100,7 @@ def test_names_stay_text_in_html():
 
 
 def test_a_pickled_model_predicts_the_same():
-    model = nestla.fit(
-        COUNTS, "y ~ poly(z, 2) + s(x, by=f) + (1 + z|g) + rw2(t)", family="nbinomial"
-    )
+    model = nestla.fit(COUNTS, "y ~ poly(z, 2) + s(x, by=f) + (1 + z|g) + rw2(t)", family="nbinomial")
     restored = pickle.loads(pickle.dumps(model))
     assert restored.predict(DATA, interval=0.9).equals(model.predict(DATA, interval=0.9))
     assert str(restored.summary()) == str(model.summary())
@@ -119,15 +108,9 @@ def test_a_pickled_model_predicts_the_same():
 
 def test_a_term_is_found_by_its_text_or_its_name():
     model = nestla.fit(DATA, "y ~ s(x, k=7) + (1 | h)")
-    assert (
-        model.latent_marginals("s(x,k=7)").mean.size
-        == model.latent_marginals("s(x)").mean.size
-        == 6
-    )
+    assert model.latent_marginals("s(x,k=7)").mean.size == model.latent_marginals("s(x)").mean.size == 6
     assert_allclose(model.latent_marginals("(1 | h)").mean, model.random_effects("h").Intercept)
 
 
 def test_no_rows_give_an_empty_table():
-    assert nestla.fit(DATA, "y ~ f + s(x) + (1|g) + ar1(t)").predict(
-        DATA[:0], interval=0.9
-    ).shape == (0, 5)
+    assert nestla.fit(DATA, "y ~ f + s(x) + (1|g) + ar1(t)").predict(DATA[:0], interval=0.9).shape == (0, 5)

@@ -37,9 +37,7 @@ def test_threads_change_neither_the_answer_nor_the_settings_of_the_process():
 def test_forked_workers_give_the_same_answer(tmp_path):
     expected = predictions()
     workers = [
-        multiprocessing.get_context("fork").Process(
-            target=lambda k=k: np.save(tmp_path / k, predictions())
-        )
+        multiprocessing.get_context("fork").Process(target=lambda k=k: np.save(tmp_path / k, predictions()))
         for k in "ab"
     ]
     for worker in workers:
@@ -60,10 +58,7 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path):
     def run(prelude=""):
         environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
         return subprocess.run(
-            [sys.executable, "-c", prelude + program],
-            env=environment,
-            capture_output=True,
-            check=True,
+            [sys.executable, "-c", prelude + program], env=environment, capture_output=True, check=True
         ).stdout
 
     first, cached = run(), list(tmp_path.rglob("*.nb?"))
@@ -71,12 +66,7 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path):
     for path in cached:
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     assert (
-        run()
-        == run(
-            "import os, tempfile; os.makedirs = tempfile.TemporaryFile = lambda *a, **k: "
-            "open('/'); "
-        )
-        == first
+        run() == run("import os, tempfile; os.makedirs = tempfile.TemporaryFile = lambda *a, **k: open('/'); ") == first
     )
 
 

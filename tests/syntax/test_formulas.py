@@ -59,9 +59,7 @@ def test_an_error_points_at_its_place():
 
 def test_columns_may_have_awkward_names():
     names = {"y": "yield", "x": "log", "z": "dose (mg)", "g": "Rel.Hum", "t": "pi", "f": "größe"}
-    renamed = nestla.fit(
-        DATA.rename(columns=names), "yield ~ log(log) + s(`dose (mg)`) + pi + größe + (1|Rel.Hum)"
-    )
+    renamed = nestla.fit(DATA.rename(columns=names), "yield ~ log(log) + s(`dose (mg)`) + pi + größe + (1|Rel.Hum)")
     plain = nestla.fit(DATA, "y ~ log(x) + s(z) + t + f + (1|g)")
     assert renamed.log_marginal_likelihood == plain.log_marginal_likelihood
 
@@ -75,42 +73,20 @@ def test_expressions_work_in_every_place():
         e=DATA.z / 2 + DATA.w,
     )
     inline = nestla.fit(
-        DATA,
-        "y > 0 ~ s(sin(2*pi*x), k=5) + (0 + log(z)|g) + I((f == 'a') * x) + offset(z/2)",
-        offset="w",
+        DATA, "y > 0 ~ s(sin(2*pi*x), k=5) + (0 + log(z)|g) + I((f == 'a') * x) + offset(z/2)", offset="w"
     )
     expected = nestla.fit(computed, "a ~ s(b, k=5) + (0 + c|g) + d + offset(e)")
     assert_allclose(inline.predict(DATA), expected.predict(computed))
 
 
 def test_a_transformation_that_is_not_finite_names_its_row():
-    with pytest.raises(
-        nestla.DataContractError, match=r"'log\(x\)' has 1 other value \(first: -inf in row 4\)"
-    ):
+    with pytest.raises(nestla.DataContractError, match=r"'log\(x\)' has 1 other value \(first: -inf in row 4\)"):
         nestla.fit(DATA.assign(x=DATA.x.where(DATA.index != 4, 0)), "y ~ log(x)")
 
 
-LEAVES = st.sampled_from(
-    ["x", "z", "f", "g", "t", "0", "1", "2", "0.5", "'a'", "true", "k=4", "by=f", "bs=re", "pi"]
-)
+LEAVES = st.sampled_from(["x", "z", "f", "g", "t", "0", "1", "2", "0.5", "'a'", "true", "k=4", "by=f", "bs=re", "pi"])
 CALLS = st.sampled_from(
-    [
-        "",
-        "s",
-        "te",
-        "C",
-        "I",
-        "log",
-        "poly",
-        "scale",
-        "offset",
-        "rw1",
-        "rw2",
-        "ar1",
-        "group",
-        "link",
-        "linear",
-    ]
+    ["", "s", "te", "C", "I", "log", "poly", "scale", "offset", "rw1", "rw2", "ar1", "group", "link", "linear"]
 )
 FORMULAS = st.recursive(
     LEAVES,
@@ -119,9 +95,7 @@ FORMULAS = st.recursive(
         | st.builds(
             "{} {} {}".format,
             inner,
-            st.sampled_from(
-                ["+", "+", "+", "-", "*", ":", "/", "|", "||", "**", ",", ",", "==", "<"]
-            ),
+            st.sampled_from(["+", "+", "+", "-", "*", ":", "/", "|", "||", "**", ",", ",", "==", "<"]),
             inner,
         )
     ),

@@ -8,9 +8,7 @@ from support import coefficients, simulated
 
 import nestla
 
-DATA = simulated(rows=600).assign(
-    u=lambda d: np.where(d.g % 2, "odd", "even"), **{"a b": lambda d: d.x**3}
-)
+DATA = simulated(rows=600).assign(u=lambda d: np.where(d.g % 2, "odd", "even"), **{"a b": lambda d: d.x**3})
 FORMULAS = [
     "x * f", "f / x",
     "0 + f * u", "f:u", "0 + f:u + x", "x:f + z:x", "(x + z + f)**2 - x:z", "f * u * x", "x:z",
@@ -24,9 +22,7 @@ def check_against_formulaic(formula):
     design = formulaic.model_matrix(formula, DATA)
     model = nestla.fit(DATA, f"y ~ {formula}")
     estimates, squares, _, _ = np.linalg.lstsq(design, DATA.y)
-    errors = np.sqrt(
-        squares / (len(DATA) - estimates.size) * np.linalg.inv(design.T @ design).diagonal()
-    )
+    errors = np.sqrt(squares / (len(DATA) - estimates.size) * np.linalg.inv(design.T @ design).diagonal())
     table = coefficients(model)
     assert table.index.tolist() == design.columns.tolist()
     assert_allclose((table.estimate - estimates) / errors, 0, atol=1e-4)
@@ -42,9 +38,7 @@ def test_columns_are_formulaics_and_estimates_are_least_squares(formula):
 @given(
     st.booleans(),
     st.lists(
-        st.lists(st.sampled_from(["x", "z", "f", "u"]), min_size=1, max_size=3, unique=True),
-        min_size=1,
-        max_size=4,
+        st.lists(st.sampled_from(["x", "z", "f", "u"]), min_size=1, max_size=3, unique=True), min_size=1, max_size=4
     ),
 )
 def test_any_sum_of_interactions_is_coded_as_formulaic_codes_it(intercept, terms):
@@ -55,13 +49,9 @@ def test_priors_speak_of_coefficients_in_the_users_units():
     design = formulaic.model_matrix("x * f", DATA)
     priors = {"Intercept": nestla.GaussianPrior(2, 300), "x:f[T.b]": nestla.GaussianPrior(-1, 80)}
     precisions, means = np.array([300, 0, 0, 0, 80, 0]), np.array([2, 0, 0, 0, -1, 0])
-    expected = np.linalg.solve(
-        design.T @ design + np.diag(precisions), design.T @ DATA.y + precisions * means
-    )
+    expected = np.linalg.solve(design.T @ design + np.diag(precisions), design.T @ DATA.y + precisions * means)
     assert_allclose(
-        coefficients(nestla.fit(DATA, "y ~ x * f", priors=priors | {"sigma": 1})).estimate,
-        expected,
-        atol=1e-6,
+        coefficients(nestla.fit(DATA, "y ~ x * f", priors=priors | {"sigma": 1})).estimate, expected, atol=1e-6
     )
 
 
@@ -88,7 +78,5 @@ def test_an_empty_cell_cannot_be_predicted():
 
 
 def test_a_numeric_column_with_a_stray_word_is_no_factor():
-    with pytest.raises(
-        nestla.DataContractError, match=r"'x' has 1 other value \(first: missing in row 5\)"
-    ):
+    with pytest.raises(nestla.DataContractError, match=r"'x' has 1 other value \(first: missing in row 5\)"):
         nestla.fit(DATA.assign(x=DATA.x.astype(object).where(DATA.index != 5, "missing")), "y ~ x")

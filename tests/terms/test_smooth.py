@@ -32,9 +32,7 @@ def test_a_fixed_lambda_gives_the_textbook_p_spline(wave, options, order):
     differences = np.diff(np.eye(12), order, axis=0)
     hat = basis @ np.linalg.solve(basis.T @ basis + 2.5 * differences.T @ differences, basis.T)
     model = nestla.fit(
-        wave,
-        f"y ~ s(x, knots=8, double_penalty=FALSE{options})",
-        priors={"sigma": 1, "lambda(s(x))": 2.5},
+        wave, f"y ~ s(x, knots=8, double_penalty=FALSE{options})", priors={"sigma": 1, "lambda(s(x))": 2.5}
     )
     predicted = model.predict(wave, interval=0.9)
     assert_allclose(predicted.eta, hat @ wave.y, atol=1e-6)
@@ -48,12 +46,8 @@ def test_a_cyclic_smooth_has_a_circulant_penalty(wave):
         @ np.eye(8)[np.arange(11) % 8]
     )
     differences = linalg.circulant([1, -2, 1, 0, 0, 0, 0, 0])
-    expected = basis @ np.linalg.solve(
-        basis.T @ basis + 3 * differences.T @ differences, basis.T @ wave.y
-    )
-    model = nestla.fit(
-        wave, "y ~ s(x, k=8, bs='cc', period=3/2)", priors={"sigma": 1, "lambda(s(x))": 3}
-    )
+    expected = basis @ np.linalg.solve(basis.T @ basis + 3 * differences.T @ differences, basis.T @ wave.y)
+    model = nestla.fit(wave, "y ~ s(x, k=8, bs='cc', period=3/2)", priors={"sigma": 1, "lambda(s(x))": 3})
     assert_allclose(model.predict(wave).eta, expected, atol=1e-6)
 
 
@@ -61,11 +55,7 @@ def test_a_tensor_product_recovers_a_surface_whichever_margin_is_first(rng):
     data = pd.DataFrame({"a": rng.uniform(0, 2 * np.pi, 3000), "b": rng.uniform(size=3000)})
     truth = np.sin(data.a) * data.b**2
     data["y"] = rng.normal(truth, 0.1)
-    first = (
-        nestla.fit(data, "y ~ te(a, b, k=c(8, 5), periodic=[0], period=[2*pi, None])")
-        .predict(data)
-        .eta
-    )
+    first = nestla.fit(data, "y ~ te(a, b, k=c(8, 5), periodic=[0], period=[2*pi, None])").predict(data).eta
     second = nestla.fit(data, "y ~ te(b, a, k=[5, 8], bs=[ps, cc], period=tau)").predict(data).eta
     assert np.std(first - truth) < 0.015
     assert_allclose(first, second, atol=1e-5)
@@ -73,17 +63,11 @@ def test_a_tensor_product_recovers_a_surface_whichever_margin_is_first(rng):
 
 def test_a_factor_by_gives_each_level_a_centred_curve_and_a_mean():
     data = simulated()
-    implied, explicit = (
-        nestla.fit(data, formula) for formula in ("y ~ s(x, by=f)", "y ~ C(f) + s(x, by='f')")
-    )
+    implied, explicit = (nestla.fit(data, formula) for formula in ("y ~ s(x, by=f)", "y ~ C(f) + s(x, by='f')"))
     assert_allclose(implied.predict(data), explicit.predict(data))
-    assert [term["name"] for term in implied.summary().smooth_terms] == [
-        f"s(x):f[{level}]" for level in "abc"
-    ]
+    assert [term["name"] for term in implied.summary().smooth_terms] == [f"s(x):f[{level}]" for level in "abc"]
     means = [row["estimate"] for row in implied.summary().fixed_effects]
-    assert_allclose(
-        implied.predict(data).eta.groupby(data.f).mean(), means[0] + np.array([0, *means[1:]])
-    )
+    assert_allclose(implied.predict(data).eta.groupby(data.f).mean(), means[0] + np.array([0, *means[1:]]))
 
 
 def test_a_numeric_by_is_a_varying_coefficient(rng):
@@ -110,17 +94,9 @@ def test_knots_follow_a_skewed_covariate(rng):
 
 def test_the_test_of_a_linear_smooth_is_the_t_test(wave):
     data = wave.assign(y=wave.y + wave.x)
-    smooth = (
-        nestla.fit(data, "y ~ s(x, double_penalty=false)", priors={"lambda(s(x))": 1e12})
-        .summary()
-        .smooth_terms[0]
-    )
+    smooth = nestla.fit(data, "y ~ s(x, double_penalty=false)", priors={"lambda(s(x))": 1e12}).summary().smooth_terms[0]
     slope = nestla.fit(data, "y ~ x").summary().fixed_effects[1]
-    assert_allclose(
-        [smooth["statistic"], smooth["p_value"]],
-        [slope["statistic"] ** 2, slope["p_value"]],
-        rtol=1e-4,
-    )
+    assert_allclose([smooth["statistic"], smooth["p_value"]], [slope["statistic"] ** 2, slope["p_value"]], rtol=1e-4)
 
 
 def test_a_basis_past_the_limit_is_refused():

@@ -39,9 +39,7 @@ class Jet(NDArrayOperatorsMixin):
     def __add__(self, other: Value) -> "Jet":
         if not isinstance(other, Jet):
             return Jet(self.value + other, self.partials, self.order)
-        return Jet(
-            self.value + other.value, _accumulate(dict(self.partials), other.partials), self.order
-        )
+        return Jet(self.value + other.value, _accumulate(dict(self.partials), other.partials), self.order)
 
     def __sub__(self, other: Value) -> "Jet":
         if not isinstance(other, Jet):

@@ -44,9 +44,7 @@ class Column:
             dtype = series.dtype
         if isinstance(dtype, pd.CategoricalDtype):
             codes = series.cat.codes.to_numpy()
-            return cls(
-                name, "ordered" if dtype.ordered else "category", codes, codes < 0, dtype.categories
-            )
+            return cls(name, "ordered" if dtype.ordered else "category", codes, codes < 0, dtype.categories)
         if dtype.kind not in "biufmM":
             codes, levels = pd.factorize(series, sort=True)
             return cls(name, "text", codes, codes < 0, pd.Index(levels))
@@ -54,9 +52,7 @@ class Column:
         if dtype.kind == "M":
             instants = pd.DatetimeIndex(series)
             zone, instants = instants.tz, instants.tz_convert(None) if instants.tz else instants
-            return cls(
-                name, "date", instants.to_numpy().astype("datetime64[us]"), missing, zone=zone
-            )
+            return cls(name, "date", instants.to_numpy().astype("datetime64[us]"), missing, zone=zone)
         if dtype.kind == "m":
             return cls(name, "duration", pd.TimedeltaIndex(series).to_numpy(), missing)
         # Integers stay integers: as floats, long identifiers would run together.
@@ -74,14 +70,8 @@ class Column:
         """The values as floats. Dates and durations are counted in days."""
         if self.levels is not None:
             words = self.levels[pd.isna(self.levels_as_numbers())]
-            found = (
-                f"text such as {listing(words, 3)}"
-                if len(words)
-                else "labels; convert it to numbers"
-            )
-            raise DataContractError(
-                f"Column '{self.name}' must hold numbers here, but it holds {found}."
-            )
+            found = f"text such as {listing(words, 3)}" if len(words) else "labels; convert it to numbers"
+            raise DataContractError(f"Column '{self.name}' must hold numbers here, but it holds {found}.")
         if self.kind in ("date", "duration"):
             return np.asarray((self.values - _EPOCH if self.kind == "date" else self.values) / _DAY)
         return self.values.astype(np.float64, copy=False)
@@ -140,9 +130,7 @@ def _places(values: pd.Index, known: pd.Index) -> Ints:
     if unmatched.any() and _type_of(values) != _type_of(known):
         lookup = {_spelling(level): place for place, level in enumerate(known)}
         codes, distinct = pd.factorize(values[unmatched])
-        places[unmatched] = np.array([lookup.get(_spelling(value), -1) for value in distinct])[
-            codes
-        ]
+        places[unmatched] = np.array([lookup.get(_spelling(value), -1) for value in distinct])[codes]
     return places
 
 

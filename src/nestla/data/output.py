@@ -41,6 +41,4 @@ def as_table(columns: dict[str, Any], return_type: str, index: pd.Index) -> Any:
             import polars
 
             return polars.from_arrow(as_table(columns, "pyarrow", index))
-    raise ModelValidationError(
-        f"Unknown return_type '{return_type}'. {suggestion(return_type, _RETURN_TYPES)}"
-    )
+    raise ModelValidationError(f"Unknown return_type '{return_type}'. {suggestion(return_type, _RETURN_TYPES)}")

@@ -25,20 +25,14 @@ class Table:
     def read(cls, data: Any, names: Iterable[str], optional: Collection[str] = ()) -> "Table":
         """Take the named columns, which must exist unless they are optional."""
         available = column_names(data)
-        wanted = [
-            name for name in dict.fromkeys(names) if name in available or name not in optional
-        ]
+        wanted = [name for name in dict.fromkeys(names) if name in available or name not in optional]
         for name in wanted:
             if name not in available:
-                raise DataContractError(
-                    f"The table has no column '{name}'. {suggestion(name, available)}"
-                )
+                raise DataContractError(f"The table has no column '{name}'. {suggestion(name, available)}")
             if available.count(name) > 1:
                 raise DataContractError(f"The table has two columns named '{name}'. Rename one.")
         series, length = select(data, wanted)
-        return cls(
-            {name: Column.from_series(name, series[name]) for name in wanted}, np.arange(length)
-        )
+        return cls({name: Column.from_series(name, series[name]) for name in wanted}, np.arange(length))
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -49,9 +43,7 @@ class Table:
     def take(self, rows: Selection) -> "Table":
         if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
             return self
-        return Table(
-            {name: column.take(rows) for name, column in self.columns.items()}, self.positions[rows]
-        )
+        return Table({name: column.take(rows) for name, column in self.columns.items()}, self.positions[rows])
 
     def chunks(self, at_least: int = 0) -> list["Table"]:
         """Equal runs of rows that suit the cache. They never depend on the number of threads."""
@@ -90,9 +82,7 @@ class Table:
         for column in self.columns.values():
             if column.values.dtype.kind == "f":
                 advice = "Set them to missing to leave those rows out."
-                self.require(
-                    ~np.isinf(column.values), column, "A model needs finite numbers", advice
-                )
+                self.require(~np.isinf(column.values), column, "A model needs finite numbers", advice)
 
 
 def column_names(data: Any) -> list[str]:
@@ -112,9 +102,7 @@ def select(data: Any, names: Sequence[str]) -> tuple[dict[str, pd.Series], int]:
         series = {str(key): _to_series(str(key), data[key]) for key in keys}
         lengths = {name: len(column) for name, column in series.items()}
         if len(set(lengths.values())) > 1:
-            raise DataContractError(
-                f"The columns must have one length, but their lengths are {lengths}."
-            )
+            raise DataContractError(f"The columns must have one length, but their lengths are {lengths}.")
         return series, max(lengths.values(), default=0)
     if isinstance(data, pd.DataFrame):
         return {str(key): data[key] for key in data if str(key) in names}, len(data)
@@ -124,9 +112,7 @@ def select(data: Any, names: Sequence[str]) -> tuple[dict[str, pd.Series], int]:
     frame = _other_frame(data)
     columns = {name: frame[name] for name in names}
     if frame.implementation.is_polars():  # whose Categorical, unlike its Enum, declares no order
-        columns = {
-            n: c.cast(nw.String) if c.dtype == nw.Categorical else c for n, c in columns.items()
-        }
+        columns = {n: c.cast(nw.String) if c.dtype == nw.Categorical else c for n, c in columns.items()}
     return {name: _from_arrow(column.to_arrow()) for name, column in columns.items()}, len(frame)
 
 
@@ -152,11 +138,7 @@ def _from_arrow(array: Any) -> pd.Series:
 
 
 def _to_series(name: str, values: Any) -> pd.Series:
-    if (
-        not isinstance(values, Collection)
-        or isinstance(values, str)
-        or getattr(values, "ndim", 1) != 1
-    ):
+    if not isinstance(values, Collection) or isinstance(values, str) or getattr(values, "ndim", 1) != 1:
         raise DataContractError(f"Column '{name}' must be a sequence with one value per row.")
     if hasattr(values, "to_pandas"):
         values = values.to_pandas()

@@ -36,18 +36,10 @@ class Rows:
     keys: Ints
 
     @classmethod
-    def pack(
-        cls, columns: Columns, count: int, blocks: Sequence[tuple[int, list[Strip]]]
-    ) -> "Rows":
+    def pack(cls, columns: Columns, count: int, blocks: Sequence[tuple[int, list[Strip]]]) -> "Rows":
         """Pack the strips of every block, each given with the predictor that it belongs to."""
         shapes = tuple(
-            Shape(
-                block,
-                predictor,
-                strip.values.shape[1],
-                isinstance(strip.first, int),
-                columns.in_border[block],
-            )
+            Shape(block, predictor, strip.values.shape[1], isinstance(strip.first, int), columns.in_border[block])
             for block, (predictor, strips) in enumerate(blocks)
             for strip in strips
         )
@@ -75,11 +67,7 @@ class Design:
     """
 
     def __init__(
-        self,
-        columns: Columns,
-        predictors: int,
-        chunks: Sequence[Rows],
-        links: tuple[Ints, Ints] | None = None,
+        self, columns: Columns, predictors: int, chunks: Sequence[Rows], links: tuple[Ints, Ints] | None = None
     ) -> None:
         """Number the chunks' tiles. `links` are further entries that the pattern must hold."""
         self.columns, self.predictors = columns, predictors
@@ -87,42 +75,25 @@ class Design:
         self._shapes = chunks[0].shapes
         before = np.cumsum([0] + [shape.width for shape in self._shapes])
         self._strips = np.array(
-            [
-                (shape.width, before[index], shape.predictor, shape.is_dense)
-                for index, shape in enumerate(self._shapes)
-            ],
+            [(shape.width, before[index], shape.predictor, shape.is_dense) for index, shape in enumerate(self._shapes)],
             kernels.STRIP,
         )
-        self._work_size = kernels.BATCH * max(
-            (s.width for s in self._shapes if s.is_dense), default=0
-        )
+        self._work_size = kernels.BATCH * max((s.width for s in self._shapes if s.is_dense), default=0)
         rows, cols = self._lay_out_pairs(chunks)
-        every = (
-            (rows, cols)
-            if links is None
-            else map(np.concatenate, zip((rows, cols), links, strict=True))
-        )
-        self.pattern = ArrowPattern.holding(
-            columns.sparse_size, columns.size - columns.sparse_size, *every
-        )
+        every = (rows, cols) if links is None else map(np.concatenate, zip((rows, cols), links, strict=True))
+        self.pattern = ArrowPattern.holding(columns.sparse_size, columns.size - columns.sparse_size, *every)
         self._tile_entries = self.pattern.locate(rows, cols)
         self._tile_doubling = np.where(rows == cols, 2.0, 1.0)  # a diagonal entry of M + Mᵀ
-        self.row_cost = sum(
-            self._shapes[a].width * self._shapes[b].width + 8 for a, b in self._strip_pairs()
-        )
+        self.row_cost = sum(self._shapes[a].width * self._shapes[b].width + 8 for a, b in self._strip_pairs())
 
     def _strip_pairs(self) -> list[tuple[int, int]]:
         """Every pair of strips. The right one is in the border if either is, and else the wider."""
         shapes = self._shapes
-        ranked = sorted(
-            range(len(shapes)), key=lambda index: (shapes[index].in_border, shapes[index].width)
-        )
+        ranked = sorted(range(len(shapes)), key=lambda index: (shapes[index].in_border, shapes[index].width))
         return list(combinations_with_replacement(ranked, 2))
 
     def _lay_out_pairs(self, chunks: Sequence[Rows]) -> tuple[Ints, Ints]:
-        """Give each pair its addresses, and return the row and column of every entry of
-        every tile.
-        """
+        """Give each pair its addresses, and return the row and column of every entry of every tile."""
         edge, pitch = self.columns.sparse_size, self.columns.raw_size - self.columns.sparse_size
         self._panel_length = origin = self.columns.raw_size * pitch
         key, pairs, entries = len(self._shapes), [], [np.zeros((2, 0), dtype=np.int64)]
@@ -166,21 +137,14 @@ class Design:
         kernels.multiply_transposed(self._strips, rows.values, rows.keys, scores, sums)
         return sums
 
-    def cross_products(
-        self, rows: Rows, weights: Floats, blocks: Sequence[int] | None = None
-    ) -> Floats:
-        """A chunk's share of XᵀWX, or of its part among some blocks.
-
-        `assemble` finishes the total.
-        """
+    def cross_products(self, rows: Rows, weights: Floats, blocks: Sequence[int] | None = None) -> Floats:
+        """A chunk's share of XᵀWX, or of its part among some blocks. `assemble` finishes the total."""
         pairs = self._pairs
         if blocks is not None:
             wanted = np.array([shape.block in blocks for shape in self._shapes])
             pairs = pairs[wanted[pairs["left"]] & wanted[pairs["right"]]]
         sums = np.zeros(self._sums_length)
-        kernels.cross_products(
-            self._strips, pairs, rows.values, rows.keys, weights, sums, np.empty(self._work_size)
-        )
+        kernels.cross_products(self._strips, pairs, rows.values, rows.keys, weights, sums, np.empty(self._work_size))
         return sums
 
     def assemble(self, sums: Floats) -> Floats:
@@ -197,17 +161,13 @@ class Design:
     def spread(self, covariance: Floats) -> Floats:
         """A matrix on the pattern, laid out for `quadratic_forms`."""
         entries, panel = self.pattern.split(covariance)
-        return np.concatenate(
-            [self.columns.panel_to_raw(panel).ravel(), entries[self._tile_entries]]
-        )
+        return np.concatenate([self.columns.panel_to_raw(panel).ravel(), entries[self._tile_entries]])
 
     def quadratic_forms(self, rows: Rows, spread: Floats) -> Floats:
         """The variance of each predictor in each row, and twice each covariance between two."""
         forms = np.zeros((len(self.predictor_pairs), len(rows)))
         work = np.empty(self._work_size)
-        kernels.quadratic_forms(
-            self._strips, self._pairs, rows.values, rows.keys, spread, forms, work
-        )
+        kernels.quadratic_forms(self._strips, self._pairs, rows.values, rows.keys, spread, forms, work)
         return forms
 
     def _raw_panel(self, sums: Floats) -> Floats:
@@ -217,9 +177,7 @@ class Design:
 
 def _number_tiles(chunks: Sequence[Rows], left: int, right: int, key: int, size: int) -> Ints:
     """Write each row's tile into the chunks' keys, and return the tiles' first rows and columns."""
-    corners = np.concatenate(
-        [rows.keys[left].astype(np.int64) * size + rows.keys[right] for rows in chunks]
-    )
+    corners = np.concatenate([rows.keys[left].astype(np.int64) * size + rows.keys[right] for rows in chunks])
     tiles, distinct = pd.factorize(corners)
     start = 0
     for rows in chunks:

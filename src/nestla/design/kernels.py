@@ -22,10 +22,7 @@ STRIP = np.dtype([(name, np.int64) for name in ("width", "before", "predictor", 
 PAIR = np.dtype(
     [(name, np.int64) for name in ("left", "right", "weight", "dense")]
     + [("share", np.float64)]  # ½ for a strip with itself, which M + Mᵀ counts twice
-    + [
-        (name, np.int64)
-        for name in ("origin", "major", "major_step", "minor", "minor_step", "pitch")
-    ]
+    + [(name, np.int64) for name in ("origin", "major", "major_step", "minor", "minor_step", "pitch")]
 )
 
 # Rows are taken this many at a time, so that every pair finds its strips in the cache.
@@ -35,9 +32,7 @@ Records = NDArray[Any]
 
 
 @inlined
-def _add_run(
-    width: int, scattered: bool, scale: float, x: Floats, at_x: int, y: Floats, at_y: int
-) -> None:
+def _add_run(width: int, scattered: bool, scale: float, x: Floats, at_x: int, y: Floats, at_y: int) -> None:
     """`axpy`. A vector load stalls on a recent store that it overlaps in part, so unless successive
     runs are widely scattered, short ones are added a number at a time.
     """
@@ -75,9 +70,7 @@ def multiply(strips: Records, values: Floats, keys: Ints, x: Floats, out: Floats
 
 
 @kernel
-def multiply_transposed(
-    strips: Records, values: Floats, keys: Ints, scores: Floats, out: Floats
-) -> None:
+def multiply_transposed(strips: Records, values: Floats, keys: Ints, scores: Floats, out: Floats) -> None:
     """Add Xᵀg to `out`, where g has a row per predictor."""
     for index in range(strips.size):
         strip = strips[index]
@@ -119,47 +112,42 @@ def _batch(strips: Records, pair: Any, values: Floats, keys: Ints, start: int) -
 
 @inlined
 def _add_outer(
-    height: int, width: int, left: Floats, right: Floats, major: Ints, minor: Ints,
-    pair: Any, weights: Floats, sums: Floats,
-) -> None:  # fmt: skip
-    origin, major_step, minor_step, pitch = (
-        pair.origin,
-        pair.major_step,
-        pair.minor_step,
-        pair.pitch,
-    )
+    height: int,
+    width: int,
+    left: Floats,
+    right: Floats,
+    major: Ints,
+    minor: Ints,
+    pair: Any,
+    weights: Floats,
+    sums: Floats,
+) -> None:
+    origin, major_step, minor_step, pitch = (pair.origin, pair.major_step, pair.minor_step, pair.pitch)
     share = pair.share
     for row in range(major.size):
-        at, weight = (
-            origin + major[row] * major_step + minor[row] * minor_step,
-            share * weights[row],
-        )
+        at, weight = (origin + major[row] * major_step + minor[row] * minor_step, share * weights[row])
         if height == width == 4:
             add_outer_tile(weight, left, 4 * row, right, 4 * row, sums, at, pitch)
             continue
         for i in range(height):
             _add_run(
-                width,
-                height > 1,
-                weight * left[np.uint64(row * height + i)],
-                right,
-                row * width,
-                sums,
-                at + i * pitch,
+                width, height > 1, weight * left[np.uint64(row * height + i)], right, row * width, sums, at + i * pitch
             )
 
 
 @inlined
 def _add_form(
-    height: int, width: int, left: Floats, right: Floats, major: Ints, minor: Ints,
-    pair: Any, matrix: Floats, out: Floats,
-) -> None:  # fmt: skip
-    origin, major_step, minor_step, pitch = (
-        pair.origin,
-        pair.major_step,
-        pair.minor_step,
-        pair.pitch,
-    )
+    height: int,
+    width: int,
+    left: Floats,
+    right: Floats,
+    major: Ints,
+    minor: Ints,
+    pair: Any,
+    matrix: Floats,
+    out: Floats,
+) -> None:
+    origin, major_step, minor_step, pitch = (pair.origin, pair.major_step, pair.minor_step, pair.pitch)
     share = 2 * pair.share
     for row in range(major.size):
         at, form = origin + major[row] * major_step + minor[row] * minor_step, -0.0
@@ -167,17 +155,23 @@ def _add_form(
             out[row] += share * tile_form(left, 4 * row, right, 4 * row, matrix, at, pitch)
             continue
         for i in range(height):
-            form += left[np.uint64(row * height + i)] * dot(
-                width, right, row * width, matrix, at + i * pitch
-            )
+            form += left[np.uint64(row * height + i)] * dot(width, right, row * width, matrix, at + i * pitch)
         out[row] += share * form
 
 
 @inlined
 def _add_outer_dense(
-    height: int, width: int, left: Floats, right: Floats, major: Ints, minor: Ints,
-    pair: Any, weights: Floats, sums: Floats, work: Floats,
-) -> None:  # fmt: skip
+    height: int,
+    width: int,
+    left: Floats,
+    right: Floats,
+    major: Ints,
+    minor: Ints,
+    pair: Any,
+    weights: Floats,
+    sums: Floats,
+    work: Floats,
+) -> None:
     tile = sums[pair.origin + major[0] * pair.major_step + minor[0] * pair.minor_step :]
     if width == 1:  # an intercept with itself, which is not worth a call
         total = 0.0
@@ -190,73 +184,39 @@ def _add_outer_dense(
         for i in range(height):
             scaled[i] = weights[row] * source[i]
     share = pair.share
-    gemm(
-        (
-            PLAIN,
-            TRANSPOSED,
-            width,
-            height,
-            major.size,
-            share,
-            right,
-            width,
-            work,
-            height,
-            1.0,
-            tile,
-            pair.pitch,
-        )
-    )
+    gemm((PLAIN, TRANSPOSED, width, height, major.size, share, right, width, work, height, 1.0, tile, pair.pitch))
 
 
 @inlined
 def _add_form_dense(
-    height: int, width: int, left: Floats, right: Floats, major: Ints, minor: Ints,
-    pair: Any, matrix: Floats, out: Floats, work: Floats,
-) -> None:  # fmt: skip
+    height: int,
+    width: int,
+    left: Floats,
+    right: Floats,
+    major: Ints,
+    minor: Ints,
+    pair: Any,
+    matrix: Floats,
+    out: Floats,
+    work: Floats,
+) -> None:
     tile = matrix[pair.origin + major[0] * pair.major_step + minor[0] * pair.minor_step :]
     share = 2 * pair.share
-    gemm(
-        (
-            TRANSPOSED,
-            PLAIN,
-            height,
-            major.size,
-            width,
-            share,
-            tile,
-            pair.pitch,
-            right,
-            width,
-            0.0,
-            work,
-            height,
-        )
-    )
+    gemm((TRANSPOSED, PLAIN, height, major.size, width, share, tile, pair.pitch, right, width, 0.0, work, height))
     for row in range(major.size):
         out[row] += dot(height, left, row * height, work, row * height)
 
 
 @kernel
 def cross_products(
-    strips: Records,
-    pairs: Records,
-    values: Floats,
-    keys: Ints,
-    weights: Floats,
-    sums: Floats,
-    work: Floats,
+    strips: Records, pairs: Records, values: Floats, keys: Ints, weights: Floats, sums: Floats, work: Floats
 ) -> None:
     """Add M to `sums`, where XᵀWX = M + Mᵀ. `weights` has a row per pair of predictors."""
     for start in range(0, keys.shape[1], BATCH):
         for index in range(pairs.size):
             pair = pairs[index]
             height, width = strips[pair.left].width, strips[pair.right].width
-            rest = _batch(strips, pair, values, keys, start) + (
-                pair,
-                weights[pair.weight][start:],
-                sums,
-            )
+            rest = _batch(strips, pair, values, keys, start) + (pair, weights[pair.weight][start:], sums)
             if pair.dense:
                 _add_outer_dense(height, width, *rest + (work,))
             elif height == 4 and width == 4:
@@ -271,24 +231,14 @@ def cross_products(
 
 @kernel
 def quadratic_forms(
-    strips: Records,
-    pairs: Records,
-    values: Floats,
-    keys: Ints,
-    matrix: Floats,
-    out: Floats,
-    work: Floats,
+    strips: Records, pairs: Records, values: Floats, keys: Ints, matrix: Floats, out: Floats, work: Floats
 ) -> None:
     """The adjoint of `cross_products`: add each row's ∂ tr(Σ XᵀWX)/∂W to `out`."""
     for start in range(0, keys.shape[1], BATCH):
         for index in range(pairs.size):
             pair = pairs[index]
             height, width = strips[pair.left].width, strips[pair.right].width
-            rest = _batch(strips, pair, values, keys, start) + (
-                pair,
-                matrix,
-                out[pair.weight][start:],
-            )
+            rest = _batch(strips, pair, values, keys, start) + (pair, matrix, out[pair.weight][start:])
             if pair.dense and width > 1:
                 _add_form_dense(height, width, *rest + (work,))
             elif height == 4 and width == 4:

@@ -34,27 +34,19 @@ class Columns:
     def __init__(self, sizes: Sequence[int], bases: Sequence[Sequence[Floats]]) -> None:
         self.size = sum(sizes)
         small = min(_SMALL_BLOCK, _BORDER_BUDGET // max(self.size, 1))
-        self.in_border = [
-            bool(basis) or size <= small for size, basis in zip(sizes, bases, strict=True)
-        ]
+        self.in_border = [bool(basis) or size <= small for size, basis in zip(sizes, bases, strict=True)]
         raw_sizes = [sum(map(len, basis)) or size for size, basis in zip(sizes, bases, strict=True)]
         order = np.argsort(self.in_border, kind="stable")
         place = np.argsort(order)
         starts = offsets(np.take(sizes, order))[place].tolist()
-        self.slices = [
-            slice(start, start + size) for start, size in zip(starts, sizes, strict=True)
-        ]
+        self.slices = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
         self.raw_starts: list[int] = offsets(np.take(raw_sizes, order))[place].tolist()
         self.raw_size = sum(raw_sizes)
-        self.sparse_size = sum(
-            size for size, border in zip(sizes, self.in_border, strict=True) if not border
-        )
+        self.sparse_size = sum(size for size, border in zip(sizes, self.in_border, strict=True) if not border)
         self._basis: Any = None
         if any(bases):
             border = [block for block in order if self.in_border[block]]
-            self._basis = _block_diagonal(
-                [part for b in border for part in bases[b] or [np.eye(sizes[b])]]
-            )
+            self._basis = _block_diagonal([part for b in border for part in bases[b] or [np.eye(sizes[b])]])
 
     def to_raw(self, x: Floats) -> Floats:
         """T times a vector or matrix."""

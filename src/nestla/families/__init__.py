@@ -9,13 +9,4 @@ from nestla.families.poisson import Poisson
 
 FAMILIES = (Gaussian, Bernoulli, Binomial, Poisson, NegativeBinomial, Gamma, Beta)
 
-__all__ = [
-    "FAMILIES",
-    "Bernoulli",
-    "Beta",
-    "Binomial",
-    "Gamma",
-    "Gaussian",
-    "NegativeBinomial",
-    "Poisson",
-]
+__all__ = ["FAMILIES", "Bernoulli", "Beta", "Binomial", "Gamma", "Gaussian", "NegativeBinomial", "Poisson"]

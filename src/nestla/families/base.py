@@ -105,10 +105,7 @@ class Family(ABC):
     def deviance(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
         """Each row's deviance: twice the log density that a perfect mean would add."""
         perfect = self.link_function.eta(self.perfect_mean(rows))
-        return 2 * (
-            self.log_density(rows, perfect, *dispersions)
-            - self.log_density(rows, eta, *dispersions)
-        )
+        return 2 * (self.log_density(rows, perfect, *dispersions) - self.log_density(rows, eta, *dispersions))
 
     @property
     def link_function(self) -> Link:
@@ -137,6 +134,4 @@ class Family(ABC):
 
     def response_prediction(self, mean: ArrayLike, variance: ArrayLike) -> Value:
         """The `fitted_mean` of one trial, from the posterior mean and variance of η."""
-        return self.link_function.fitted_mean(
-            np.asarray(mean, np.float64), np.asarray(variance, np.float64)
-        )
+        return self.link_function.fitted_mean(np.asarray(mean, np.float64), np.asarray(variance, np.float64))

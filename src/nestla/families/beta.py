@@ -33,9 +33,7 @@ class Beta(Family):
             return 0.5 * log_share - shape * (log_share - log_observed) - stirling_error(shape)
 
         link = self.link_function
-        sides = side(link.log_mean(eta), np.log(rows.y)) + side(
-            link.log_complement(eta), np.log1p(-rows.y)
-        )
+        sides = side(link.log_mean(eta), np.log(rows.y)) + side(link.log_complement(eta), np.log1p(-rows.y))
         return sides + (0.5 * np.log(phi) + stirling_error(phi))
 
     def log_constant(self, rows: Observations) -> Value:

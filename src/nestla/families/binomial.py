@@ -47,8 +47,7 @@ class Bernoulli(TrialFamily):
     support = Support(
         "0 or 1",
         lambda rows: (rows.y == 0) | (rows.y == 1),
-        "For counts of successes give their trials, and for continuous proportions use the beta "
-        "family.",
+        "For counts of successes give their trials, and for continuous proportions use the beta family.",
     )
 
 
@@ -80,11 +79,7 @@ class Binomial(TrialFamily):
     def read_trials(self, table: Table) -> Floats:
         column = evaluate(self.inputs[0], table)
         trials = column.numbers()
-        fewest = (
-            0 if isinstance(self.trials, Node) else 1
-        )  # cbind(0, 0) is an empty cell of a table
+        fewest = 0 if isinstance(self.trials, Node) else 1  # cbind(0, 0) is an empty cell of a table
         valid = (trials >= fewest) & (trials == np.rint(trials))
-        table.require(
-            valid, column, "Binomial needs whole, positive numbers of trials", error=TrialsError
-        )
+        table.require(valid, column, "Binomial needs whole, positive numbers of trials", error=TrialsError)
         return trials

@@ -19,17 +19,13 @@ class Gamma(Family):
 
     key = "gamma"
     links = ("log", "identity")
-    support = Support(
-        "positive numbers", lambda rows: rows.y > 0, "Model whether the amount is zero separately."
-    )
+    support = Support("positive numbers", lambda rows: rows.y > 0, "Model whether the amount is zero separately.")
     dispersions = (Dispersion("phi", PRECISION, "the terms account for all of the variation"),)
     weights_divide_dispersion = True
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
         shape = phi * rows.weight
-        return self._half_deviance(rows, eta) * -shape + (
-            0.5 * np.log(shape) - stirling_error(shape)
-        )
+        return self._half_deviance(rows, eta) * -shape + (0.5 * np.log(shape) - stirling_error(shape))
 
     def log_constant(self, rows: Observations) -> Value:
         return -np.log(rows.y) - LOG_ROOT_TWO_PI

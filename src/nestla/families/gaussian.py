@@ -20,32 +20,24 @@ class Gaussian(Family):
     key = "gaussian"
     links = ("identity", "log")
     support = REALS
-    dispersions = (
-        Dispersion("sigma", STANDARD_DEVIATION, "the terms account for all of the variation"),
-    )
+    dispersions = (Dispersion("sigma", STANDARD_DEVIATION, "the terms account for all of the variation"),)
     weights_divide_dispersion = True
     class_with_noise = "gaussian location-scale"
 
     def log_density(self, rows: Observations, eta: Value, sigma: Value) -> Value:
-        return np.square((self.link_function.mean(eta) - rows.y) / sigma) * (
-            -0.5 * rows.weight
-        ) - np.log(sigma)
+        return np.square((self.link_function.mean(eta) - rows.y) / sigma) * (-0.5 * rows.weight) - np.log(sigma)
 
     def log_constant(self, rows: Observations) -> Value:
         return 0.5 * np.log(rows.weight) - LOG_ROOT_TWO_PI
 
     def rough_mean(self, rows: Observations) -> Floats:
-        return (
-            rows.y if self.link == "identity" else np.maximum(rows.y, 0.01 * np.abs(rows.y).mean())
-        )
+        return rows.y if self.link == "identity" else np.maximum(rows.y, 0.01 * np.abs(rows.y).mean())
 
     def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
         return (np.sqrt(moments.variance * moments.weight),)
 
     def dispersion_from(self, eta: Value, moments: Moments) -> Value:
-        """A floor under sigma keeps the likelihood bounded where the mean can pass
-        through a row.
-        """
+        """A floor under sigma keeps the likelihood bounded where the mean can pass through a row."""
         return np.exp(eta) + 0.01 * self.rough_dispersions(moments)[0]
 
     def deviance(self, rows: Observations, eta: Floats, sigma: Value) -> Value:

@@ -17,19 +17,10 @@ class NegativeBinomial(CountFamily):
     phi: Setting = 1.0
 
     key = "nbinomial"
-    dispersions = (
-        Dispersion(
-            "phi", PRECISION, "no extra dispersion was found, so the fit is the Poisson one"
-        ),
-    )
+    dispersions = (Dispersion("phi", PRECISION, "no extra dispersion was found, so the fit is the Poisson one"),)
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
         y, log_mean = rows.y, self.link_function.log_mean(eta)
         # log Γ(y + φ) - log Γ(φ) - y log φ, in a form that vanishes smoothly as φ grows
-        rising = (
-            (phi + (y - 0.5)) * np.log1p(y / phi)
-            - y
-            + stirling_error(phi + y)
-            - stirling_error(phi)
-        )
+        rising = (phi + (y - 0.5)) * np.log1p(y / phi) - y + stirling_error(phi + y) - stirling_error(phi)
         return log_mean * y - softplus(log_mean - np.log(phi)) * (phi + y) + rising

@@ -30,9 +30,7 @@ def write_run(output: Path, model: Model, frame: pd.DataFrame, config: dict[str,
     described = {
         "artifact_schema_version": SCHEMA_VERSION,
         "engine": fit.engine,
-        "conditional_on_fixed_hyperparameters": not any(
-            parameter.is_free for parameter in fit.structure.parameters
-        ),
+        "conditional_on_fixed_hyperparameters": not any(parameter.is_free for parameter in fit.structure.parameters),
         "labels": [record["name"] for record in summary.coefficients],
         "hyperparameters": model.hyperparameters,
         "log_marginal_likelihood": model.log_marginal_likelihood,
@@ -44,23 +42,15 @@ def write_run(output: Path, model: Model, frame: pd.DataFrame, config: dict[str,
         "dependencies": {package: metadata.version(package) for package in _PACKAGES},
     }
     # A row that the fit left out may be one that it cannot predict either.
-    predictions = model.predict(frame[fit.structure.can_predict(table)], interval=0.95).reindex(
-        frame.index
-    )
+    predictions = model.predict(frame[fit.structure.can_predict(table)], interval=0.95).reindex(frame.index)
     with staged(output) as draft:
         draft.mkdir()
         np.savez(draft / "posterior.npz", **_posterior(fit))
         columns = {"row": np.arange(len(frame))} | dict(predictions.items())
         csv.write_csv(pa.table(columns), draft / "predictions.csv")
         (draft / "summary.txt").write_text(f"{summary}\n", encoding="utf-8")
-        for name, content in (
-            ("summary", described),
-            ("resolved_config", config),
-            ("environment", environment),
-        ):
-            (draft / f"{name}.json").write_text(
-                json.dumps(_finite(content), indent=2, sort_keys=True) + "\n"
-            )
+        for name, content in (("summary", described), ("resolved_config", config), ("environment", environment)):
+            (draft / f"{name}.json").write_text(json.dumps(_finite(content), indent=2, sort_keys=True) + "\n")
         require_new(output)
 
 
@@ -78,15 +68,9 @@ def _fingerprint(table: Table) -> str:
     for name, column in sorted(table.columns.items()):
         present = column.take(~column.missing)
         levels = present.distinct() if column.levels is not None else None
-        digest.update(
-            json.dumps([name, None if levels is None else list(map(str, levels))]).encode()
-        )
+        digest.update(json.dumps([name, None if levels is None else list(map(str, levels))]).encode())
         digest.update(column.missing.tobytes())
-        digest.update(
-            np.asarray(
-                present.numbers() if levels is None else present.match(levels), "<f8"
-            ).tobytes()
-        )
+        digest.update(np.asarray(present.numbers() if levels is None else present.match(levels), "<f8").tobytes())
     return digest.hexdigest()
 
 

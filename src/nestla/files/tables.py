@@ -28,18 +28,14 @@ _MOST_TITLE_LINES = 30
 def read_table(
     path: Path, wanted: Collection[str], encoding: str = "utf-8-sig", date_format: str | None = None
 ) -> pd.DataFrame:
-    """The columns that are `wanted` get their types.
-
-    The others only lend their names to messages.
-    """
+    """The columns that are `wanted` get their types. The others only lend their names to messages."""
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
             return pd.read_parquet(path)
         names, cells, delimiter = _split(normalize("NFC", path.read_text(encoding)), wanted)
     except (UnicodeError, LookupError) as error:
         raise ConfigurationError(
-            f"'{path}' cannot be read as text ({error}). Name its encoding, as in --encoding "
-            "cp1252 or utf-16."
+            f"'{path}' cannot be read as text ({error}). Name its encoding, as in --encoding cp1252 or utf-16."
         ) from None
     except (pa.ArrowException, csv.Error) as error:
         raise ConfigurationError(f"'{path}' cannot be read as a table: {error}") from None
@@ -59,16 +55,9 @@ def _split(text: str, wanted: Collection[str]) -> tuple[list[str], list[pa.Chunk
     """
     lines = text.split("\n", _MOST_TITLE_LINES)[:_MOST_TITLE_LINES]
     patterns = [rf"""(^|[,;\t|])["\s]*{re.escape(name)}["\s]*($|[,;\t|])""" for name in wanted]
-    scores = [
-        (sum(bool(re.search(p, line, re.IGNORECASE)) for p in patterns), bool(line.strip()))
-        for line in lines
-    ]
+    scores = [(sum(bool(re.search(p, line, re.IGNORECASE)) for p in patterns), bool(line.strip())) for line in lines]
     title = scores.index(max(scores))
-    delimiter = (
-        csv.Sniffer().sniff(lines[title], ",;\t|").delimiter
-        if re.search(r"[,;\t|]", lines[title])
-        else "\t"
-    )
+    delimiter = csv.Sniffer().sniff(lines[title], ",;\t|").delimiter if re.search(r"[,;\t|]", lines[title]) else "\t"
     table = pyarrow.csv.read_csv(
         io.BytesIO(text[sum(len(line) + 1 for line in lines[:title]) :].encode()),
         pyarrow.csv.ReadOptions(autogenerate_column_names=True),
@@ -77,9 +66,7 @@ def _split(text: str, wanted: Collection[str]) -> tuple[list[str], list[pa.Chunk
             newlines_in_values=True,
             invalid_row_handler=lambda row: "error" if row.text.strip(" \t,;") else "skip",
         ),
-        pyarrow.csv.ConvertOptions(
-            column_types={f"f{index}": pa.string() for index in range(len(lines[title]) + 1)}
-        ),
+        pyarrow.csv.ConvertOptions(column_types={f"f{index}": pa.string() for index in range(len(lines[title]) + 1)}),
     )
     cells = [pc.utf8_trim_whitespace(column) for column in table.columns]
     is_filled = reduce(pc.or_, (pc.not_equal(column[1:], "") for column in cells))
@@ -95,9 +82,7 @@ def _matches(cells: pa.ChunkedArray, pattern: str) -> bool:
     return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
 
 
-def _typed(
-    name: str, cells: pa.ChunkedArray, has_commas: bool, date_format: str | None
-) -> pd.Series:
+def _typed(name: str, cells: pa.ChunkedArray, has_commas: bool, date_format: str | None) -> pd.Series:
     if has_commas and _matches(cells, _THOUSANDS_POINT):
         raise DataContractError(
             f"The file has decimal commas, so the points in '{name}' may mark thousands. Save it "
@@ -105,11 +90,7 @@ def _typed(
         )
     if not _matches(cells, _CODE):
         numbers = pc.replace_substring(cells, ",", ".") if has_commas else cells
-        for kind, storage in (
-            (pa.int64(), pd.Int64Dtype()),
-            (pa.float64(), None),
-            (pa.bool_(), pd.BooleanDtype()),
-        ):
+        for kind, storage in ((pa.int64(), pd.Int64Dtype()), (pa.float64(), None), (pa.bool_(), pd.BooleanDtype())):
             with suppress(pa.ArrowInvalid):
                 numbers[:100].cast(kind)  # a failing cast is slow, so most should fail here
                 return numbers.cast(kind).to_pandas(types_mapper={kind: storage}.get)
@@ -119,21 +100,14 @@ def _typed(
 def _as_dates(name: str, text: pd.Series, date_format: str | None) -> pd.Series:
     """The column as dates, if one reading fits all of it, and otherwise as it is."""
     first = str(text.dropna().iloc[0])
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # pandas remarks on the order that it is asked to try
-        guesses = [
-            guess_datetime_format(first, dayfirst=order)
-            for order in (False, not first[:4].isdigit())
-        ]
+    with warnings.catch_warnings(action="ignore"):  # pandas remarks on the order that it is asked to try
+        guesses = [guess_datetime_format(first, dayfirst=order) for order in (False, not first[:4].isdigit())]
     formats = (
         [date_format]
         if date_format
         else [guess for guess in guesses if guess and "%d" in guess and not first.isdigit()]
     )
-    readings = [
-        pd.to_datetime(text, format=spelling, errors="coerce", utc=True) for spelling in formats
-    ]
+    readings = [pd.to_datetime(text, format=spelling, errors="coerce", utc=True) for spelling in formats]
     fitting = [dates for dates in readings if dates.isna().equals(text.isna())]
     if len(fitting) == 2 and not fitting[0].equals(fitting[1]):
         raise DataContractError(
@@ -143,7 +117,6 @@ def _as_dates(name: str, text: pd.Series, date_format: str | None) -> pd.Series:
     if readings and not fitting and not date_format:
         stray = text[readings[0].isna() & text.notna()]
         raise DataContractError(
-            f"'{name}' holds dates such as {first}, but also '{stray.iloc[0]}' in row "
-            f"{stray.index[0]}."
+            f"'{name}' holds dates such as {first}, but also '{stray.iloc[0]}' in row {stray.index[0]}."
         )
     return fitting[0] if fitting else text

@@ -58,9 +58,7 @@ def fit(
     if hyperparameters not in (None, "optimize"):
         raise ModelValidationError(f"hyperparameters must be 'optimize', not {hyperparameters!r}.")
     if not isinstance(priors, Mapping | None):
-        raise ModelValidationError(
-            "priors must map names to priors, as in {'x': GaussianPrior(0, 1)}."
-        )
+        raise ModelValidationError("priors must map names to priors, as in {'x': GaussianPrior(0, 1)}.")
     response, counted, sides = _read_formulas(formula, noise_formula, offset, noise_offset)
     if counted and trials is not None:
         raise ModelValidationError("Give the trials through cbind() or trials=, not both.")
@@ -78,30 +76,17 @@ def fit(
     with running(threads):
         table = Table.read(data, names_in(*filter(None, inputs)), optional=CONSTANTS)
         link, notes = sides[0].link or link, []
-        observed, _ = usable_rows(
-            table, names_in(*filter(None, (response, counted))), filter(None, weighting)
-        )
+        observed, _ = usable_rows(table, names_in(*filter(None, (response, counted))), filter(None, weighting))
         if family is None or family == "auto":
-            family = guess_family(
-                response, observed, link, bool(sides[0].offsets), bool(counted or trials)
-            )
-            notes.append(
-                f"The {family} family was chosen from the response. Pass family= for another."
-            )
+            family = guess_family(response, observed, link, bool(sides[0].offsets), bool(counted or trials))
+            notes.append(f"The {family} family was chosen from the response. Pass family= for another.")
         predictors = tuple(side.predictor(observed) for side in sides)
         description = Description(
-            response,
-            choose_family(family, link, counted or trials),
-            predictors,
-            *weighting,
-            priors or {},
+            response, choose_family(family, link, counted or trials), predictors, *weighting, priors or {}
         )
         fitted = Fit.of(description, observed, observed, threads)
     if len(observed) < len(table):
-        notes.append(
-            f"{plural(len(table) - len(observed), 'row')} left out, for a missing value or a "
-            "weight of zero."
-        )
+        notes.append(f"{plural(len(table) - len(observed), 'row')} left out, for a missing value or a weight of zero.")
     if noise_formula is not None:
         notes.append(
             f"The log of {description.family.dispersions[0].name} follows '{noise_formula}', in "
@@ -119,9 +104,7 @@ def fit(
 def columns_named(formula: str, noise_formula: str | None) -> list[str]:
     """The columns that some formulas read."""
     response, counted, sides = _read_formulas(formula, noise_formula, None, None)
-    return names_in(
-        response, counted or response, *(node for side in sides for node in side.inputs)
-    )
+    return names_in(response, counted or response, *(node for side in sides for node in side.inputs))
 
 
 def _read_formulas(
@@ -135,16 +118,12 @@ def _read_formulas(
         sides.append(RightSide.read(parse_right_side(noise_formula), "scale:"))
     elif noise_offset is not None:
         raise ModelValidationError("noise_offset needs a noise_formula, if only '1'.")
-    for side, column in zip(
-        sides, (_column(offset, "offset"), _column(noise_offset, "noise_offset")), strict=False
-    ):
+    for side, column in zip(sides, (_column(offset, "offset"), _column(noise_offset, "noise_offset")), strict=False):
         side.offsets += filter(None, [column])
     return *read_response(tree.args[0]), sides
 
 
 def _column(column: object, keyword: str) -> Node | None:
     if not isinstance(column, str | None):
-        raise ModelValidationError(
-            f"{keyword} must be the name of a column, not a {type(column).__name__}."
-        )
+        raise ModelValidationError(f"{keyword} must be the name of a column, not a {type(column).__name__}.")
     return None if column is None else name(column)

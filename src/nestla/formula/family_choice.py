@@ -29,16 +29,12 @@ def choose_family(family: object, link: str | None, trials: Node | str | None) -
     if trials is not None:
         if not isinstance(family, Bernoulli):
             reason = "already names its trials" if isinstance(family, Binomial) else "has no trials"
-            raise ModelValidationError(
-                f"The {family.key} family {reason}, so it cannot take cbind() or trials=."
-            )
+            raise ModelValidationError(f"The {family.key} family {reason}, so it cannot take cbind() or trials=.")
         family = Binomial(trials, link=family.link)
     return replace(family, link=link) if link else family
 
 
-def guess_family(
-    response: Node, table: Table, link: str | None, has_offset: bool, has_trials: bool
-) -> str:
+def guess_family(response: Node, table: Table, link: str | None, has_offset: bool, has_trials: bool) -> str:
     """The choice of `family="auto"`."""
     if has_trials:
         return Binomial.key

@@ -39,20 +39,15 @@ class RightSide:
     def read(cls, tree: Node, prefix: str = "") -> "RightSide":
         side = cls(prefix)
         for product in expand(tree):
-            special = [
-                node for node in product if node.function in _STANDALONE or node.kind == "()"
-            ]
+            special = [node for node in product if node.function in _STANDALONE or node.kind == "()"]
             if special and len(product) > 1:
                 raise special[0].error(
-                    f"{special[0].text} cannot be part of an interaction. A smooth varies with a "
-                    "column through by=."
+                    f"{special[0].text} cannot be part of an interaction. A smooth varies with a column through by=."
                 )
             if special:
                 side._add(special[0])
             else:
-                side.parametric.append(
-                    tuple(node for node in product if underlying(node, _STANDALONE))
-                )
+                side.parametric.append(tuple(node for node in product if underlying(node, _STANDALONE)))
         return side
 
     def _add(self, node: Node) -> None:
@@ -64,9 +59,7 @@ class RightSide:
             Options(node, ("type",))
             if len(node.args) != 1 or self.link or self.prefix:
                 raise node.error("The main formula can name one link, as in link(type=probit).")
-            self.link = word(LINKS)(
-                node.args[0].args[0] if node.args[0].kind == "keyword" else node.args[0]
-            )
+            self.link = word(LINKS)(node.args[0].args[0] if node.args[0].kind == "keyword" else node.args[0])
         else:
             terms = (
                 RandomEffects.from_bar(node.args[0], self.prefix)
@@ -79,25 +72,15 @@ class RightSide:
 
     @property
     def inputs(self) -> tuple[Node, ...]:
-        return LinearPredictor(
-            (Fixed(tuple(self.parametric)), *self.terms), tuple(self.offsets)
-        ).inputs
+        return LinearPredictor((Fixed(tuple(self.parametric)), *self.terms), tuple(self.offsets)).inputs
 
     def predictor(self, table: Table) -> LinearPredictor:
-        """A factor that a smooth is split by gets its means, unless some term gives
-        them already.
-        """
+        """A factor that a smooth is split by gets its means, unless some term gives them already."""
         parametric = list(self.parametric)
-        groups = [
-            term.group
-            for term in self.terms
-            if isinstance(term, RandomEffects) and () in term.effects
-        ]
+        groups = [term.group for term in self.terms if isinstance(term, RandomEffects) and () in term.effects]
         for term in self.terms:
             factor = term.factor_needing_means(table)
-            if factor and [underlying(factor)] not in (
-                [*map(underlying, product)] for product in parametric + groups
-            ):
+            if factor and [underlying(factor)] not in ([*map(underlying, product)] for product in parametric + groups):
                 parametric.append((factor,))
         fixed = Fixed(tuple(sorted(parametric, key=len)), prefix=self.prefix)
         return LinearPredictor(Predictor((fixed, *self.terms)).effects, tuple(self.offsets))

@@ -1,6 +1,4 @@
-"""The log-likelihood as a function of the coefficients: by a pass over the rows, or in
-closed form.
-"""
+"""The log-likelihood as a function of the coefficients: by a pass over the rows, or in closed form."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -53,9 +51,7 @@ class RowLikelihood:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._design = problem, problem.design
-        self._varying = [
-            j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free
-        ]
+        self._varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
         self._latest: tuple[Expansion, Any] | None = None
 
     def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
@@ -70,9 +66,7 @@ class RowLikelihood:
         raw = design.columns.to_raw(x)
 
         def sums(chunk: Chunk) -> tuple[float, Floats, Floats]:
-            density = problem.response.log_density(
-                chunk.observations, problem.predictors(chunk, raw), theta, 2
-            )
+            density = problem.response.log_density(chunk.observations, problem.predictors(chunk, raw), theta, 2)
             scores = _counted(chunk, [density[k] for k in range(design.predictors)])
             weights = _counted(chunk, [density[pair] for pair in design.predictor_pairs], -1.0)
             if convex:
@@ -95,12 +89,9 @@ class RowLikelihood:
 
             def through_weights(variable: int) -> Any:
                 """Each row's part in the derivative of -log|H| with respect to a variable."""
-                thirds = [
-                    density[tuple(sorted((*pair, variable)))] for pair in design.predictor_pairs
-                ]
+                thirds = [density[tuple(sorted((*pair, variable)))] for pair in design.predictor_pairs]
                 return sum(
-                    (form * third for form, third in zip(forms[1:], thirds[1:], strict=True)),
-                    forms[0] * thirds[0],
+                    (form * third for form, third in zip(forms[1:], thirds[1:], strict=True)), forms[0] * thirds[0]
                 )
 
             vectors, numbers = np.zeros((1 + count, raw.size)), np.zeros((4, count))
@@ -112,12 +103,7 @@ class RowLikelihood:
                 vectors[1 + j] = design.multiply_transposed(
                     chunk.rows, _counted(chunk, [density[k, own] for k in predictors], -1.0)
                 )
-                per_row = (
-                    density[own],
-                    -0.5 * through_weights(own),
-                    -density[own, own],
-                    np.square(density[own]),
-                )
+                per_row = (density[own], -0.5 * through_weights(own), -density[own, own], np.square(density[own]))
                 numbers[:, j] = [total(chunk, values) for values in per_row]
             return vectors, numbers
 
@@ -136,9 +122,7 @@ class WorkingModel:
 
     def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
         step = x - self.anchor.x
-        gradient = self.anchor.gradient - self._problem.design.pattern.multiply(
-            self.anchor.hessian, step
-        )
+        gradient = self.anchor.gradient - self._problem.design.pattern.multiply(self.anchor.hessian, step)
         value = self.anchor.value + 0.5 * float((self.anchor.gradient + gradient) @ step)
         return Expansion(x, value, gradient, self.anchor.hessian)
 
@@ -148,9 +132,7 @@ class WorkingModel:
 
 
 class LeastSquares(WorkingModel):
-    """The Gaussian likelihood, whose working model is exact: one pass serves every x
-    and variance.
-    """
+    """The Gaussian likelihood, whose working model is exact: one pass serves every x and variance."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem, pilot_expansion(problem, np.zeros(problem.design.pattern.size)))
@@ -168,11 +150,7 @@ class LeastSquares(WorkingModel):
         half_squares = -np.exp(-theta[:1]) * super().expand(at.x, theta).value
         residual_df = count - self._problem.design.pattern.trace(covariance, at.hessian)
         return Sensitivity(
-            np.zeros(at.x.size),
-            at.gradient[None],
-            half_squares,
-            np.array([residual_df / 2]),
-            half_squares,
+            np.zeros(at.x.size), at.gradient[None], half_squares, np.array([residual_df / 2]), half_squares
         )
 
 
@@ -189,10 +167,7 @@ def pilot_expansion(
             targets[0] = level
         residuals = targets - problem.predictors(chunk, raw)
         scores = weights * residuals
-        shares = [
-            -0.5 * float(np.vdot(scores, residuals)),
-            design.multiply_transposed(chunk.rows, scores),
-        ]
+        shares = [-0.5 * float(np.vdot(scores, residuals)), design.multiply_transposed(chunk.rows, scores)]
         if hessian is not None:
             return shares
         paired = np.zeros((len(design.predictor_pairs), len(chunk.rows)))
@@ -201,26 +176,17 @@ def pilot_expansion(
 
     value, gradient, *products = problem.sum(sums)
     return Expansion(
-        x,
-        value,
-        design.columns.from_raw(gradient),
-        design.assemble(*products) if hessian is None else hessian,
+        x, value, design.columns.from_raw(gradient), design.assemble(*products) if hessian is None else hessian
     )
 
 
 def _convex(weights: Floats, pairs: list[tuple[int, int]], chunk: Chunk) -> Floats:
-    """Roughly the expected weights: predictors are uncoupled, and all rows tell as much of a
-    dispersion.
-    """
+    """Roughly the expected weights: predictors are uncoupled, and all rows tell as much of a dispersion."""
     counts = np.broadcast_to(chunk.observations.frequency, len(chunk.rows))
     convex = np.zeros_like(weights)
     for row, (k, m) in enumerate(pairs):
         if k == m:
-            convex[row] = (
-                np.abs(weights[row])
-                if k == 0
-                else counts * (np.abs(weights[row]).sum() / counts.sum())
-            )
+            convex[row] = np.abs(weights[row]) if k == 0 else counts * (np.abs(weights[row]).sum() / counts.sum())
     return convex
 
 

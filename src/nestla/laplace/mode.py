@@ -68,15 +68,8 @@ class Mode:
 class Newton:
     """The search at one θ."""
 
-    def __init__(
-        self, problem: Problem, likelihood: Likelihood, theta: Floats, convex: bool = False
-    ) -> None:
-        self._problem, self._likelihood, self._theta, self._convex = (
-            problem,
-            likelihood,
-            theta,
-            convex,
-        )
+    def __init__(self, problem: Problem, likelihood: Likelihood, theta: Floats, convex: bool = False) -> None:
+        self._problem, self._likelihood, self._theta, self._convex = (problem, likelihood, theta, convex)
         self._prior = problem.prior.at(theta)
 
     def approach(self, start: Floats, gap: float) -> Mode:
@@ -84,9 +77,7 @@ class Newton:
         mode = self._first(start)
         if self._likelihood.is_quadratic and mode.decrement > gap:
             arrived = self._point(mode.x)  # the one step is exact, so nothing is left to solve for
-            return replace(
-                mode, point=arrived, step=np.zeros(start.size), decrement=0.0, iterations=1
-            )
+            return replace(mode, point=arrived, step=np.zeros(start.size), decrement=0.0, iterations=1)
         while mode.decrement > gap or not self._is_exact:
             better = self._next(mode) if mode.iterations < MAX_ITERATIONS else None
             if better is None or (mode.decrement < 1e-6 and better.decrement >= mode.decrement):
@@ -94,9 +85,7 @@ class Newton:
             mode = better
         return mode
 
-    def converge(
-        self, start: Floats, max_iterations: int = MAX_ITERATIONS, tolerance: float = TOLERANCE
-    ) -> Mode:
+    def converge(self, start: Floats, max_iterations: int = MAX_ITERATIONS, tolerance: float = TOLERANCE) -> Mode:
         """Stop when the gradient vanishes. Large counts can put that below rounding error, so once
         progress stalls a small decrement is enough.
         """
@@ -105,9 +94,7 @@ class Newton:
         while mode.gradient_norm >= tolerance or mode.decrement >= tolerance or not self._is_exact:
             at_rounding = mode.decrement < 1e-20
             better = None if at_rounding or mode.iterations >= max_iterations else self._next(mode)
-            if better is None or (
-                mode.decrement < tolerance and better.decrement > 0.9 * mode.decrement
-            ):
+            if better is None or (mode.decrement < tolerance and better.decrement > 0.9 * mode.decrement):
                 return self._accepted(mode, tolerance)
             mode = better
         return mode
@@ -117,9 +104,7 @@ class Newton:
             tolerance = max(tolerance, 1e-3)
         if mode.decrement < tolerance and self._is_exact:
             return mode
-        raise self._failure(
-            f"after {mode.iterations} steps the log posterior could still gain {mode.decrement:.2g}"
-        )
+        raise self._failure(f"after {mode.iterations} steps the log posterior could still gain {mode.decrement:.2g}")
 
     def _failure(self, reason: str) -> InferenceConvergenceError:
         return InferenceConvergenceError(
@@ -129,9 +114,7 @@ class Newton:
         )
 
     def _point(self, x: Floats) -> Point:
-        return Point.at(
-            self._problem, self._prior, self._likelihood.expand(x, self._theta, self._convex)
-        )
+        return Point.at(self._problem, self._prior, self._likelihood.expand(x, self._theta, self._convex))
 
     def _first(self, start: Floats) -> Mode:
         return self.mode_from(self._likelihood.expand(start, self._theta, self._convex))
@@ -154,33 +137,24 @@ class Newton:
         if not self._likelihood.is_quadratic:
             try:
                 return solver.factorise(
-                    prior.added_to(
-                        self._likelihood.expand(point.expansion.x, self._theta, convex=True).hessian
-                    )
+                    prior.added_to(self._likelihood.expand(point.expansion.x, self._theta, convex=True).hessian)
                 )
             except NotPositiveDefinite:
                 pass
-        raise self._failure(
-            "its terms overlap so much, or differ so much in precision, that rounding hides the "
-            "answer"
-        )
+        raise self._failure("its terms overlap so much, or differ so much in precision, that rounding hides the answer")
 
     def _mode(self, point: Point, factor: Factor, iterations: int) -> Mode:
         step = self._problem.solver.project(factor.solve(point.gradient))
         decrement = abs(0.5 * float(step @ point.gradient))
         if not np.isfinite(decrement):
             raise self._failure("the gradient overflowed")
-        return Mode(
-            self._problem, self._theta, self._prior, point, factor, step, decrement, iterations
-        )
+        return Mode(self._problem, self._theta, self._prior, point, factor, step, decrement, iterations)
 
     def _next(self, mode: Mode) -> Mode | None:
         if (point := self.line_search(mode)) is None:
             return None
         return self._mode(
-            point,
-            mode.factor if self._likelihood.is_quadratic else self._factorise(point),
-            mode.iterations + 1,
+            point, mode.factor if self._likelihood.is_quadratic else self._factorise(point), mode.iterations + 1
         )
 
     def line_search(self, mode: Mode) -> Point | None:
@@ -191,9 +165,7 @@ class Newton:
             gain, promised = trial.value - here.value, 2 * length * mode.decrement
             # Where rounding hides the gain, the slopes at the two ends still measure it.
             hidden = abs(gain) < 1e-3 + 1e-13 * abs(here.value)
-            if gain > 1e-4 * promised or (
-                hidden and trial.gradient @ mode.step > -1.9 * mode.decrement
-            ):
+            if gain > 1e-4 * promised or (hidden and trial.gradient @ mode.step > -1.9 * mode.decrement):
                 return trial
             if mode.decrement < 1e-12:
                 break

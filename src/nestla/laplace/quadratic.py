@@ -40,15 +40,12 @@ class Quadratic:
     def __init__(self, path: Sequence[Visit], space: Space) -> None:
         """The model at the end of a path, corrected by what its last steps saw."""
         self.here, self._space = path[-1], space
-        self._curvature = _with_secants(self.here.curvature, path) + self.here.chart.bend(
-            self.here.gradient
-        )
+        self._curvature = _with_secants(self.here.curvature, path) + self.here.chart.bend(self.here.gradient)
         # Near a boundary a large change in θ is a small one to the model, so the radius also allows
         # a share of a standard error. For a correlation it must be small on its own scale, too.
         chart = self.here.chart
         self._nearby = np.minimum(
-            _ERRORS_PER_RADIUS / np.sqrt(np.abs(self._curvature.diagonal())),
-            0.02 / (chart.up * chart.down),
+            _ERRORS_PER_RADIUS / np.sqrt(np.abs(self._curvature.diagonal())), 0.02 / (chart.up * chart.down)
         )
 
     def propose(self, radius: float) -> Proposal:
@@ -60,15 +57,11 @@ class Quadratic:
         x = here.x + here.moves @ np.where(np.abs(step) < np.abs(change), step, change)
         reach = np.minimum(np.abs(change) / self._space.stride, np.abs(step) / self._nearby).max()
         # The gain from raising a variance levels off, which the model does not know.
-        tempered = -float(
-            here.gradient @ (step / (1 + np.maximum(chart.down * step, -chart.up * step).clip(0)))
-        )
+        tempered = -float(here.gradient @ (step / (1 + np.maximum(chart.down * step, -chart.up * step).clip(0))))
         return Proposal(chart.moved(step), x, promised, min(promised, abs(tempered)), float(reach))
 
     def _box(self, radius: float) -> tuple[Floats, Floats]:
-        """A step may go as far as the radius, or further if that is within a standard
-        error or so.
-        """
+        """A step may go as far as the radius, or further if that is within a standard error or so."""
         chart, space = self.here.chart, self._space
         leap = np.log(np.abs(self.here.gradient) / _NEGLIGIBLE_SLOPE).clip(0, _LONGEST_LEAP)
         outward = _BOTH_WAYS * (chart.down - chart.up) < 0
@@ -112,18 +105,12 @@ def _with_secants(curvature: Floats, path: Sequence[Visit]) -> Floats:
             continue
         if found < 0.1 * expected:  # Powell's damping keeps the model convex
             seen = foreseen + (seen - foreseen) * (0.9 * expected / (expected - found))
-        curvature = (
-            curvature
-            + seen[:, None] * (seen / (step @ seen))
-            - foreseen[:, None] * (foreseen / expected)
-        )
+        curvature = curvature + seen[:, None] * (seen / (step @ seen)) - foreseen[:, None] * (foreseen / expected)
     return curvature
 
 
 @kernel
-def _descend_by_coordinates(
-    curvature: Floats, slope: Floats, low: Floats, high: Floats, step: Floats
-) -> None:
+def _descend_by_coordinates(curvature: Floats, slope: Floats, low: Floats, high: Floats, step: Floats) -> None:
     """Minimise a quadratic within a box."""
     total = 0.0
     for _ in range(20_000):

@@ -19,8 +19,7 @@ from nestla.runtime.threads import blas_threads
 
 # The search ends when it expects to gain less than this in log evidence.
 TOLERANCE = 1e-8
-# One evaluation's own overhead, and the size of a factor that repays waking BLAS's threads, in
-# flops.
+# One evaluation's own overhead, and the size of a factor that repays waking BLAS's threads, in flops.
 _OVERHEAD_FLOPS, _THREADED_FLOPS = 2e6, 3e7
 
 
@@ -33,10 +32,7 @@ class Estimate(NamedTuple):
 
 def estimate(problem: Problem) -> Estimate:
     """The mode at the best hyperparameters. Those that are fixed stay where they are."""
-    with (
-        blas_threads(2**20 if problem.solver.flops > _THREADED_FLOPS else 1),
-        progress("Fitting") as tick,
-    ):
+    with blas_threads(2**20 if problem.solver.flops > _THREADED_FLOPS else 1), progress("Fitting") as tick:
         return _Search(problem, tick).run()
 
 
@@ -47,9 +43,7 @@ class _Search:
 
     def run(self) -> Estimate:
         problem, likelihood, space = self._problem, self._likelihood, Space(self._parameters)
-        start = Optimum(
-            space.start, first_guess(problem, likelihood, space.start), np.zeros_like(space.is_free)
-        )
+        start = Optimum(space.start, first_guess(problem, likelihood, space.start), np.zeros_like(space.is_free))
         if not space.is_free.any():
             return self._finish(start)
         pass_flops = problem.row_count * (problem.design.row_cost + 100)
@@ -66,9 +60,7 @@ class _Search:
             raise
 
     def _without_noise(self, start: Optimum) -> Estimate:
-        """Where overlapping terms reproduce the response, rounding stops the variance short of its
-        limit.
-        """
+        """Where overlapping terms reproduce the response, rounding stops the variance short of its limit."""
         noise, *others = self._parameters
         self._parameters = [noise.within(low=noise.start - 20), *others]
         return self._finish(self._minimise(self._likelihood, start, TOLERANCE))
@@ -78,11 +70,7 @@ class _Search:
         vanish the Laplace evidence has a pole, which draws the search in. The working model's has
         none.
         """
-        x = (
-            Newton(self._problem, self._likelihood, start.theta, convex=True)
-            .approach(start.x, 1.0)
-            .x
-        )
+        x = Newton(self._problem, self._likelihood, start.theta, convex=True).approach(start.x, 1.0).x
         settled = self._settle_on_working_models(start._replace(x=x), rounds=50, enough=1e-8)
         return self._finish(settled)._replace(is_exact_optimum=False)
 
@@ -90,9 +78,7 @@ class _Search:
         mode = Newton(self._problem, self._likelihood, optimum.theta).converge(optimum.x)
         return Estimate(mode, optimum.at_boundary, self._evaluations)
 
-    def _minimise(
-        self, likelihood: Likelihood, start: Optimum, tolerance: float, hold: int = 0
-    ) -> Optimum:
+    def _minimise(self, likelihood: Likelihood, start: Optimum, tolerance: float, hold: int = 0) -> Optimum:
         def objective(theta: Floats, x: Floats, gap: float) -> tuple[Floats, Slopes]:
             self._evaluations += likelihood is self._likelihood
             self._tick()
@@ -106,11 +92,7 @@ class _Search:
 
         It ends when a Newton step promises no more than `enough`, or at the first sign of trouble.
         """
-        problem, likelihood, held = (
-            self._problem,
-            self._likelihood,
-            len(self._problem.response.parameters),
-        )
+        problem, likelihood, held = (self._problem, self._likelihood, len(self._problem.response.parameters))
         convex = problem.response.predictors > 1
         here = likelihood.expand(best.x, best.theta, convex)
         with suppress(InferenceError):
@@ -128,9 +110,7 @@ class _Search:
 
 
 def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floats:
-    """The mode of a sample of the rows, the pilot's solution, or a constant: the first that is
-    valid.
-    """
+    """The mode of a sample of the rows, the pilot's solution, or a constant: the first that is valid."""
     origin, convex = np.zeros(problem.design.pattern.size), problem.response.predictors > 1
     if likelihood.is_quadratic:
         return origin
@@ -142,9 +122,7 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
             )
             x, foreseen = mode.x, mode.point.expansion.value
             # An outlying row that the sample missed can make its mode a very bad start.
-            if likelihood.expand(x, theta, convex).value > foreseen - 0.2 * (
-                abs(foreseen) + problem.response.count
-            ):
+            if likelihood.expand(x, theta, convex).value > foreseen - 0.2 * (abs(foreseen) + problem.response.count):
                 return x
 
     def solution(level: float | None) -> Floats:
@@ -154,7 +132,5 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
     x, family = solution(None), problem.response.family
     if np.isfinite(likelihood.expand(x, theta, convex).value):
         return x
-    totals = problem.sum(
-        lambda chunk: [family.rough_mean(chunk.observations).sum(), len(chunk.rows)]
-    )
+    totals = problem.sum(lambda chunk: [family.rough_mean(chunk.observations).sum(), len(chunk.rows)])
     return solution(float(family.link_function.eta(totals[0] / totals[1])))

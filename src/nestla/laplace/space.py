@@ -24,21 +24,15 @@ class Chart:
         share = expit(theta)
         self.up, self.down = is_interval * share, np.where(is_interval, expit(-theta), 1.0)
         self.room = space.limits - theta  # how far θ may change, down and up
-        # The coordinates in which every chart's steps are straight, and their derivative in the
-        # step
+        # The coordinates in which every chart's steps are straight, and their derivative in the step
         self.straight = np.where(is_interval, share, np.exp(theta))
         # Data determine the innovations of a persistent series far better than its marginal
         # variance, so those are what a step changes.
         series = space.series
         self.straight[series] *= self.up[series + 1] * self.down[series + 1]
         self.stretch, self.slopes = np.diag(self.straight * self.down), np.eye(theta.size)
-        self.slopes[series, series + 1] = (
-            self.up[series + 1] - self.down[series + 1]
-        )  # of θ in the step
-        self._frames = [
-            (entries, matrix, matrix.frame(theta[entries]))
-            for matrix, entries in space.matrices.items()
-        ]
+        self.slopes[series, series + 1] = self.up[series + 1] - self.down[series + 1]  # of θ in the step
+        self._frames = [(entries, matrix, matrix.frame(theta[entries])) for matrix, entries in space.matrices.items()]
         for entries, matrix, frame in self._frames:
             self.straight[entries], self.stretch[entries, entries] = (
                 theta[entries],
@@ -46,23 +40,15 @@ class Chart:
             )
             self.down[entries] = np.arange(entries.stop - entries.start) < matrix.width
             self.room[0, entries][: matrix.width] = np.log(frame.floors / frame.variances)
-        self.shrink = (
-            np.linalg.inv(self.stretch) if self._frames else np.diag(1 / self.stretch.diagonal())
-        )
+        self.shrink = np.linalg.inv(self.stretch) if self._frames else np.diag(1 / self.stretch.diagonal())
         self.is_endless = self.down == 0
 
     def change(self, step: Floats) -> Floats:
-        """The change in the log of each variance, the logit of each correlation, or
-        anything else.
-        """
-        return np.where(
-            self.is_endless, step, np.log1p(self.down * step) - np.log1p(-self.up * step)
-        )
+        """The change in the log of each variance, the logit of each correlation, or anything else."""
+        return np.where(self.is_endless, step, np.log1p(self.down * step) - np.log1p(-self.up * step))
 
     def step(self, change: Floats) -> Floats:
-        return np.where(
-            self.is_endless, change, np.expm1(change) / (self.down + self.up * np.exp(change))
-        )
+        return np.where(self.is_endless, change, np.expm1(change) / (self.down + self.up * np.exp(change)))
 
     def bend(self, gradient: Floats) -> Floats:
         """The curvature that a function gains because steps within a matrix are not straight."""
@@ -83,39 +69,21 @@ class Chart:
 
 
 class Space:
-    def __init__(
-        self, parameters: Sequence[Parameter], start: Floats | None = None, hold: int = 0
-    ) -> None:
+    def __init__(self, parameters: Sequence[Parameter], start: Floats | None = None, hold: int = 0) -> None:
         """The first `hold` parameters stay at their start, as fixed ones do."""
         self.parameters = parameters
-        self.start = (
-            np.array([parameter.start for parameter in parameters]) if start is None else start
-        )
-        self.is_free = np.array(
-            [parameter.is_free and j >= hold for j, parameter in enumerate(parameters)], dtype=bool
-        )
-        self.limits = np.where(
-            self.is_free, np.reshape([p.limits for p in parameters], (-1, 2)).T, self.start
-        )
-        self.is_interval = np.array(
-            [isinstance(p.scale, Logit) and not p.matrix for p in parameters], dtype=bool
-        )
+        self.start = np.array([parameter.start for parameter in parameters]) if start is None else start
+        self.is_free = np.array([parameter.is_free and j >= hold for j, parameter in enumerate(parameters)], dtype=bool)
+        self.limits = np.where(self.is_free, np.reshape([p.limits for p in parameters], (-1, 2)).T, self.start)
+        self.is_interval = np.array([isinstance(p.scale, Logit) and not p.matrix for p in parameters], dtype=bool)
         # How far each may change for a unit of trust: correlations go more carefully.
-        self.stride = np.array(
-            [0.4 if isinstance(parameter.scale, Logit) else 1.0 for parameter in parameters]
-        )
-        self.series = np.flatnonzero(
-            [p.is_marginal and p.is_free and not p.given_limits for p in parameters]
-        )
+        self.stride = np.array([0.4 if isinstance(parameter.scale, Logit) else 1.0 for parameter in parameters])
+        self.series = np.flatnonzero([p.is_marginal and p.is_free and not p.given_limits for p in parameters])
         self.matrices: dict[CovarianceEntry, slice] = {}
         for j, parameter in enumerate(parameters):
             if parameter.matrix:
-                self.matrices[parameter.matrix] = slice(
-                    self.matrices.get(parameter.matrix, slice(j, j)).start, j + 1
-                )
-        self._with_priors = [
-            j for j, parameter in enumerate(parameters) if parameter.prior and self.is_free[j]
-        ]
+                self.matrices[parameter.matrix] = slice(self.matrices.get(parameter.matrix, slice(j, j)).start, j + 1)
+        self._with_priors = [j for j, parameter in enumerate(parameters) if parameter.prior and self.is_free[j]]
 
     def add_priors(self, chart: Chart, gradient: Floats, curvature: Floats) -> float:
         """Add the slopes of -log prior, and return its value.
@@ -124,9 +92,7 @@ class Space:
         """
         total, spacing = 0.0, 1e-3
         for j in self._with_priors:
-            values = [
-                -self.parameters[j].log_prior(chart.theta[j] + spacing * k) for k in range(-2, 3)
-            ]
+            values = [-self.parameters[j].log_prior(chart.theta[j] + spacing * k) for k in range(-2, 3)]
             first = np.dot(values, [1, -8, 0, 8, -1]) / (12 * spacing)
             second = np.dot(values, [0, 1, -2, 1, 0]) / spacing**2
             gradient[j] += first

@@ -64,9 +64,7 @@ def _visit(objective: Objective, space: Space, theta: Floats, x: Floats, gap: fl
         )
     gradient = np.where(space.is_free, gradient, 0)
     if not np.isfinite(value + gradient.sum() + curvature.sum()):
-        raise OptimizationError(
-            "The marginal likelihood, or a prior, is not finite at the initial hyperparameters."
-        )
+        raise OptimizationError("The marginal likelihood, or a prior, is not finite at the initial hyperparameters.")
     return Visit(chart, x, value, gradient, made_positive(curvature, space.is_free), moves)
 
 

@@ -31,9 +31,7 @@ class ArrowPattern:
 
     @classmethod
     def holding(cls, sparse_size: int, border_size: int, rows: Ints, cols: Ints) -> "ArrowPattern":
-        """The smallest pattern with the given entries, which may repeat and lie in
-        either triangle.
-        """
+        """The smallest pattern with the given entries, which may repeat and lie in either triangle."""
         high, low = np.maximum(rows, cols), np.minimum(rows, cols)
         keys = np.sort((low * sparse_size + high)[high < sparse_size])
         distinct = keys[np.diff(keys, prepend=-1) > 0]
@@ -106,9 +104,7 @@ class ArrowCholesky:
     Only the upper triangle of the corner D is read.
     """
 
-    def __init__(
-        self, pattern: ArrowPattern, analysis: SparseAnalysis | None, values: Floats
-    ) -> None:
+    def __init__(self, pattern: ArrowPattern, analysis: SparseAnalysis | None, values: Floats) -> None:
         self.pattern = pattern
         entries, panel = pattern.split(values)
         corner = panel[pattern.sparse_size :]
@@ -140,9 +136,7 @@ class ArrowCholesky:
         if self._sparse:
             own = pattern is self.pattern
             entries[:] = (
-                self._sparse.inverse_on_pattern()
-                if own
-                else self._sparse.inverse_at(pattern.rows, pattern.cols)
+                self._sparse.inverse_on_pattern() if own else self._sparse.inverse_at(pattern.rows, pattern.cols)
             )
             np.matmul(self._regression, self._corner_inverse, out=panel[:edge])
             left, right = self._regression.ravel(), panel.ravel()
@@ -177,8 +171,6 @@ def add_symmetric_product(rows: Ints, cols: Ints, entries: Floats, x: Floats, ou
 
 
 @kernel
-def _add_row_products(
-    rows: Ints, cols: Ints, left: Floats, right: Floats, rank: int, out: Floats
-) -> None:
+def _add_row_products(rows: Ints, cols: Ints, left: Floats, right: Floats, rank: int, out: Floats) -> None:
     for at in range(rows.size):
         out[at] += dot(rank, left, rows[at] * rank, right, cols[at] * rank)

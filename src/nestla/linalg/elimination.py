@@ -38,9 +38,7 @@ class Elimination(NamedTuple):
         _postorder(self.parent, np.argsort(self.below, kind="stable"), descendants, used, place)
         old = inverse_permutation(place)
         parent = self.parent[old]
-        return Elimination(
-            self.order[old], np.where(parent < 0, -1, place[parent]), self.below[old]
-        )
+        return Elimination(self.order[old], np.where(parent < 0, -1, place[parent]), self.below[old])
 
 
 def eliminate(graph: Graph, order: Ints, budget: int = 2**62) -> Elimination | None:
@@ -79,9 +77,8 @@ def _fill_buckets(keys: Ints, free: Ints, order: Ints) -> None:
 
 @kernel
 def _count_entries(
-    indptr: Ints, neighbours: Ints, order: Ints, place: Ints, budget: int,
-    parent: Ints, below: Ints, seen: Ints,
-) -> bool:  # fmt: skip
+    indptr: Ints, neighbours: Ints, order: Ints, place: Ints, budget: int, parent: Ints, below: Ints, seen: Ints
+) -> bool:
     """Row i of the factor is the union of the tree's paths from i's earlier neighbours up to i."""
     for row in range(order.size):
         seen[row] = row

@@ -25,16 +25,12 @@ _FLAGS = ("contract", "reassoc")
 
 
 class _Vectors:
-    """Emits the vector instructions of an intrinsic, whose arrays are each followed by
-    a position.
-    """
+    """Emits the vector instructions of an intrinsic, whose arrays are each followed by a position."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, values: Any, count: int) -> None:
         self._builder, self._type = builder, ir.VectorType(ir.DoubleType(), count)
         self.places = [
-            builder.gep(
-                context.make_array(kind)(context, builder, values[index]).data, [values[index + 1]]
-            )
+            builder.gep(context.make_array(kind)(context, builder, values[index]).data, [values[index + 1]])
             for index, kind in enumerate(signature.args)
             if isinstance(kind, types.Array)
         ]
@@ -57,12 +53,7 @@ class _Vectors:
 
     def dot(self, left: Any, right: Any) -> Any:
         product = self._builder.fmul(left, right, flags=_FLAGS)
-        return self.sum(
-            [
-                self._builder.extract_element(product, cgutils.int32_t(i))
-                for i in range(self._type.count)
-            ]
-        )
+        return self.sum([self._builder.extract_element(product, cgutils.int32_t(i)) for i in range(self._type.count)])
 
     def rows(self, factors: Any, corner: Any, pitch: Any) -> Iterator[tuple[Any, Any]]:
         """Each row of a square tile, with the number that goes with it."""
@@ -77,12 +68,7 @@ def _axpy(count: int) -> Any:
         source, target = emit.places
         emit.add_to(target, emit.scaled(values[0], emit.load(source)))
 
-    return intrinsic(
-        lambda _, scale, x, i, y, j: (
-            types.void(types.float64, x, types.intp, y, types.intp),
-            generate,
-        )
-    )
+    return intrinsic(lambda _, scale, x, i, y, j: (types.void(types.float64, x, types.intp, y, types.intp), generate))
 
 
 def _dot(count: int) -> Any:
@@ -104,20 +90,14 @@ def _add_outer(context: Any, builder: Any, signature: Any, values: Any) -> None:
 def _form(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     emit = _Vectors(context, builder, signature, values, LANES)
     left, right, corner = emit.places
-    rows = [
-        emit.scaled(factor, emit.load(row)) for factor, row in emit.rows(left, corner, values[-1])
-    ]
+    rows = [emit.scaled(factor, emit.load(row)) for factor, row in emit.rows(left, corner, values[-1])]
     return emit.dot(emit.sum(rows), emit.load(right))
 
 
 @intrinsic
-def add_outer_tile(
-    _: Any, weight: Any, x: Any, at_x: Any, y: Any, at_y: Any, tile: Any, at: Any, pitch: Any
-) -> Any:
+def add_outer_tile(_: Any, weight: Any, x: Any, at_x: Any, y: Any, at_y: Any, tile: Any, at: Any, pitch: Any) -> Any:
     """Add `weight` · xyᵀ to a 4 × 4 tile."""
-    return types.void(
-        types.float64, x, types.intp, y, types.intp, tile, types.intp, types.intp
-    ), _add_outer
+    return types.void(types.float64, x, types.intp, y, types.intp, tile, types.intp, types.intp), _add_outer
 
 
 @intrinsic

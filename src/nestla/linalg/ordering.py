@@ -44,13 +44,9 @@ def minimum_degree(graph: Graph) -> Ints:
     from scipy.sparse.linalg import spilu
 
     size = graph.indptr.size - 1
-    links = sparse.csc_array(
-        (np.ones(graph.neighbours.size), graph.neighbours, graph.indptr), (size, size)
-    )
+    links = sparse.csc_array((np.ones(graph.neighbours.size), graph.neighbours, graph.indptr), (size, size))
     dominant = sparse.csc_array(links + size * sparse.eye_array(size))
-    return np.argsort(
-        spilu(dominant, drop_tol=1.0, fill_factor=1, permc_spec="MMD_AT_PLUS_A").perm_c
-    )
+    return np.argsort(spilu(dominant, drop_tol=1.0, fill_factor=1, permc_spec="MMD_AT_PLUS_A").perm_c)
 
 
 def _subgraph(graph: Graph, kept: Ints) -> Graph:

@@ -26,9 +26,7 @@ class Constraints(NamedTuple):
 class Solver:
     """What all matrices on one pattern share: its analysis and the constraints."""
 
-    def __init__(
-        self, pattern: ArrowPattern, constraints: Constraints, purpose: str = "The factor"
-    ) -> None:
+    def __init__(self, pattern: ArrowPattern, constraints: Constraints, purpose: str = "The factor") -> None:
         self.pattern = pattern
         edge, border = pattern.sparse_size, pattern.border_size
         self.analysis = SparseAnalysis(edge, pattern.rows, pattern.cols, purpose) if edge else None
@@ -68,9 +66,7 @@ class Factor:
 
     def _correct(self, stiffness: Floats) -> None:
         count, pins = self.solver.constraint_count, self.solver.pins
-        directions = np.hstack(
-            [self.solver.normals, np.zeros((self.solver.pattern.size, pins.size))]
-        )
+        directions = np.hstack([self.solver.normals, np.zeros((self.solver.pattern.size, pins.size))])
         pinned = count + np.arange(pins.size)
         directions[pins, pinned] = np.sqrt(stiffness)
         solved = self._pinned.solve(directions)

@@ -57,21 +57,7 @@ def factorise(layout: Supernodes, values: Floats, work: Floats) -> bool:
             if potrf((UPPER, width, diagonal, width)) != 0:
                 return False
             if height > 0:
-                trsm(
-                    (
-                        LEFT,
-                        UPPER,
-                        TRANSPOSED,
-                        NON_UNIT,
-                        width,
-                        height,
-                        1.0,
-                        diagonal,
-                        width,
-                        lower,
-                        width,
-                    )
-                )
+                trsm((LEFT, UPPER, TRANSPOSED, NON_UNIT, width, height, 1.0, diagonal, width, lower, width))
                 syrk((UPPER, TRANSPOSED, height, width, 1.0, lower, width, 0.0, work, height))
         start, relative = 0, layout.relative_at[node]
         while start < height:
@@ -79,9 +65,7 @@ def factorise(layout: Supernodes, values: Floats, work: Floats) -> bool:
             for i in range(start, height):
                 at = origin + layout.relative[relative + i - start] * pitch
                 # A single column's update is an outer product, which is never formed.
-                scale, update = (
-                    (lower[i], lower[start:]) if width == 1 else (1.0, work[i * height + start :])
-                )
+                scale, update = (lower[i], lower[start:]) if width == 1 else (1.0, work[i * height + start :])
                 cols = rows[start : min(stop, i + 1)]
                 for j in range(cols.size):
                     values[at + cols[j]] -= scale * update[j]
@@ -116,49 +100,14 @@ def invert(layout: Supernodes, values: Floats, gathered: Floats, work: Floats) -
             diagonal[0] = (1 + quadratic) / (pivot * pivot)
         else:
             if height > 0:
-                trsm(
-                    (LEFT, UPPER, PLAIN, NON_UNIT, width, height, 1.0, diagonal, width, work, width)
-                )
-                symm(
-                    (
-                        RIGHT,
-                        UPPER,
-                        width,
-                        height,
-                        -1.0,
-                        gathered,
-                        height,
-                        work,
-                        width,
-                        0.0,
-                        lower,
-                        width,
-                    )
-                )
+                trsm((LEFT, UPPER, PLAIN, NON_UNIT, width, height, 1.0, diagonal, width, work, width))
+                symm((RIGHT, UPPER, width, height, -1.0, gathered, height, work, width, 0.0, lower, width))
             potri((UPPER, width, diagonal, width))
-            gemm(
-                (
-                    PLAIN,
-                    TRANSPOSED,
-                    width,
-                    width,
-                    height,
-                    -1.0,
-                    work,
-                    width,
-                    lower,
-                    width,
-                    1.0,
-                    diagonal,
-                    width,
-                )
-            )
+            gemm((PLAIN, TRANSPOSED, width, width, height, -1.0, work, width, lower, width, 1.0, diagonal, width))
 
 
 @inlined
-def _gather_inverse(
-    layout: Supernodes, node: int, rows: Ints, values: Floats, gathered: Floats
-) -> None:
+def _gather_inverse(layout: Supernodes, node: int, rows: Ints, values: Floats, gathered: Floats) -> None:
     """Copy the lower triangle of Σ₂₂ from the later supernodes, which already hold it."""
     start, relative, height = 0, layout.relative_at[node], rows.size
     while start < height:
@@ -186,23 +135,7 @@ def solve_lower(layout: Supernodes, values: Floats, x: Floats, count: int, work:
                 axpy(count, -lower[i], x, at, x, rows[i] * count)
         else:
             trsm((RIGHT, UPPER, PLAIN, NON_UNIT, count, width, 1.0, diagonal, width, own, count))
-            gemm(
-                (
-                    PLAIN,
-                    PLAIN,
-                    count,
-                    rows.size,
-                    width,
-                    1.0,
-                    own,
-                    count,
-                    lower,
-                    width,
-                    0.0,
-                    work,
-                    count,
-                )
-            )
+            gemm((PLAIN, PLAIN, count, rows.size, width, 1.0, own, count, lower, width, 0.0, work, count))
             for i in range(rows.size):
                 axpy(count, -1.0, work, i * count, x, rows[i] * count)
 
@@ -224,23 +157,5 @@ def solve_upper(layout: Supernodes, values: Floats, x: Floats, count: int, work:
                 source, target = x[rows[i] * count :], work[i * count :]
                 for k in range(count):
                     target[k] = source[k]
-            gemm(
-                (
-                    PLAIN,
-                    TRANSPOSED,
-                    count,
-                    width,
-                    rows.size,
-                    -1.0,
-                    work,
-                    count,
-                    lower,
-                    width,
-                    1.0,
-                    own,
-                    count,
-                )
-            )
-            trsm(
-                (RIGHT, UPPER, TRANSPOSED, NON_UNIT, count, width, 1.0, diagonal, width, own, count)
-            )
+            gemm((PLAIN, TRANSPOSED, count, width, rows.size, -1.0, work, count, lower, width, 1.0, own, count))
+            trsm((RIGHT, UPPER, TRANSPOSED, NON_UNIT, count, width, 1.0, diagonal, width, own, count))

@@ -56,9 +56,7 @@ class Supernodes(NamedTuple):
 
 @kernel
 def _merge_columns(parent: Ints, lengths: Ints, begins: Ints) -> None:
-    """Join each column to its parent's supernode, from the root down, while few zeros
-    are stored.
-    """
+    """Join each column to its parent's supernode, from the root down, while few zeros are stored."""
     last = parent.size - 1
     while last >= 0:
         first, entries = last, lengths[last] + 1
@@ -80,9 +78,18 @@ def _merge_columns(parent: Ints, lengths: Ints, begins: Ints) -> None:
 
 @kernel
 def _list_rows(
-    indptr: Ints, neighbours: Ints, order: Ints, place: Ints, parent: Ints, first: Ints,
-    owner: Ints, free: Ints, seen: Ints, below: Ints, needed: Ints,
-) -> None:  # fmt: skip
+    indptr: Ints,
+    neighbours: Ints,
+    order: Ints,
+    place: Ints,
+    parent: Ints,
+    first: Ints,
+    owner: Ints,
+    free: Ints,
+    seen: Ints,
+    below: Ints,
+    needed: Ints,
+) -> None:
     """List the rows below each supernode in ascending order, and count its relative indices."""
     for row in range(order.size):
         for link in range(indptr[order[row]], indptr[order[row] + 1]):

@@ -26,9 +26,7 @@ class Aliasing(NamedTuple):
     probe: Floats | None = None
 
 
-def find_aliasing(
-    structure: Structure, pattern: ArrowPattern, gram: Callable[[Sequence[int]], Floats]
-) -> Aliasing:
+def find_aliasing(structure: Structure, pattern: ArrowPattern, gram: Callable[[Sequence[int]], Floats]) -> Aliasing:
     """`gram` gives XᵀX among some blocks, with no products between predictors."""
     # Fixed effects go first, so that they keep whatever they share with another term.
     blocks = sorted(enumerate(structure.blocks), key=lambda item: item[1].block.role != "fixed")
@@ -39,9 +37,7 @@ def find_aliasing(
     if not flat.any() or all(placed.block.is_intercept for _, placed in blocks):
         return Aliasing(np.zeros(0, dtype=np.int64))
 
-    chosen = np.concatenate(
-        [placed.coefficients.start + placed.block.parametric for _, placed in blocks]
-    )
+    chosen = np.concatenate([placed.coefficients.start + placed.block.parametric for _, placed in blocks])
     rows, cols, values = pattern.entries_among(gram([index for index, _ in blocks]), chosen)
     norms = np.sqrt(np.bincount(rows, values * (rows == cols), chosen.size))
     empty = norms == 0
@@ -49,27 +45,19 @@ def find_aliasing(
     values = values / norms[rows] / norms[cols] + _JITTER * (rows == cols)
     if chosen.size > _WORTH_A_SPARSE_TRY and not empty.any():
         with suppress(NotPositiveDefinite):
-            if (
-                SparseCholesky(SparseAnalysis(chosen.size, rows, cols), values).pivots.min() ** 2
-                > 1e3 * _TOLERANCE
-            ):
+            if SparseCholesky(SparseAnalysis(chosen.size, rows, cols), values).pivots.min() ** 2 > 1e3 * _TOLERANCE:
                 return Aliasing(np.zeros(0, dtype=np.int64))
 
-    require_memory(
-        3 * chosen.size**2, f"Finding the aliased ones among {chosen.size:,} fixed effects"
-    )
+    require_memory(3 * chosen.size**2, f"Finding the aliased ones among {chosen.size:,} fixed effects")
     matrix = np.zeros((chosen.size, chosen.size))
     matrix[rows, cols] = matrix[cols, rows] = values
     redundant = _redundant(matrix, empty)
     unestimable = redundant & flat[chosen] & fixed[chosen]
     probe = None
     if unestimable.any():
-        # One mixture of the null vectors stands for them all, as its weights are unrelated to any
-        # data.
+        # One mixture of the null vectors stands for them all, as its weights are unrelated to any data.
         mixture, kept = np.zeros(chosen.size), ~redundant
-        mixture[unestimable] = (
-            np.random.default_rng(0).uniform(1, 2, unestimable.sum()) * norms[unestimable]
-        )
+        mixture[unestimable] = np.random.default_rng(0).uniform(1, 2, unestimable.sum()) * norms[unestimable]
         mixture[kept] = -np.linalg.solve(matrix[np.ix_(kept, kept)], matrix[kept] @ mixture)
         probe = np.zeros(pattern.size)
         probe[chosen] = mixture / norms

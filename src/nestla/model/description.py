@@ -33,27 +33,18 @@ class Description:
 
     def __post_init__(self) -> None:
         if len(self.predictors) > 1 + len(self.family.dispersions):
-            raise ModelValidationError(
-                f"The {self.family.key} family has no dispersion for noise_formula to describe."
-            )
+            raise ModelValidationError(f"The {self.family.key} family has no dispersion for noise_formula to describe.")
 
     @property
     def covariate_names(self) -> list[str]:
         """The columns that prediction needs."""
-        return list(
-            dict.fromkeys(
-                names_in(*(node for predictor in self.predictors for node in predictor.inputs))
-            )
-        )
+        return list(dict.fromkeys(names_in(*(node for predictor in self.predictors for node in predictor.inputs))))
 
     def with_terms(self, replacements: Mapping[str, Term]) -> "Description":
         return replace(
             self,
             predictors=tuple(
-                replace(
-                    predictor,
-                    terms=tuple(replacements.get(term.name, term) for term in predictor.terms),
-                )
+                replace(predictor, terms=tuple(replacements.get(term.name, term) for term in predictor.terms))
                 for predictor in self.predictors
             ),
         )

@@ -1,6 +1,4 @@
-"""The prior precision of all coefficients: the blocks' own, and the vague prior of the
-flat ones.
-"""
+"""The prior precision of all coefficients: the blocks' own, and the vague prior of the flat ones."""
 
 from typing import NamedTuple
 
@@ -35,15 +33,11 @@ class PriorPattern:
             if isinstance(precision, Diagonal) and coefficients.start >= edge:
                 parts[parameters, coefficients.start - edge + precision.rows] = precision.parts
             else:
-                self.pieces.append(
-                    Piece(precision, coefficients, np.arange(parameters.start, parameters.stop))
-                )
+                self.pieces.append(Piece(precision, coefficients, np.arange(parameters.start, parameters.stop)))
         merged = np.flatnonzero(parts.any(axis=1))
         self.border = Piece(Diagonal(parts[merged]), slice(edge, size), merged)
         self.pieces.append(self.border)
-        self.flat = np.concatenate(
-            [placed.coefficients.start + placed.block.flat for placed in structure.blocks]
-        )
+        self.flat = np.concatenate([placed.coefficients.start + placed.block.flat for placed in structure.blocks])
         self.rows = np.concatenate(
             [piece.coefficients.start + piece.precision.rows for piece in self.pieces] + [self.flat]
         )
@@ -53,9 +47,7 @@ class PriorPattern:
 
 
 class CoefficientPrior:
-    def __init__(
-        self, layout: PriorPattern, pattern: ArrowPattern, units: Floats, aliased: Ints
-    ) -> None:
+    def __init__(self, layout: PriorPattern, pattern: ArrowPattern, units: Floats, aliased: Ints) -> None:
         self.layout, self.pattern, self.size = layout, pattern, pattern.size
         self.positions = pattern.locate(layout.rows, layout.cols)
         self.multiplicity = np.where(layout.rows == layout.cols, 1.0, 2.0)
@@ -73,9 +65,7 @@ class PriorSlopes(NamedTuple):
     """With Qⱼ = ∂Q/∂θⱼ, for each hyperparameter j."""
 
     forces: Floats  # Qⱼx
-    expected: (
-        Floats  # ½ tr(ΣQⱼ) - ½ ∂log|Q|/∂θⱼ: for a variance, half its term's degrees of freedom
-    )
+    expected: Floats  # ½ tr(ΣQⱼ) - ½ ∂log|Q|/∂θⱼ: for a variance, half its term's degrees of freedom
     information: Floats  # xᵀQⱼQ⁻¹Qₖx
     surprise: Floats  # xᵀQx over its expectation, for the part of Q that the parameter governs
     fisher: Floats  # zero where a term does not know it
@@ -104,15 +94,10 @@ class PriorValue:
 
     def shrinkage(self, covariance: Floats) -> Floats:
         """The diagonal of ΣQ: the share of each coefficient that the prior determines."""
-        products, rows, cols = (
-            covariance[self._prior.positions] * self.entries,
-            self._layout.rows,
-            self._layout.cols,
-        )
+        products, rows, cols = (covariance[self._prior.positions] * self.entries, self._layout.rows, self._layout.cols)
         size = self._prior.size
         return np.asarray(
-            np.bincount(rows, products, size) + np.bincount(cols, products * (rows != cols), size),
-            dtype=np.float64,
+            np.bincount(rows, products, size) + np.bincount(cols, products * (rows != cols), size), dtype=np.float64
         )
 
     def slopes(self, x: Floats, covariance: Floats) -> PriorSlopes:
@@ -121,9 +106,7 @@ class PriorValue:
         information, fisher = np.zeros((2, count, count))
         posterior = covariance[self._prior.positions]
         paired = posterior * self._prior.multiplicity
-        for (precision, coefficients, parameters), value in zip(
-            self._layout.pieces, self._values, strict=True
-        ):
+        for (precision, coefficients, parameters), value in zip(self._layout.pieces, self._values, strict=True):
             entries, theta, own = (
                 slice(stop, stop := stop + value.entries.size),
                 self._theta[parameters],
@@ -147,9 +130,7 @@ class PriorValue:
         return PriorSlopes(forces, expected, information, surprise, fisher)
 
     def _border_fisher(self, covariance: Floats) -> Floats:
-        """In the border Σ is dense, so the information about its diagonal piece is
-        known exactly.
-        """
+        """In the border Σ is dense, so the information about its diagonal piece is known exactly."""
         corner = self._prior.pattern.split(covariance)[1][self._prior.pattern.sparse_size :]
         value, rows = self._values[-1], self._layout.border.precision.rows
         root = np.sqrt(value.entries)

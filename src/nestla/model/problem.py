@@ -42,30 +42,18 @@ class Problem:
     def __init__(self, description: Description, observed: Table, with_targets: Table) -> None:
         structure = self.structure = learn_structure(description, observed, with_targets)
         self.response, self.parameters = structure.response, structure.parameters
-        stride = (
-            1
-            if self.response.is_least_squares
-            else _sample_stride(len(observed), structure.columns.size)
-        )
+        stride = 1 if self.response.is_least_squares else _sample_stride(len(observed), structure.columns.size)
         tables = structure.chunks(observed)
-        samples = (
-            structure.chunks(observed.take(_spread_rows(len(observed), stride)))
-            if stride > 1
-            else []
-        )
+        samples = structure.chunks(observed.take(_spread_rows(len(observed), stride))) if stride > 1 else []
         chunks = parallel_map(
-            lambda table: Chunk(
-                structure.encode(table), offsets(description, table), observe(description, table)
-            ),
+            lambda table: Chunk(structure.encode(table), offsets(description, table), observe(description, table)),
             tables + samples,
         )
         self._chunks = chunks[: len(tables)]
         self._sample = [_magnified(chunk, stride) for chunk in chunks[len(tables) :]]
         layout = PriorPattern(structure)
         every_rows = [chunk.rows for chunk in chunks]
-        self.design = Design(
-            structure.columns, self.response.predictors, every_rows, (layout.rows, layout.cols)
-        )
+        self.design = Design(structure.columns, self.response.predictors, every_rows, (layout.rows, layout.cols))
         self.row_count, pattern = len(observed), self.design.pattern
         self.solver = Solver(pattern, structure.constraints(), structure.factor_purpose)
         self.aliasing = find_aliasing(structure, pattern, self._gram)
@@ -73,13 +61,9 @@ class Problem:
         structure.center[self.aliasing.coefficients] = 0
         if structure.center.any():
             center = structure.columns.to_raw(structure.center)
-            parallel_map(
-                lambda chunk: np.copyto(chunk.offset, self.predictors(chunk, center)), chunks
-            )
+            parallel_map(lambda chunk: np.copyto(chunk.offset, self.predictors(chunk, center)), chunks)
         family = self.response.family
-        [self.log_constant] = self.sum(
-            lambda chunk: [total(chunk, family.log_constant(chunk.observations))]
-        )
+        [self.log_constant] = self.sum(lambda chunk: [total(chunk, family.log_constant(chunk.observations))])
 
     def thinned(self) -> "Problem | None":
         """If the data are long, the same problem on some of its rows, each standing for several."""
@@ -94,9 +78,7 @@ class Problem:
         return parallel_map(function, self._chunks)
 
     def sum(self, function: Callable[[Chunk], Sequence[Any]]) -> list[Any]:
-        """The totals of the numbers and arrays that a function gives for each chunk, in a fixed
-        order.
-        """
+        """The totals of the numbers and arrays that a function gives for each chunk, in a fixed order."""
         first, *others = self.each(function)
         totals = list(first)
         for shares in others:
@@ -110,9 +92,7 @@ class Problem:
     def _gram(self, blocks: Sequence[int]) -> Floats:
         within = np.array([[float(k == m)] for k, m in self.design.predictor_pairs])
         [sums] = self.sum(
-            lambda chunk: [
-                self.design.cross_products(chunk.rows, within.repeat(len(chunk.rows), 1), blocks)
-            ]
+            lambda chunk: [self.design.cross_products(chunk.rows, within.repeat(len(chunk.rows), 1), blocks)]
         )
         return self.design.assemble(sums)
 
@@ -123,17 +103,13 @@ def _sample_stride(rows: int, coefficients: int) -> int:
 
 
 def _spread_rows(rows: int, stride: int) -> Ints:
-    """One row from each run of `stride`, so that neither order nor a cycle in the table biases
-    them.
-    """
+    """One row from each run of `stride`, so that neither order nor a cycle in the table biases them."""
     starts = np.arange(0, rows - stride + 1, stride)
     return starts + np.random.default_rng(0).integers(stride, size=starts.size)
 
 
 def _magnified(chunk: Chunk, times: int) -> Chunk:
-    return chunk._replace(
-        observations=chunk.observations._replace(frequency=chunk.observations.frequency * times)
-    )
+    return chunk._replace(observations=chunk.observations._replace(frequency=chunk.observations.frequency * times))
 
 
 def total(chunk: Chunk, values: Floats | float) -> float:
@@ -141,9 +117,7 @@ def total(chunk: Chunk, values: Floats | float) -> float:
     count = chunk.observations.frequency
     if isinstance(count, np.ndarray):
         return float((values * count).sum())
-    return count * float(
-        values.sum() if isinstance(values, np.ndarray) else values * len(chunk.rows)
-    )
+    return count * float(values.sum() if isinstance(values, np.ndarray) else values * len(chunk.rows))
 
 
 def learn_structure(description: Description, observed: Table, with_targets: Table) -> Structure:
@@ -154,9 +128,7 @@ def learn_structure(description: Description, observed: Table, with_targets: Tab
     pilot = response.pilot(observe(description, observed.take(slice(None, None, stride))))
     scales = [replace(data, information=stride * float(weights.sum())) for weights in pilot.weights]
     if response.is_least_squares:
-        scales[0] = replace(
-            scales[0], information=scales[0].information / response.rough_dispersions[0] ** 2
-        )
+        scales[0] = replace(scales[0], information=scales[0].information / response.rough_dispersions[0] ** 2)
     if response.family.link == "identity":
         mean, variance = mean_and_variance(
             rows.y / np.maximum(rows.trials, 1) - offsets(description, observed)[0], rows.frequency
@@ -172,8 +144,6 @@ def learn_structure(description: Description, observed: Table, with_targets: Tab
     ]
     settings.require_all_claimed()
     units = [scale.unit for scale in scales]
-    if not any(
-        k == 0 and np.any(block.center) for k, block in blocks
-    ):  # no intercept takes up the mean
+    if not any(k == 0 and np.any(block.center) for k, block in blocks):  # no intercept takes up the mean
         units[0] = float(np.hypot(units[0], scales[0].center))
     return Structure(description, response, blocks, units)

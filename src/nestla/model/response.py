@@ -15,10 +15,7 @@ from nestla.syntax.expressions import evaluate, numbers
 
 
 class Pilot(NamedTuple):
-    """A least-squares problem whose solution is a good first guess.
-
-    Each array has a row per predictor.
-    """
+    """A least-squares problem whose solution is a good first guess. Each array has a row per predictor."""
 
     targets: Floats
     weights: Floats
@@ -28,19 +25,13 @@ def observe(description: Description, table: Table) -> Observations:
     """Read and check the response of some rows."""
     family, column = description.family, evaluate(description.response, table)
     weight, count = (
-        1.0 if node is None else numbers(node, table)
-        for node in (description.weights, description.frequencies)
+        1.0 if node is None else numbers(node, table) for node in (description.weights, description.frequencies)
     )
     if not family.weights_divide_dispersion:
         weight, count = 1.0, count * weight
     rows = Observations(column.numbers(), family.read_trials(table), weight, count)
     support = family.support
-    table.require(
-        support.holds(rows),
-        column,
-        f"{type(family).__name__} needs {support.description}",
-        support.advice,
-    )
+    table.require(support.holds(rows), column, f"{type(family).__name__} needs {support.description}", support.advice)
     return rows
 
 
@@ -50,9 +41,7 @@ def mean_and_variance(values: Floats, count: Floats | float) -> tuple[float, flo
     total = values.size if weights is None else weights.sum()
     shifted = values - values[0]
     mean = np.average(shifted, weights=weights)
-    variance = (
-        np.average(np.square(shifted - mean), weights=weights) * total / max(total - 1, total / 2)
-    )
+    variance = np.average(np.square(shifted - mean), weights=weights) * total / max(total - 1, total / 2)
     return float(values[0] + mean), float(variance or values[0] ** 2 or 1)
 
 
@@ -64,19 +53,13 @@ class Response:
         self.predictors = len(description.predictors)
         counts = np.broadcast_to(rows.frequency, rows.y.shape)
         self.count = float(counts.sum())
-        weight = (
-            float(counts @ rows.weight) / self.count if isinstance(rows.weight, np.ndarray) else 1.0
-        )
+        weight = float(counts @ rows.weight) / self.count if isinstance(rows.weight, np.ndarray) else 1.0
         self.moments = Moments(*mean_and_variance(rows.y, rows.frequency), weight)
         self.rough_dispersions = family.rough_dispersions(self.moments)
         self.estimated = family.dispersions[self.predictors - 1 :]
         self.parameters = tuple(
-            settings.bind(
-                getattr(family, slot.name), slot.name, slot.scale, slot.scale.working(rough)
-            )
-            for slot, rough in zip(
-                self.estimated, self.rough_dispersions[self.predictors - 1 :], strict=True
-            )
+            settings.bind(getattr(family, slot.name), slot.name, slot.scale, slot.scale.working(rough))
+            for slot, rough in zip(self.estimated, self.rough_dispersions[self.predictors - 1 :], strict=True)
         )
         self.is_least_squares = family.is_least_squares and self.predictors == 1
 
@@ -89,32 +72,19 @@ class Response:
         dispersion: Jet = self.family.dispersion_from(Jet.variable(eta, 0, 1), self.moments)
         return dispersion
 
-    def dispersions(
-        self, eta: Sequence[Value] | Floats, theta: Sequence[Value] | Floats
-    ) -> list[Value]:
+    def dispersions(self, eta: Sequence[Value] | Floats, theta: Sequence[Value] | Floats) -> list[Value]:
         predicted = [self.family.dispersion_from(row, self.moments) for row in eta[1:]]
-        return predicted + [
-            parameter.scale.natural(theta[j]) for j, parameter in enumerate(self.parameters)
-        ]
+        return predicted + [parameter.scale.natural(theta[j]) for j, parameter in enumerate(self.parameters)]
 
     def log_density(
-        self,
-        rows: Observations,
-        eta: Floats,
-        theta: Floats,
-        order: int,
-        varying: Sequence[int] = (),
+        self, rows: Observations, eta: Floats, theta: Floats, order: int, varying: Sequence[int] = ()
     ) -> Jet:
-        """One count of each row, as a function of the predictors and then the `varying`
-        parameters.
-        """
+        """One count of each row, as a function of the predictors and then the `varying` parameters."""
         predictors = [Jet.variable(row, k, order) for k, row in enumerate(eta)]
         values: list[Value] = list(theta[: len(self.parameters)])
         for j in varying:
             values[j] = Jet.variable(values[j], self.predictors + j, order)
-        density: Jet = self.family.log_density(
-            rows, predictors[0], *self.dispersions(predictors, values)
-        )
+        density: Jet = self.family.log_density(rows, predictors[0], *self.dispersions(predictors, values))
         return density
 
     def pilot(self, rows: Observations) -> Pilot:
@@ -124,9 +94,7 @@ class Response:
         if self.is_least_squares:
             weights[0] = rows.weight
         else:
-            density = self.family.log_density(
-                rows, Jet.variable(targets[0], 0, 2), *self.rough_dispersions
-            )
+            density = self.family.log_density(rows, Jet.variable(targets[0], 0, 2), *self.rough_dispersions)
             weights[0] = np.abs(density[0, 0])
         for k in range(1, self.predictors):
             targets[k], weights[k] = np.log(self.rough_dispersions[k - 1]), 1

@@ -10,9 +10,7 @@ from nestla.syntax.expressions import evaluate
 from nestla.syntax.tree import Node
 
 
-def usable_rows(
-    table: Table, response: Collection[str], weights: Iterable[Node] = ()
-) -> tuple[Table, Table]:
+def usable_rows(table: Table, response: Collection[str], weights: Iterable[Node] = ()) -> tuple[Table, Table]:
     """The rows that can be fitted, and those together with the rows that lack only the response."""
     for expression in weights:
         table = _without_zeros(table, expression)
@@ -22,18 +20,11 @@ def usable_rows(
     observed = complete.take(~complete.missing(name for name in table.columns if name in response))
     if not len(observed):
         lacking = listing(name for name in table.columns if table[name].missing.any())
-        reason = (
-            f"every row lacks one of {lacking}"
-            if len(table)
-            else "the table is empty, or every weight is zero"
-        )
+        reason = f"every row lacks one of {lacking}" if len(table) else "the table is empty, or every weight is zero"
         raise DataContractError(f"There are no rows to fit: {reason}.")
     if incomplete.any():
         lacking = listing(name for name in others if table[name].missing.any())
-        warn(
-            f"{plural(int(incomplete.sum()), 'row')} with a missing value in {lacking} will be "
-            "left out of the fit."
-        )
+        warn(f"{plural(int(incomplete.sum()), 'row')} with a missing value in {lacking} will be left out of the fit.")
     complete.require_finite()
     return observed, complete
 

@@ -29,30 +29,20 @@ class Placed(NamedTuple):
 
 class Structure:
     def __init__(
-        self,
-        description: Description,
-        response: Response,
-        blocks: Sequence[tuple[int, Block]],
-        units: Sequence[float],
+        self, description: Description, response: Response, blocks: Sequence[tuple[int, Block]], units: Sequence[float]
     ) -> None:
         """`blocks` come with their predictors, and `units` are the natural scales of those."""
         if not blocks:
-            raise ModelValidationError(
-                "The model has no coefficients. Give it an intercept or a term."
-            )
+            raise ModelValidationError("The model has no coefficients. Give it an intercept or a term.")
         self.description, self.response = description, response
-        self.columns = Columns(
-            [block.size for _, block in blocks], [block.basis for _, block in blocks]
-        )
+        self.columns = Columns([block.size for _, block in blocks], [block.basis for _, block in blocks])
         self.parameters = list(response.parameters)
         self.blocks: list[Placed] = []
         self.units, self.center = np.empty((2, self.columns.size))
         for (predictor, block), coefficients in zip(blocks, self.columns.slices, strict=True):
             first = len(self.parameters)
             self.parameters += block.parameters
-            self.blocks.append(
-                Placed(block, predictor, coefficients, slice(first, len(self.parameters)))
-            )
+            self.blocks.append(Placed(block, predictor, coefficients, slice(first, len(self.parameters))))
             self.units[coefficients], self.center[coefficients] = units[predictor], block.center
         names: set[str] = set()
         for parameter in self.parameters:
@@ -77,9 +67,7 @@ class Structure:
         return table.chunks(at_least=self.panel_size // 4 + self.columns.sparse_size)
 
     def encode(self, table: Table) -> Rows:
-        return Rows.pack(
-            self.columns, len(table), [(p.predictor, p.block.encode(table)) for p in self.blocks]
-        )
+        return Rows.pack(self.columns, len(table), [(p.predictor, p.block.encode(table)) for p in self.blocks])
 
     def project(self, table: Table, theta: Floats) -> tuple[Rows, Floats]:
         """The design of any rows, and each predictor's variance beyond that of the coefficients."""
@@ -91,19 +79,11 @@ class Structure:
         return Rows.pack(self.columns, len(table), strips), variance
 
     def can_predict(self, table: Table) -> Mask:
-        """The rows that have every covariate, finite, and no level that only a refit
-        could place.
-        """
+        """The rows that have every covariate, finite, and no level that only a refit could place."""
         names = [name for name in self.description.covariate_names if name in table.columns]
-        usable = ~table.missing(names) & np.all(
-            [np.isfinite(table[name].values) for name in names], axis=0
-        )
+        usable = ~table.missing(names) & np.all([np.isfinite(table[name].values) for name in names], axis=0)
         rows = table.take(usable)
-        known = [
-            factor.match(rows) >= 0
-            for placed in self.blocks
-            for factor in placed.block.closed_factors
-        ]
+        known = [factor.match(rows) >= 0 for placed in self.blocks for factor in placed.block.closed_factors]
         usable[usable] = np.all(known, axis=0)
         return usable
 
@@ -113,10 +93,7 @@ class Structure:
             if block.constraints:
                 rows = np.zeros((len(block.constraints.matrix), self.columns.size))
                 rows[:, coefficients] = block.constraints.matrix
-                matrix, pins = (
-                    np.vstack([matrix, rows]),
-                    np.append(pins, coefficients.start + block.constraints.pins),
-                )
+                matrix, pins = (np.vstack([matrix, rows]), np.append(pins, coefficients.start + block.constraints.pins))
         return Constraints(matrix, pins)
 
 

@@ -13,10 +13,7 @@ _SMALLEST_SHARE = 1e-13
 
 @dataclass(frozen=True, eq=False)
 class CovarianceEntry:
-    """θ holds the variances and then the covariances.
-
-    The entries of one matrix share one instance.
-    """
+    """θ holds the variances and then the covariances. The entries of one matrix share one instance."""
 
     width: int
     smallest: float  # a variance that stands for zero
@@ -77,7 +74,5 @@ class Frame(NamedTuple):
         """The second derivatives in L of a function that is linear in Σ, with the given slope."""
         width, same_stage = self.variances.size, self.stages[:, None] == self.stages
         bend = np.zeros((width + self.effects.size,) * 2)
-        bend[width:, width:] = (
-            2 * self.variances[self.stages] * slope[np.ix_(self.effects, self.effects)] * same_stage
-        )
+        bend[width:, width:] = 2 * self.variances[self.stages] * slope[np.ix_(self.effects, self.effects)] * same_stage
         return bend

@@ -29,9 +29,7 @@ class Parameter:
     prior: Prior | None = None
     prior_scale: Scale | None = None
     matrix: CovarianceEntry | None = None  # if θ is an entry of one, in place of the scale's θ
-    is_marginal: bool = (
-        False  # the variance of a series, whose autocorrelation is the next parameter
-    )
+    is_marginal: bool = False  # the variance of a series, whose autocorrelation is the next parameter
 
     @property
     def is_precision(self) -> bool:
@@ -82,9 +80,7 @@ class Settings:
         if isinstance(given, Hyperparameter):
             return _declared(given, default)
         if isinstance(given, PCPrecision) and isinstance(scale, LogVariance) and scale.power == 2:
-            return replace(
-                default, prior=given, prior_scale=replace(PRECISION, unit=scale.unit**-2)
-            )
+            return replace(default, prior=given, prior_scale=replace(PRECISION, unit=scale.unit**-2))
         if isinstance(given, Prior):
             return replace(default, prior=given)
         return replace(default, start=_working(given, name, scale), is_free=False)
@@ -94,28 +90,19 @@ def _declared(given: Hyperparameter, default: Parameter) -> Parameter:
     scale, name = default.scale, given.name
     if given.transform not in scale.transforms:
         raise CompilationError(
-            f"'{name}' has transform='{given.transform}', but its slot needs "
-            f"'{scale.transforms[0]}'."
+            f"'{name}' has transform='{given.transform}', but its slot needs '{scale.transforms[0]}'."
         )
     lower, upper = given.lower, given.upper
     if given.transform == "identity" and (given.initial - 10 if lower is None else lower) <= 0:
-        raise CompilationError(
-            f"'{name}' must stay positive, so transform='identity' needs a positive lower bound."
-        )
+        raise CompilationError(f"'{name}' must stay positive, so transform='identity' needs a positive lower bound.")
     if given.transform == "logit":  # the ends of the interval itself are no bounds
-        lower, upper = (
-            None if bound in (scale.low, scale.high) else bound for bound in (lower, upper)
-        )
+        lower, upper = (None if bound in (scale.low, scale.high) else bound for bound in (lower, upper))
     start = _working(given.initial, name, scale)
     bounds = [_working(bound, name, scale) for bound in (lower, upper) if bound is not None]
     low = next((bound for bound in bounds if bound < start), min(default.limits[0], start))
     high = next((bound for bound in bounds if bound > start), max(default.limits[1], start))
-    start = np.clip(
-        np.clip(start, default.start - _FARTHEST_START, default.start + _FARTHEST_START), low, high
-    )
-    return Parameter(
-        name, scale, float(start), (low, high), given_limits=tuple(bounds), prior=given.prior
-    )
+    start = np.clip(np.clip(start, default.start - _FARTHEST_START, default.start + _FARTHEST_START), low, high)
+    return Parameter(name, scale, float(start), (low, high), given_limits=tuple(bounds), prior=given.prior)
 
 
 def _working(value: object, name: str, scale: Scale) -> float:

@@ -26,9 +26,7 @@ from nestla.syntax.expressions import names_in
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """The mean and variance of η in each row, without observation noise, and the fitted
-    response.
-    """
+    """The mean and variance of η in each row, without observation noise, and the fitted response."""
 
     predictive_mean: Floats
     predictive_variance: Floats
@@ -121,11 +119,7 @@ class Result:
     def hyperparameters(self) -> Mapping[str, float] | None:
         """The estimates, or None if the model declares nothing to estimate."""
         free = [parameter.name for parameter in self._fit.problem.parameters if parameter.is_free]
-        return (
-            MappingProxyType({name: self._fit.hyperparameters[name] for name in free})
-            if free
-            else None
-        )
+        return MappingProxyType({name: self._fit.hyperparameters[name] for name in free}) if free else None
 
     @property
     def diagnostics(self) -> Mapping[str, Any]:
@@ -136,17 +130,11 @@ class Result:
             "constraint_count": fit.problem.solver.constraint_count,
         }
         if self.engine == "laplace":
-            found["newton_iterations"], found["final_gradient_norm"] = (
-                mode.iterations,
-                mode.gradient_norm,
-            )
+            found["newton_iterations"], found["final_gradient_norm"] = (mode.iterations, mode.gradient_norm)
             found["newton_decrement"] = None if mode.gradient_norm < TOLERANCE else mode.decrement
         if self.hyperparameters:
             stuck = sorted(parameters[j].name for j in np.flatnonzero(fit.at_boundary))
-            found["empirical_bayes_converged"], found["empirical_bayes_evaluations"] = (
-                True,
-                fit.evaluations,
-            )
+            found["empirical_bayes_converged"], found["empirical_bayes_evaluations"] = (True, fit.evaluations)
             found["hyperparameter_penalized"] = any(parameter.prior for parameter in parameters)
             found["hyperparameters_at_bound"] = ", ".join(stuck)
         return MappingProxyType(found)
@@ -163,16 +151,12 @@ class Result:
         """The marginals of `weights @ x`, for an array or sparse matrix with a column per label."""
         matrix = weights if sparse.issparse(weights) else np.asarray(weights, dtype=np.float64)
         if matrix.ndim != 2 or matrix.shape[1] != self.mean.size:
-            raise ValueError(
-                f"weights must be a matrix of {self.mean.size} columns, not of shape "
-                f"{matrix.shape}."
-            )
+            raise ValueError(f"weights must be a matrix of {self.mean.size} columns, not of shape {matrix.shape}.")
         matrix = sparse.csr_array(matrix)
         if not np.isfinite(matrix.data).all():
             raise ValueError("weights must be finite.")
         return GaussianMarginals(
-            matrix @ self.mean,
-            self._fit.variances(matrix @ self._fit.report(self._fit.structure.blocks)),
+            matrix @ self.mean, self._fit.variances(matrix @ self._fit.report(self._fit.structure.blocks))
         )
 
     def summary(self) -> Summary:
@@ -182,9 +166,7 @@ class Result:
 
     def predict(self, new_data: Any) -> Prediction:
         """Score any rows, new groups and future times included, without refitting."""
-        table = Table.read(
-            new_data, [*self._fit.covariate_names, *names_in(*self._fit.family.inputs)]
-        )
+        table = Table.read(new_data, [*self._fit.covariate_names, *names_in(*self._fit.family.inputs)])
         return self._predict(table, row_index(new_data, len(table)))
 
     def _predict(self, table: Table, keys: pd.Index) -> Prediction:

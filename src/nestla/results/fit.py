@@ -31,27 +31,18 @@ class Fit:
         self.family = self.structure.response.family
         self.x = self.mode.x + self.structure.center
         self.column_names = list(observed.columns)
-        self.covariate_names = [
-            name for name in self.structure.description.covariate_names if name in observed.columns
-        ]
+        self.covariate_names = [name for name in self.structure.description.covariate_names if name in observed.columns]
         self.edf = (
-            1
-            - self.mode.prior.shrinkage(self.mode.covariance)
-            - np.square(self.problem.solver.normals).sum(axis=1)
+            1 - self.mode.prior.shrinkage(self.mode.covariance) - np.square(self.problem.solver.normals).sum(axis=1)
         )
         self.separation = find_separation(self.mode, observed)
 
     @classmethod
-    def of(
-        cls, description: Description, observed: Table, with_targets: Table, threads: int | None
-    ) -> "Fit":
+    def of(cls, description: Description, observed: Table, with_targets: Table, threads: int | None) -> "Fit":
         """Fit, and fit again for as long as a term of default size turns out to be cramped."""
         while True:
             fit = cls(observed, estimate(Problem(description, observed, with_targets)), threads)
-            larger = [
-                block.enlarged(fit.edf[coefficients])
-                for block, _, coefficients, _ in fit.structure.blocks
-            ]
+            larger = [block.enlarged(fit.edf[coefficients]) for block, _, coefficients, _ in fit.structure.blocks]
             if not any(larger):
                 fit._warn()
                 return fit
@@ -60,9 +51,7 @@ class Fit:
     def _warn(self) -> None:
         if self.separation:
             warn(self.separation.message)
-        for parameter, value, stuck in zip(
-            self.problem.parameters, self.theta, self.at_boundary, strict=True
-        ):
+        for parameter, value, stuck in zip(self.problem.parameters, self.theta, self.at_boundary, strict=True):
             if stuck and any(abs(value - limit) < 1e-6 for limit in parameter.given_limits):
                 warn(
                     f"'{parameter.name}' stopped at its bound, "
@@ -73,24 +62,17 @@ class Fit:
     @cached_property
     def hyperparameters(self) -> dict[str, float]:
         """Every parameter as users read it, fixed ones too."""
-        values = [
-            float(p.scale.natural(self.theta[j]))
-            for j, p in enumerate(self.structure.response.parameters)
-        ]
+        values = [float(p.scale.natural(self.theta[j])) for j, p in enumerate(self.structure.response.parameters)]
         for block, _, _, parameters in self.structure.blocks:
             values += block.estimates(self.theta[parameters])
-        return {
-            parameter.name: value
-            for parameter, value in zip(self.problem.parameters, values, strict=True)
-        }
+        return {parameter.name: value for parameter, value in zip(self.problem.parameters, values, strict=True)}
 
     def find(self, name: str) -> Placed:
         """A block by its name, whatever its spacing."""
         blocks = {"".join(placed.block.name.split()): placed for placed in self.structure.blocks}
         if (placed := blocks.get("".join(str(name).split()))) is None:
             raise KeyError(
-                f"The model has no term '{name}'. "
-                f"{suggestion(name, [p.block.name for p in blocks.values()])}"
+                f"The model has no term '{name}'. {suggestion(name, [p.block.name for p in blocks.values()])}"
             )
         return placed
 
@@ -98,9 +80,7 @@ class Fit:
         """The matrix that takes all coefficients to the labels of some blocks."""
         identity = sparse.eye_array(self.x.size, format="csr")
         parts = [
-            identity[p.coefficients]
-            if p.block.report is None
-            else p.block.report @ identity[p.coefficients]
+            identity[p.coefficients] if p.block.report is None else p.block.report @ identity[p.coefficients]
             for p in blocks
         ]
         return sparse.csr_array(sparse.vstack(parts))
@@ -114,9 +94,7 @@ class Fit:
         own, lengths = self.problem.design.pattern, np.diff(weights.indptr)
         variances, is_long = np.zeros(lengths.size), lengths > 32
         with running(self.threads):
-            for batch in np.array_split(
-                np.flatnonzero(is_long), 1 + is_long.sum() * own.size // 2**22
-            ):
+            for batch in np.array_split(np.flatnonzero(is_long), 1 + is_long.sum() * own.size // 2**22):
                 dense = weights[batch].toarray().T
                 variances[batch] = (dense * self.mode.factor.solve(dense)).sum(axis=0)
             # Short rows need only the entries of Σ that pair up their own.
@@ -128,9 +106,7 @@ class Fit:
             pattern = ArrowPattern.holding(own.sparse_size, own.border_size, i, j)
             entries = self.mode.factor.inverse(pattern)[pattern.locate(i, j)]
         return np.maximum(
-            variances
-            + np.bincount(row, weights.data[first] * weights.data[second] * entries, lengths.size),
-            0,
+            variances + np.bincount(row, weights.data[first] * weights.data[second] * entries, lengths.size), 0
         )
 
     def covariance(self, weights: sparse.csr_array, allow_large: bool = False) -> Floats:
@@ -155,9 +131,7 @@ class Fit:
     def aliased_names(self) -> list[str]:
         fixed = [placed for placed in self.structure.blocks if placed.block.role == "fixed"]
         return [
-            placed.block.coefficient_names()[i]
-            for placed in fixed
-            for i in np.flatnonzero(self.is_aliased(placed))
+            placed.block.coefficient_names()[i] for placed in fixed for i in np.flatnonzero(self.is_aliased(placed))
         ]
 
     @property

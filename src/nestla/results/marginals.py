@@ -34,9 +34,7 @@ class GaussianMarginals:
 
     def __post_init__(self) -> None:
         for name in ("mean", "variance"):
-            object.__setattr__(
-                self, name, read_only(np.array(getattr(self, name), dtype=np.float64))
-            )
+            object.__setattr__(self, name, read_only(np.array(getattr(self, name), dtype=np.float64)))
         if self.mean.ndim != 1 or self.mean.shape != self.variance.shape:
             raise ValueError("mean and variance must be one-dimensional, and of one length.")
         if not (np.isfinite(self.mean + self.variance).all() and (self.variance >= 0).all()):
@@ -47,9 +45,7 @@ class GaussianMarginals:
         return read_only(np.sqrt(self.variance))
 
     def quantile(self, probability: float) -> Floats:
-        return read_only(
-            self.mean + ndtri(check_number(probability, "probability", 0, 1)) * self.std
-        )
+        return read_only(self.mean + ndtri(check_number(probability, "probability", 0, 1)) * self.std)
 
 
 def block_marginals(fit: Fit, name: str | None) -> GaussianMarginals:

@@ -35,10 +35,7 @@ def predict(fit: Fit, table: Table, with_variance: bool = True) -> Predictors:
         result[:, :, batch if complete is table else usable[batch]] = _predict_batch(
             fit, complete.take(batch), with_variance
         )
-    if (
-        fit.problem.aliasing.probe is not None
-        and (lost := np.isnan(result[0]).any(axis=0)[usable]).any()
-    ):
+    if fit.problem.aliasing.probe is not None and (lost := np.isnan(result[0]).any(axis=0)[usable]).any():
         warn(
             f"{plural(int(lost.sum()), 'row')} cannot be estimated and will be NaN (first: row "
             f"{complete.positions[lost][0]}). In the training data {listing(fit.aliased_names())} "
@@ -64,9 +61,7 @@ def _predict_batch(fit: Fit, table: Table, with_variance: bool) -> Floats:
         result = np.stack([mean, variance])
         if probe is not None:
             departure = np.abs(design.multiply(rows, structure.columns.to_raw(probe)))
-            size = design.multiply(
-                replace(rows, values=np.abs(rows.values)), np.abs(structure.columns.to_raw(probe))
-            )
+            size = design.multiply(replace(rows, values=np.abs(rows.values)), np.abs(structure.columns.to_raw(probe)))
             result[:, departure > 1e-4 + 1e-8 * size] = np.nan
         return result
 

@@ -32,9 +32,7 @@ def find_separation(mode: Mode, observed: Table) -> Separation | None:
     if np.abs(drift).max() < 0.1 * _RUNAWAY:
         return None
     raw = structure.columns.to_raw(drift)
-    lost = np.concatenate(
-        problem.each(lambda chunk: np.abs(design.multiply(chunk.rows, raw)).max(axis=0) > _RUNAWAY)
-    )
+    lost = np.concatenate(problem.each(lambda chunk: np.abs(design.multiply(chunk.rows, raw)).max(axis=0) > _RUNAWAY))
     if not lost.any():
         return None
 
@@ -45,14 +43,8 @@ def find_separation(mode: Mode, observed: Table) -> Separation | None:
         return np.asarray(abs(placed.block.report) @ moving > 0)
 
     fixed = [placed for placed in structure.blocks if placed.block.role == "fixed"]
-    names = [
-        placed.block.coefficient_names()[i]
-        for placed in fixed
-        for i in np.flatnonzero(runaway(placed))
-    ]
-    levels = [
-        phrase for placed in fixed for phrase in placed.block.unsupported_levels(observed, lost)
-    ]
+    names = [placed.block.coefficient_names()[i] for placed in fixed for i in np.flatnonzero(runaway(placed))]
+    levels = [phrase for placed in fixed for phrase in placed.block.unsupported_levels(observed, lost)]
     among = f", among them all those of {' and of '.join(levels)}" if levels else ""
     return Separation(
         names,

@@ -15,9 +15,7 @@ class SmoothTest(NamedTuple):
 
 
 def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest:
-    """A Wald test of the curve at the data, with its covariance cut to the rank that
-    the fit uses.
-    """
+    """A Wald test of the curve at the data, with its covariance cut to the rank that the fit uses."""
     mode, pattern = fit.mode, fit.problem.design.pattern
     own = np.arange(coefficients.start, coefficients.stop)
     border = own - pattern.sparse_size
@@ -27,9 +25,7 @@ def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest
     squares = [column @ mode.prior.multiply(column) for column in np.ascontiguousarray(columns.T)]
     rank = float(np.clip(own.size - penalties @ squares, 1, own.size))
 
-    weights, vectors = np.linalg.eigh(
-        pattern.split(mode.point.expansion.hessian)[1][own][:, border]
-    )
+    weights, vectors = np.linalg.eigh(pattern.split(mode.point.expansion.hessian)[1][own][:, border])
     root = (vectors * np.sqrt(np.maximum(weights, 0))).T
     variances, directions = np.linalg.eigh(root @ columns[own] @ root.T)
     usable = np.flatnonzero(variances > 1e-13 * variances.max())[::-1]
@@ -41,9 +37,6 @@ def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest
     statistic = scores[:whole] @ scores[:whole] + part * scores[whole] ** 2
     # A cross term gives the statistic the variance of χ² at a fractional rank. Its sign is
     # arbitrary, as those of eigenvectors are, so both are tried.
-    both = (
-        statistic
-        + np.array([-1, 1]) * np.sqrt(2 * part * (1 - part)) * scores[whole - 1] * scores[whole]
-    )
+    both = statistic + np.array([-1, 1]) * np.sqrt(2 * part * (1 - part)) * scores[whole - 1] * scores[whole]
     tails = chdtrc(rank, both) if np.isinf(residual_df) else fdtrc(rank, residual_df, both / rank)
     return SmoothTest(rank, float(statistic), float(tails.mean()))

@@ -19,9 +19,7 @@ Record = dict[str, Any]
 def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
     response, edf = fit.structure.response, float(fit.edf.sum())
     # An estimated variance turns z and χ² into t and F, as in lm and mgcv.
-    has_variance = fit.family.weights_divide_dispersion and any(
-        p.is_free for p in response.parameters
-    )
+    has_variance = fit.family.weights_divide_dispersion and any(p.is_free for p in response.parameters)
     residual_df = max(response.count - edf, 1.0) if has_variance else np.inf
     with running(fit.threads):
         coefficients, fixed = _coefficients(fit, residual_df)
@@ -45,8 +43,7 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
     }
     heading = [
         f"Formula: {formula}",
-        f"Family: {fit.family.title}"
-        + ("" if response.model_class == "standard" else f" ({response.model_class})"),
+        f"Family: {fit.family.title}" + ("" if response.model_class == "standard" else f" ({response.model_class})"),
         f"Rows: {fit.problem.row_count:,}   REML score: {-fit.mode.log_evidence:,.2f}   "
         f"Log-likelihood: {fit.log_likelihood:,.2f}   Deviance: {fit.deviance:,.6g}   Total edf: "
         f"{edf:,.2f}",
@@ -59,21 +56,14 @@ def _coefficients(fit: Fit, residual_df: float) -> tuple[list[Record], list[Reco
     every: list[Record] = []
     marginals, fixed = block_marginals(fit, None), []
     pairs = zip(marginals.mean.tolist(), marginals.std.tolist(), strict=True)
-    separated, quantile = (
-        set(fit.separation.names if fit.separation else ()),
-        float(stdtrit(residual_df, 0.975)),
-    )
+    separated, quantile = (set(fit.separation.names if fit.separation else ()), float(stdtrit(residual_df, 0.975)))
     for placed in fit.structure.blocks:
-        for name, aliased in zip(
-            placed.block.coefficient_names(), fit.is_aliased(placed), strict=True
-        ):
+        for name, aliased in zip(placed.block.coefficient_names(), fit.is_aliased(placed), strict=True):
             estimate, error = next(pairs)
             if aliased and placed.block.role == "fixed":
                 estimate = error = np.nan
             error = np.nan if name in separated else error
-            every.append(
-                {"index": len(every), "name": name, "estimate": estimate, "std_error": error}
-            )
+            every.append({"index": len(every), "name": name, "estimate": estimate, "std_error": error})
             if placed.block.role == "fixed":
                 statistic = float(np.divide(estimate, error))
                 inference = {
@@ -93,27 +83,11 @@ def _smooths(fit: Fit, residual_df: float) -> Iterator[Record]:
             for name, part in block.parts().items():
                 own = slice(coefficients.start + part.start, coefficients.start + part.stop)
                 edf = max(float(fit.edf[own].sum()), 0.0)
-                yield {
-                    "name": name,
-                    "k": block.basis_size,
-                    "edf": edf,
-                    **smooth_test(fit, own, residual_df)._asdict(),
-                }
+                yield {"name": name, "k": block.basis_size, "edf": edf, **smooth_test(fit, own, residual_df)._asdict()}
 
 
-def _sections(
-    fit: Fit, fixed: list[Record], smooths: list[Record], has_variance: bool
-) -> list[Section]:
-    columns = (
-        "name",
-        "estimate",
-        "std_error",
-        "ci_lower",
-        "ci_upper",
-        "statistic",
-        "p_value",
-        "status",
-    )
+def _sections(fit: Fit, fixed: list[Record], smooths: list[Record], has_variance: bool) -> list[Section]:
+    columns = ("name", "estimate", "std_error", "ci_lower", "ci_upper", "statistic", "p_value", "status")
     smooth_rows = [
         [
             r["name"],
@@ -128,23 +102,10 @@ def _sections(
     return [
         Section(
             "Fixed effects",
-            [
-                "",
-                "Estimate",
-                "Std. error",
-                "2.5%",
-                "97.5%",
-                "t" if has_variance else "z",
-                "p-value",
-                "",
-            ],
+            ["", "Estimate", "Std. error", "2.5%", "97.5%", "t" if has_variance else "z", "p-value", ""],
             [[record[column] for column in columns] for record in fixed],
         ),
-        Section(
-            "Smooth terms",
-            ["", "k", "edf", "Ref. df", "F" if has_variance else "Chi-sq", "p-value"],
-            smooth_rows,
-        ),
+        Section("Smooth terms", ["", "k", "edf", "Ref. df", "F" if has_variance else "Chi-sq", "p-value"], smooth_rows),
         Section("Random effects", ["", "Estimate", "Levels", "edf", ""], list(_random_rows(fit))),
         Section(
             "Dispersion",
@@ -165,12 +126,7 @@ def _random_rows(fit: Fit) -> Iterator[list[Any]]:
                 remarks = [] if parameter.is_free else ["fixed"]
                 if parameter.is_precision:
                     remarks.append(f"sd {np.exp(theta / 2):.5g}")
-                yield [
-                    parameter.name,
-                    fit.hyperparameters[parameter.name],
-                    *sizes,
-                    ", ".join(remarks),
-                ]
+                yield [parameter.name, fit.hyperparameters[parameter.name], *sizes, ", ".join(remarks)]
                 sizes = [None, None]
 
 
@@ -180,9 +136,7 @@ def _notes(fit: Fit) -> Iterator[str]:
     if fit.separation:
         yield fit.separation.message
     response = fit.structure.response
-    for j, (parameter, dispersion) in enumerate(
-        zip(response.parameters, response.estimated, strict=True)
-    ):
+    for j, (parameter, dispersion) in enumerate(zip(response.parameters, response.estimated, strict=True)):
         if fit.at_boundary[j]:
             vanished = fit.theta[j] < parameter.start and not parameter.given_limits
             yield f"'{parameter.name}' is on the boundary of its range" + (

@@ -21,11 +21,7 @@ class Summary(Mapping[str, Any]):
     """Fields can be read as attributes or as keys."""
 
     def __init__(
-        self,
-        fields: dict[str, Any],
-        heading: Sequence[str],
-        sections: Sequence[Section],
-        notes: Sequence[str],
+        self, fields: dict[str, Any], heading: Sequence[str], sections: Sequence[Section], notes: Sequence[str]
     ) -> None:
         self._fields, self._heading, self._notes = fields, heading, notes
         self._sections = [section for section in sections if section.rows]
@@ -62,15 +58,12 @@ class Summary(Mapping[str, Any]):
     def _repr_html_(self) -> str:
         heading = "<br>".join(map(html.escape, self._heading))
         notes = "".join(f"<li>{html.escape(note)}</li>" for note in self._notes)
-        return (
-            f"<div><p>{heading}</p>{''.join(map(_as_html, self._sections))}<ul>{notes}</ul></div>"
-        )
+        return f"<div><p>{heading}</p>{''.join(map(_as_html, self._sections))}<ul>{notes}</ul></div>"
 
 
 def _cells(section: Section) -> list[list[str]]:
     return [
-        [_cell(value, heading) for value, heading in zip(row, section.headings, strict=True)]
-        for row in section.rows
+        [_cell(value, heading) for value, heading in zip(row, section.headings, strict=True)] for row in section.rows
     ]
 
 
@@ -83,20 +76,13 @@ def _cell(value: Any, heading: str) -> str:
         return ""
     if heading == "p-value":
         return "<2e-16" if value < 2e-16 else f"{value:.3g}"
-    return (
-        f"{value:.2f}"
-        if heading in ("edf", "Ref. df", "z", "t", "Chi-sq", "F")
-        else f"{value:#.5g}".rstrip(".")
-    )
+    return f"{value:.2f}" if heading in ("edf", "Ref. df", "z", "t", "Chi-sq", "F") else f"{value:#.5g}".rstrip(".")
 
 
 def _as_text(section: Section) -> str:
     lines = [list(section.headings), *_cells(section)]
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    aligned = (
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-        for name, *cells in lines
-    )
+    aligned = ("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in lines)
     return "\n".join([f"{section.title}:", *aligned])
 
 

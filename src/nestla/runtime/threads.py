@@ -35,9 +35,7 @@ class _Shared:
     def add_limit(self, limit: int) -> None:
         with self.lock:
             if not self.limits:
-                self.blas = (
-                    self.blas or ThreadpoolController().select(user_api="blas").lib_controllers
-                )
+                self.blas = self.blas or ThreadpoolController().select(user_api="blas").lib_controllers
                 self.found = [library.num_threads for library in self.blas]
             self.limits.append(limit)
             self.apply_limits()
@@ -49,10 +47,7 @@ class _Shared:
 
     def apply_limits(self) -> None:
         # Idle BLAS threads spin, so two pools slow each other down. Ours is SciPy's.
-        spare = [
-            len(self.blas) > 1 and "numpy" in Path(library.filepath).parent.name
-            for library in self.blas
-        ]
+        spare = [len(self.blas) > 1 and "numpy" in Path(library.filepath).parent.name for library in self.blas]
         for library, found, is_spare in zip(self.blas, self.found, spare, strict=True):
             library.set_num_threads(1 if is_spare and self.limits else min([found, *self.limits]))
 
@@ -86,9 +81,7 @@ def blas_threads(limit: int) -> Iterator[None]:
 @contextmanager
 def running(threads: int | None) -> Iterator[None]:
     """The setting of all numerical work: a limit on cores, and none of NumPy's warnings."""
-    if threads is not None and (
-        isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1
-    ):
+    if threads is not None and (isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1):
         raise ModelValidationError(f"threads must be a whole number from 1 up, not {threads!r}.")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     token = _allowed.set(min(int(threads or cores or 1), cores or 1))

@@ -10,9 +10,7 @@ MAX_PRODUCTS = 10_000
 
 
 def expand(side: Node) -> list[Product]:
-    """The terms of a right-hand side, lower orders first, with the intercept unless it
-    is dropped.
-    """
+    """The terms of a right-hand side, lower orders first, with the intercept unless it is dropped."""
     return sorted(_sum(side.args if side.kind == "+" else (side,), [()]), key=len)
 
 
@@ -39,9 +37,7 @@ def products(node: Node) -> list[Product]:
         case "**" if isinstance(power := node.args[1].value, int) and power > 0:
             terms = base = products(node.args[0])
             if len(base) == 1:
-                raise node.error(
-                    f"In a formula '{node.text}' is not a power. Write I({node.text})."
-                )
+                raise node.error(f"In a formula '{node.text}' is not a power. Write I({node.text}).")
             for _ in range(min(power, len(base)) - 1):
                 terms = _interact(node, terms, base)
             return terms

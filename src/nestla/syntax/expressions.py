@@ -20,9 +20,7 @@ CONSTANTS = {"pi": np.pi, "tau": 2 * np.pi, "np.pi": np.pi, "np.e": np.e}
 # `scale` and `center` are replaced by arithmetic once they have learned from the training rows.
 LEARNING = ("scale", "center")
 
-_NUMPY = (
-    "log log2 log10 log1p exp expm1 sqrt abs sign square sin cos tan tanh arcsin arctan floor ceil"
-)
+_NUMPY = "log log2 log10 log1p exp expm1 sqrt abs sign square sin cos tan tanh arcsin arctan floor ceil"
 FUNCTIONS: dict[str, Any] = {name: getattr(np, name) for name in _NUMPY.split()} | {
     "asin": np.arcsin, "atan": np.arctan, "ceiling": np.ceil, "round": np.rint,
     "minimum": np.minimum, "maximum": np.maximum, "pmin": np.minimum, "pmax": np.maximum,
@@ -51,27 +49,17 @@ def checked(expression: Node, other_functions: Iterable[str] = ()) -> Node:
             count = getattr(FUNCTIONS.get(node.function), "nin", 1)
             if len(node.args) != count or node.positional != node.args:
                 raise node.error(
-                    f"{node.function}() takes {('one argument', 'two arguments')[count - 1]} and "
-                    "no options."
+                    f"{node.function}() takes {('one argument', 'two arguments')[count - 1]} and no options."
                 )
         elif node.kind not in ("name", "number", "string", "()", "{}", *_ARITHMETIC, *_COMPARISONS):
             raise node.error(f"'{node.text}' cannot be computed from columns.")
-        if node.kind not in _COMPARISONS and any(
-            part.kind == "string" for part in (expression, *node.args)
-        ):
-            raise node.error(
-                "Text in quotes can only be compared. Put a column's name in backticks."
-            )
+        if node.kind not in _COMPARISONS and any(part.kind == "string" for part in (expression, *node.args)):
+            raise node.error("Text in quotes can only be compared. Put a column's name in backticks.")
     return expression
 
 
 def names_in(*expressions: Node) -> list[str]:
-    return [
-        str(node.value)
-        for expression in expressions
-        for node in expression.walk()
-        if node.kind == "name"
-    ]
+    return [str(node.value) for expression in expressions for node in expression.walk() if node.kind == "name"]
 
 
 def evaluate(expression: Node, table: Table) -> Column:
@@ -80,17 +68,9 @@ def evaluate(expression: Node, table: Table) -> Column:
         return table[str(expression.value)]
     values = np.broadcast_to(_compute(expression, table), len(table))
     column = Column(
-        expression.text,
-        "boolean" if values.dtype == bool else "number",
-        values,
-        np.zeros(len(table), bool),
+        expression.text, "boolean" if values.dtype == bool else "number", values, np.zeros(len(table), bool)
     )
-    table.require(
-        np.isfinite(values),
-        column,
-        "A model needs finite numbers",
-        "Check the range of its inputs.",
-    )
+    table.require(np.isfinite(values), column, "A model needs finite numbers", "Check the range of its inputs.")
     return column
 
 
@@ -104,9 +84,7 @@ def gives_factor(expression: Node, table: Table) -> bool:
 
 def _without_learning(node: Node) -> Node:
     return replace(
-        node,
-        args=tuple(map(_without_learning, node.args)),
-        value="I" if node.function in LEARNING else node.value,
+        node, args=tuple(map(_without_learning, node.args)), value="I" if node.function in LEARNING else node.value
     )
 
 
@@ -144,13 +122,9 @@ def _compare(node: Node, table: Table) -> Any:
         columns = [evaluate(arg, table) for arg in node.args]
         if all(column.levels is None for column in columns):
             return _COMPARISONS[node.kind](*(column.numbers() for column in columns))
-    sides = [
-        arg.value if arg.kind == "string" else evaluate(arg, table).labels() for arg in node.args
-    ]
+    sides = [arg.value if arg.kind == "string" else evaluate(arg, table).labels() for arg in node.args]
     try:
         return np.asarray(_COMPARISONS[node.kind](*sides), dtype=bool)
     except (TypeError, ValueError):
         compared = listing(arg.text for arg in node.args)
-        raise DataContractError(
-            f"In '{node.text}', the two sides ({compared}) cannot be compared."
-        ) from None
+        raise DataContractError(f"In '{node.text}', the two sides ({compared}) cannot be compared.") from None

@@ -22,9 +22,7 @@ class Options:
                 continue
             option = str(arg.value)
             if option not in allowed:
-                raise arg.error(
-                    f"{call.function}() has no option '{option}'. {suggestion(option, allowed)}"
-                )
+                raise arg.error(f"{call.function}() has no option '{option}'. {suggestion(option, allowed)}")
             if option in self.given:
                 raise arg.error(f"The option '{option}' is given twice.")
             self.given[option] = arg.args[0]
@@ -33,17 +31,13 @@ class Options:
         return read(self.given[option]) if option in self.given else default
 
     def each(self, option: str, read: Callable[[Node], Value], count: int) -> list[Value | None]:
-        """An option that takes one value for all of a call's variables, or a list with one for
-        each.
-        """
+        """An option that takes one value for all of a call's variables, or a list with one for each."""
         if option not in self.given:
             return [None] * count
         node = self.given[option]
         nodes = items(node)
         if len(nodes) not in (1, count):
-            raise node.error(
-                f"'{option}' takes one value, or one for each of the {count} variables."
-            )
+            raise node.error(f"'{option}' takes one value, or one for each of the {count} variables.")
         values = [None if item.value in ("None", "NA", "NULL") else read(item) for item in nodes]
         return values * (count // len(nodes))
 
@@ -77,9 +71,7 @@ def whole(lowest: int, highest: int) -> Callable[[Node], int]:
     def read(node: Node) -> int:
         value = _number(node)
         if not value.is_integer() or not lowest <= value <= highest:
-            raise node.error(
-                f"Expected a whole number from {lowest} to {highest:,} here, not {node.text}."
-            )
+            raise node.error(f"Expected a whole number from {lowest} to {highest:,} here, not {node.text}.")
         return int(value)
 
     return read

@@ -30,9 +30,7 @@ def parse(text: str) -> Node:
     if not isinstance(text, str):
         raise FormulaError(f"A formula must be a string, not a {type(text).__name__}.")
     if len(text) > MAX_LENGTH:
-        raise FormulaError(
-            f"A formula may have {MAX_LENGTH:,} characters, and this one has {len(text):,}."
-        )
+        raise FormulaError(f"A formula may have {MAX_LENGTH:,} characters, and this one has {len(text):,}.")
     parser = _Parser(text)
     tree = parser.expression(0, 0)
     parser.expect("end")
@@ -53,19 +51,12 @@ def _tokens(text: str) -> list[Node]:
         kind = str(match.lastgroup)
         spelled, token = match[kind], Node(kind, source=text, position=match.start())
         if kind == "other" or (kind == "name" and (spelled.startswith("__") or ".__" in spelled)):
-            raise token.error(
-                f"'{spelled}' cannot stand in a formula. Put an unusual column name in backticks."
-            )
+            raise token.error(f"'{spelled}' cannot stand in a formula. Put an unusual column name in backticks.")
         if kind == "symbol":
             tokens.append(replace(token, kind=_SPELLINGS.get(spelled, spelled)))
         elif kind == "number":
             tokens.append(
-                replace(
-                    token,
-                    value=int(spelled)
-                    if spelled.isdigit() and len(spelled) < 19
-                    else float(spelled),
-                )
+                replace(token, value=int(spelled) if spelled.isdigit() and len(spelled) < 19 else float(spelled))
             )
         elif kind == "string":
             tokens.append(replace(token, value=spelled[1:-1]))
@@ -107,9 +98,7 @@ class _Parser:
         while self.next.kind in ("+", "-"):
             sign = self.pending.pop()
             operand = self.expression(_BINDING["+"], depth + 1)
-            operands.append(
-                operand if sign.kind == "+" else replace(sign, kind="minus", args=(operand,))
-            )
+            operands.append(operand if sign.kind == "+" else replace(sign, kind="minus", args=(operand,)))
         return Node("+", tuple(operands), source=first.source, position=first.position)
 
     def operand(self, depth: int) -> Node:
@@ -124,9 +113,7 @@ class _Parser:
             case "+":
                 return self.expression(_SIGN_BINDING, depth + 1)
             case "-":
-                return replace(
-                    token, kind="minus", args=(self.expression(_SIGN_BINDING, depth + 1),)
-                )
+                return replace(token, kind="minus", args=(self.expression(_SIGN_BINDING, depth + 1),))
             case "[":
                 return replace(token, kind="list", args=self.arguments("]", depth))
             case "(" | "{":
@@ -143,9 +130,7 @@ class _Parser:
             argument = self.expression(_BINDING["~"], depth + 1)
             if argument.kind == "name" and self.next.kind == "=":
                 self.pending.pop()
-                argument = replace(
-                    argument, kind="keyword", args=(self.expression(_BINDING["~"], depth + 1),)
-                )
+                argument = replace(argument, kind="keyword", args=(self.expression(_BINDING["~"], depth + 1),))
             arguments.append(argument)
         self.pending.pop()
         return tuple(arguments)

@@ -63,11 +63,7 @@ class Node:
     @property
     def function(self) -> str | None:
         """The name of the function called, without any `np.` before it."""
-        return (
-            str(self.value).removeprefix("np.").removeprefix("numpy.")
-            if self.kind == "call"
-            else None
-        )
+        return str(self.value).removeprefix("np.").removeprefix("numpy.") if self.kind == "call" else None
 
     @property
     def positional(self) -> tuple["Node", ...]:
@@ -82,9 +78,7 @@ class Node:
         """An error that points at this node's place in its formula."""
         start = max(self.position - _SHOWN, 0)
         shown = re.sub(r"\s", " ", self.source[start : self.position + _SHOWN])
-        return FormulaError(
-            f"{message}\n  {shown}\n  {' ' * (self.position - start)}^" if shown else message
-        )
+        return FormulaError(f"{message}\n  {shown}\n  {' ' * (self.position - start)}^" if shown else message)
 
 
 def name(column: str) -> Node:

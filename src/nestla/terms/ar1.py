@@ -40,14 +40,8 @@ class AR1Block(Block):
 
     def __init__(self, term: AR1, data: Training) -> None:
         self._times = Timeline(term, data)
-        self.name, self.size, self.notes = (
-            term.name,
-            self._times.positions.size,
-            [self._times.note()],
-        )
-        self._rho = Logit(
-            -1 if self._times.is_whole else 0, 1
-        )  # a negative rho has no fractional power
+        self.name, self.size, self.notes = (term.name, self._times.positions.size, [self._times.note()])
+        self._rho = Logit(-1 if self._times.is_whole else 0, 1)  # a negative rho has no fractional power
         rho = data.settings.bind(term.rho, f"rho({term.name})", self._rho, self._rho.working(0.5))
         self.parameters = (replace(data.variance(term.precision, term.name), is_marginal=True), rho)
         self.precision = Autoregression(np.diff(self._times.positions), self._rho)
@@ -62,14 +56,10 @@ class AR1Block(Block):
         left = np.where(until < 0, 0, rho ** np.abs(since))
         right = np.where(since < 0, 0, rho ** np.abs(until))
         if np.isnan(left + right).any():
-            raise DataContractError(
-                f"'{self.name}' has a negative rho, so it cannot be predicted between its steps."
-            )
+            raise DataContractError(f"'{self.name}' has a negative rho, so it cannot be predicted between its steps.")
         both = 1 - (left * right) ** 2
         weights = np.column_stack([left * (1 - right**2), right * (1 - left**2)]) / both[:, None]
-        return Projection(
-            [Strip(first, weights)], np.exp(theta[0]) * (1 - left**2) * (1 - right**2) / both
-        )
+        return Projection([Strip(first, weights)], np.exp(theta[0]) * (1 - left**2) * (1 - right**2) / both)
 
     def labels(self) -> list[str]:
         return self._times.labels()
@@ -82,10 +72,7 @@ class Autoregression(Precision):
         self.rank, self._rho = gaps.size + 1, rho
         self._gaps, self._gap_of = np.unique(gaps, return_inverse=True)
         nodes = np.arange(self.rank)
-        self.rows, self.cols = (
-            np.concatenate([nodes, nodes[1:]]),
-            np.concatenate([nodes, nodes[:-1]]),
-        )
+        self.rows, self.cols = (np.concatenate([nodes, nodes[1:]]), np.concatenate([nodes, nodes[:-1]]))
 
     def at(self, theta: Floats) -> PrecisionValue:
         correlation = self._rho.natural(Jet.variable(theta[1], 0, 1)) ** self._gaps
@@ -98,14 +85,9 @@ class Autoregression(Precision):
         entries, slope = np.hstack([diagonal, link]) * np.exp(-theta[0])
         total, total_slope = log_det.sum(axis=1)
         return PrecisionValue(
-            entries,
-            np.stack([-entries, slope]),
-            total - self.rank * theta[0],
-            np.array([-self.rank, total_slope]),
+            entries, np.stack([-entries, slope]), total - self.rank * theta[0], np.array([-self.rank, total_slope])
         )
 
-    def displacements(
-        self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats
-    ) -> Floats:
+    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         bands = np.append(value.entries, 0).reshape(2, self.rank)
         return np.stack([-x, solveh_banded(bands, forces[1], lower=True, check_finite=False)])

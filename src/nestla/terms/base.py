@@ -44,9 +44,7 @@ class Term(ABC):
         raise NotImplementedError
 
     def factor_needing_means(self, table: Table) -> Node | None:
-        """A factor within whose levels the term is centred, so that they need means of
-        their own.
-        """
+        """A factor within whose levels the term is centred, so that they need means of their own."""
         return None
 
     def __add__(self, other: "Term | Predictor") -> "Predictor":
@@ -62,24 +60,18 @@ class Predictor:
     def __post_init__(self) -> None:
         object.__setattr__(self, "effects", tuple(self.effects))
         if not all(isinstance(effect, Term) for effect in self.effects):
-            raise TypeError(
-                "A predictor is a sum of effects, such as Fixed('x') + IID('site', 'site')."
-            )
+            raise TypeError("A predictor is a sum of effects, such as Fixed('x') + IID('site', 'site').")
         if not self.effects:
             raise ModelValidationError("A predictor needs at least one effect.")
         names = [effect.name for effect in self.effects]
         for name in names:
             if names.count(name) > 1:
-                raise ModelValidationError(
-                    f"Two terms are both named '{name}'. Rename or remove one."
-                )
+                raise ModelValidationError(f"Two terms are both named '{name}'. Rename or remove one.")
 
     def __add__(self, other: "Term | Predictor") -> "Predictor":
         if not isinstance(other, Term | Predictor):
             return NotImplemented
-        return Predictor(
-            self.effects + (other.effects if isinstance(other, Predictor) else (other,))
-        )
+        return Predictor(self.effects + (other.effects if isinstance(other, Predictor) else (other,)))
 
 
 class Projection(NamedTuple):
@@ -136,20 +128,13 @@ class Block(ABC):
 
     def estimates(self, theta: Floats) -> list[float]:
         """The parameters as users read them."""
-        return [
-            float(p.scale.natural(value)) for p, value in zip(self.parameters, theta, strict=True)
-        ]
+        return [float(p.scale.natural(value)) for p, value in zip(self.parameters, theta, strict=True)]
 
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
-        return [
-            f"'{self.parameters[j].name}' is on the boundary of its range."
-            for j in np.flatnonzero(at_boundary)
-        ]
+        return [f"'{self.parameters[j].name}' is on the boundary of its range." for j in np.flatnonzero(at_boundary)]
 
     def enlarged(self, edf: Floats) -> Term | None:
-        """A larger term to fit instead, if these degrees of freedom show that this one
-        is cramped.
-        """
+        """A larger term to fit instead, if these degrees of freedom show that this one is cramped."""
         return None
 
     def unsupported_levels(self, table: Table, lost: Mask) -> list[str]:

@@ -62,9 +62,7 @@ class BSpline:
         size = self.size - self.degree * self.is_cyclic
         folding = np.eye(size)[np.arange(self.size) % size]
         if self.is_cyclic:
-            differences = np.linalg.matrix_power(
-                np.roll(np.eye(size), 1, axis=1) - np.eye(size), order
-            )
+            differences = np.linalg.matrix_power(np.roll(np.eye(size), 1, axis=1) - np.eye(size), order)
             free = np.ones((size, 1))
         else:
             sites = self._sites * (size - self.degree)
@@ -94,17 +92,11 @@ def choose_breaks(distinct: Floats, intervals: int) -> Floats:
     """Even breaks, unless the values are so skewed or clumped that these would be wasted."""
 
     def quantiles(count: int) -> Floats:
-        return np.interp(
-            np.linspace(0, distinct.size - 1, count + 1), np.arange(distinct.size), distinct
-        )
+        return np.interp(np.linspace(0, distinct.size - 1, count + 1), np.arange(distinct.size), distinct)
 
     # A tail shifts the quantiles little. Skew and clumps crowd most of them into part of the range.
     crowding = (distinct[-1] - distinct[0]) / 16 / np.median(np.diff(quantiles(16)))
-    return (
-        quantiles(intervals)
-        if crowding > 2.5
-        else np.linspace(distinct[0], distinct[-1], intervals + 1)
-    )
+    return quantiles(intervals) if crowding > 2.5 else np.linspace(distinct[0], distinct[-1], intervals + 1)
 
 
 def _polynomials(knots: Floats, degree: int) -> Floats:
@@ -117,10 +109,7 @@ def _polynomials(knots: Floats, degree: int) -> Floats:
     pieces = np.zeros((intervals.size, degree + 1, degree + 1))
     pieces[:, 0, 0] = 1
     for order in range(1, degree + 1):
-        low, high = (
-            knots[intervals + np.arange(1 - order, 1)],
-            knots[intervals + np.arange(1, order + 1)],
-        )
+        low, high = (knots[intervals + np.arange(1 - order, 1)], knots[intervals + np.arange(1, order + 1)])
         lower = pieces[:, :, :order]
         rising = lower * ((left - low) / (high - low))
         rising[:, 1:] += lower[:, :-1] * (width / (high - low))
@@ -131,14 +120,7 @@ def _polynomials(knots: Floats, degree: int) -> Floats:
 
 @inlined
 def _evaluate_rows(
-    width: int,
-    guesses: Ints,
-    starts: Floats,
-    rates: Floats,
-    pieces: Floats,
-    x: Floats,
-    first: Ints,
-    values: Floats,
+    width: int, guesses: Ints, starts: Floats, rates: Floats, pieces: Floats, x: Floats, first: Ints, values: Floats
 ) -> None:
     for row in range(x.size):
         piece = guesses[np.uint64(min(max(x[row] * _CELLS + 1, 0), _CELLS + 1))]
@@ -156,14 +138,7 @@ def _evaluate_rows(
 
 @kernel
 def _evaluate(
-    width: int,
-    guesses: Ints,
-    starts: Floats,
-    rates: Floats,
-    pieces: Floats,
-    x: Floats,
-    first: Ints,
-    values: Floats,
+    width: int, guesses: Ints, starts: Floats, rates: Floats, pieces: Floats, x: Floats, first: Ints, values: Floats
 ) -> None:
     if width == 4:
         _evaluate_rows(FOUR, guesses, starts, rates, pieces, x, first, values)

@@ -39,9 +39,7 @@ class Contrast:
 
     @property
     def levels(self) -> list[int]:
-        return [
-            i for i in range(len(self.factor.levels)) if self.full or i != self.factor.reference
-        ]
+        return [i for i in range(len(self.factor.levels)) if self.full or i != self.factor.reference]
 
     def names(self) -> list[str]:
         labels = self.factor.labels()
@@ -67,9 +65,7 @@ class Run:
         """Each cell, with its column."""
         factors = [contrast.factor for contrast in self.contrasts]
         for choice in product(*(enumerate(contrast.levels) for contrast in self.contrasts)):
-            column = self.first + sum(
-                stride * place for stride, (place, _) in zip(self.strides, choice, strict=True)
-            )
+            column = self.first + sum(stride * place for stride, (place, _) in zip(self.strides, choice, strict=True))
             yield frozenset(zip(factors, (level for _, level in choice), strict=True)), column
 
     @property
@@ -84,9 +80,7 @@ class Coding:
         self.names: list[str] = []
         self.runs: list[Run] = []
         self.covariates: dict[Node, Covariate] = {}
-        variables = {
-            node: _learn(node, data) for node in dict.fromkeys(n for term in terms for n in term)
-        }
+        variables = {node: _learn(node, data) for node in dict.fromkeys(n for term in terms for n in term)}
         self.factors = [variable for variable in variables.values() if isinstance(variable, Factor)]
         spanned: set[frozenset[Node]] = set()
         for term in terms:
@@ -96,21 +90,15 @@ class Coding:
         self._spanning = _spanning_runs(self.runs)
         self._cells: dict[tuple[Run, frozenset[Factor]], dict[Cell, list[int]]] = {}
         moments = {node: data.moments(node) for node in self.covariates}
-        self._standards = {
-            run: _standards(run, moments, centre and self._is_shiftable(run)) for run in self.runs
-        }
+        self._standards = {run: _standards(run, moments, centre and self._is_shiftable(run)) for run in self.runs}
         self._is_dense = np.full(self.size, self.size <= _DENSE_MODEL)
-        self._is_dense[
-            [column for run in self.runs if run.width <= _DENSE_TERM for _, column in run.cells()]
-        ] = True
+        self._is_dense[[column for run in self.runs if run.width <= _DENSE_TERM for _, column in run.cells()]] = True
 
     def _add_columns(self, parts: Sequence[Part]) -> None:
         """The first part varies fastest."""
         sizes = [len(part) for part in parts]
         if len(self.names) + math.prod(sizes) > MAX_COLUMNS:
-            term = ":".join(
-                part.factor.name if isinstance(part, Contrast) else part[0].name for part in parts
-            )
+            term = ":".join(part.factor.name if isinstance(part, Contrast) else part[0].name for part in parts)
             raise CompilationError(
                 f"'{term}' has {math.prod(sizes):,} columns, and the limit for fixed effects is "
                 f"{MAX_COLUMNS:,}. A factor with so many levels is better a random effect."
@@ -119,35 +107,23 @@ class Coding:
             return
         strides = [math.prod(sizes[:index]) for index in range(len(parts))]
         contrasts = {index: part for index, part in enumerate(parts) if isinstance(part, Contrast)}
-        numeric = {
-            index: part for index, part in enumerate(parts) if not isinstance(part, Contrast)
-        }
+        numeric = {index: part for index, part in enumerate(parts) if not isinstance(part, Contrast)}
         for choice in product(*map(enumerate, numeric.values())):
-            first = len(self.names) + sum(
-                strides[i] * place for i, (place, _) in zip(numeric, choice, strict=True)
-            )
+            first = len(self.names) + sum(strides[i] * place for i, (place, _) in zip(numeric, choice, strict=True))
             powers: Counter[Node] = Counter()
             for _, covariate in choice:
                 base, power = _base_and_power(covariate)
                 self.covariates.setdefault(base.expression, base)
                 powers[base.expression] += power
             steps = tuple(strides[index] for index in contrasts)
-            self.runs.append(
-                Run(tuple(contrasts.values()), frozenset(powers.items()), first, steps)
-            )
-        names = [
-            part.names() if isinstance(part, Contrast) else [c.name for c in part] for part in parts
-        ]
-        self.names += [
-            ":".join(reversed(choice)) or "Intercept" for choice in product(*reversed(names))
-        ]
+            self.runs.append(Run(tuple(contrasts.values()), frozenset(powers.items()), first, steps))
+        names = [part.names() if isinstance(part, Contrast) else [c.name for c in part] for part in parts]
+        self.names += [":".join(reversed(choice)) or "Intercept" for choice in product(*reversed(names))]
 
     def _is_shiftable(self, run: Run) -> bool:
         """Whether the model has all that appears when the run's covariates are shifted."""
         return all(
-            (factors, lower) in self._spanning
-            for factors in _spans(run)
-            for lower, _ in _lower_monomials(run.powers)
+            (factors, lower) in self._spanning for factors in _spans(run) for lower, _ in _lower_monomials(run.powers)
         )
 
     def _columns_of(self, cell: Cell, powers: Monomial) -> Iterator[tuple[int, int]]:
@@ -184,8 +160,7 @@ class Coding:
                     lower,
                     ways
                     * math.prod(
-                        (-standards[node][0]) ** (power - dict(lower).get(node, 0))
-                        for node, power in run.powers
+                        (-standards[node][0]) ** (power - dict(lower).get(node, 0)) for node, power in run.powers
                     ),
                 )
                 for lower, ways in _lower_monomials(run.powers)
@@ -194,14 +169,9 @@ class Coding:
                 entries.append((column, column, scale))
                 for lower, shift in shifts:
                     if shift:
-                        entries += [
-                            (row, column, sign * shift * scale)
-                            for row, sign in self._columns_of(cell, lower)
-                        ]
+                        entries += [(row, column, sign * shift * scale) for row, sign in self._columns_of(cell, lower)]
         rows, cols, values = np.array(entries).reshape(-1, 3).T
-        return sparse.csr_array(
-            (values, (rows.astype(int), cols.astype(int))), shape=(self.size, self.size)
-        )
+        return sparse.csr_array((values, (rows.astype(int), cols.astype(int))), shape=(self.size, self.size))
 
     def constant(self) -> Floats:
         """The coefficients that give 1 in every row, or zeros if there are none."""
@@ -220,9 +190,7 @@ class Coding:
         for run, standards in self._standards.items():
             values: Floats | float = 1.0
             for node, power in run.powers:
-                values = (
-                    values * ((covariates[node] - standards[node][0]) / standards[node][1]) ** power
-                )
+                values = values * ((covariates[node] - standards[node][0]) / standards[node][1]) ** power
             if not run.contrasts:
                 dense[:, place[run.first]] = values
                 continue
@@ -230,22 +198,14 @@ class Coding:
             for contrast, stride in zip(run.contrasts, run.strides, strict=True):
                 code, reference = codes[contrast.factor], contrast.factor.reference
                 if not contrast.full:
-                    values, code = (
-                        values * (code != reference),
-                        np.maximum(code - (code >= reference), 0),
-                    )
+                    values, code = (values * (code != reference), np.maximum(code - (code >= reference), 0))
                 column += stride * code
             if is_dense[run.first]:
                 dense[rows, place[column]] = values
             else:
                 strips.append(Strip(column, np.broadcast_to(values, len(table))[:, None]))
-        edges = (
-            np.flatnonzero(np.diff(is_dense, prepend=False, append=False)).reshape(-1, 2).tolist()
-        )
-        return [
-            Strip(start, dense[:, place[start] : place[start] + stop - start])
-            for start, stop in edges
-        ] + strips
+        edges = np.flatnonzero(np.diff(is_dense, prepend=False, append=False)).reshape(-1, 2).tolist()
+        return [Strip(start, dense[:, place[start] : place[start] + stop - start]) for start, stop in edges] + strips
 
 
 def _learn(node: Node, data: Training) -> Factor | tuple[Covariate, ...]:
@@ -262,9 +222,7 @@ def _learn(node: Node, data: Training) -> Factor | tuple[Covariate, ...]:
 
 
 def _full_rank_parts(
-    term: Product,
-    variables: dict[Node, Factor | tuple[Covariate, ...]],
-    spanned: set[frozenset[Node]],
+    term: Product, variables: dict[Node, Factor | tuple[Covariate, ...]], spanned: set[frozenset[Node]]
 ) -> Iterator[list[Part]]:
     """Code what a term adds to the space already `spanned`, and add it.
 
@@ -274,13 +232,9 @@ def _full_rank_parts(
     factors = [node for node in term if isinstance(variables[node], Factor)]
     covariates = frozenset(term) - frozenset(factors)
     if len(factors) > 10:
-        raise CompilationError(
-            f"An interaction may have 10 factors, and '{':'.join(n.text for n in term)}' has more."
-        )
+        raise CompilationError(f"An interaction may have 10 factors, and '{':'.join(n.text for n in term)}' has more.")
     merged: list[dict[Node, bool]] = []
-    for subset in (
-        subset for size in range(len(factors) + 1) for subset in combinations(factors, size)
-    ):
+    for subset in (subset for size in range(len(factors) + 1) for subset in combinations(factors, size)):
         if covariates.union(subset) in spanned:
             continue
         spanned.add(covariates.union(subset))
@@ -294,9 +248,7 @@ def _full_rank_parts(
         yield [Contrast(v, coded[node]) if isinstance(v, Factor) else v for node, v in chosen]
 
 
-def _one_factor_short(
-    coded: dict[Node, bool], earlier: list[dict[Node, bool]]
-) -> tuple[dict[Node, bool], Node] | None:
+def _one_factor_short(coded: dict[Node, bool], earlier: list[dict[Node, bool]]) -> tuple[dict[Node, bool], Node] | None:
     for other in earlier:
         extra = coded.items() - other.items()
         if len(extra) == 1 and len(coded) == len(other) + 1 and not next(iter(extra))[1]:
@@ -317,9 +269,7 @@ def _base_and_power(covariate: Covariate) -> tuple[Covariate, int]:
 def _spans(run: Run) -> Iterator[frozenset[Factor]]:
     """The sets of factors whose contrasts lie in the span of a run's indicators."""
     options = [[(c.factor,), ()] if c.full else [(c.factor,)] for c in run.contrasts]
-    return (
-        frozenset(factor for chosen in choice for factor in chosen) for choice in product(*options)
-    )
+    return (frozenset(factor for chosen in choice for factor in chosen) for choice in product(*options))
 
 
 def _spanning_runs(runs: Sequence[Run]) -> dict[tuple[frozenset[Factor], Monomial], Run]:
@@ -328,22 +278,16 @@ def _spanning_runs(runs: Sequence[Run]) -> dict[tuple[frozenset[Factor], Monomia
 
 def _lower_monomials(powers: Monomial) -> Iterator[tuple[Monomial, int]]:
     """The other monomials in the expansion of a shifted one, with their binomial coefficients."""
-    for choice in product(
-        *([(node, k, math.comb(power, k)) for k in range(power + 1)] for node, power in powers)
-    ):
+    for choice in product(*([(node, k, math.comb(power, k)) for k in range(power + 1)] for node, power in powers)):
         lower = frozenset((node, k) for node, k, _ in choice if k)
         if lower != powers:
             yield lower, math.prod(ways for _, _, ways in choice)
 
 
-def _standards(
-    run: Run, moments: dict[Node, tuple[float, float]], centred: bool
-) -> dict[Node, tuple[float, float]]:
+def _standards(run: Run, moments: dict[Node, tuple[float, float]], centred: bool) -> dict[Node, tuple[float, float]]:
     """The origin and unit of each of a run's covariates."""
     standards = {}
     for node, _ in run.powers:
         mean, sd = moments[node]
-        standards[node] = (
-            (mean, sd or abs(mean) or 1.0) if centred else (0.0, math.hypot(mean, sd) or 1.0)
-        )
+        standards[node] = (mean, sd or abs(mean) or 1.0) if centred else (0.0, math.hypot(mean, sd) or 1.0)
     return standards

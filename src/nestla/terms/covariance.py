@@ -49,25 +49,16 @@ class Correlated(Precision):
             -self._groups * np.trace(slopes, axis1=1, axis2=2),
         )
 
-    def displacements(
-        self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats
-    ) -> Floats:
+    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         return (forces.reshape(-1, self._width) @ self.covariance(theta)[0]).reshape(forces.shape)
 
     def information(self, theta: Floats, posterior: Floats) -> Floats:
         """As if the groups' posteriors were independent."""
         (whitening, slopes), width = self._whitened(theta), self._width
         spreads = np.empty((self._groups, width, width))
-        spreads[:, *self._triangle] = spreads.mT[:, *self._triangle] = posterior.reshape(
-            self._groups, -1
-        )
-        learned = (
-            np.eye(width).ravel()
-            - spreads.reshape(self._groups, -1) @ np.kron(whitening, whitening).T
-        )
-        products = (
-            (learned.T @ learned).reshape((width,) * 4).transpose(1, 2, 3, 0).reshape(width**2, -1)
-        )
+        spreads[:, *self._triangle] = spreads.mT[:, *self._triangle] = posterior.reshape(self._groups, -1)
+        learned = np.eye(width).ravel() - spreads.reshape(self._groups, -1) @ np.kron(whitening, whitening).T
+        products = (learned.T @ learned).reshape((width,) * 4).transpose(1, 2, 3, 0).reshape(width**2, -1)
         flat = slopes.reshape(theta.size, -1)
         return 0.5 * flat @ products @ flat.T
 
@@ -95,9 +86,7 @@ class PartialCorrelations(Correlated):
         variables = [Jet.variable(value, index, 1) for index, value in enumerate(theta)]
         unexplained: list[Value] = [np.exp(variable * 0.5) for variable in variables[:width]]
         entries = {}
-        for (col, row), variable in zip(
-            combinations(range(width), 2), variables[width:], strict=True
-        ):
+        for (col, row), variable in zip(combinations(range(width), 2), variables[width:], strict=True):
             partial = CORRELATION.natural(variable)
             entries[row, col] = unexplained[row] * partial
             unexplained[row] = unexplained[row] * np.sqrt(1 - partial * partial)

@@ -47,11 +47,7 @@ class Fixed(Term):
 
     @cached_property
     def products(self) -> tuple[Product, ...]:
-        return (
-            self.formula
-            if isinstance(self.formula, tuple)
-            else tuple(expand(parse_right_side(self.formula)))
-        )
+        return self.formula if isinstance(self.formula, tuple) else tuple(expand(parse_right_side(self.formula)))
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -72,8 +68,7 @@ class FixedBlock(Block):
         self.is_intercept = term.products == ((),)
         self.center = data.center * coding.constant()
         self.notes = [
-            f"'{covariate.name}' is a date, counted in days since 1970-01-01, so its slope is per "
-            "day."
+            f"'{covariate.name}' is a date, counted in days since 1970-01-01, so its slope is per day."
             for covariate in coding.covariates.values()
             if covariate.is_date
         ] + [
@@ -98,9 +93,7 @@ class FixedBlock(Block):
         self.precision = Constant(rows.T @ sparse.diags_array(precisions) @ rows, log_det)
         center = np.array(self.center)
         center[named] = 0
-        center[named] = spsolve(
-            rows[:, named].tocsc(), np.array([p.mean for p in priors.values()]) - rows @ center
-        )
+        center[named] = spsolve(rows[:, named].tocsc(), np.array([p.mean for p in priors.values()]) - rows @ center)
         self.center = center
 
     @cached_property
@@ -124,13 +117,9 @@ class FixedBlock(Block):
         phrases = []
         for factor in self._coding.factors:
             codes, count = factor.codes(table), len(factor.levels)
-            emptied = (np.bincount(codes[~lost], minlength=count) == 0) & (
-                np.bincount(codes, minlength=count) > 0
-            )
+            emptied = (np.bincount(codes[~lost], minlength=count) == 0) & (np.bincount(codes, minlength=count) > 0)
             if emptied.any() and not emptied.all():
-                phrases.append(
-                    f"level {listing(factor.levels[emptied])} of '{factor.expression.text}'"
-                )
+                phrases.append(f"level {listing(factor.levels[emptied])} of '{factor.expression.text}'")
         return phrases
 
 

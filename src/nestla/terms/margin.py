@@ -42,17 +42,13 @@ class Margin:
         }  # fmt: skip
         each = {option: options.each(option, read, len(nodes)) for option, read in readers.items()}
         margins = []
-        for index, (node, periodic) in enumerate(
-            zip(nodes, _periodic(options, len(nodes)), strict=True)
-        ):
+        for index, (node, periodic) in enumerate(zip(nodes, _periodic(options, len(nodes)), strict=True)):
             underlying(node)
             k, knots, bs, degree, order, m, period = (each[option][index] for option in readers)
             degree = degree or 3
             k = k if knots is None else knots + degree + 1
             is_cyclic = periodic or bs in ("cc", "cp")
-            margins.append(
-                cls(node, k or default_k, k is not None, degree, order or m or 2, is_cyclic, period)
-            )
+            margins.append(cls(node, k or default_k, k is not None, degree, order or m or 2, is_cyclic, period))
         if "period" in options.given and not any(margin.is_cyclic for margin in margins):
             raise options.given["period"].error("A period needs periodic=true or bs='cc'.")
         return tuple(margins)
@@ -97,10 +93,7 @@ class Axis:
 
 
 def _periodic(options: Options, count: int) -> list[bool]:
-    """`periodic=true` means every margin.
-
-    A list gives a flag for each, or the places of those meant.
-    """
+    """`periodic=true` means every margin. A list gives a flag for each, or the places of those meant."""
     if "periodic" not in options.given:
         return [False] * count
     nodes = items(options.given["periodic"])

@@ -27,9 +27,7 @@ class Precision(ABC):
     def at(self, theta: Floats) -> PrecisionValue: ...
 
     @abstractmethod
-    def displacements(
-        self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats
-    ) -> Floats:
+    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         """Q⁻¹Qⱼx for each parameter j, given the `forces` Qⱼx."""
 
     def multiply(self, matrices: Floats, x: Floats) -> Floats:
@@ -40,9 +38,7 @@ class Precision(ABC):
         return products
 
     def information(self, theta: Floats, posterior: Floats) -> Floats | None:
-        """Roughly Fisher's information about θ, if the posterior covariance on the pattern tells
-        it.
-        """
+        """Roughly Fisher's information about θ, if the posterior covariance on the pattern tells it."""
         return None
 
 
@@ -58,9 +54,7 @@ class Diagonal(Precision):
         entries = -slopes.sum(axis=0)
         return PrecisionValue(entries, slopes, np.log(entries).sum(), slopes @ (1 / entries))
 
-    def displacements(
-        self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats
-    ) -> Floats:
+    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         inverse = np.zeros(x.size)
         inverse[self.rows] = 1 / value.entries
         return forces * inverse
@@ -72,20 +66,13 @@ class Constant(Precision):
     def __init__(self, matrix: Any, log_det: float) -> None:
         matrix = matrix.tocoo()
         lower = matrix.row >= matrix.col
-        self.rows, self.cols = (
-            matrix.row[lower].astype(np.int64),
-            matrix.col[lower].astype(np.int64),
-        )
-        self._value = PrecisionValue(
-            matrix.data[lower], np.zeros((0, self.rows.size)), log_det, np.zeros(0)
-        )
+        self.rows, self.cols = (matrix.row[lower].astype(np.int64), matrix.col[lower].astype(np.int64))
+        self._value = PrecisionValue(matrix.data[lower], np.zeros((0, self.rows.size)), log_det, np.zeros(0))
 
     def at(self, theta: Floats) -> PrecisionValue:
         return self._value
 
-    def displacements(
-        self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats
-    ) -> Floats:
+    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         return forces
 
 
@@ -101,7 +88,5 @@ class Scaled(Constant):
         log_det = self._value.log_det - self.rank * theta[0]
         return PrecisionValue(entries, -entries[None], log_det, np.array([-self.rank]))
 
-    def displacements(
-        self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats
-    ) -> Floats:
+    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         return -x[None]

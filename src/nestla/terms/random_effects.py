@@ -51,9 +51,7 @@ class IID(Term):
 
     def bind(self, data: Training) -> Block:
         grouping, parameter = Grouping(self.inputs, data), data.variance(self.precision, self.name)
-        return GroupBlock(
-            self.name, grouping, Coding([()], data), _independent(grouping, 1), [parameter]
-        )
+        return GroupBlock(self.name, grouping, Coding([()], data), _independent(grouping, 1), [parameter])
 
 
 @dataclass(frozen=True)
@@ -72,9 +70,7 @@ class RandomEffects(Term):
         Options(call, ("bs",) if call.function == "s" else ())
         groups = products(call.positional[0]) if len(call.positional) == 1 else []
         if len(groups) != 1 or not groups[0]:
-            raise call.error(
-                "This takes one grouping column. Write a random slope as (0 + x | group)."
-            )
+            raise call.error("This takes one grouping column. Write a random slope as (0 + x | group).")
         return cls(((),), groups[0], prefix=prefix)
 
     @classmethod
@@ -82,9 +78,7 @@ class RandomEffects(Term):
         """A bar gives a term for each grouping on its right, so `a/b` gives two."""
         effects, groups = tuple(expand(bar.args[0])), products(bar.args[1])
         if not effects or not all(groups):
-            raise bar.error(
-                "A random effect needs an effect before the bar, and a grouping after it."
-            )
+            raise bar.error("A random effect needs an effect before the bar, and a grouping after it.")
         return [cls(effects, group, bar.kind == "|", prefix) for group in groups]
 
     @property
@@ -96,9 +90,7 @@ class RandomEffects(Term):
 
     @property
     def inputs(self) -> tuple[Node, ...]:
-        return tuple(
-            underlying(node) for product in (*self.effects, self.group) for node in product
-        )
+        return tuple(underlying(node) for product in (*self.effects, self.group) for node in product)
 
     def bind(self, data: Training) -> Block:
         grouping, coding = Grouping(self.group, data), Coding(self.effects, data, centre=False)
@@ -114,38 +106,26 @@ class RandomEffects(Term):
         correlations = [f"cor({self.prefix}{a},{b}|{grouping.name})" for a, b in pairs]
         for later in correlations[len(effects) - 1 :]:
             if data.settings.mentions(later):
-                raise ModelValidationError(
-                    f"'{later}' can have no prior: only correlations with the first effect can."
-                )
+                raise ModelValidationError(f"'{later}' can have no prior: only correlations with the first effect can.")
         typical, bind = 0.25 * data.unit**2 / len(effects), data.settings.bind
         precision: Precision
         if pairs and not any(map(data.settings.mentions, sds + correlations)):
-            # A full Σ does not depend on the covariates' origin, unless a prior speaks of its
-            # entries.
-            coding, entry = (
-                Coding(self.effects, data),
-                CovarianceEntry(coding.size, 1e-22 * typical),
-            )
+            # A full Σ does not depend on the covariates' origin, unless a prior speaks of its entries.
+            coding, entry = (Coding(self.effects, data), CovarianceEntry(coding.size, 1e-22 * typical))
             precision = Unstructured(grouping.size, entry)
             parameters = [
                 Parameter(name, scale, start, (-math.inf, math.inf), matrix=entry)
-                for names, scale, start in (
-                    (sds, STANDARD_DEVIATION, typical),
-                    (correlations, CORRELATION, 0.0),
-                )
+                for names, scale, start in ((sds, STANDARD_DEVIATION, typical), (correlations, CORRELATION, 0.0))
                 for name in names
                 if data.settings.claim(name) is None
             ]
         else:
             precision = (
-                PartialCorrelations(grouping.size, coding.size)
-                if pairs
-                else _independent(grouping, coding.size)
+                PartialCorrelations(grouping.size, coding.size) if pairs else _independent(grouping, coding.size)
             )
             units = coding.report().diagonal() if any(self.effects) else [1.0]
             parameters = [
-                bind(ESTIMATE, sd, LogVariance(2, unit), math.log(typical))
-                for sd, unit in zip(sds, units, strict=True)
+                bind(ESTIMATE, sd, LogVariance(2, unit), math.log(typical)) for sd, unit in zip(sds, units, strict=True)
             ]
             parameters += [bind(ESTIMATE, name, CORRELATION, 0.0) for name in correlations]
         return GroupBlock(self.name, grouping, coding, precision, parameters, self.prefix)
@@ -163,19 +143,13 @@ class Grouping:
         self._shape = tuple(len(factor.levels) for factor in self._factors)
         self.name = ":".join(factor.name for factor in self._factors)
         if math.prod(self._shape) >= 2**62:
-            raise CompilationError(
-                f"'{self.name}' has too many possible levels. Combine them in one column."
-            )
-        self._cells = (
-            pd.Index(np.sort(pd.unique(self._cell(data.with_targets)))) if len(nodes) > 1 else None
-        )
+            raise CompilationError(f"'{self.name}' has too many possible levels. Combine them in one column.")
+        self._cells = pd.Index(np.sort(pd.unique(self._cell(data.with_targets)))) if len(nodes) > 1 else None
         self.size = self._shape[0] if self._cells is None else len(self._cells)
 
     def _cell(self, table: Table) -> Ints:
         codes = [factor.match(table) for factor in self._factors]
-        return np.where(
-            np.min(codes, axis=0) < 0, -1, np.ravel_multi_index(codes, self._shape, mode="clip")
-        )
+        return np.where(np.min(codes, axis=0) < 0, -1, np.ravel_multi_index(codes, self._shape, mode="clip"))
 
     def match(self, table: Table) -> Ints:
         """Each row's group, or -1 for a new one."""
@@ -188,8 +162,7 @@ class Grouping:
             return pd.Index(self._factors[0].levels, name=self.name)
         codes = np.unravel_index(self._cells.to_numpy(), self._shape)
         labels = (
-            np.array(factor.labels(), dtype=object)[code]
-            for factor, code in zip(self._factors, codes, strict=True)
+            np.array(factor.labels(), dtype=object)[code] for factor, code in zip(self._factors, codes, strict=True)
         )
         return pd.Index([":".join(cell) for cell in zip(*labels, strict=True)], name=self.name)
 
@@ -216,9 +189,7 @@ class GroupBlock(Block):
     def report(self) -> Any:
         if self._coding.names == ["Intercept"]:
             return None
-        return sparse.kron(
-            sparse.eye_array(self._grouping.size), self._coding.report(), format="csr"
-        )
+        return sparse.kron(sparse.eye_array(self._grouping.size), self._coding.report(), format="csr")
 
     def encode(self, table: Table) -> list[Strip]:
         return [Strip(self._grouping.match(table) * self._coding.size, self._effects(table))]
@@ -244,10 +215,7 @@ class GroupBlock(Block):
         report = self._coding.report().toarray()
         covariance = report @ self._covariance(theta) @ report.T
         sds = np.sqrt(covariance.diagonal())
-        return [
-            *sds.tolist(),
-            *(covariance / sds / sds[:, None])[np.triu_indices(sds.size, 1)].tolist(),
-        ]
+        return [*sds.tolist(), *(covariance / sds / sds[:, None])[np.triu_indices(sds.size, 1)].tolist()]
 
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
         if not isinstance(self.precision, Unstructured):
@@ -259,17 +227,11 @@ class GroupBlock(Block):
         ] * int(is_singular)
 
     def labels(self) -> list[str]:
-        return [
-            level + effect
-            for level in map(str, self._grouping.levels())
-            for effect in self._suffixes()
-        ]
+        return [level + effect for level in map(str, self._grouping.levels()) for effect in self._suffixes()]
 
     def coefficient_names(self) -> list[str]:
         stem, suffixes = f"{self._prefix}group({self._grouping.name})", self._suffixes()
-        return [
-            f"{stem}[{level}]{effect}" for level in self._grouping.levels() for effect in suffixes
-        ]
+        return [f"{stem}[{level}]{effect}" for level in self._grouping.levels() for effect in suffixes]
 
     def _suffixes(self) -> list[str]:
         return ["" if effect == "Intercept" else f":{effect}" for effect in self._coding.names]
@@ -279,9 +241,7 @@ class GroupBlock(Block):
         return self._prefix + self._grouping.name
 
     def by_level(self, values: Floats) -> pd.DataFrame:
-        return pd.DataFrame(
-            values.reshape(self._grouping.size, -1), self._grouping.levels(), self._coding.names
-        )
+        return pd.DataFrame(values.reshape(self._grouping.size, -1), self._grouping.levels(), self._coding.names)
 
     @property
     def level_count(self) -> int:

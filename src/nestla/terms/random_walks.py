@@ -54,14 +54,8 @@ class RW1Block(Block):
         self.constraints = Constraints(within, np.array([times.span.start]))
         steps = _differences(self.size)
         log_det = np.log(within.sum()) - np.log(gaps).sum()
-        self.precision = Scaled(
-            steps.T @ sparse.diags_array(1 / gaps) @ steps, self.size - 1, log_det
-        )
-        self.parameters = (
-            data.variance(
-                term.precision, term.name, 1 / float(np.ptp(times.positions[times.span]))
-            ),
-        )
+        self.precision = Scaled(steps.T @ sparse.diags_array(1 / gaps) @ steps, self.size - 1, log_det)
+        self.parameters = (data.variance(term.precision, term.name, 1 / float(np.ptp(times.positions[times.span]))),)
 
     def encode(self, table: Table) -> list[Strip]:
         return [Strip(self._times.levels_of(table), np.ones((len(table), 1)))]
@@ -96,9 +90,7 @@ class RW2Block(Block):
                 f"steps, and the limit is {MAX_SKIPPED_STEPS:,}. Round the index to a coarser "
                 "step, or use a smooth."
             )
-        nodes = self._nodes = (
-            np.arange(positions[0], positions[-1] + 1) if times.is_whole else positions
-        )
+        nodes = self._nodes = np.arange(positions[0], positions[-1] + 1) if times.is_whole else positions
         self.name, self.size, self.notes = term.name, nodes.size + 1, [times.note()]
         self._node_of = np.searchsorted(nodes, positions)
         within = self._node_of[times.span]
@@ -109,46 +101,27 @@ class RW2Block(Block):
         self.constraints = Constraints(constraints, within[[0, -1]])
 
         gaps = np.diff(nodes)
-        bends = (
-            _differences(nodes.size - 1) @ sparse.diags_array(1 / gaps) @ _differences(nodes.size)
-        )
+        bends = _differences(nodes.size - 1) @ sparse.diags_array(1 / gaps) @ _differences(nodes.size)
         weights = 2 / (gaps[1:] + gaps[:-1])
-        # |BᵀRB| = |R without its first two nodes| · det(AN)² / det(AAᵀ), for the lines N through
-        # those two.
-        log_det = (
-            np.log(weights).sum()
-            - 2 * np.log(gaps).sum()
-            + np.log(within.size**2 * nodes[within].var())
-        )
-        self.precision = Scaled(
-            bends.T @ sparse.diags_array(weights) @ bends, nodes.size - 2, log_det
-        )
+        # |BᵀRB| = |R without its first two nodes| · det(AN)² / det(AAᵀ), for the lines N through those two.
+        log_det = np.log(weights).sum() - 2 * np.log(gaps).sum() + np.log(within.size**2 * nodes[within].var())
+        self.precision = Scaled(bends.T @ sparse.diags_array(weights) @ bends, nodes.size - 2, log_det)
         variance = data.variance(term.precision, term.name, 400 / float(np.ptp(nodes[within])) ** 3)
-        if (
-            nodes.size > _ALWAYS_ACCURATE
-        ):  # a prior much stiffer than this swamps the data in rounding
+        if nodes.size > _ALWAYS_ACCURATE:  # a prior much stiffer than this swamps the data in rounding
             variance = variance.within(low=float(np.log(1e-13 * nodes.size / data.information)))
         self.parameters = (variance,)
         field = sparse.eye_array(nodes.size, format="csr")[self._node_of]
-        self.report = sparse.hstack(
-            [field, sparse.csr_array(self._trend(positions)[:, None])], format="csr"
-        )
+        self.report = sparse.hstack([field, sparse.csr_array(self._trend(positions)[:, None])], format="csr")
 
     def _trend(self, positions: Floats) -> Floats:
         return (positions - self._middle) / self._spread
 
     def encode(self, table: Table) -> list[Strip]:
         node = self._node_of[self._times.levels_of(table)]
-        return [
-            Strip(node, np.ones((len(table), 1))),
-            Strip(self.size - 1, self._trend(self._nodes[node])[:, None]),
-        ]
+        return [Strip(node, np.ones((len(table), 1))), Strip(self.size - 1, self._trend(self._nodes[node])[:, None])]
 
     def project(self, table: Table, theta: Floats) -> Projection:
-        """The line through the two nearest nodes.
-
-        Beyond the last, each further step may bend it.
-        """
+        """The line through the two nearest nodes. Beyond the last, each further step may bend it."""
         positions = self._times.positions_of(table)
         first, since, until = neighbours(self._nodes, positions)
         share, beyond = since / (since + until), np.maximum(-np.minimum(since, until), 0)
@@ -163,6 +136,4 @@ class RW2Block(Block):
 
 
 def _differences(size: int) -> sparse.csr_array:
-    return sparse.csr_array(
-        sparse.eye_array(size - 1, size, k=1) - sparse.eye_array(size - 1, size)
-    )
+    return sparse.csr_array(sparse.eye_array(size - 1, size, k=1) - sparse.eye_array(size - 1, size))

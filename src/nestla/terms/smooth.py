@@ -63,16 +63,10 @@ class Smooth(Term):
 
     @property
     def inputs(self) -> tuple[Node, ...]:
-        return tuple(
-            underlying(node)
-            for node in (*(margin.node for margin in self.margins), self.by)
-            if node
-        )
+        return tuple(underlying(node) for node in (*(margin.node for margin in self.margins), self.by) if node)
 
     def factor_needing_means(self, table: Table) -> Node | None:
-        is_factor = self.by and (
-            self.by.function in FACTOR_FUNCTIONS or gives_factor(self.inputs[-1], table)
-        )
+        is_factor = self.by and (self.by.function in FACTOR_FUNCTIONS or gives_factor(self.inputs[-1], table))
         return self.by if is_factor else None
 
     def bind(self, data: Training) -> Block | None:
@@ -96,20 +90,14 @@ class SmoothBlock(Block):
             self.closed_factors = [self._factor]
         elif term.by:
             self._multiplier = Covariate.learn(term.by, data)
-        self._curves = (
-            [f"{self.name}[{level}]" for level in self._factor.labels()]
-            if self._factor
-            else [self.name]
-        )
+        self._curves = [f"{self.name}[{level}]" for level in self._factor.labels()] if self._factor else [self.name]
         self._raw_size = math.prod(axis.spline.size for axis in axes)
         self.basis_size = math.prod(axis.k for axis in axes)
         self._check_size()
 
         spectra = [axis.spectrum() for axis in axes]
         vectors = reduce(np.kron, [spectrum.vectors for spectrum in spectra])
-        penalties = np.reshape(
-            np.meshgrid(*(s.penalties for s in spectra), indexing="ij"), (len(axes), -1)
-        )
+        penalties = np.reshape(np.meshgrid(*(s.penalties for s in spectra), indexing="ij"), (len(axes), -1))
         if self._multiplier:
             self.basis = [vectors / (math.hypot(*data.moments(self._multiplier.expression)) or 1)]
         else:
@@ -134,9 +122,7 @@ class SmoothBlock(Block):
         def column_sums(rows: Table, counts: Floats) -> Floats:
             sums = np.zeros(len(self._curves) * self._raw_size)
             for first, values in self.encode(rows):
-                add_column_sums(
-                    values.shape[1], values.reshape(-1), np.asarray(first), counts, sums
-                )
+                add_column_sums(values.shape[1], values.reshape(-1), np.asarray(first), counts, sums)
             return sums
 
         sums = data.sum(column_sums).reshape(len(self._curves), -1)
@@ -159,14 +145,10 @@ class SmoothBlock(Block):
             for suffix, part in parts.items()
         )
         per_curve = np.reshape(list(parts.values()), (len(parts), is_free.size))
-        self.precision = Diagonal(
-            np.kron(np.eye(len(self._curves)), per_curve) if self._factor else per_curve
-        )
+        self.precision = Diagonal(np.kron(np.eye(len(self._curves)), per_curve) if self._factor else per_curve)
         self.notes = [self._describe(axis) for axis in self._axes if axis.k < axis.margin.k]
 
-    def _smoothing_parameter(
-        self, name: str, penalty: Floats, is_null: bool, data: Training
-    ) -> Parameter:
+    def _smoothing_parameter(self, name: str, penalty: Floats, is_null: bool, data: Training) -> Parameter:
         """It starts where penalty and data weigh the same, a third of the way up the spectrum.
 
         It never gets vaguer there than the prior of a fixed effect, which keeps H well conditioned.
@@ -204,18 +186,11 @@ class SmoothBlock(Block):
         return [str(index) for index in range(1, self.size + 1)]
 
     def coefficient_names(self) -> list[str]:
-        return [
-            f"{curve}.{index + 1}"
-            for curve in self._curves
-            for index in range(self.size // len(self._curves))
-        ]
+        return [f"{curve}.{index + 1}" for curve in self._curves for index in range(self.size // len(self._curves))]
 
     def parts(self) -> dict[str, slice]:
         each = self.size // len(self._curves)
-        return {
-            curve: slice(index * each, (index + 1) * each)
-            for index, curve in enumerate(self._curves)
-        }
+        return {curve: slice(index * each, (index + 1) * each) for index, curve in enumerate(self._curves)}
 
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
         return []  # it is routine for a smooth, and the edf show it
@@ -228,8 +203,4 @@ class SmoothBlock(Block):
         if k > _LARGEST_DEFAULT_K or k * len(self._curves) > MAX_BASIS:
             return None
         used = max(edf[part].mean() for part in self.parts().values())
-        return (
-            replace(self._term, margins=(replace(axis.margin, k=k),))
-            if used > _CRAMPED_SHARE
-            else None
-        )
+        return replace(self._term, margins=(replace(axis.margin, k=k),)) if used > _CRAMPED_SHARE else None

@@ -44,9 +44,7 @@ class OrderedTerm(Term):
         Options(call, ())
         if len(call.args) != 1:
             raise call.error(f"{call.function}() takes one column, the index.")
-        return cls(
-            prefix + call.text, checked(call.args[0]), **dict.fromkeys(cls.estimated, ESTIMATE)
-        )
+        return cls(prefix + call.text, checked(call.args[0]), **dict.fromkeys(cls.estimated, ESTIMATE))
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -54,9 +52,7 @@ class OrderedTerm(Term):
 
 
 class Timeline:
-    """The step is the smallest gap if all gaps are multiples of it, and otherwise the
-    median gap.
-    """
+    """The step is the smallest gap if all gaps are multiples of it, and otherwise the median gap."""
 
     def __init__(self, term: OrderedTerm, data: Training) -> None:
         self._term, self._expression = term.name, data.settled(term.inputs[0])
@@ -76,11 +72,7 @@ class Timeline:
             spellings = listing(self._levels[repeated[0] : repeated[0] + 2])
             raise DataContractError(f"'{self._name}' spells one time in two ways: {spellings}.")
         # Days in a time zone are not all 24 hours long, but they are one step apart all the same.
-        self._zone = (
-            column.zone
-            if column.zone and np.ptp(_time_of_day(_wall_clock(times, column.zone))) == 0
-            else None
-        )
+        self._zone = column.zone if column.zone and np.ptp(_time_of_day(_wall_clock(times, column.zone))) == 0 else None
         times = _wall_clock(times, self._zone)
         self._origin, self._step = times[self.span][0], 1.0
         self._month_shift = _month_shift(times[self.span]) if times.dtype.kind == "M" else None
@@ -97,11 +89,7 @@ class Timeline:
         """Each level as a number or a date. Levels that are neither count as consecutive."""
         self._reading = "time"
         if column.levels is None:
-            return (
-                levels.to_numpy().astype(np.int64)
-                if column.kind == "boolean"
-                else levels.to_numpy()
-            )
+            return levels.to_numpy().astype(np.int64) if column.kind == "boolean" else levels.to_numpy()
         if column.kind == "category":
             raise CompilationError(
                 f"'{self._term}' needs an order, but '{column.name}' is an unordered categorical. "
@@ -122,16 +110,12 @@ class Timeline:
         """The time since the origin: in the index's own units, or else in months or days."""
         if (times.dtype.kind in "Mm") != (self._origin.dtype.kind in "Mm"):
             needed = "dates" if self._origin.dtype.kind == "M" else "numbers"
-            raise DataContractError(
-                f"'{self._name}' held {needed} in the fit, so it must hold {needed} here."
-            )
+            raise DataContractError(f"'{self._name}' held {needed} in the fit, so it must hold {needed} here.")
         if self._month_shift is not None:
             return _months(times + self._month_shift) - _months(self._origin + self._month_shift)
         if times.dtype.kind == "u":
             times = times.astype(np.int64)
-        elapsed = times - (
-            self._origin.astype(np.int64) if self._origin.dtype.kind == "u" else self._origin
-        )
+        elapsed = times - (self._origin.astype(np.int64) if self._origin.dtype.kind == "u" else self._origin)
         return np.asarray(elapsed / _DAY if times.dtype.kind in "Mm" else elapsed, dtype=np.float64)
 
     def _in_steps(self, times: Any) -> Floats:
@@ -162,9 +146,7 @@ class Timeline:
             codes = column.values.astype(np.int64)
             before, after = (first >= 0) & (codes < first), (last >= 0) & (codes > last)
             if (before | after).all():
-                return np.where(
-                    before, self.positions[0] + codes - first, self.positions[-1] + codes - last
-                )
+                return np.where(before, self.positions[0] + codes - first, self.positions[-1] + codes - last)
         raise DataContractError(
             f"'{self._term}' cannot tell where {listing(column.distinct())} of '{self._name}' lie "
             "among its levels. To predict new times, fit with numbers or dates."
@@ -173,17 +155,9 @@ class Timeline:
     def note(self) -> str:
         if self._reading == "rank":
             return f"'{self._term}' takes one step for each level of '{self._name}'."
-        unit = (
-            "month"
-            if self._month_shift is not None
-            else "day"
-            if self._origin.dtype.kind in "Mm"
-            else ""
-        )
+        unit = "month" if self._month_shift is not None else "day" if self._origin.dtype.kind in "Mm" else ""
         step = (
-            plural(int(self._step), unit)
-            if unit and self._step.is_integer()
-            else f"{self._step:.6g} {unit and 'days'}"
+            plural(int(self._step), unit) if unit and self._step.is_integer() else f"{self._step:.6g} {unit and 'days'}"
         )
         return f"'{self._term}' has a step of {step.strip()} in '{self._name}'" + (
             "." if self.is_whole else ", its median gap."
@@ -191,9 +165,7 @@ class Timeline:
 
 
 def neighbours(nodes: Floats, positions: Floats) -> tuple[Ints, Floats, Floats]:
-    """The first of the two nodes around or nearest each position, and the signed
-    distances to both.
-    """
+    """The first of the two nodes around or nearest each position, and the signed distances to both."""
     first = np.clip(np.searchsorted(nodes, positions, side="right") - 1, 0, nodes.size - 2)
     return first, positions - nodes[first], nodes[first + 1] - positions
 
@@ -213,11 +185,7 @@ def _parse(texts: pd.Index) -> Any:
 
 
 def _wall_clock(times: Any, zone: tzinfo | None) -> Any:
-    return (
-        times
-        if zone is None
-        else pd.DatetimeIndex(times, tz="UTC").tz_convert(zone).tz_localize(None).to_numpy()
-    )
+    return times if zone is None else pd.DatetimeIndex(times, tz="UTC").tz_convert(zone).tz_localize(None).to_numpy()
 
 
 def _time_of_day(dates: Any) -> Any:
@@ -225,9 +193,7 @@ def _time_of_day(dates: Any) -> Any:
 
 
 def _month_shift(dates: Any) -> np.timedelta64 | None:
-    """What moves every date to the start of a month, if they share a day of it or are
-    all its last.
-    """
+    """What moves every date to the start of a month, if they share a day of it or are all its last."""
     for shift in (dates[0].astype("datetime64[M]") - dates[0], _DAY - _time_of_day(dates[0])):
         if ((dates + shift).astype("datetime64[M]") == dates + shift).all():
             return np.timedelta64(shift, "us")

@@ -31,9 +31,7 @@ class Training:
         """The total over chunks of a function of their rows and frequencies."""
 
         def on_chunk(rows: Table) -> Floats:
-            counts = (
-                np.ones(len(rows)) if self.frequencies is None else numbers(self.frequencies, rows)
-            )
+            counts = np.ones(len(rows)) if self.frequencies is None else numbers(self.frequencies, rows)
             return function(rows, np.require(counts, requirements=["C", "W"]))
 
         return np.asarray(sum(parallel_map(on_chunk, self.observed.chunks())))
@@ -48,9 +46,7 @@ class Training:
             return np.array([counts.sum(), weighted.sum(), weighted @ shifted])
 
         count, first, second = self.sum(powers)
-        return anchor + first / count, float(
-            np.sqrt(max(second - first**2 / count, 0) / max(count - 1, count / 2))
-        )
+        return anchor + first / count, float(np.sqrt(max(second - first**2 / count, 0) / max(count - 1, count / 2)))
 
     def distinct(self, expression: Node) -> Floats:
         """The sorted distinct values."""
@@ -63,9 +59,7 @@ class Training:
         return "factor" if column.is_factor else "date" if column.kind == "date" else "number"
 
     def settled(self, expression: Node) -> Node:
-        """The expression with `scale` and `center` replaced by arithmetic on what they
-        learn here.
-        """
+        """The expression with `scale` and `center` replaced by arithmetic on what they learn here."""
         if not any(node.function in LEARNING for node in expression.walk()):
             return expression
         expression = replace(expression, args=tuple(map(self.settled, expression.args)))
@@ -80,11 +74,5 @@ class Training:
 
         A declared one is a precision, and one left to the formula API a standard deviation.
         """
-        name, scale = (
-            ("sd", STANDARD_DEVIATION)
-            if isinstance(precision, Estimate)
-            else ("precision", PRECISION)
-        )
-        return self.settings.bind(
-            precision, f"{name}({term})", scale, float(np.log(share * self.unit**2))
-        )
+        name, scale = ("sd", STANDARD_DEVIATION) if isinstance(precision, Estimate) else ("precision", PRECISION)
+        return self.settings.bind(precision, f"{name}({term})", scale, float(np.log(share * self.unit**2)))

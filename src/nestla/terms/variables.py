@@ -51,9 +51,7 @@ class Factor:
             return cls(node.text, expression, levels)
         reference = Column.from_series("ref", pd.Series([wanted])).match(levels)[0]
         if reference < 0:
-            raise CompilationError(
-                f"In {node.text}, '{wanted}' is none of the levels {listing(levels)}."
-            )
+            raise CompilationError(f"In {node.text}, '{wanted}' is none of the levels {listing(levels)}.")
         return cls(node.text, expression, levels, int(reference))
 
     def labels(self) -> list[str]:
@@ -81,9 +79,7 @@ class Factor:
         if column.kind == "text" and column.levels is not None and len(column.levels) >= 10:
             is_word = np.isnan(column.levels_as_numbers())
             if (~is_word | column.levels.str.fullmatch(_FORMATTED_NUMBER)).mean() > 0.8:
-                advice = (
-                    f"Make them plain numbers or missing, or for a factor write C({self.name})."
-                )
+                advice = f"Make them plain numbers or missing, or for a factor write C({self.name})."
                 table.require(~is_word[column.values], column, "A covariate needs numbers", advice)
 
 
@@ -105,9 +101,7 @@ class Covariate:
         column = evaluate(self.expression, table)
         if (column.kind == "date") != self.is_date and len(table):
             needed = "dates" if self.is_date else "numbers"
-            raise DataContractError(
-                f"'{self.name}' held {needed} in the fit, so it must hold {needed} here."
-            )
+            raise DataContractError(f"'{self.name}' held {needed} in the fit, so it must hold {needed} here.")
         return column.numbers()
 
 
@@ -115,9 +109,7 @@ def polynomials(call: Node, data: Training) -> list[Covariate]:
     """The columns of `poly(x, degree)`, orthonormal over the training rows as in R."""
     expression, degree = data.settled(underlying(call)), _degree(call)
     if len(data.distinct(expression)) <= degree:
-        raise CompilationError(
-            f"{call.text} needs more than {degree} distinct values of '{expression.text}'."
-        )
+        raise CompilationError(f"{call.text} needs more than {degree} distinct values of '{expression.text}'.")
     mean, sd = data.moments(expression)
     z = Node("/", (Node("+", (expression, number(-mean))), number(sd)))
 
@@ -128,9 +120,7 @@ def polynomials(call: Node, data: Training) -> list[Covariate]:
     try:
         coefficients = np.linalg.inv(np.linalg.cholesky(data.sum(cross_products)))
     except np.linalg.LinAlgError:
-        raise CompilationError(
-            f"The degree of {call.text} is too high for its values. Use s() instead."
-        ) from None
+        raise CompilationError(f"The degree of {call.text} is too high for its values. Use s() instead.") from None
     columns = []
     for order in range(1, degree + 1):
         horner = number(coefficients[order, order])
@@ -153,16 +143,10 @@ def _reference(call: Node) -> str | float | None:
     match call.positional:
         case [_]:
             pass
-        case [_, contrast] if (
-            contrast.value in _TREATMENT and len(contrast.args) <= 1 and given is None
-        ):
-            given = next(
-                (node for node in contrast.walk() if node is not contrast and not node.args), None
-            )
+        case [_, contrast] if contrast.value in _TREATMENT and len(contrast.args) <= 1 and given is None:
+            given = next((node for node in contrast.walk() if node is not contrast and not node.args), None)
         case _:
-            raise call.error(
-                f"{call.function}() takes one column, and optionally ref= for its baseline level."
-            )
+            raise call.error(f"{call.function}() takes one column, and optionally ref= for its baseline level.")
     if given is None:
         return None
     return given.text if given.args else given.value
