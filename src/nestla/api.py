@@ -17,7 +17,11 @@ from nestla.errors import (
 from nestla.families import Bernoulli, Beta, Binomial, Gamma, Gaussian, NegativeBinomial, Poisson
 from nestla.formula.api import fit
 from nestla.lgm import LGM
+from nestla.loading import load, load_posterior
+from nestla.mcmc.config import SamplingConfig
 from nestla.parameters.declared import Hyperparameter
+from nestla.posterior.predictive import PosteriorPredictive
+from nestla.posterior.samples import PosteriorSamples
 from nestla.priors import GaussianPrior, PCPrecision
 from nestla.results.model import Model
 from nestla.results.summary import Summary
@@ -53,8 +57,13 @@ __all__ = [
     "OptimizationError",
     "PCPrecision",
     "Poisson",
+    "PosteriorPredictive",
+    "PosteriorSamples",
     "Predictor",
+    "SamplingConfig",
     "Summary",
     "UnsupportedEngineError",
     "fit",
+    "load",
+    "load_posterior",
 ]

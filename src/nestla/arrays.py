@@ -5,11 +5,19 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from nestla.errors import ConfigurationError
+
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
 
 AnyArray = TypeVar("AnyArray", bound=NDArray[Any])
+
+
+def require_within(size: int, *indices: Ints) -> None:
+    """Kernels trust their indices, so those that may come from a file are checked first."""
+    if any(np.size(index) and (np.min(index) < 0 or np.max(index) >= size) for index in indices):
+        raise ConfigurationError("The model is damaged: one of its indices is out of range.")
 
 
 def read_only(array: AnyArray) -> AnyArray:

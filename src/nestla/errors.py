@@ -23,6 +23,20 @@ class ModelValidationError(NestlaError, ValueError):
     """A model whose parts do not fit together."""
 
 
+class ArgumentTypeError(ModelValidationError, TypeError):
+    """An argument of the wrong type."""
+
+
+class UnknownNameError(NestlaError, KeyError):
+    """A term, group or coefficient that the model does not have."""
+
+    __str__ = Exception.__str__  # KeyError's would quote the whole message
+
+
+class MissingExtraError(NestlaError, ImportError):
+    """An optional package that is not installed."""
+
+
 class DataContractError(NestlaError, ValueError):
     """A table, column or value that breaks its rules, in fitting or in prediction."""
 

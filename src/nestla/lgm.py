@@ -5,9 +5,11 @@ from typing import Any
 
 import pandas as pd
 
+from nestla.checks import check_name
 from nestla.data.output import row_index
 from nestla.data.table import Table, column_names
 from nestla.errors import (
+    ArgumentTypeError,
     CompilationError,
     DataContractError,
     ModelValidationError,
@@ -18,8 +20,8 @@ from nestla.errors import (
 from nestla.families.base import Family
 from nestla.model.description import Description, LinearPredictor
 from nestla.model.rows import usable_rows
-from nestla.parameters.declared import Hyperparameter, check_name
-from nestla.results.declarative import GaussianResult, LaplaceResult
+from nestla.parameters.declared import Hyperparameter
+from nestla.results.declarative import GaussianResult, LaplaceResult, result_class
 from nestla.results.fit import Fit
 from nestla.runtime.threads import running
 from nestla.syntax.expressions import CONSTANTS, names_in
@@ -49,7 +51,7 @@ class LGM:
 
     def __post_init__(self) -> None:
         if not isinstance(self.likelihood, Family):
-            raise TypeError(f"likelihood must be one such as Gaussian() or Poisson(), not {self.likelihood!r}.")
+            raise ArgumentTypeError(f"likelihood must be one such as Gaussian() or Poisson(), not {self.likelihood!r}.")
         if not isinstance(self.predictor, Predictor):
             object.__setattr__(self, "predictor", Predictor((self.predictor,)))
         object.__setattr__(self, "panel", (self.panel,) if isinstance(self.panel, str) else tuple(self.panel))
@@ -86,7 +88,7 @@ class LGM:
         Parameters given as plain numbers are conditioned on. `engine` is "exact_gaussian" for
         `Gaussian` and "laplace" otherwise; None picks the right one.
         """
-        result = GaussianResult if self.likelihood.is_least_squares else LaplaceResult
+        result = result_class(self.likelihood)
         if engine not in (None, result.engine):
             raise UnsupportedEngineError(
                 f"A {self.likelihood.title} model needs engine='{result.engine}', not {engine!r}."

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from nestla.parameters.declared import Prior, check_number
+from nestla.checks import check_number
+from nestla.parameters.declared import Prior
 
 __all__ = ["GaussianPrior", "PCPrecision", "Prior"]
 

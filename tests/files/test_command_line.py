@@ -45,7 +45,7 @@ def test_a_run_prints_the_summary_and_writes_the_results(run, tmp_path):
     )
     predictions = pd.read_csv(output / "predictions.csv", index_col="row")
     assert_allclose(predictions, model.predict(data[:81], interval=0.95).reindex(range(82)))
-    posterior, summary = (np.load(output / "posterior.npz"), json.loads((output / "summary.json").read_text()))
+    posterior, summary = (dict(np.load(output / "posterior.npz")), json.loads((output / "summary.json").read_text()))
     assert summary["labels"] == [row["name"] for row in model.summary().coefficients]
     assert_allclose(posterior["covariance"].diagonal(), model.latent_marginals().variance)
     assert json.loads((output / "resolved_config.json").read_text())["family"] == "gaussian"

@@ -135,7 +135,7 @@ def _places(values: pd.Index, known: pd.Index) -> Ints:
 
 
 def _type_of(levels: pd.Index) -> str:
-    return "number" if levels.dtype.kind in "iuf" else levels.dtype.kind
+    return "number" if levels.dtype.kind in "iuf" else "text" if types.is_string_dtype(levels) else str(levels.dtype)
 
 
 def _spelling(value: object) -> object:

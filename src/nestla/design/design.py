@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
-from nestla.arrays import Floats, Ints
+from nestla.arrays import Floats, Ints, require_within
 from nestla.design import kernels
 from nestla.design.strips import Columns, Strip
 from nestla.linalg.arrow import ArrowPattern
@@ -43,8 +44,8 @@ class Rows:
             for block, (predictor, strips) in enumerate(blocks)
             for strip in strips
         )
-        sparse = sum(not shape.in_border for shape in shapes)
-        keys = np.empty((len(shapes) + sparse * (sparse + 1) // 2, count), dtype=np.int32)
+        tiled = sum(not shape.in_border for shape in shapes)
+        keys = np.empty((len(shapes) + tiled * (tiled + 1) // 2, count), dtype=np.int32)
         values, at = np.empty(count * sum(shape.width for shape in shapes)), 0
         for index, strip in enumerate(strip for _, strips in blocks for strip in strips):
             block, _, width, _, _ = shapes[index]
@@ -52,6 +53,27 @@ class Rows:
             values[at : at + count * width].reshape(count, width)[:] = strip.values
             at += count * width
         return cls(shapes, values, keys)
+
+    def checked(self, columns: Columns, predictors: int) -> "Rows":
+        """The same rows, once every strip is known to lie within its part of the columns."""
+        for shape, first in zip(self.shapes, self.keys, strict=False):
+            low, high = (columns.sparse_size, columns.raw_size) if shape.in_border else (0, columns.sparse_size)
+            require_within(high - low - shape.width + 1, first - low)
+            require_within(predictors, np.array(shape.predictor))
+        return self
+
+    def matrix(self, predictor: int, columns: int) -> sparse.csr_array:
+        """One predictor's raw design."""
+        starts = len(self) * np.cumsum([0] + [shape.width for shape in self.shapes])
+        values: list[Floats] = [np.zeros((len(self), 0))]
+        places = [np.zeros((len(self), 0), dtype=np.int32)]
+        for shape, first, start, stop in zip(self.shapes, self.keys, starts, starts[1:], strict=False):
+            if shape.predictor == predictor:
+                values.append(self.values[start:stop].reshape(len(self), shape.width))
+                places.append(first[:, None] + np.arange(shape.width))
+        entries = np.hstack(values)
+        indptr = entries.shape[1] * np.arange(len(self) + 1)
+        return sparse.csr_array((entries.ravel(), np.hstack(places).ravel(), indptr), shape=(len(self), columns))
 
     def __len__(self) -> int:
         return self.keys.shape[1]
@@ -125,17 +147,19 @@ class Design:
         rows, cols = np.concatenate(entries, axis=1)
         return rows, cols
 
-    def multiply(self, rows: Rows, raw: Floats, offset: Floats | None = None) -> Floats:
-        """The predictors of a chunk, from the raw coefficients Tx."""
-        eta = np.zeros((self.predictors, len(rows))) if offset is None else offset.copy()
-        kernels.multiply(self._strips, rows.values, rows.keys, raw, eta)
-        return eta
+    def multiply(self, rows: Rows, raw: Floats, offset: Floats | float = 0.0) -> Floats:
+        """The predictors of a chunk, from the raw coefficients Tx. A stack of those gives a stack."""
+        eta = np.empty((raw.size // self.columns.raw_size, self.predictors, len(rows)))
+        eta[:] = offset
+        kernels.multiply(self._strips, rows.values, rows.keys, raw.reshape(-1, self.columns.raw_size), eta)
+        return eta if raw.ndim > 1 else eta[0]
 
     def multiply_transposed(self, rows: Rows, scores: Floats) -> Floats:
-        """A chunk's share of X_rawᵀ g."""
-        sums = np.zeros(self.columns.raw_size)
-        kernels.multiply_transposed(self._strips, rows.values, rows.keys, scores, sums)
-        return sums
+        """A chunk's share of X_rawᵀ g. A stack of scores gives a stack."""
+        stack = scores if scores.ndim > 2 else scores[None]
+        sums = np.zeros((len(stack), self.columns.raw_size))
+        kernels.multiply_transposed(self._strips, rows.values, rows.keys, stack, sums)
+        return sums if scores.ndim > 2 else sums[0]
 
     def cross_products(self, rows: Rows, weights: Floats, blocks: Sequence[int] | None = None) -> Floats:
         """A chunk's share of XᵀWX, or of its part among some blocks. `assemble` finishes the total."""

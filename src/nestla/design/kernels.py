@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nestla.arrays import Floats, Ints
-from nestla.linalg.blas import PLAIN, TRANSPOSED, gemm
+from nestla.linalg.blas import PLAIN, TRANSPOSED, gemm, gemv
 from nestla.linalg.lanes import FOUR, ONE, add_outer_tile, axpy, dot, tile_form
 from nestla.runtime.kernel import inlined, kernel
 
@@ -56,36 +56,52 @@ def _scatter(width: int, strip: Floats, starts: Ints, scores: Floats, out: Float
 
 
 @kernel
-def multiply(strips: Records, values: Floats, keys: Ints, x: Floats, out: Floats) -> None:
-    """Add Xx to `out`, which has a row per predictor."""
+def multiply(strips: Records, values: Floats, keys: Ints, xs: Floats, out: Floats) -> None:
+    """Add Xx to `out` for each x of a stack. Each result has a row per predictor."""
     for index in range(strips.size):
         strip = strips[index]
-        rest = (values[strip.before * keys.shape[1] :], keys[index], x, out[strip.predictor])
-        if strip.width == 4:
-            _gather(FOUR, *rest)
-        elif strip.width == 1:
-            _gather(ONE, *rest)
-        else:
-            _gather(strip.width, *rest)
+        for item in range(len(xs)):
+            rest = (values[strip.before * keys.shape[1] :], keys[index], xs[item], out[item, strip.predictor])
+            if strip.dense and strip.width > 1:
+                x = xs[item][keys[index, 0] :]
+                gemv((TRANSPOSED, strip.width, keys.shape[1], 1.0, rest[0], strip.width, x, 1, 1.0, rest[3], 1))
+            elif strip.width == 4:
+                _gather(FOUR, *rest)
+            elif strip.width == 1:
+                _gather(ONE, *rest)
+            else:
+                _gather(strip.width, *rest)
 
 
 @kernel
 def multiply_transposed(strips: Records, values: Floats, keys: Ints, scores: Floats, out: Floats) -> None:
-    """Add Xᵀg to `out`, where g has a row per predictor."""
+    """Add Xᵀg to `out` for each g of a stack. Each g has a row per predictor."""
     for index in range(strips.size):
         strip = strips[index]
-        rest = (values[strip.before * keys.shape[1] :], keys[index], scores[strip.predictor], out)
-        if strip.width == 4:
-            _scatter(FOUR, *rest)
-        elif strip.width == 1 and strip.dense:
-            column, row, total = rest[0], rest[2], 0.0
-            for i in range(row.size):
-                total += column[i] * row[i]
-            out[keys[index, 0]] += total
-        elif strip.width == 1:
-            _scatter(ONE, *rest)
-        else:
-            _scatter(strip.width, *rest)
+        for item in range(len(scores)):
+            entries, row = values[strip.before * keys.shape[1] :], scores[item, strip.predictor]
+            if strip.dense:  # summed in registers, as each store would wait for the one before
+                gemv(
+                    (
+                        PLAIN,
+                        strip.width,
+                        row.size,
+                        1.0,
+                        entries,
+                        strip.width,
+                        row,
+                        1,
+                        1.0,
+                        out[item][keys[index, 0] :],
+                        1,
+                    )
+                )
+            elif strip.width == 4:
+                _scatter(FOUR, entries, keys[index], row, out[item])
+            elif strip.width == 1:
+                _scatter(ONE, entries, keys[index], row, out[item])
+            else:
+                _scatter(strip.width, entries, keys[index], row, out[item])
 
 
 @kernel

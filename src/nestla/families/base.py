@@ -83,6 +83,10 @@ class Family(ABC):
     def log_density(self, rows: Observations, eta: Value, /, *dispersions: Value) -> Value:
         """Each row's log density, less `log_constant`."""
 
+    @abstractmethod
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
+        """A response for each η. Of the rows, only their trials and weights are read."""
+
     def log_constant(self, rows: Observations) -> Value:
         """The part of the log density that no parameter changes, which is computed only once."""
         return 0.0

@@ -36,6 +36,9 @@ class Beta(Family):
         sides = side(link.log_mean(eta), np.log(rows.y)) + side(link.log_complement(eta), np.log1p(-rows.y))
         return sides + (0.5 * np.log(phi) + stirling_error(phi))
 
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, phi: Value) -> Value:
+        return rng.beta(phi * self.response_mean(eta), phi * np.exp(self.link_function.log_complement(eta)))
+
     def log_constant(self, rows: Observations) -> Value:
         return -np.log(rows.y) - np.log1p(-rows.y) - LOG_ROOT_TWO_PI
 

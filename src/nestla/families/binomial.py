@@ -5,10 +5,10 @@ from scipy.special import gammaln
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import Value
+from nestla.checks import check_name
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError
 from nestla.families.base import Family, Observations, Support
-from nestla.parameters.declared import check_name
 from nestla.syntax.expressions import evaluate
 from nestla.syntax.tree import Node, name
 
@@ -27,6 +27,9 @@ class TrialFamily(Family):
 
     def log_density(self, rows: Observations, eta: Value) -> Value:
         return self.link_function.log_sequence(eta, rows.y, rows.trials)
+
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats) -> Value:
+        return rng.binomial(np.asarray(rows.trials, dtype=np.int64), self.response_mean(eta).clip(0, 1))
 
     def rough_mean(self, rows: Observations) -> Floats:
         return (rows.y + 0.15) / (rows.trials + 0.3)

@@ -27,6 +27,9 @@ class Gamma(Family):
         shape = phi * rows.weight
         return self._half_deviance(rows, eta) * -shape + (0.5 * np.log(shape) - stirling_error(shape))
 
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, phi: Value) -> Value:
+        return rng.gamma(phi * rows.weight, self.response_mean(eta) / (phi * rows.weight))
+
     def log_constant(self, rows: Observations) -> Value:
         return -np.log(rows.y) - LOG_ROOT_TWO_PI
 

@@ -27,6 +27,9 @@ class Gaussian(Family):
     def log_density(self, rows: Observations, eta: Value, sigma: Value) -> Value:
         return np.square((self.link_function.mean(eta) - rows.y) / sigma) * (-0.5 * rows.weight) - np.log(sigma)
 
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, sigma: Value) -> Value:
+        return rng.normal(self.response_mean(eta), sigma / np.sqrt(rows.weight))
+
     def log_constant(self, rows: Observations) -> Value:
         return 0.5 * np.log(rows.weight) - LOG_ROOT_TWO_PI
 

@@ -2,10 +2,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nestla.arrays import Floats
 from nestla.calculus.jet import Value
 from nestla.calculus.special import softplus, stirling_error
 from nestla.families.base import Dispersion, Observations
-from nestla.families.poisson import CountFamily
+from nestla.families.poisson import CountFamily, draw_counts
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import PRECISION
 
@@ -24,3 +25,6 @@ class NegativeBinomial(CountFamily):
         # log Γ(y + φ) - log Γ(φ) - y log φ, in a form that vanishes smoothly as φ grows
         rising = (phi + (y - 0.5)) * np.log1p(y / phi) - y + stirling_error(phi + y) - stirling_error(phi)
         return log_mean * y - softplus(log_mean - np.log(phi)) * (phi + y) + rising
+
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, phi: Value) -> Value:
+        return draw_counts(rng, rng.gamma(phi, self.response_mean(eta).clip(0) / phi))

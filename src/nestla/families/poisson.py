@@ -1,5 +1,6 @@
 from dataclasses import dataclass, field
 
+import numpy as np
 from scipy.special import gammaln
 
 from nestla.arrays import Floats
@@ -31,3 +32,11 @@ class Poisson(CountFamily):
 
     def log_density(self, rows: Observations, eta: Value) -> Value:
         return self.link_function.log_mean(eta) * rows.y - self.link_function.mean(eta)
+
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats) -> Value:
+        return draw_counts(rng, self.response_mean(eta))
+
+
+def draw_counts(rng: np.random.Generator, rate: Floats) -> Value:
+    """NumPy refuses a rate near 2⁶³, where a count is its rate to nine digits."""
+    return np.where(rate < 1e18, rng.poisson(rate.clip(0, 1e18)), rate)

@@ -26,7 +26,7 @@ _PACKAGES = ("nestla", "numba", "numpy", "pandas", "pyarrow", "scipy")
 
 def write_run(output: Path, model: Model, frame: pd.DataFrame, config: dict[str, Any]) -> None:
     fit, summary = model._fit, model.summary()
-    table = Table.read(frame, fit.column_names)
+    table = Table.read(frame, fit.record.column_names)
     described = {
         "artifact_schema_version": SCHEMA_VERSION,
         "engine": fit.engine,
@@ -46,6 +46,7 @@ def write_run(output: Path, model: Model, frame: pd.DataFrame, config: dict[str,
     with staged(output) as draft:
         draft.mkdir()
         np.savez(draft / "posterior.npz", **_posterior(fit))
+        model.save(draft / "model.npz")
         columns = {"row": np.arange(len(frame))} | dict(predictions.items())
         csv.write_csv(pa.table(columns), draft / "predictions.csv")
         (draft / "summary.txt").write_text(f"{summary}\n", encoding="utf-8")

@@ -33,7 +33,7 @@ class RightSide:
     terms: list[Term] = field(default_factory=list)
     offsets: list[Node] = field(default_factory=list)
     link: str | None = None
-    names: dict[str, str] = field(default_factory=dict)  # each term's text, to its short name
+    names: dict[str, list[str]] = field(default_factory=dict)  # each term's text, to the short names that it gives
 
     @classmethod
     def read(cls, tree: Node, prefix: str = "") -> "RightSide":
@@ -67,12 +67,12 @@ class RightSide:
                 else [_TERMS[node.function].from_call(node, self.prefix)]
             )
             self.terms += terms
-            if len(terms) == 1:
-                self.names["".join((self.prefix + node.text).split())] = terms[0].name
+            self.names[self.prefix + node.text] = [term.name for term in terms]
 
     @property
     def inputs(self) -> tuple[Node, ...]:
-        return LinearPredictor((Fixed(tuple(self.parametric)), *self.terms), tuple(self.offsets)).inputs
+        terms = (Fixed(tuple(self.parametric)), *self.terms)
+        return (*(node for term in terms for node in term.inputs), *self.offsets)
 
     def predictor(self, table: Table) -> LinearPredictor:
         """A factor that a smooth is split by gets its means, unless some term gives them already."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from nestla.arrays import Floats
 from nestla.model.problem import Chunk, Problem, total
+from nestla.model.system import System
 
 # Sums of squares lose this many times the rounding error before they are taken afresh.
 _MOST_CANCELLATION = 1e7
@@ -77,6 +78,27 @@ class RowLikelihood:
         value, gradient, products = problem.sum(sums)
         return Expansion(x, value, design.columns.from_raw(gradient), design.assemble(products))
 
+    def slopes(self, xs: Floats, theta: Floats) -> tuple[Floats, Floats]:
+        """The value and the gradient at each column of a matrix, in one pass."""
+        problem, design = self._problem, self._design
+        raws = np.ascontiguousarray(design.columns.to_raw(xs).T)
+
+        def sums(chunk: Chunk) -> tuple[Floats, Floats]:
+            eta = design.multiply(chunk.rows, raws, chunk.offset)
+            density = problem.response.log_density(chunk.observations, eta.swapaxes(0, 1), theta, 1)
+            frequency = chunk.observations.frequency
+            for k in range(design.predictors):
+                np.multiply(density[k], frequency, out=eta[:, k])
+            values = (
+                density.value @ frequency
+                if isinstance(frequency, np.ndarray)
+                else density.value.sum(axis=1) * frequency
+            )
+            return values, design.multiply_transposed(chunk.rows, eta)
+
+        values, gradients = problem.sum(sums)
+        return values, design.columns.from_raw(gradients.T)
+
     def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity:
         problem, design = self._problem, self._design
         raw, spread = design.columns.to_raw(at.x), design.spread(covariance)
@@ -117,12 +139,12 @@ class WorkingModel:
 
     is_quadratic = True
 
-    def __init__(self, problem: Problem, anchor: Expansion) -> None:
+    def __init__(self, problem: System, anchor: Expansion) -> None:
         self._problem, self.anchor = problem, anchor
 
     def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
         step = x - self.anchor.x
-        gradient = self.anchor.gradient - self._problem.design.pattern.multiply(self.anchor.hessian, step)
+        gradient = self.anchor.gradient - self._problem.pattern.multiply(self.anchor.hessian, step)
         value = self.anchor.value + 0.5 * float((self.anchor.gradient + gradient) @ step)
         return Expansion(x, value, gradient, self.anchor.hessian)
 
@@ -134,21 +156,23 @@ class WorkingModel:
 class LeastSquares(WorkingModel):
     """The Gaussian likelihood, whose working model is exact: one pass serves every x and variance."""
 
+    _problem: Problem
+
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem, pilot_expansion(problem, np.zeros(problem.design.pattern.size)))
+        super().__init__(problem, pilot_expansion(problem, np.zeros(problem.pattern.size)))
 
     def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
         precision, unit = float(np.exp(-theta[0])), super().expand(x, theta)
         lost = abs(unit.value - self.anchor.value)
         if lost * precision > _MOST_CANCELLATION and lost > abs(unit.value):
             self.anchor = unit = pilot_expansion(self._problem, x, self.anchor.hessian)
-        value = precision * unit.value - 0.5 * self._problem.response.count * theta[0]
+        value = precision * unit.value - 0.5 * self._problem.totals.frequency * theta[0]
         return Expansion(x, value, precision * unit.gradient, precision * unit.hessian)
 
     def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity:
-        count = self._problem.response.count
+        count = self._problem.totals.frequency
         half_squares = -np.exp(-theta[:1]) * super().expand(at.x, theta).value
-        residual_df = count - self._problem.design.pattern.trace(covariance, at.hessian)
+        residual_df = count - self._problem.pattern.trace(covariance, at.hessian)
         return Sensitivity(
             np.zeros(at.x.size), at.gradient[None], half_squares, np.array([residual_df / 2]), half_squares
         )

@@ -11,7 +11,7 @@ from nestla.laplace.likelihood import Expansion, Likelihood
 from nestla.linalg.cholesky import NotPositiveDefinite
 from nestla.linalg.solver import Factor
 from nestla.model.prior import PriorValue
-from nestla.model.problem import Problem
+from nestla.model.system import System
 
 MAX_ITERATIONS, TOLERANCE = 100, 1e-8
 _SHORTEST_STEP = 1e-10
@@ -26,7 +26,7 @@ class Point:
     gradient: Floats  # within the constraint set
 
     @classmethod
-    def at(cls, problem: Problem, prior: PriorValue, expansion: Expansion) -> "Point":
+    def at(cls, problem: System, prior: PriorValue, expansion: Expansion) -> "Point":
         force = prior.multiply(expansion.x)
         value = expansion.value - 0.5 * float(force @ expansion.x)
         return cls(expansion, value, problem.solver.project(expansion.gradient - force))
@@ -36,7 +36,7 @@ class Point:
 class Mode:
     """The Gaussian approximation near the mode. One more Newton `step` would gain `decrement`."""
 
-    problem: Problem
+    problem: System
     theta: Floats
     prior: PriorValue
     point: Point
@@ -51,7 +51,7 @@ class Mode:
 
     @property
     def log_evidence(self) -> float:
-        peak = self.point.value + self.decrement + self.problem.log_constant
+        peak = self.point.value + self.decrement + self.problem.totals.log_constant
         return float(peak + 0.5 * (self.prior.log_det - self.factor.log_det))
 
     @property
@@ -62,13 +62,13 @@ class Mode:
     @cached_property
     def covariance(self) -> Floats:
         """Σ on the problem's pattern."""
-        return self.factor.inverse(self.problem.design.pattern)
+        return self.factor.inverse(self.problem.pattern)
 
 
 class Newton:
     """The search at one θ."""
 
-    def __init__(self, problem: Problem, likelihood: Likelihood, theta: Floats, convex: bool = False) -> None:
+    def __init__(self, problem: System, likelihood: Likelihood, theta: Floats, convex: bool = False) -> None:
         self._problem, self._likelihood, self._theta, self._convex = (problem, likelihood, theta, convex)
         self._prior = problem.prior.at(theta)
 

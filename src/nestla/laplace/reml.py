@@ -46,7 +46,7 @@ class _Search:
         start = Optimum(space.start, first_guess(problem, likelihood, space.start), np.zeros_like(space.is_free))
         if not space.is_free.any():
             return self._finish(start)
-        pass_flops = problem.row_count * (problem.design.row_cost + 100)
+        pass_flops = problem.totals.rows * (problem.design.row_cost + 100)
         nearer = start
         if not likelihood.is_quadratic and pass_flops > problem.solver.flops + _OVERHEAD_FLOPS:
             nearer = self._settle_on_working_models(start, rounds=8, enough=1.0)
@@ -111,7 +111,7 @@ class _Search:
 
 def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floats:
     """The mode of a sample of the rows, the pilot's solution, or a constant: the first that is valid."""
-    origin, convex = np.zeros(problem.design.pattern.size), problem.response.predictors > 1
+    origin, convex = np.zeros(problem.pattern.size), problem.response.predictors > 1
     if likelihood.is_quadratic:
         return origin
     if thinned := problem.thinned():
@@ -122,7 +122,7 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
             )
             x, foreseen = mode.x, mode.point.expansion.value
             # An outlying row that the sample missed can make its mode a very bad start.
-            if likelihood.expand(x, theta, convex).value > foreseen - 0.2 * (abs(foreseen) + problem.response.count):
+            if likelihood.expand(x, theta, convex).value > foreseen - 0.2 * (abs(foreseen) + problem.totals.frequency):
                 return x
 
     def solution(level: float | None) -> Floats:

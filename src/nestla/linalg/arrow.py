@@ -12,7 +12,7 @@ from scipy.linalg import lapack
 
 from nestla.arrays import Floats, Ints
 from nestla.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
-from nestla.linalg.lanes import dot
+from nestla.linalg.lanes import axpy, dot
 from nestla.runtime.kernel import kernel
 
 
@@ -63,9 +63,8 @@ class ArrowPattern:
     def multiply(self, values: Floats, x: Floats) -> Floats:
         entries, panel = self.split(values)
         edge = self.sparse_size
-        product = np.concatenate([panel[:edge] @ x[edge:], x @ panel])
-        add_symmetric_product(self.rows, self.cols, entries, x, product)
-        return product
+        on_border = np.concatenate([panel[:edge] @ x[edge:], x @ panel])
+        return on_border + symmetric_product(self.rows, self.cols, entries, x, self.size)
 
     def trace(self, left: Floats, right: Floats) -> float:
         """The trace of the product of two matrices."""
@@ -127,6 +126,22 @@ class ArrowCholesky:
         tail = self._solve_corner(right[edge:] - self._border.T @ half)
         return np.concatenate([self._sparse.backward(half - self._border @ tail), tail])
 
+    def whiten(self, right: Floats) -> Floats:
+        """Rᵀ times a matrix, where RRᵀ is the inverse."""
+        if not self._sparse:
+            return self._corner_root @ right
+        edge = self.pattern.sparse_size
+        half = self._sparse.forward(right[:edge])
+        return np.concatenate([half, self._corner_root @ (right[edge:] - self._border.T @ half)])
+
+    def colour(self, right: Floats) -> Floats:
+        """R times a matrix."""
+        edge = self.pattern.sparse_size
+        tail = self._corner_root.T @ right[edge:]
+        return (
+            np.concatenate([self._sparse.backward(right[:edge] - self._border @ tail), tail]) if self._sparse else tail
+        )
+
     def inverse(self, pattern: ArrowPattern) -> Floats:
         """The inverse on the factor's own pattern, or on another with the same border."""
         values = np.empty(pattern.length)
@@ -147,11 +162,12 @@ class ArrowCholesky:
         return lapack.dpotrs(self._corner, right, lower=True)[0] if right.size else right
 
     @cached_property
+    def _corner_root(self) -> Floats:
+        return lapack.dtrtri(self._corner, lower=True)[0] if self._corner.size else self._corner
+
+    @cached_property
     def _corner_inverse(self) -> Floats:
-        if not self._corner.size:
-            return self._corner
-        root = lapack.dtrtri(self._corner, lower=True)[0]
-        return root.T @ root
+        return self._corner_root.T @ self._corner_root
 
     @cached_property
     def _regression(self) -> Floats:
@@ -160,14 +176,20 @@ class ArrowCholesky:
         return self._sparse.backward(-self._border)
 
 
+def symmetric_product(rows: Ints, cols: Ints, entries: Floats, x: Floats, size: int) -> Floats:
+    """S times a vector or matrix, where S is given by the entries of one triangle."""
+    product, count = np.zeros(x.shape), x.size // size
+    _add_symmetric_product(rows, cols, entries.ravel(), x.ravel(), count, product.reshape(size * count))
+    return product
+
+
 @kernel
-def add_symmetric_product(rows: Ints, cols: Ints, entries: Floats, x: Floats, out: Floats) -> None:
-    """Add Sx to `out`, where S is given by the entries of one triangle."""
+def _add_symmetric_product(rows: Ints, cols: Ints, entries: Floats, x: Floats, count: int, out: Floats) -> None:
     for at in range(rows.size):
-        row, col = rows[at], cols[at]
-        out[row] += entries[at] * x[col]
+        row, col = rows[at] * count, cols[at] * count
+        axpy(count, entries[at], x, col, out, row)
         if row != col:
-            out[col] += entries[at] * x[row]
+            axpy(count, entries[at], x, row, out, col)
 
 
 @kernel

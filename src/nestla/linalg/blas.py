@@ -41,6 +41,7 @@ def _routine(library: str, name: str) -> Any:
 
 
 gemm = _routine("blas", "dgemm")
+gemv = _routine("blas", "dgemv")
 symm = _routine("blas", "dsymm")
 syrk = _routine("blas", "dsyrk")
 trsm = _routine("blas", "dtrsm")

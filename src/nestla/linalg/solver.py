@@ -1,5 +1,6 @@
 """The solver as the engines see it: a precision matrix, factorised on the set where Ax = 0."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -76,6 +77,7 @@ class Factor:
         eigenvalues, vectors = np.linalg.eigh(middle * scale * scale[:, None])
         if (eigenvalues > 0).sum() != count or (eigenvalues < 0).sum() != pins.size:
             raise NotPositiveDefinite
+        self._directions, self._eigenvalues = directions @ (scale[:, None] * vectors), eigenvalues
         self._left = solved @ (scale[:, None] * vectors)
         self._right = self._left / -eigenvalues
         self.log_det += float(np.log(np.abs(eigenvalues)).sum() - 2 * np.log(scale).sum())
@@ -86,6 +88,34 @@ class Factor:
         if self.solver.constraint_count:
             solved += self._left @ (self._right.T @ right)
         return solved
+
+    def colour(self, z: Floats) -> Floats:
+        """R times a matrix, where RRᵀ = Σ. So standard normal columns become draws from N(0, Σ)."""
+        return self._pinned.colour(self._stretch(z))
+
+    def whiten(self, gradients: Floats) -> Floats:
+        """Rᵀ times a matrix."""
+        return self._stretch(self._pinned.whiten(gradients))
+
+    @property
+    def idle(self) -> Floats:
+        """An orthonormal basis of the z that R takes to zero: one for each constraint."""
+        count = self.solver.constraint_count
+        return self._root_correction[0][:, :count] if count else self.solver.normals
+
+    def _stretch(self, z: Floats) -> Floats:
+        if not self.solver.constraint_count:
+            return z
+        basis, stretches = self._root_correction
+        return z + basis @ (stretches[:, None] * (basis.T @ z))
+
+    @cached_property
+    def _root_correction(self) -> tuple[Floats, Floats]:
+        """Whitened by H̃, Σ is the identity but in a few directions: those, and its root less 1 in each."""
+        basis, triangle = np.linalg.qr(self._pinned.whiten(self._directions))
+        changes, vectors = np.linalg.eigh(triangle / -self._eigenvalues @ triangle.T)
+        changes[: self.solver.constraint_count] = -1
+        return basis @ vectors, np.sqrt(1 + changes) - 1
 
     def inverse(self, pattern: ArrowPattern) -> Floats:
         """The entries of Σ on a pattern: the solver's own, or another with the same border."""

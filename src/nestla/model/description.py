@@ -15,9 +15,14 @@ class LinearPredictor:
     terms: tuple[Term, ...]
     offsets: tuple[Node, ...] = ()
 
-    @property
-    def inputs(self) -> tuple[Node, ...]:
-        return (*(node for term in self.terms for node in term.inputs), *self.offsets)
+    def pieces(self) -> dict[str, tuple[Node, ...]]:
+        """All that a prediction can leave out, by name, with what each reads."""
+        of_terms = {name: nodes for term in self.terms for name, nodes in term.pieces().items()}
+        return of_terms | {offset_name(node): (node,) for node in self.offsets}
+
+
+def offset_name(expression: Node) -> str:
+    return f"offset({expression.text})"
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Description:
     weights: Node | None = None
     frequencies: Node | None = None
     priors: Mapping[str, object] = field(default_factory=dict)
+    excluded: frozenset[str] = frozenset()  # the pieces that predictions leave out
 
     def __post_init__(self) -> None:
         if len(self.predictors) > 1 + len(self.family.dispersions):
@@ -38,7 +44,10 @@ class Description:
     @property
     def covariate_names(self) -> list[str]:
         """The columns that prediction needs."""
-        return list(dict.fromkeys(names_in(*(node for predictor in self.predictors for node in predictor.inputs))))
+        pieces = (piece for predictor in self.predictors for piece in predictor.pieces().items())
+        return list(
+            dict.fromkeys(names_in(*(node for name, nodes in pieces if name not in self.excluded for node in nodes)))
+        )
 
     def with_terms(self, replacements: Mapping[str, Term]) -> "Description":
         return replace(

@@ -5,45 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.arrays import Floats, Ints
-from nestla.linalg.arrow import ArrowPattern, add_symmetric_product
-from nestla.model.structure import Structure
+from nestla.linalg.arrow import ArrowPattern, symmetric_product
+from nestla.model.layout import PriorPattern
 from nestla.terms.base import VAGUE_SD
-from nestla.terms.precision import Diagonal, Precision, PrecisionValue
+from nestla.terms.precision import Diagonal, PrecisionValue
 
 # An aliased coefficient is held at zero by a precision that swamps all else, and so cancels from
 # the evidence to the last digit.
 _HELD_AT_ZERO = 1e60
-
-
-class Piece(NamedTuple):
-    precision: Precision
-    coefficients: slice
-    parameters: Ints
-
-
-class PriorPattern:
-    """Where Q has entries. The diagonal blocks of the border are merged into one last piece."""
-
-    def __init__(self, structure: Structure) -> None:
-        edge, size = structure.columns.sparse_size, structure.columns.size
-        self.pieces: list[Piece] = []
-        parts = np.zeros((len(structure.parameters), size - edge))
-        for block, _, coefficients, parameters in structure.blocks:
-            precision = block.precision
-            if isinstance(precision, Diagonal) and coefficients.start >= edge:
-                parts[parameters, coefficients.start - edge + precision.rows] = precision.parts
-            else:
-                self.pieces.append(Piece(precision, coefficients, np.arange(parameters.start, parameters.stop)))
-        merged = np.flatnonzero(parts.any(axis=1))
-        self.border = Piece(Diagonal(parts[merged]), slice(edge, size), merged)
-        self.pieces.append(self.border)
-        self.flat = np.concatenate([placed.coefficients.start + placed.block.flat for placed in structure.blocks])
-        self.rows = np.concatenate(
-            [piece.coefficients.start + piece.precision.rows for piece in self.pieces] + [self.flat]
-        )
-        self.cols = np.concatenate(
-            [piece.coefficients.start + piece.precision.cols for piece in self.pieces] + [self.flat]
-        )
 
 
 class CoefficientPrior:
@@ -79,13 +48,14 @@ class PriorValue:
         self._values: list[PrecisionValue] = [
             piece.precision.at(theta[piece.parameters]) for piece in prior.layout.pieces
         ]
-        self.entries = np.concatenate([value.entries for value in self._values] + [prior.vague])
+        self.entries = np.concatenate([value.entries for value in self._values] + [prior.vague]).reshape(
+            prior.positions.size
+        )
         self.log_det = prior.vague_log_det + sum(value.log_det for value in self._values)
 
     def multiply(self, x: Floats) -> Floats:
-        product = np.zeros(x.size)
-        add_symmetric_product(self._layout.rows, self._layout.cols, self.entries, x, product)
-        return product
+        """Q times a vector or matrix."""
+        return symmetric_product(self._layout.rows, self._layout.cols, self.entries, x, self._prior.size)
 
     def added_to(self, matrix: Floats) -> Floats:
         total = matrix.copy()

@@ -52,8 +52,7 @@ class Response:
         family = self.family = description.family
         self.predictors = len(description.predictors)
         counts = np.broadcast_to(rows.frequency, rows.y.shape)
-        self.count = float(counts.sum())
-        weight = float(counts @ rows.weight) / self.count if isinstance(rows.weight, np.ndarray) else 1.0
+        weight = float(counts @ rows.weight) / counts.sum() if isinstance(rows.weight, np.ndarray) else 1.0
         self.moments = Moments(*mean_and_variance(rows.y, rows.frequency), weight)
         self.rough_dispersions = family.rough_dispersions(self.moments)
         self.estimated = family.dispersions[self.predictors - 1 :]
@@ -66,6 +65,10 @@ class Response:
     @property
     def model_class(self) -> str:
         return self.family.class_with_noise if self.predictors > 1 else "standard"
+
+    @property
+    def default_sampler(self) -> str:
+        return "nuts" if self.model_class == "standard" else "laplace"
 
     def predicted_dispersion(self, eta: Floats) -> Jet:
         """The dispersion that a second predictor gives, with its derivative."""

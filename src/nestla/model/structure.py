@@ -1,30 +1,24 @@
 """All that a model learned from its training rows. It encodes any rows, and holds none."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from nestla.arrays import Floats, Mask
+from nestla.arrays import Floats, Ints, Mask
 from nestla.data.table import Table
 from nestla.design.design import Rows
 from nestla.design.strips import Columns
-from nestla.errors import ModelValidationError
+from nestla.errors import DataContractError, ModelValidationError
 from nestla.linalg.solver import Constraints
-from nestla.model.description import Description
+from nestla.model.description import Description, offset_name
+from nestla.model.layout import Placed, PriorPattern
 from nestla.model.response import Response
 from nestla.runtime.memory import require_memory
 from nestla.syntax.expressions import numbers
-from nestla.terms.base import Block
-
-
-class Placed(NamedTuple):
-    """A block, and its place among the model's predictors, coefficients and hyperparameters."""
-
-    block: Block
-    predictor: int
-    coefficients: slice
-    parameters: slice
+from nestla.terms.base import Block, Novelty, Projection
 
 
 class Structure:
@@ -53,6 +47,10 @@ class Structure:
             names.add(parameter.name)
         require_memory(8 * self.panel_size, self.factor_purpose)
 
+    @cached_property
+    def prior_pattern(self) -> PriorPattern:
+        return PriorPattern(self.blocks, self.columns, len(self.parameters))
+
     @property
     def panel_size(self) -> int:
         return self.columns.raw_size * (self.columns.raw_size - self.columns.sparse_size)
@@ -73,10 +71,57 @@ class Structure:
         """The design of any rows, and each predictor's variance beyond that of the coefficients."""
         strips, variance = [], np.zeros((self.response.predictors, len(table)))
         for block, predictor, _, parameters in self.blocks:
-            projection = block.project(table, theta[parameters])
+            if block.name in self._reduced:
+                projection = Projection(block.project_without(table, self.description.excluded))
+            else:
+                projection = block.project(table, theta[parameters])
             strips.append((predictor, projection.strips))
             variance[predictor] += projection.variance
-        return Rows.pack(self.columns, len(table), strips), variance
+        return Rows.pack(self.columns, len(table), strips).checked(self.columns, len(variance)), variance
+
+    def novelties(self, table: Table, theta: Floats) -> list[tuple[int, Novelty]]:
+        """What new levels and times add to the predictors, each with the one that it belongs to."""
+        kept = [placed for placed in self.blocks if placed.block.name not in self._reduced]
+        return [(k, found) for block, k, _, parameters in kept if (found := block.novelty(table, theta[parameters]))]
+
+    def without(self, pieces: Collection[str]) -> "Structure":
+        reduced = copy(self)
+        reduced.description = replace(self.description, excluded=frozenset(pieces))
+        return reduced
+
+    @property
+    def _reduced(self) -> list[str]:
+        """The terms that have a piece left out."""
+        terms = (term for predictor in self.description.predictors for term in predictor.terms)
+        return (
+            [term.name for term in terms if self.description.excluded & term.pieces().keys()]
+            if self.description.excluded
+            else []
+        )
+
+    @property
+    def lacks_fixed_effects(self) -> bool:
+        return any(placed.block.role == "fixed" and placed.block.name in self._reduced for placed in self.blocks)
+
+    @property
+    def hidden(self) -> Ints:
+        """The coefficients that are not themselves the values of labels."""
+        numbers = np.arange(self.columns.size)
+        return np.concatenate(
+            [numbers[:0], *(numbers[p.coefficients] for p in self.blocks if p.block.report is not None)]
+        )
+
+    def encode_known(self, table: Table) -> Rows:
+        """The design of other rows than the training ones, which the coefficients must determine."""
+        theta = np.array([parameter.start for parameter in self.parameters])
+        rows, variance = self.project(table, theta)
+        for block, _, _, parameters in self.blocks if variance.any() else ():
+            if np.any(is_new := block.project(table, theta[parameters]).variance > 0):
+                raise DataContractError(
+                    f"Row {table.positions[is_new][0]} has a level or time of {block.name} that the fit never saw, "
+                    "and so has no coefficient for. Fit the model to these rows first."
+                )
+        return rows
 
     def can_predict(self, table: Table) -> Mask:
         """The rows that have every covariate, finite, and no level that only a refit could place."""
@@ -102,5 +147,6 @@ def offsets(description: Description, table: Table) -> Floats:
     total = np.zeros((len(description.predictors), len(table)))
     for row, predictor in zip(total, description.predictors, strict=True):
         for expression in predictor.offsets:
-            row += numbers(expression, table)
+            if offset_name(expression) not in description.excluded:
+                row += numbers(expression, table)
     return total

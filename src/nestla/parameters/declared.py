@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass
 from enum import Enum
-from numbers import Real
 from typing import Protocol, runtime_checkable
+
+from nestla.checks import check_name, check_number
+from nestla.errors import ArgumentTypeError, ModelValidationError
 
 
 @runtime_checkable
@@ -41,9 +43,9 @@ class Hyperparameter:
     def __post_init__(self) -> None:
         check_name(self.name, "A hyperparameter's name")
         if self.transform not in ("log", "logit", "identity"):
-            raise ValueError(f"transform must be 'log', 'logit' or 'identity', not {self.transform!r}.")
+            raise ModelValidationError(f"transform must be 'log', 'logit' or 'identity', not {self.transform!r}.")
         if self.prior is not None and not isinstance(self.prior, Prior):
-            raise TypeError(f"The prior of '{self.name}' needs a logpdf(value) method.")
+            raise ArgumentTypeError(f"The prior of '{self.name}' needs a logpdf(value) method.")
         floor = 0 if self.transform == "log" else -math.inf
         lower, upper = (
             default if bound is None else check_number(bound, f"A bound of '{self.name}'", floor)
@@ -53,23 +55,6 @@ class Hyperparameter:
 
 
 Setting = float | Hyperparameter | Estimate
-
-
-def check_name(value: object, what: str) -> None:
-    if not isinstance(value, str):
-        raise TypeError(f"{what} must be a string, not {value!r}.")
-    if not value:
-        raise ValueError(f"{what} must not be empty.")
-
-
-def check_number(value: object, what: str, low: float = -math.inf, high: float = math.inf) -> float:
-    """The value as a float, if it is a number strictly between the limits."""
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{what} must be a number, not {value!r}.")
-    if not low < float(value) < high:
-        limits = [f" above {low:g}"] * (low > -math.inf) + [f" below {high:g}"] * (high < math.inf)
-        raise ValueError(f"{what} must be a finite number{' and'.join(limits)}, not {value}.")
-    return float(value)
 
 
 def check_setting(value: object, what: str, low: float = 0, high: float = math.inf) -> None:

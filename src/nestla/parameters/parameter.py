@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nestla.checks import check_number
 from nestla.errors import CompilationError, ModelValidationError, suggestion
-from nestla.parameters.declared import Estimate, Hyperparameter, Prior, Setting, check_number
+from nestla.parameters.declared import Estimate, Hyperparameter, Prior, Setting
 from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.scales import PRECISION, LogVariance, Scale
 from nestla.priors import PCPrecision

@@ -13,15 +13,16 @@ from scipy import sparse
 from nestla.arrays import Floats, read_only
 from nestla.data.output import row_index
 from nestla.data.table import Table
-from nestla.errors import plural, warn
+from nestla.errors import DataContractError, ModelValidationError, plural, warn
+from nestla.families.base import Family
 from nestla.laplace.mode import TOLERANCE
+from nestla.results.face import Face
 from nestla.results.fit import Fit
 from nestla.results.marginals import GaussianMarginals, block_marginals
-from nestla.results.prediction import predict
+from nestla.results.prediction import predict, read_with_trials, unobserved
 from nestla.results.summarise import summarise
 from nestla.results.summary import Summary
 from nestla.runtime.threads import running
-from nestla.syntax.expressions import names_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +44,12 @@ class Prediction:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(Face):
     """What the result classes share. Each array is computed when it is first read."""
 
     _fit: Fit
-    _table: Table
-    _index: pd.Index
+    _table: Table | None = None  # a loaded result has no rows
+    _index: pd.Index | None = None
 
     engine: ClassVar[str]
     converged: ClassVar[bool] = True  # a failed fit raises
@@ -87,12 +88,12 @@ class Result:
     def covariance(self) -> Floats:
         return read_only(self._fit.covariance(self._fit.report(self._fit.structure.blocks)))
 
-    @property
-    def log_marginal_likelihood(self) -> float:
-        return self._fit.mode.log_evidence
-
     @cached_property
     def _fitted(self) -> Prediction:
+        if self._table is None:
+            raise DataContractError(
+                "A saved result holds none of its rows. Pass them to predict(data) for these values."
+            )
         return self._predict(self._table, self._index)
 
     @property
@@ -126,15 +127,15 @@ class Result:
         fit, mode, parameters = self._fit, self._fit.mode, self._fit.problem.parameters
         found: dict[str, Any] = {
             "latent_dimension": self.mean.size,
-            "observed_count": fit.problem.row_count,
+            "observed_count": fit.problem.totals.rows,
             "constraint_count": fit.problem.solver.constraint_count,
         }
         if self.engine == "laplace":
             found["newton_iterations"], found["final_gradient_norm"] = (mode.iterations, mode.gradient_norm)
             found["newton_decrement"] = None if mode.gradient_norm < TOLERANCE else mode.decrement
         if self.hyperparameters:
-            stuck = sorted(parameters[j].name for j in np.flatnonzero(fit.at_boundary))
-            found["empirical_bayes_converged"], found["empirical_bayes_evaluations"] = (True, fit.evaluations)
+            stuck = sorted(parameters[j].name for j in np.flatnonzero(fit.record.at_boundary))
+            found["empirical_bayes_converged"], found["empirical_bayes_evaluations"] = (True, fit.record.evaluations)
             found["hyperparameter_penalized"] = any(parameter.prior for parameter in parameters)
             found["hyperparameters_at_bound"] = ", ".join(stuck)
         return MappingProxyType(found)
@@ -151,10 +152,12 @@ class Result:
         """The marginals of `weights @ x`, for an array or sparse matrix with a column per label."""
         matrix = weights if sparse.issparse(weights) else np.asarray(weights, dtype=np.float64)
         if matrix.ndim != 2 or matrix.shape[1] != self.mean.size:
-            raise ValueError(f"weights must be a matrix of {self.mean.size} columns, not of shape {matrix.shape}.")
+            raise ModelValidationError(
+                f"weights must be a matrix of {self.mean.size} columns, not of shape {matrix.shape}."
+            )
         matrix = sparse.csr_array(matrix)
         if not np.isfinite(matrix.data).all():
-            raise ValueError("weights must be finite.")
+            raise ModelValidationError("weights must be finite.")
         return GaussianMarginals(
             matrix @ self.mean, self._fit.variances(matrix @ self._fit.report(self._fit.structure.blocks))
         )
@@ -166,22 +169,20 @@ class Result:
 
     def predict(self, new_data: Any) -> Prediction:
         """Score any rows, new groups and future times included, without refitting."""
-        table = Table.read(new_data, [*self._fit.covariate_names, *names_in(*self._fit.family.inputs)])
+        table = read_with_trials(self._fit, new_data)
         return self._predict(table, row_index(new_data, len(table)))
 
     def _predict(self, table: Table, keys: pd.Index) -> Prediction:
-        family, trials = self._fit.family, np.full(len(table), np.nan)
         with running(self._fit.threads):
-            counted = ~table.missing(names_in(*family.inputs))
-            trials[counted] = family.read_trials(table.take(counted))
+            trials = unobserved(self._fit, table).trials
             [mean], [variance] = predict(self._fit, table)
-            fitted = trials * family.response_prediction(mean, variance)
+            fitted = trials * self._fit.family.response_prediction(mean, variance)
         if overflowed := int(np.isinf(fitted).sum()):
             warn(
                 f"fitted_mean overflows in {plural(overflowed, 'row')}, because the predictor is "
                 "so large or so uncertain there."
             )
-        mean[~counted] = variance[~counted] = np.nan
+        mean[np.isnan(trials)] = variance[np.isnan(trials)] = np.nan
         return Prediction(read_only(mean), read_only(variance), read_only(fitted), keys)
 
 
@@ -197,3 +198,7 @@ class LaplaceResult(Result):
     """The Laplace approximation, given the hyperparameters. Its `mean` is the mode."""
 
     engine = "laplace"
+
+
+def result_class(family: Family) -> type[GaussianResult | LaplaceResult]:
+    return GaussianResult if family.is_least_squares else LaplaceResult

@@ -1,57 +1,73 @@
 """The one result: a Gaussian approximation to the posterior, at the estimated hyperparameters."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from nestla.arrays import Floats, Mask
 from nestla.data.table import Table
-from nestla.errors import DenseReferenceLimitError, suggestion, warn
-from nestla.laplace.reml import Estimate, estimate
+from nestla.errors import DenseReferenceLimitError, UnknownNameError, suggestion, warn
+from nestla.laplace.mode import Mode
+from nestla.laplace.reml import estimate
 from nestla.linalg.arrow import ArrowPattern
 from nestla.model.description import Description
+from nestla.model.layout import Placed
+from nestla.model.learning import learn_structure
 from nestla.model.problem import Chunk, Problem, total
-from nestla.model.structure import Placed
-from nestla.results.separation import find_separation
+from nestla.results.separation import Separation, find_separation
 from nestla.runtime.threads import running
 
 MAX_DENSE_SIZE = 4096
 
 
+class Record(NamedTuple):
+    """What happened in a fit, beyond the posterior that it found."""
+
+    column_names: list[str]
+    at_boundary: Mask
+    evaluations: int
+    is_exact_optimum: bool
+    separation: Separation | None
+
+
 class Fit:
     """Everything is reported for the blocks' labels, in the order of the model's terms."""
 
-    def __init__(self, observed: Table, found: Estimate, threads: int | None) -> None:
-        self.mode, self.at_boundary, self.evaluations, self.is_exact_optimum = found
-        self.problem, self.theta, self.threads = self.mode.problem, self.mode.theta, threads
-        self.structure = self.problem.structure
+    def __init__(self, mode: Mode, record: Record, threads: int | None = None) -> None:
+        self.mode, self.record, self.threads = mode, record, threads
+        self.problem, self.theta, self.structure = mode.problem, mode.theta, mode.problem.structure
         self.family = self.structure.response.family
-        self.x = self.mode.x + self.structure.center
-        self.column_names = list(observed.columns)
-        self.covariate_names = [name for name in self.structure.description.covariate_names if name in observed.columns]
-        self.edf = (
-            1 - self.mode.prior.shrinkage(self.mode.covariance) - np.square(self.problem.solver.normals).sum(axis=1)
-        )
-        self.separation = find_separation(self.mode, observed)
+        self.x = mode.x + self.structure.center
+        self.edf = 1 - mode.prior.shrinkage(mode.covariance) - np.square(self.problem.solver.normals).sum(axis=1)
 
     @classmethod
     def of(cls, description: Description, observed: Table, with_targets: Table, threads: int | None) -> "Fit":
         """Fit, and fit again for as long as a term of default size turns out to be cramped."""
         while True:
-            fit = cls(observed, estimate(Problem(description, observed, with_targets)), threads)
-            larger = [block.enlarged(fit.edf[coefficients]) for block, _, coefficients, _ in fit.structure.blocks]
+            problem = Problem(learn_structure(description, observed, with_targets), observed)
+            mode, at_boundary, evaluations, is_exact = estimate(problem)
+            separation = find_separation(problem, mode, observed)
+            record = Record(list(observed.columns), at_boundary, evaluations, is_exact, separation)
+            fit = cls(mode, record, threads)
+            larger = [placed.block.enlarged(fit.edf[placed.coefficients]) for placed in fit.structure.blocks]
             if not any(larger):
                 fit._warn()
                 return fit
             description = description.with_terms({term.name: term for term in larger if term})
 
+    @property
+    def covariate_names(self) -> list[str]:
+        """The columns that prediction needs."""
+        return [name for name in self.structure.description.covariate_names if name in self.record.column_names]
+
     def _warn(self) -> None:
-        if self.separation:
-            warn(self.separation.message)
-        for parameter, value, stuck in zip(self.problem.parameters, self.theta, self.at_boundary, strict=True):
+        if self.record.separation:
+            warn(self.record.separation.message)
+        for parameter, value, stuck in zip(self.problem.parameters, self.theta, self.record.at_boundary, strict=True):
             if stuck and any(abs(value - limit) < 1e-6 for limit in parameter.given_limits):
                 warn(
                     f"'{parameter.name}' stopped at its bound, "
@@ -67,11 +83,17 @@ class Fit:
             values += block.estimates(self.theta[parameters])
         return {parameter.name: value for parameter, value in zip(self.problem.parameters, values, strict=True)}
 
+    def without(self, pieces: Collection[str]) -> "Fit":
+        """The same fit, for predictions that leave out some terms."""
+        reduced = copy(self)
+        reduced.structure = self.structure.without(pieces)
+        return reduced
+
     def find(self, name: str) -> Placed:
         """A block by its name, whatever its spacing."""
         blocks = {"".join(placed.block.name.split()): placed for placed in self.structure.blocks}
         if (placed := blocks.get("".join(str(name).split()))) is None:
-            raise KeyError(
+            raise UnknownNameError(
                 f"The model has no term '{name}'. {suggestion(name, [p.block.name for p in blocks.values()])}"
             )
         return placed
@@ -86,12 +108,11 @@ class Fit:
         return sparse.csr_array(sparse.vstack(parts))
 
     def means(self, blocks: Sequence[Placed]) -> Floats:
-        parts = [(placed.block.report, self.x[placed.coefficients]) for placed in blocks]
-        return np.concatenate([x if report is None else report @ x for report, x in parts])
+        return np.concatenate([placed.block.labelled(self.x[placed.coefficients]) for placed in blocks])
 
     def variances(self, weights: sparse.csr_array) -> Floats:
         """The variance of each row of `weights @ x`, with no dense matrix of the model's size."""
-        own, lengths = self.problem.design.pattern, np.diff(weights.indptr)
+        own, lengths = self.problem.pattern, np.diff(weights.indptr)
         variances, is_long = np.zeros(lengths.size), lengths > 32
         with running(self.threads):
             for batch in np.array_split(np.flatnonzero(is_long), 1 + is_long.sum() * own.size // 2**22):
@@ -140,11 +161,12 @@ class Fit:
 
     @property
     def log_likelihood(self) -> float:
-        return float(self.mode.point.expansion.value + self.problem.log_constant)
+        return float(self.mode.point.expansion.value + self.problem.totals.log_constant)
 
     @cached_property
     def deviance(self) -> float:
         problem, raw = self.problem, self.structure.columns.to_raw(self.mode.x)
+        assert isinstance(problem, Problem)  # a saved fit comes with its deviance
 
         def sums(chunk: Chunk) -> list[Any]:
             eta = problem.predictors(chunk, raw)

@@ -7,7 +7,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from nestla.arrays import Floats, read_only
-from nestla.parameters.declared import check_number
+from nestla.checks import check_number
+from nestla.errors import ModelValidationError
 from nestla.results.fit import Fit
 
 
@@ -36,9 +37,9 @@ class GaussianMarginals:
         for name in ("mean", "variance"):
             object.__setattr__(self, name, read_only(np.array(getattr(self, name), dtype=np.float64)))
         if self.mean.ndim != 1 or self.mean.shape != self.variance.shape:
-            raise ValueError("mean and variance must be one-dimensional, and of one length.")
+            raise ModelValidationError("mean and variance must be one-dimensional, and of one length.")
         if not (np.isfinite(self.mean + self.variance).all() and (self.variance >= 0).all()):
-            raise ValueError("mean and variance must be finite, and variance must not be negative.")
+            raise ModelValidationError("mean and variance must be finite, and variance must not be negative.")
 
     @property
     def std(self) -> Floats:

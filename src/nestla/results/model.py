@@ -1,5 +1,7 @@
 """The fitted model of the formula API."""
 
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,23 +9,25 @@ import pandas as pd
 from scipy.special import ndtri
 
 from nestla.arrays import Floats
+from nestla.checks import check_number
 from nestla.data.output import as_table, row_index, table_type
 from nestla.data.table import Table, select
-from nestla.errors import ModelValidationError, listing, suggestion
-from nestla.parameters.declared import check_number
+from nestla.errors import ModelValidationError, UnknownNameError, listing, suggestion
+from nestla.posterior.simulation import simulate
+from nestla.results.face import Face
 from nestla.results.fit import Fit
 from nestla.results.marginals import GaussianMarginals, block_marginals
-from nestla.results.prediction import predict
+from nestla.results.prediction import design_matrix, predict
 from nestla.results.summarise import summarise
 from nestla.results.summary import Summary
 from nestla.runtime.threads import running
 
 
-class Model:
+class Model(Face):
     """What `nestla.fit` returns."""
 
-    def __init__(self, fit: Fit, formula: str, trained_on: str, notes: list[str], terms: dict[str, str]) -> None:
-        """`terms` maps each term's text in the formula to its short name."""
+    def __init__(self, fit: Fit, formula: str, trained_on: str, notes: list[str], terms: dict[str, list[str]]) -> None:
+        """`terms` maps each term's text in the formula to the short names that it gives."""
         self._fit, self._formula, self._trained_on, self._notes, self._terms = (fit, formula, trained_on, notes, terms)
 
     def __repr__(self) -> str:
@@ -46,9 +50,28 @@ class Model:
         """Dispersions, standard deviations, correlations and smoothing parameters, by name."""
         return dict(self._fit.hyperparameters)
 
-    @property
-    def log_marginal_likelihood(self) -> float:
-        return self._fit.mode.log_evidence
+    def _also_saved(self) -> dict[str, Any]:
+        return {
+            "formula": {
+                "formula": self._formula,
+                "trained_on": self._trained_on,
+                "notes": self._notes,
+                "terms": self._terms,
+            }
+        }
+
+    def _named(self, text: str) -> list[str]:
+        """The pieces that a term's text or short name stands for."""
+        pieces = (name for predictor in self._fit.structure.description.predictors for name in predictor.pieces())
+        known = {name: [name] for name in pieces} | self._terms
+        for spelling, names in known.items():
+            if _plain(spelling) == _plain(text):
+                return names
+        raise UnknownNameError(f"The model has no term '{text}'. {suggestion(text, known)}")
+
+    def _without(self, exclude: Iterable[str] | str) -> Fit:
+        texts = [exclude] if isinstance(exclude, str) else exclude
+        return self._fit.without([name for text in texts for name in self._named(text)])
 
     def summary(self) -> Summary:
         return summarise(self._fit, self.formula, self._notes)
@@ -61,7 +84,7 @@ class Model:
 
     def latent_marginals(self, term: str | None = None) -> GaussianMarginals:
         """The marginals of one term's coefficients, or of all. The fixed effects are "fixed"."""
-        return block_marginals(self._fit, term and self._terms.get("".join(term.split()), term))
+        return block_marginals(self._fit, term if term in (None, "fixed", "scale:fixed") else self._named(str(term))[0])
 
     def hyperparameter_marginals(self) -> dict[str, Any]:
         """Empty, because REML gives the hyperparameters point estimates."""
@@ -73,41 +96,74 @@ class Model:
         chosen = [placed for placed in random if placed.block.grouping == group]
         if not chosen:
             known = dict.fromkeys(placed.block.grouping for placed in random)
-            raise KeyError(f"The model has no random effects of '{group}'. {suggestion(group, known)}")
+            raise UnknownNameError(f"The model has no random effects of '{group}'. {suggestion(group, known)}")
         return pd.concat([placed.block.by_level(self._fit.means([placed])) for placed in chosen], axis=1)
 
     def predict(
-        self, data: Any, *, interval: float | None = None, return_type: str | None = None, id_column: str | None = None
+        self,
+        data: Any,
+        *,
+        interval: float | None = None,
+        return_type: str | None = None,
+        id_column: str | None = None,
+        exclude: Iterable[str] | str = (),
     ) -> Any:
         """A table of the linear predictor `eta` and the `mean`, which for a binomial is a
         probability.
 
         `interval` adds the standard error of `eta` and limits for the mean at that level. The table
         is of the same kind as `data` unless `return_type` names another, and `id_column` is copied
-        to its front.
+        to its front. `exclude` names terms to leave out, whose columns are then not needed.
         """
         if interval is not None:
             check_number(interval, "interval", 0, 1)
-        table = Table.read(data, [*self._fit.covariate_names, *filter(None, [id_column])])
+        fit = self._without(exclude)
+        table = Table.read(data, [*fit.covariate_names, *filter(None, [id_column])])
         with running(self._fit.threads):
-            columns: dict[str, Any] = self._columns(table, interval)
+            columns: dict[str, Any] = _columns(fit, table, interval)
         if id_column is not None:
             if id_column in columns:
                 raise ModelValidationError(f"id_column cannot be one of the output's own, {listing(columns)}.")
             columns = {id_column: select(data, [id_column])[0][id_column].array} | columns
         return as_table(columns, return_type or table_type(data) or self._trained_on, row_index(data, len(table)))
 
-    def _columns(self, table: Table, interval: float | None) -> dict[str, Floats]:
-        fit, mean = self._fit, self._fit.family.response_mean
-        eta, variance = predict(fit, table, with_variance=interval is not None)
-        columns = {"eta": eta[0], "mean": np.array(mean(eta[0]))}
+    def simulate(
+        self,
+        data: Any,
+        draws: int = 1000,
+        *,
+        by: str | None = None,
+        exclude: Iterable[str] | str = (),
+        seed: int | None = None,
+    ) -> Floats:
+        """Joint draws of new responses, a row per draw, with the coefficients' uncertainty by the Laplace
+        approximation.
+
+        There is a column for each row of `data`, or with `by` for the total of each of that column's levels, in order.
+        """
+        return simulate(self._without(exclude), data, draws, by, seed)
+
+    def design_matrix(self, data: Any) -> Floats:
+        """The matrix X for which `posterior.samples @ X.T` is the linear predictor, without its offset."""
+        with running(self._fit.threads):
+            return design_matrix(self._fit, Table.read(data, self._fit.covariate_names))
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"""[\s'"]""", "", str(text))
+
+
+def _columns(fit: Fit, table: Table, interval: float | None) -> dict[str, Floats]:
+    mean = fit.family.response_mean
+    eta, variance = predict(fit, table, with_variance=interval is not None)
+    columns = {"eta": eta[0], "mean": np.array(mean(eta[0]))}
+    if interval is not None:
+        error = np.sqrt(variance[0])
+        margin = ndtri(0.5 + interval / 2) * error
+        columns |= {"effective_se": error, "mean_lower": mean(eta[0] - margin), "mean_upper": mean(eta[0] + margin)}
+    if len(eta) > 1:
+        name, dispersion = (fit.family.dispersions[0].name, fit.structure.response.predicted_dispersion(eta[1]))
         if interval is not None:
-            error = np.sqrt(variance[0])
-            margin = ndtri(0.5 + interval / 2) * error
-            columns |= {"effective_se": error, "mean_lower": mean(eta[0] - margin), "mean_upper": mean(eta[0] + margin)}
-        if len(eta) > 1:
-            name, dispersion = (fit.family.dispersions[0].name, fit.structure.response.predicted_dispersion(eta[1]))
-            if interval is not None:
-                columns[f"log_{name}_se"] = np.sqrt(variance[1]) * dispersion[0] / dispersion.value
-            columns[name] = dispersion.value
-        return columns
+            columns[f"log_{name}_se"] = np.sqrt(variance[1]) * dispersion[0] / dispersion.value
+        columns[name] = dispersion.value
+    return columns

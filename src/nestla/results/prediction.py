@@ -1,17 +1,20 @@
 """The posterior mean and variance of the predictors, for any rows."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nestla.arrays import Floats
+from nestla.arrays import Floats, Ints, Mask
 from nestla.data.table import Table
-from nestla.design.design import Design
+from nestla.design.design import Design, Rows
 from nestla.errors import listing, plural, warn
+from nestla.families.base import Observations
 from nestla.model.structure import offsets
 from nestla.results.fit import Fit
+from nestla.runtime.memory import require_memory
 from nestla.runtime.threads import parallel_map
+from nestla.syntax.expressions import can_evaluate, evaluate, names_in
 
 # Rows are encoded this many at a time, so that memory does not grow with the table.
 _BATCH_ROWS = 2**19
@@ -25,28 +28,20 @@ class Predictors(NamedTuple):
 
 
 def predict(fit: Fit, table: Table, with_variance: bool = True) -> Predictors:
-    table = Table({name: table[name] for name in fit.covariate_names}, table.positions)
-    usable = np.flatnonzero(~table.missing(fit.covariate_names))
-    complete = table.take(usable) if usable.size < len(table) else table
-    complete.require_finite()
+    complete, places = complete_rows(fit, table)
     result = np.full((2, fit.structure.response.predictors, len(table)), np.nan)
-    for start in range(0, usable.size, _BATCH_ROWS):
+    for start in range(0, places.size, _BATCH_ROWS):
         batch = slice(start, start + _BATCH_ROWS)
-        result[:, :, batch if complete is table else usable[batch]] = _predict_batch(
+        result[:, :, batch if places.size == len(table) else places[batch]] = _predict_batch(
             fit, complete.take(batch), with_variance
         )
-    if fit.problem.aliasing.probe is not None and (lost := np.isnan(result[0]).any(axis=0)[usable]).any():
-        warn(
-            f"{plural(int(lost.sum()), 'row')} cannot be estimated and will be NaN (first: row "
-            f"{complete.positions[lost][0]}). In the training data {listing(fit.aliased_names())} "
-            "followed from the other columns, and here it does not."
-        )
+    if fit.problem.aliasing.probe is not None:
+        warn_unestimable(fit, complete.positions[np.isnan(result[0]).any(axis=0)[places]])
     return Predictors(*result)
 
 
 def _predict_batch(fit: Fit, table: Table, with_variance: bool) -> Floats:
-    structure, probe = fit.structure, fit.problem.aliasing.probe
-    tables = table.chunks()
+    structure, tables = fit.structure, table.chunks()
     encoded = parallel_map(lambda chunk: structure.project(chunk, fit.theta), tables)
     design = Design(structure.columns, structure.response.predictors, [rows for rows, _ in encoded])
     raw = structure.columns.to_raw(fit.x)
@@ -59,10 +54,66 @@ def _predict_batch(fit: Fit, table: Table, with_variance: bool) -> Floats:
         if spread is not None:
             variance += np.maximum(design.quadratic_forms(rows, spread)[within], 0)
         result = np.stack([mean, variance])
-        if probe is not None:
-            departure = np.abs(design.multiply(rows, structure.columns.to_raw(probe)))
-            size = design.multiply(replace(rows, values=np.abs(rows.values)), np.abs(structure.columns.to_raw(probe)))
-            result[:, departure > 1e-4 + 1e-8 * size] = np.nan
+        result[:, unestimable(fit, rows)] = np.nan
         return result
 
     return np.concatenate(parallel_map(moments, range(len(tables))), axis=2)
+
+
+def design_matrix(fit: Fit, table: Table) -> Floats:
+    """The main predictor's design, with a column for each label."""
+    structure, (complete, places) = fit.structure, complete_rows(fit, table)
+    labels = sum(placed.block.label_count for placed in structure.blocks)
+    require_memory(4 * len(table) * labels, f"A design matrix of {len(table):,} rows and {labels:,} columns")
+    raw = structure.project(complete, fit.theta)[0].matrix(0, structure.columns.raw_size)
+    own, design = structure.columns.from_raw(raw.T.toarray()).T, np.full((len(table), labels), np.nan)
+    design[places] = np.hstack([placed.block.label_design(own[:, placed.coefficients]) for placed in structure.blocks])
+    return design
+
+
+def complete_rows(fit: Fit, table: Table) -> tuple[Table, Ints]:
+    """The covariates of the rows that have them all, and those rows' places."""
+    names = fit.covariate_names
+    is_complete = ~table.missing(names)
+    complete = Table({name: table[name] for name in names}, table.positions).take(is_complete)
+    complete.require_finite()
+    return complete, np.flatnonzero(is_complete)
+
+
+def unestimable(fit: Fit, rows: Rows) -> Mask:
+    """For each predictor, the rows that break a relation among the training columns."""
+    probe, predictors = fit.problem.aliasing.probe, fit.structure.response.predictors
+    # With a term left out, what remains is by definition what the reported coefficients give.
+    if probe is None or fit.structure.lacks_fixed_effects:
+        return np.zeros((predictors, len(rows)), dtype=bool)
+    raw = fit.structure.columns.to_raw(probe)
+    designs = (rows.matrix(k, raw.size) for k in range(predictors))
+    return np.array([np.abs(design @ raw) > 1e-4 + 1e-8 * (abs(design) @ np.abs(raw)) for design in designs])
+
+
+def warn_unestimable(fit: Fit, positions: Ints) -> None:
+    if positions.size:
+        warn(
+            f"{plural(positions.size, 'row')} cannot be estimated and will be NaN (first: row {positions[0]}). In the "
+            f"training data {listing(fit.aliased_names())} followed from the other columns, and here it does not."
+        )
+
+
+def read_with_trials(fit: Fit, data: Any, others: Iterable[str] = ()) -> Table:
+    """The columns that a new response depends on. A precision weight that the table lacks is 1."""
+    weights = fit.structure.description.weights
+    optional = names_in(weights) if weights and fit.family.weights_divide_dispersion else []
+    needed = [*fit.covariate_names, *names_in(*fit.family.inputs), *others]
+    return Table.read(data, needed + optional, set(optional) - set(needed))
+
+
+def unobserved(fit: Fit, table: Table) -> Observations:
+    """The trials and weights of rows whose responses are yet to come. A missing one is NaN."""
+    family, weights = fit.family, fit.structure.description.weights
+    trials, counted = np.full(len(table), np.nan), ~table.missing(names_in(*family.inputs))
+    trials[counted] = family.read_trials(table.take(counted))
+    rows = Observations(np.full(len(table), np.nan), trials)
+    if not (weights and family.weights_divide_dispersion and can_evaluate(weights, table)):
+        return rows
+    column = evaluate(weights, table)
+    return rows._replace(weight=np.where(~column.missing & (column.numbers() > 0), column.numbers(), np.nan))

@@ -8,7 +8,8 @@ from nestla.arrays import Mask
 from nestla.data.table import Table
 from nestla.errors import listing, plural
 from nestla.laplace.mode import Mode
-from nestla.model.structure import Placed
+from nestla.model.layout import Placed
+from nestla.model.problem import Problem
 from nestla.terms.base import VAGUE_SD
 
 # With the vague prior gone, one Newton step moves a separated row's predictor by 0.05 to 1, and
@@ -21,8 +22,8 @@ class Separation(NamedTuple):
     message: str
 
 
-def find_separation(mode: Mode, observed: Table) -> Separation | None:
-    problem, flat = mode.problem, mode.problem.prior.layout.flat
+def find_separation(problem: Problem, mode: Mode, observed: Table) -> Separation | None:
+    flat = problem.prior.layout.flat
     structure, design = problem.structure, problem.design
     if problem.response.is_least_squares:
         return None

@@ -16,7 +16,7 @@ class SmoothTest(NamedTuple):
 
 def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest:
     """A Wald test of the curve at the data, with its covariance cut to the rank that the fit uses."""
-    mode, pattern = fit.mode, fit.problem.design.pattern
+    mode, pattern = fit.mode, fit.problem.pattern
     own = np.arange(coefficients.start, coefficients.stop)
     border = own - pattern.sparse_size
     columns = pattern.split(mode.covariance)[1][:, border]

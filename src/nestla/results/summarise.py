@@ -20,7 +20,7 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
     response, edf = fit.structure.response, float(fit.edf.sum())
     # An estimated variance turns z and χ² into t and F, as in lm and mgcv.
     has_variance = fit.family.weights_divide_dispersion and any(p.is_free for p in response.parameters)
-    residual_df = max(response.count - edf, 1.0) if has_variance else np.inf
+    residual_df = max(fit.problem.totals.frequency - edf, 1.0) if has_variance else np.inf
     with running(fit.threads):
         coefficients, fixed = _coefficients(fit, residual_df)
         smooths = list(_smooths(fit, residual_df))
@@ -28,11 +28,11 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
         "formula": formula,
         "family_name": fit.family.title,
         "model_class": response.model_class,
-        "n_rows": fit.problem.row_count,
+        "n_rows": fit.problem.totals.rows,
         "deviance": fit.deviance,
         "log_likelihood": fit.log_likelihood,
         "reml_score": -fit.mode.log_evidence,
-        "iterations": fit.evaluations or fit.mode.iterations,
+        "iterations": fit.record.evaluations or fit.mode.iterations,
         "edf_total": edf,
         "lambdas": [fit.hyperparameters[name] for name in _smoothing_parameters(fit)],
         "hyperparameters": dict(fit.hyperparameters),
@@ -44,7 +44,7 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
     heading = [
         f"Formula: {formula}",
         f"Family: {fit.family.title}" + ("" if response.model_class == "standard" else f" ({response.model_class})"),
-        f"Rows: {fit.problem.row_count:,}   REML score: {-fit.mode.log_evidence:,.2f}   "
+        f"Rows: {fit.problem.totals.rows:,}   REML score: {-fit.mode.log_evidence:,.2f}   "
         f"Log-likelihood: {fit.log_likelihood:,.2f}   Deviance: {fit.deviance:,.6g}   Total edf: "
         f"{edf:,.2f}",
     ]
@@ -56,7 +56,10 @@ def _coefficients(fit: Fit, residual_df: float) -> tuple[list[Record], list[Reco
     every: list[Record] = []
     marginals, fixed = block_marginals(fit, None), []
     pairs = zip(marginals.mean.tolist(), marginals.std.tolist(), strict=True)
-    separated, quantile = (set(fit.separation.names if fit.separation else ()), float(stdtrit(residual_df, 0.975)))
+    separated, quantile = (
+        set(fit.record.separation.names if fit.record.separation else ()),
+        float(stdtrit(residual_df, 0.975)),
+    )
     for placed in fit.structure.blocks:
         for name, aliased in zip(placed.block.coefficient_names(), fit.is_aliased(placed), strict=True):
             estimate, error = next(pairs)
@@ -133,22 +136,22 @@ def _random_rows(fit: Fit) -> Iterator[list[Any]]:
 def _notes(fit: Fit) -> Iterator[str]:
     if aliased := fit.aliased_names():
         yield f"{listing(aliased)}: aliased with earlier columns, and left out."
-    if fit.separation:
-        yield fit.separation.message
+    if fit.record.separation:
+        yield fit.record.separation.message
     response = fit.structure.response
     for j, (parameter, dispersion) in enumerate(zip(response.parameters, response.estimated, strict=True)):
-        if fit.at_boundary[j]:
+        if fit.record.at_boundary[j]:
             vanished = fit.theta[j] < parameter.start and not parameter.given_limits
             yield f"'{parameter.name}' is on the boundary of its range" + (
                 f": {dispersion.at_zero}." if vanished else "."
             )
     for block, _, _, parameters in fit.structure.blocks:
         yield from block.notes
-        yield from block.boundary_notes(fit.at_boundary[parameters])
+        yield from block.boundary_notes(fit.record.at_boundary[parameters])
     for parameter in fit.problem.parameters:
         if parameter.prior:
             yield f"'{parameter.name}' has the prior {parameter.prior!r}."
-    if not fit.is_exact_optimum:
+    if not fit.record.is_exact_optimum:
         yield (
             "The posterior has more than one mode near these smoothing parameters, where the "
             "Laplace approximation breaks down. They maximise the marginal likelihood of the "

@@ -16,5 +16,5 @@ def require_memory(numbers: float, purpose: str) -> None:
     if needed > free:
         raise InferenceError(
             f"{purpose} needs {needed / 2**30:,.1f} GiB of memory, and {free / 2**30:,.1f} GiB is "
-            "free. Use fewer levels or a smaller basis."
+            "free. Ask for less: fewer levels, rows or draws, or a smaller basis."
         )

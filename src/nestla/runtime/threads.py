@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ import numpy as np
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the guard finds it)
 from threadpoolctl import ThreadpoolController
 
-from nestla.errors import ModelValidationError
+from nestla.checks import check_count
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -81,8 +80,7 @@ def blas_threads(limit: int) -> Iterator[None]:
 @contextmanager
 def running(threads: int | None) -> Iterator[None]:
     """The setting of all numerical work: a limit on cores, and none of NumPy's warnings."""
-    if threads is not None and (isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1):
-        raise ModelValidationError(f"threads must be a whole number from 1 up, not {threads!r}.")
+    threads = threads if threads is None else check_count(threads, "threads", 1)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     token = _allowed.set(min(int(threads or cores or 1), cores or 1))
     try:

@@ -62,6 +62,10 @@ def names_in(*expressions: Node) -> list[str]:
     return [str(node.value) for expression in expressions for node in expression.walk() if node.kind == "name"]
 
 
+def can_evaluate(expression: Node, table: Table) -> bool:
+    return all(name in table.columns or name in CONSTANTS for name in names_in(expression))
+
+
 def evaluate(expression: Node, table: Table) -> Column:
     """The column that an expression gives, on rows that lack none of its inputs."""
     if expression.kind == "name" and expression.value in table.columns:

@@ -24,6 +24,10 @@ class Node:
     source: str = field(default="", compare=False, repr=False)
     position: int = field(default=0, compare=False, repr=False)
 
+    def __getstate__(self) -> dict[str, object]:
+        """Its place in the text serves only the errors of reading a formula."""
+        return {"kind": self.kind, "args": self.args, "value": self.value}
+
     @cached_property
     def depth(self) -> int:
         return 1 + max((arg.depth for arg in self.args), default=0)

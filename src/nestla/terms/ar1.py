@@ -7,14 +7,12 @@ from scipy.linalg import solveh_banded
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import Jet
-from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import DataContractError
 from nestla.parameters.declared import Setting, check_setting
 from nestla.parameters.scales import Logit
-from nestla.terms.base import Block, Projection
+from nestla.terms.base import Block
+from nestla.terms.ordered import Gap, OrderedBlock, OrderedTerm
 from nestla.terms.precision import Precision, PrecisionValue
-from nestla.terms.timeline import OrderedTerm, Timeline, neighbours
 from nestla.terms.training import Training
 
 
@@ -35,34 +33,28 @@ class AR1(OrderedTerm):
         return AR1Block(self, data)
 
 
-class AR1Block(Block):
-    role = "random"
-
+class AR1Block(OrderedBlock):
     def __init__(self, term: AR1, data: Training) -> None:
-        self._times = Timeline(term, data)
-        self.name, self.size, self.notes = (term.name, self._times.positions.size, [self._times.note()])
+        super().__init__(term, data)
         self._rho = Logit(-1 if self._times.is_whole else 0, 1)  # a negative rho has no fractional power
         rho = data.settings.bind(term.rho, f"rho({term.name})", self._rho, self._rho.working(0.5))
         self.parameters = (replace(data.variance(term.precision, term.name), is_marginal=True), rho)
-        self.precision = Autoregression(np.diff(self._times.positions), self._rho)
+        self.precision = Autoregression(np.diff(self._nodes), self._rho)
 
-    def encode(self, table: Table) -> list[Strip]:
-        return [Strip(self._times.levels_of(table), np.ones((len(table), 1)))]
-
-    def project(self, table: Table, theta: Floats) -> Projection:
-        """A new time depends only on the nearest time on each side of it."""
-        first, since, until = neighbours(self._times.positions, self._times.positions_of(table))
+    def _weights(self, gap: Gap, share: Floats, theta: Floats) -> tuple[Floats, Floats]:
         rho = self._rho.natural(theta[1])
-        left = np.where(until < 0, 0, rho ** np.abs(since))
-        right = np.where(since < 0, 0, rho ** np.abs(until))
-        if np.isnan(left + right).any():
+        before, after = rho**gap.since, rho**gap.until
+        if np.isnan(before + after).any():
             raise DataContractError(f"'{self.name}' has a negative rho, so it cannot be predicted between its steps.")
-        both = 1 - (left * right) ** 2
-        weights = np.column_stack([left * (1 - right**2), right * (1 - left**2)]) / both[:, None]
-        return Projection([Strip(first, weights)], np.exp(theta[0]) * (1 - left**2) * (1 - right**2) / both)
+        both = 1 - (before * after) ** 2
+        left, right = before * (1 - after**2) / both, after * (1 - before**2) / both
+        # Beyond an end, the one neighbour is the other of the two nearest nodes.
+        return np.where(share < 0, right, left * (share < 1)), np.where(share >= 1, left, right * (share >= 0))
 
-    def labels(self) -> list[str]:
-        return self._times.labels()
+    def _covariance(self, early: Gap, late: Gap, apart: Floats | float, theta: Floats) -> Floats:
+        rho = self._rho.natural(theta[1])
+        fresh = [1 - (rho**2) ** steps for steps in (early.since, late.until, early.since + early.until)]
+        return rho**apart * fresh[0] * fresh[1] / fresh[2]
 
 
 class Autoregression(Precision):

@@ -1,17 +1,18 @@
 """A `Term` describes part of a predictor. Bound to the training rows, it becomes a `Block`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from nestla.arrays import Floats, Ints, Mask
 from nestla.data.table import Table
 from nestla.design.strips import Strip
-from nestla.errors import ModelValidationError
+from nestla.errors import ArgumentTypeError, ModelValidationError
 from nestla.linalg.solver import Constraints
 from nestla.parameters.parameter import Parameter
 from nestla.syntax.tree import Node
@@ -43,6 +44,10 @@ class Term(ABC):
         """The term that a formula asks for. `prefix` marks the names of a second predictor."""
         raise NotImplementedError
 
+    def pieces(self) -> dict[str, tuple[Node, ...]]:
+        """The parts that a prediction can leave out one by one, with what each reads."""
+        return {self.name: self.inputs}
+
     def factor_needing_means(self, table: Table) -> Node | None:
         """A factor within whose levels the term is centred, so that they need means of their own."""
         return None
@@ -60,7 +65,7 @@ class Predictor:
     def __post_init__(self) -> None:
         object.__setattr__(self, "effects", tuple(self.effects))
         if not all(isinstance(effect, Term) for effect in self.effects):
-            raise TypeError("A predictor is a sum of effects, such as Fixed('x') + IID('site', 'site').")
+            raise ArgumentTypeError("A predictor is a sum of effects, such as Fixed('x') + IID('site', 'site').")
         if not self.effects:
             raise ModelValidationError("A predictor needs at least one effect.")
         names = [effect.name for effect in self.effects]
@@ -79,6 +84,13 @@ class Projection(NamedTuple):
 
     strips: list[Strip]
     variance: Floats | float = 0.0
+
+
+class Novelty(NamedTuple):
+    """The part of new rows' predictor that no coefficient describes: `loadings @ root @ ξ`, for standard normal ξ."""
+
+    loadings: sparse.csr_array
+    root: sparse.csr_array
 
 
 class Block(ABC):
@@ -109,6 +121,24 @@ class Block(ABC):
     def project(self, table: Table, theta: Floats) -> Projection:
         """The design of any rows, at the working values of this block's parameters."""
         return Projection(self.encode(table))
+
+    def novelty(self, table: Table, theta: Floats) -> Novelty | None:
+        """How the variances of `project` are shared between rows."""
+        return None
+
+    def labelled(self, x: Floats) -> Floats:
+        """Coefficients, or a column of them for each draw, as users see them."""
+        return x if self.report is None else self.report @ x
+
+    def label_design(self, design: Floats) -> Floats:
+        """The design that multiplies the labels' values, from the one that multiplies the coefficients."""
+        from scipy.sparse.linalg import splu
+
+        return design if self.report is None else splu(self.report.T.tocsc()).solve(np.asfortranarray(design.T)).T
+
+    def project_without(self, table: Table, pieces: Collection[str]) -> list[Strip]:
+        """The design of any rows, with some of the term's pieces left out."""
+        return []
 
     @abstractmethod
     def labels(self) -> list[str]: ...

@@ -23,7 +23,7 @@ class BSpline:
     """B-splines on some breaks. They repeat if cyclic, and otherwise continue as straight lines."""
 
     def __init__(self, breaks: Floats, degree: int, is_cyclic: bool) -> None:
-        self.degree, self.is_cyclic = degree, is_cyclic
+        self._breaks, self.degree, self.is_cyclic = breaks, degree, is_cyclic
         self.size = breaks.size - 1 + degree
         self._origin, self._range = breaks[0], breaks[-1] - breaks[0]
         breaks = (breaks - self._origin) / self._range
@@ -38,6 +38,13 @@ class BSpline:
         self._starts = np.concatenate([[0], breaks, [np.nan]])
         self._guesses = np.searchsorted(breaks, np.arange(-1, _CELLS + 1) / _CELLS, side="right")
         self._rates = 1 / np.concatenate([widths[:1], widths, widths[-1:]])
+
+    def __getstate__(self) -> tuple[Floats, int, bool]:
+        return self._breaks, self.degree, self.is_cyclic
+
+    def __setstate__(self, state: tuple[Floats, int, bool]) -> None:
+        """The kernel's tables are never taken from a file."""
+        BSpline.__init__(self, *state)
 
     def evaluate(self, x: Floats) -> tuple[Ints, Floats]:
         """Each value's first basis function, and the `degree + 1` that are not zero there."""
@@ -123,7 +130,7 @@ def _evaluate_rows(
     width: int, guesses: Ints, starts: Floats, rates: Floats, pieces: Floats, x: Floats, first: Ints, values: Floats
 ) -> None:
     for row in range(x.size):
-        piece = guesses[np.uint64(min(max(x[row] * _CELLS + 1, 0), _CELLS + 1))]
+        piece = guesses[np.uint64(min(x[row] * _CELLS + 1, _CELLS + 1)) if x[row] >= 0 else np.uint64(0)]
         while x[row] >= starts[np.uint64(piece + 1)]:
             piece += 1
         first[row] = min(max(piece - 1, 0), starts.size - 4)

@@ -8,6 +8,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations, product
 
 import numpy as np
@@ -18,6 +19,7 @@ from nestla.data.table import Table
 from nestla.design.strips import Strip
 from nestla.errors import CompilationError
 from nestla.syntax.algebra import Product
+from nestla.syntax.expressions import can_evaluate
 from nestla.syntax.tree import Node
 from nestla.terms.training import Training
 from nestla.terms.variables import FACTOR_FUNCTIONS, Covariate, Factor, polynomials
@@ -78,6 +80,7 @@ class Coding:
 
     def __init__(self, terms: Sequence[Product], data: Training, centre: bool = True) -> None:
         self.names: list[str] = []
+        self.terms: list[str] = []  # that of each column
         self.runs: list[Run] = []
         self.covariates: dict[Node, Covariate] = {}
         variables = {node: _learn(node, data) for node in dict.fromkeys(n for term in terms for n in term)}
@@ -86,9 +89,9 @@ class Coding:
         for term in terms:
             for parts in _full_rank_parts(term, variables, spanned):
                 self._add_columns(parts)
+            self.terms += [term_name(term)] * (len(self.names) - len(self.terms))
         self.size = len(self.names)
         self._spanning = _spanning_runs(self.runs)
-        self._cells: dict[tuple[Run, frozenset[Factor]], dict[Cell, list[int]]] = {}
         moments = {node: data.moments(node) for node in self.covariates}
         self._standards = {run: _standards(run, moments, centre and self._is_shiftable(run)) for run in self.runs}
         self._is_dense = np.full(self.size, self.size <= _DENSE_MODEL)
@@ -142,6 +145,10 @@ class Coding:
             for column in self._cells_by(self._spanning[factors, powers], factors)[reduced]:
                 yield column, sign
 
+    @cached_property
+    def _cells(self) -> dict[tuple[Run, frozenset[Factor]], dict[Cell, list[int]]]:
+        return {}
+
     def _cells_by(self, run: Run, factors: frozenset[Factor]) -> dict[Cell, list[int]]:
         """A run's columns, grouped by their levels of some of its factors."""
         if (run, factors) not in self._cells:
@@ -185,8 +192,9 @@ class Coding:
         is_dense = np.ones(self.size, dtype=bool) if all_dense else self._is_dense
         place = np.cumsum(is_dense) - 1
         dense, rows, strips = np.zeros((len(table), place[-1] + 1)), np.arange(len(table)), []
-        codes = {factor: factor.codes(table) for factor in self.factors}
-        covariates = {node: covariate.values(table) for node, covariate in self.covariates.items()}
+        # A table lacks the columns of terms that are left out of a prediction. Any value serves for those.
+        codes = {f: f.codes(table) if can_evaluate(f.expression, table) else 0 * rows for f in self.factors}
+        covariates = {n: c.values(table) if can_evaluate(n, table) else 0.0 for n, c in self.covariates.items()}
         for run, standards in self._standards.items():
             values: Floats | float = 1.0
             for node, power in run.powers:
@@ -206,6 +214,10 @@ class Coding:
                 strips.append(Strip(column, np.broadcast_to(values, len(table))[:, None]))
         edges = np.flatnonzero(np.diff(is_dense, prepend=False, append=False)).reshape(-1, 2).tolist()
         return [Strip(start, dense[:, place[start] : place[start] + stop - start]) for start, stop in edges] + strips
+
+
+def term_name(term: Product) -> str:
+    return ":".join(node.text for node in term) or "Intercept"
 
 
 def _learn(node: Node, data: Training) -> Factor | tuple[Covariate, ...]:

@@ -1,5 +1,6 @@
 """Fixed effects."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -7,16 +8,16 @@ import numpy as np
 from scipy import sparse
 
 from nestla.arrays import Ints, Mask
+from nestla.checks import check_name, check_number
 from nestla.data.table import Table
 from nestla.design.strips import Strip
 from nestla.errors import ModelValidationError, listing
-from nestla.parameters.declared import check_name, check_number
 from nestla.priors import GaussianPrior
 from nestla.syntax.algebra import Product, expand
 from nestla.syntax.parser import parse_right_side
 from nestla.syntax.tree import Node
 from nestla.terms.base import Block, Term
-from nestla.terms.coding import Coding
+from nestla.terms.coding import Coding, term_name
 from nestla.terms.precision import Constant, Diagonal
 from nestla.terms.training import Training
 from nestla.terms.variables import underlying
@@ -52,6 +53,9 @@ class Fixed(Term):
     @property
     def inputs(self) -> tuple[Node, ...]:
         return tuple(underlying(node) for product in self.products for node in product)
+
+    def pieces(self) -> dict[str, tuple[Node, ...]]:
+        return {self.prefix + term_name(product): tuple(map(underlying, product)) for product in self.products}
 
     def bind(self, data: Training) -> Block | None:
         coding = Coding(self.products, data)
@@ -106,6 +110,12 @@ class FixedBlock(Block):
 
     def encode(self, table: Table) -> list[Strip]:
         return self._coding.strips(table)
+
+    def project_without(self, table: Table, pieces: Collection[str]) -> list[Strip]:
+        """It is the user's coefficients that are left out, and centring has spread those over ours."""
+        [(_, design)] = self._coding.strips(table, all_dense=True)
+        is_kept = [self._prefix + term not in pieces for term in self._coding.terms]
+        return [Strip(0, self.label_design(design) * is_kept @ self.report)]
 
     def labels(self) -> list[str]:
         return self._coding.names

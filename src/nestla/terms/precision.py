@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nestla.arrays import Floats, Ints
-from nestla.linalg.arrow import add_symmetric_product
+from nestla.linalg.arrow import symmetric_product
 
 
 class PrecisionValue(NamedTuple):
@@ -32,10 +32,7 @@ class Precision(ABC):
 
     def multiply(self, matrices: Floats, x: Floats) -> Floats:
         """x times each of some matrices on the pattern."""
-        products = np.zeros((len(matrices), x.size))
-        for entries, product in zip(np.ascontiguousarray(matrices), products, strict=True):
-            add_symmetric_product(self.rows, self.cols, entries, x, product)
-        return products
+        return np.array([symmetric_product(self.rows, self.cols, entries, x, x.size) for entries in matrices])
 
     def information(self, theta: Floats, posterior: Floats) -> Floats | None:
         """Roughly Fisher's information about θ, if the posterior covariance on the pattern tells it."""

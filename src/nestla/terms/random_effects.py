@@ -11,23 +11,25 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from nestla.arrays import Floats, Ints, Mask
+from nestla.arrays import Floats, Mask
+from nestla.checks import check_name
 from nestla.data.table import Table
 from nestla.design.strips import Strip
 from nestla.errors import CompilationError, ModelValidationError
-from nestla.parameters.declared import ESTIMATE, Setting, check_name, check_setting
+from nestla.parameters.declared import ESTIMATE, Setting, check_setting
 from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import CORRELATION, STANDARD_DEVIATION, LogVariance
 from nestla.syntax.algebra import Product, expand, products
 from nestla.syntax.options import Options
 from nestla.syntax.tree import Node, name
-from nestla.terms.base import Block, Projection, Term
+from nestla.terms.base import Block, Novelty, Projection, Term
 from nestla.terms.coding import Coding
 from nestla.terms.covariance import Correlated, PartialCorrelations, Unstructured
+from nestla.terms.grouping import Grouping
 from nestla.terms.precision import Diagonal, Precision
 from nestla.terms.training import Training
-from nestla.terms.variables import Factor, underlying
+from nestla.terms.variables import underlying
 
 MAX_CORRELATED = 20
 
@@ -131,40 +133,8 @@ class RandomEffects(Term):
         return GroupBlock(self.name, grouping, coding, precision, parameters, self.prefix)
 
 
-def _independent(grouping: "Grouping", effects: int) -> Diagonal:
+def _independent(grouping: Grouping, effects: int) -> Diagonal:
     return Diagonal(np.tile(np.eye(effects), grouping.size))
-
-
-class Grouping:
-    """The combinations of some factors' levels that occur in the training rows."""
-
-    def __init__(self, nodes: Sequence[Node], data: Training) -> None:
-        self._factors = [Factor.learn(node, data) for node in nodes]
-        self._shape = tuple(len(factor.levels) for factor in self._factors)
-        self.name = ":".join(factor.name for factor in self._factors)
-        if math.prod(self._shape) >= 2**62:
-            raise CompilationError(f"'{self.name}' has too many possible levels. Combine them in one column.")
-        self._cells = pd.Index(np.sort(pd.unique(self._cell(data.with_targets)))) if len(nodes) > 1 else None
-        self.size = self._shape[0] if self._cells is None else len(self._cells)
-
-    def _cell(self, table: Table) -> Ints:
-        codes = [factor.match(table) for factor in self._factors]
-        return np.where(np.min(codes, axis=0) < 0, -1, np.ravel_multi_index(codes, self._shape, mode="clip"))
-
-    def match(self, table: Table) -> Ints:
-        """Each row's group, or -1 for a new one."""
-        if self._cells is None:
-            return self._factors[0].match(table).astype(np.int64, copy=False)
-        return self._cells.get_indexer(pd.Index(self._cell(table)))
-
-    def levels(self) -> pd.Index:
-        if self._cells is None:
-            return pd.Index(self._factors[0].levels, name=self.name)
-        codes = np.unravel_index(self._cells.to_numpy(), self._shape)
-        labels = (
-            np.array(factor.labels(), dtype=object)[code] for factor, code in zip(self._factors, codes, strict=True)
-        )
-        return pd.Index([":".join(cell) for cell in zip(*labels, strict=True)], name=self.name)
 
 
 class GroupBlock(Block):
@@ -200,6 +170,18 @@ class GroupBlock(Block):
         variance = np.zeros(len(table))
         variance[is_new] = (values[is_new] @ self._covariance(theta) * values[is_new]).sum(axis=1)
         return Projection([Strip(np.maximum(first, 0), values * ~is_new[:, None])], variance)
+
+    def novelty(self, table: Table, theta: Floats) -> Novelty | None:
+        new = np.flatnonzero(self._grouping.match(table) < 0)
+        if not new.size:
+            return None
+        rows, width = table.take(new), self._coding.size
+        places = width * self._grouping.number(rows)[:, None] + np.arange(width)
+        values = self._effects(rows) @ np.linalg.cholesky(self._covariance(theta))
+        loadings = sparse.csr_array(
+            (values.ravel(), (new.repeat(width), places.ravel())), (len(table), places.max() + 1)
+        )
+        return Novelty(loadings, sparse.eye_array(loadings.shape[1], format="csr"))
 
     def _effects(self, table: Table) -> Floats:
         return self._coding.strips(table, all_dense=True)[0].values

@@ -8,11 +8,11 @@ from scipy import sparse
 from nestla.arrays import Floats
 from nestla.data.table import Table
 from nestla.design.strips import Strip
-from nestla.errors import CompilationError
+from nestla.errors import CompilationError, DataContractError
 from nestla.linalg.solver import Constraints
 from nestla.terms.base import Block, Projection
+from nestla.terms.ordered import Gap, OrderedBlock, OrderedTerm
 from nestla.terms.precision import Scaled
-from nestla.terms.timeline import OrderedTerm, Timeline, neighbours
 from nestla.terms.training import Training
 
 # The condition of a second-order walk grows as the fourth power of the gaps that it must bridge.
@@ -43,12 +43,10 @@ class RW2(OrderedTerm):
         return RW2Block(self, data)
 
 
-class RW1Block(Block):
-    role = "random"
-
+class RW1Block(OrderedBlock):
     def __init__(self, term: RW1, data: Training) -> None:
-        times = self._times = Timeline(term, data)
-        self.name, self.size, self.notes = term.name, times.positions.size, [times.note()]
+        super().__init__(term, data)
+        times = self._times
         gaps, within = np.diff(times.positions), np.zeros((1, self.size))
         within[0, times.span] = 1
         self.constraints = Constraints(within, np.array([times.span.start]))
@@ -57,33 +55,25 @@ class RW1Block(Block):
         self.precision = Scaled(steps.T @ sparse.diags_array(1 / gaps) @ steps, self.size - 1, log_det)
         self.parameters = (data.variance(term.precision, term.name, 1 / float(np.ptp(times.positions[times.span]))),)
 
-    def encode(self, table: Table) -> list[Strip]:
-        return [Strip(self._times.levels_of(table), np.ones((len(table), 1)))]
+    def _weights(self, gap: Gap, share: Floats, theta: Floats) -> tuple[Floats, Floats]:
+        return 1 - share.clip(0, 1), share.clip(0, 1)
 
-    def project(self, table: Table, theta: Floats) -> Projection:
-        """A Brownian bridge between two times, and a free walk beyond the last."""
-        first, since, until = neighbours(self._times.positions, self._times.positions_of(table))
-        share = np.clip(since / (since + until), 0, 1)
-        beyond = np.maximum(-np.minimum(since, until), 0)
-        variance = np.exp(theta[0]) * (share * (1 - share) * (since + until) + beyond)
-        return Projection([Strip(first, np.column_stack([1 - share, share]))], variance)
-
-    def labels(self) -> list[str]:
-        return self._times.labels()
+    def _covariance(self, early: Gap, late: Gap, apart: Floats | float, theta: Floats) -> Floats:
+        """A Brownian bridge between two nodes, and a free walk beyond the last."""
+        span = early.since + early.until
+        return np.where(np.isinf(span), np.minimum(early.since, late.until), early.since * late.until / span)
 
 
-class RW2Block(Block):
+class RW2Block(OrderedBlock):
     """The coefficients are a field with no level and no trend, and then the slope.
 
     Whole steps that the data skip are nodes of the field too, with no label. Other spacings use
     the continuous-time form of Lindgren and Rue (2008), which is the same on a regular grid.
     """
 
-    role = "random"
-
     def __init__(self, term: RW2, data: Training) -> None:
-        times = self._times = Timeline(term, data)
-        positions = times.positions
+        super().__init__(term, data)
+        times, positions = self._times, self._times.positions
         if times.is_whole and np.ptp(positions) - positions.size > MAX_SKIPPED_STEPS:
             raise CompilationError(
                 f"{times.note()} Its data skip {np.ptp(positions) + 1 - positions.size:,.0f} "
@@ -91,7 +81,7 @@ class RW2Block(Block):
                 "step, or use a smooth."
             )
         nodes = self._nodes = np.arange(positions[0], positions[-1] + 1) if times.is_whole else positions
-        self.name, self.size, self.notes = term.name, nodes.size + 1, [times.note()]
+        self.size = nodes.size + 1
         self._node_of = np.searchsorted(nodes, positions)
         within = self._node_of[times.span]
         self._middle, self._spread = float(nodes[within].mean()), float(nodes[within].std(ddof=1))
@@ -121,18 +111,26 @@ class RW2Block(Block):
         return [Strip(node, np.ones((len(table), 1))), Strip(self.size - 1, self._trend(self._nodes[node])[:, None])]
 
     def project(self, table: Table, theta: Floats) -> Projection:
-        """The line through the two nearest nodes. Beyond the last, each further step may bend it."""
-        positions = self._times.positions_of(table)
-        first, since, until = neighbours(self._nodes, positions)
-        share, beyond = since / (since + until), np.maximum(-np.minimum(since, until), 0)
-        strips = [
-            Strip(first, np.column_stack([1 - share, share])),
-            Strip(self.size - 1, self._trend(positions)[:, None]),
-        ]
-        return Projection(strips, np.exp(theta[0]) * beyond * (beyond + 1) * (2 * beyond + 1) / 6)
+        strips, variance = super().project(table, theta)
+        return Projection(
+            [*strips, Strip(self.size - 1, self._trend(self._times.positions_of(table))[:, None])], variance
+        )
 
-    def labels(self) -> list[str]:
-        return self._times.labels()
+    def _weights(self, gap: Gap, share: Floats, theta: Floats) -> tuple[Floats, Floats]:
+        return 1 - share, share
+
+    def _covariance(self, early: Gap, late: Gap, apart: Floats | float, theta: Floats) -> Floats:
+        """Beyond the last node, each further step may bend the line."""
+        steps = np.where(np.isinf(early.since + early.until), np.minimum(early.since, late.until), 0)
+        return steps * (steps + 1) * (2 * steps + 1 + 3 * apart) / 6
+
+    def label_design(self, design: Floats) -> Floats:
+        """A label holds its share of the slope already."""
+        if np.delete(design[:, :-1], self._node_of, axis=1).any():
+            raise DataContractError(
+                f"Some of these times of '{self.name}' depend on skipped steps, which have no label."
+            )
+        return design[:, self._node_of]
 
 
 def _differences(size: int) -> sparse.csr_array:

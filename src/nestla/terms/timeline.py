@@ -1,8 +1,7 @@
 """The index of an ordered effect: its levels, and where they lie in steps."""
 
-from dataclasses import dataclass
 from datetime import tzinfo
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,51 +10,18 @@ from nestla.arrays import Floats, Ints
 from nestla.data.column import Column
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError, listing, plural, warn
-from nestla.parameters.declared import ESTIMATE, Setting, check_name, check_setting
-from nestla.syntax.expressions import checked, evaluate
-from nestla.syntax.options import Options
+from nestla.syntax.expressions import evaluate
 from nestla.syntax.tree import Node
-from nestla.terms.base import Term
 from nestla.terms.training import Training
-from nestla.terms.variables import as_expression
 
 _DAY = np.timedelta64(1, "D")
-
-
-@dataclass(frozen=True)
-class OrderedTerm(Term):
-    """What the effects along an ordered index share."""
-
-    name: str
-    index: str | Node
-    precision: Setting = 1.0
-
-    fewest_levels: ClassVar[int] = 2
-    estimated: ClassVar[tuple[str, ...]] = ("precision",)
-
-    def __post_init__(self) -> None:
-        check_name(self.name, "An effect's name")
-        if not isinstance(self.index, Node):
-            check_name(self.index, f"The index of '{self.name}'")
-        check_setting(self.precision, f"The precision of '{self.name}'")
-
-    @classmethod
-    def from_call(cls, call: Node, prefix: str) -> Term:
-        Options(call, ())
-        if len(call.args) != 1:
-            raise call.error(f"{call.function}() takes one column, the index.")
-        return cls(prefix + call.text, checked(call.args[0]), **dict.fromkeys(cls.estimated, ESTIMATE))
-
-    @property
-    def inputs(self) -> tuple[Node, ...]:
-        return (as_expression(self.index),)
 
 
 class Timeline:
     """The step is the smallest gap if all gaps are multiples of it, and otherwise the median gap."""
 
-    def __init__(self, term: OrderedTerm, data: Training) -> None:
-        self._term, self._expression = term.name, data.settled(term.inputs[0])
+    def __init__(self, term: str, index: Node, fewest_levels: int, data: Training) -> None:
+        self._term, self._expression = term, data.settled(index)
         column = evaluate(self._expression, data.with_targets)
         self._name, levels = column.name, column.distinct()
         times = self._read_levels(column, levels)
@@ -63,9 +29,9 @@ class Timeline:
         self._levels, times = levels[order], times[order]
         seen = evaluate(self._expression, data.observed).match(self._levels)
         self.span = slice(int(seen.min()), int(seen.max()) + 1)  # the levels between observed rows
-        if len(times[self.span]) < term.fewest_levels:
+        if len(times[self.span]) < fewest_levels:
             raise CompilationError(
-                f"'{term.name}' needs {term.fewest_levels} or more distinct values of "
+                f"'{term}' needs {fewest_levels} or more distinct values of "
                 f"'{self._name}', and the observed rows have {len(times[self.span])}."
             )
         if (repeated := np.flatnonzero(times[1:] == times[:-1])).size:
@@ -162,12 +128,6 @@ class Timeline:
         return f"'{self._term}' has a step of {step.strip()} in '{self._name}'" + (
             "." if self.is_whole else ", its median gap."
         )
-
-
-def neighbours(nodes: Floats, positions: Floats) -> tuple[Ints, Floats, Floats]:
-    """The first of the two nodes around or nearest each position, and the signed distances to both."""
-    first = np.clip(np.searchsorted(nodes, positions, side="right") - 1, 0, nodes.size - 2)
-    return first, positions - nodes[first], nodes[first + 1] - positions
 
 
 def _is_whole(positions: Floats) -> Any:

@@ -1,0 +1,40 @@
+"""Checks of the plain arguments that users pass."""
+
+import math
+from importlib import import_module
+from numbers import Integral, Real
+from typing import Any
+
+from nestla.errors import ArgumentTypeError, MissingExtraError, ModelValidationError
+
+
+def check_name(value: object, what: str) -> None:
+    if not isinstance(value, str):
+        raise ArgumentTypeError(f"{what} must be a string, not {value!r}.")
+    if not value:
+        raise ModelValidationError(f"{what} must not be empty.")
+
+
+def check_number(value: object, what: str, low: float = -math.inf, high: float = math.inf) -> float:
+    """The value as a float, if it is a number strictly between the limits."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ArgumentTypeError(f"{what} must be a number, not {value!r}.")
+    if not low < float(value) < high:
+        limits = [f" above {low:g}"] * (low > -math.inf) + [f" below {high:g}"] * (high < math.inf)
+        raise ModelValidationError(f"{what} must be a finite number{' and'.join(limits)}, not {value}.")
+    return float(value)
+
+
+def check_count(value: object, what: str, lowest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < lowest:
+        raise ModelValidationError(f"{what} must be a whole number from {lowest} up, not {value!r}.")
+    return int(value)
+
+
+def optional_module(name: str, extra: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"This needs {name.partition('.')[0]}, which nestla's extra [{extra}] installs."
+        ) from error

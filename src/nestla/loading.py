@@ -1,0 +1,24 @@
+"""Opening saved files."""
+
+from typing import Any
+
+from nestla.posterior.samples import PosteriorSamples
+from nestla.results.declarative import Result, result_class
+from nestla.results.model import Model
+from nestla.storage.archive import PathLike, read_archive
+from nestla.storage.fits import restore_fit
+
+
+def load(path: PathLike) -> Model | Result:
+    """Open a saved `Model` or declarative result. Nothing in the file can run code."""
+    return read_archive(path, "model", _restore)
+
+
+def load_posterior(path: PathLike) -> PosteriorSamples:
+    """Open saved draws, with the model that predicts from them."""
+    return PosteriorSamples.load(path)
+
+
+def _restore(content: dict[str, Any]) -> Model | Result:
+    fit = restore_fit(content["fit"])
+    return Model(fit, **content["formula"]) if "formula" in content else result_class(fit.family)(fit)

@@ -1,0 +1,51 @@
+"""The settings of a run, and their defaults."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from nestla.checks import check_count, check_number
+
+DEFAULT_SEED = 42
+_FEWEST_DRAWS, _MOST_DRAWS = 500, 10_000
+_MOST_NUMBERS, _MOST_ROW_VISITS = 2**26, 10**9
+
+
+@dataclass(frozen=True)
+class SamplingConfig:
+    n_samples: int  # kept draws in each chain
+    n_warmup: int
+    n_chains: int
+    target_accept: float
+    seed: int
+
+    @classmethod
+    def resolve(
+        cls,
+        coefficients: int,
+        rows: int,
+        samples: int | None,
+        warmup: int | None,
+        chains: int | None,
+        target_accept: float | None,
+        seed: int | None,
+    ) -> "SamplingConfig":
+        """More coefficients get more draws, as far as memory and time allow."""
+        chains = (2 if coefficients <= 50 else 4) if chains is None else check_count(chains, "chains", 1)
+        wanted = round(150 * coefficients * (1 + 2 * math.sqrt(coefficients)))
+        affordable = min(_MOST_DRAWS, _MOST_NUMBERS // (chains * coefficients), _MOST_ROW_VISITS // (chains * rows))
+        samples = max(min(wanted, affordable), _FEWEST_DRAWS) if samples is None else check_count(samples, "samples", 1)
+        return cls(
+            samples,
+            samples if warmup is None else check_count(warmup, "warmup", 0),
+            chains,
+            0.8 if target_accept is None else check_number(target_accept, "target_accept", 0, 1),
+            resolve_seed(seed),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def resolve_seed(seed: int | None) -> int:
+    return DEFAULT_SEED if seed is None else check_count(seed, "seed", 0)

@@ -1,0 +1,88 @@
+"""Running chains of NUTS on any target that is roughly a standard normal."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nestla.arrays import Floats
+from nestla.errors import InferenceError
+from nestla.mcmc.config import SamplingConfig
+from nestla.mcmc.trajectory import DRAW, State, advance, is_short_of_numbers
+from nestla.runtime.progress import progress
+from nestla.runtime.threads import parallel_map
+
+# Takes a row of positions per chain, and gives the log densities and a row of gradients per chain.
+Density = Callable[[Floats], tuple[Floats, Floats]]
+
+_ROUND_SECONDS = 0.2  # between chances for the progress bar and for Ctrl-C
+
+
+def run_chains(density: Density, size: int, config: SamplingConfig, together: int) -> tuple[Floats, NDArray[Any]]:
+    """The draws and the sampler's statistics, by chain and iteration.
+
+    `together` chains share each call of the density, and such groups share out the cores. Every chain
+    has a random stream of its own, so neither affects which numbers it gets.
+    """
+    draws = np.empty((config.n_chains, config.n_samples, size))
+    statistics = np.zeros((config.n_chains, config.n_samples), DRAW)
+    streams = np.random.default_rng(config.seed).spawn(config.n_chains)
+    parts = [slice(start, start + together) for start in range(0, config.n_chains, together)]
+    groups = [_Group(density, config, streams[part], draws[part], statistics[part]) for part in parts]
+    with progress("Sampling", config.n_chains * (config.n_warmup + config.n_samples)) as tick:
+        while groups := [group for group in groups if group.remaining]:
+            tick(sum(parallel_map(_Group.run_a_round, groups)))
+    return draws, statistics
+
+
+class _Group:
+    def __init__(
+        self,
+        density: Density,
+        config: SamplingConfig,
+        streams: Sequence[np.random.Generator],
+        draws: Floats,
+        statistics: NDArray[Any],
+    ) -> None:
+        self._density, self._config, self._streams = density, config, streams
+        self._state = State.at(_dispersed_starts(density, streams, draws.shape[2]), draws, statistics)
+        self._replenish()
+
+    @property
+    def remaining(self) -> int:
+        return int((self._config.n_warmup + self._config.n_samples - self._state.chains["iteration"]).sum())
+
+    def run_a_round(self) -> int:
+        """Run for a moment, and return the number of iterations done."""
+        state, config, before = self._state, self._config, self.remaining
+        deadline = time.monotonic() + _ROUND_SECONDS
+        while time.monotonic() < deadline:
+            if advance(state, *self._density(state.positions), config.n_warmup, config.target_accept):
+                if not self.remaining:
+                    break
+                self._replenish()
+        return before - self.remaining
+
+    def _replenish(self) -> None:
+        state = self._state
+        for c, stream in enumerate(self._streams):
+            if is_short_of_numbers(state, c):
+                chain = state.chains[c]
+                stream.standard_normal(out=state.normals[c, : chain["normals_used"]])
+                stream.random(out=state.uniforms[c, : chain["uniforms_used"]])
+                chain["normals_used"] = chain["uniforms_used"] = 0
+
+
+def _dispersed_starts(density: Density, streams: Sequence[np.random.Generator], size: int) -> Floats:
+    """Wider than the target should be, but drawn in from wherever it turns out to have a wall."""
+    starts = np.array([1.5 * stream.standard_normal(size) for stream in streams])
+    peak, _ = density(np.zeros_like(starts))
+    for _ in range(60):
+        values, gradients = density(starts)
+        is_lost = ~(values + 0 * gradients.sum(axis=1) > peak - 10 - np.square(starts).sum(axis=1))
+        if not is_lost.any():
+            return starts
+        starts[is_lost] /= 2
+    raise InferenceError("The posterior is not finite near its mode, so sampling cannot start.")

@@ -1,0 +1,53 @@
+"""Where each block lies among a model's coefficients, and where the prior precision has entries."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nestla.arrays import Ints, require_within
+from nestla.design.strips import Columns
+from nestla.terms.base import Block
+from nestla.terms.precision import Diagonal, Precision
+
+
+class Placed(NamedTuple):
+    """A block, and its place among the model's predictors, coefficients and hyperparameters."""
+
+    block: Block
+    predictor: int
+    coefficients: slice
+    parameters: slice
+
+
+class Piece(NamedTuple):
+    precision: Precision
+    coefficients: slice
+    parameters: Ints
+
+
+class PriorPattern:
+    """Where Q has entries. The diagonal blocks of the border are merged into one last piece."""
+
+    def __init__(self, blocks: Sequence[Placed], columns: Columns, parameter_count: int) -> None:
+        edge, size = columns.sparse_size, columns.size
+        self.pieces: list[Piece] = []
+        parts = np.zeros((parameter_count, size - edge))
+        for block, _, coefficients, parameters in blocks:
+            precision = block.precision
+            require_within(coefficients.stop - coefficients.start, precision.rows, precision.cols, block.flat)
+            if isinstance(precision, Diagonal) and coefficients.start >= edge:
+                parts[parameters, coefficients.start - edge + precision.rows] = precision.parts
+            else:
+                self.pieces.append(Piece(precision, coefficients, np.arange(parameters.start, parameters.stop)))
+        merged = np.flatnonzero(parts.any(axis=1))
+        self.border = Piece(Diagonal(parts[merged]), slice(edge, size), merged)
+        self.pieces.append(self.border)
+        self.flat = np.concatenate([placed.coefficients.start + placed.block.flat for placed in blocks])
+        self.rows = np.concatenate(
+            [piece.coefficients.start + piece.precision.rows for piece in self.pieces] + [self.flat]
+        )
+        self.cols = np.concatenate(
+            [piece.coefficients.start + piece.precision.cols for piece in self.pieces] + [self.flat]
+        )
+        require_within(size, self.rows, self.cols)

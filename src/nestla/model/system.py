@@ -1,0 +1,28 @@
+"""The linear algebra of a model: one sparsity pattern, one symbolic factor, and the prior on them."""
+
+from typing import NamedTuple
+
+from nestla.linalg.arrow import ArrowPattern
+from nestla.linalg.solver import Solver
+from nestla.model.aliasing import Aliasing
+from nestla.model.prior import CoefficientPrior
+from nestla.model.structure import Structure
+
+
+class Totals(NamedTuple):
+    rows: int
+    frequency: float  # the rows, each counted as often as it occurs
+    log_constant: float  # the part of the log-likelihood that no parameter changes
+
+
+class System:
+    """What is left of a problem without its rows, and so what a saved fit needs.
+
+    The engines' coefficients are measured from their prior mean, so every prior is centred on zero.
+    """
+
+    def __init__(self, structure: Structure, pattern: ArrowPattern, aliasing: Aliasing, totals: Totals) -> None:
+        self.structure, self.pattern, self.aliasing, self.totals = structure, pattern, aliasing, totals
+        self.response, self.parameters = structure.response, structure.parameters
+        self.solver = Solver(pattern, structure.constraints(), structure.factor_purpose)
+        self.prior = CoefficientPrior(structure.prior_pattern, pattern, structure.units, aliasing.coefficients)

@@ -1,0 +1,1 @@
+"""Draws from a fitted model, and what can be made of them."""

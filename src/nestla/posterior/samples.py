@@ -1,0 +1,202 @@
+"""Draws of a model's coefficients."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nestla.arrays import Floats, Ints, read_only
+from nestla.checks import check_count
+from nestla.data.table import Table
+from nestla.errors import InferenceError, UnknownNameError, suggestion
+from nestla.mcmc.config import SamplingConfig
+from nestla.posterior.display import as_arviz, summarise_draws, trace_figure
+from nestla.posterior.joint import BATCH_NUMBERS, JointDraws
+from nestla.posterior.predictive import PosteriorPredictive, summarise_rows, tails
+from nestla.results.fit import Fit
+from nestla.results.summary import Summary
+from nestla.runtime.memory import require_memory
+from nestla.runtime.threads import blas_threads, running
+from nestla.storage.archive import PathLike, read_archive, write_archive
+from nestla.storage.fits import fit_content, restore_fit
+
+
+@dataclass(frozen=True, eq=False)
+class PosteriorSamples:
+    """`samples` has a row per draw, chain after chain, and a column per coefficient.
+
+    Index it with a coefficient's name to get that column, or with anything else to select draws.
+    """
+
+    samples: Floats
+    coefficient_names: tuple[str, ...]
+    method: str
+    model_class: str
+    family_kind: str
+    config: SamplingConfig
+    rhat: float  # the largest of any coefficient
+    ess: float  # the smallest bulk effective sample size
+    n_divergent: int = 0
+    pareto_k: float | None = None
+    _statistics: Mapping[str, Any] = field(default_factory=dict)
+    _hidden: Floats | None = None  # the draws of those of the engine's coefficients that are no label's value
+    _fit: Fit | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "samples", read_only(self.samples))
+
+    @classmethod
+    def of(cls, fit: Fit, samples: Floats, hidden: Floats, **run: Any) -> "PosteriorSamples":
+        names = tuple(name for placed in fit.structure.blocks for name in placed.block.coefficient_names())
+        described: dict[str, Any] = {"model_class": fit.structure.response.model_class, "family_kind": fit.family.link}
+        return cls(samples, names, _hidden=hidden, _fit=fit, **described, **run)
+
+    def __repr__(self) -> str:
+        return (
+            f"PosteriorSamples(n_draws={self.n_draws}, n_coeffs={self.n_coeffs}, method={self.method!r}, "
+            f"rhat={self.rhat:.4f}, ess={self.ess:.1f}, converged={self.converged})"
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.samples.shape
+
+    @property
+    def n_draws(self) -> int:
+        return self.shape[0]
+
+    @property
+    def n_coeffs(self) -> int:
+        return self.shape[1]
+
+    @property
+    def is_exact(self) -> bool:
+        return self.method == "nuts"
+
+    @property
+    def converged(self) -> bool:
+        return self.rhat < 1.1 and self.n_divergent <= 0.01 * self.n_draws
+
+    @cached_property
+    def mean(self) -> Floats:
+        return read_only(self.samples.mean(axis=0))
+
+    @cached_property
+    def std(self) -> Floats:
+        return read_only(self.samples.std(axis=0, ddof=int(self.n_draws > 1)))
+
+    def __len__(self) -> int:
+        return self.n_draws
+
+    def __iter__(self) -> Iterator[Floats]:
+        return iter(self.samples)
+
+    def __getitem__(self, key: Any) -> Floats:
+        return self.samples[:, self._column(key)] if isinstance(key, str) else self.samples[key]
+
+    def _column(self, key: str) -> int:
+        """A name, `beta_` and a position, or `beta_` and the name of a coefficient or of a one-column term."""
+        names, stem = self.coefficient_names, key.removeprefix("beta_")
+        if key in names:
+            return names.index(key)
+        if stem != key:
+            if stem.isdecimal() and int(stem) < len(names):
+                return int(stem)
+            if stem in names:
+                return names.index(stem)
+            terms = (re.sub(r"\[T\..*?\](?=:|$)", "", name) for name in names)
+            found = [
+                j
+                for j, term in enumerate(terms)
+                if stem in (term, re.sub(r"\b(?:C|factor)\(([^(),]*)[^()]*\)", r"\1", term))
+            ]
+            if len(found) == 1:
+                return found[0]
+        raise UnknownNameError(f"There is no one coefficient '{key}'. {suggestion(stem, names)}")
+
+    def interval(self, level: float = 0.95) -> Floats:
+        """Equal-tailed limits, a row for each coefficient."""
+        return np.quantile(self.samples, tails(level), axis=0).T
+
+    def summary(self, level: float = 0.95) -> Summary:
+        return summarise_draws(self, level)
+
+    def to_numpy(self) -> Floats:
+        return self.samples
+
+    def to_pandas(self) -> pd.DataFrame:
+        return pd.DataFrame(self.samples, columns=list(self.coefficient_names), copy=True)
+
+    def to_arviz(self) -> Any:
+        """ArviZ's container, with a variable per coefficient and the sampler's statistics."""
+        return as_arviz(self)
+
+    def plot_trace(self, *, coefficients: Sequence[str | int] | str | int | None = None, max_panels: int = 8) -> Any:
+        """A Matplotlib figure with a row per coefficient: its chains, and its histogram."""
+        if coefficients is None:
+            coefficients = range(min(check_count(max_panels, "max_panels", 1), self.n_coeffs))
+        keys = [coefficients] if isinstance(coefficients, str | int | np.integer) else coefficients
+        return trace_figure(
+            self, [self._column(key) if isinstance(key, str) else range(self.n_coeffs)[key] for key in keys]
+        )
+
+    def predict(self, new_data: Any, *, chunk_size: int | None = 4096, level: float = 0.95) -> dict[str, Floats]:
+        """The posterior mean and limits of each row's `eta` and `mean`.
+
+        The draws of at most `chunk_size` rows are held.
+        """
+        tails(level)
+        chunk_size = chunk_size if chunk_size is None else check_count(chunk_size, "chunk_size", 1)
+        fit = self._model()
+        with running(fit.threads), blas_threads(1):
+            table = Table.read(new_data, fit.covariate_names)
+            return summarise_rows(
+                self._joint(table), (self.n_draws, len(table)), fit.family.response_mean, level, chunk_size
+            )
+
+    def predict_draws(self, new_data: Any) -> PosteriorPredictive:
+        """Every draw of every row, jointly."""
+        fit = self._model()
+        with running(fit.threads), blas_threads(1):
+            table = Table.read(new_data, fit.covariate_names)
+            require_memory(2 * self.n_draws * len(table), f"Holding {self.n_draws:,} draws of {len(table):,} rows")
+            eta, mean = np.full((2, self.n_draws, len(table)), np.nan)
+
+            def keep(places: Ints, draws: Floats) -> None:
+                eta[:, places], mean[:, places] = draws[0].T, fit.family.response_mean(draws[0]).T
+
+            self._joint(table).each_batch(max(1, BATCH_NUMBERS // self.n_draws), keep)
+        return PosteriorPredictive(eta, mean, self.family_kind, self.model_class)
+
+    def _model(self) -> Fit:
+        if self._fit is None:
+            raise InferenceError("These draws come with no model, so they cannot predict.")
+        return self._fit
+
+    def _joint(self, table: Table) -> JointDraws:
+        fit, start = self._model(), 0
+        x = np.empty((fit.x.size, self.n_draws))
+        for block, _, coefficients, _ in fit.structure.blocks:
+            if block.report is None:
+                x[coefficients] = self.samples[:, start : start + block.size].T
+            start += block.label_count
+        x[fit.structure.hidden] = np.transpose(self._hidden)  # type: ignore[arg-type]
+        return JointDraws(fit, table, x, self.config.seed)
+
+    def save(self, path: PathLike) -> Path:
+        """Write an `.npz` file that `nestla.load_posterior` opens, and return its path."""
+        content = {item.name: getattr(self, item.name) for item in fields(self)}
+        return write_archive(path, "posterior", content | {"_fit": self._fit and fit_content(self._fit)})
+
+    @classmethod
+    def load(cls, path: PathLike) -> "PosteriorSamples":
+        def restore(saved: dict[str, Any]) -> "PosteriorSamples":
+            saved["_fit"] = saved["_fit"] and restore_fit(saved["_fit"])
+            return cls(**saved)
+
+        return read_archive(path, "posterior", restore)

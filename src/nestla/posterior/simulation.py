@@ -1,0 +1,55 @@
+"""Joint draws of new responses."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from nestla.arrays import Floats, Ints
+from nestla.checks import check_count
+from nestla.data.table import Table
+from nestla.mcmc.config import resolve_seed
+from nestla.posterior.joint import BATCH_NUMBERS, JointDraws
+from nestla.results.fit import Fit
+from nestla.results.prediction import read_with_trials, unobserved
+from nestla.runtime.memory import require_memory
+from nestla.runtime.threads import blas_threads, running
+
+
+def simulate(fit: Fit, data: Any, draws: int, by: str | None, seed: int | None) -> Floats:
+    draws, seed = check_count(draws, "draws", 1), resolve_seed(seed)
+    with running(fit.threads), blas_threads(1):
+        table = read_with_trials(fit, data, filter(None, [by]))
+        groups, count = _groups(table, by)
+        require_memory(draws * (count + 3 * fit.x.size), f"Holding {draws:,} draws of {count:,} responses or totals")
+        rows, response = unobserved(fit, table), fit.structure.response
+        z = np.random.default_rng(seed).standard_normal((fit.x.size, draws))
+        joint = JointDraws(fit, table, fit.x[:, None] + fit.mode.factor.colour(z), seed)
+        totals, waiting = np.zeros((draws, count)), np.bincount(groups, minlength=count)
+
+        def draw(places: Ints, eta: Floats) -> tuple[Ints, Ints, Floats]:
+            own = type(rows)(*(np.broadcast_to(column, len(table))[places, None] for column in rows))
+            is_known = np.isfinite(own.trials * own.weight)[:, 0]
+            own, eta = type(rows)(*(column[is_known] for column in own)), eta[:, is_known]  # type: ignore[index]
+            stream = np.random.default_rng([seed, 2, int(places[0])])
+            values = fit.family.draw(stream, own, eta[0], *response.dispersions(eta, fit.theta))
+            present, group, sizes = np.unique(groups[places[is_known]], return_inverse=True, return_counts=True)
+            return present, sizes, sparse.eye_array(present.size, format="csc")[:, group] @ values
+
+        def add(sums: tuple[Ints, Ints, Floats]) -> None:
+            present, sizes, values = sums
+            totals[:, present] += values.T
+            waiting[present] -= sizes
+
+        joint.each_batch(max(1, BATCH_NUMBERS // draws), draw, add)
+    totals[:, waiting > 0] = np.nan  # a total that lacks a row is unknown
+    return totals
+
+
+def _groups(table: Table, by: str | None) -> tuple[Ints, int]:
+    if by is None:
+        return np.arange(len(table)), len(table)
+    column = table[by]
+    table.require(~column.missing, column, "Totals need a group for every row")
+    levels = column.distinct()
+    return column.match(levels), len(levels)

@@ -1,0 +1,64 @@
+"""What the results of both front doors can do alike."""
+
+from pathlib import Path
+from typing import Any
+
+from nestla.errors import ModelValidationError
+from nestla.posterior.samples import PosteriorSamples
+from nestla.posterior.sampling import sample
+from nestla.results.fit import Fit
+from nestla.storage.archive import PathLike, write_archive
+from nestla.storage.fits import fit_content
+
+
+class Face:
+    _fit: Fit
+
+    @property
+    def log_marginal_likelihood(self) -> float:
+        return self._fit.mode.log_evidence
+
+    def sample(
+        self,
+        data: Any,
+        *,
+        samples: int | None = None,
+        warmup: int | None = None,
+        chains: int | None = None,
+        target_accept: float | None = None,
+        seed: int | None = None,
+        method: str = "auto",
+        hyperparameters: str | None = None,
+        threads: int | None = None,
+    ) -> PosteriorSamples:
+        """Draw the coefficients from their posterior, with the hyperparameters held at their estimates.
+
+        Args:
+            data: The training table. Other rows are sampled as given, with the fitted bases.
+            samples: Kept draws per chain: from 500 to 10,000 by default, as the model grows.
+            warmup: Discarded iterations per chain; by default as many as `samples`.
+            chains: 2 for up to 50 coefficients, and otherwise 4.
+            target_accept: The acceptance rate that the step size aims for; 0.8 by default.
+            seed: 42 by default. Equal arguments give equal draws, at any number of threads.
+            method: "nuts" is exact, and "laplace" draws from the normal approximation.
+                "auto" is NUTS, except for a Gaussian location-scale model.
+            hyperparameters: "fixed".
+            threads: The most cores to use.
+        """
+        if hyperparameters not in (None, "fixed"):
+            raise ModelValidationError(f"hyperparameters must be 'fixed', not {hyperparameters!r}.")
+        settings = {
+            "samples": samples,
+            "warmup": warmup,
+            "chains": chains,
+            "target_accept": target_accept,
+            "seed": seed,
+        }
+        return sample(self._fit, data, method, threads, **settings)
+
+    def save(self, path: PathLike) -> Path:
+        """Write an `.npz` file that `nestla.load` opens, and return its path. It holds none of the rows."""
+        return write_archive(path, "model", {"fit": fit_content(self._fit), **self._also_saved()})
+
+    def _also_saved(self) -> dict[str, Any]:
+        return {}

@@ -1,0 +1,1 @@
+"""Saved models and posteriors: numeric arrays and versioned JSON, which can run no code."""

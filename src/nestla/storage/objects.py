@@ -1,0 +1,166 @@
+"""Our own objects as JSON, with their arrays set aside.
+
+An object is stored as its class's name and its attributes. So renaming either changes the format,
+and needs a migration in `archive`. Restoring one calls no constructor and knows only a closed list
+of classes.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import tzinfo
+from enum import Enum
+from functools import cache, cached_property
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from nestla.errors import ModelValidationError
+from nestla.parameters.declared import Prior
+
+_PACKAGES = ("families", "parameters", "terms")
+_MODULES = (
+    "design.strips", "linalg.arrow", "linalg.solver", "laplace.likelihood", "mcmc.config", "model.aliasing",
+    "model.description", "model.layout", "model.response", "model.structure", "model.system", "priors",
+    "results.fit", "results.separation", "syntax.tree",
+)  # fmt: skip
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "set": set}
+
+
+@dataclass(frozen=True)
+class UnsavedPrior:
+    """Stands for a prior of the user's own class, which is code and so cannot be saved."""
+
+    description: str
+
+    def __repr__(self) -> str:
+        return self.description
+
+    def logpdf(self, value: float) -> float:
+        raise ModelValidationError(f"The prior {self.description} was not saved with the model. Fit it again.")
+
+
+@cache
+def _classes() -> dict[str, type]:
+    packages = [import_module(f"nestla.{package}") for package in _PACKAGES]
+    names = [f"{package.__name__}.{found.name}" for package in packages for found in iter_modules(package.__path__)]
+    modules = [import_module(name) for name in (*names, *(f"nestla.{name}" for name in _MODULES))]
+    # The solver's Factor is rebuilt on loading, and must not hide the Factor of a formula.
+    kinds = [
+        k
+        for module in reversed(modules)
+        for k in vars(module).values()
+        if isinstance(k, type) and k.__module__ == module.__name__
+    ]
+    return {kind.__name__: kind for kind in (*kinds, UnsavedPrior)}
+
+
+class Encoder:
+    """Anything but a list, string, boolean or finite number becomes a one-key mapping from its kind."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Any] = {}
+        self._seen: dict[int, tuple[int, object]] = {}
+
+    def encode(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return (
+                {"scalar": self._set_aside(np.asarray(value))}
+                if value.dtype.kind in "Mm"
+                else self.encode(value.item())
+            )
+        if isinstance(value, Enum):
+            return {"member": [type(value).__name__, value.name]}
+        if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+            return value
+        if isinstance(value, list):
+            return [self.encode(item) for item in value]
+        if type(value).__name__ in _COLLECTIONS:
+            return {type(value).__name__: self.encode(list(value))}
+        if _classes().get(type(value).__name__) is type(value):
+            return self._encode_object(value)
+        return self._encode_foreign(value)
+
+    def _encode_object(self, value: Any) -> Any:
+        if id(value) in self._seen:
+            return {"same": self._seen[id(value)][0]}
+        kind, state = type(value), value._asdict() if hasattr(value, "_asdict") else value.__getstate__() or {}
+        if isinstance(state, dict):
+            state = {
+                key: item for key, item in state.items() if not isinstance(getattr(kind, key, None), cached_property)
+            }
+        encoded = {"object": [kind.__name__, self.encode(state)]}
+        self._seen[id(value)] = len(self._seen), value
+        return encoded
+
+    def _encode_foreign(self, value: Any) -> Any:
+        match value:
+            case float():
+                return {"float": str(value)}
+            case np.ndarray():
+                return {"array": self._set_aside(value)}
+            case Mapping():
+                return {"dict": self.encode([[key, item] for key, item in value.items()])}
+            case slice():
+                return {"slice": self.encode([value.start, value.stop])}
+            case pd.Index():  # levels of any other type are matched by their text from now on
+                plain = value.to_numpy()
+                return {"index": self.encode(plain if plain.dtype.kind in "biufMm" else list(map(str, value)))}
+            case sparse.sparray():
+                matrix = value.tocoo()
+                return {"sparse": self.encode([matrix.data, matrix.row, matrix.col, *matrix.shape])}
+            case tzinfo():
+                return str(value)
+            case Prior():
+                return self.encode(UnsavedPrior(repr(value)))
+        raise ModelValidationError(
+            f"A model with a {type(value).__name__} of your own holds code, so only pickle can save it."
+        )
+
+    def _set_aside(self, array: Any) -> str:
+        self.arrays[name := f"a{len(self.arrays)}"] = array
+        return name
+
+
+class Decoder:
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self._arrays = arrays
+        self._seen: list[object] = []
+
+    def decode(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.decode(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        [(kind, content)] = value.items()
+        if kind in ("array", "scalar"):
+            return self._arrays[content][()]
+        content = self.decode(content)
+        match kind:
+            case "object":
+                self._seen.append(_restored(_classes()[content[0]], content[1]))
+                return self._seen[-1]
+            case "same":
+                return self._seen[content]
+            case "member":
+                return _classes()[content[0]].__members__[content[1]]  # type: ignore[attr-defined]
+            case "slice":
+                return slice(*content)
+            case "sparse":
+                return sparse.coo_array((content[0], content[1:3]), shape=tuple(content[3:])).tocsr()
+        return {**_COLLECTIONS, "dict": dict, "float": float, "index": pd.Index}[kind](content)
+
+
+def _restored(kind: Any, state: Any) -> object:
+    if issubclass(kind, tuple):
+        return kind(**state)
+    restored = object.__new__(kind)
+    if hasattr(kind, "__setstate__"):
+        restored.__setstate__(state)
+    else:
+        vars(restored).update(state)
+    return restored

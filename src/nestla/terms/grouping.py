@@ -1,0 +1,52 @@
+"""The groups of a random effect."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from nestla.arrays import Ints
+from nestla.data.table import Table
+from nestla.errors import CompilationError
+from nestla.syntax.expressions import evaluate
+from nestla.syntax.tree import Node
+from nestla.terms.training import Training
+from nestla.terms.variables import Factor
+
+
+class Grouping:
+    """The combinations of some factors' levels that occur in the training rows."""
+
+    def __init__(self, nodes: Sequence[Node], data: Training) -> None:
+        self._factors = [Factor.learn(node, data) for node in nodes]
+        self._shape = tuple(len(factor.levels) for factor in self._factors)
+        self.name = ":".join(factor.name for factor in self._factors)
+        if math.prod(self._shape) >= 2**62:
+            raise CompilationError(f"'{self.name}' has too many possible levels. Combine them in one column.")
+        self._cells = pd.Index(np.sort(pd.unique(self._cell(data.with_targets)))) if len(nodes) > 1 else None
+        self.size = self._shape[0] if self._cells is None else len(self._cells)
+
+    def _cell(self, table: Table) -> Ints:
+        codes = [factor.match(table) for factor in self._factors]
+        return np.where(np.min(codes, axis=0) < 0, -1, np.ravel_multi_index(codes, self._shape, mode="clip"))
+
+    def match(self, table: Table) -> Ints:
+        """Each row's group, or -1 for a new one."""
+        if self._cells is None:
+            return self._factors[0].match(table).astype(np.int64, copy=False)
+        return self._cells.get_indexer(pd.Index(self._cell(table)))
+
+    def number(self, table: Table) -> Ints:
+        """Number the groups of some rows from 0, whether or not the fit saw them."""
+        values = pd.DataFrame({index: evaluate(f.expression, table).values for index, f in enumerate(self._factors)})
+        return values.groupby(list(values)).ngroup().to_numpy()
+
+    def levels(self) -> pd.Index:
+        if self._cells is None:
+            return pd.Index(self._factors[0].levels, name=self.name)
+        codes = np.unravel_index(self._cells.to_numpy(), self._shape)
+        labels = (
+            np.array(factor.labels(), dtype=object)[code] for factor, code in zip(self._factors, codes, strict=True)
+        )
+        return pd.Index([":".join(cell) for cell in zip(*labels, strict=True)], name=self.name)
