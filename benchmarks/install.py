@@ -28,9 +28,10 @@ def rscript() -> Path | str:
 
 
 @functools.cache
-def peer_python() -> Path:
-    python = HOME / "python" / "bin" / "python"
-    if not succeeds(python, "-c", "import gpboost"):
-        subprocess.run([sys.executable, "-m", "venv", HOME / "python"], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "gpboost", "pandas"], check=True)
+def peer_python(*packages: str) -> Path:
+    home = HOME / packages[0]
+    python = home / "bin" / "python"
+    if not succeeds(python, "-c", f"import {', '.join(packages)}"):
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *packages, "pandas"], check=True)
     return python

@@ -32,7 +32,7 @@ def measure(peer: str, workload: Workload, folder: Path, repeats: int) -> dict:
     }
     (folder / "job").write_text(json.dumps(job))
     if peer in ("nestla", "gpboost"):
-        command = [sys.executable if peer == "nestla" else peer_python(), HERE / "peer.py"]
+        command = [sys.executable if peer == "nestla" else peer_python("gpboost"), HERE / "peer.py"]
     else:
         command = [rscript(), HERE / "peer.R"]
     # bam has threads of its own, which those of BLAS only get in the way of.

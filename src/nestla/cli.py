@@ -66,7 +66,7 @@ def fit(
     }
     with _plain_messages():
         require_new(output)
-        wanted = {*columns_named(formula, noise_formula), *filter(None, columns.values())}
+        wanted = dict.fromkeys(filter(None, columns.values()), False) | columns_named(formula, noise_formula)
         frame = read_table(data, wanted, encoding, date_format)
         model = fit(frame, threads=threads, **config)
         write_run(output, model, frame, config | {"family": model._fit.family.key, "link": model._fit.family.link})

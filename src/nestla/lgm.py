@@ -22,7 +22,7 @@ from nestla.model.description import Description, LinearPredictor
 from nestla.model.rows import usable_rows
 from nestla.parameters.declared import Hyperparameter
 from nestla.results.declarative import GaussianResult, LaplaceResult, result_class
-from nestla.results.fit import Fit
+from nestla.results.fitting import fit_model
 from nestla.runtime.threads import running
 from nestla.syntax.expressions import CONSTANTS, names_in
 from nestla.syntax.tree import name
@@ -105,7 +105,7 @@ class LGM:
             table = Table.read(frame, names, optional=CONSTANTS.keys() - {self.response, self.offset})
             observed, with_targets = usable_rows(table, [self.response])
             self.likelihood.read_trials(with_targets)
-            fit = Fit.of(description, observed, with_targets, threads)
+            fit = fit_model(description, observed, with_targets, threads)
         return result(fit, table, row_index(frame, len(table)))
 
     def _check_columns(self, frame: Any) -> None:

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import numpy as np
@@ -110,3 +111,10 @@ def test_a_failed_write_leaves_no_directory(run, tmp_path, monkeypatch):
 
 def test_a_usage_error_exits_with_2():
     assert CliRunner().invoke(app, ["fit", "data.csv"]).exit_code == 2
+
+
+@pytest.mark.parametrize("spelling", ["1.{}", "10000000000000000000{}"])
+def test_labels_that_look_like_one_number_stay_apart(run, tmp_path, spelling):
+    data = DATA.assign(g=[spelling.format(1 + row % 10) for row in range(80)])
+    run(gzip.compress(data.to_csv(index=False).encode()), name="data.csv.gz")
+    assert len(nestla.load(tmp_path / "runs" / "one" / "model.npz").random_effects("g")) == 10

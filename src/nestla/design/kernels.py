@@ -55,6 +55,17 @@ def _scatter(width: int, strip: Floats, starts: Ints, scores: Floats, out: Float
         _add_run(width, False, scores[row], strip, row * width, out, starts[row])
 
 
+@inlined
+def _scatter_runs(strip: Floats, starts: Ints, scores: Floats, out: Floats) -> None:
+    """`_scatter` for one column. Tables are often sorted by group, so a group's run is summed in a register."""
+    total = 0.0
+    for row in range(starts.size):
+        total += scores[row] * strip[row]
+        if row + 1 == starts.size or starts[row + 1] != starts[row]:
+            out[np.uint64(starts[row])] += total
+            total = 0.0
+
+
 @kernel
 def multiply(strips: Records, values: Floats, keys: Ints, xs: Floats, out: Floats) -> None:
     """Add Xx to `out` for each x of a stack. Each result has a row per predictor."""
@@ -99,7 +110,7 @@ def multiply_transposed(strips: Records, values: Floats, keys: Ints, scores: Flo
             elif strip.width == 4:
                 _scatter(FOUR, entries, keys[index], row, out[item])
             elif strip.width == 1:
-                _scatter(ONE, entries, keys[index], row, out[item])
+                _scatter_runs(entries, keys[index], row, out[item])
             else:
                 _scatter(strip.width, entries, keys[index], row, out[item])
 

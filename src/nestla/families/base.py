@@ -68,6 +68,7 @@ class Family(ABC):
     links: ClassVar[tuple[str, ...]]
     support: ClassVar[Support]
     dispersions: ClassVar[tuple[Dispersion, ...]] = ()  # each is also a field
+    means: ClassVar[tuple[float, float]] = (0, np.inf)  # which a link may fail to respect
     weights_divide_dispersion: ClassVar[bool] = False
     class_with_noise: ClassVar[str] = "standard"  # its `model_class` with a `noise_formula`
 

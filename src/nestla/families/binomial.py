@@ -24,6 +24,7 @@ class TrialFamily(Family):
     link: str = field(default="logit", kw_only=True)
 
     links = ("logit", "probit", "cloglog", "log", "identity")
+    means = (0, 1)
 
     def log_density(self, rows: Observations, eta: Value) -> Value:
         return self.link_function.log_sequence(eta, rows.y, rows.trials)

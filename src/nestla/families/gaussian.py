@@ -19,7 +19,7 @@ class Gaussian(Family):
 
     key = "gaussian"
     links = ("identity", "log")
-    support = REALS
+    support, means = REALS, (-np.inf, np.inf)
     dispersions = (Dispersion("sigma", STANDARD_DEVIATION, "the terms account for all of the variation"),)
     weights_divide_dispersion = True
     class_with_noise = "gaussian location-scale"

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -26,13 +26,14 @@ _MOST_TITLE_LINES = 30
 
 
 def read_table(
-    path: Path, wanted: Collection[str], encoding: str = "utf-8-sig", date_format: str | None = None
+    path: Path, wanted: Mapping[str, bool], encoding: str = "utf-8-sig", date_format: str | None = None
 ) -> pd.DataFrame:
-    """The columns that are `wanted` get their types. The others only lend their names to messages."""
+    """The columns that are `wanted` get their types, and each says whether it holds labels. The others stay text."""
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
             return pd.read_parquet(path)
-        names, cells, delimiter = _split(normalize("NFC", path.read_text(encoding)), wanted)
+        with io.TextIOWrapper(pa.input_stream(path), encoding) as file:  # which unpacks a .gz or .bz2
+            names, cells, delimiter = _split(normalize("NFC", file.read()), wanted)
     except (UnicodeError, LookupError) as error:
         raise ConfigurationError(
             f"'{path}' cannot be read as text ({error}). Name its encoding, as in --encoding cp1252 or utf-16."
@@ -41,7 +42,7 @@ def read_table(
         raise ConfigurationError(f"'{path}' cannot be read as a table: {error}") from None
     has_commas = delimiter == ";" and any(_matches(column, _DECIMAL_COMMA) for column in cells)
     columns = [
-        _typed(name, column, has_commas, date_format) if name in wanted else column.to_pandas()
+        _typed(name, column, wanted[name], has_commas, date_format) if name in wanted else column.to_pandas()
         for name, column in zip(names, cells, strict=True)
     ]
     return pd.concat(columns, axis=1, keys=names)
@@ -82,7 +83,7 @@ def _matches(cells: pa.ChunkedArray, pattern: str) -> bool:
     return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
 
 
-def _typed(name: str, cells: pa.ChunkedArray, has_commas: bool, date_format: str | None) -> pd.Series:
+def _typed(name: str, cells: pa.ChunkedArray, is_label: bool, has_commas: bool, date_format: str | None) -> pd.Series:
     if has_commas and _matches(cells, _THOUSANDS_POINT):
         raise DataContractError(
             f"The file has decimal commas, so the points in '{name}' may mark thousands. Save it "
@@ -93,7 +94,10 @@ def _typed(name: str, cells: pa.ChunkedArray, has_commas: bool, date_format: str
         for kind, storage in ((pa.int64(), pd.Int64Dtype()), (pa.float64(), None), (pa.bool_(), pd.BooleanDtype())):
             with suppress(pa.ArrowInvalid):
                 numbers[:100].cast(kind)  # a failing cast is slow, so most should fail here
-                return numbers.cast(kind).to_pandas(types_mapper={kind: storage}.get)
+                values = numbers.cast(kind)
+                if is_label and pc.count_distinct(values) != pc.count_distinct(cells):
+                    break  # as numbers, 1.1 and 1.10 would be one group
+                return values.to_pandas(types_mapper={kind: storage}.get)
     return _as_dates(name, cells.to_pandas(), date_format)
 
 

@@ -11,7 +11,7 @@ from nestla.formula.family_choice import choose_family, guess_family
 from nestla.formula.sides import RightSide, read_response
 from nestla.model.description import Description
 from nestla.model.rows import usable_rows
-from nestla.results.fit import Fit
+from nestla.results.fitting import fit_model
 from nestla.results.model import Model
 from nestla.runtime.threads import running
 from nestla.syntax.expressions import CONSTANTS, names_in
@@ -84,7 +84,7 @@ def fit(
         description = Description(
             response, choose_family(family, link, counted or trials), predictors, *weighting, priors or {}
         )
-        fitted = Fit.of(description, observed, observed, threads)
+        fitted = fit_model(description, observed, observed, threads)
     if len(observed) < len(table):
         notes.append(f"{plural(len(table) - len(observed), 'row')} left out, for a missing value or a weight of zero.")
     if noise_formula is not None:
@@ -101,10 +101,12 @@ def fit(
     )
 
 
-def columns_named(formula: str, noise_formula: str | None) -> list[str]:
-    """The columns that some formulas read."""
+def columns_named(formula: str, noise_formula: str | None) -> dict[str, bool]:
+    """The columns that some formulas read, and for each whether it labels groups or levels."""
     response, counted, sides = _read_formulas(formula, noise_formula, None, None)
-    return names_in(response, counted or response, *(node for side in sides for node in side.inputs))
+    labels = names_in(*(node for side in sides for node in side.labels))
+    inputs = names_in(response, counted or response, *(node for side in sides for node in side.inputs))
+    return {column: column in labels for column in inputs}
 
 
 def _read_formulas(

@@ -11,7 +11,7 @@ from nestla.syntax.options import Options, word
 from nestla.syntax.tree import Node
 from nestla.terms import CALLABLE_TERMS, Fixed, RandomEffects
 from nestla.terms.base import Predictor, Term
-from nestla.terms.variables import underlying
+from nestla.terms.variables import FACTOR_FUNCTIONS, underlying
 
 _TERMS = {function: term for term in CALLABLE_TERMS for function in term.functions}
 _STANDALONE = (*_TERMS, "offset", "link")
@@ -73,6 +73,13 @@ class RightSide:
     def inputs(self) -> tuple[Node, ...]:
         terms = (Fixed(tuple(self.parametric)), *self.terms)
         return (*(node for term in terms for node in term.inputs), *self.offsets)
+
+    @property
+    def labels(self) -> list[Node]:
+        """The columns that serve as labels, even if they hold numbers."""
+        groups = [node for term in self.terms if isinstance(term, RandomEffects) for node in term.group]
+        factors = [node for product in self.parametric for node in product if node.function in FACTOR_FUNCTIONS]
+        return [node for node in map(underlying, groups + factors) if node.kind == "name"]
 
     def predictor(self, table: Table) -> LinearPredictor:
         """A factor that a smooth is split by gets its means, unless some term gives them already."""

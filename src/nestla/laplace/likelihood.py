@@ -29,7 +29,7 @@ class Sensitivity(NamedTuple):
     observed: Floats  # with x held still, the slope in θ is `expected - observed`
     expected: Floats
     curvature: Floats  # -∂²ℓ/∂θ²
-    score_squares: Floats | None = None  # Σ (∂ℓ/∂θ)², where no closed form gives the information
+    score_squares: Floats | None = None  # of the rows' shares of the slope, where no closed form gives the information
 
 
 class Likelihood(Protocol):
@@ -78,6 +78,16 @@ class RowLikelihood:
         value, gradient, products = problem.sum(sums)
         return Expansion(x, value, design.columns.from_raw(gradient), design.assemble(products))
 
+    def scores(self, x: Floats, theta: Floats) -> Floats:
+        """The slope of each row's log density in each predictor."""
+        problem, raw = self._problem, self._design.columns.to_raw(x)
+
+        def of_chunk(chunk: Chunk) -> Floats:
+            density = problem.response.log_density(chunk.observations, problem.predictors(chunk, raw), theta, 1)
+            return _counted(chunk, [density[k] for k in range(self._design.predictors)])
+
+        return np.hstack(problem.each(of_chunk))
+
     def slopes(self, xs: Floats, theta: Floats) -> tuple[Floats, Floats]:
         """The value and the gradient at each column of a matrix, in one pass."""
         problem, design = self._problem, self._design
@@ -125,7 +135,8 @@ class RowLikelihood:
                 vectors[1 + j] = design.multiply_transposed(
                     chunk.rows, _counted(chunk, [density[k, own] for k in predictors], -1.0)
                 )
-                per_row = (density[own], -0.5 * through_weights(own), -density[own, own], np.square(density[own]))
+                observed, expected = density[own], -0.5 * through_weights(own)
+                per_row = observed, expected, -density[own, own], np.square(observed - expected)
                 numbers[:, j] = [total(chunk, values) for values in per_row]
             return vectors, numbers
 

@@ -14,7 +14,7 @@ from nestla.runtime.kernel import kernel
 _ERRORS_PER_RADIUS, _MOST_ERRORS, _LONGEST_LEAP = 0.25, 0.5, 14.0
 # A variance whose slope is this small has become zero. Any smaller, and rounding could hide a
 # change of sign that calls it back.
-_NEGLIGIBLE_SLOPE = 1e-9
+_NEGLIGIBLE_SLOPE = 5e-9
 _SHORT_STEP = 0.2  # in squared standard errors
 _BOTH_WAYS = np.array([[-1.0], [1.0]])
 
@@ -25,6 +25,7 @@ class Visit(NamedTuple):
     value: float
     gradient: Floats
     curvature: Floats
+    information: Floats
     moves: Floats
 
 

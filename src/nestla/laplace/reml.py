@@ -1,19 +1,22 @@
 """REML: maximise the Laplace evidence, with every coefficient integrated out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from nestla.arrays import Floats, Mask
-from nestla.errors import InferenceError
-from nestla.laplace.likelihood import Likelihood, WorkingModel, likelihood_of, pilot_expansion
+from nestla.errors import InferenceError, OptimizationError
+from nestla.laplace.likelihood import Likelihood, WorkingModel, likelihood_of
 from nestla.laplace.mode import Mode, Newton
 from nestla.laplace.slopes import Slopes, evidence_slopes
 from nestla.laplace.space import Space
+from nestla.laplace.start import first_guess
 from nestla.laplace.trust_region import Optimum, minimise
 from nestla.model.problem import Problem
+from nestla.parameters.parameter import Parameter
+from nestla.parameters.scales import LogVariance
 from nestla.runtime.progress import progress
 from nestla.runtime.threads import blas_threads
 
@@ -21,116 +24,144 @@ from nestla.runtime.threads import blas_threads
 TOLERANCE = 1e-8
 # One evaluation's own overhead, and the size of a factor that repays waking BLAS's threads, in flops.
 _OVERHEAD_FLOPS, _THREADED_FLOPS = 2e6, 3e7
+# How far the log of the noise variance first may fall. Below that, overlapping terms lose it to rounding.
+_QUIETEST_NOISE = 16.0
 
 
 class Estimate(NamedTuple):
     mode: Mode
     at_boundary: Mask
+    information: Floats  # the average information about θ
     evaluations: int
     is_exact_optimum: bool = True
 
 
-def estimate(problem: Problem) -> Estimate:
-    """The mode at the best hyperparameters. Those that are fixed stay where they are."""
+def estimate(problem: Problem, starts: Mapping[str, float]) -> Estimate:
+    """The mode at the best hyperparameters. Free ones begin at any working values in `starts`."""
     with blas_threads(2**20 if problem.solver.flops > _THREADED_FLOPS else 1), progress("Fitting") as tick:
-        return _Search(problem, tick).run()
+        return _Search(problem, tick).run(np.array([starts.get(p.name, p.start) for p in problem.parameters]))
 
 
 class _Search:
     def __init__(self, problem: Problem, tick: Callable[[], None]) -> None:
         self._problem, self._tick, self._evaluations = problem, tick, 0
         self._likelihood, self._parameters = likelihood_of(problem), problem.parameters
-
-    def run(self) -> Estimate:
-        problem, likelihood, space = self._problem, self._likelihood, Space(self._parameters)
-        start = Optimum(space.start, first_guess(problem, likelihood, space.start), np.zeros_like(space.is_free))
-        if not space.is_free.any():
-            return self._finish(start)
+        self._dispersions = len(problem.response.parameters)
         pass_flops = problem.totals.rows * (problem.design.row_cost + 100)
-        nearer = start
-        if not likelihood.is_quadratic and pass_flops > problem.solver.flops + _OVERHEAD_FLOPS:
-            nearer = self._settle_on_working_models(start, rounds=8, enough=1.0)
-        try:
-            return self._finish(self._minimise(likelihood, nearer, TOLERANCE))
-        except InferenceError:
-            if problem.response.is_least_squares:
-                return self._without_noise(start)
-            if problem.response.predictors > 1:
-                return self._among_several_modes(start)
-            raise
+        self._passes_are_dear = (
+            not self._likelihood.is_quadratic and pass_flops > problem.solver.flops + _OVERHEAD_FLOPS
+        )
 
-    def _without_noise(self, start: Optimum) -> Estimate:
-        """Where overlapping terms reproduce the response, rounding stops the variance short of its limit."""
-        noise, *others = self._parameters
-        self._parameters = [noise.within(low=noise.start - 20), *others]
-        return self._finish(self._minimise(self._likelihood, start, TOLERANCE))
+    def run(self, theta: Floats) -> Estimate:
+        problem, x = self._problem, first_guess(self._problem, self._likelihood, theta)
+        if not any(parameter.is_free for parameter in self._parameters):
+            mode = Newton(problem, self._likelihood, theta).converge(x)
+            return Estimate(mode, np.zeros(theta.size, dtype=bool), np.zeros((theta.size, theta.size)), 0)
+        if problem.response.predictors > 1:
+            try:
+                return self._finish(self._descend(theta, x))
+            except InferenceError:
+                return self._among_several_modes(theta, x)
+        if problem.response.is_least_squares:
+            noise, *others = self._parameters
+            self._parameters = [noise.within(low=noise.start - _QUIETEST_NOISE), *others]
+        best = self._finish(optimum := self._descend(theta, x))
+        with suppress(InferenceError):
+            if (rival := self._rougher(optimum, best.mode)) and rival.last.value < optimum.last.value - 1e-3:
+                best, optimum = self._finish(rival), rival
+        if problem.response.is_least_squares and optimum.at_boundary[0] and optimum.last.gradient[0] > 0.1:
+            with suppress(InferenceError):
+                best = self._quieter(optimum)
+        return best._replace(evaluations=self._evaluations)
 
-    def _among_several_modes(self, start: Optimum) -> Estimate:
-        """With several predictors the posterior can have several modes. Where one is about to
-        vanish the Laplace evidence has a pole, which draws the search in. The working model's has
-        none.
+    def _descend(self, theta: Floats, x: Floats) -> Optimum:
+        if self._passes_are_dear and (settled := self._settle_on_working_models(theta, x, rounds=8, enough=1.0)):
+            theta, x = settled.theta, settled.x
+        return self._minimise(self._likelihood, theta, x, TOLERANCE)
+
+    def _rougher(self, found: Optimum, mode: Mode) -> Optimum | None:
+        """A term with many scales has a second optimum where it follows what the first calls noise.
+
+        That can only be better if freeing the terms explains more than chance would.
         """
-        x = Newton(self._problem, self._likelihood, start.theta, convex=True).approach(start.x, 1.0).x
-        settled = self._settle_on_working_models(start._replace(x=x), rounds=50, enough=1e-8)
+        problem, theta = self._problem, _rough_start(self._parameters, found.theta, self._dispersions)
+        if theta is None:
+            return None
+        working = self._likelihood if self._likelihood.is_quadratic else WorkingModel(problem, mode.point.expansion)
+        freed = Newton(problem, working, theta).approach(mode.x, 0.0)
+        gained = 2 * (freed.point.expansion.value - mode.point.expansion.value)
+        spent = float(mode.prior.shrinkage(mode.covariance).sum() - freed.prior.shrinkage(freed.covariance).sum())
+        if gained < spent + 2 * np.sqrt(2 * max(spent, 1)) and 4 * spent < problem.totals.frequency:
+            return None
+        if self._likelihood.is_quadratic or (self._dispersions and not self._passes_are_dear):
+            start = freed.x if self._likelihood.is_quadratic else mode.x
+            return self._minimise(self._likelihood, theta, start, TOLERANCE)
+        rival = self._minimise(working, theta, freed.x, 0.01, self._dispersions)
+        return self._descend(rival.theta, mode.x) if rival.last.value < found.last.value - 0.5 else None
+
+    def _quieter(self, found: Optimum) -> Estimate:
+        """The noise is truly tiny, so it may fall for as long as rounding allows."""
+        self._parameters = self._problem.parameters
+        further = self._descend(found.theta, found.x)
+        further.at_boundary[0] |= further.last.gradient[0] > 1
+        return self._finish(further)
+
+    def _among_several_modes(self, theta: Floats, x: Floats) -> Estimate:
+        """With several predictors the posterior can have several modes.
+
+        Where one is about to vanish the Laplace evidence has a pole, which draws the search in. The working
+        model's has none.
+        """
+        x = Newton(self._problem, self._likelihood, theta, convex=True).approach(x, 1.0).x
+        if (settled := self._settle_on_working_models(theta, x, rounds=50, enough=1e-8)) is None:
+            raise OptimizationError("The mean and the dispersion cannot both be estimated. Simplify noise_formula.")
         return self._finish(settled)._replace(is_exact_optimum=False)
 
     def _finish(self, optimum: Optimum) -> Estimate:
         mode = Newton(self._problem, self._likelihood, optimum.theta).converge(optimum.x)
-        return Estimate(mode, optimum.at_boundary, self._evaluations)
+        return Estimate(mode, optimum.at_boundary, optimum.last.information, self._evaluations)
 
-    def _minimise(self, likelihood: Likelihood, start: Optimum, tolerance: float, hold: int = 0) -> Optimum:
+    def _minimise(self, likelihood: Likelihood, theta: Floats, x: Floats, tolerance: float, hold: int = 0) -> Optimum:
         def objective(theta: Floats, x: Floats, gap: float) -> tuple[Floats, Slopes]:
             self._evaluations += likelihood is self._likelihood
             self._tick()
             mode = Newton(self._problem, likelihood, theta).approach(x, gap)
             return mode.x, evidence_slopes(mode, likelihood)
 
-        return minimise(objective, Space(self._parameters, start.theta, hold), start.x, tolerance)
+        return minimise(objective, Space(self._parameters, theta, hold), x, tolerance)
 
-    def _settle_on_working_models(self, best: Optimum, rounds: int, enough: float) -> Optimum:
+    def _settle_on_working_models(self, theta: Floats, x: Floats, rounds: int, enough: float) -> Optimum | None:
         """Alternate a pass over the rows with optimising the Gaussian model that it leaves.
 
         It ends when a Newton step promises no more than `enough`, or at the first sign of trouble.
         """
-        problem, likelihood, held = (self._problem, self._likelihood, len(self._problem.response.parameters))
-        convex = problem.response.predictors > 1
-        here = likelihood.expand(best.x, best.theta, convex)
+        problem, best, convex = self._problem, None, self._problem.response.predictors > 1
+        here = self._likelihood.expand(x, theta, convex)
         with suppress(InferenceError):
             for _ in range(rounds):
                 working = WorkingModel(problem, here)
-                found = self._minimise(working, best, max(1e-2 * enough, TOLERANCE), held)
-                newton = Newton(problem, likelihood, found.theta, convex)
+                found = self._minimise(working, theta, here.x, max(1e-2 * enough, TOLERANCE), self._dispersions)
+                newton = Newton(problem, self._likelihood, found.theta, convex)
                 mode = newton.mode_from(here)
                 if mode.decrement < enough:
                     return found._replace(x=mode.x)
                 if (ahead := newton.line_search(mode)) is None:
                     break
-                here, best = ahead.expansion, found._replace(x=ahead.expansion.x)
+                theta, here, best = found.theta, ahead.expansion, found._replace(x=ahead.expansion.x)
         return best
 
 
-def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floats:
-    """The mode of a sample of the rows, the pilot's solution, or a constant: the first that is valid."""
-    origin, convex = np.zeros(problem.pattern.size), problem.response.predictors > 1
-    if likelihood.is_quadratic:
-        return origin
-    if thinned := problem.thinned():
-        with suppress(InferenceError):
-            on_sample = likelihood_of(thinned)
-            mode = Newton(thinned, on_sample, theta, convex).approach(
-                first_guess(thinned, on_sample, theta), origin.size
-            )
-            x, foreseen = mode.x, mode.point.expansion.value
-            # An outlying row that the sample missed can make its mode a very bad start.
-            if likelihood.expand(x, theta, convex).value > foreseen - 0.2 * (abs(foreseen) + problem.totals.frequency):
-                return x
-
-    def solution(level: float | None) -> Floats:
-        pilot = WorkingModel(problem, pilot_expansion(problem, origin, level=level))
-        return Newton(problem, pilot, theta).approach(origin, np.inf).x
-
-    x, family = solution(None), problem.response.family
-    if np.isfinite(likelihood.expand(x, theta, convex).value):
-        return x
-    totals = problem.sum(lambda chunk: [family.rough_mean(chunk.observations).sum(), len(chunk.rows)])
-    return solution(float(family.link_function.eta(totals[0] / totals[1])))
+def _rough_start(parameters: Sequence[Parameter], theta: Floats, dispersions: int) -> Floats | None:
+    """θ with every term that has a rough optimum next to unpenalised, or None if there is no such term."""
+    rough = theta.copy()
+    for j, parameter in enumerate(parameters):
+        if parameter.is_free and parameter.rough is not None:
+            rough[j] = max(theta[j], min(parameter.rough, parameter.limits[1]))
+    if not (rough > theta + 1).any():
+        return None
+    # Slopes that pivot far outside the data need their intercepts to be as free.
+    lifted = max((p.rough for p in parameters if p.rough is not None and p.lifts_intercepts), default=-np.inf)
+    for j, parameter in enumerate(parameters[dispersions:], dispersions):
+        if parameter.is_free and isinstance(parameter.scale, LogVariance) and not parameter.matrix:
+            rough[j] = max(rough[j], min(lifted, parameter.limits[1]))
+    return rough

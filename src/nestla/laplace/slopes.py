@@ -21,6 +21,7 @@ class Slopes(NamedTuple):
     value: float  # F, corrected to first order for the Newton step that was not taken
     gradient: Floats
     curvature: Floats  # positive, but for rounding and approximation
+    information: Floats  # the average information alone
     moves: Floats  # ∂x/∂θ, a column per parameter
 
 
@@ -49,4 +50,4 @@ def evidence_slopes(mode: Mode, likelihood: Likelihood) -> Slopes:
     scale[known] = nearness[known]
     both = known & known[:, None]
     curvature = (average + both * (average - 2 * fisher)) * scale * scale[:, None] + fisher
-    return Slopes(float(rows.pull @ mode.step) - mode.log_evidence, gradient, curvature, moves)
+    return Slopes(float(rows.pull @ mode.step) - mode.log_evidence, gradient, curvature, average, moves)

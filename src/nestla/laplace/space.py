@@ -13,7 +13,7 @@ from scipy.special import expit
 from nestla.arrays import Floats
 from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.parameter import Parameter
-from nestla.parameters.scales import Logit
+from nestla.parameters.scales import Interval
 
 
 class Chart:
@@ -75,9 +75,9 @@ class Space:
         self.start = np.array([parameter.start for parameter in parameters]) if start is None else start
         self.is_free = np.array([parameter.is_free and j >= hold for j, parameter in enumerate(parameters)], dtype=bool)
         self.limits = np.where(self.is_free, np.reshape([p.limits for p in parameters], (-1, 2)).T, self.start)
-        self.is_interval = np.array([isinstance(p.scale, Logit) and not p.matrix for p in parameters], dtype=bool)
+        self.is_interval = np.array([isinstance(p.scale, Interval) and not p.matrix for p in parameters], dtype=bool)
         # How far each may change for a unit of trust: correlations go more carefully.
-        self.stride = np.array([0.4 if isinstance(parameter.scale, Logit) else 1.0 for parameter in parameters])
+        self.stride = np.array([0.4 if isinstance(parameter.scale, Interval) else 1.0 for parameter in parameters])
         self.series = np.flatnonzero([p.is_marginal and p.is_free and not p.given_limits for p in parameters])
         self.matrices: dict[CovarianceEntry, slice] = {}
         for j, parameter in enumerate(parameters):

@@ -25,6 +25,7 @@ class Optimum(NamedTuple):
     theta: Floats
     x: Floats  # a prediction of the mode there
     at_boundary: Mask
+    last: Visit  # within the tolerance of θ
 
 
 def minimise(objective: Objective, space: Space, x: Floats, tolerance: float) -> Optimum:
@@ -35,7 +36,7 @@ def minimise(objective: Objective, space: Space, x: Floats, tolerance: float) ->
         here, proposal = model.here, model.propose(radius)
         is_full = proposal.reach < 0.9 * radius
         if proposal.promised < tolerance and is_full:
-            return Optimum(proposal.theta, proposal.x, model.at_boundary())
+            return Optimum(proposal.theta, proposal.x, model.at_boundary(), here)
         trial = _try(objective, space, proposal, here)
         gain = _gain(here, trial, proposal)
         if trial and gain > 0.01 * proposal.expected:
@@ -44,7 +45,7 @@ def minimise(objective: Objective, space: Space, x: Floats, tolerance: float) ->
             rounding = min(abs(trial.value - here.value), _MOST_ROUNDING) if trial else 0
             if model.propose(_FIRST_RADIUS).promised > 0.05 + 5 * rounding:
                 break
-            return Optimum(here.chart.theta, here.x, model.at_boundary())  # only rounding is left
+            return Optimum(here.chart.theta, here.x, model.at_boundary(), here)  # only rounding is left
         if gain < 0.2 * proposal.expected:
             radius = proposal.reach / 3
         elif gain > 0.5 * proposal.expected and not is_full:
@@ -53,19 +54,16 @@ def minimise(objective: Objective, space: Space, x: Floats, tolerance: float) ->
 
 
 def _visit(objective: Objective, space: Space, theta: Floats, x: Floats, gap: float) -> Visit:
-    x, (value, gradient, curvature, moves) = objective(theta, x, gap)
+    x, (value, gradient, curvature, information, moves) = objective(theta, x, gap)
     chart = Chart(space, theta)
     value += space.add_priors(chart, gradient, curvature)
     if space.series.size:
-        gradient, curvature, moves = (
-            gradient @ chart.slopes,
-            chart.slopes.T @ curvature @ chart.slopes,
-            moves @ chart.slopes,
-        )
+        gradient, moves = gradient @ chart.slopes, moves @ chart.slopes
+        curvature, information = (chart.slopes.T @ matrix @ chart.slopes for matrix in (curvature, information))
     gradient = np.where(space.is_free, gradient, 0)
     if not np.isfinite(value + gradient.sum() + curvature.sum()):
         raise OptimizationError("The marginal likelihood, or a prior, is not finite at the initial hyperparameters.")
-    return Visit(chart, x, value, gradient, made_positive(curvature, space.is_free), moves)
+    return Visit(chart, x, value, gradient, made_positive(curvature, space.is_free), information, moves)
 
 
 def _try(objective: Objective, space: Space, proposal: Proposal, here: Visit) -> Visit | None:

@@ -24,6 +24,18 @@ class WhitenedPosterior:
         """A column of coefficients for each row of z."""
         return self._center + self._mode.factor.colour(z.T)
 
+    def recentre(self) -> None:
+        """Move the origin from the mode towards the mean, which spares the sampler a steady push.
+
+        The first-order shift is not to be trusted if it is longer than a typical draw.
+        """
+        if self._likelihood:
+            mode = self._mode
+            pull = self._likelihood.sensitivity(mode.point.expansion, mode.theta, mode.covariance).pull
+            shift = -mode.factor.whiten(pull[:, None])
+            if np.square(shift).sum() < self.size:
+                self._center = self._center + mode.factor.colour(shift)
+
     def __call__(self, z: Floats) -> tuple[Floats, Floats]:
         """The log density at each row of z, less that at the mode, and its gradient."""
         if self._likelihood is None:

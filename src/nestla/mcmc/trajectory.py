@@ -19,7 +19,7 @@ QUARTER_TURN = math.pi / 2
 _DIVERGENCE = 1000.0
 # A quarter turn of a standard normal gives an independent draw, and running on to the U-turn only
 # mirrors it. So where long steps show the target to be nearly normal, most trajectories end there.
-_NEARLY_NORMAL, _LONG_ENOUGH, _SHARE_RUN_IN_FULL = 0.45, 1.05, 0.1
+_NEARLY_NORMAL, _LONG_ENOUGH, _SHARE_RUN_IN_FULL = 0.45, 1.5, 0.1
 
 CHAIN = np.dtype(
     [
@@ -77,12 +77,12 @@ def advance(state: State, log_densities: Floats, gradients: Floats, warmup: int,
             for j in range(gradients.shape[1]):
                 state.vectors[c, 0, POSITION, j] = state.positions[c, j]
                 state.vectors[c, 0, FORCE, j] = gradients[c, j] + state.positions[c, j]
-            _begin(state, c)
+            _begin(state, c, chain.iteration < warmup)
         else:
             error = _finish_step(state, c, log_densities[c], gradients[c])
             if not error < _DIVERGENCE or not _absorb(state, c):
                 _record(state, c, not error < _DIVERGENCE, warmup, target_accept)
-                _begin(state, c)
+                _begin(state, c, chain.iteration < warmup)
         _start_step(state, c)
         needs_attention |= chain.iteration == warmup + state.draws.shape[1] or is_short_of_numbers(state, c)
     return needs_attention
@@ -107,7 +107,7 @@ def _copy(source: Floats, target: Floats) -> None:
 
 
 @kernel
-def _begin(state: State, c: int) -> None:
+def _begin(state: State, c: int, is_adapting: bool) -> None:
     """Start a trajectory from the point that the last one chose."""
     chain, tree, vectors = state.chains[c], state.trees[c, 0], state.vectors[c, 0]
     momentum, kinetic = state.normals[c, chain.normals_used], 0.0
@@ -125,7 +125,8 @@ def _begin(state: State, c: int) -> None:
     chain.step, chain.most_depth = chain.size, MAX_DEPTH
     if chain.size > _NEARLY_NORMAL and _uniform(state, c) > _SHARE_RUN_IN_FULL:
         chain.most_depth = 1 if chain.size > _LONG_ENOUGH else 2
-        chain.step = min(chain.size, QUARTER_TURN / chain.most_depth)
+        if not is_adapting:
+            chain.step = min(chain.size, QUARTER_TURN / chain.most_depth)
     chain.step *= 0.9 + 0.2 * _uniform(state, c)  # a fixed step could resonate with the rotation
     chain.heading = _uniform(state, c) < 0.5
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from nestla.errors import ModelValidationError
 from nestla.families.base import Family
+from nestla.parameters.declared import ESTIMATE
 from nestla.syntax.expressions import names_in
 from nestla.syntax.tree import Node
 from nestla.terms.base import Term
@@ -48,6 +49,10 @@ class Description:
         return list(
             dict.fromkeys(names_in(*(node for name, nodes in pieces if name not in self.excluded for node in nodes)))
         )
+
+    def with_constant_dispersion(self) -> "Description":
+        family = replace(self.family, **{self.family.dispersions[0].name: ESTIMATE})  # type: ignore[arg-type]
+        return replace(self, family=family, predictors=self.predictors[:1])
 
     def with_terms(self, replacements: Mapping[str, Term]) -> "Description":
         return replace(

@@ -1,5 +1,6 @@
 """Binding a model's terms to its training rows."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +13,12 @@ from nestla.parameters.parameter import Settings
 from nestla.terms.training import Training
 
 
-def learn_structure(description: Description, observed: Table, with_targets: Table) -> Structure:
-    settings, rows = Settings(description.priors), observe(description, observed)
-    response = Response(description, rows, settings)
+def learn_structure(
+    description: Description, observed: Table, with_targets: Table, starts: Mapping[str, float], settings: Settings
+) -> Structure:
+    """`starts` are working values from a simpler model."""
+    rows = observe(description, observed)
+    response = Response(description, rows, settings, starts)
     data = Training(observed, with_targets, description.frequencies, settings)
     stride = 1 + len(observed) // 50_000  # the information only sets where the search starts
     information = stride * response.pilot(observe(description, observed.take(slice(None, None, stride)))).weights
@@ -33,7 +37,6 @@ def learn_structure(description: Description, observed: Table, with_targets: Tab
         for term in predictor.terms
         if (block := term.bind(scale))
     ]
-    settings.require_all_claimed()
     units = [scale.unit for scale in scales]
     if not any(k == 0 and np.any(block.center) for k, block in blocks):  # no intercept takes up the mean
         units[0] = float(np.hypot(units[0], scales[0].center))

@@ -1,6 +1,6 @@
 """A family bound to its response: each dispersion is a hyperparameter or a further predictor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,13 +48,20 @@ def mean_and_variance(values: Floats, count: Floats | float) -> tuple[float, flo
 class Response:
     """The hyperparameters of a model begin with this one's `parameters`."""
 
-    def __init__(self, description: Description, rows: Observations, settings: Settings) -> None:
+    def __init__(
+        self, description: Description, rows: Observations, settings: Settings, starts: Mapping[str, float]
+    ) -> None:
         family = self.family = description.family
         self.predictors = len(description.predictors)
         counts = np.broadcast_to(rows.frequency, rows.y.shape)
         weight = float(counts @ rows.weight) / counts.sum() if isinstance(rows.weight, np.ndarray) else 1.0
         self.moments = Moments(*mean_and_variance(rows.y, rows.frequency), weight)
-        self.rough_dispersions = family.rough_dispersions(self.moments)
+        self.rough_dispersions = tuple(
+            float(np.clip(slot.scale.natural(starts[slot.name]), rough / 100, rough * 100))
+            if slot.name in starts
+            else rough
+            for slot, rough in zip(family.dispersions, family.rough_dispersions(self.moments), strict=True)
+        )
         self.estimated = family.dispersions[self.predictors - 1 :]
         self.parameters = tuple(
             settings.bind(getattr(family, slot.name), slot.name, slot.scale, slot.scale.working(rough))

@@ -30,6 +30,8 @@ class Parameter:
     prior: Prior | None = None
     prior_scale: Scale | None = None
     matrix: CovarianceEntry | None = None  # if θ is an entry of one, in place of the scale's θ
+    rough: float | None = None  # a second start, for a term whose evidence may have a second peak
+    lifts_intercepts: bool = False  # whether other variances must start as high, for that peak to be found
     is_marginal: bool = False  # the variance of a series, whose autocorrelation is the next parameter
 
     @property
@@ -55,6 +57,7 @@ class Settings:
         self._priors = {_squeezed(name): prior for name, prior in priors.items()}
         self._unclaimed = {_squeezed(name): name for name in priors}
         self._known: list[str] = []
+        self.cautions: list[str] = []  # warnings, held back until it is known which attempt at a fit is kept
 
     def mentions(self, name: str) -> bool:
         return _squeezed(name) in self._priors

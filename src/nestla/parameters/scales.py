@@ -34,7 +34,7 @@ class LogVariance:
 
 
 @dataclass(frozen=True)
-class Logit:
+class Interval:
     """θ is the logit of the parameter's place in an interval."""
 
     low: float
@@ -52,8 +52,8 @@ class Logit:
         return self.working(self.low + 1e-6), self.working(self.high - 1e-6)
 
 
-Scale = LogVariance | Logit
+Scale = LogVariance | Interval
 
 STANDARD_DEVIATION = LogVariance(2)
 PRECISION = LogVariance(-1)
-CORRELATION = Logit(-1, 1)
+CORRELATION = Interval(-1, 1)

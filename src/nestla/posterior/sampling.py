@@ -52,6 +52,7 @@ def _observed(fit: Fit, data: Any) -> Table:
 
 
 def _by_nuts(fit: Fit, target: WhitenedPosterior, config: SamplingConfig) -> PosteriorSamples:
+    target.recentre()
     z, statistics = run_chains(target, target.size, config, target.chains_per_call)
     samples, hidden = _labelled(fit, target, z.reshape(-1, target.size))
     rhat, ess = rhat_and_ess(samples.reshape(*statistics.shape, -1))

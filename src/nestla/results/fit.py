@@ -9,16 +9,12 @@ import numpy as np
 from scipy import sparse
 
 from nestla.arrays import Floats, Mask
-from nestla.data.table import Table
-from nestla.errors import DenseReferenceLimitError, UnknownNameError, suggestion, warn
+from nestla.errors import DenseReferenceLimitError, UnknownNameError, suggestion
 from nestla.laplace.mode import Mode
-from nestla.laplace.reml import estimate
 from nestla.linalg.arrow import ArrowPattern
-from nestla.model.description import Description
 from nestla.model.layout import Placed
-from nestla.model.learning import learn_structure
 from nestla.model.problem import Chunk, Problem, total
-from nestla.results.separation import Separation, find_separation
+from nestla.results.separation import Separation
 from nestla.runtime.threads import running
 
 MAX_DENSE_SIZE = 4096
@@ -31,7 +27,8 @@ class Record(NamedTuple):
     at_boundary: Mask
     evaluations: int
     is_exact_optimum: bool
-    separation: Separation | None
+    separation: Separation | None = None
+    cautions: tuple[str, ...] = ()  # each was a warning, and is a note in the summary
 
 
 class Fit:
@@ -44,36 +41,10 @@ class Fit:
         self.x = mode.x + self.structure.center
         self.edf = 1 - mode.prior.shrinkage(mode.covariance) - np.square(self.problem.solver.normals).sum(axis=1)
 
-    @classmethod
-    def of(cls, description: Description, observed: Table, with_targets: Table, threads: int | None) -> "Fit":
-        """Fit, and fit again for as long as a term of default size turns out to be cramped."""
-        while True:
-            problem = Problem(learn_structure(description, observed, with_targets), observed)
-            mode, at_boundary, evaluations, is_exact = estimate(problem)
-            separation = find_separation(problem, mode, observed)
-            record = Record(list(observed.columns), at_boundary, evaluations, is_exact, separation)
-            fit = cls(mode, record, threads)
-            larger = [placed.block.enlarged(fit.edf[placed.coefficients]) for placed in fit.structure.blocks]
-            if not any(larger):
-                fit._warn()
-                return fit
-            description = description.with_terms({term.name: term for term in larger if term})
-
     @property
     def covariate_names(self) -> list[str]:
         """The columns that prediction needs."""
         return [name for name in self.structure.description.covariate_names if name in self.record.column_names]
-
-    def _warn(self) -> None:
-        if self.record.separation:
-            warn(self.record.separation.message)
-        for parameter, value, stuck in zip(self.problem.parameters, self.theta, self.record.at_boundary, strict=True):
-            if stuck and any(abs(value - limit) < 1e-6 for limit in parameter.given_limits):
-                warn(
-                    f"'{parameter.name}' stopped at its bound, "
-                    f"{parameter.scale.natural(value):.6g}. The data would take it further; widen "
-                    "the bound unless it is meant."
-                )
 
     @cached_property
     def hyperparameters(self) -> dict[str, float]:

@@ -9,7 +9,7 @@ from nestla.arrays import Floats, Ints, Mask
 from nestla.data.table import Table
 from nestla.design.design import Design, Rows
 from nestla.errors import listing, plural, warn
-from nestla.families.base import Observations
+from nestla.families.base import Family, Observations
 from nestla.model.structure import offsets
 from nestla.results.fit import Fit
 from nestla.runtime.memory import require_memory
@@ -37,7 +37,18 @@ def predict(fit: Fit, table: Table, with_variance: bool = True) -> Predictors:
         )
     if fit.problem.aliasing.probe is not None:
         warn_unestimable(fit, complete.positions[np.isnan(result[0]).any(axis=0)[places]])
+    _warn_if_impossible(fit.family, result[0, 0], table.positions)
     return Predictors(*result)
+
+
+def _warn_if_impossible(family: Family, eta: Floats, positions: Ints) -> None:
+    if family.link != family.links[0]:
+        mean, (low, high) = family.response_mean(eta), family.means
+        if (outside := positions[(mean < low) | (mean > high)]).size:
+            warn(
+                f"The {family.link} link gives {plural(outside.size, 'row')} a mean that no {family.key} response can "
+                f"have (first: row {outside[0]}). The {family.links[0]} link never does."
+            )
 
 
 def _predict_batch(fit: Fit, table: Table, with_variance: bool) -> Floats:

@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.arrays import Mask
 from nestla.data.table import Table
 from nestla.errors import listing, plural
+from nestla.laplace.likelihood import RowLikelihood
 from nestla.laplace.mode import Mode
-from nestla.model.layout import Placed
 from nestla.model.problem import Problem
 from nestla.terms.base import VAGUE_SD
 
 # With the vague prior gone, one Newton step moves a separated row's predictor by 0.05 to 1, and
 # any other by about a millionth.
 _RUNAWAY = 0.01
+_WILD = 10.0
 
 
 class Separation(NamedTuple):
@@ -23,34 +23,42 @@ class Separation(NamedTuple):
 
 
 def find_separation(problem: Problem, mode: Mode, observed: Table) -> Separation | None:
-    flat = problem.prior.layout.flat
-    structure, design = problem.structure, problem.design
+    structure, design, flat = problem.structure, problem.design, problem.prior.layout.flat
     if problem.response.is_least_squares:
         return None
-    force = np.zeros(mode.x.size)
+    force, every = np.zeros(mode.x.size), np.arange(mode.x.size)
     force[flat] = problem.prior.vague * mode.x[flat]
     drift = mode.factor.solve(force) / structure.units
-    if np.abs(drift).max() < 0.1 * _RUNAWAY:
+    sd = np.sqrt(mode.covariance[problem.pattern.locate(every, every)]) / structure.units
+    # A penalised smooth runs away by inflating its own variance, to both its size and its uncertainty.
+    is_wild = (sd > _WILD) & (np.abs(mode.x) / structure.units > _WILD)
+    smooths = [p.block.name for p in structure.blocks if p.block.role == "smooth" and is_wild[p.coefficients].any()]
+    if np.abs(drift).max() < 0.1 * _RUNAWAY and not smooths:
         return None
     raw = structure.columns.to_raw(drift)
-    lost = np.concatenate(problem.each(lambda chunk: np.abs(design.multiply(chunk.rows, raw)).max(axis=0) > _RUNAWAY))
+    lost = np.hstack(problem.each(lambda chunk: np.abs(design.multiply(chunk.rows, raw)) > _RUNAWAY))
+    if smooths:
+        lost[0] |= np.abs(RowLikelihood(problem).scores(mode.x, mode.theta)[0]) < 1e-10
     if not lost.any():
         return None
 
-    def runaway(placed: Placed) -> Mask:
-        own = placed.coefficients.start + np.arange(placed.block.size)
-        sd = np.sqrt(mode.covariance[design.pattern.locate(own, own)]) / structure.units[own]
-        moving = (np.abs(drift[own]) > 0.1 * _RUNAWAY) & (sd > 5) | (sd > VAGUE_SD / 30)
-        return np.asarray(abs(placed.block.report) @ moving > 0)
-
+    moving = (np.abs(drift) > 0.1 * _RUNAWAY) & (sd > 5) | (sd > VAGUE_SD / 30)
     fixed = [placed for placed in structure.blocks if placed.block.role == "fixed"]
-    names = [placed.block.coefficient_names()[i] for placed in fixed for i in np.flatnonzero(runaway(placed))]
-    levels = [phrase for placed in fixed for phrase in placed.block.unsupported_levels(observed, lost)]
+    names = smooths + [
+        placed.block.coefficient_names()[i]
+        for placed in fixed
+        for i in np.flatnonzero(abs(placed.block.report) @ moving[placed.coefficients])
+    ]
+    culprits = listing(names) or "its unpenalised part"
+    verdict = f"So there is no finite estimate of {culprits}, and no valid interval or p-value."
+    if not lost[0].any():
+        dispersion = problem.response.family.dispersions[0]
+        rows = plural(int(lost[1].sum()), "row")
+        return Separation(names, f"'{dispersion.name}' is at its limit in {rows}: {dispersion.at_zero}. {verdict}")
+    levels = [phrase for placed in fixed for phrase in placed.block.unsupported_levels(observed, lost[0])]
     among = f", among them all those of {' and of '.join(levels)}" if levels else ""
     return Separation(
         names,
-        f"The data show separation: the model predicts {plural(int(lost.sum()), 'row')} "
-        f"perfectly{among}. So there is no finite estimate of "
-        f"{listing(names) or 'its unpenalised part'}, and no valid interval or p-value. Give them "
-        "a GaussianPrior, merge levels, or use a random effect.",
+        f"The data show separation: the model predicts {plural(int(lost[0].sum()), 'row')} perfectly{among}. {verdict} "
+        "Give coefficients a GaussianPrior, fix a smooth's lambda, merge levels, or use a random effect.",
     )

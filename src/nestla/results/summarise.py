@@ -86,7 +86,10 @@ def _smooths(fit: Fit, residual_df: float) -> Iterator[Record]:
             for name, part in block.parts().items():
                 own = slice(coefficients.start + part.start, coefficients.start + part.stop)
                 edf = max(float(fit.edf[own].sum()), 0.0)
-                yield {"name": name, "k": block.basis_size, "edf": edf, **smooth_test(fit, own, residual_df)._asdict()}
+                test = smooth_test(fit, own, residual_df)
+                if fit.record.separation and block.name in fit.record.separation.names:
+                    test = test._replace(statistic=np.nan, p_value=np.nan)
+                yield {"name": name, "k": block.basis_size, "edf": edf, **test._asdict()}
 
 
 def _sections(fit: Fit, fixed: list[Record], smooths: list[Record], has_variance: bool) -> list[Section]:
@@ -136,8 +139,7 @@ def _random_rows(fit: Fit) -> Iterator[list[Any]]:
 def _notes(fit: Fit) -> Iterator[str]:
     if aliased := fit.aliased_names():
         yield f"{listing(aliased)}: aliased with earlier columns, and left out."
-    if fit.record.separation:
-        yield fit.record.separation.message
+    yield from fit.record.cautions
     response = fit.structure.response
     for j, (parameter, dispersion) in enumerate(zip(response.parameters, response.estimated, strict=True)):
         if fit.record.at_boundary[j]:

@@ -19,14 +19,27 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from nestla.design.strips import Columns
 from nestla.errors import ModelValidationError
-from nestla.parameters.declared import Prior
+from nestla.laplace.likelihood import Expansion
+from nestla.linalg.arrow import ArrowPattern
+from nestla.linalg.solver import Constraints
+from nestla.mcmc.config import SamplingConfig
+from nestla.model.aliasing import Aliasing
+from nestla.model.description import Description, LinearPredictor
+from nestla.model.layout import Placed
+from nestla.model.response import Response
+from nestla.model.structure import Structure
+from nestla.model.system import Totals
+from nestla.priors import GaussianPrior, PCPrecision, Prior
+from nestla.results.fit import Record
+from nestla.results.separation import Separation
+from nestla.syntax.tree import Node
 
 _PACKAGES = ("families", "parameters", "terms")
-_MODULES = (
-    "design.strips", "linalg.arrow", "linalg.solver", "laplace.likelihood", "mcmc.config", "model.aliasing",
-    "model.description", "model.layout", "model.response", "model.structure", "model.system", "priors",
-    "results.fit", "results.separation", "syntax.tree",
+_OTHERS = (
+    Aliasing, ArrowPattern, Columns, Constraints, Description, Expansion, GaussianPrior, LinearPredictor, Node,
+    PCPrecision, Placed, Record, Response, SamplingConfig, Separation, Structure, Totals,
 )  # fmt: skip
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "set": set}
 
@@ -47,16 +60,16 @@ class UnsavedPrior:
 @cache
 def _classes() -> dict[str, type]:
     packages = [import_module(f"nestla.{package}") for package in _PACKAGES]
-    names = [f"{package.__name__}.{found.name}" for package in packages for found in iter_modules(package.__path__)]
-    modules = [import_module(name) for name in (*names, *(f"nestla.{name}" for name in _MODULES))]
-    # The solver's Factor is rebuilt on loading, and must not hide the Factor of a formula.
-    kinds = [
+    modules = [import_module(f"{p.__name__}.{found.name}") for p in packages for found in iter_modules(p.__path__)]
+    own = [
         k
-        for module in reversed(modules)
+        for module in modules
         for k in vars(module).values()
         if isinstance(k, type) and k.__module__ == module.__name__
     ]
-    return {kind.__name__: kind for kind in (*kinds, UnsavedPrior)}
+    classes = {kind.__name__: kind for kind in (*own, *_OTHERS, UnsavedPrior)}
+    assert len(classes) == len({*own, *_OTHERS, UnsavedPrior}), "two saved classes share a name"
+    return classes
 
 
 class Encoder:

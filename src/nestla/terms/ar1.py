@@ -9,7 +9,7 @@ from nestla.arrays import Floats
 from nestla.calculus.jet import Jet
 from nestla.errors import DataContractError
 from nestla.parameters.declared import Setting, check_setting
-from nestla.parameters.scales import Logit
+from nestla.parameters.scales import Interval
 from nestla.terms.base import Block
 from nestla.terms.ordered import Gap, OrderedBlock, OrderedTerm
 from nestla.terms.precision import Precision, PrecisionValue
@@ -36,9 +36,9 @@ class AR1(OrderedTerm):
 class AR1Block(OrderedBlock):
     def __init__(self, term: AR1, data: Training) -> None:
         super().__init__(term, data)
-        self._rho = Logit(-1 if self._times.is_whole else 0, 1)  # a negative rho has no fractional power
+        self._rho = Interval(-1 if self._times.is_whole else 0, 1)  # a negative rho has no fractional power
         rho = data.settings.bind(term.rho, f"rho({term.name})", self._rho, self._rho.working(0.5))
-        self.parameters = (replace(data.variance(term.precision, term.name), is_marginal=True), rho)
+        self.parameters = (replace(self._variance(term, data, 0.25), is_marginal=True), rho)
         self.precision = Autoregression(np.diff(self._nodes), self._rho)
 
     def _weights(self, gap: Gap, share: Floats, theta: Floats) -> tuple[Floats, Floats]:
@@ -60,7 +60,7 @@ class AR1Block(OrderedBlock):
 class Autoregression(Precision):
     """Tridiagonal: the diagonal, and then the entries under it. θ is (log variance, logit rho)."""
 
-    def __init__(self, gaps: Floats, rho: Logit) -> None:
+    def __init__(self, gaps: Floats, rho: Interval) -> None:
         self.rank, self._rho = gaps.size + 1, rho
         self._gaps, self._gap_of = np.unique(gaps, return_inverse=True)
         nodes = np.arange(self.rank)

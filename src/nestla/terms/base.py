@@ -1,7 +1,7 @@
 """A `Term` describes part of a predictor. Bound to the training rows, it becomes a `Block`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -163,8 +163,10 @@ class Block(ABC):
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
         return [f"'{self.parameters[j].name}' is on the boundary of its range." for j in np.flatnonzero(at_boundary)]
 
-    def enlarged(self, edf: Floats) -> Term | None:
-        """A larger term to fit instead, if these degrees of freedom show that this one is cramped."""
+    def enlarged(self, edf: Floats, table: Table, scores: Callable[[], Floats]) -> Term | None:
+        """A larger term to try, if its degrees of freedom or the training rows' scores show that this one
+        is cramped.
+        """
         return None
 
     def unsupported_levels(self, table: Table, lost: Mask) -> list[str]:

@@ -48,9 +48,7 @@ class BSpline:
 
     def evaluate(self, x: Floats) -> tuple[Ints, Floats]:
         """Each value's first basis function, and the `degree + 1` that are not zero there."""
-        scaled = (x - self._origin) / self._range
-        if self.is_cyclic:
-            scaled -= np.floor(scaled)
+        scaled = self._scaled(x)
         first, values = np.empty(x.size, dtype=np.int64), np.empty((x.size, self.degree + 1))
         _evaluate(
             self.degree + 1,
@@ -63,6 +61,16 @@ class BSpline:
             values.reshape(-1),
         )
         return first, values
+
+    def cells(self, x: Floats, per_interval: int) -> tuple[Ints, int]:
+        """Each value's cell when the intervals are cut into equal parts, and the number of cells."""
+        breaks = self._starts[1:-1]
+        places = np.interp(self._scaled(x), breaks, per_interval * np.arange(breaks.size))
+        return places.astype(np.int64), per_interval * breaks.size
+
+    def _scaled(self, x: Floats) -> Floats:
+        scaled = (x - self._origin) / self._range
+        return scaled - np.floor(scaled) if self.is_cyclic else scaled
 
     def spectrum(self, order: int) -> Spectrum:
         """The penalty is on differences of the coefficients, divided by any uneven spacing."""

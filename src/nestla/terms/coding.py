@@ -93,6 +93,8 @@ class Coding:
         self.size = len(self.names)
         self._spanning = _spanning_runs(self.runs)
         moments = {node: data.moments(node) for node in self.covariates}
+        # The largest squared distance of a covariate from zero, in its own standard deviations
+        self.remoteness = max(((mean / sd) ** 2 for mean, sd in moments.values() if sd), default=0.0)
         self._standards = {run: _standards(run, moments, centre and self._is_shiftable(run)) for run in self.runs}
         self._is_dense = np.full(self.size, self.size <= _DENSE_MODEL)
         self._is_dense[[column for run in self.runs if run.width <= _DENSE_TERM for _, column in run.cells()]] = True

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from nestla.arrays import Floats
-from nestla.errors import warn
 from nestla.syntax.options import Options, flag, items, positive, whole, word
 from nestla.syntax.tree import Node
 from nestla.terms.bspline import BSpline, Spectrum, choose_breaks
@@ -57,7 +56,7 @@ class Margin:
 class Axis:
     """A margin with its basis."""
 
-    def __init__(self, margin: Margin, covariate: Covariate, distinct: Floats, term: str) -> None:
+    def __init__(self, margin: Margin, covariate: Covariate, distinct: Floats) -> None:
         self.margin, self.covariate = margin, covariate
         period = margin.period or distinct[-1] - distinct[0]
         # On a circle, values a whole period apart are one value.
@@ -67,11 +66,6 @@ class Axis:
             else distinct.size
         )
         self.k = min(margin.k, self.supported)
-        if self.k < margin.k and margin.k_is_given:
-            warn(
-                f"'{covariate.name}' has only {self.supported} distinct values, so {term} uses "
-                f"k={self.k}, not k={margin.k}."
-            )
         degree = min(margin.degree, self.k - 1)
         if margin.is_cyclic:
             breaks = np.linspace(distinct[0], distinct[0] + period, self.k + 1)
@@ -83,10 +77,16 @@ class Axis:
     def learn(cls, margin: Margin, data: Training, term: str) -> "Axis | None":
         covariate = Covariate.learn(margin.node, data)
         distinct = data.distinct(covariate.expression)
-        if distinct.size > 1:
-            return cls(margin, covariate, distinct, term)
-        warn(f"'{covariate.name}' is the same in every row, so {term} leaves it out.")
-        return None
+        if distinct.size == 1:
+            data.settings.cautions.append(f"'{covariate.name}' is the same in every row, so {term} leaves it out.")
+            return None
+        axis = cls(margin, covariate, distinct)
+        if axis.k < margin.k and margin.k_is_given:
+            data.settings.cautions.append(
+                f"'{covariate.name}' has only {axis.supported} distinct values, so {term} uses k={axis.k}, not "
+                f"k={margin.k}."
+            )
+        return axis
 
     def spectrum(self) -> Spectrum:
         return self.spline.spectrum(min(self.margin.order, max(self.k - 1, 2)))

@@ -1,7 +1,8 @@
 """What the effects along an ordered index share."""
 
+import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from nestla.checks import check_name
 from nestla.data.table import Table
 from nestla.design.strips import Strip
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
+from nestla.parameters.parameter import Parameter
 from nestla.runtime.memory import require_memory
 from nestla.syntax.expressions import checked
 from nestla.syntax.options import Options
@@ -68,6 +70,10 @@ class OrderedBlock(Block):
         self._times = Timeline(term.name, term.inputs[0], term.fewest_levels, data)
         self._nodes = self._times.positions
         self.name, self.size, self.notes = term.name, self._nodes.size, [self._times.note()]
+
+    def _variance(self, term: OrderedTerm, data: Training, share: float) -> Parameter:
+        """It starts smooth, at that share of the predictor's variance, and is also tried with each step free."""
+        return replace(data.variance(term.precision, term.name, share), rough=2 * math.log(data.unit))
 
     @abstractmethod
     def _weights(self, gap: Gap, share: Floats, theta: Floats) -> tuple[Floats, Floats]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -129,6 +129,9 @@ class RandomEffects(Term):
             parameters = [
                 bind(ESTIMATE, sd, LogVariance(2, unit), math.log(typical)) for sd, unit in zip(sds, units, strict=True)
             ]
+            if (remoteness := coding.remoteness) > 10:
+                rough = math.log(remoteness * data.unit**2)
+                parameters = [replace(parameter, rough=rough, lifts_intercepts=True) for parameter in parameters]
             parameters += [bind(ESTIMATE, name, CORRELATION, 0.0) for name in correlations]
         return GroupBlock(self.name, grouping, coding, precision, parameters, self.prefix)
 

@@ -1,7 +1,7 @@
 """Penalised splines: `s(x)`, and the tensor product `te(x, z)` of which it is the simplest case."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -27,7 +27,8 @@ from nestla.terms.variables import FACTOR_FUNCTIONS, Covariate, Factor, underlyi
 
 MAX_COEFFICIENTS = 10_000
 _DEFAULT_K = {"s": 20, "te": 5}
-# A default basis doubles, up to this size, while the fit uses more than this share of it.
+# A default basis doubles, up to this size, while the fit uses more than this share of it or leaves a pattern.
+_CLEAR_PATTERN, _CELLS_PER_INTERVAL = 2.5, 12
 _LARGEST_DEFAULT_K, _CRAMPED_SHARE = 160, 0.75
 
 
@@ -146,7 +147,9 @@ class SmoothBlock(Block):
         )
         per_curve = np.reshape(list(parts.values()), (len(parts), is_free.size))
         self.precision = Diagonal(np.kron(np.eye(len(self._curves)), per_curve) if self._factor else per_curve)
-        self.notes = [self._describe(axis) for axis in self._axes if axis.k < axis.margin.k]
+        self.notes = [
+            self._describe(axis) for axis in self._axes if axis.k < axis.margin.k and not axis.margin.k_is_given
+        ]
 
     def _smoothing_parameter(self, name: str, penalty: Floats, is_null: bool, data: Training) -> Parameter:
         """It starts where penalty and data weigh the same, a third of the way up the spectrum.
@@ -157,11 +160,16 @@ class SmoothBlock(Block):
         middle = rough[rough.size // 3]
         typical = 0.25 * data.unit**2 if is_null else middle * len(self._curves) / data.information
         parameter = data.settings.bind(ESTIMATE, name, PRECISION, math.log(typical))
+        if not is_null:
+            parameter = replace(parameter, rough=math.log(rough[int(0.9 * rough.size)] * data.unit**2 / rough.size))
         return parameter.within(high=math.log(middle * (VAGUE_SD * data.unit) ** 2))
 
     def _describe(self, axis: Axis) -> str:
         outcome = "is linear in it" if axis.k == 2 else f"has a basis of k={axis.k} in it"
-        return f"'{axis.covariate.name}' has {axis.supported} values, so {self.name} {outcome}."
+        joined = " once its ends are joined (give period= if they should not be)" * (
+            axis.margin.is_cyclic and not axis.margin.period
+        )
+        return f"'{axis.covariate.name}' has {axis.supported} values{joined}, so {self.name} {outcome}."
 
     def encode(self, table: Table) -> list[Strip]:
         """A strip along the last margin, for each combination of the other margins' functions."""
@@ -195,7 +203,7 @@ class SmoothBlock(Block):
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
         return []  # it is routine for a smooth, and the edf show it
 
-    def enlarged(self, edf: Floats) -> Term | None:
+    def enlarged(self, edf: Floats, table: Table, scores: Callable[[], Floats]) -> Term | None:
         axis = self._axes[0]
         k = min(2 * axis.k, axis.supported)
         if len(self._term.margins) > 1 or axis.margin.k_is_given or k == axis.k:
@@ -203,4 +211,18 @@ class SmoothBlock(Block):
         if k > _LARGEST_DEFAULT_K or k * len(self._curves) > MAX_BASIS:
             return None
         used = max(edf[part].mean() for part in self.parts().values())
-        return replace(self._term, margins=(replace(axis.margin, k=k),)) if used > _CRAMPED_SHARE else None
+        is_cramped = used > _CRAMPED_SHARE or self._residual_pattern(table, scores()) > _CLEAR_PATTERN
+        return replace(self._term, margins=(replace(axis.margin, k=k),)) if is_cramped else None
+
+    def _residual_pattern(self, table: Table, scores: Floats) -> float:
+        """A z-score for neighbouring stretches of the covariate erring the same way, as they do under a
+        wave too fine.
+        """
+        axis = self._axes[0]
+        cell, cells = axis.spline.cells(axis.covariate.values(table), _CELLS_PER_INTERVAL)
+        if self._factor:
+            cell += cells * self._factor.codes(table)
+        sums = np.bincount(cell, scores * self._multiplier.values(table) if self._multiplier else scores)
+        sums = sums[np.bincount(cell) > 0]
+        products = sums[1:] * sums[:-1]
+        return float(products.sum() / np.linalg.norm(products))

@@ -9,7 +9,7 @@ import pandas as pd
 from nestla.arrays import Floats, Ints
 from nestla.data.column import Column
 from nestla.data.table import Table
-from nestla.errors import CompilationError, DataContractError, listing, plural, warn
+from nestla.errors import CompilationError, DataContractError, listing, plural
 from nestla.syntax.expressions import evaluate
 from nestla.syntax.tree import Node
 from nestla.terms.training import Training
@@ -24,7 +24,7 @@ class Timeline:
         self._term, self._expression = term, data.settled(index)
         column = evaluate(self._expression, data.with_targets)
         self._name, levels = column.name, column.distinct()
-        times = self._read_levels(column, levels)
+        times = self._read_levels(column, levels, data.settings.cautions)
         order = np.argsort(times, kind="stable")
         self._levels, times = levels[order], times[order]
         seen = evaluate(self._expression, data.observed).match(self._levels)
@@ -40,7 +40,7 @@ class Timeline:
         # Days in a time zone are not all 24 hours long, but they are one step apart all the same.
         self._zone = column.zone if column.zone and np.ptp(_time_of_day(_wall_clock(times, column.zone))) == 0 else None
         times = _wall_clock(times, self._zone)
-        self._origin, self._step = times[self.span][0], 1.0
+        self._origin, self._step = times[self.span][:1].copy(), 1.0
         self._month_shift = _month_shift(times[self.span]) if times.dtype.kind == "M" else None
         elapsed = self._elapsed(times[self.span])
         gaps = np.diff(elapsed)
@@ -51,7 +51,7 @@ class Timeline:
         self.positions = self._in_steps(times)
         self.is_whole = bool((self.positions == np.rint(self.positions)).all())
 
-    def _read_levels(self, column: Column, levels: pd.Index) -> Any:
+    def _read_levels(self, column: Column, levels: pd.Index, cautions: list[str]) -> Any:
         """Each level as a number or a date. Levels that are neither count as consecutive."""
         self._reading = "time"
         if column.levels is None:
@@ -64,7 +64,7 @@ class Timeline:
         if column.kind == "text":
             if (times := _parse(levels)) is not None:
                 return times
-            warn(
+            cautions.append(
                 f"'{self._term}' takes the values of '{column.name}' in alphabetical order "
                 f"({listing(levels, 4)}). For another order, make them numbers, dates or an "
                 "ordered categorical."

@@ -38,7 +38,7 @@ class Training:
 
     def moments(self, expression: Node) -> tuple[float, float]:
         """The mean and standard deviation. A constant gives exactly its value and 0."""
-        anchor = float(numbers(expression, self.observed.take(slice(1)))[0])
+        anchor = float(numbers(expression, self.observed)[0])
 
         def powers(rows: Table, counts: Floats) -> Floats:
             shifted = numbers(expression, rows) - anchor
@@ -55,7 +55,7 @@ class Training:
 
     def kind(self, expression: Node) -> str:
         """Whether an expression gives a "factor", "date" or "number"."""
-        column = evaluate(expression, self.observed.take(slice(1)))
+        column = evaluate(expression, self.observed.take(slice(0)))
         return "factor" if column.is_factor else "date" if column.kind == "date" else "number"
 
     def settled(self, expression: Node) -> Node:

@@ -1,0 +1,101 @@
+"""From a description and its rows to a fit."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.data.table import Table
+from nestla.errors import warn
+from nestla.laplace.likelihood import RowLikelihood
+from nestla.laplace.reml import estimate
+from nestla.model.description import Description
+from nestla.model.learning import learn_structure
+from nestla.model.problem import Problem
+from nestla.parameters.parameter import Settings
+from nestla.results.fit import Fit, Record
+from nestla.results.identifiability import unidentified
+from nestla.results.separation import find_separation
+from nestla.terms.base import Term
+
+# A larger basis must raise the log evidence by this much to be kept.
+_WORTH_GROWING = 1.0
+
+
+class _Attempt(NamedTuple):
+    fit: Fit
+    problem: Problem
+    information: Floats
+    settings: Settings
+
+
+def fit_model(description: Description, observed: Table, with_targets: Table, threads: int | None) -> Fit:
+    starts: dict[str, float] = {}
+    if len(description.predictors) > 1:
+        # From a poor start the mean can come to pass through every row, with a dispersion of nothing.
+        simpler = _grown(description.with_constant_dispersion(), observed, with_targets, {}, is_whole=False).fit
+        description = description.with_terms(
+            {term.name: term for term in simpler.structure.description.predictors[0].terms}
+        )
+        starts = {
+            parameter.name: theta for parameter, theta in zip(simpler.problem.parameters, simpler.theta, strict=True)
+        }
+    fit, problem, information, settings = _grown(description, observed, with_targets, starts, is_whole=True)
+    separation = find_separation(problem, fit.mode, observed)
+    cautions = (
+        *settings.cautions,
+        *([separation.message] if separation else []),
+        *unidentified(fit.structure, fit.theta, fit.edf, information, fit.record.at_boundary),
+        *_bounds_reached(fit),
+    )
+    for message in cautions:
+        warn(message)
+    fit.record, fit.threads = fit.record._replace(separation=separation, cautions=cautions), threads
+    return fit
+
+
+def _grown(
+    description: Description, observed: Table, with_targets: Table, starts: Mapping[str, float], is_whole: bool
+) -> _Attempt:
+    """Fit, and fit again for as long as a term of default size seems cramped. The best attempt is kept."""
+    best = None
+    while True:
+        settings = Settings(description.priors)
+        structure = learn_structure(description, observed, with_targets, starts, settings)
+        if is_whole:
+            settings.require_all_claimed()
+        problem = Problem(structure, observed)
+        mode, at_boundary, information, evaluations, is_exact = estimate(problem, starts)
+        fit = Fit(mode, Record(list(observed.columns), at_boundary, evaluations, is_exact))
+        if best is None or mode.log_evidence > best.fit.mode.log_evidence + _WORTH_GROWING:
+            best = _Attempt(fit, problem, information, settings)
+        if not (larger := _larger_terms(fit, problem, observed)):
+            return best
+        regrown = {
+            parameter.name
+            for placed in structure.blocks
+            if placed.block.name in larger
+            for parameter in placed.block.parameters
+        }
+        description, starts = description.with_terms(larger), {name: starts[name] for name in starts.keys() - regrown}
+
+
+def _larger_terms(fit: Fit, problem: Problem, observed: Table) -> dict[str, Term]:
+    scores = cache(lambda: RowLikelihood(problem).scores(fit.mode.x, fit.theta))
+    larger = (
+        block.enlarged(fit.edf[coefficients], observed, lambda k=k: scores()[k])  # type: ignore[misc]
+        for block, k, coefficients, _ in fit.structure.blocks
+    )
+    return {term.name: term for term in larger if term}
+
+
+def _bounds_reached(fit: Fit) -> Iterator[str]:
+    for j in np.flatnonzero(fit.record.at_boundary):
+        parameter = fit.problem.parameters[j]
+        if any(abs(fit.theta[j] - limit) < 1e-6 for limit in parameter.given_limits):
+            yield (
+                f"'{parameter.name}' stopped at its bound, {parameter.scale.natural(fit.theta[j]):.6g}. "
+                "The data would take it further; widen the bound unless it is meant."
+            )

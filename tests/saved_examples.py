@@ -1,0 +1,64 @@
+"""One small saved file of each kind, which between them hold every family's and term's classes.
+
+Run with a directory's name when the format changes. Older directories stay as they are, for ever.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import nestla
+from nestla import AR1, IID, LGM, RW1, Fixed, Hyperparameter
+
+ROWS = np.arange(90)
+TABLE = pd.DataFrame(
+    {
+        "x": ROWS * 0.618034 % 1,
+        "z": ROWS * 0.754878 % 1,
+        "f": np.array(["a", "b", "c"])[ROWS % 3],
+        "band": pd.cut(ROWS % 7, [-1, 2, 6]),
+        "g": ROWS % 10,
+        "id": ROWS % 70,
+        "month": pd.date_range("2020-01-31", periods=15, freq="ME", tz="Europe/Paris")[ROWS // 6],
+        "n": 8 + ROWS % 5,
+        "y": np.rint(4 + 2 * np.sin(6 * (ROWS * 0.618034 % 1)) + 1.9 * np.sin(ROWS**2)),
+    }
+)
+NEW = TABLE[:6].assign(
+    g=[0, 1, 2, 3, 50, 50], month=pd.date_range("2021-01-31", periods=6, freq="ME", tz="Europe/Paris")
+)
+
+
+def fits():
+    smooth = "cbind(y, n - y) ~ scale(z) + poly(x, 2) + band + te(x, z, k=3) + s(x, by=f, k=4, bs=cc)"
+    smooth += " + (1 + z|g) + rw2(month)"
+    varying = {"noise_formula": "z", "priors": {"cor(1,z|g)": 0.3}}
+    series = AR1("cycle", "month", Hyperparameter("tau", 1.0, nestla.PCPrecision(1, 0.01))) + RW1("walk", "g")
+    saved = {
+        "model": nestla.fit(TABLE, smooth),
+        "location_scale": nestla.fit(TABLE, "y ~ x + I(2 * x) + (1 + z|g) + (1|f:band)", **varying),
+        "result": LGM("y", nestla.NegativeBinomial(20.0), Fixed("x", 0.1) + IID("unit", "id", 9.0) + series).fit(TABLE),
+    }
+    return saved | {"posterior": saved["result"].sample(TABLE, samples=20, warmup=50, chains=1, method="laplace")}
+
+
+def answers(fitted):
+    """Numbers that depend on all that is saved."""
+    if isinstance(fitted, nestla.PosteriorSamples):
+        return [*fitted.predict(TABLE[:6])["mean_upper"], *fitted.mean]
+    predicted = (
+        fitted.predict(NEW, interval=0.9) if isinstance(fitted, nestla.Model) else fitted.predict(NEW).to_frame()
+    )
+    summary = fitted.summary()
+    numbers = [summary.deviance, summary.reml_score, summary.edf_total, *summary.hyperparameters.values()]
+    return [*predicted.to_numpy().ravel(), *numbers, *fitted.latent_marginals().std[:9]]
+
+
+if __name__ == "__main__":
+    folder, every = Path(sys.argv[1]), fits()
+    for name, fitted in every.items():
+        fitted.save(folder / name)
+    (folder / "answers.json").write_text(json.dumps({name: answers(fitted) for name, fitted in every.items()}) + "\n")

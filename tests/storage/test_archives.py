@@ -1,0 +1,141 @@
+import json
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import saved_examples
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from saved_examples import TABLE, answers
+from support import RESPONSES, simulated
+
+import nestla
+from nestla.storage.archive import FORMAT_VERSION
+
+HERE = Path(__file__).parent
+MODEL = HERE / "format-1" / "model.npz"
+
+
+def opened(path):
+    return (nestla.load_posterior if path.stem == "posterior" else nestla.load)(path)
+
+
+def rewritten(path, change):
+    with np.load(MODEL) as saved:
+        arrays = dict(saved)
+    header = json.loads(arrays["nestla"].tobytes())
+    change(header, arrays)
+    np.savez(path, **arrays | {"nestla": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+    return path
+
+
+@pytest.mark.parametrize(
+    "path", sorted(HERE.glob("format-*/*.npz")), ids=lambda path: f"{path.parent.name}/{path.stem}"
+)
+def test_files_of_every_format_keep_opening(path):
+    assert (HERE / f"format-{FORMAT_VERSION}").is_dir()
+    assert_allclose(
+        answers(opened(path)), json.loads(path.with_name("answers.json").read_text())[path.stem], rtol=1e-6, atol=1e-9
+    )
+
+
+def test_a_round_trip_changes_nothing(tmp_path):
+    for name, fitted in saved_examples.fits().items():
+        loaded = opened(opened(fitted.save(tmp_path / name)).save(tmp_path / name))
+        assert type(loaded) is type(fitted)
+        assert_array_equal(answers(loaded), answers(fitted))
+        assert str(loaded.summary()) == str(fitted.summary())
+
+
+@pytest.mark.parametrize("family", RESPONSES)
+def test_a_loaded_model_samples_the_same_and_holds_no_rows(family, tmp_path):
+    data = simulated(family, rows=20_000)
+    model = nestla.fit(data, "y ~ z + s(x, k=6)", family=family)
+    path = model.save(tmp_path / "model.v1")
+    assert (path.name, path.stat().st_size < 20_000) == ("model.v1.npz", True)
+    run = {"samples": 100, "warmup": 20}
+    assert_array_equal(
+        nestla.load(tmp_path / "model.v1").sample(data[:500], **run).samples, model.sample(data[:500], **run).samples
+    )
+
+
+def test_a_fresh_process_predicts_the_same():
+    row = {"x": [0.5], "z": [0.5], "f": ["a"], "g": [1]}
+    call = f"nestla.load({str(MODEL)!r}).predict({row}, exclude=['band', 'rw2(month)'])"
+    done = subprocess.run([sys.executable, "-c", f"import nestla; print({call})"], capture_output=True, check=True)
+    assert done.stdout.decode().strip() == str(eval(call))
+
+
+def test_members_that_need_the_rows_say_so():
+    with pytest.raises(nestla.DataContractError, match=r"predict\(data\)"):
+        _ = nestla.load(HERE / "format-1" / "result.npz").fitted_mean
+
+
+def test_a_prior_of_ones_own_is_saved_by_its_description(tmp_path):
+    class Flat:
+        def logpdf(self, value):
+            return 0.0
+
+    model = nestla.fit(TABLE, "y ~ x", priors={"sigma": Flat()})
+    assert str(nestla.load(model.save(tmp_path / "model")).summary()) == str(model.summary())
+
+
+def test_bad_files_get_clear_errors(tmp_path):
+    path = tmp_path / "bad.npz"
+    for content in (b"", b"x,y\n1,2\n", MODEL.read_bytes()[:5000]):
+        path.write_bytes(content)
+        with pytest.raises(nestla.ConfigurationError, match="cut short or damaged"):
+            nestla.load(path)
+    with pytest.raises(nestla.ConfigurationError, match="newer format"):
+        nestla.load(rewritten(path, lambda header, _: header.update(format=FORMAT_VERSION + 1)))
+    with pytest.raises(nestla.ConfigurationError, match=r"holds a model, not a posterior"):
+        nestla.load_posterior(MODEL)
+
+
+def test_a_file_runs_no_code(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "sprung",)
+
+    changes = [lambda _, arrays: arrays.update(a0=np.array([Trap()]))]
+    changes += [
+        lambda header, _, name=name: header.update(content={"object": [name, {"dict": []}]})
+        for name in ("Path", "os.system")
+    ]
+    for change in changes:
+        with pytest.raises(nestla.ConfigurationError):
+            nestla.load(rewritten(tmp_path / "bad.npz", change))
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(
+    st.integers(0, 10**6),
+    st.sampled_from([lambda a: a[1:], lambda a: a * 1000, lambda a: a[::-1], lambda a: a.astype(float)]),
+)
+def test_an_altered_array_gives_an_error_or_a_model(tmp_path_factory, place, alter):
+    def change(_, arrays):
+        names = [name for name, array in arrays.items() if array.ndim and array.dtype.kind in "if"]
+        arrays[names[place % len(names)]] = alter(arrays[names[place % len(names)]])
+
+    with suppress(nestla.NestlaError):
+        assert isinstance(
+            nestla.load(rewritten(tmp_path_factory.mktemp("altered") / "model.npz", change)), nestla.Model
+        )
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def full_disk(file, **_):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    model = nestla.fit(TABLE, "y ~ x")
+    before = model.save(tmp_path / "model").read_bytes()
+    monkeypatch.setattr(np, "savez", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        model.save(tmp_path / "model")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
