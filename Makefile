@@ -1,7 +1,7 @@
 # Each target sets up what it needs in a virtual environment of its own.
 PYTHON ?= python3
 
-.PHONY: example test lint benchmark
+.PHONY: example test lint benchmark benchmark-sampling
 
 example: .venv-example/ready
 	.venv-example/bin/python examples/ticks/fit.py
@@ -16,6 +16,10 @@ lint: .venv/ready
 
 benchmark: .venv/ready
 	.venv/bin/python benchmarks/run.py $(WORKLOADS)
+
+benchmark-sampling: .venv/ready
+	.venv/bin/python benchmarks/sampling.py
+	.venv/bin/python benchmarks/calibration.py
 
 .venv-example/ready: EXTRAS =
 .venv/ready: EXTRAS = [test,lint]

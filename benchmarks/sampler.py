@@ -22,9 +22,7 @@ def gamfit_sampler(job, table, folder):
     import gamfit
 
     model = gamfit.fit(table, job["formula"], family="binomial")
-    return lambda draws, seed: np.asarray(
-        model.sample(table, samples=draws, warmup=100, chains=CHAINS, seed=seed).samples
-    )
+    return lambda draws, seed: np.asarray(model.sample(table, samples=draws, seed=seed).samples)  # its own chains
 
 
 def nutpie_sampler(job, table, folder):
@@ -34,8 +32,9 @@ def nutpie_sampler(job, table, folder):
 
     given = np.load(folder / "model.npz")
     dense = given["dense"]
+    scale = np.where(given["sd"] < 100, given["sd"], 1.0)  # non-centred, but for the vague priors
     with pm.Model() as model:
-        beta = given["sd"] * pm.Normal("z", shape=given["sd"].size)
+        beta = scale * pm.Normal("z", sigma=given["sd"] / scale)
         eta = dense @ beta[: dense.shape[1]] + sum(beta[columns] for columns in given["groups"])
         pm.Bernoulli("y", logit_p=eta, observed=table.y)
     compiled = nutpie.compile_pymc_model(model)
@@ -43,7 +42,7 @@ def nutpie_sampler(job, table, folder):
     def sample(draws, seed):
         options = {"tune": 400, "chains": CHAINS, "seed": seed, "progress_bar": False}
         trace = nutpie.sample(compiled, draws=draws, low_rank_modified_mass_matrix=job["low_rank"], **options)
-        return trace.posterior["z"].to_numpy().reshape(CHAINS * draws, -1) * given["sd"]
+        return trace.posterior["z"].to_numpy().reshape(CHAINS * draws, -1) * scale
 
     return sample
 
@@ -55,7 +54,7 @@ def main(folder):
     began, cpu = time.perf_counter(), time.process_time()
     draws = sample(DRAWS, job["seed"])
     seconds = {"wall": time.perf_counter() - began, "cpu": time.process_time() - cpu}
-    np.savez(folder / "draws.npz", draws=draws.reshape(CHAINS, DRAWS, -1), **seconds)
+    np.savez(folder / "draws.npz", draws=draws.reshape(-1, DRAWS, draws.shape[1]), **seconds)
 
 
 if __name__ == "__main__":

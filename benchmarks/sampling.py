@@ -25,7 +25,7 @@ PEERS = {"gam_small": (("gamfit", "nutpie"), 5), "verbagg": (("nutpie",), 12)}
 def measure(peer: str, formula: str, folder: Path, seed: int, low_rank: bool = False) -> dict:
     (folder / "job").write_text(json.dumps({"peer": peer, "formula": formula, "seed": seed, "low_rank": low_rank}))
     python = sys.executable if peer == "nestla" else peer_python(peer, *["pymc"] * (peer == "nutpie"))
-    subprocess.run([python, HERE / "sampler.py", folder], env=ENVIRONMENT, check=True, capture_output=True)
+    subprocess.run([python, HERE / "sampler.py", folder], env=ENVIRONMENT, check=True, stdout=subprocess.DEVNULL)
     with np.load(folder / "draws.npz") as saved:
         draws, cpu, wall = saved["draws"], float(saved["cpu"]), float(saved["wall"])
     dataset = arviz.convert_to_dataset(draws)
