@@ -14,7 +14,20 @@ from nestla.errors import (
     OptimizationError,
     UnsupportedEngineError,
 )
-from nestla.families import Bernoulli, Beta, Binomial, Gamma, Gaussian, NegativeBinomial, Poisson
+from nestla.families import (
+    Bernoulli,
+    Beta,
+    Binomial,
+    Gamma,
+    Gaussian,
+    NegativeBinomial,
+    Ordinal,
+    Poisson,
+    StudentT,
+    Tweedie,
+    ZeroInflatedNegativeBinomial,
+    ZeroInflatedPoisson,
+)
 from nestla.formula.api import fit
 from nestla.lgm import LGM
 from nestla.loading import load, load_posterior
@@ -55,14 +68,19 @@ __all__ = [
     "NestlaError",
     "NestlaWarning",
     "OptimizationError",
+    "Ordinal",
     "PCPrecision",
     "Poisson",
     "PosteriorPredictive",
     "PosteriorSamples",
     "Predictor",
     "SamplingConfig",
+    "StudentT",
     "Summary",
+    "Tweedie",
     "UnsupportedEngineError",
+    "ZeroInflatedNegativeBinomial",
+    "ZeroInflatedPoisson",
     "fit",
     "load",
     "load_posterior",

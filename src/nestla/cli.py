@@ -30,7 +30,9 @@ def fit(
     family: Annotated[
         str,
         _text(
-            "gaussian, binomial, poisson, nbinomial, gamma or beta. By default it is chosen from the response.", "NAME"
+            "gaussian, binomial, poisson, nbinomial, gamma, beta, student-t, tweedie, zero-inflated-poisson, "
+            "zero-inflated-nbinomial or ordinal. By default it is chosen from the response.",
+            "NAME",
         ),
     ] = "auto",
     link: Annotated[str | None, _text("identity, log, logit, probit or cloglog.", "NAME")] = None,
@@ -40,6 +42,7 @@ def fit(
     trials: Annotated[str | None, _text("Binomial trials.", "COLUMN")] = None,
     noise_formula: Annotated[str | None, _text("A right-hand side for the log of sigma or phi.", "TEXT")] = None,
     noise_offset: Annotated[str | None, _text("Added to that predictor.", "COLUMN")] = None,
+    zero_formula: Annotated[str | None, _text("A right-hand side for the logit of an extra zero.", "TEXT")] = None,
     threads: Annotated[int | None, typer.Option(help="The most cores to use.", min=1)] = None,
     encoding: Annotated[str, _text("Of a delimited file, if it is not UTF-8.", "NAME")] = "utf-8-sig",
     date_format: Annotated[str | None, _text("For example %d/%m/%Y.", "FORMAT")] = None,
@@ -62,11 +65,14 @@ def fit(
         "family": family,
         "link": link,
         "noise_formula": noise_formula,
+        "zero_formula": zero_formula,
         **columns,
     }
     with _plain_messages():
         require_new(output)
-        wanted = dict.fromkeys(filter(None, columns.values()), False) | columns_named(formula, noise_formula)
+        wanted = dict.fromkeys(filter(None, columns.values()), False) | columns_named(
+            formula, noise_formula, zero_formula
+        )
         frame = read_table(data, wanted, encoding, date_format)
         model = fit(frame, threads=threads, **config)
         write_run(output, model, frame, config | {"family": model._fit.family.key, "link": model._fit.family.link})

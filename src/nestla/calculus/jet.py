@@ -3,12 +3,15 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from scipy import special
+
+from nestla.arrays import Ints
 
 Key = tuple[int, ...]
 Partials = dict[Key, Any]
@@ -101,6 +104,32 @@ def differentiable(series: Series) -> Callable[[Value], Value]:
     return function
 
 
+def piecewise(size: int, pieces: Iterable[tuple[Ints, Value]]) -> Value:
+    """Join values that were computed for some of the rows each. Rows in no piece are zero."""
+    joined: Partials = {}
+    order = 0
+    for rows, piece in pieces:
+        is_jet = isinstance(piece, Jet)
+        order = piece.order if is_jet else order
+        for key, term in ({(): piece.value} | piece.partials if is_jet else {(): piece}).items():
+            if key not in joined:
+                joined[key] = np.zeros((*np.shape(value_of(piece))[:-1], size))
+            joined[key][..., rows] = term
+    value = joined.pop(())
+    return Jet(value, joined, order) if order else value
+
+
+def in_rows(x: Value, rows: Ints) -> Value:
+    """The rows are along the last axis. A number is the same in all of them."""
+    if isinstance(x, Jet):
+        return Jet(in_rows(x.value, rows), {key: in_rows(term, rows) for key, term in x.partials.items()}, x.order)
+    return x[..., rows] if np.ndim(x) else x
+
+
+def value_of(x: Value) -> Any:
+    return x.value if isinstance(x, Jet) else x
+
+
 def _times(a: Any, b: Any) -> Any:
     if type(a) is float and a == 1:
         return b
@@ -174,6 +203,11 @@ def _square(x: Any) -> Iterator[Any]:
     yield from (2 * x, 2.0, 0.0)
 
 
+def _log_gamma(x: Any) -> Iterator[Any]:
+    yield special.gammaln(x)
+    yield from (special.polygamma(order, x) for order in range(3))
+
+
 def _negative(x: Any) -> Iterator[Any]:
     yield from (-x, -1.0, 0.0, 0.0)
 
@@ -181,6 +215,7 @@ def _negative(x: Any) -> Iterator[Any]:
 _SERIES: dict[Any, Series] = {
     np.exp: _exp, np.expm1: _expm1, np.log: _log, np.log1p: _log1p, np.square: _square,
     np.negative: _negative, np.reciprocal: _reciprocal, np.sqrt: functools.partial(_power, 0.5),
+    special.gammaln: _log_gamma,
 }  # fmt: skip
 _OPERATIONS: dict[Any, tuple[Callable[[Jet, Value], Jet], Callable[[Jet, Value], Jet]]] = {
     np.add: (Jet.__add__, Jet.__add__),

@@ -5,8 +5,30 @@ from nestla.families.binomial import Bernoulli, Binomial
 from nestla.families.gamma import Gamma
 from nestla.families.gaussian import Gaussian
 from nestla.families.negative_binomial import NegativeBinomial
+from nestla.families.ordinal import Ordinal
 from nestla.families.poisson import Poisson
+from nestla.families.student_t import StudentT
+from nestla.families.tweedie import Tweedie
+from nestla.families.zero_inflated import ZeroInflatedNegativeBinomial, ZeroInflatedPoisson
 
-FAMILIES = (Gaussian, Bernoulli, Binomial, Poisson, NegativeBinomial, Gamma, Beta)
+# Those that `family=` can name.
+FAMILIES = (
+    Gaussian, Bernoulli, Binomial, Poisson, NegativeBinomial, Gamma, Beta, StudentT, Tweedie, ZeroInflatedPoisson,
+    ZeroInflatedNegativeBinomial, Ordinal,
+)  # fmt: skip
 
-__all__ = ["FAMILIES", "Bernoulli", "Beta", "Binomial", "Gamma", "Gaussian", "NegativeBinomial", "Poisson"]
+__all__ = [
+    "FAMILIES",
+    "Bernoulli",
+    "Beta",
+    "Binomial",
+    "Gamma",
+    "Gaussian",
+    "NegativeBinomial",
+    "Ordinal",
+    "Poisson",
+    "StudentT",
+    "Tweedie",
+    "ZeroInflatedNegativeBinomial",
+    "ZeroInflatedPoisson",
+]

@@ -1,20 +1,21 @@
 """What every family has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nestla.arrays import Floats, Mask
 from nestla.calculus.jet import Value
+from nestla.data.column import Column
 from nestla.data.table import Table
 from nestla.errors import ModelValidationError, listing
 from nestla.families.links import LINKS, Link
-from nestla.parameters.declared import check_setting
-from nestla.parameters.scales import LogVariance
+from nestla.parameters.declared import ESTIMATE, Setting, check_setting
+from nestla.parameters.scales import Scale
 from nestla.syntax.tree import Node
 
 
@@ -42,11 +43,15 @@ class Support(NamedTuple):
 
 
 class Dispersion(NamedTuple):
-    """A parameter beside the mean. It can be a number, a hyperparameter or a second predictor."""
+    """A parameter beside the mean. It can be a number, a hyperparameter or a further predictor."""
 
     name: str
-    scale: LogVariance
-    at_zero: str  # what the summary says if there turns out to be none
+    scale: Scale | None  # None if it can only be a predictor
+    at_zero: str = ""  # what the summary says if there turns out to be none
+    keyword: str | None = "noise_formula"  # that which can give it a predictor
+    link: str = "log"  # from it to that predictor
+    limits: tuple[float, float] | None = None  # of an estimate, if narrower than the scale's
+    trades_with_mean: bool = False  # if so it is estimated as a coefficient, so that intervals allow for it
 
 
 REALS = Support("numbers", lambda rows: np.isfinite(rows.y))
@@ -54,7 +59,7 @@ COUNTS = Support(
     "whole, non-negative counts",
     lambda rows: (rows.y >= 0) & (rows.y == np.rint(rows.y)),
     "If these are rates, model the counts and pass the log of the exposure as offset=. "
-    "For other amounts use the gaussian or gamma family.",
+    "For other amounts use the gamma or tweedie family, and if some are negative the gaussian or student-t.",
 )
 
 
@@ -67,9 +72,10 @@ class Family(ABC):
     key: ClassVar[str]  # its name in `family=`
     links: ClassVar[tuple[str, ...]]
     support: ClassVar[Support]
-    dispersions: ClassVar[tuple[Dispersion, ...]] = ()  # each is also a field
     means: ClassVar[tuple[float, float]] = (0, np.inf)  # which a link may fail to respect
     weights_divide_dispersion: ClassVar[bool] = False
+    is_jointly_concave: ClassVar[bool] = False  # in all of its predictors, if it has several
+    has_intercept: ClassVar[bool] = True
     class_with_noise: ClassVar[str] = "standard"  # its `model_class` with a `noise_formula`
 
     def __post_init__(self) -> None:
@@ -78,7 +84,29 @@ class Family(ABC):
                 f"The {self.key} family takes the links {listing(self.links)}, not {self.link!r}."
             )
         for dispersion in self.dispersions:
-            check_setting(getattr(self, dispersion.name), dispersion.name)
+            if scale := dispersion.scale:
+                check_setting(self.setting(dispersion.name), dispersion.name, scale.low, scale.high)
+
+    @property
+    def dispersions(self) -> tuple[Dispersion, ...]:
+        """In the order in which the other methods take them."""
+        return ()
+
+    def setting(self, name: str) -> Setting:
+        setting: Setting = getattr(self, name)
+        return setting
+
+    def estimating(self, names: Iterable[str] | None = None) -> Self:
+        """The same family with some of its dispersions estimated, or all."""
+        every = (dispersion.name for dispersion in self.dispersions if dispersion.scale)
+        return replace(self, **dict.fromkeys(every if names is None else names, ESTIMATE))  # type: ignore[arg-type]
+
+    def learned_from(self, response: Column) -> Self:
+        """The family with whatever it needs to know of the training responses."""
+        return self
+
+    def read_response(self, response: Column) -> Floats:
+        return response.numbers()
 
     @abstractmethod
     def log_density(self, rows: Observations, eta: Value, /, *dispersions: Value) -> Value:
@@ -98,14 +126,14 @@ class Family(ABC):
 
     def perfect_mean(self, rows: Observations) -> Floats:
         """The mean that fits each response exactly, as nearly as a link can reach it."""
-        return np.maximum(rows.y, 1e-300)
+        return np.maximum(rows.y, self.means[0] + 1e-300 if self.link == "identity" else 1e-300)
 
     def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
         return (1.0,) * len(self.dispersions)
 
-    def dispersion_from(self, eta: Value, moments: Moments) -> Value:
-        """The first dispersion, where a `noise_formula` gives it a predictor."""
-        return np.exp(eta)
+    def dispersion_from(self, dispersion: Dispersion, eta: Value, moments: Moments) -> Value:
+        """A dispersion that has a predictor."""
+        return LINKS[dispersion.link].mean(eta)
 
     def deviance(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
         """Each row's deviance: twice the log density that a perfect mean would add."""
@@ -133,10 +161,22 @@ class Family(ABC):
     def read_trials(self, table: Table) -> Floats | float:
         return 1.0
 
+    def predictands(self, eta: Value, /, *dispersions: Value) -> dict[str, Value]:
+        """What a prediction reports with limits, on the scale of the link."""
+        return {"mean": eta}
+
+    def expectation(self, eta: Floats, /, *dispersions: Value) -> Value:
+        """E[y], for one trial."""
+        return self.response_mean(self.predictands(eta, *dispersions)["mean"])
+
+    def fitted_mean(self, eta: Floats, variance: Floats, /, *dispersions: Value) -> Value:
+        """The declarative API's `fitted_mean` of one trial, from the posterior mean and variance of η."""
+        return self.response_prediction(self.predictands(eta, *dispersions)["mean"], variance)
+
     def response_mean(self, eta: ArrayLike) -> Value:
-        """E[y | η], for one trial."""
+        """The inverse of the link."""
         return self.link_function.mean(np.asarray(eta, dtype=np.float64))
 
     def response_prediction(self, mean: ArrayLike, variance: ArrayLike) -> Value:
-        """The `fitted_mean` of one trial, from the posterior mean and variance of η."""
+        """The mean of the inverse link of a normal variable where that is simple, and otherwise a plug-in value."""
         return self.link_function.fitted_mean(np.asarray(mean, np.float64), np.asarray(variance, np.float64))

@@ -19,7 +19,9 @@ class Gamma(Family):
 
     key = "gamma"
     links = ("log", "identity")
-    support = Support("positive numbers", lambda rows: rows.y > 0, "Model whether the amount is zero separately.")
+    support = Support(
+        "positive numbers", lambda rows: rows.y > 0, "For amounts that can be zero use the tweedie family."
+    )
     dispersions = (Dispersion("phi", PRECISION, "the terms account for all of the variation"),)
     weights_divide_dispersion = True
 

@@ -9,18 +9,30 @@ from nestla.families.base import REALS, Dispersion, Family, Moments, Observation
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import STANDARD_DEVIATION
 
+SIGMA = Dispersion("sigma", STANDARD_DEVIATION, "the terms account for all of the variation")
+
 
 @dataclass(frozen=True)
-class Gaussian(Family):
-    """Normal errors with standard deviation `sigma`."""
+class LocationFamily(Family):
+    """What the families of symmetric errors around the mean share."""
 
     sigma: Setting = 1.0
     link: str = field(default="identity", kw_only=True)
 
+    support, means = REALS, (-np.inf, np.inf)
+
+    def dispersion_from(self, dispersion: Dispersion, eta: Value, moments: Moments) -> Value:
+        """A floor under sigma keeps the likelihood bounded where the mean can pass through a row."""
+        return np.exp(eta) + 0.01 * self.rough_dispersions(moments)[0]
+
+
+@dataclass(frozen=True)
+class Gaussian(LocationFamily):
+    """Normal errors with standard deviation `sigma`."""
+
     key = "gaussian"
     links = ("identity", "log")
-    support, means = REALS, (-np.inf, np.inf)
-    dispersions = (Dispersion("sigma", STANDARD_DEVIATION, "the terms account for all of the variation"),)
+    dispersions = (SIGMA,)
     weights_divide_dispersion = True
     class_with_noise = "gaussian location-scale"
 
@@ -38,10 +50,6 @@ class Gaussian(Family):
 
     def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
         return (np.sqrt(moments.variance * moments.weight),)
-
-    def dispersion_from(self, eta: Value, moments: Moments) -> Value:
-        """A floor under sigma keeps the likelihood bounded where the mean can pass through a row."""
-        return np.exp(eta) + 0.01 * self.rough_dispersions(moments)[0]
 
     def deviance(self, rows: Observations, eta: Floats, sigma: Value) -> Value:
         return rows.weight * np.square(rows.y - self.link_function.mean(eta))

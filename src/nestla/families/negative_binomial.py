@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from nestla.families.poisson import CountFamily, draw_counts
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import PRECISION
 
+SIZE = Dispersion("phi", PRECISION, "no extra dispersion was found, so the counts are Poisson")
+
 
 @dataclass(frozen=True)
 class NegativeBinomial(CountFamily):
@@ -18,7 +21,7 @@ class NegativeBinomial(CountFamily):
     phi: Setting = 1.0
 
     key = "nbinomial"
-    dispersions = (Dispersion("phi", PRECISION, "no extra dispersion was found, so the fit is the Poisson one"),)
+    dispersions: ClassVar[tuple[Dispersion, ...]] = (SIZE,)
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
         y, log_mean = rows.y, self.link_function.log_mean(eta)

@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 from scipy.special import gammaln
@@ -14,7 +15,7 @@ class CountFamily(Family):
 
     link: str = field(default="log", kw_only=True)
 
-    links = ("log", "identity")
+    links: ClassVar[tuple[str, ...]] = ("log", "identity")
     support = COUNTS
 
     def log_constant(self, rows: Observations) -> Value:

@@ -1,12 +1,13 @@
 """`nestla.fit`."""
 
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 from nestla.data.output import table_type
 from nestla.data.table import Table
 from nestla.errors import ModelValidationError, plural
-from nestla.families.base import Family
+from nestla.families.base import Dispersion, Family
 from nestla.formula.family_choice import choose_family, guess_family
 from nestla.formula.sides import RightSide, read_response
 from nestla.model.description import Description
@@ -17,6 +18,9 @@ from nestla.runtime.threads import running
 from nestla.syntax.expressions import CONSTANTS, names_in
 from nestla.syntax.parser import parse, parse_right_side
 from nestla.syntax.tree import Node, name
+
+# What marks the terms of each further formula.
+_PREFIXES = {"noise_formula": "scale:", "zero_formula": "zero:"}
 
 
 def fit(
@@ -31,6 +35,7 @@ def fit(
     trials: str | None = None,
     noise_formula: str | None = None,
     noise_offset: str | None = None,
+    zero_formula: str | None = None,
     priors: Mapping[str, object] | None = None,
     hyperparameters: str | None = None,
     threads: int | None = None,
@@ -40,16 +45,18 @@ def fit(
     Args:
         data: A pandas or polars DataFrame, a pyarrow Table, a dict of columns or a list of records.
         formula: For example `"y ~ treatment + s(age) + (1|site)"`.
-        family: "gaussian", "binomial", "poisson", "nbinomial", "gamma", "beta", or a likelihood
-            object. "auto" chooses from the response, and the summary names its choice.
+        family: "gaussian", "binomial", "poisson", "nbinomial", "gamma", "beta", "student-t", "tweedie",
+            "zero-inflated-poisson", "zero-inflated-nbinomial", "ordinal", or a likelihood object.
+            "auto" chooses from the response, and the summary names its choice.
         link: "identity", "log", "logit", "probit" or "cloglog". One in the formula takes priority.
         offset: A column added to the predictor.
-        weights: A column that divides the dispersion of Gaussian and Gamma rows, and multiplies
+        weights: A column that divides the dispersion of Gaussian, Gamma and Tweedie rows, and multiplies
             the log-likelihood of any others.
         frequencies: A column that says how many times each row counts.
         trials: A column of binomial trials.
         noise_formula: A right-hand side for the log of `sigma` or `phi`.
         noise_offset: A column added to that predictor.
+        zero_formula: A right-hand side for the logit of the probability of an extra zero.
         priors: A prior for each coefficient or hyperparameter named. A number fixes a
             hyperparameter.
         hyperparameters: "optimize".
@@ -59,7 +66,12 @@ def fit(
         raise ModelValidationError(f"hyperparameters must be 'optimize', not {hyperparameters!r}.")
     if not isinstance(priors, Mapping | None):
         raise ModelValidationError("priors must map names to priors, as in {'x': GaussianPrior(0, 1)}.")
-    response, counted, sides = _read_formulas(formula, noise_formula, offset, noise_offset)
+    further = _given(noise_formula, zero_formula)
+    if noise_formula is None and noise_offset is not None:
+        raise ModelValidationError("noise_offset needs a noise_formula, if only '1'.")
+    response, counted, sides = _read_formulas(formula, further)
+    for side, column in zip(sides, (_column(offset, "offset"), _column(noise_offset, "noise_offset")), strict=False):
+        side.offsets += filter(None, [column])
     if counted and trials is not None:
         raise ModelValidationError("Give the trials through cbind() or trials=, not both.")
     weighting = _column(weights, "weights"), _column(frequencies, "frequencies")
@@ -80,17 +92,16 @@ def fit(
         if family is None or family == "auto":
             family = guess_family(response, observed, link, bool(sides[0].offsets), bool(counted or trials))
             notes.append(f"The {family} family was chosen from the response. Pass family= for another.")
-        predictors = tuple(side.predictor(observed) for side in sides)
-        description = Description(
-            response, choose_family(family, link, counted or trials), predictors, *weighting, priors or {}
-        )
+        chosen = choose_family(family, link, counted or trials)
+        described = [_described_by(keyword, chosen) for keyword in further]
+        predictors = tuple(map(RightSide.predictor, sides, repeat(observed), [None, *(d.name for d in described)]))
+        description = Description(response, chosen, predictors, *weighting, priors or {})
         fitted = fit_model(description, observed, observed, threads)
     if len(observed) < len(table):
         notes.append(f"{plural(len(table) - len(observed), 'row')} left out, for a missing value or a weight of zero.")
-    if noise_formula is not None:
+    for dispersion, (keyword, text) in zip(described, further.items(), strict=True):
         notes.append(
-            f"The log of {description.family.dispersions[0].name} follows '{noise_formula}', in "
-            "the terms marked 'scale:'."
+            f"The {dispersion.link} of {dispersion.name} follows '{text}', in the terms marked '{_PREFIXES[keyword]}'."
         )
     return Model(
         fitted,
@@ -101,27 +112,31 @@ def fit(
     )
 
 
-def columns_named(formula: str, noise_formula: str | None) -> dict[str, bool]:
+def columns_named(formula: str, noise_formula: str | None, zero_formula: str | None) -> dict[str, bool]:
     """The columns that some formulas read, and for each whether it labels groups or levels."""
-    response, counted, sides = _read_formulas(formula, noise_formula, None, None)
+    response, counted, sides = _read_formulas(formula, _given(noise_formula, zero_formula))
     labels = names_in(*(node for side in sides for node in side.labels))
     inputs = names_in(response, counted or response, *(node for side in sides for node in side.inputs))
     return {column: column in labels for column in inputs}
 
 
-def _read_formulas(
-    formula: str, noise_formula: str | None, offset: str | None, noise_offset: str | None
-) -> tuple[Node, Node | None, list[RightSide]]:
+def _given(*formulas: str | None) -> dict[str, str]:
+    return {keyword: text for keyword, text in zip(_PREFIXES, formulas, strict=True) if text is not None}
+
+
+def _described_by(keyword: str, family: Family) -> Dispersion:
+    for dispersion in family.dispersions:
+        if dispersion.keyword == keyword:
+            return dispersion
+    raise ModelValidationError(f"The {family.key} family has no dispersion for {keyword} to describe.")
+
+
+def _read_formulas(formula: str, further: Mapping[str, str]) -> tuple[Node, Node | None, list[RightSide]]:
     tree = parse(formula)
     if tree.kind != "~":
         raise tree.error("A formula needs a response and a '~', as in 'y ~ x'.")
     sides = [RightSide.read(tree.args[1])]
-    if noise_formula is not None:
-        sides.append(RightSide.read(parse_right_side(noise_formula), "scale:"))
-    elif noise_offset is not None:
-        raise ModelValidationError("noise_offset needs a noise_formula, if only '1'.")
-    for side, column in zip(sides, (_column(offset, "offset"), _column(noise_offset, "noise_offset")), strict=False):
-        side.offsets += filter(None, [column])
+    sides += [RightSide.read(parse_right_side(text), _PREFIXES[keyword]) for keyword, text in further.items()]
     return *read_response(tree.args[0]), sides
 
 

@@ -9,7 +9,6 @@ from nestla.errors import ModelValidationError, suggestion
 from nestla.families import FAMILIES, Bernoulli, Binomial, Gamma, Gaussian, Poisson
 from nestla.families.base import Family
 from nestla.families.links import LINKS
-from nestla.parameters.declared import ESTIMATE
 from nestla.syntax.expressions import numbers
 from nestla.syntax.tree import Node
 
@@ -21,11 +20,10 @@ def choose_family(family: object, link: str | None, trials: Node | str | None) -
     if link is not None and link not in LINKS:
         raise ModelValidationError(f"Unknown link '{link}'. {suggestion(link, LINKS)}")
     if not isinstance(family, Family):
-        kind = _BY_KEY.get(family.lower()) if isinstance(family, str) else None
+        kind = _BY_KEY.get(family.lower().replace("_", "-")) if isinstance(family, str) else None
         if kind is None:
             raise ModelValidationError(f"Unknown family {family!r}. {suggestion(family, _BY_KEY)}")
-        kind = Bernoulli if kind is Binomial else kind
-        family = kind(**{dispersion.name: ESTIMATE for dispersion in kind.dispersions})  # type: ignore[arg-type]
+        family = (Bernoulli if kind is Binomial else kind)().estimating()  # type: ignore[call-arg]
     if trials is not None:
         if not isinstance(family, Bernoulli):
             reason = "already names its trials" if isinstance(family, Binomial) else "has no trials"

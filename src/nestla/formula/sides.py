@@ -81,7 +81,7 @@ class RightSide:
         factors = [node for product in self.parametric for node in product if node.function in FACTOR_FUNCTIONS]
         return [node for node in map(underlying, groups + factors) if node.kind == "name"]
 
-    def predictor(self, table: Table) -> LinearPredictor:
+    def predictor(self, table: Table, dispersion: str | None = None) -> LinearPredictor:
         """A factor that a smooth is split by gets its means, unless some term gives them already."""
         parametric = list(self.parametric)
         groups = [term.group for term in self.terms if isinstance(term, RandomEffects) and () in term.effects]
@@ -90,4 +90,4 @@ class RightSide:
             if factor and [underlying(factor)] not in ([*map(underlying, product)] for product in parametric + groups):
                 parametric.append((factor,))
         fixed = Fixed(tuple(sorted(parametric, key=len)), prefix=self.prefix)
-        return LinearPredictor(Predictor((fixed, *self.terms)).effects, tuple(self.offsets))
+        return LinearPredictor(Predictor((fixed, *self.terms)).effects, tuple(self.offsets), dispersion)

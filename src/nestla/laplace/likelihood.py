@@ -121,10 +121,9 @@ class RowLikelihood:
 
             def through_weights(variable: int) -> Any:
                 """Each row's part in the derivative of -log|H| with respect to a variable."""
-                thirds = [density[tuple(sorted((*pair, variable)))] for pair in design.predictor_pairs]
-                return sum(
-                    (form * third for form, third in zip(forms[1:], thirds[1:], strict=True)), forms[0] * thirds[0]
-                )
+                keys = (tuple(sorted((*pair, variable))) for pair in design.predictor_pairs)
+                terms = [form * density[key] for form, key in zip(forms, keys, strict=True) if key in density.partials]
+                return sum(terms[1:], terms[0]) if terms else 0.0
 
             vectors, numbers = np.zeros((1 + count, raw.size)), np.zeros((4, count))
             vectors[0] = design.multiply_transposed(

@@ -57,7 +57,7 @@ class _Search:
         if not any(parameter.is_free for parameter in self._parameters):
             mode = Newton(problem, self._likelihood, theta).converge(x)
             return Estimate(mode, np.zeros(theta.size, dtype=bool), np.zeros((theta.size, theta.size)), 0)
-        if problem.response.predictors > 1:
+        if problem.response.may_have_several_modes:
             try:
                 return self._finish(self._descend(theta, x))
             except InferenceError:
@@ -114,7 +114,7 @@ class _Search:
         """
         x = Newton(self._problem, self._likelihood, theta, convex=True).approach(x, 1.0).x
         if (settled := self._settle_on_working_models(theta, x, rounds=50, enough=1e-8)) is None:
-            raise OptimizationError("The mean and the dispersion cannot both be estimated. Simplify noise_formula.")
+            raise OptimizationError("The mean and the dispersion cannot both be estimated. Simplify its formula.")
         return self._finish(settled)._replace(is_exact_optimum=False)
 
     def _finish(self, optimum: Optimum) -> Estimate:
@@ -135,7 +135,7 @@ class _Search:
 
         It ends when a Newton step promises no more than `enough`, or at the first sign of trouble.
         """
-        problem, best, convex = self._problem, None, self._problem.response.predictors > 1
+        problem, best, convex = self._problem, None, self._problem.response.may_have_several_modes
         here = self._likelihood.expand(x, theta, convex)
         with suppress(InferenceError):
             for _ in range(rounds):

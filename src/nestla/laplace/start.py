@@ -13,7 +13,7 @@ from nestla.model.problem import Problem
 
 def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floats:
     """The mode of a sample of the rows, the pilot's solution, or a constant: the first that is valid."""
-    origin, convex = np.zeros(problem.pattern.size), problem.response.predictors > 1
+    origin, convex = np.zeros(problem.pattern.size), problem.response.may_have_several_modes
     if likelihood.is_quadratic:
         return origin
     if thinned := problem.thinned():

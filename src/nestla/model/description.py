@@ -1,20 +1,23 @@
 """The one description of a model, which every front door builds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from nestla.errors import ModelValidationError
-from nestla.families.base import Family
+from nestla.data.table import Table
+from nestla.families.base import Dispersion, Family
 from nestla.parameters.declared import ESTIMATE
-from nestla.syntax.expressions import names_in
+from nestla.syntax.expressions import evaluate, names_in
 from nestla.syntax.tree import Node
 from nestla.terms.base import Term
+from nestla.terms.fixed import Fixed
+from nestla.terms.shared import Shared, without_intercept
 
 
 @dataclass(frozen=True)
 class LinearPredictor:
     terms: tuple[Term, ...]
     offsets: tuple[Node, ...] = ()
+    dispersion: str | None = None  # the one that it gives, unless it is the mean's
 
     def pieces(self) -> dict[str, tuple[Node, ...]]:
         """All that a prediction can leave out, by name, with what each reads."""
@@ -28,7 +31,7 @@ def offset_name(expression: Node) -> str:
 
 @dataclass(frozen=True)
 class Description:
-    """The first predictor is that of the mean. A second one gives the family's first dispersion."""
+    """The first predictor is that of the mean. Each further one gives a dispersion of the family."""
 
     response: Node
     family: Family
@@ -38,10 +41,6 @@ class Description:
     priors: Mapping[str, object] = field(default_factory=dict)
     excluded: frozenset[str] = frozenset()  # the pieces that predictions leave out
 
-    def __post_init__(self) -> None:
-        if len(self.predictors) > 1 + len(self.family.dispersions):
-            raise ModelValidationError(f"The {self.family.key} family has no dispersion for noise_formula to describe.")
-
     @property
     def covariate_names(self) -> list[str]:
         """The columns that prediction needs."""
@@ -50,9 +49,34 @@ class Description:
             dict.fromkeys(names_in(*(node for name, nodes in pieces if name not in self.excluded for node in nodes)))
         )
 
-    def with_constant_dispersion(self) -> "Description":
-        family = replace(self.family, **{self.family.dispersions[0].name: ESTIMATE})  # type: ignore[arg-type]
-        return replace(self, family=family, predictors=self.predictors[:1])
+    @property
+    def predicted(self) -> list[Dispersion]:
+        """The dispersions that the further predictors give."""
+        by_name = {dispersion.name: dispersion for dispersion in self.family.dispersions}
+        return [by_name[str(predictor.dispersion)] for predictor in self.predictors[1:]]
+
+    def learned_from(self, table: Table) -> "Description":
+        """With what the family learns from the response, and a predictor for each dispersion that must have one."""
+        family, (main, *others) = self.family.learned_from(evaluate(self.response, table)), self.predictors
+        if not family.has_intercept:
+            main = replace(main, terms=tuple(map(without_intercept, main.terms)))
+        others += [LinearPredictor((Shared(d.name),), (), d.name) for d in family.dispersions if not d.scale]
+        return replace(self, family=family, predictors=(main, *others))
+
+    def with_constant_dispersions(self) -> "Description":
+        """Each dispersion that can be a hyperparameter is one."""
+        names = [dispersion.name for dispersion in self.predicted if dispersion.scale]
+        kept = tuple(predictor for predictor in self.predictors if predictor.dispersion not in names)
+        return replace(self, family=self.family.estimating(names), predictors=kept)
+
+    def better_as_coefficients(self) -> list[str]:
+        """The dispersions that trade off with the mean, and that the user has said nothing about."""
+        unsaid = (d for d in self.family.dispersions if d not in self.predicted and d.name not in self.priors)
+        return [d.name for d in unsaid if d.trades_with_mean and self.family.setting(d.name) is ESTIMATE]
+
+    def with_intercepts_for(self, names: Iterable[str]) -> "Description":
+        added = (LinearPredictor((Fixed("1", prefix=f"{name}:"),), (), name) for name in names)
+        return replace(self, predictors=(*self.predictors, *added))
 
     def with_terms(self, replacements: Mapping[str, Term]) -> "Description":
         return replace(

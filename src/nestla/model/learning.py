@@ -23,14 +23,14 @@ def learn_structure(
     stride = 1 + len(observed) // 50_000  # the information only sets where the search starts
     information = stride * response.pilot(observe(description, observed.take(slice(None, None, stride)))).weights
     if response.is_least_squares:
-        information /= response.rough_dispersions[0] ** 2
+        information /= response.rough[response.estimated[0].name] ** 2
     scales = [replace(data, information=float(weights.sum())) for weights in information]
     if response.family.link == "identity":
         shares = rows.y / np.maximum(rows.trials, 1) - offsets(description, observed)[0]
         mean, variance = mean_and_variance(shares, rows.frequency)
         scales[0] = replace(scales[0], center=mean, unit=variance**0.5)
-    for k in range(1, len(scales)):
-        scales[k] = replace(scales[k], center=float(np.log(response.rough_dispersions[k - 1])))
+    for k, center in enumerate(response.rough_predictors, 1):
+        scales[k] = replace(scales[k], center=center)
     blocks = [
         (k, block)
         for k, (predictor, scale) in enumerate(zip(description.predictors, scales, strict=True))

@@ -8,9 +8,10 @@ import numpy as np
 from nestla.arrays import Floats
 from nestla.calculus.jet import Jet, Value
 from nestla.data.table import Table
-from nestla.families.base import Moments, Observations
+from nestla.families.base import Dispersion, Moments, Observations
+from nestla.families.links import LINKS
 from nestla.model.description import Description
-from nestla.parameters.parameter import Settings
+from nestla.parameters.parameter import Parameter, Settings
 from nestla.syntax.expressions import evaluate, numbers
 
 
@@ -29,7 +30,7 @@ def observe(description: Description, table: Table) -> Observations:
     )
     if not family.weights_divide_dispersion:
         weight, count = 1.0, count * weight
-    rows = Observations(column.numbers(), family.read_trials(table), weight, count)
+    rows = Observations(family.read_response(column), family.read_trials(table), weight, count)
     support = family.support
     table.require(support.holds(rows), column, f"{type(family).__name__} needs {support.description}", support.advice)
     return rows
@@ -56,18 +57,33 @@ class Response:
         counts = np.broadcast_to(rows.frequency, rows.y.shape)
         weight = float(counts @ rows.weight) / counts.sum() if isinstance(rows.weight, np.ndarray) else 1.0
         self.moments = Moments(*mean_and_variance(rows.y, rows.frequency), weight)
-        self.rough_dispersions = tuple(
-            float(np.clip(slot.scale.natural(starts[slot.name]), rough / 100, rough * 100))
-            if slot.name in starts
+        self.rough = {
+            slot.name: float(np.clip(slot.scale.natural(starts[slot.name]), rough / 100, rough * 100))
+            if slot.scale and slot.name in starts
             else rough
             for slot, rough in zip(family.dispersions, family.rough_dispersions(self.moments), strict=True)
-        )
-        self.estimated = family.dispersions[self.predictors - 1 :]
-        self.parameters = tuple(
-            settings.bind(getattr(family, slot.name), slot.name, slot.scale, slot.scale.working(rough))
-            for slot, rough in zip(self.estimated, self.rough_dispersions[self.predictors - 1 :], strict=True)
-        )
+        }
+        self.predicted = tuple(description.predicted)
+        self.estimated = tuple(slot for slot in family.dispersions if slot not in self.predicted)
+        self.parameters = tuple(self._bind(slot, settings) for slot in self.estimated)
         self.is_least_squares = family.is_least_squares and self.predictors == 1
+
+    def _bind(self, slot: Dispersion, settings: Settings) -> Parameter:
+        scale = slot.scale
+        assert scale is not None
+        parameter = settings.bind(
+            self.family.setting(slot.name), slot.name, scale, scale.working(self.rough[slot.name])
+        )
+        return parameter.within(*sorted(map(scale.working, slot.limits))) if slot.limits else parameter
+
+    @property
+    def rough_predictors(self) -> list[float]:
+        """A start for each predictor but the first."""
+        return [float(LINKS[slot.link].eta(np.array(self.rough[slot.name]))) for slot in self.predicted]
+
+    @property
+    def may_have_several_modes(self) -> bool:
+        return self.predictors > 1 and not self.family.is_jointly_concave
 
     @property
     def model_class(self) -> str:
@@ -77,14 +93,15 @@ class Response:
     def default_sampler(self) -> str:
         return "nuts" if self.model_class == "standard" else "laplace"
 
-    def predicted_dispersion(self, eta: Floats) -> Jet:
-        """The dispersion that a second predictor gives, with its derivative."""
-        dispersion: Jet = self.family.dispersion_from(Jet.variable(eta, 0, 1), self.moments)
-        return dispersion
-
     def dispersions(self, eta: Sequence[Value] | Floats, theta: Sequence[Value] | Floats) -> list[Value]:
-        predicted = [self.family.dispersion_from(row, self.moments) for row in eta[1:]]
-        return predicted + [parameter.scale.natural(theta[j]) for j, parameter in enumerate(self.parameters)]
+        """All of the family's, in its order."""
+        family = self.family
+        values = {
+            slot.name: family.dispersion_from(slot, row, self.moments)
+            for slot, row in zip(self.predicted, eta[1:], strict=True)
+        }
+        values |= {slot.name: self.parameters[j].scale.natural(theta[j]) for j, slot in enumerate(self.estimated)}
+        return [values[name] for name in self.rough]
 
     def log_density(
         self, rows: Observations, eta: Floats, theta: Floats, order: int, varying: Sequence[int] = ()
@@ -104,9 +121,8 @@ class Response:
         if self.is_least_squares:
             weights[0] = rows.weight
         else:
-            density = self.family.log_density(rows, Jet.variable(targets[0], 0, 2), *self.rough_dispersions)
+            density = self.family.log_density(rows, Jet.variable(targets[0], 0, 2), *self.rough.values())
             weights[0] = np.abs(density[0, 0])
-        for k in range(1, self.predictors):
-            targets[k], weights[k] = np.log(self.rough_dispersions[k - 1]), 1
+        targets[1:], weights[1:] = np.array(self.rough_predictors)[:, None], 1
         weights *= rows.frequency
         return Pilot(targets, weights)

@@ -64,8 +64,10 @@ def summarise_rows(
     summaries = np.full((len(_FIELDS), shape[1]), np.nan)
 
     def reduce(places: Ints, eta: Floats) -> None:
+        if len(eta) == 1:
+            eta.sort()  # and so the means will be too
+        summaries[3:, places] = mean_and_limits(mean_of(eta), level)
         summaries[:3, places] = mean_and_limits(eta[0], level)
-        summaries[3:, places] = mean_and_limits(mean_of(eta[0]), level)
 
     joint.each_batch(max(1, min(BATCH_NUMBERS // shape[0], (chunk_size or shape[1]) // _COPIES)), reduce)
     return dict(zip(_FIELDS, summaries, strict=True))

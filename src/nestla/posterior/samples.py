@@ -155,9 +155,7 @@ class PosteriorSamples:
         fit = self._model()
         with running(fit.threads), blas_threads(1):
             table = Table.read(new_data, fit.covariate_names)
-            return summarise_rows(
-                self._joint(table), (self.n_draws, len(table)), fit.family.response_mean, level, chunk_size
-            )
+            return summarise_rows(self._joint(table), (self.n_draws, len(table)), fit.expectation, level, chunk_size)
 
     def predict_draws(self, new_data: Any) -> PosteriorPredictive:
         """Every draw of every row, jointly."""
@@ -168,7 +166,7 @@ class PosteriorSamples:
             eta, mean = np.full((2, self.n_draws, len(table)), np.nan)
 
             def keep(places: Ints, draws: Floats) -> None:
-                eta[:, places], mean[:, places] = draws[0].T, fit.family.response_mean(draws[0]).T
+                eta[:, places], mean[:, places] = draws[0].T, fit.expectation(draws).T
 
             self._joint(table).each_batch(max(1, BATCH_NUMBERS // self.n_draws), keep)
         return PosteriorPredictive(eta, mean, self.family_kind, self.model_class)

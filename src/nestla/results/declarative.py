@@ -175,8 +175,13 @@ class Result(Face):
     def _predict(self, table: Table, keys: pd.Index) -> Prediction:
         with running(self._fit.threads):
             trials = unobserved(self._fit, table).trials
-            [mean], [variance] = predict(self._fit, table)
-            fitted = trials * self._fit.family.response_prediction(mean, variance)
+            eta, forms = predict(self._fit, table)
+            mean, variance, dispersions = (
+                eta[0],
+                forms[0, 0],
+                self._fit.structure.response.dispersions(eta, self._fit.theta),
+            )
+            fitted = trials * self._fit.family.fitted_mean(mean, variance, *dispersions)
         if overflowed := int(np.isinf(fitted).sum()):
             warn(
                 f"fitted_mean overflows in {plural(overflowed, 'row')}, because the predictor is "

@@ -54,6 +54,10 @@ class Fit:
             values += block.estimates(self.theta[parameters])
         return {parameter.name: value for parameter, value in zip(self.problem.parameters, values, strict=True)}
 
+    def expectation(self, eta: Floats) -> Floats:
+        """E[y] for one trial, given every predictor. It is an array of its own."""
+        return np.array(self.family.expectation(eta[0], *self.structure.response.dispersions(eta, self.theta)))
+
     def without(self, pieces: Collection[str]) -> "Fit":
         """The same fit, for predictions that leave out some terms."""
         reduced = copy(self)

@@ -32,16 +32,16 @@ class _Attempt(NamedTuple):
 
 
 def fit_model(description: Description, observed: Table, with_targets: Table, threads: int | None) -> Fit:
-    starts: dict[str, float] = {}
-    if len(description.predictors) > 1:
+    description, starts = description.learned_from(observed), {}
+    constant, promoted = description.with_constant_dispersions(), description.better_as_coefficients()
+    if promoted or len(constant.predictors) < len(description.predictors):
         # From a poor start the mean can come to pass through every row, with a dispersion of nothing.
-        simpler = _grown(description.with_constant_dispersion(), observed, with_targets, {}, is_whole=False).fit
+        simpler = _grown(constant, observed, with_targets, {}, is_whole=False).fit
+        names = [parameter.name for parameter in simpler.problem.parameters]
         description = description.with_terms(
             {term.name: term for term in simpler.structure.description.predictors[0].terms}
-        )
-        starts = {
-            parameter.name: theta for parameter, theta in zip(simpler.problem.parameters, simpler.theta, strict=True)
-        }
+        ).with_intercepts_for(name for name in promoted if not simpler.record.at_boundary[names.index(name)])
+        starts = dict(zip(names, simpler.theta, strict=True))
     fit, problem, information, settings = _grown(description, observed, with_targets, starts, is_whole=True)
     separation = find_separation(problem, fit.mode, observed)
     cautions = (

@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from scipy.special import ndtri
 
 from nestla.arrays import Floats
 from nestla.checks import check_number
@@ -14,10 +12,11 @@ from nestla.data.output import as_table, row_index, table_type
 from nestla.data.table import Table, select
 from nestla.errors import ModelValidationError, UnknownNameError, listing, suggestion
 from nestla.posterior.simulation import simulate
+from nestla.results.columns import prediction_columns
 from nestla.results.face import Face
 from nestla.results.fit import Fit
 from nestla.results.marginals import GaussianMarginals, block_marginals
-from nestla.results.prediction import design_matrix, predict
+from nestla.results.prediction import design_matrix
 from nestla.results.summarise import summarise
 from nestla.results.summary import Summary
 from nestla.runtime.threads import running
@@ -84,7 +83,9 @@ class Model(Face):
 
     def latent_marginals(self, term: str | None = None) -> GaussianMarginals:
         """The marginals of one term's coefficients, or of all. The fixed effects are "fixed"."""
-        return block_marginals(self._fit, term if term in (None, "fixed", "scale:fixed") else self._named(str(term))[0])
+        return block_marginals(
+            self._fit, term if term in (None, "fixed", "scale:fixed", "zero:fixed") else self._named(str(term))[0]
+        )
 
     def hyperparameter_marginals(self) -> dict[str, Any]:
         """Empty, because REML gives the hyperparameters point estimates."""
@@ -120,7 +121,7 @@ class Model(Face):
         fit = self._without(exclude)
         table = Table.read(data, [*fit.covariate_names, *filter(None, [id_column])])
         with running(self._fit.threads):
-            columns: dict[str, Any] = _columns(fit, table, interval)
+            columns: dict[str, Any] = prediction_columns(fit, table, interval)
         if id_column is not None:
             if id_column in columns:
                 raise ModelValidationError(f"id_column cannot be one of the output's own, {listing(columns)}.")
@@ -151,19 +152,3 @@ class Model(Face):
 
 def _plain(text: str) -> str:
     return re.sub(r"""[\s'"]""", "", str(text))
-
-
-def _columns(fit: Fit, table: Table, interval: float | None) -> dict[str, Floats]:
-    mean = fit.family.response_mean
-    eta, variance = predict(fit, table, with_variance=interval is not None)
-    columns = {"eta": eta[0], "mean": np.array(mean(eta[0]))}
-    if interval is not None:
-        error = np.sqrt(variance[0])
-        margin = ndtri(0.5 + interval / 2) * error
-        columns |= {"effective_se": error, "mean_lower": mean(eta[0] - margin), "mean_upper": mean(eta[0] + margin)}
-    if len(eta) > 1:
-        name, dispersion = (fit.family.dispersions[0].name, fit.structure.response.predicted_dispersion(eta[1]))
-        if interval is not None:
-            columns[f"log_{name}_se"] = np.sqrt(variance[1]) * dispersion[0] / dispersion.value
-        columns[name] = dispersion.value
-    return columns

@@ -1,11 +1,13 @@
 """The posterior mean and variance of the predictors, for any rows."""
 
 from collections.abc import Iterable
+from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nestla.arrays import Floats, Ints, Mask
+from nestla.calculus.jet import Jet
 from nestla.data.table import Table
 from nestla.design.design import Design, Rows
 from nestla.errors import listing, plural, warn
@@ -21,24 +23,34 @@ _BATCH_ROWS = 2**19
 
 
 class Predictors(NamedTuple):
-    """A row for each predictor. Rows of the table that cannot be predicted hold NaN."""
+    """Rows of the table that cannot be predicted hold NaN."""
 
-    mean: Floats
-    variance: Floats
+    mean: Floats  # a row for each predictor
+    forms: dict[tuple[int, int], Floats]  # the variance of each, and twice the covariance of each pair
+
+    def jets(self) -> list[Jet]:
+        return [Jet.variable(row, k, 1) for k, row in enumerate(self.mean)]
+
+    def standard_error(self, function: Jet) -> Floats:
+        """Of a function of the `jets`, by the delta method."""
+        involved = [(k, m) for k, m in self.forms if {(k,), (m,)} <= function.partials.keys()]
+        return np.sqrt(np.maximum(sum(self.forms[k, m] * function[k] * function[m] for k, m in involved), 0))
 
 
 def predict(fit: Fit, table: Table, with_variance: bool = True) -> Predictors:
+    count = fit.structure.response.predictors
+    pairs = list(combinations_with_replacement(range(count), 2)) if with_variance else []
     complete, places = complete_rows(fit, table)
-    result = np.full((2, fit.structure.response.predictors, len(table)), np.nan)
+    result = np.full((count + len(pairs), len(table)), np.nan)
     for start in range(0, places.size, _BATCH_ROWS):
         batch = slice(start, start + _BATCH_ROWS)
-        result[:, :, batch if places.size == len(table) else places[batch]] = _predict_batch(
-            fit, complete.take(batch), with_variance
+        result[:, batch if places.size == len(table) else places[batch]] = _predict_batch(
+            fit, complete.take(batch), pairs
         )
     if fit.problem.aliasing.probe is not None:
-        warn_unestimable(fit, complete.positions[np.isnan(result[0]).any(axis=0)[places]])
-    _warn_if_impossible(fit.family, result[0, 0], table.positions)
-    return Predictors(*result)
+        warn_unestimable(fit, complete.positions[np.isnan(result[:count]).any(axis=0)[places]])
+    _warn_if_impossible(fit.family, result[0], table.positions)
+    return Predictors(result[:count], dict(zip(pairs, result[count:], strict=True)))
 
 
 def _warn_if_impossible(family: Family, eta: Floats, positions: Ints) -> None:
@@ -51,24 +63,28 @@ def _warn_if_impossible(family: Family, eta: Floats, positions: Ints) -> None:
             )
 
 
-def _predict_batch(fit: Fit, table: Table, with_variance: bool) -> Floats:
+def _predict_batch(fit: Fit, table: Table, pairs: list[tuple[int, int]]) -> Floats:
     structure, tables = fit.structure, table.chunks()
     encoded = parallel_map(lambda chunk: structure.project(chunk, fit.theta), tables)
     design = Design(structure.columns, structure.response.predictors, [rows for rows, _ in encoded])
     raw = structure.columns.to_raw(fit.x)
-    spread = design.spread(fit.mode.factor.inverse(design.pattern)) if with_variance else None
-    within = [index for index, (k, m) in enumerate(design.predictor_pairs) if k == m]
+    spread = design.spread(fit.mode.factor.inverse(design.pattern)) if pairs else None
 
     def moments(index: int) -> Floats:
-        rows, variance = encoded[index]
-        mean = design.multiply(rows, raw, offsets(structure.description, tables[index]))
-        if spread is not None:
-            variance += np.maximum(design.quadratic_forms(rows, spread)[within], 0)
-        result = np.stack([mean, variance])
-        result[:, unestimable(fit, rows)] = np.nan
-        return result
+        rows, novel = encoded[index]
+        mean, is_lost = (
+            design.multiply(rows, raw, offsets(structure.description, tables[index])),
+            unestimable(fit, rows),
+        )
+        mean[is_lost] = np.nan
+        if spread is None:
+            return mean
+        forms = dict(zip(design.predictor_pairs, design.quadratic_forms(rows, spread), strict=True))
+        for k, variance in enumerate(novel):
+            forms[k, k] = np.where(is_lost[k], np.nan, variance + np.maximum(forms[k, k], 0))
+        return np.vstack([mean, *(forms[pair] for pair in pairs)])
 
-    return np.concatenate(parallel_map(moments, range(len(tables))), axis=2)
+    return np.concatenate(parallel_map(moments, range(len(tables))), axis=1)
 
 
 def design_matrix(fit: Fit, table: Table) -> Floats:

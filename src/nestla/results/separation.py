@@ -52,8 +52,8 @@ def find_separation(problem: Problem, mode: Mode, observed: Table) -> Separation
     culprits = listing(names) or "its unpenalised part"
     verdict = f"So there is no finite estimate of {culprits}, and no valid interval or p-value."
     if not lost[0].any():
-        dispersion = problem.response.family.dispersions[0]
-        rows = plural(int(lost[1].sum()), "row")
+        worst = int(lost.sum(axis=1).argmax())
+        dispersion, rows = problem.response.predicted[worst - 1], plural(int(lost[worst].sum()), "row")
         return Separation(names, f"'{dispersion.name}' is at its limit in {rows}: {dispersion.at_zero}. {verdict}")
     levels = [phrase for placed in fixed for phrase in placed.block.unsupported_levels(observed, lost[0])]
     among = f", among them all those of {' and of '.join(levels)}" if levels else ""

@@ -1,0 +1,45 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.calculus.jet import Value
+from nestla.calculus.special import LOG_ROOT_TWO_PI, stirling_error
+from nestla.families.base import Dispersion, Moments, Observations
+from nestla.families.gaussian import SIGMA, LocationFamily
+from nestla.parameters.declared import Setting
+from nestla.parameters.scales import PRECISION
+
+
+@dataclass(frozen=True)
+class StudentT(LocationFamily):
+    """Errors that are `sigma` times a t variable with `df` degrees of freedom, so that outliers count for less."""
+
+    df: Setting = 4.0
+
+    key = "student-t"
+    links = ("identity",)
+    dispersions = (
+        SIGMA,
+        # Below 1 there is no mean, and a spike of no width at a few rows can beat any honest fit.
+        Dispersion("df", PRECISION, "the tails are no heavier than a Gaussian's", keyword=None, limits=(1, 1e8)),
+    )
+
+    def log_density(self, rows: Observations, eta: Value, sigma: Value, df: Value) -> Value:
+        half = 0.5 * df
+        # log Γ(½df + ½) - log Γ(½df) - ½ log ½df, in a form that vanishes smoothly as df grows
+        ratio = half * np.log1p(1 / df) - 0.5 + stirling_error(half + 0.5) - stirling_error(half)
+        return (ratio - np.log(sigma)) - np.log1p(np.square(eta - rows.y) / (np.square(sigma) * df)) * (half + 0.5)
+
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, sigma: Value, df: Value) -> Value:
+        return eta + sigma * rng.standard_t(df, eta.shape)
+
+    def log_constant(self, rows: Observations) -> Value:
+        return -LOG_ROOT_TWO_PI
+
+    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
+        return np.sqrt(moments.variance), 6.0
+
+    @property
+    def title(self) -> str:
+        return "Student-t Identity"

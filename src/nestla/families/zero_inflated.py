@@ -1,0 +1,62 @@
+"""Counts with more zeros than their family allows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.calculus.jet import Value, in_rows, piecewise
+from nestla.calculus.special import softplus
+from nestla.families.base import Dispersion, Moments, Observations
+from nestla.families.negative_binomial import SIZE, NegativeBinomial
+from nestla.families.poisson import CountFamily, Poisson
+from nestla.parameters.declared import Setting
+from nestla.parameters.scales import Interval
+
+_ZERO = Dispersion(
+    "zero", Interval(0, 1), "there are no extra zeros", "zero_formula", link="logit", trades_with_mean=True
+)
+
+
+@dataclass(frozen=True)
+class ZeroInflation(CountFamily):
+    """Goes before a family of counts among the bases of a class, and adds `zero` to its dispersions."""
+
+    links = ("log",)
+
+    def log_density(self, rows: Observations, eta: Value, *dispersions: Value) -> Value:
+        *own, zero = dispersions
+        counted = super().log_density(rows, eta, *own) + np.log1p(-zero)  # type: ignore[safe-super]
+        nil = np.flatnonzero(rows.y == 0)
+        gain = softplus(np.log(in_rows(zero, nil)) - in_rows(counted, nil))
+        return counted + piecewise(rows.y.size, [(nil, gain)])
+
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, *dispersions: Value) -> Value:
+        *own, zero = dispersions
+        return np.where(rng.random(eta.shape) < zero, 0.0, super().draw(rng, rows, eta, *own))  # type: ignore[safe-super]
+
+    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
+        return *super().rough_dispersions(moments)[:-1], 0.2
+
+    def predictands(self, eta: Value, /, *dispersions: Value) -> dict[str, Value]:
+        return {"mean": eta + np.log1p(-dispersions[-1])}
+
+
+@dataclass(frozen=True)
+class ZeroInflatedPoisson(ZeroInflation, Poisson):
+    """Zero with probability `zero`, and otherwise a Poisson count."""
+
+    zero: Setting = 0.1
+
+    key = "zero-inflated-poisson"
+    dispersions = (_ZERO,)
+
+
+@dataclass(frozen=True)
+class ZeroInflatedNegativeBinomial(ZeroInflation, NegativeBinomial):
+    """Zero with probability `zero`, and otherwise a negative binomial count."""
+
+    zero: Setting = 0.1
+
+    key = "zero-inflated-nbinomial"
+    dispersions = (SIZE, _ZERO)
