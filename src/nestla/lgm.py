@@ -21,8 +21,9 @@ from nestla.families.base import Family
 from nestla.model.description import Description, LinearPredictor
 from nestla.model.rows import usable_rows
 from nestla.parameters.declared import Hyperparameter
-from nestla.results.declarative import GaussianResult, LaplaceResult, result_class
+from nestla.results.declarative import Result, conditional_engine, result_class
 from nestla.results.fitting import fit_model
+from nestla.results.integrating import choose_strategy
 from nestla.runtime.threads import running
 from nestla.syntax.expressions import CONSTANTS, names_in
 from nestla.syntax.tree import name
@@ -82,21 +83,21 @@ class LGM:
         hyperparameters: str = "optimize",
         latent_strategy: str | None = None,
         threads: int | None = None,
-    ) -> GaussianResult | LaplaceResult:
-        """Fit at the hyperparameters that maximise the marginal likelihood times their priors.
+    ) -> Result:
+        """Fit the model. Parameters given as plain numbers are conditioned on.
 
-        Parameters given as plain numbers are conditioned on. `engine` is "exact_gaussian" for
-        `Gaussian` and "laplace" otherwise; None picks the right one.
+        Args:
+            frame: The table.
+            engine: "exact_gaussian" for `Gaussian` and "laplace" otherwise; None picks the right one.
+            hyperparameters: "optimize" maximises the marginal likelihood times their priors, and
+                "integrate" averages over their posterior.
+            latent_strategy: The marginals after integration: "gaussian", "simplified_laplace" (the
+                default, which corrects their mean and skewness) or "laplace".
+            threads: The most cores to use.
         """
-        result = result_class(self.likelihood)
-        if engine not in (None, result.engine):
-            raise UnsupportedEngineError(
-                f"A {self.likelihood.title} model needs engine='{result.engine}', not {engine!r}."
-            )
-        if hyperparameters != "optimize":
-            raise ModelValidationError(f"hyperparameters must be 'optimize', not {hyperparameters!r}.")
-        if latent_strategy not in (None, "gaussian"):
-            raise ModelValidationError(f"latent_strategy must be 'gaussian', not {latent_strategy!r}.")
+        if engine not in (None, needed := conditional_engine(self.likelihood)):
+            raise UnsupportedEngineError(f"A {self.likelihood.title} model needs engine='{needed}', not {engine!r}.")
+        strategy = choose_strategy(hyperparameters, latent_strategy)
         offsets = () if self.offset is None else (name(self.offset),)
         description = Description(name(self.response), self.likelihood, (LinearPredictor(self._effects, offsets),))
         with running(threads):
@@ -105,8 +106,8 @@ class LGM:
             table = Table.read(frame, names, optional=CONSTANTS.keys() - {self.response, self.offset})
             observed, with_targets = usable_rows(table, [self.response])
             self.likelihood.read_trials(with_targets)
-            fit = fit_model(description, observed, with_targets, threads)
-        return result(fit, table, row_index(frame, len(table)))
+            fit = fit_model(description, observed, with_targets, threads, strategy)
+        return result_class(fit)(fit, table, row_index(frame, len(table)))
 
     def _check_columns(self, frame: Any) -> None:
         available = column_names(frame)

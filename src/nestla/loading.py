@@ -21,4 +21,4 @@ def load_posterior(path: PathLike) -> PosteriorSamples:
 
 def _restore(content: dict[str, Any]) -> Model | Result:
     fit = restore_fit(content["fit"])
-    return Model(fit, **content["formula"]) if "formula" in content else result_class(fit.family)(fit)
+    return Model(fit, **content["formula"]) if "formula" in content else result_class(fit)(fit)

@@ -17,7 +17,6 @@ from nestla.data.table import Table
 from nestla.errors import DenseReferenceLimitError
 from nestla.files.atomic import require_new, staged
 from nestla.results.fit import Fit
-from nestla.results.marginals import block_marginals
 from nestla.results.model import Model
 
 SCHEMA_VERSION = 1
@@ -60,7 +59,7 @@ def _posterior(fit: Fit) -> dict[str, Any]:
     try:
         return {"mean": fit.means(blocks), "covariance": fit.covariance(fit.report(blocks))}
     except DenseReferenceLimitError:
-        return {"mean": fit.means(blocks), "variance": block_marginals(fit, None).variance}
+        return {"mean": fit.means(blocks), "variance": fit.marginals().variance}
 
 
 def _fingerprint(table: Table) -> str:

@@ -13,6 +13,7 @@ from nestla.formula.sides import RightSide, read_response
 from nestla.model.description import Description
 from nestla.model.rows import usable_rows
 from nestla.results.fitting import fit_model
+from nestla.results.integrating import choose_strategy
 from nestla.results.model import Model
 from nestla.runtime.threads import running
 from nestla.syntax.expressions import CONSTANTS, names_in
@@ -59,11 +60,10 @@ def fit(
         zero_formula: A right-hand side for the logit of the probability of an extra zero.
         priors: A prior for each coefficient or hyperparameter named. A number fixes a
             hyperparameter.
-        hyperparameters: "optimize".
+        hyperparameters: "optimize" is REML. "integrate" averages over their posterior.
         threads: The most cores to use.
     """
-    if hyperparameters not in (None, "optimize"):
-        raise ModelValidationError(f"hyperparameters must be 'optimize', not {hyperparameters!r}.")
+    strategy = choose_strategy(hyperparameters or "optimize")
     if not isinstance(priors, Mapping | None):
         raise ModelValidationError("priors must map names to priors, as in {'x': GaussianPrior(0, 1)}.")
     further = _given(noise_formula, zero_formula)
@@ -96,7 +96,7 @@ def fit(
         described = [_described_by(keyword, chosen) for keyword in further]
         predictors = tuple(map(RightSide.predictor, sides, repeat(observed), [None, *(d.name for d in described)]))
         description = Description(response, chosen, predictors, *weighting, priors or {})
-        fitted = fit_model(description, observed, observed, threads)
+        fitted = fit_model(description, observed, observed, threads, strategy)
     if len(observed) < len(table):
         notes.append(f"{plural(len(table) - len(observed), 'row')} left out, for a missing value or a weight of zero.")
     for dispersion, (keyword, text) in zip(described, further.items(), strict=True):

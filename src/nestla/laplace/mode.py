@@ -7,7 +7,7 @@ import numpy as np
 
 from nestla.arrays import Floats
 from nestla.errors import InferenceConvergenceError
-from nestla.laplace.likelihood import Expansion, Likelihood
+from nestla.laplace.likelihood import Expansion, Likelihood, WorkingModel
 from nestla.linalg.cholesky import NotPositiveDefinite
 from nestla.linalg.solver import Factor
 from nestla.model.prior import PriorValue
@@ -63,6 +63,11 @@ class Mode:
     def covariance(self) -> Floats:
         """Σ on the problem's pattern."""
         return self.factor.inverse(self.problem.pattern)
+
+
+def gaussian_mode(system: System, expansion: Expansion, theta: Floats) -> Mode:
+    """The posterior under the Gaussian likelihood that an expansion describes."""
+    return Newton(system, WorkingModel(system, expansion), theta).mode_from(expansion)
 
 
 class Newton:

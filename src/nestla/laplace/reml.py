@@ -1,7 +1,7 @@
 """REML: maximise the Laplace evidence, with every coefficient integrated out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -38,8 +38,12 @@ class Estimate(NamedTuple):
 
 def estimate(problem: Problem, starts: Mapping[str, float]) -> Estimate:
     """The mode at the best hyperparameters. Free ones begin at any working values in `starts`."""
-    with blas_threads(2**20 if problem.solver.flops > _THREADED_FLOPS else 1), progress("Fitting") as tick:
+    with solver_threads(problem), progress("Fitting") as tick:
         return _Search(problem, tick).run(np.array([starts.get(p.name, p.start) for p in problem.parameters]))
+
+
+def solver_threads(problem: Problem) -> AbstractContextManager[None]:
+    return blas_threads(2**20 if problem.solver.flops > _THREADED_FLOPS else 1)
 
 
 class _Search:

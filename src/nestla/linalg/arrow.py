@@ -176,6 +176,13 @@ class ArrowCholesky:
         return self._sparse.backward(-self._border)
 
 
+def pairs_within_rows(starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
+    """For a matrix stored by rows, every ordered pair of entries in one row: the row, and the two places."""
+    row = np.repeat(np.arange(lengths.size), lengths**2)
+    first, second = starts[row] + np.divmod(np.arange(row.size) - np.searchsorted(row, row), lengths[row])
+    return row, first, second
+
+
 def symmetric_product(rows: Ints, cols: Ints, entries: Floats, x: Floats, size: int) -> Floats:
     """S times a vector or matrix, where S is given by the entries of one triangle."""
     product, count = np.zeros(x.shape), x.size // size

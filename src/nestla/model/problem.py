@@ -57,18 +57,13 @@ class Problem(System):
         thinned._chunks, thinned._sample = self._sample, []
         return thinned
 
-    def each(self, function: Callable[[Chunk], Result]) -> list[Result]:
-        """A function's value for each chunk, in the order of the rows."""
-        return parallel_map(function, self._chunks)
+    def each(self, function: Callable[..., Result], *others: Sequence[Any]) -> list[Result]:
+        """A function's value for each chunk, in the order of the rows. It also gets that chunk's item of any others."""
+        return parallel_map(lambda items: function(*items), list(zip(self._chunks, *others, strict=True)))
 
     def sum(self, function: Callable[[Chunk], Sequence[Any]]) -> list[Any]:
         """The totals of the numbers and arrays that a function gives for each chunk, in a fixed order."""
-        first, *others = self.each(function)
-        totals = list(first)
-        for shares in others:
-            for index, share in enumerate(shares):
-                totals[index] += share
-        return totals
+        return totals(self.each(function))
 
     def predictors(self, chunk: Chunk, raw: Floats) -> Floats:
         return self.design.multiply(chunk.rows, raw, chunk.offset)
@@ -99,6 +94,15 @@ def _spread_rows(rows: int, stride: int) -> Ints:
 
 def _magnified(chunk: Chunk, times: int) -> Chunk:
     return chunk._replace(observations=chunk.observations._replace(frequency=chunk.observations.frequency * times))
+
+
+def totals(shares: Sequence[Sequence[Any]]) -> list[Any]:
+    """Each chunk's numbers and arrays, added up in order. The first chunk's arrays are overwritten."""
+    sums = list(shares[0])
+    for share in shares[1:]:
+        for index, part in enumerate(share):
+            sums[index] += part
+    return sums
 
 
 def total(chunk: Chunk, values: Floats | float) -> float:

@@ -33,6 +33,9 @@ class Parameter:
     rough: float | None = None  # a second start, for a term whose evidence may have a second peak
     lifts_intercepts: bool = False  # whether other variances must start as high, for that peak to be found
     is_marginal: bool = False  # the variance of a series, whose autocorrelation is the next parameter
+    marginal_share: float | None = None  # the typical variance of its term's values, over exp(θ), if they differ
+    uniform_over: tuple[float, float] | None = None  # the range of a declared parameter, when it is integrated over
+    is_linear: bool = False  # whether it is uniform there on its own scale, and not on the log scale
 
     @property
     def is_precision(self) -> bool:
@@ -53,7 +56,8 @@ class Parameter:
 class Settings:
     """Binds each slot to what the user declared in it, or gave for its name in `priors`."""
 
-    def __init__(self, priors: Mapping[str, object]) -> None:
+    def __init__(self, priors: Mapping[str, object], is_integrated: bool = False) -> None:
+        self.is_integrated = is_integrated
         self._priors = {_squeezed(name): prior for name, prior in priors.items()}
         self._unclaimed = {_squeezed(name): name for name in priors}
         self._known: list[str] = []
@@ -106,7 +110,23 @@ def _declared(given: Hyperparameter, default: Parameter) -> Parameter:
     low = next((bound for bound in bounds if bound < start), min(default.limits[0], start))
     high = next((bound for bound in bounds if bound > start), max(default.limits[1], start))
     start = np.clip(np.clip(start, default.start - _FARTHEST_START, default.start + _FARTHEST_START), low, high)
-    return Parameter(name, scale, float(start), (low, high), given_limits=tuple(bounds), prior=given.prior)
+    return Parameter(
+        name,
+        scale,
+        float(start),
+        (low, high),
+        given_limits=tuple(bounds),
+        prior=given.prior,
+        uniform_over=None if given.transform == "logit" else _declared_range(given, scale),
+        is_linear=given.transform == "identity",
+    )
+
+
+def _declared_range(given: Hyperparameter, scale: Scale) -> tuple[float, float]:
+    value = given.initial
+    ends = (value - 10, value + 10) if given.transform == "identity" else (value * 1e-3, value * 1e3)
+    low, high = sorted(map(scale.working, (given.lower or ends[0], given.upper or ends[1])))
+    return low, high
 
 
 def _working(value: object, name: str, scale: Scale) -> float:

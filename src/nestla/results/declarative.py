@@ -18,7 +18,8 @@ from nestla.families.base import Family
 from nestla.laplace.mode import TOLERANCE
 from nestla.results.face import Face
 from nestla.results.fit import Fit
-from nestla.results.marginals import GaussianMarginals, block_marginals
+from nestla.results.integrated import IntegratedFit, mixed_moments
+from nestla.results.marginals import GaussianMarginals, LatentMarginals
 from nestla.results.prediction import predict, read_with_trials, unobserved
 from nestla.results.summarise import summarise
 from nestla.results.summary import Summary
@@ -75,10 +76,7 @@ class Result(Face):
 
     @property
     def block_slices(self) -> Mapping[str, slice]:
-        slices, start = {}, 0
-        for block, *_ in self._fit.structure.blocks:
-            slices[block.name] = slice(start, start := start + block.label_count)
-        return MappingProxyType(slices)
+        return MappingProxyType({p.block.name: self._fit.labels_of(p.block.name) for p in self._fit.structure.blocks})
 
     @cached_property
     def mean(self) -> Floats:
@@ -110,7 +108,7 @@ class Result(Face):
 
     @property
     def observation_variance(self) -> float | None:
-        return float(np.exp(self._fit.theta[0])) if self._fit.family.is_least_squares else None
+        return float(self._fit.weights @ np.exp(self._fit.thetas[:, 0])) if self._fit.family.is_least_squares else None
 
     @property
     def link_name(self) -> str:
@@ -123,13 +121,16 @@ class Result(Face):
         return MappingProxyType({name: self._fit.hyperparameters[name] for name in free}) if free else None
 
     @property
-    def diagnostics(self) -> Mapping[str, Any]:
-        fit, mode, parameters = self._fit, self._fit.mode, self._fit.problem.parameters
-        found: dict[str, Any] = {
-            "latent_dimension": self.mean.size,
-            "observed_count": fit.problem.totals.rows,
-            "constraint_count": fit.problem.solver.constraint_count,
+    def _sizes(self) -> dict[str, Any]:
+        return {
+            "latent_dimension": sum(placed.block.label_count for placed in self._fit.structure.blocks),
+            "observed_count": self._fit.problem.totals.rows,
+            "constraint_count": self._fit.problem.solver.constraint_count,
         }
+
+    @property
+    def diagnostics(self) -> Mapping[str, Any]:
+        fit, mode, parameters, found = self._fit, self._fit.mode, self._fit.problem.parameters, self._sizes
         if self.engine == "laplace":
             found["newton_iterations"], found["final_gradient_norm"] = (mode.iterations, mode.gradient_norm)
             found["newton_decrement"] = None if mode.gradient_norm < TOLERANCE else mode.decrement
@@ -140,13 +141,9 @@ class Result(Face):
             found["hyperparameters_at_bound"] = ", ".join(stuck)
         return MappingProxyType(found)
 
-    def latent_marginals(self, block: str | None = None) -> GaussianMarginals:
+    def latent_marginals(self, block: str | None = None) -> LatentMarginals:
         """The marginals of one effect, or of all elements."""
-        return block_marginals(self._fit, block)
-
-    def hyperparameter_marginals(self) -> Mapping[str, Any]:
-        """Empty, because the hyperparameters have point estimates."""
-        return MappingProxyType({})
+        return self._fit.marginals(block)
 
     def linear_combinations(self, weights: Any) -> GaussianMarginals:
         """The marginals of `weights @ x`, for an array or sparse matrix with a column per label."""
@@ -173,15 +170,16 @@ class Result(Face):
         return self._predict(table, row_index(new_data, len(table)))
 
     def _predict(self, table: Table, keys: pd.Index) -> Prediction:
+        def moments(fit: Fit) -> tuple[Floats, Floats, Floats]:
+            eta, forms = predict(fit, table)
+            dispersions = fit.structure.response.dispersions(eta, fit.theta)
+            return eta[0], forms[0, 0], fit.family.fitted_mean(eta[0], forms[0, 0], *dispersions)
+
         with running(self._fit.threads):
             trials = unobserved(self._fit, table).trials
-            eta, forms = predict(self._fit, table)
-            mean, variance, dispersions = (
-                eta[0],
-                forms[0, 0],
-                self._fit.structure.response.dispersions(eta, self._fit.theta),
-            )
-            fitted = trials * self._fit.family.fitted_mean(mean, variance, *dispersions)
+            means, variances, fitteds = np.stack(self._fit.each_component(moments), axis=1)
+            mean, variance = mixed_moments(self._fit.weights, means, variances)
+            fitted = trials * (self._fit.weights @ fitteds)
         if overflowed := int(np.isinf(fitted).sum()):
             warn(
                 f"fitted_mean overflows in {plural(overflowed, 'row')}, because the predictor is "
@@ -205,5 +203,34 @@ class LaplaceResult(Result):
     engine = "laplace"
 
 
-def result_class(family: Family) -> type[GaussianResult | LaplaceResult]:
-    return GaussianResult if family.is_least_squares else LaplaceResult
+@dataclass(frozen=True, eq=False, repr=False)
+class INLAResult(Result):
+    """The posterior with the hyperparameters integrated out."""
+
+    _fit: IntegratedFit
+
+    engine = "inla"
+
+    @property
+    def hyperparameters(self) -> None:
+        return None
+
+    @property
+    def diagnostics(self) -> Mapping[str, Any]:
+        fit, mixture = self._fit, self._fit.mixture
+        found = {
+            "inla_grid_points": fit.weights.size,
+            "inla_effective_weight": float(1 / (fit.weights @ fit.weights)),
+            "inla_conditional_engine": conditional_engine(fit.family),
+            "inla_active_bounds": ",".join(mixture.active_bounds),
+            "inla_collapsed": fit.weights.size == 1,
+        }
+        return MappingProxyType(self._sizes | found | {f"inla_mode_{k}": v for k, v in mixture.optimised.items()})
+
+
+def conditional_engine(family: Family) -> str:
+    return (GaussianResult if family.is_least_squares else LaplaceResult).engine
+
+
+def result_class(fit: Fit) -> type[Result]:
+    return next(kind for kind in (GaussianResult, LaplaceResult, INLAResult) if kind.engine == fit.engine)

@@ -1,12 +1,15 @@
 """What the results of both front doors can do alike."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from nestla.errors import ModelValidationError
 from nestla.posterior.samples import PosteriorSamples
 from nestla.posterior.sampling import sample
 from nestla.results.fit import Fit
+from nestla.results.marginals import LatentMarginals
 from nestla.storage.archive import PathLike, write_archive
 from nestla.storage.fits import fit_content
 
@@ -16,7 +19,11 @@ class Face:
 
     @property
     def log_marginal_likelihood(self) -> float:
-        return self._fit.mode.log_evidence
+        return self._fit.log_evidence
+
+    def hyperparameter_marginals(self) -> Mapping[str, LatentMarginals]:
+        """After integration, a one-element marginal of each, on its own scale. Otherwise there are none."""
+        return MappingProxyType(self._fit.hyperparameter_marginals())
 
     def sample(
         self,

@@ -1,9 +1,9 @@
 """The one result: a Gaussian approximation to the posterior, at the estimated hyperparameters."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -11,11 +11,14 @@ from scipy import sparse
 from nestla.arrays import Floats, Mask
 from nestla.errors import DenseReferenceLimitError, UnknownNameError, suggestion
 from nestla.laplace.mode import Mode
-from nestla.linalg.arrow import ArrowPattern
+from nestla.linalg.arrow import ArrowPattern, pairs_within_rows
 from nestla.model.layout import Placed
 from nestla.model.problem import Chunk, Problem, total
+from nestla.results.marginals import GaussianMarginals, LatentMarginals
 from nestla.results.separation import Separation
-from nestla.runtime.threads import running
+from nestla.runtime.threads import parallel_map, running
+
+Result = TypeVar("Result")
 
 MAX_DENSE_SIZE = 4096
 
@@ -39,7 +42,32 @@ class Fit:
         self.problem, self.theta, self.structure = mode.problem, mode.theta, mode.problem.structure
         self.family = self.structure.response.family
         self.x = mode.x + self.structure.center
-        self.edf = 1 - mode.prior.shrinkage(mode.covariance) - np.square(self.problem.solver.normals).sum(axis=1)
+
+    @cached_property
+    def edf(self) -> Floats:
+        with running(self.threads):
+            shrinkage = self.mode.prior.shrinkage(self.mode.covariance)
+        return np.asarray(1 - shrinkage - np.square(self.problem.solver.normals).sum(axis=1))
+
+    @property
+    def log_evidence(self) -> float:
+        return self.mode.log_evidence
+
+    @property
+    def weights(self) -> Floats:
+        """A fit is a mixture of components with fixed hyperparameters, and this one is its only component."""
+        return np.ones(1)
+
+    @property
+    def thetas(self) -> Floats:
+        return self.theta[None]
+
+    def component(self, index: int) -> "Fit":
+        return self
+
+    def each_component(self, function: Callable[["Fit"], Result]) -> list[Result]:
+        with running(self.threads):
+            return parallel_map(lambda index: function(self.component(index)), range(self.weights.size))
 
     @property
     def covariate_names(self) -> list[str]:
@@ -49,9 +77,15 @@ class Fit:
     @cached_property
     def hyperparameters(self) -> dict[str, float]:
         """Every parameter as users read it, fixed ones too."""
-        values = [float(p.scale.natural(self.theta[j])) for j, p in enumerate(self.structure.response.parameters)]
+        return self.read_theta(self.theta)
+
+    def hyperparameter_marginals(self) -> Mapping[str, LatentMarginals]:
+        return {}
+
+    def read_theta(self, theta: Floats) -> dict[str, float]:
+        values = [float(p.scale.natural(theta[j])) for j, p in enumerate(self.structure.response.parameters)]
         for block, _, _, parameters in self.structure.blocks:
-            values += block.estimates(self.theta[parameters])
+            values += block.estimates(theta[parameters])
         return {parameter.name: value for parameter, value in zip(self.problem.parameters, values, strict=True)}
 
     def expectation(self, eta: Floats) -> Floats:
@@ -82,6 +116,18 @@ class Fit:
         ]
         return sparse.csr_array(sparse.vstack(parts))
 
+    def labels_of(self, name: str | None) -> slice:
+        """Where one block's labels lie among all."""
+        if name is None:
+            return slice(None)
+        block, blocks = self.find(name).block, [placed.block for placed in self.structure.blocks]
+        start = sum(earlier.label_count for earlier in blocks[: blocks.index(block)])
+        return slice(start, start + block.label_count)
+
+    def marginals(self, name: str | None = None) -> LatentMarginals:
+        blocks = self.structure.blocks if name is None else [self.find(name)]
+        return GaussianMarginals(self.means(blocks), self.variances(self.report(blocks)))
+
     def means(self, blocks: Sequence[Placed]) -> Floats:
         return np.concatenate([placed.block.labelled(self.x[placed.coefficients]) for placed in blocks])
 
@@ -94,10 +140,7 @@ class Fit:
                 dense = weights[batch].toarray().T
                 variances[batch] = (dense * self.mode.factor.solve(dense)).sum(axis=0)
             # Short rows need only the entries of Σ that pair up their own.
-            row = np.repeat(np.arange(lengths.size), np.where(is_long, 0, lengths**2))
-            first, second = weights.indptr[row] + np.divmod(
-                np.arange(row.size) - np.searchsorted(row, row), lengths[row]
-            )
+            row, first, second = pairs_within_rows(weights.indptr, np.where(is_long, 0, lengths))
             i, j = weights.indices[first].astype(np.int64), weights.indices[second].astype(np.int64)
             pattern = ArrowPattern.holding(own.sparse_size, own.border_size, i, j)
             entries = self.mode.factor.inverse(pattern)[pattern.locate(i, j)]

@@ -1,6 +1,7 @@
 """From a description and its rows to a fit."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from nestla.model.problem import Problem
 from nestla.parameters.parameter import Settings
 from nestla.results.fit import Fit, Record
 from nestla.results.identifiability import unidentified
+from nestla.results.integrating import bounds_that_shape, integrated
 from nestla.results.separation import find_separation
 from nestla.terms.base import Term
 
@@ -31,7 +33,11 @@ class _Attempt(NamedTuple):
     settings: Settings
 
 
-def fit_model(description: Description, observed: Table, with_targets: Table, threads: int | None) -> Fit:
+def fit_model(
+    description: Description, observed: Table, with_targets: Table, threads: int | None, strategy: str | None = None
+) -> Fit:
+    """With a `strategy` for the latent marginals, the hyperparameters are integrated out."""
+    description = replace(description, is_integrated=strategy is not None)
     description, starts = description.learned_from(observed), {}
     constant, promoted = description.with_constant_dispersions(), description.better_as_coefficients()
     if promoted or len(constant.predictors) < len(description.predictors):
@@ -44,15 +50,17 @@ def fit_model(description: Description, observed: Table, with_targets: Table, th
         starts = dict(zip(names, simpler.theta, strict=True))
     fit, problem, information, settings = _grown(description, observed, with_targets, starts, is_whole=True)
     separation = find_separation(problem, fit.mode, observed)
-    cautions = (
-        *settings.cautions,
-        *([separation.message] if separation else []),
-        *unidentified(fit.structure, fit.theta, fit.edf, information, fit.record.at_boundary),
-        *_bounds_reached(fit),
-    )
+    cautions = (*settings.cautions, *([separation.message] if separation else []))
+    fit.record = fit.record._replace(separation=separation)
+    if strategy:
+        fit = integrated(fit, problem, strategy)
+        cautions += (*bounds_that_shape(fit),)
+    else:
+        cautions += (*unidentified(fit.structure, fit.theta, fit.edf, information, fit.record.at_boundary),)
+        cautions += (*_bounds_reached(fit),)
     for message in cautions:
         warn(message)
-    fit.record, fit.threads = fit.record._replace(separation=separation, cautions=cautions), threads
+    fit.record, fit.threads = fit.record._replace(cautions=cautions), threads
     return fit
 
 
@@ -62,7 +70,7 @@ def _grown(
     """Fit, and fit again for as long as a term of default size seems cramped. The best attempt is kept."""
     best = None
     while True:
-        settings = Settings(description.priors)
+        settings = Settings(description.priors, description.is_integrated)
         structure = learn_structure(description, observed, with_targets, starts, settings)
         if is_whole:
             settings.require_all_claimed()

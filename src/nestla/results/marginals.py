@@ -9,7 +9,6 @@ from scipy.special import ndtri
 from nestla.arrays import Floats, read_only
 from nestla.checks import check_number
 from nestla.errors import ModelValidationError
-from nestla.results.fit import Fit
 
 
 @runtime_checkable
@@ -47,8 +46,3 @@ class GaussianMarginals:
 
     def quantile(self, probability: float) -> Floats:
         return read_only(self.mean + ndtri(check_number(probability, "probability", 0, 1)) * self.std)
-
-
-def block_marginals(fit: Fit, name: str | None) -> GaussianMarginals:
-    blocks = fit.structure.blocks if name is None else [fit.find(name)]
-    return GaussianMarginals(fit.means(blocks), fit.variances(fit.report(blocks)))

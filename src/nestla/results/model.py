@@ -15,7 +15,7 @@ from nestla.posterior.simulation import simulate
 from nestla.results.columns import prediction_columns
 from nestla.results.face import Face
 from nestla.results.fit import Fit
-from nestla.results.marginals import GaussianMarginals, block_marginals
+from nestla.results.marginals import LatentMarginals
 from nestla.results.prediction import design_matrix
 from nestla.results.summarise import summarise
 from nestla.results.summary import Summary
@@ -46,7 +46,7 @@ class Model(Face):
 
     @property
     def hyperparameters(self) -> dict[str, float]:
-        """Dispersions, standard deviations, correlations and smoothing parameters, by name."""
+        """Dispersions, standard deviations, correlations and smoothing parameters: estimates, or posterior medians."""
         return dict(self._fit.hyperparameters)
 
     def _also_saved(self) -> dict[str, Any]:
@@ -76,20 +76,16 @@ class Model(Face):
         return summarise(self._fit, self.formula, self._notes)
 
     def covariance(self) -> pd.DataFrame:
-        """The posterior covariance of the fixed effects, given the hyperparameters."""
+        """The posterior covariance of the fixed effects."""
         fixed = [placed for placed in self._fit.structure.blocks if placed.block.role == "fixed"]
         names = [name for placed in fixed for name in placed.block.coefficient_names()]
         return pd.DataFrame(self._fit.covariance(self._fit.report(fixed)) if fixed else None, names, names)
 
-    def latent_marginals(self, term: str | None = None) -> GaussianMarginals:
+    def latent_marginals(self, term: str | None = None) -> LatentMarginals:
         """The marginals of one term's coefficients, or of all. The fixed effects are "fixed"."""
-        return block_marginals(
-            self._fit, term if term in (None, "fixed", "scale:fixed", "zero:fixed") else self._named(str(term))[0]
+        return self._fit.marginals(
+            term if term in (None, "fixed", "scale:fixed", "zero:fixed") else self._named(str(term))[0]
         )
-
-    def hyperparameter_marginals(self) -> dict[str, Any]:
-        """Empty, because REML gives the hyperparameters point estimates."""
-        return {}
 
     def random_effects(self, group: str) -> pd.DataFrame:
         """The estimated effects of a grouping: a row for each level and a column for each effect."""

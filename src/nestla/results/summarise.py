@@ -8,7 +8,6 @@ from scipy.special import stdtr, stdtrit
 
 from nestla.errors import listing
 from nestla.results.fit import Fit
-from nestla.results.marginals import block_marginals
 from nestla.results.smooth_test import smooth_test
 from nestla.results.summary import Section, Summary
 from nestla.runtime.threads import running
@@ -54,7 +53,7 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
 def _coefficients(fit: Fit, residual_df: float) -> tuple[list[Record], list[Record]]:
     """A record for every coefficient, and a fuller one for each fixed effect."""
     every: list[Record] = []
-    marginals, fixed = block_marginals(fit, None), []
+    marginals, fixed = fit.marginals(), []
     pairs = zip(marginals.mean.tolist(), marginals.std.tolist(), strict=True)
     separated, quantile = (
         set(fit.record.separation.names if fit.record.separation else ()),

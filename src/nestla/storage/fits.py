@@ -4,16 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from nestla.arrays import require_within
-from nestla.laplace.likelihood import WorkingModel
-from nestla.laplace.mode import Newton
+from nestla.laplace.mode import gaussian_mode
 from nestla.model.system import System
 from nestla.results.fit import Fit
+from nestla.results.integrated import IntegratedFit
 from nestla.runtime.threads import running
 
 
 def fit_content(fit: Fit) -> dict[str, Any]:
-    system = fit.problem
-    return {
+    system, mixed = fit.problem, {}
+    if isinstance(fit, IntegratedFit):
+        mixed = {"mixture": fit.mixture, "label_thirds": fit.label_thirds}
+    return mixed | {
         "structure": system.structure,
         "pattern": system.pattern,
         "aliasing": system.aliasing,
@@ -32,7 +34,11 @@ def restore_fit(content: dict[str, Any]) -> Fit:
     require_within(pattern.sparse_size, pattern.rows, pattern.cols.reshape(pattern.rows.shape))
     with running(None):
         system = System(content["structure"], pattern, content["aliasing"], content["totals"])
-        mode = Newton(system, WorkingModel(system, expansion), content["theta"]).mode_from(expansion)
-        fit = Fit(replace(mode, iterations=content["iterations"]), content["record"])
+        mode = gaussian_mode(system, expansion, content["theta"])
+        mode = replace(mode, iterations=content["iterations"])
+    fit = Fit(mode, content["record"])
+    if "mixture" in content:
+        fit = IntegratedFit(mode, content["record"], content["mixture"])
+        fit.label_thirds = content["label_thirds"]
     fit.deviance = content["deviance"]
     return fit

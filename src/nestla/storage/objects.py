@@ -33,12 +33,13 @@ from nestla.model.structure import Structure
 from nestla.model.system import Totals
 from nestla.priors import GaussianPrior, PCPrecision, Prior
 from nestla.results.fit import Record
+from nestla.results.integrated import Mixture
 from nestla.results.separation import Separation
 from nestla.syntax.tree import Node
 
 _PACKAGES = ("families", "parameters", "terms")
 _OTHERS = (
-    Aliasing, ArrowPattern, Columns, Constraints, Description, Expansion, GaussianPrior, LinearPredictor, Node,
+    Aliasing, ArrowPattern, Columns, Constraints, Description, Expansion, GaussianPrior, LinearPredictor, Mixture, Node,
     PCPrecision, Placed, Record, Response, SamplingConfig, Separation, Structure, Totals,
 )  # fmt: skip
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "set": set}

@@ -71,9 +71,11 @@ class OrderedBlock(Block):
         self._nodes = self._times.positions
         self.name, self.size, self.notes = term.name, self._nodes.size, [self._times.note()]
 
-    def _variance(self, term: OrderedTerm, data: Training, share: float) -> Parameter:
+    def _variance(self, term: OrderedTerm, data: Training, share: float, marginal: float | None = None) -> Parameter:
         """It starts smooth, at that share of the predictor's variance, and is also tried with each step free."""
-        return replace(data.variance(term.precision, term.name, share), rough=2 * math.log(data.unit))
+        return replace(
+            data.variance(term.precision, term.name, share), rough=2 * math.log(data.unit), marginal_share=marginal
+        )
 
     @abstractmethod
     def _weights(self, gap: Gap, share: Floats, theta: Floats) -> tuple[Floats, Floats]:

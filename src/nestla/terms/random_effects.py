@@ -111,7 +111,7 @@ class RandomEffects(Term):
                 raise ModelValidationError(f"'{later}' can have no prior: only correlations with the first effect can.")
         typical, bind = 0.25 * data.unit**2 / len(effects), data.settings.bind
         precision: Precision
-        if pairs and not any(map(data.settings.mentions, sds + correlations)):
+        if pairs and not (data.settings.is_integrated or any(map(data.settings.mentions, sds + correlations))):
             # A full Σ does not depend on the covariates' origin, unless a prior speaks of its entries.
             coding, entry = (Coding(self.effects, data), CovarianceEntry(coding.size, 1e-22 * typical))
             precision = Unstructured(grouping.size, entry)

@@ -53,7 +53,8 @@ class RW1Block(OrderedBlock):
         steps = _differences(self.size)
         log_det = np.log(within.sum()) - np.log(gaps).sum()
         self.precision = Scaled(steps.T @ sparse.diags_array(1 / gaps) @ steps, self.size - 1, log_det)
-        self.parameters = (self._variance(term, data, 1 / float(np.ptp(times.positions[times.span]))),)
+        length = float(np.ptp(times.positions[times.span]))
+        self.parameters = (self._variance(term, data, 1 / length, length / 6),)
 
     def _weights(self, gap: Gap, share: Floats, theta: Floats) -> tuple[Floats, Floats]:
         return 1 - share.clip(0, 1), share.clip(0, 1)
@@ -96,7 +97,8 @@ class RW2Block(OrderedBlock):
         # |BᵀRB| = |R without its first two nodes| · det(AN)² / det(AAᵀ), for the lines N through those two.
         log_det = np.log(weights).sum() - 2 * np.log(gaps).sum() + np.log(within.size**2 * nodes[within].var())
         self.precision = Scaled(bends.T @ sparse.diags_array(weights) @ bends, nodes.size - 2, log_det)
-        variance = self._variance(term, data, 400 / float(np.ptp(nodes[within])) ** 3)
+        cube = float(np.ptp(nodes[within])) ** 3
+        variance = self._variance(term, data, 400 / cube, cube / 420)
         if nodes.size > _ALWAYS_ACCURATE:  # a prior much stiffer than this swamps the data in rounding
             variance = variance.within(low=float(np.log(1e-13 * nodes.size / data.information)))
         self.parameters = (variance,)

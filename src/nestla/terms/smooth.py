@@ -160,6 +160,7 @@ class SmoothBlock(Block):
         middle = rough[rough.size // 3]
         typical = 0.25 * data.unit**2 if is_null else middle * len(self._curves) / data.information
         parameter = data.settings.bind(ESTIMATE, name, PRECISION, math.log(typical))
+        parameter = replace(parameter, marginal_share=float((1 / rough).sum() / penalty.size))
         if not is_null:
             parameter = replace(parameter, rough=math.log(rough[int(0.9 * rough.size)] * data.unit**2 / rough.size))
         return parameter.within(high=math.log(middle * (VAGUE_SD * data.unit) ** 2))

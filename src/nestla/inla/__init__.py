@@ -1,0 +1,1 @@
+"""Integration over the hyperparameters."""

@@ -1,0 +1,69 @@
+"""The evidence, and a Gaussian for the coefficients, at any θ near a central one."""
+
+from contextlib import suppress
+from copy import copy
+from typing import NamedTuple
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.errors import InferenceError
+from nestla.inla.propagation import Propagated, Sites, propagate, sites_at
+from nestla.laplace.likelihood import Expansion, likelihood_of
+from nestla.laplace.mode import Mode, Newton
+from nestla.model.problem import Problem
+
+# What is left to gain when the search stops, in log evidence. The centre is where all others start.
+_TOLERANCE, _CENTRAL_TOLERANCE = 0.01, 1e-4
+
+
+class Conditional(NamedTuple):
+    theta: Floats
+    log_evidence: float
+    expansion: Expansion  # a Gaussian likelihood that gives the conditional mean and covariance
+    sites: list[Sites] | None = None  # its part in each row, where propagation found it
+
+
+class Conditionals:
+    """Exact for a least-squares family, and otherwise by expectation propagation.
+
+    Where that cannot be used they are Laplace's, with the mean moved to first order.
+    """
+
+    def __init__(self, problem: Problem, mode: Mode, can_propagate: bool = True) -> None:
+        self._problem, self._mode, self._offset = problem, mode, 0.0
+        self._likelihood = likelihood_of(problem)
+        self._likelihood.expand(mode.x, mode.theta)  # least squares settles its sums here, once for all threads
+        self._start: Propagated | None = None
+        if can_propagate and problem.response.predictors == 1 and not self._likelihood.is_quadratic:
+            with suppress(InferenceError):
+                self._start = self._from_mode(mode, _CENTRAL_TOLERANCE)
+                self._offset = self._start.log_evidence - mode.log_evidence
+        self.center = Conditional(mode.theta, *self._start) if self._start else self.at(mode.theta)
+
+    def at(self, theta: Floats) -> Conditional:
+        if self._start:
+            with suppress(InferenceError):
+                return Conditional(theta, *propagate(self._problem, theta, self._start, _TOLERANCE))
+        mode, likelihood = self.laplace(theta), self._likelihood
+        if self._start:
+            with suppress(InferenceError):
+                return Conditional(theta, *self._from_mode(mode, _TOLERANCE))
+        expansion = mode.point.expansion
+        if likelihood.is_quadratic:
+            return Conditional(theta, mode.log_evidence, expansion)
+        pull = likelihood.sensitivity(expansion, theta, mode.covariance).pull
+        shift = mode.factor.solve(pull)
+        log_evidence = mode.log_evidence - float(pull @ mode.step) + self._offset
+        # A shift that is longer than a typical draw is no longer of the first order.
+        is_sound = shift @ pull < np.size(pull)
+        return Conditional(theta, log_evidence, expansion._replace(gradient=expansion.gradient - is_sound * pull))
+
+    def laplace(self, theta: Floats) -> Mode:
+        """A likelihood remembers its last pass, so each search has its own."""
+        return Newton(self._problem, copy(self._likelihood), theta).approach(self._mode.x, _CENTRAL_TOLERANCE)
+
+    def _from_mode(self, mode: Mode, tolerance: float) -> Propagated:
+        expansion = mode.point.expansion
+        start = Propagated(mode.log_evidence, expansion, sites_at(self._problem, expansion.x, mode.theta))
+        return propagate(self._problem, mode.theta, start, tolerance)

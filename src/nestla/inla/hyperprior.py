@@ -1,0 +1,106 @@
+"""The hyperparameters' joint prior, in coordinates u that have no bounds."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from nestla.arrays import Floats
+from nestla.calculus.special import LOG_ROOT_TWO_PI
+from nestla.model.structure import Structure
+from nestla.parameters.parameter import Parameter
+from nestla.parameters.scales import Interval, LogVariance, Scale
+
+_PC_RATE = -math.log(0.01)
+_DISPERSION_SD, _OTHER_SD = 10.0, 1.0  # of the logs
+
+
+class Density(NamedTuple):
+    """One parameter's prior, as a density of its working value θ."""
+
+    text: str
+    log: Callable[[float], float]
+    limits: tuple[float, float]
+
+
+class Hyperprior:
+    """u is θ, but near a limit, which it pushes off to infinity. Fixed parameters have no u."""
+
+    def __init__(self, structure: Structure) -> None:
+        parameters = structure.parameters
+        self.free = np.flatnonzero([parameter.is_free for parameter in parameters])
+        self.densities = [density for density in _densities(structure) if density]
+        self._fixed = np.array([parameter.start for parameter in parameters])
+        self.low, self.high = np.reshape([density.limits for density in self.densities], (-1, 2)).T
+
+    def theta(self, u: Floats) -> Floats:
+        """For one u, or for each row of a matrix."""
+        theta = np.tile(self._fixed, (*u.shape[:-1], 1))
+        theta[..., self.free] = self.low + np.logaddexp(0, u - self.low) - np.logaddexp(0, u - self.high)
+        return theta
+
+    def u(self, theta: Floats) -> Floats:
+        """A θ at or past a limit is moved a little inside."""
+        width = self.high - self.low
+        margin = np.minimum(0.2, 0.2 * width)
+        above = np.clip(theta[self.free] - self.low, margin, width - margin)
+        return np.asarray(self.low + above + np.log(np.expm1(-above) / np.expm1(above - width)))
+
+    def stretch(self, u: Floats) -> Floats:
+        """dθ/du"""
+        return np.asarray(expit(u - self.low) * expit(self.high - u) * -np.expm1(self.low - self.high))
+
+    def log_densities(self, u: Floats) -> Floats:
+        """Of each coordinate. They are independent."""
+        pairs = zip(self.densities, self.theta(u)[self.free].tolist(), strict=True)
+        return np.array([density.log(theta) for density, theta in pairs]) + np.log(self.stretch(u))
+
+
+def _densities(structure: Structure) -> Iterator[Density | None]:
+    for parameter in structure.response.parameters:
+        yield _density(parameter, parameter.start, None) if parameter.is_free else None
+    for block, _, coefficients, _ in structure.blocks:
+        unit = structure.units[coefficients.start]
+        for parameter in block.parameters:
+            upper = 2 * math.log(unit) - math.log(parameter.marginal_share or 1)
+            yield _density(parameter, upper, parameter.start) if parameter.is_free else None
+
+
+def _density(parameter: Parameter, upper: float, typical: float | None) -> Density:
+    """A standard deviation is unlikely to pass the θ `upper`. A term's other parameters have a `typical` θ."""
+    scale, limits = parameter.scale, parameter.limits
+    if prior := parameter.prior:
+        own = parameter.prior_scale or scale
+        return Density(repr(prior), lambda theta: parameter.log_prior(theta) + _log_slope(own, theta), limits)
+    if parameter.uniform_over or isinstance(scale, Interval):
+        low, high = limits = parameter.uniform_over or limits
+        ends = sorted(float(scale.natural(end)) for end in limits)
+        text = f"uniform from {ends[0]:.4g} to {ends[1]:.4g}"
+        if isinstance(scale, LogVariance) and not parameter.is_linear:
+            return Density(f"log-{text}", lambda theta: -math.log(high - low), limits)
+        return Density(text, lambda theta: _log_slope(scale, theta) - math.log(ends[1] - ends[0]), limits)
+    if scale.power == 2 or parameter.marginal_share:
+
+        def exponential_sd(theta: float) -> float:
+            half = (theta - upper) / 2
+            return math.log(_PC_RATE / 2) + half - _PC_RATE * math.exp(half)
+
+        sd = math.exp(upper / 2) * math.sqrt(parameter.marginal_share or scale.unit**2)
+        text = f"PCPrecision({sd:.4g}, 0.01)" + " on its term's typical sd" * bool(parameter.marginal_share)
+        return Density(text, exponential_sd, limits)
+    center, sd = (scale.working(1), _DISPERSION_SD) if typical is None else (typical, _OTHER_SD)
+    spread = sd * abs(scale.power)
+    return Density(
+        f"log-normal with median {scale.natural(center):.4g} and log sd {sd:g}",
+        lambda theta: -0.5 * ((theta - center) / spread) ** 2 - math.log(spread) - LOG_ROOT_TWO_PI,
+        limits,
+    )
+
+
+def _log_slope(scale: Scale, theta: float) -> float:
+    """Of the parameter itself, in θ."""
+    if isinstance(scale, Interval):
+        return math.log(scale.high - scale.low) - abs(theta) - 2 * math.log1p(math.exp(-abs(theta)))
+    return theta / scale.power + math.log(scale.unit / abs(scale.power))

@@ -1,0 +1,78 @@
+"""The mode of the hyperparameters' posterior, and its spread there, by the Laplace evidence."""
+
+from contextlib import suppress
+from copy import copy
+from typing import NamedTuple
+
+import numpy as np
+
+from nestla.arrays import Floats, Mask
+from nestla.errors import InferenceError
+from nestla.inla.hyperprior import Hyperprior
+from nestla.laplace.likelihood import likelihood_of
+from nestla.laplace.mode import Mode, Newton
+from nestla.laplace.slopes import evidence_slopes
+from nestla.model.problem import Problem
+from nestla.runtime.threads import parallel_map
+
+_MOST_STEPS, _LONGEST_STEP, _NEAR_ENOUGH = 50, 2.0, 0.03
+_WIDEST_SD = 3.0  # on a plateau, the curvature says nothing of the spread
+_FARTHEST_START = 7.0  # below a typical θ, where an estimate of zero is out in the posterior's tail
+
+
+class Place(NamedTuple):
+    """Minus the log posterior of u, with its gradient and roughly its curvature."""
+
+    u: Floats
+    mode: Mode
+    value: float
+    gradient: Floats
+    curvature: Floats
+
+
+def find_peak(problem: Problem, prior: Hyperprior, estimate: Mode, at_boundary: Mask) -> tuple[Place, Floats]:
+    """The peak, and axes that are one sd long, uncorrelated, and as near the coordinates' own as can be."""
+    shared = likelihood_of(problem)
+    shared.expand(estimate.x, estimate.theta)  # least squares settles its sums here, once for all visits
+
+    def visit(u: Floats, x: Floats, gap: float = 1e-4) -> Place:
+        likelihood = copy(shared)
+        mode = Newton(problem, likelihood, prior.theta(u)).approach(x, gap)
+        slopes, stretch, h = evidence_slopes(mode, likelihood), prior.stretch(u), 1e-3
+        before, here, after = (prior.log_densities(u + shift) for shift in (-h, 0, h))
+        gradient = slopes.gradient[prior.free] * stretch
+        curvature = slopes.curvature[np.ix_(prior.free, prior.free)] * stretch * stretch[:, None]
+        curvature += np.diag(np.maximum(2 * here - before - after, 0) / h**2 + np.maximum(gradient, 0))
+        return Place(u, mode, slopes.value - here.sum(), gradient - (after - before) / (2 * h), _positive(curvature))
+
+    typical = np.array([parameter.start for parameter in problem.parameters])
+    start = np.where(at_boundary, estimate.theta.clip(typical - _FARTHEST_START, typical + 2), estimate.theta)
+    here = visit(prior.u(start), estimate.x)
+    for _ in range(_MOST_STEPS):
+        step, there = -np.linalg.solve(here.curvature, here.gradient), here
+        if -0.5 * step @ here.gradient < _NEAR_ENOUGH:
+            break
+        for length in min(1, _LONGEST_STEP / np.abs(step).max()) * 0.3 ** np.arange(4):
+            with suppress(InferenceError):
+                if (there := visit(here.u + length * step, here.mode.x)).value < here.value:
+                    break
+        if not there.value < here.value:
+            break
+        here = there
+
+    def differenced(j: int) -> Floats:
+        step = min(0.2 / np.sqrt(here.curvature[j, j]), 0.2)
+        with suppress(InferenceError):
+            return (visit(here.u + step * np.eye(here.u.size)[j], here.mode.x).gradient - here.gradient) / step
+        return np.asarray(here.curvature[j])
+
+    hessian = np.array(parallel_map(differenced, range(here.u.size)))
+    covariance = np.linalg.inv(_positive(0.5 * (hessian + hessian.T)))
+    sds = np.sqrt(covariance.diagonal())
+    values, vectors = np.linalg.eigh(covariance / sds / sds[:, None])
+    return here, sds[:, None] * (vectors * np.sqrt(values) @ vectors.T)
+
+
+def _positive(matrix: Floats) -> Floats:
+    values, vectors = np.linalg.eigh(matrix)
+    return np.asarray(vectors * np.maximum(np.abs(values), _WIDEST_SD**-2) @ vectors.T)
