@@ -1,5 +1,6 @@
 """The evidence, and a Gaussian for the coefficients, at any θ near a central one."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from copy import copy
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from nestla.arrays import Floats
 from nestla.errors import InferenceError
 from nestla.inla.propagation import Propagated, Sites, propagate, sites_at
 from nestla.laplace.likelihood import Expansion, likelihood_of
-from nestla.laplace.mode import Mode, Newton
+from nestla.laplace.mode import Mode, Newton, gaussian_mode
 from nestla.model.problem import Problem
 
 # What is left to gain when the search stops, in log evidence. The centre is where all others start.
@@ -24,6 +25,13 @@ class Conditional(NamedTuple):
     sites: list[Sites] | None = None  # its part in each row, where propagation found it
 
 
+def sited(problem: Problem, near: Mode) -> tuple[Mode, list[Sites] | None]:
+    """The Gaussian at the θ of another, with its sites if propagation finds any."""
+    mode = Newton(problem, likelihood_of(problem), near.theta).approach(near.x, _CENTRAL_TOLERANCE)
+    center = Conditionals(problem, mode).center
+    return (gaussian_mode(problem, center.expansion, center.theta) if center.sites else mode), center.sites
+
+
 class Conditionals:
     """Exact for a least-squares family, and otherwise by expectation propagation.
 
@@ -31,17 +39,31 @@ class Conditionals:
     """
 
     def __init__(self, problem: Problem, mode: Mode, can_propagate: bool = True) -> None:
-        self._problem, self._mode, self._offset = problem, mode, 0.0
+        self._problem, self.mode, self._offset = problem, mode, 0.0
         self._likelihood = likelihood_of(problem)
         self._likelihood.expand(mode.x, mode.theta)  # least squares settles its sums here, once for all threads
         self._start: Propagated | None = None
+        self._is_frozen = False
         if can_propagate and problem.response.predictors == 1 and not self._likelihood.is_quadratic:
             with suppress(InferenceError):
                 self._start = self._from_mode(mode, _CENTRAL_TOLERANCE)
                 self._offset = self._start.log_evidence - mode.log_evidence
         self.center = Conditional(mode.theta, *self._start) if self._start else self.at(mode.theta)
 
+    def freeze_if_alike(self, thetas: Iterable[Floats]) -> None:
+        """With many rows to each effect, θ hardly moves the sites. Then the central ones serve, with no more passes."""
+        if self._start and not any(parameter.is_free for parameter in self._problem.response.parameters):
+            with suppress(InferenceError):
+                gaps = (self.at(theta).log_evidence - self._frozen(theta).log_evidence for theta in thetas)
+                self._is_frozen = all(abs(gap) < _TOLERANCE for gap in gaps)
+
+    def _frozen(self, theta: Floats) -> Conditional:
+        expansion = self.center.expansion
+        return Conditional(theta, gaussian_mode(self._problem, expansion, theta).log_evidence, expansion)
+
     def at(self, theta: Floats) -> Conditional:
+        if self._is_frozen:
+            return self._frozen(theta)
         if self._start:
             with suppress(InferenceError):
                 return Conditional(theta, *propagate(self._problem, theta, self._start, _TOLERANCE))
@@ -61,7 +83,7 @@ class Conditionals:
 
     def laplace(self, theta: Floats) -> Mode:
         """A likelihood remembers its last pass, so each search has its own."""
-        return Newton(self._problem, copy(self._likelihood), theta).approach(self._mode.x, _CENTRAL_TOLERANCE)
+        return Newton(self._problem, copy(self._likelihood), theta).approach(self.mode.x, _CENTRAL_TOLERANCE)
 
     def _from_mode(self, mode: Mode, tolerance: float) -> Propagated:
         expansion = mode.point.expansion

@@ -8,8 +8,8 @@ from nestla.arrays import Floats, Mask
 from nestla.errors import InferenceError
 from nestla.inla.conditional import Conditional, Conditionals
 from nestla.inla.hyperprior import Hyperprior
-from nestla.inla.peak import find_peak
-from nestla.inla.surface import explore
+from nestla.inla.peak import Axes, find_peak
+from nestla.inla.surface import Surface, explore
 from nestla.laplace.mode import Mode
 from nestla.laplace.reml import solver_threads
 from nestla.model.problem import Problem
@@ -22,11 +22,15 @@ _MOST_KEPT = 2**25  # numbers, in Hessians that may turn out not to be needed
 class Integral(NamedTuple):
     prior: Hyperprior
     conditionals: Conditionals
+    axes: Axes
+    surface: Surface
     log_evidence: float
-    weights: Floats
-    components: list[Conditional]
-    sample: Floats  # of u, which with its weights follows the posterior
-    sample_weights: Floats
+    components: list[Conditional]  # at the surface's points
+
+    @property
+    def sample(self) -> Floats:
+        """Values of u that follow the posterior, with the surface's `sample_weights`."""
+        return self.axes.u(self.surface.sample)
 
 
 def integrate(problem: Problem, estimate: Mode, at_boundary: Mask, can_propagate: bool) -> Integral:
@@ -35,15 +39,17 @@ def integrate(problem: Problem, estimate: Mode, at_boundary: Mask, can_propagate
     with solver_threads(problem), progress("Integrating") as tick:
         if not prior.free.size:
             conditionals = Conditionals(problem, estimate, can_propagate)
-            center, one = conditionals.center, np.ones(1)
-            return Integral(prior, conditionals, center.log_evidence, one, [center], np.zeros((1, 0)), one)
+            center, point, one = conditionals.center, np.zeros((1, 0)), np.ones(1)
+            axes, surface = Axes(point[0], point[0], point[:0]), Surface(0.0, point, one, point, one)
+            return Integral(prior, conditionals, axes, surface, center.log_evidence, [center])
         peak, axes = find_peak(problem, prior, estimate, at_boundary)
-        conditionals = Conditionals(problem, peak.mode, can_propagate)
-        top = conditionals.center.log_evidence + prior.log_densities(peak.u).sum()
-        kept = {(0.0,) * peak.u.size: conditionals.center}
+        conditionals = Conditionals(problem, peak, can_propagate)
+        conditionals.freeze_if_alike(prior.theta(axes.u(np.full(axes.sds.size, side))) for side in (-2, 2))
+        top = conditionals.center.log_evidence + prior.log_densities(axes.origin).sum()
+        kept = {(0.0,) * axes.sds.size: conditionals.center}
 
         def at(place: Floats) -> Conditional:
-            return kept.get(tuple(place)) or conditionals.at(prior.theta(peak.u + axes @ place))._replace(sites=None)
+            return kept.get(tuple(place)) or conditionals.at(prior.theta(axes.u(place)))._replace(sites=None)
 
         def log_density(place: Floats) -> float:
             tick()
@@ -53,10 +59,9 @@ def integrate(problem: Problem, estimate: Mode, at_boundary: Mask, can_propagate
                 return -np.inf
             if len(kept) * problem.pattern.length < _MOST_KEPT:
                 kept[tuple(place)] = found
-            return float(found.log_evidence + prior.log_densities(peak.u + axes @ place).sum() - top)
+            return float(found.log_evidence + prior.log_densities(axes.u(place)).sum() - top)
 
-        surface = explore(log_density, peak.u.size)
+        surface = explore(log_density, axes.sds.size)
         components = parallel_map(at, list(surface.points))
-    log_evidence = float(top + surface.log_mass + np.linalg.slogdet(axes)[1])
-    sample = peak.u + surface.sample @ axes.T
-    return Integral(prior, conditionals, log_evidence, surface.weights, components, sample, surface.sample_weights)
+    log_evidence = float(top + surface.log_mass + axes.log_volume)
+    return Integral(prior, conditionals, axes, surface, log_evidence, components)

@@ -8,20 +8,24 @@ from nestla.arrays import Floats
 from nestla.inla.integration import Integral
 
 SCORES = np.linspace(-4.5, 4.5, 361)
-_KNOTS = np.array([-2.9, -2.0, -1.3, -0.65, 0, 0.65, 1.3, 2.0, 2.9])  # as far apart as the sample's noise demands
+KNOTS = np.array([-2.9, -2.0, -1.3, -0.65, 0, 0.65, 1.3, 2.0, 2.9])  # as far apart as the sample's noise demands
+
+
+def knot_quantiles(values: Floats, weights: Floats) -> Floats:
+    """They strictly increase."""
+    order = np.argsort(values)
+    return np.interp(ndtr(KNOTS), np.cumsum(weights[order]) - weights[order] / 2, values[order]) + 1e-9 * KNOTS
 
 
 def quantiles(integral: Integral) -> Floats:
     """θ at each of the normal `SCORES`, a row per score. The coordinates of a row are not a joint draw."""
     curves = np.empty((SCORES.size, integral.sample.shape[1]))
     for u, curve in zip(integral.sample.T, curves.T, strict=True):
-        order = np.argsort(u)
-        weights = integral.sample_weights[order]
-        at_knots = np.interp(ndtr(_KNOTS), np.cumsum(weights) - weights / 2, u[order]) + 1e-9 * _KNOTS
-        inside = SCORES.clip(_KNOTS[0], _KNOTS[-1])
-        spline = CubicSpline(_KNOTS, at_knots, bc_type="natural")
-        if spline(inside, 1).min() < 0.3 * (np.diff(at_knots) / np.diff(_KNOTS)).min():
-            spline = PchipInterpolator(_KNOTS, at_knots)  # rougher, but it never turns back
-        outer = np.diff(at_knots)[[0, -1]] / np.diff(_KNOTS)[[0, -1]]
+        at_knots = knot_quantiles(u, integral.surface.sample_weights)
+        inside = SCORES.clip(KNOTS[0], KNOTS[-1])
+        spline = CubicSpline(KNOTS, at_knots, bc_type="natural")
+        if spline(inside, 1).min() < 0.3 * (np.diff(at_knots) / np.diff(KNOTS)).min():
+            spline = PchipInterpolator(KNOTS, at_knots)  # rougher, but it never turns back
+        outer = np.diff(at_knots)[[0, -1]] / np.diff(KNOTS)[[0, -1]]
         curve[:] = spline(inside) + (SCORES - inside) * outer[(SCORES > 0).astype(int)]
     return integral.prior.theta(curves)

@@ -30,8 +30,27 @@ class Place(NamedTuple):
     curvature: Floats
 
 
-def find_peak(problem: Problem, prior: Hyperprior, estimate: Mode, at_boundary: Mask) -> tuple[Place, Floats]:
-    """The peak, and axes that are one sd long, uncorrelated, and as near the coordinates' own as can be."""
+class Axes(NamedTuple):
+    """Coordinates t in which the posterior is roughly standard normal.
+
+    Each parameter shifts the narrower ones. Once a variance is negligible it can shift them no further, so a
+    straight axis would leave the ridge that holds its tail.
+    """
+
+    origin: Floats
+    sds: Floats  # of each, given the wider ones
+    shifts: Floats  # triangular, in order of width
+
+    def u(self, t: Floats) -> Floats:
+        own = t * self.sds
+        return np.asarray(self.origin + own + (np.expm1(np.minimum(own, 0)) + np.maximum(own, 0)) @ self.shifts.T)
+
+    @property
+    def log_volume(self) -> float:
+        return float(np.log(self.sds).sum())
+
+
+def find_peak(problem: Problem, prior: Hyperprior, estimate: Mode, at_boundary: Mask) -> tuple[Mode, Axes]:
     shared = likelihood_of(problem)
     shared.expand(estimate.x, estimate.theta)  # least squares settles its sums here, once for all visits
 
@@ -68,9 +87,11 @@ def find_peak(problem: Problem, prior: Hyperprior, estimate: Mode, at_boundary: 
 
     hessian = np.array(parallel_map(differenced, range(here.u.size)))
     covariance = np.linalg.inv(_positive(0.5 * (hessian + hessian.T)))
-    sds = np.sqrt(covariance.diagonal())
-    values, vectors = np.linalg.eigh(covariance / sds / sds[:, None])
-    return here, sds[:, None] * (vectors * np.sqrt(values) @ vectors.T)
+    order = np.argsort(-covariance.diagonal())
+    root, among = np.empty_like(covariance), np.ix_(order, order)
+    root[among] = np.linalg.cholesky(covariance[among])
+    sds = root.diagonal().copy()
+    return here.mode, Axes(here.u, sds, root / sds - np.eye(sds.size))
 
 
 def _positive(matrix: Floats) -> Floats:

@@ -11,6 +11,7 @@ import numpy as np
 
 from nestla.arrays import Floats
 from nestla.errors import InferenceConvergenceError
+from nestla.families.base import Observations
 from nestla.laplace.likelihood import Expansion
 from nestla.laplace.mode import Mode, gaussian_mode
 from nestla.model.problem import Chunk, Problem, totals
@@ -43,7 +44,6 @@ class Tilted(NamedTuple):
     nodes: Floats  # in sds from the mean
     weights: Floats  # by node and row
     log_scale: Floats  # the log of their total, before they were normalised
-    log_density: Floats  # of one copy of the row, by node and row
 
 
 def sites_at(problem: Problem, x: Floats, theta: Floats) -> list[Sites]:
@@ -52,8 +52,8 @@ def sites_at(problem: Problem, x: Floats, theta: Floats) -> list[Sites]:
 
     def of_chunk(chunk: Chunk) -> Sites:
         eta, rows = problem.predictors(chunk, raw), chunk.observations
-        density, share = problem.response.log_density(rows, eta, theta, 3), np.ones(eta[0].size) * _share(chunk)
-        return Sites(eta[0], share * density[0], -share * density[0, 0], share * copies(chunk) * density[0, 0, 0])
+        density, share = problem.response.log_density(rows, eta, theta, 3), np.ones(eta[0].size) * _share(rows)
+        return Sites(eta[0], share * density[0], -share * density[0, 0], share * copies(rows) * density[0, 0, 0])
 
     return problem.each(of_chunk)
 
@@ -77,8 +77,11 @@ def _sweep(problem: Problem, mode: Mode, sites: list[Sites], damping: float) -> 
 
     def update(chunk: Chunk, old: Sites) -> tuple[Sites, list[Any]]:
         old = old.moved_to(problem.predictors(chunk, raw)[0])
-        sd, count = resolvable_sd(problem, design.quadratic_forms(chunk.rows, spread)[0], old), copies(chunk)
-        tilted = tilt(problem, chunk, mode.theta, old, sd)
+        sd, count = (
+            resolvable_sd(problem, design.quadratic_forms(chunk.rows, spread)[0], old),
+            copies(chunk.observations),
+        )
+        tilted = tilt(problem, chunk.observations, mode.theta, old, sd)
         mean, second, third = (tilted.nodes**power @ tilted.weights for power in (1, 2, 3))
         variance = (second - mean**2).clip(0.2, 5)
         new = Sites(
@@ -102,19 +105,19 @@ def _sweep(problem: Problem, mode: Mode, sites: list[Sites], damping: float) -> 
     return Propagated(float(log_evidence), expansion, [new for new, _ in updated]), float(change)
 
 
-def tilt(problem: Problem, chunk: Chunk, theta: Floats, sites: Sites, sd: Floats, count: int = 0) -> Tilted:
-    """The sites are at the predictors' means. By default the `count` of nodes suits the widest of them."""
+def tilt(problem: Problem, rows: Observations, theta: Floats, sites: Sites, sd: Floats) -> Tilted:
+    """The sites are at the predictors' means. The number of nodes suits the widest spread."""
     response, widest = problem.response, sd.max() / problem.structure.units.min()
-    nodes, log_weights = normal_nodes(count or (5 if widest < 0.25 else 9 if widest < 0.7 else 19))
+    nodes, log_weights = normal_nodes(5 if widest < 0.25 else 9 if widest < 0.7 else 19)
     steps = nodes[:, None] * sd
     dispersions = response.dispersions([0.0], theta)
-    density = response.family.log_density(chunk.observations, sites.eta + steps, *dispersions) * _share(chunk)
+    density = response.family.log_density(rows, sites.eta + steps, *dispersions) * _share(rows)
     weights = density - steps * (sites.slope - 0.5 * sites.weight * steps) + log_weights[:, None]
     np.fmax(weights, -np.inf, out=weights)  # a mean that the family cannot have has no weight
     top = weights.max(axis=0)
     np.exp(weights - top, out=weights)
     total = weights.sum(axis=0)
-    return Tilted(nodes, weights / total, top + np.log(total), density)
+    return Tilted(nodes, weights / total, top + np.log(total))
 
 
 def resolvable_sd(problem: Problem, variance: Floats, sites: Sites) -> Floats:
@@ -129,10 +132,10 @@ def normal_nodes(count: int) -> tuple[Floats, Floats]:
     return nodes, np.log(weights / weights.sum())
 
 
-def copies(chunk: Chunk) -> Any:
+def copies(rows: Observations) -> Any:
     """A row that counts several times has as many sites. One that counts for less than a row has one."""
-    return np.maximum(chunk.observations.frequency, 1.0)
+    return np.maximum(rows.frequency, 1.0)
 
 
-def _share(chunk: Chunk) -> Any:
-    return np.minimum(chunk.observations.frequency, 1.0)
+def _share(rows: Observations) -> Any:
+    return np.minimum(rows.frequency, 1.0)

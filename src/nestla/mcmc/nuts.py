@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,17 +20,36 @@ Density = Callable[[Floats], tuple[Floats, Floats]]
 _ROUND_SECONDS = 0.2  # between chances for the progress bar and for Ctrl-C
 
 
+class Alternating(Protocol):
+    """One chain's density, which has other variables of its own."""
+
+    def __call__(self, z: Floats) -> tuple[Floats, Floats]: ...
+
+    def move(self, z: Floats, log_density: float, draw: int) -> Floats:
+        """Update those after a draw, whose number is negative in the warm-up, and give what to keep of it."""
+
+
 def run_chains(density: Density, size: int, config: SamplingConfig, together: int) -> tuple[Floats, NDArray[Any]]:
     """The draws and the sampler's statistics, by chain and iteration.
 
     `together` chains share each call of the density, and such groups share out the cores. Every chain
     has a random stream of its own, so neither affects which numbers it gets.
     """
+    parts = [slice(start, start + together) for start in range(0, config.n_chains, together)]
+    return _run(_Group, [(density, part) for part in parts], size, config)
+
+
+def run_alternating(chains: Sequence[Alternating], size: int, config: SamplingConfig) -> tuple[Floats, NDArray[Any]]:
+    return _run(_PausingChain, [(chain, slice(c, c + 1)) for c, chain in enumerate(chains)], size, config)
+
+
+def _run(
+    kind: "type[_Group]", parts: Sequence[tuple[Density, slice]], size: int, config: SamplingConfig
+) -> tuple[Floats, NDArray[Any]]:
     draws = np.empty((config.n_chains, config.n_samples, size))
     statistics = np.zeros((config.n_chains, config.n_samples), DRAW)
     streams = np.random.default_rng(config.seed).spawn(config.n_chains)
-    parts = [slice(start, start + together) for start in range(0, config.n_chains, together)]
-    groups = [_Group(density, config, streams[part], draws[part], statistics[part]) for part in parts]
+    groups = [kind(density, config, streams[part], draws[part], statistics[part]) for density, part in parts]
     with progress("Sampling", config.n_chains * (config.n_warmup + config.n_samples)) as tick:
         while groups := [group for group in groups if group.remaining]:
             tick(sum(parallel_map(_Group.run_a_round, groups)))
@@ -38,6 +57,8 @@ def run_chains(density: Density, size: int, config: SamplingConfig, together: in
 
 
 class _Group:
+    pauses = False
+
     def __init__(
         self,
         density: Density,
@@ -59,11 +80,15 @@ class _Group:
         state, config, before = self._state, self._config, self.remaining
         deadline = time.monotonic() + _ROUND_SECONDS
         while time.monotonic() < deadline:
-            if advance(state, *self._density(state.positions), config.n_warmup, config.target_accept):
+            if advance(state, *self._density(state.positions), config.n_warmup, config.target_accept, self.pauses):
+                self._after_a_pause()
                 if not self.remaining:
                     break
                 self._replenish()
         return before - self.remaining
+
+    def _after_a_pause(self) -> None:
+        """Nothing changes between the draws of a plain density."""
 
     def _replenish(self) -> None:
         state = self._state
@@ -73,6 +98,19 @@ class _Group:
                 stream.standard_normal(out=state.normals[c, : chain["normals_used"]])
                 stream.random(out=state.uniforms[c, : chain["uniforms_used"]])
                 chain["normals_used"] = chain["uniforms_used"] = 0
+
+
+class _PausingChain(_Group):
+    pauses = True
+    _density: Alternating
+
+    def _after_a_pause(self) -> None:
+        state = self._state
+        if state.chains["trees"][0] == 0:
+            draw = int(state.chains["iteration"][0]) - self._config.n_warmup - 1
+            kept = self._density.move(state.positions[0], state.trees["log_density"][0, 0], draw)
+            if draw >= 0:
+                state.draws[0, draw] = kept
 
 
 def _dispersed_starts(density: Density, streams: Sequence[np.random.Generator], size: int) -> Floats:

@@ -65,8 +65,13 @@ class State(NamedTuple):
 
 
 @kernel
-def advance(state: State, log_densities: Floats, gradients: Floats, warmup: int, target_accept: float) -> bool:
-    """Move each chain on to its next position. True asks for attention: a chain is done or out of random numbers."""
+def advance(
+    state: State, log_densities: Floats, gradients: Floats, warmup: int, target_accept: float, pauses: bool
+) -> bool:
+    """Move each chain on to its next position. True asks for attention: a chain is done or out of random numbers.
+
+    A chain that `pauses` also asks after each draw, and then starts afresh from it, so its density may change.
+    """
     needs_attention = False
     for c in range(state.chains.size):
         chain = state.chains[c]
@@ -82,6 +87,10 @@ def advance(state: State, log_densities: Floats, gradients: Floats, warmup: int,
             error = _finish_step(state, c, log_densities[c], gradients[c])
             if not error < _DIVERGENCE or not _absorb(state, c):
                 _record(state, c, not error < _DIVERGENCE, warmup, target_accept)
+                if pauses:
+                    _copy(state.vectors[c, 0, POSITION], state.positions[c])
+                    chain.trees, needs_attention = 0, True
+                    continue
                 _begin(state, c, chain.iteration < warmup)
         _start_step(state, c)
         needs_attention |= chain.iteration == warmup + state.draws.shape[1] or is_short_of_numbers(state, c)

@@ -61,7 +61,11 @@ class Description:
         family, (main, *others) = self.family.learned_from(evaluate(self.response, table)), self.predictors
         if not family.has_intercept:
             main = replace(main, terms=tuple(map(without_intercept, main.terms)))
-        others += [LinearPredictor((Shared(d.name),), (), d.name) for d in family.dispersions if not d.scale]
+        others += [
+            LinearPredictor((Shared(d.name),), (), d.name)
+            for d in family.dispersions
+            if not d.scale and d not in self.predicted
+        ]
         return replace(self, family=family, predictors=(main, *others))
 
     def with_constant_dispersions(self) -> "Description":

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from nestla.checks import optional_module
 from nestla.errors import ModelValidationError
 from nestla.posterior.predictive import tails
@@ -47,10 +49,14 @@ def summarise_draws(posterior: "PosteriorSamples", level: float) -> Summary:
     table = Section(
         "Coefficients", ["", "Mean", "Std. dev.", *(f"{100 * tail:g}%" for tail in tails(level))], rows[:_MOST_SHOWN]
     )
+    drawn = [
+        [name, *np.quantile(draws, [0.5, *tails(level)]).tolist()] for name, draws in posterior.hyperparameters.items()
+    ]
+    sections = [table, Section("Hyperparameters", ["", "Median", *table.headings[3:]], drawn)]
     notes = [] if posterior.converged else ["The chains may not have converged."]
     if len(rows) > _MOST_SHOWN:
         notes.append(f"{len(rows) - _MOST_SHOWN:,} more coefficients are in coefficients_frame().")
-    return Summary(fields, heading, [table], notes)
+    return Summary(fields, heading, sections, notes)
 
 
 def trace_figure(posterior: "PosteriorSamples", columns: Sequence[int]) -> Any:
@@ -77,7 +83,7 @@ def trace_figure(posterior: "PosteriorSamples", columns: Sequence[int]) -> Any:
 
 def as_arviz(posterior: "PosteriorSamples") -> Any:
     arviz, chains = optional_module("arviz", "arviz"), posterior.config.n_chains
-    columns = zip(posterior.coefficient_names, posterior.samples.T, strict=True)
+    columns = [*zip(posterior.coefficient_names, posterior.samples.T, strict=True), *posterior.hyperparameters.items()]
     # xarray reads a slash as a path, so it becomes the division slash.
     groups = {"posterior": {name.replace("/", "∕"): draws.reshape(chains, -1) for name, draws in columns}}
     if posterior._statistics:

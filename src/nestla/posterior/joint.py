@@ -1,8 +1,8 @@
 """Joint draws of the predictors in new rows, a batch of rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,16 @@ Result = TypeVar("Result")
 
 BATCH_NUMBERS = 2**17  # what stays in a core's cache
 _ROWS_ENCODED_AT_ONCE, _BATCHES_AT_ONCE = 2**14, 256
+_MOST_STRATA = 32
+
+
+class _Stratum(NamedTuple):
+    """The draws that share one θ."""
+
+    theta: Floats
+    draws: Ints | slice
+    raw: Floats
+    novelties: list[tuple[int, Novelty]]
 
 
 class JointDraws:
@@ -27,12 +37,17 @@ class JointDraws:
     Each such effect has a random stream of its own, so nothing depends on how the rows are batched.
     """
 
-    def __init__(self, fit: Fit, table: Table, coefficients: Floats, seed: int) -> None:
-        """`coefficients` has a column per draw."""
-        self._fit, self._seed = fit, seed
+    def __init__(self, fit: Fit, table: Table, coefficients: Floats, seed: int, thetas: Floats | None = None) -> None:
+        """`coefficients` has a column per draw, and `thetas` a row, if they vary."""
+        self._fit, self._seed, self._count = fit, seed, coefficients.shape[1]
         self._table, self._places = complete_rows(fit, table)
-        self._raw = np.ascontiguousarray(fit.structure.columns.to_raw(coefficients))
-        self._novelties = fit.structure.novelties(self._table, fit.theta)
+        raw, novelties = fit.structure.columns.to_raw(coefficients), fit.structure.novelties(self._table, fit.theta)
+        self._strata = [_Stratum(fit.theta, slice(None), np.ascontiguousarray(raw), novelties)]
+        if novelties and thetas is not None:  # only new groups and times depend on θ
+            self._strata = [
+                _Stratum(theta, own, np.ascontiguousarray(raw[:, own]), fit.structure.novelties(self._table, theta))
+                for theta, own in _clusters(thetas)
+            ]
 
     def each_batch(
         self, rows: int, function: Callable[[Ints, Floats], Result], then: Callable[[Result], None] = lambda _: None
@@ -46,9 +61,10 @@ class JointDraws:
         with progress("Predicting", len(self._table)) as tick:
             for start in range(0, len(self._table), step):
                 table = self._table.take(slice(start, start + step))
-                encoded, _ = structure.project(table, self._fit.theta)
-                designs = [encoded.matrix(k, len(self._raw)) for k in range(structure.response.predictors)]
-                is_lost = unestimable(self._fit, encoded).any(axis=0)
+                encoded = [structure.project(table, stratum.theta)[0] for stratum in self._strata]
+                predictors, width = range(structure.response.predictors), structure.columns.raw_size
+                designs = [[each.matrix(k, width) for k in predictors] for each in encoded]
+                is_lost = unestimable(self._fit, encoded[0]).any(axis=0)
                 kept = np.flatnonzero(~is_lost)
                 work = partial(self._batch, function, designs, offsets(structure.description, table), start)
                 for result in parallel_map(work, np.split(kept, range(rows, kept.size, rows)) if kept.size else []):
@@ -61,17 +77,30 @@ class JointDraws:
     def _batch(
         self, function: Callable[[Ints, Floats], Result], designs: list[Any], offset: Floats, start: int, rows: Ints
     ) -> Result:
-        eta = np.stack([design[rows] @ self._raw for design in designs])
-        eta += offset[:, rows, None]
-        for index, (predictor, novelty) in enumerate(self._novelties):
-            self._add_novelty(eta[predictor], novelty, index, start + rows)
+        eta = np.empty((len(offset), rows.size, self._count))
+        for stratum, own in zip(self._strata, designs, strict=True):
+            for k, design in enumerate(own):
+                eta[k][:, stratum.draws] = design[rows] @ stratum.raw + offset[k, rows, None]
+            for index, (k, novelty) in enumerate(stratum.novelties):
+                eta[k][:, stratum.draws] += self._novel_part(novelty, index, start + rows, stratum.draws)
         return function(self._places[start + rows], eta)
 
-    def _add_novelty(self, eta: Floats, novelty: Novelty, index: int, rows: Ints) -> None:
+    def _novel_part(self, novelty: Novelty, index: int, rows: Ints, draws: Ints | slice) -> Any:
         weights = novelty.loadings[rows] @ novelty.root
-        if weights.nnz:
-            needed = np.unique(weights.indices)
-            streams = (np.random.default_rng([self._seed, 1, index, int(effect)]) for effect in needed)
-            effects = weights[:, needed]
-            effects.sort_indices()
-            eta += effects @ np.array([stream.standard_normal(eta.shape[1]) for stream in streams])
+        if not weights.nnz:
+            return 0.0
+        needed = np.unique(weights.indices)
+        streams = (np.random.default_rng([self._seed, 1, index, int(effect)]) for effect in needed)
+        effects = weights[:, needed]
+        effects.sort_indices()
+        return effects @ np.array([stream.standard_normal((self._count,))[draws] for stream in streams])
+
+
+def _clusters(thetas: Floats) -> Iterator[tuple[Floats, Ints]]:
+    """A few of the values, each with the draws that are nearest to it."""
+    centres = np.unique(thetas, axis=0)
+    if len(centres) > _MOST_STRATA:
+        centres = centres[np.linspace(0, len(centres) - 1, _MOST_STRATA).round().astype(int)]
+    scale = thetas.std(axis=0) + 1e-9
+    nearest = np.argmin([np.square((thetas - centre) / scale).sum(axis=1) for centre in centres], axis=0)
+    return ((centre, np.flatnonzero(nearest == index)) for index, centre in enumerate(centres))

@@ -46,6 +46,7 @@ class PosteriorSamples:
     _statistics: Mapping[str, Any] = field(default_factory=dict)
     _hidden: Floats | None = None  # the draws of those of the engine's coefficients that are no label's value
     _fit: Fit | None = None
+    _thetas: Floats | None = None  # a row per draw, if the hyperparameters were drawn too
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "samples", read_only(self.samples))
@@ -81,6 +82,14 @@ class PosteriorSamples:
     @property
     def converged(self) -> bool:
         return self.rhat < 1.1 and self.n_divergent <= 0.01 * self.n_draws
+
+    @cached_property
+    def hyperparameters(self) -> Mapping[str, Floats]:
+        """The draws of each, on its own scale. There are none if they were held fixed."""
+        if self._thetas is None:
+            return {}
+        columns = zip(self._model().problem.parameters, self._thetas.T, strict=True)
+        return {p.name: read_only(p.scale.natural(theta)) for p, theta in columns if p.is_free}
 
     @cached_property
     def mean(self) -> Floats:
@@ -184,7 +193,7 @@ class PosteriorSamples:
                 x[coefficients] = self.samples[:, start : start + block.size].T
             start += block.label_count
         x[fit.structure.hidden] = np.transpose(self._hidden)  # type: ignore[arg-type]
-        return JointDraws(fit, table, x, self.config.seed)
+        return JointDraws(fit, table, x, self.config.seed, self._thetas)
 
     def save(self, path: PathLike) -> Path:
         """Write an `.npz` file that `nestla.load_posterior` opens, and return its path."""

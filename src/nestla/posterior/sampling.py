@@ -1,23 +1,30 @@
 """From a fit and a table to draws of its coefficients."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nestla.arrays import Floats
 from nestla.data.table import Table
 from nestla.errors import ModelValidationError, warn
+from nestla.inla.integration import integrate
 from nestla.laplace.likelihood import likelihood_of
 from nestla.laplace.mode import Newton
 from nestla.mcmc.config import SamplingConfig
 from nestla.mcmc.diagnostics import rhat_and_ess
-from nestla.mcmc.nuts import run_chains
+from nestla.mcmc.joint_target import Guide, JointChain
+from nestla.mcmc.nuts import run_alternating, run_chains
 from nestla.mcmc.pareto import pareto_shape
 from nestla.mcmc.target import WhitenedPosterior
 from nestla.model.problem import Problem
 from nestla.model.rows import usable_rows
+from nestla.posterior.approximate import approximate_draws
 from nestla.posterior.samples import PosteriorSamples
 from nestla.results.fit import Fit
+from nestla.results.fitting import fit_model
+from nestla.results.integrating import integrated
 from nestla.runtime.memory import require_memory
 from nestla.runtime.threads import blas_threads, parallel_map, running
 from nestla.syntax.expressions import names_in
@@ -26,10 +33,17 @@ _PARETO_DRAWS, _PARETO_LIMIT = 1000, 0.7
 _BATCH_NUMBERS = 2**18
 
 
-def sample(fit: Fit, data: Any, method: str, threads: int | None, **settings: Any) -> PosteriorSamples:
+def sample(
+    fit: Fit, data: Any, method: str, hyperparameters: str | None, threads: int | None, **settings: Any
+) -> PosteriorSamples:
     if method not in ("auto", "nuts", "laplace"):
         raise ModelValidationError(f"method must be 'auto', 'nuts' or 'laplace', not {method!r}.")
-    method = fit.structure.response.default_sampler if method == "auto" else method
+    if hyperparameters not in (None, "fixed", "integrate"):
+        raise ModelValidationError(f"hyperparameters must be 'fixed' or 'integrate', not {hyperparameters!r}.")
+    is_joint = hyperparameters == "integrate" if hyperparameters else fit.structure.description.is_integrated
+    is_joint &= any(parameter.is_free for parameter in fit.problem.parameters)
+    if method == "auto":
+        method = "nuts" if is_joint else fit.structure.response.default_sampler
     # BLAS would round differently on more threads, and a chain would magnify that.
     with running(fit.threads if threads is None else threads), blas_threads(1):
         observed = _observed(fit, data)
@@ -38,9 +52,16 @@ def sample(fit: Fit, data: Any, method: str, threads: int | None, **settings: An
         )
         count = config.n_chains * config.n_samples
         require_memory(2 * count * fit.x.size, f"{fit.structure.factor_purpose}, drawn {count:,} times,")
+        if is_joint and any(parameter.matrix for parameter in fit.problem.parameters):
+            # The entries of a covariance matrix have no priors, so it is learned anew as sds and correlations.
+            fit = fit_model(fit.structure.description, observed, observed, threads, "gaussian")
         problem = Problem(fit.structure, observed, fit.problem.aliasing)
-        target = WhitenedPosterior(problem, Newton(problem, likelihood_of(problem), fit.theta).converge(fit.mode.x))
-        posterior = (_by_nuts if method == "nuts" else _by_laplace)(fit, target, config)
+        mode = Newton(problem, likelihood_of(problem), fit.theta).converge(fit.mode.x)
+        if is_joint:
+            estimate = Fit(mode, fit.record)
+            posterior = (_jointly if method == "nuts" else _from_mixture)(fit, estimate, problem, config)
+        else:
+            posterior = (_by_nuts if method == "nuts" else _by_laplace)(fit, WhitenedPosterior(problem, mode), config)
     _warn_if_poor(posterior)
     return posterior
 
@@ -54,8 +75,35 @@ def _observed(fit: Fit, data: Any) -> Table:
 def _by_nuts(fit: Fit, target: WhitenedPosterior, config: SamplingConfig) -> PosteriorSamples:
     target.recentre()
     z, statistics = run_chains(target, target.size, config, target.chains_per_call)
-    samples, hidden = _labelled(fit, target, z.reshape(-1, target.size))
-    rhat, ess = rhat_and_ess(samples.reshape(*statistics.shape, -1))
+    return _diagnosed(fit, *_labelled(fit, target.coefficients, z.reshape(-1, target.size)), config, statistics)
+
+
+def _jointly(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig) -> PosteriorSamples:
+    guide = Guide(problem, integrate(problem, estimate.mode, fit.record.at_boundary, not fit.record.separation))
+    streams = np.random.default_rng([config.seed, 3]).spawn(config.n_chains)
+    chains = [JointChain(guide, stream, config.n_samples) for stream in streams]
+    x, statistics = run_alternating(chains, fit.x.size, config)
+    thetas = np.concatenate([chain.thetas for chain in chains])
+    return _diagnosed(fit, *_labelled(fit, np.transpose, x.reshape(-1, fit.x.size)), config, statistics, thetas)
+
+
+def _from_mixture(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig) -> PosteriorSamples:
+    count = config.n_chains * config.n_samples
+    x, thetas = approximate_draws(integrated(estimate, problem, "simplified_laplace"), count, config.seed)
+    draws = _labelled(fit, np.transpose, x.T - fit.structure.center)
+    return PosteriorSamples.of(fit, *draws, method="laplace", config=config, rhat=1.0, ess=float(count), _thetas=thetas)
+
+
+def _diagnosed(
+    fit: Fit,
+    samples: Floats,
+    hidden: Floats,
+    config: SamplingConfig,
+    statistics: NDArray[Any],
+    thetas: Floats | None = None,
+) -> PosteriorSamples:
+    parts = [samples] if thetas is None else [samples, thetas]
+    rhat, ess = np.hstack([rhat_and_ess(part.reshape(*statistics.shape, -1)) for part in parts])
     return PosteriorSamples.of(
         fit,
         samples,
@@ -64,6 +112,7 @@ def _by_nuts(fit: Fit, target: WhitenedPosterior, config: SamplingConfig) -> Pos
         config=config,
         rhat=float(np.fmax.reduce(rhat)),
         ess=float(np.fmin.reduce(ess)),
+        _thetas=thetas,
         n_divergent=int(statistics["diverging"].sum()),
         _statistics={name: statistics[name].copy() for name in statistics.dtype.names or ()},
     )
@@ -77,22 +126,28 @@ def _by_laplace(fit: Fit, target: WhitenedPosterior, config: SamplingConfig) -> 
     )
     shape = pareto_shape(np.concatenate(ratios)) if len(checked) >= 25 else float("nan")
     return PosteriorSamples.of(
-        fit, *_labelled(fit, target, z), method="laplace", config=config, rhat=1.0, ess=float(len(z)), pareto_k=shape
+        fit,
+        *_labelled(fit, target.coefficients, z),
+        method="laplace",
+        config=config,
+        rhat=1.0,
+        ess=float(len(z)),
+        pareto_k=shape,
     )
 
 
-def _labelled(fit: Fit, target: WhitenedPosterior, z: Floats) -> tuple[Floats, Floats]:
+def _labelled(fit: Fit, coefficients: Callable[[Floats], Floats], z: Floats) -> tuple[Floats, Floats]:
     """A row per draw: of the labels' values, and of the coefficients that differ from those."""
     blocks, hidden = fit.structure.blocks, fit.structure.hidden
     samples, others = np.empty((len(z), sum(p.block.label_count for p in blocks))), np.empty((len(z), hidden.size))
 
     def fill(rows: slice) -> None:
-        x = target.coefficients(z[rows]) + fit.structure.center[:, None]
+        x = coefficients(z[rows]) + fit.structure.center[:, None]
         x[fit.problem.aliasing.coefficients] = 0
         samples[rows] = np.concatenate([placed.block.labelled(x[placed.coefficients]) for placed in blocks]).T
         others[rows] = x[hidden].T
 
-    step = max(1, _BATCH_NUMBERS // target.size)
+    step = max(1, _BATCH_NUMBERS // fit.x.size)
     parallel_map(fill, [slice(start, start + step) for start in range(0, len(z), step)])
     return samples, others
 

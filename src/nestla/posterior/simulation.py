@@ -9,6 +9,7 @@ from nestla.arrays import Floats, Ints
 from nestla.checks import check_count
 from nestla.data.table import Table
 from nestla.mcmc.config import resolve_seed
+from nestla.posterior.approximate import approximate_draws
 from nestla.posterior.joint import BATCH_NUMBERS, JointDraws
 from nestla.results.fit import Fit
 from nestla.results.prediction import read_with_trials, unobserved
@@ -23,8 +24,8 @@ def simulate(fit: Fit, data: Any, draws: int, by: str | None, seed: int | None) 
         groups, count = _groups(table, by)
         require_memory(draws * (count + 3 * fit.x.size), f"Holding {draws:,} draws of {count:,} responses or totals")
         rows, response = unobserved(fit, table), fit.structure.response
-        z = np.random.default_rng(seed).standard_normal((fit.x.size, draws))
-        joint = JointDraws(fit, table, fit.x[:, None] + fit.mode.factor.colour(z), seed)
+        coefficients, thetas = approximate_draws(fit, draws, seed)
+        joint = JointDraws(fit, table, coefficients, seed, thetas)
         totals, waiting = np.zeros((draws, count)), np.bincount(groups, minlength=count)
 
         def draw(places: Ints, eta: Floats) -> tuple[Ints, Ints, Floats]:
@@ -32,7 +33,7 @@ def simulate(fit: Fit, data: Any, draws: int, by: str | None, seed: int | None) 
             is_known = np.isfinite(own.trials * own.weight)[:, 0]
             own, eta = type(rows)(*(column[is_known] for column in own)), eta[:, is_known]  # type: ignore[index]
             stream = np.random.default_rng([seed, 2, int(places[0])])
-            values = fit.family.draw(stream, own, eta[0], *response.dispersions(eta, fit.theta))
+            values = fit.family.draw(stream, own, eta[0], *response.dispersions(eta, thetas.T))
             present, group, sizes = np.unique(groups[places[is_known]], return_inverse=True, return_counts=True)
             return present, sizes, sparse.eye_array(present.size, format="csc")[:, group] @ values
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from nestla.errors import ModelValidationError
 from nestla.posterior.samples import PosteriorSamples
 from nestla.posterior.sampling import sample
 from nestla.results.fit import Fit
@@ -38,7 +37,7 @@ class Face:
         hyperparameters: str | None = None,
         threads: int | None = None,
     ) -> PosteriorSamples:
-        """Draw the coefficients from their posterior, with the hyperparameters held at their estimates.
+        """Draw the coefficients from their posterior.
 
         Args:
             data: The training table. Other rows are sampled as given, with the fitted bases.
@@ -49,11 +48,10 @@ class Face:
             seed: 42 by default. Equal arguments give equal draws, at any number of threads.
             method: "nuts" is exact, and "laplace" draws from the normal approximation.
                 "auto" is NUTS, except for a Gaussian location-scale model.
-            hyperparameters: "fixed".
+            hyperparameters: "fixed" holds them at their estimates, and "integrate" draws them too.
+                The default follows the fit.
             threads: The most cores to use.
         """
-        if hyperparameters not in (None, "fixed"):
-            raise ModelValidationError(f"hyperparameters must be 'fixed', not {hyperparameters!r}.")
         settings = {
             "samples": samples,
             "warmup": warmup,
@@ -61,7 +59,7 @@ class Face:
             "target_accept": target_accept,
             "seed": seed,
         }
-        return sample(self._fit, data, method, threads, **settings)
+        return sample(self._fit, data, method, hyperparameters, threads, **settings)
 
     def save(self, path: PathLike) -> Path:
         """Write an `.npz` file that `nestla.load` opens, and return its path. It holds none of the rows."""

@@ -124,7 +124,8 @@ class Fit:
         start = sum(earlier.label_count for earlier in blocks[: blocks.index(block)])
         return slice(start, start + block.label_count)
 
-    def marginals(self, name: str | None = None) -> LatentMarginals:
+    def marginals(self, name: str | None = None, is_quick: bool = False) -> LatentMarginals:
+        """Of one block's labels, or of all. Those that are quick never need the rows."""
         blocks = self.structure.blocks if name is None else [self.find(name)]
         return GaussianMarginals(self.means(blocks), self.variances(self.report(blocks)))
 

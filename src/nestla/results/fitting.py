@@ -20,6 +20,7 @@ from nestla.results.fit import Fit, Record
 from nestla.results.identifiability import unidentified
 from nestla.results.integrating import bounds_that_shape, integrated
 from nestla.results.separation import find_separation
+from nestla.results.small_groups import too_small
 from nestla.terms.base import Term
 
 # A larger basis must raise the log evidence by this much to be kept.
@@ -57,7 +58,7 @@ def fit_model(
         cautions += (*bounds_that_shape(fit),)
     else:
         cautions += (*unidentified(fit.structure, fit.theta, fit.edf, information, fit.record.at_boundary),)
-        cautions += (*_bounds_reached(fit),)
+        cautions += (*_bounds_reached(fit), *too_small(fit, problem))
     for message in cautions:
         warn(message)
     fit.record, fit.threads = fit.record._replace(cautions=cautions), threads

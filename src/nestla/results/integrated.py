@@ -18,6 +18,7 @@ from nestla.model.problem import Problem
 from nestla.results.fit import Fit, Record
 from nestla.results.marginals import GaussianMarginals, LatentMarginals
 from nestla.results.mixtures import SkewNormalMarginals, TabulatedMarginals
+from nestla.results.tabulation import tabulate
 from nestla.runtime.threads import running
 
 Result = TypeVar("Result")
@@ -95,13 +96,17 @@ class IntegratedFit(Fit):
             cumulants = third_cumulants(self.problem, self.mode, self._sites, report)
             return np.nan_to_num(cumulants / variances / variances / variances, posinf=0, neginf=0)
 
-    def marginals(self, name: str | None = None) -> LatentMarginals:
+    def marginals(self, name: str | None = None, is_quick: bool = False) -> LatentMarginals:
         labels = self.labels_of(name)
         means, variances = self._label_moments[:, labels]
         if self.mixture.strategy == "gaussian":
             return GaussianMarginals(*mixed_moments(self.weights, means.T, variances.T))
         skewness = self.label_thirds[labels, None] * variances**1.5
-        return SkewNormalMarginals.with_moments(self.weights, means, variances, skewness)
+        skewed = SkewNormalMarginals.with_moments(self.weights, means, variances, skewness)
+        if self.mixture.strategy != "laplace" or is_quick:
+            return skewed
+        with running(self.threads):
+            return tabulate(self, self.report(self.structure.blocks)[labels], skewed)
 
     def means(self, blocks: Sequence[Placed]) -> Floats:
         return np.concatenate([self._label_moments[0, self.labels_of(p.block.name)] @ self.weights for p in blocks])

@@ -38,7 +38,7 @@ def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
         expansions = [conditionals.laplace(component.theta).point.expansion for component in components]
     names = [problem.parameters[j].name for j in integral.prior.free]
     mixture = Mixture(
-        integral.weights,
+        integral.surface.weights,
         np.array([component.theta for component in components]),
         expansions,
         integral.log_evidence,
@@ -50,18 +50,19 @@ def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
     )
     center = conditionals.center
     record = estimate.record._replace(at_boundary=np.zeros(center.theta.size, dtype=bool), is_exact_optimum=True)
-    return IntegratedFit(gaussian_mode(problem, center.expansion, center.theta), record, mixture, center.sites)
+    expansion = center.expansion._replace(value=conditionals.mode.point.expansion.value)  # a true log-likelihood
+    return IntegratedFit(gaussian_mode(problem, expansion, center.theta), record, mixture, center.sites)
 
 
 def _active_bounds(problem: Problem, integral: Integral) -> list[str]:
-    prior, active = integral.prior, []
+    prior, weights, active = integral.prior, integral.surface.sample_weights, []
     for j, theta, low, high in zip(
         prior.free, prior.theta(integral.sample)[:, prior.free].T, prior.low, prior.high, strict=True
     ):
         parameter = problem.parameters[j]
         bounds = parameter.given_limits if parameter.prior else parameter.uniform_over or parameter.given_limits
         stretch = _LAST_STRETCH * min(high - low, 14)
-        if any(integral.sample_weights @ (abs(theta - b) < stretch) > _LAST_STRETCH * _TELLING_SHARE for b in bounds):
+        if any(weights @ (abs(theta - b) < stretch) > _LAST_STRETCH * _TELLING_SHARE for b in bounds):
             active.append(parameter.name)
     return sorted(active)
 

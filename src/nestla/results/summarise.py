@@ -8,6 +8,8 @@ from scipy.special import stdtr, stdtrit
 
 from nestla.errors import listing
 from nestla.results.fit import Fit
+from nestla.results.integrated import IntegratedFit
+from nestla.results.posterior_summary import posterior_sections, with_posterior_limits
 from nestla.results.smooth_test import smooth_test
 from nestla.results.summary import Section, Summary
 from nestla.runtime.threads import running
@@ -19,6 +21,7 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
     response, edf = fit.structure.response, float(fit.edf.sum())
     # An estimated variance turns z and χ² into t and F, as in lm and mgcv.
     has_variance = fit.family.weights_divide_dispersion and any(p.is_free for p in response.parameters)
+    has_variance &= not isinstance(fit, IntegratedFit)
     residual_df = max(fit.problem.totals.frequency - edf, 1.0) if has_variance else np.inf
     with running(fit.threads):
         coefficients, fixed = _coefficients(fit, residual_df)
@@ -30,7 +33,7 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
         "n_rows": fit.problem.totals.rows,
         "deviance": fit.deviance,
         "log_likelihood": fit.log_likelihood,
-        "reml_score": -fit.mode.log_evidence,
+        "reml_score": -fit.log_evidence,
         "iterations": fit.record.evaluations or fit.mode.iterations,
         "edf_total": edf,
         "lambdas": [fit.hyperparameters[name] for name in _smoothing_parameters(fit)],
@@ -40,20 +43,23 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
         "smooth_terms": smooths,
         "notes": [*notes, *_notes(fit)],
     }
+    score, sections = f"REML score: {-fit.log_evidence:,.2f}", _sections(fit, fixed, smooths, has_variance)
+    if isinstance(fit, IntegratedFit):
+        score, sections = f"Log marginal likelihood: {fit.log_evidence:,.2f}", posterior_sections(fit, fixed, smooths)
     heading = [
         f"Formula: {formula}",
         f"Family: {fit.family.title}" + ("" if response.model_class == "standard" else f" ({response.model_class})"),
-        f"Rows: {fit.problem.totals.rows:,}   REML score: {-fit.mode.log_evidence:,.2f}   "
+        f"Rows: {fit.problem.totals.rows:,}   {score}   "
         f"Log-likelihood: {fit.log_likelihood:,.2f}   Deviance: {fit.deviance:,.6g}   Total edf: "
         f"{edf:,.2f}",
     ]
-    return Summary(fields, heading, _sections(fit, fixed, smooths, has_variance), fields["notes"])
+    return Summary(fields, heading, sections, fields["notes"])
 
 
 def _coefficients(fit: Fit, residual_df: float) -> tuple[list[Record], list[Record]]:
     """A record for every coefficient, and a fuller one for each fixed effect."""
     every: list[Record] = []
-    marginals, fixed = fit.marginals(), []
+    marginals, fixed = fit.marginals(is_quick=True), []
     pairs = zip(marginals.mean.tolist(), marginals.std.tolist(), strict=True)
     separated, quantile = (
         set(fit.record.separation.names if fit.record.separation else ()),
@@ -76,7 +82,7 @@ def _coefficients(fit: Fit, residual_df: float) -> tuple[list[Record], list[Reco
                     "status": "aliased" if aliased else "separated" if name in separated else "",
                 }
                 fixed.append(every[-1] | inference)
-    return every, fixed
+    return every, with_posterior_limits(fit, fixed) if isinstance(fit, IntegratedFit) else fixed
 
 
 def _smooths(fit: Fit, residual_df: float) -> Iterator[Record]:
@@ -149,9 +155,9 @@ def _notes(fit: Fit) -> Iterator[str]:
     for block, _, _, parameters in fit.structure.blocks:
         yield from block.notes
         yield from block.boundary_notes(fit.record.at_boundary[parameters])
-    for parameter in fit.problem.parameters:
-        if parameter.prior:
-            yield f"'{parameter.name}' has the prior {parameter.prior!r}."
+    priors = {parameter.name: repr(parameter.prior) for parameter in fit.problem.parameters if parameter.prior}
+    for name, prior in (fit.mixture.priors if isinstance(fit, IntegratedFit) else priors).items():
+        yield f"'{name}' has the prior {prior}."
     if not fit.record.is_exact_optimum:
         yield (
             "The posterior has more than one mode near these smoothing parameters, where the "

@@ -1,0 +1,16 @@
+"""Draws from a fit's own approximation, which is a Gaussian or a mixture of them."""
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.results.fit import Fit
+
+
+def approximate_draws(fit: Fit, count: int, seed: int) -> tuple[Floats, Floats]:
+    """A column of coefficients for each draw, and a row of θ."""
+    rng = np.random.default_rng(seed)
+    x, chosen = rng.standard_normal((fit.x.size, count)), rng.choice(fit.weights.size, count, p=fit.weights)
+    for index in np.unique(chosen):
+        component, own = fit.component(index), chosen == index
+        x[:, own] = component.x[:, None] + component.mode.factor.colour(x[:, own])
+    return x, fit.thetas[chosen]
