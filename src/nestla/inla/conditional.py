@@ -55,7 +55,7 @@ class Conditionals:
         if self._start and not any(parameter.is_free for parameter in self._problem.response.parameters):
             with suppress(InferenceError):
                 gaps = (self.at(theta).log_evidence - self._frozen(theta).log_evidence for theta in thetas)
-                self._is_frozen = all(abs(gap) < _TOLERANCE for gap in gaps)
+                self._is_frozen = all(abs(gap) < 4 * _TOLERANCE for gap in gaps)  # they are twice as far out as most
 
     def _frozen(self, theta: Floats) -> Conditional:
         expansion = self.center.expansion
