@@ -29,7 +29,7 @@ class Sensitivity(NamedTuple):
     observed: Floats  # with x held still, the slope in θ is `expected - observed`
     expected: Floats
     curvature: Floats  # -∂²ℓ/∂θ²
-    score_squares: Floats | None = None  # of the rows' shares of the slope, where no closed form gives the information
+    score_products: Floats | None = None  # of the rows' shares of the slopes, if no closed form gives the information
 
 
 class Likelihood(Protocol):
@@ -114,7 +114,7 @@ class RowLikelihood:
         raw, spread = design.columns.to_raw(at.x), design.spread(covariance)
         predictors, count = range(design.predictors), len(problem.response.parameters)
 
-        def sums(chunk: Chunk) -> tuple[Floats, Floats]:
+        def sums(chunk: Chunk) -> tuple[Floats, Floats, Floats]:
             eta = problem.predictors(chunk, raw)
             density = problem.response.log_density(chunk.observations, eta, theta, 3, self._varying)
             forms = design.quadratic_forms(chunk.rows, spread)
@@ -125,7 +125,8 @@ class RowLikelihood:
                 terms = [form * density[key] for form, key in zip(forms, keys, strict=True) if key in density.partials]
                 return sum(terms[1:], terms[0]) if terms else 0.0
 
-            vectors, numbers = np.zeros((1 + count, raw.size)), np.zeros((4, count))
+            vectors, numbers = np.zeros((1 + count, raw.size)), np.zeros((3, count))
+            shares = np.zeros((count, len(chunk.rows)))
             vectors[0] = design.multiply_transposed(
                 chunk.rows, _counted(chunk, [through_weights(k) for k in predictors], -0.5)
             )
@@ -135,13 +136,13 @@ class RowLikelihood:
                     chunk.rows, _counted(chunk, [density[k, own] for k in predictors], -1.0)
                 )
                 observed, expected = density[own], -0.5 * through_weights(own)
-                per_row = observed, expected, -density[own, own], np.square(observed - expected)
-                numbers[:, j] = [total(chunk, values) for values in per_row]
-            return vectors, numbers
+                shares[j] = observed - expected
+                numbers[:, j] = [total(chunk, values) for values in (observed, expected, -density[own, own])]
+            return vectors, numbers, (shares * chunk.observations.frequency) @ shares.T
 
-        vectors, numbers = problem.sum(sums)
+        vectors, numbers, products = problem.sum(sums)
         vectors = design.columns.from_raw(vectors.T).T
-        return Sensitivity(vectors[0], vectors[1:], *numbers)
+        return Sensitivity(vectors[0], vectors[1:], numbers[0], numbers[1], numbers[2], products)
 
 
 class WorkingModel:

@@ -38,10 +38,13 @@ def evidence_slopes(mode: Mode, likelihood: Likelihood) -> Slopes:
     # on a balanced design's variance in one step, from anywhere, and also when it is zero.
     surprise[own] = rows.observed / rows.expected
     information[own, own] = 2 * rows.curvature
-    if rows.score_squares is not None:
+    if rows.score_products is not None:
+        squares = rows.score_products.diagonal()
         slack = np.abs(gradient[own])  # far from the optimum, second derivatives say little
-        bounded = rows.score_squares.clip(rows.curvature - slack, rows.curvature + slack)
-        information[own, own], surprise[own] = 2 * np.maximum(bounded, 0.05 * rows.score_squares), 1
+        bounded = squares.clip(rows.curvature - slack, rows.curvature + slack)
+        # Two dispersions can trade off closely, so their scores' correlation is kept.
+        stretch = np.sqrt(np.maximum(bounded / (squares + 1e-300), 0.05))
+        information[np.ix_(own, own)], surprise[own] = 2 * rows.score_products * stretch * stretch[:, None], 1
     average = 0.5 * (information + forces @ moves)
     scale = np.where(surprise > 0, surprise, 1).clip(1e-6, 1e6) ** -0.5
     # Where Fisher's information is known, the Hessian takes over from it near the optimum.
