@@ -11,6 +11,13 @@ RESPONSES = {
     "nbinomial": lambda rng, eta: rng.poisson(np.exp(eta + 1) * rng.gamma(3, 1 / 3, eta.size)),
     "gamma": lambda rng, eta: np.exp(eta) * rng.gamma(4, 1 / 4, eta.size),
     "beta": lambda rng, eta: rng.beta(20 * expit(eta), 20 * expit(-eta)),
+    "student-t": lambda rng, eta: eta + 0.4 * rng.standard_t(4, eta.size),
+    "tweedie": lambda rng, eta: rng.gamma(rng.poisson(2 * np.exp(eta / 2)), np.exp(eta / 2) / 2),
+    "zero-inflated-poisson": lambda rng, eta: rng.poisson(np.exp(eta + 2)) * (rng.random(eta.size) > 0.3),
+    "zero-inflated-nbinomial": lambda rng, eta: (
+        rng.poisson(np.exp(eta + 2.5) * rng.gamma(4, 1 / 4, eta.size)) * (rng.random(eta.size) > 0.3)
+    ),
+    "ordinal": lambda rng, eta: np.searchsorted([-1.5, 0, 2], rng.logistic(2 * eta)) + 1,
 }
 
 

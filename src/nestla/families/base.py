@@ -1,5 +1,6 @@
 """What every family has in common."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nestla.arrays import Floats, Mask
-from nestla.calculus.jet import Value
+from nestla.calculus.jet import Jet, Value
 from nestla.data.column import Column
 from nestla.data.table import Table
 from nestla.errors import ModelValidationError, listing
@@ -40,6 +41,8 @@ class Support(NamedTuple):
     description: str
     holds: Callable[[Observations], Mask]
     advice: str = ""
+    limits: tuple[float, float] = (-np.inf, np.inf)
+    is_discrete: bool = False
 
 
 class Dispersion(NamedTuple):
@@ -60,6 +63,21 @@ COUNTS = Support(
     lambda rows: (rows.y >= 0) & (rows.y == np.rint(rows.y)),
     "If these are rates, model the counts and pass the log of the exposure as offset=. "
     "For other amounts use the gamma or tweedie family, and if some are negative the gaussian or student-t.",
+    (0, np.inf),
+    is_discrete=True,
+)
+POSITIVE = Support(
+    "positive numbers", lambda rows: rows.y > 0, "For amounts that can be zero use the tweedie family.", (0, np.inf)
+)
+AMOUNTS = Support(
+    "numbers that are not negative", lambda rows: rows.y >= 0, "Use the gaussian or student-t family.", (0, np.inf)
+)
+PROPORTIONS = Support(
+    "proportions strictly between 0 and 1",
+    lambda rows: (rows.y > 0) & (rows.y < 1),
+    "For successes out of a number of trials use the binomial family. Otherwise move 0 and 1 "
+    "inside the interval, as (y * (n - 1) + 0.5) / n does for n rows.",
+    (0, 1),
 )
 
 
@@ -76,6 +94,7 @@ class Family(ABC):
     weights_divide_dispersion: ClassVar[bool] = False
     is_jointly_concave: ClassVar[bool] = False  # in all of its predictors, if it has several
     has_intercept: ClassVar[bool] = True
+    cdf_reads_one_dispersion: ClassVar[bool] = False  # at any one response, so that their correlations do not matter
     class_with_noise: ClassVar[str] = "standard"  # its `model_class` with a `noise_formula`
 
     def __post_init__(self) -> None:
@@ -116,6 +135,23 @@ class Family(ABC):
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
         """A response for each η. Of the rows, only their trials and weights are read."""
 
+    @abstractmethod
+    def cdf(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
+        """P(Y ≤ y), for a y that is within the support's limits, and that is whole if the support is discrete."""
+
+    def turning_point(self, rows: Observations, /, *dispersions: Value) -> tuple[Value, Value]:
+        """Roughly the η at which `cdf` falls fastest, and how far η must move to change it much."""
+        rows = rows._replace(y=rows.y + 0.5 * self.support.is_discrete)
+        eta = self.link_function.eta(self.perfect_mean(rows))
+        width = np.abs(self.log_density(rows, Jet.variable(eta, 0, 2), *dispersions)[0, 0]) ** -0.5
+        # However wide the noise, a curved link gives one of its tails an edge.
+        return eta, width if self.link == "identity" else np.fmin(width, 1)
+
+    @property
+    def scores(self) -> Floats | None:
+        """If responses are read as 0, 1, 2 and so on, the numbers that stand for those in predictions."""
+        return None
+
     def log_constant(self, rows: Observations) -> Value:
         """The part of the log density that no parameter changes, which is computed only once."""
         return 0.0
@@ -150,8 +186,13 @@ class Family(ABC):
         return False
 
     @property
+    def label(self) -> str:
+        """Its name in a sentence."""
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(self).__name__)
+
+    @property
     def title(self) -> str:
-        return f"{type(self).__name__} {self.link.capitalize()}"
+        return f"{self.label} {self.link.capitalize()}"
 
     @property
     def inputs(self) -> tuple[Node, ...]:

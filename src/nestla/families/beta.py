@@ -1,11 +1,12 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.special import betainc
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import Value
 from nestla.calculus.special import LOG_ROOT_TWO_PI, stirling_error
-from nestla.families.base import Dispersion, Family, Moments, Observations, Support
+from nestla.families.base import PROPORTIONS, Dispersion, Family, Moments, Observations
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import PRECISION
 
@@ -19,12 +20,7 @@ class Beta(Family):
 
     key = "beta"
     links = ("logit", "probit", "cloglog")
-    support = Support(
-        "proportions strictly between 0 and 1",
-        lambda rows: (rows.y > 0) & (rows.y < 1),
-        "For successes out of a number of trials use the binomial family. Otherwise move 0 and 1 "
-        "inside the interval, as (y * (n - 1) + 0.5) / n does for n rows.",
-    )
+    support = PROPORTIONS
     dispersions = (Dispersion("phi", PRECISION, "the terms account for all of the variation"),)
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
@@ -38,6 +34,9 @@ class Beta(Family):
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, phi: Value) -> Value:
         return rng.beta(phi * self.response_mean(eta), phi * np.exp(self.link_function.log_complement(eta)))
+
+    def cdf(self, rows: Observations, eta: Floats, phi: Value) -> Value:
+        return betainc(phi * self.response_mean(eta), phi * np.exp(self.link_function.log_complement(eta)), rows.y)
 
     def log_constant(self, rows: Observations) -> Value:
         return -np.log(rows.y) - np.log1p(-rows.y) - LOG_ROOT_TWO_PI

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.special import gammaln
+from scipy.special import betainc, gammaln
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import Value
@@ -32,6 +32,10 @@ class TrialFamily(Family):
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats) -> Value:
         return rng.binomial(np.asarray(rows.trials, dtype=np.int64), self.response_mean(eta).clip(0, 1))
 
+    def cdf(self, rows: Observations, eta: Floats) -> Value:
+        failures = rows.trials - rows.y
+        return np.where(failures > 0, betainc(failures, rows.y + 1, 1 - self.response_mean(eta).clip(0, 1)), 1.0)
+
     def rough_mean(self, rows: Observations) -> Floats:
         return (rows.y + 0.15) / (rows.trials + 0.3)
 
@@ -52,6 +56,8 @@ class Bernoulli(TrialFamily):
         "0 or 1",
         lambda rows: (rows.y == 0) | (rows.y == 1),
         "For counts of successes give their trials, and for continuous proportions use the beta family.",
+        (0, np.inf),
+        is_discrete=True,
     )
 
 
@@ -66,6 +72,8 @@ class Binomial(TrialFamily):
         "whole numbers of successes from 0 to the number of trials",
         lambda rows: (rows.y >= 0) & (rows.y <= rows.trials) & (rows.y == np.rint(rows.y)),
         "If these are proportions, multiply them by the trials.",
+        (0, np.inf),
+        is_discrete=True,
     )
 
     def __post_init__(self) -> None:

@@ -1,11 +1,12 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.special import gammainc
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import Value
 from nestla.calculus.special import LOG_ROOT_TWO_PI, stirling_error
-from nestla.families.base import Dispersion, Family, Moments, Observations, Support
+from nestla.families.base import POSITIVE, Dispersion, Family, Moments, Observations
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import PRECISION
 
@@ -19,9 +20,7 @@ class Gamma(Family):
 
     key = "gamma"
     links = ("log", "identity")
-    support = Support(
-        "positive numbers", lambda rows: rows.y > 0, "For amounts that can be zero use the tweedie family."
-    )
+    support = POSITIVE
     dispersions = (Dispersion("phi", PRECISION, "the terms account for all of the variation"),)
     weights_divide_dispersion = True
 
@@ -31,6 +30,10 @@ class Gamma(Family):
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, phi: Value) -> Value:
         return rng.gamma(phi * rows.weight, self.response_mean(eta) / (phi * rows.weight))
+
+    def cdf(self, rows: Observations, eta: Floats, phi: Value) -> Value:
+        shape = phi * rows.weight
+        return gammainc(shape, shape * rows.y / self.response_mean(eta).clip(1e-300))
 
     def log_constant(self, rows: Observations) -> Value:
         return -np.log(rows.y) - LOG_ROOT_TWO_PI

@@ -1,6 +1,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.special import ndtr
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import Value
@@ -41,6 +42,9 @@ class Gaussian(LocationFamily):
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, sigma: Value) -> Value:
         return rng.normal(self.response_mean(eta), sigma / np.sqrt(rows.weight))
+
+    def cdf(self, rows: Observations, eta: Floats, sigma: Value) -> Value:
+        return ndtr((rows.y - self.response_mean(eta)) * np.sqrt(rows.weight) / sigma)
 
     def log_constant(self, rows: Observations) -> Value:
         return 0.5 * np.log(rows.weight) - LOG_ROOT_TWO_PI

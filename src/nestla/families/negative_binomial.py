@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+from scipy.special import betainc
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import Value
@@ -31,3 +32,10 @@ class NegativeBinomial(CountFamily):
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, phi: Value) -> Value:
         return draw_counts(rng, rng.gamma(phi, self.response_mean(eta).clip(0) / phi))
+
+    def cdf(self, rows: Observations, eta: Floats, phi: Value) -> Value:
+        # Of the two complementary shares, only the smaller keeps its digits.
+        mean = self.response_mean(eta).clip(0)
+        is_small, share = mean < phi, np.minimum(mean, phi) / (mean + phi)
+        tail = betainc(np.where(is_small, rows.y + 1, phi), np.where(is_small, phi, rows.y + 1), share)
+        return np.where(is_small, 1 - tail, tail)

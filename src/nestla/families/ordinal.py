@@ -30,8 +30,10 @@ class Ordinal(Family):
 
     key = "ordinal"
     links = ("logit",)
-    support = Support("one of the levels that it was given or fitted to", lambda rows: rows.y >= 0)
-    is_jointly_concave, has_intercept = True, False
+    support = Support(
+        "one of the levels that it was given or fitted to", lambda rows: rows.y >= 0, "", (0, np.inf), True
+    )
+    is_jointly_concave, has_intercept, cdf_reads_one_dispersion = True, False, True
 
     def __post_init__(self) -> None:
         if self.levels is not None:
@@ -69,7 +71,13 @@ class Ordinal(Family):
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, *cuts: Value) -> Value:
         latent = rng.logistic(eta)
-        return self._scores[sum(latent > cut for cut in cuts)]
+        return self.scores[sum(latent > cut for cut in cuts)]
+
+    def cdf(self, rows: Observations, eta: Floats, *cuts: Value) -> Value:
+        return expit(self.turning_point(rows, *cuts)[0] - eta)
+
+    def turning_point(self, rows: Observations, *cuts: Value) -> tuple[Value, Value]:
+        return np.select([rows.y == k for k in range(len(cuts))], cuts, np.inf), 1.0
 
     def rough_mean(self, rows: Observations) -> Floats:
         return np.full(rows.y.size, 0.5)
@@ -91,8 +99,8 @@ class Ordinal(Family):
         return {f"p_{label}": log_odds(*ends) for label, ends in zip(self._labels, intervals, strict=True)}
 
     def expectation(self, eta: Floats, /, *cuts: Value) -> Value:
-        steps = zip(np.diff(self._scores), cuts, strict=True)
-        return self._scores[0] + sum(step * expit(eta - cut) for step, cut in steps)
+        steps = zip(np.diff(self.scores), cuts, strict=True)
+        return self.scores[0] + sum(step * expit(eta - cut) for step, cut in steps)
 
     def fitted_mean(self, eta: Floats, variance: Floats, /, *cuts: Value) -> Value:
         return self.expectation(eta, *cuts)
@@ -102,7 +110,7 @@ class Ordinal(Family):
         return [str(level).removesuffix(".0" * isinstance(level, float)) for level in self.levels or ()]
 
     @property
-    def _scores(self) -> Floats:
+    def scores(self) -> Floats:
         """The numbers that stand for the levels: their own values, or else 1, 2, 3 and so on."""
         levels = np.asarray(self.levels)
         return levels.astype(np.float64) if levels.dtype.kind in "biuf" else np.arange(1.0, levels.size + 1)

@@ -2,7 +2,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
-from scipy.special import gammaln
+from scipy.special import gammaincc, gammaln
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import Value
@@ -36,6 +36,9 @@ class Poisson(CountFamily):
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats) -> Value:
         return draw_counts(rng, self.response_mean(eta))
+
+    def cdf(self, rows: Observations, eta: Floats) -> Value:
+        return gammaincc(rows.y + 1, self.response_mean(eta).clip(0))
 
 
 def draw_counts(rng: np.random.Generator, rate: Floats) -> Value:

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import stdtr
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import Value
@@ -34,6 +35,9 @@ class StudentT(LocationFamily):
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, sigma: Value, df: Value) -> Value:
         return eta + sigma * rng.standard_t(df, eta.shape)
 
+    def cdf(self, rows: Observations, eta: Floats, sigma: Value, df: Value) -> Value:
+        return stdtr(df, (rows.y - eta) / sigma)
+
     def log_constant(self, rows: Observations) -> Value:
         return -LOG_ROOT_TWO_PI
 
@@ -41,5 +45,5 @@ class StudentT(LocationFamily):
         return np.sqrt(moments.variance), 6.0
 
     @property
-    def title(self) -> str:
-        return "Student-t Identity"
+    def label(self) -> str:
+        return "Student-t"

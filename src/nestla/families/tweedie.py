@@ -1,14 +1,18 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.special import gammainc, ndtr
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import Value, in_rows, piecewise
 from nestla.calculus.wright import log_wright
-from nestla.families.base import Dispersion, Family, Moments, Observations, Support
+from nestla.families.base import AMOUNTS, Dispersion, Family, Moments, Observations
 from nestla.families.poisson import draw_counts
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import Interval, LogVariance
+
+# From this expected number of amounts on, the saddlepoint gives probabilities to about 1e-5.
+_MANY_AMOUNTS = 50.0
 
 
 @dataclass(frozen=True)
@@ -21,9 +25,7 @@ class Tweedie(Family):
 
     key = "tweedie"
     links = ("log",)
-    support = Support(
-        "numbers that are not negative", lambda rows: rows.y >= 0, "Use the gaussian or student-t family."
-    )
+    support = AMOUNTS
     dispersions = (
         Dispersion("phi", LogVariance(1), "the terms account for all of the variation"),
         Dispersion("power", Interval(1, 2), "the amounts are much like counts", keyword=None, limits=(1.01, 1.99)),
@@ -44,6 +46,22 @@ class Tweedie(Family):
         amounts = draw_counts(rng, np.exp(eta * below) / (spread * below))
         return rng.gamma(amounts * (below / above), spread * above * np.exp(eta * above))
 
+    def cdf(self, rows: Observations, eta: Floats, phi: Value, power: Value) -> Value:
+        above, below, spread = power - 1, 2 - power, phi / rows.weight
+        rate, reach = np.broadcast_arrays(
+            np.exp(eta * below) / (spread * below), rows.y * np.exp(eta * -above) / (spread * above)
+        )
+        probability, is_few = np.empty(rate.shape), rate < _MANY_AMOUNTS
+        probability[is_few] = _summed_cdf(rate[is_few], reach[is_few], below / above)
+        probability[~is_few] = _saddlepoint_cdf(rate[~is_few], reach[~is_few], below / above)
+        return probability
+
+    def turning_point(self, rows: Observations, phi: Value, power: Value) -> tuple[Value, Value]:
+        """Below the mean at which one amount is expected, it is the chance of none that turns."""
+        below, spread = 2 - power, phi / rows.weight
+        eta = np.maximum(np.log(rows.y), np.log(spread * below) / below)
+        return eta, np.fmin(np.sqrt(spread * np.exp(eta * -below)), 1)
+
     def log_constant(self, rows: Observations) -> Value:
         return -np.log(np.where(rows.y > 0, rows.y, 1))
 
@@ -57,3 +75,28 @@ class Tweedie(Family):
         above, below = power - 1, 2 - power
         fitted = rows.y * np.exp(eta * -above) / above + np.exp(eta * below) / below
         return 2 * rows.weight * (fitted - rows.y**below / (above * below))
+
+
+def _summed_cdf(rate: Floats, reach: Floats, shape: float) -> Floats:
+    """The chance that a Poisson number of standard Gamma amounts add up to no more than `reach`."""
+    total = np.exp(-rate)
+    weight, active, count = total.copy(), np.arange(rate.size), 0
+    while active.size:
+        count += 1
+        weight *= rate[active] / count
+        within = gammainc(count * shape, reach[active])
+        total[active] += weight * within
+        matters = np.where(count < rate[active], 1, weight) * within > 1e-10
+        active, weight = active[matters], weight[matters]
+    return total
+
+
+def _saddlepoint_cdf(rate: Floats, reach: Floats, shape: float) -> Floats:
+    """The same chance by Barndorff-Nielsen's r*, whose correction at the mean is a sixth of the skewness."""
+    tilt = np.log(reach / (rate * shape)).clip(-500, 500) / (1 + shape)
+    tilted, information = np.exp(shape * tilt), rate * shape * (1 + shape)
+    root = np.sign(tilt) * np.sqrt(2 * rate * np.abs(shape * tilted * np.expm1(tilt) - np.expm1(shape * tilt)))
+    wald = np.expm1(tilt) * np.sqrt(information * tilted)
+    is_central = np.abs(root) < 1e-3
+    correction = np.where(is_central, (2 + shape) / (6 * np.sqrt(information)), np.log(wald / root) / root)
+    return np.asarray(ndtr(root + np.where(np.abs(root) < 8, correction, 0)) * (reach > 0))

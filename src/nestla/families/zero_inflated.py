@@ -35,6 +35,14 @@ class ZeroInflation(CountFamily):
         *own, zero = dispersions
         return np.where(rng.random(eta.shape) < zero, 0.0, super().draw(rng, rows, eta, *own))  # type: ignore[safe-super]
 
+    def cdf(self, rows: Observations, eta: Floats, *dispersions: Value) -> Value:
+        *own, zero = dispersions
+        return zero + (1 - zero) * super().cdf(rows, eta, *own)  # type: ignore[safe-super]
+
+    @property
+    def label(self) -> str:
+        return super().label.replace("Zero ", "Zero-")
+
     def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
         return *super().rough_dispersions(moments)[:-1], 0.2
 

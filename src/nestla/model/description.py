@@ -40,6 +40,7 @@ class Description:
     frequencies: Node | None = None
     priors: Mapping[str, object] = field(default_factory=dict)
     excluded: frozenset[str] = frozenset()  # the pieces that predictions leave out
+    vanished: frozenset[str] = frozenset()  # the dispersions that stay at the lower end of their range
 
     @property
     def covariate_names(self) -> list[str]:

@@ -1,6 +1,7 @@
 """A family bound to its response: each dispersion is a hyperparameter or a further predictor."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ def observe(description: Description, table: Table) -> Observations:
         weight, count = 1.0, count * weight
     rows = Observations(family.read_response(column), family.read_trials(table), weight, count)
     support = family.support
-    table.require(support.holds(rows), column, f"{type(family).__name__} needs {support.description}", support.advice)
+    table.require(support.holds(rows), column, f"{family.label} needs {support.description}", support.advice)
     return rows
 
 
@@ -65,15 +66,17 @@ class Response:
         }
         self.predicted = tuple(description.predicted)
         self.estimated = tuple(slot for slot in family.dispersions if slot not in self.predicted)
-        self.parameters = tuple(self._bind(slot, settings) for slot in self.estimated)
+        self.parameters = tuple(self._bind(slot, settings, description) for slot in self.estimated)
         self.is_least_squares = family.is_least_squares and self.predictors == 1
 
-    def _bind(self, slot: Dispersion, settings: Settings) -> Parameter:
+    def _bind(self, slot: Dispersion, settings: Settings, description: Description) -> Parameter:
         scale = slot.scale
         assert scale is not None
         parameter = settings.bind(
             self.family.setting(slot.name), slot.name, scale, scale.working(self.rough[slot.name])
         )
+        if slot.name in description.vanished:
+            return replace(parameter, limits=(parameter.limits[0],) * 2)
         return parameter.within(*sorted(map(scale.working, slot.limits))) if slot.limits else parameter
 
     @property

@@ -1,6 +1,8 @@
 """From a description and its rows to a fit."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -8,7 +10,7 @@ import numpy as np
 
 from nestla.arrays import Floats
 from nestla.data.table import Table
-from nestla.errors import warn
+from nestla.errors import InferenceError, warn
 from nestla.laplace.likelihood import RowLikelihood
 from nestla.laplace.reml import estimate
 from nestla.model.description import Description
@@ -20,7 +22,7 @@ from nestla.results.identifiability import unidentified
 from nestla.results.separation import find_separation
 from nestla.terms.base import Term
 
-# A larger basis must raise the log evidence by this much to be kept.
+# A larger basis, or a dispersion that may be nothing, must raise the log evidence by this much to be kept.
 _WORTH_GROWING = 1.0
 
 
@@ -32,17 +34,7 @@ class _Attempt(NamedTuple):
 
 
 def fit_model(description: Description, observed: Table, with_targets: Table, threads: int | None) -> Fit:
-    description, starts = description.learned_from(observed), {}
-    constant, promoted = description.with_constant_dispersions(), description.better_as_coefficients()
-    if promoted or len(constant.predictors) < len(description.predictors):
-        # From a poor start the mean can come to pass through every row, with a dispersion of nothing.
-        simpler = _grown(constant, observed, with_targets, {}, is_whole=False).fit
-        names = [parameter.name for parameter in simpler.problem.parameters]
-        description = description.with_terms(
-            {term.name: term for term in simpler.structure.description.predictors[0].terms}
-        ).with_intercepts_for(name for name in promoted if not simpler.record.at_boundary[names.index(name)])
-        starts = dict(zip(names, simpler.theta, strict=True))
-    fit, problem, information, settings = _grown(description, observed, with_targets, starts, is_whole=True)
+    fit, problem, information, settings = _staged(description.learned_from(observed), observed, with_targets)
     separation = find_separation(problem, fit.mode, observed)
     cautions = (
         *settings.cautions,
@@ -54,6 +46,40 @@ def fit_model(description: Description, observed: Table, with_targets: Table, th
         warn(message)
     fit.record, fit.threads = fit.record._replace(separation=separation, cautions=cautions), threads
     return fit
+
+
+def _staged(description: Description, observed: Table, with_targets: Table) -> _Attempt:
+    """Constant dispersions go first, or the mean could come to pass through every row with a dispersion of nothing."""
+    constant, promoted = description.with_constant_dispersions(), description.better_as_coefficients()
+    is_constant = len(constant.predictors) == len(description.predictors)
+    simpler = _grown(constant, observed, with_targets, {}, is_whole=is_constant)
+    parameters = {parameter.name: j for j, parameter in enumerate(simpler.problem.parameters)}
+    starts = dict(zip(parameters, simpler.fit.theta, strict=True))
+    description = description.with_terms(
+        {term.name: term for term in simpler.fit.structure.description.predictors[0].terms}
+    )
+    promoted = [name for name in promoted if not simpler.fit.record.at_boundary[parameters[name]]]
+
+    def whole(variant: Description, **moved: float) -> _Attempt:
+        return _grown(variant, observed, with_targets, starts | moved, is_whole=True)
+
+    # The user did not ask for these intercepts, so any trouble with them leaves their dispersions hyperparameters.
+    vanished = []
+    with suppress(InferenceError):
+        if promoted:
+            fuller = whole(description.with_intercepts_for(promoted))
+            separation = find_separation(fuller.problem, fuller.fit.mode, observed)
+            vanished = [name for name in promoted if separation and f"{name}:Intercept" in separation.names]
+            if not vanished and (fuller.fit.record.is_exact_optimum or not is_constant):
+                return fuller
+    plain = simpler if is_constant else whole(description)
+    with suppress(InferenceError):
+        if vanished:
+            lowest = {name: simpler.problem.parameters[parameters[name]].limits[0] for name in vanished}
+            without = whole(replace(description, vanished=frozenset(vanished)), **lowest)
+            if plain.fit.mode.log_evidence < without.fit.mode.log_evidence + _WORTH_GROWING:
+                return without
+    return plain
 
 
 def _grown(
