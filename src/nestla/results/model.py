@@ -16,7 +16,7 @@ from nestla.results.columns import prediction_columns
 from nestla.results.face import Face
 from nestla.results.fit import Fit
 from nestla.results.marginals import GaussianMarginals, block_marginals
-from nestla.results.prediction import design_matrix
+from nestla.results.prediction import design_matrix, read_with_trials
 from nestla.results.summarise import summarise
 from nestla.results.summary import Summary
 from nestla.runtime.threads import running
@@ -107,7 +107,9 @@ class Model(Face):
         interval: float | None = None,
         return_type: str | None = None,
         id_column: str | None = None,
+        observation: bool = False,
         exclude: Iterable[str] | str = (),
+        exceed: float | None = None,
     ) -> Any:
         """A table of the linear predictor `eta` and the `mean`, which for a binomial is a
         probability.
@@ -115,13 +117,18 @@ class Model(Face):
         `interval` adds the standard error of `eta` and limits for the mean at that level. The table
         is of the same kind as `data` unless `return_type` names another, and `id_column` is copied
         to its front. `exclude` names terms to leave out, whose columns are then not needed.
+
+        `observation` adds `y_lower` and `y_upper`, the limits for a new response, at the level of `interval` or
+        else 0.95. `exceed` adds `p_exceed`, the probability that the mean, or with `observation` a new response,
+        is above that number.
         """
         if interval is not None:
             check_number(interval, "interval", 0, 1)
         fit = self._without(exclude)
-        table = Table.read(data, [*fit.covariate_names, *filter(None, [id_column])])
+        ids = list(filter(None, [id_column]))
+        table = read_with_trials(fit, data, ids) if observation else Table.read(data, [*fit.covariate_names, *ids])
         with running(self._fit.threads):
-            columns: dict[str, Any] = prediction_columns(fit, table, interval)
+            columns: dict[str, Any] = prediction_columns(fit, table, interval, observation, exceed)
         if id_column is not None:
             if id_column in columns:
                 raise ModelValidationError(f"id_column cannot be one of the output's own, {listing(columns)}.")
