@@ -18,6 +18,12 @@ Partials = dict[Key, Any]
 # Yields a function's value and then its first three derivatives, each only if it is asked for.
 Series = Callable[[Any], Iterator[Any]]
 Value = Any  # a number, an array or a Jet
+# Other NumPy functions that may be given Jets, each with what to call instead.
+RULES: dict[Any, Callable[..., Value]] = {}
+
+
+class NotDifferentiable(TypeError):
+    """Something was done to a Jet that would lose its derivatives."""
 
 
 class Jet(NDArrayOperatorsMixin):
@@ -74,15 +80,27 @@ class Jet(NDArrayOperatorsMixin):
     __radd__, __rmul__ = __add__, __mul__
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Value, **options: Any) -> Any:
+        if ufunc in _OPERATIONS and options.keys() == {"out"} and options["out"][0] is inputs[0]:
+            options = {}  # `a += b` makes a new Jet, because arrays are shared between them
         if method != "__call__" or options:
-            return NotImplemented
+            raise NotDifferentiable(f"{ufunc.__name__} can only be called plainly, row by row.")
         if ufunc in _SERIES:
             return self.compose(_SERIES[ufunc])
         if ufunc not in _OPERATIONS:
-            return NotImplemented
+            return self.__array_function__(ufunc, (), inputs, {})
         left, right = inputs
         forward, reflected = _OPERATIONS[ufunc]
         return forward(left, right) if left is self else reflected(right, left)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        if function not in RULES or options:
+            raise NotDifferentiable(f"there is no rule for {function.__name__}{' with keywords' * bool(options)}.")
+        return RULES[function](*arguments)
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise NotDifferentiable("it turns eta or a parameter into a plain array or number.")
+
+    __float__ = __array__
 
     def compose(self, series: Series) -> "Jet":
         """f(value + h) = f + f′h + f″h²/2 + f‴h³/6, where h is the part that varies."""

@@ -120,6 +120,9 @@ class Family(ABC):
         every = (dispersion.name for dispersion in self.dispersions if dispersion.scale)
         return replace(self, **dict.fromkeys(every if names is None else names, ESTIMATE))  # type: ignore[arg-type]
 
+    def with_link(self, link: str) -> Self:
+        return replace(self, link=link)
+
     def learned_from(self, response: Column) -> Self:
         """The family with whatever it needs to know of the training responses."""
         return self

@@ -1,7 +1,5 @@
 """From `family=` and `link=` to a family."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from nestla.data.table import Table
@@ -29,7 +27,7 @@ def choose_family(family: object, link: str | None, trials: Node | str | None) -
             reason = "already names its trials" if isinstance(family, Binomial) else "has no trials"
             raise ModelValidationError(f"The {family.key} family {reason}, so it cannot take cbind() or trials=.")
         family = Binomial(trials, link=family.link)
-    return replace(family, link=link) if link else family
+    return family.with_link(link) if link else family
 
 
 def guess_family(response: Node, table: Table, link: str | None, has_offset: bool, has_trials: bool) -> str:

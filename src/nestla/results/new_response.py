@@ -8,7 +8,7 @@ is nearly a step, and the nodes crowd around that. Any further predictors are no
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
+from itertools import combinations_with_replacement, product
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -79,7 +79,7 @@ class NewResponses:
         if roots.shape[1] == 1:
             roots[:, 0] = np.sqrt(np.maximum([forms[k, k] for k in further] - np.square(slopes), 0))
         else:  # Cholesky's method, in all rows at once
-            for m, k in ((m, k) for m in range(count - 1) for k in range(m, count - 1)):
+            for m, k in combinations_with_replacement(range(count - 1), 2):
                 left = forms[m + 1, k + 1] / (1 + (k > m)) - slopes[m] * slopes[k] - (roots[m] * roots[k]).sum(axis=0)
                 roots[k, m] = np.sqrt(np.maximum(left, 1e-300)) if k == m else left / np.maximum(roots[m, m], 1e-8)
         rows = Observations(*(np.broadcast_to(column, size) for column in rows))

@@ -1,0 +1,171 @@
+"""A term made from a user's own design and structure matrices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from nestla.arrays import Floats
+from nestla.checks import check_name
+from nestla.data.table import Table
+from nestla.design.strips import Strip
+from nestla.errors import CompilationError, DataContractError, ModelValidationError
+from nestla.linalg.cholesky import NotPositiveDefinite
+from nestla.linalg.solver import Constraints
+from nestla.parameters.code import Code
+from nestla.parameters.declared import ESTIMATE, Setting, check_setting
+from nestla.syntax.tree import Node, name
+from nestla.terms.base import Block, Term
+from nestla.terms.null_space import null_space
+from nestla.terms.precision import Scaled
+from nestla.terms.training import Training
+
+# Rows that use more than this share of the columns are stored in full.
+_DENSE_SHARE = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class CustomTerm(Term):
+    """The effect Zx, where x is normal with the precision matrix `precision · structure`.
+
+    Args:
+        name: What summaries and `exclude=` call it.
+        columns: The column, or the columns, that it reads.
+        design: A function from those columns to the rows of Z. Or Z itself, and then the one column
+            holds the number of each row's row in it, from 0.
+        structure: A symmetric, positive semidefinite matrix, or None for the identity. Its null space has a flat prior.
+        precision: A number or a `Hyperparameter`. By default it is estimated, and reported as `sd(name)`.
+    """
+
+    name: str
+    columns: str | Sequence[str]
+    design: Any = field(repr=False)
+    structure: Any = field(default=None, repr=False)
+    precision: Setting = ESTIMATE
+
+    def __post_init__(self) -> None:
+        check_name(self.name, "An effect's name")
+        check_setting(self.precision, f"The precision of '{self.name}'")
+        columns = tuple(self.columns) if isinstance(self.columns, list | tuple) else (self.columns,)
+        for column in columns or (None,):
+            check_name(column, f"A column of '{self.name}'")
+        object.__setattr__(self, "columns", columns)
+        if not callable(self.design):
+            object.__setattr__(self, "design", _matrix(self.design, f"The design of '{self.name}'"))
+            if len(columns) != 1:
+                raise ModelValidationError(f"The design of '{self.name}' is a matrix, so it takes one column of rows.")
+        elif not isinstance(self.design, Code):
+            object.__setattr__(self, "design", Code(self.design, f"design of '{self.name}'"))
+        if self.structure is not None:
+            matrix = _matrix(self.structure, f"The structure of '{self.name}'")
+            if matrix.shape[0] != matrix.shape[1] or abs(matrix - matrix.T).max() > 1e-8 * abs(matrix).max():
+                raise ModelValidationError(f"The structure of '{self.name}' must be square and symmetric.")
+            object.__setattr__(self, "structure", (matrix + matrix.T) / 2)
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(map(name, self.columns))
+
+    def bind(self, data: Training) -> Block:
+        return CustomBlock(self, data)
+
+    def rows_of(self, table: Table) -> sparse.csr_array:
+        columns = [table[column] for column in self.columns]
+        if isinstance(self.design, Code):
+            given = self.design(*(np.array(c.labels() if c.is_factor else c.values) for c in columns))
+            rows = _matrix(given, f"What the design of '{self.name}' returns")
+            if rows.shape[0] != len(table):
+                raise ModelValidationError(
+                    f"The design of '{self.name}' returned {rows.shape[0]:,} rows for {len(table):,}. "
+                    "It is called on parts of the table, and must give a row for each of theirs."
+                )
+            return rows
+        places, count = columns[0].numbers(), self.design.shape[0]
+        valid = (places >= 0) & (places < count) & (places == np.rint(places))
+        table.require(valid, columns[0], f"'{self.name}' needs row numbers of its design, from 0 to {count - 1:,}")
+        return self.design[places.astype(np.int64)]
+
+
+class CustomBlock(Block):
+    """The coefficients are a field with no part in the null space, and then a flat one for each null direction."""
+
+    role = "random"
+
+    def __init__(self, term: CustomTerm, data: Training) -> None:
+        design = sparse.vstack([term.rows_of(chunk) for chunk in data.observed.chunks()], format="csr")
+        self.name, self._term, self._count = term.name, term, design.shape[1]
+        structure = sparse.eye_array(self._count, format="csr") if term.structure is None else term.structure
+        if structure.shape[0] != self._count:
+            raise CompilationError(
+                f"The design of '{self.name}' has {self._count:,} columns, but its structure {structure.shape[0]:,}."
+            )
+        try:
+            if structure.diagonal().max() <= 0:
+                raise NotPositiveDefinite
+            null = null_space(structure)
+        except NotPositiveDefinite:
+            raise CompilationError(
+                f"The structure of '{self.name}' must be positive semidefinite, and not all zero."
+            ) from None
+        nullity = null.pins.size
+        self.size, self.flat = self._count + nullity, self._count + np.arange(nullity)
+        self.precision = Scaled(structure, self._count - nullity, null.log_det)
+        reach = np.square(design @ null.draws).mean()
+        self.parameters = (data.variance(term.precision, self.name, 0.25 / (reach or 1)),)
+        self._width = max(1, *(int(np.diff(m.indptr).max()) for m in (design, term.design) if sparse.issparse(m)))
+        self._free = self._free_directions(design, null.basis) if nullity else null.basis
+        if nullity:
+            self.constraints = Constraints(np.pad(null.basis.T, ((0, 0), (0, nullity))), null.pins)
+            self.report = sparse.hstack([sparse.eye_array(self._count), sparse.csr_array(self._free)], format="csr")
+
+    def _free_directions(self, design: sparse.csr_array, basis: Floats) -> Floats:
+        """They have columns of unit size. The first is the nearest to a constant, for an intercept to displace."""
+        columns = design @ basis
+        nearest, _, _, singular = np.linalg.lstsq(columns, np.ones(len(columns)))
+        if singular.size < basis.shape[1] or singular[-1] <= 1e-8 * np.linalg.norm(design.data) / self._count**0.5:
+            raise CompilationError(
+                f"Neither the rows nor the structure of '{self.name}' say anything of some of its coefficients. "
+                "Drop those, or add a little to the structure's diagonal."
+            )
+        rotation = np.linalg.qr(np.column_stack([nearest, np.eye(nearest.size)]))[0]
+        return np.asarray(basis @ rotation / np.sqrt(np.square(columns @ rotation).mean(axis=0)))
+
+    def encode(self, table: Table) -> list[Strip]:
+        rows = self._term.rows_of(table) if len(table) else sparse.csr_array((0, self._count))
+        if rows.shape[1] != self._count:
+            raise ModelValidationError(
+                f"The design of '{self.name}' returned {rows.shape[1]:,} columns here, and {self._count:,} in the fit."
+            )
+        free = [Strip(self._count, rows @ self._free)] if self._free.size else []
+        if self._width > _DENSE_SHARE * self._count:
+            return [Strip(0, rows.toarray()), *free]
+        lengths = np.diff(rows.indptr)
+        if (is_long := lengths > self._width).any():
+            raise DataContractError(
+                f"Row {table.positions[is_long][0]} has {lengths[is_long][0]} entries in the design of "
+                f"'{self.name}', and no training row had more than {self._width}. Give the design as a matrix."
+            )
+        # A short row is padded with zeros in a column that it already has, which adds nothing to the pattern.
+        columns, values = np.append(rows.indices, 0).astype(np.int64), np.append(rows.data, 0.0)
+        places = (rows.indptr[:-1] + k * (k < lengths) for k in range(self._width))
+        return [Strip(columns[at], (values[at] * (k < lengths))[:, None]) for k, at in enumerate(places)] + free
+
+    def label_design(self, design: Floats) -> Floats:
+        return design[:, : self._count]
+
+    def labels(self) -> list[str]:
+        return list(map(str, range(self._count)))
+
+
+def _matrix(given: Any, what: str) -> sparse.csr_array:
+    try:
+        matrix = sparse.csr_array(given if sparse.issparse(given) else np.asarray(given), dtype=np.float64, copy=True)
+    except (TypeError, ValueError):
+        matrix = None
+    if matrix is None or matrix.ndim != 2 or 0 in matrix.shape or not np.isfinite(matrix.data).all():
+        raise ModelValidationError(f"{what} must be a dense or sparse matrix of finite numbers.")
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    return matrix

@@ -1,0 +1,58 @@
+"""What a term needs to know of a structure matrix that comes with no theory: its null space and determinant."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, sparse
+
+from nestla.arrays import Floats, Ints
+from nestla.linalg.cholesky import SparseAnalysis, SparseCholesky
+from nestla.runtime.memory import require_memory
+
+# An eigenvalue below this share of the largest is zero, once the diagonal is scaled to 1.
+_NEGLIGIBLE = 1e-13
+_ITERATIONS, _DRAWS = 4, 8
+
+
+class NullSpace(NamedTuple):
+    basis: Floats  # orthonormal
+    pins: Ints  # without these rows and columns the matrix is definite
+    log_det: float  # of the other eigenvalues
+    draws: Floats  # a few columns whose covariance is the pseudo-inverse
+
+
+def null_space(matrix: sparse.csr_array) -> NullSpace:
+    """Raises `NotPositiveDefinite` if the matrix has a negative eigenvalue."""
+    rng, size = np.random.default_rng(0), matrix.shape[0]
+    basis = _null_vectors(matrix, rng)
+    pins = linalg.qr(basis.T, mode="r", pivoting=True)[1][: basis.shape[1]] if basis.size else np.zeros(0)
+    pins = pins.astype(np.int64)
+    kept, draws = np.delete(np.arange(size), pins), np.zeros((size, _DRAWS))
+    factor = _factor(matrix[kept][:, kept])
+    draws[kept] = factor.backward(rng.standard_normal((kept.size, _DRAWS)))
+    log_det = 2 * (np.log(factor.pivots).sum() - np.linalg.slogdet(basis[pins])[1])
+    return NullSpace(basis, pins, float(log_det), draws - basis @ (basis.T @ draws))
+
+
+def _null_vectors(matrix: sparse.csr_array, rng: np.random.Generator) -> Floats:
+    """Inverse iteration, on a block of vectors that grows until some of them are not null."""
+    diagonal, size = matrix.diagonal(), matrix.shape[0]
+    scale = sparse.diags_array(np.where(diagonal > 0, diagonal, diagonal.max()) ** -0.5)
+    scaled = scale @ matrix @ scale
+    tolerance, width = _NEGLIGIBLE * abs(scaled).sum(axis=1).max(), 4
+    factor = _factor(scaled + tolerance * sparse.eye_array(size))
+    while True:
+        require_memory(4 * size * width, f"A null space of {width // 4:,} or more dimensions")
+        block = rng.standard_normal((size, min(width, size)))
+        for _ in range(_ITERATIONS):
+            block = np.linalg.qr(factor.solve(block))[0]
+        eigenvalues, vectors = np.linalg.eigh(block.T @ (scaled @ block))
+        if eigenvalues[-1] > tolerance:
+            return np.linalg.qr(scale @ block @ vectors[:, eigenvalues <= tolerance])[0]
+        width *= 4
+
+
+def _factor(matrix: sparse.csr_array) -> SparseCholesky:
+    lower = sparse.tril(matrix, format="coo")
+    rows, cols = lower.row.astype(np.int64), lower.col.astype(np.int64)
+    return SparseCholesky(SparseAnalysis(matrix.shape[0], rows, cols), lower.data)
