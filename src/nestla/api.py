@@ -28,6 +28,7 @@ from nestla.families import (
     ZeroInflatedNegativeBinomial,
     ZeroInflatedPoisson,
 )
+from nestla.families.custom import CustomFamily
 from nestla.formula.api import fit
 from nestla.lgm import LGM
 from nestla.loading import load, load_posterior
@@ -40,6 +41,7 @@ from nestla.results.model import Model
 from nestla.results.summary import Summary
 from nestla.terms import AR1, IID, RW1, RW2, Fixed
 from nestla.terms.base import Predictor
+from nestla.terms.custom import CustomTerm
 
 __all__ = [
     "AR1",
@@ -52,6 +54,8 @@ __all__ = [
     "Binomial",
     "CompilationError",
     "ConfigurationError",
+    "CustomFamily",
+    "CustomTerm",
     "DataContractError",
     "DenseReferenceLimitError",
     "Fixed",

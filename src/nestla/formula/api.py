@@ -1,6 +1,6 @@
 """`nestla.fit`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -18,6 +18,7 @@ from nestla.runtime.threads import running
 from nestla.syntax.expressions import CONSTANTS, names_in
 from nestla.syntax.parser import parse, parse_right_side
 from nestla.syntax.tree import Node, name
+from nestla.terms.base import Term
 
 # What marks the terms of each further formula.
 _PREFIXES = {"noise_formula": "scale:", "zero_formula": "zero:"}
@@ -36,6 +37,7 @@ def fit(
     noise_formula: str | None = None,
     noise_offset: str | None = None,
     zero_formula: str | None = None,
+    terms: Term | Sequence[Term] = (),
     priors: Mapping[str, object] | None = None,
     hyperparameters: str | None = None,
     threads: int | None = None,
@@ -57,6 +59,7 @@ def fit(
         noise_formula: A right-hand side for the log of `sigma` or `phi`.
         noise_offset: A column added to that predictor.
         zero_formula: A right-hand side for the logit of the probability of an extra zero.
+        terms: Effects to add to the main predictor as objects, such as a `CustomTerm`.
         priors: A prior for each coefficient or hyperparameter named. A number fixes a
             hyperparameter.
         hyperparameters: "optimize".
@@ -70,6 +73,9 @@ def fit(
     if noise_formula is None and noise_offset is not None:
         raise ModelValidationError("noise_offset needs a noise_formula, if only '1'.")
     response, counted, sides = _read_formulas(formula, further)
+    sides[0].terms += terms if isinstance(terms, list | tuple) else [terms]  # type: ignore[list-item]
+    if not all(isinstance(term, Term) for term in sides[0].terms):
+        raise ModelValidationError("terms must be effects, such as CustomTerm(...). Others belong in the formula.")
     for side, column in zip(sides, (_column(offset, "offset"), _column(noise_offset, "noise_offset")), strict=False):
         side.offsets += filter(None, [column])
     if counted and trials is not None:
