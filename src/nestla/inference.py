@@ -1,6 +1,8 @@
-"""The result classes of the declarative API."""
+"""The results, and the direct calls, of the declarative API."""
 
+from nestla.results.criteria import ModelCriteria
 from nestla.results.declarative import GaussianResult, INLAResult, LaplaceResult, Prediction
+from nestla.results.direct import fit_gaussian, fit_laplace
 from nestla.results.marginals import GaussianMarginals, LatentMarginals
 from nestla.results.mixtures import SkewNormalMarginals, TabulatedMarginals
 
@@ -10,7 +12,10 @@ __all__ = [
     "INLAResult",
     "LaplaceResult",
     "LatentMarginals",
+    "ModelCriteria",
     "Prediction",
     "SkewNormalMarginals",
     "TabulatedMarginals",
+    "fit_gaussian",
+    "fit_laplace",
 ]

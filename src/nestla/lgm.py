@@ -1,6 +1,6 @@
 """The declarative front door."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -19,9 +19,13 @@ from nestla.errors import (
 )
 from nestla.families.base import Family
 from nestla.model.description import Description, LinearPredictor
+from nestla.model.learning import learn_structure
+from nestla.model.problem import Problem
 from nestla.model.rows import usable_rows
 from nestla.parameters.declared import Hyperparameter
+from nestla.parameters.parameter import Settings
 from nestla.results.declarative import Result, conditional_engine, result_class
+from nestla.results.direct import CompiledModel
 from nestla.results.fitting import fit_model
 from nestla.results.integrating import choose_strategy
 from nestla.runtime.threads import running
@@ -98,16 +102,32 @@ class LGM:
         if engine not in (None, needed := conditional_engine(self.likelihood)):
             raise UnsupportedEngineError(f"A {self.likelihood.title} model needs engine='{needed}', not {engine!r}.")
         strategy = choose_strategy(hyperparameters, latent_strategy)
+        with running(threads):
+            description, table, observed, with_targets = self._read(frame)
+            fit = fit_model(description, observed, with_targets, threads, strategy)
+        fit.input_rows = len(table)
+        return result_class(fit)(fit, table, row_index(frame, len(table)))
+
+    def compile(self, frame: Any) -> CompiledModel:
+        """The model bound to a table, with each `Hyperparameter` held at `initial`: for `fit_gaussian` or
+        `fit_laplace`.
+        """
+        held = replace(self, likelihood=_held(self.likelihood), predictor=Predictor(tuple(map(_held, self._effects))))
+        with running(None):
+            description, table, observed, with_targets = held._read(frame)
+            structure = learn_structure(description.learned_from(observed), observed, with_targets, {}, Settings({}))
+            return CompiledModel(Problem(structure, observed), table, row_index(frame, len(table)))
+
+    def _read(self, frame: Any) -> tuple[Description, Table, Table, Table]:
+        """Also the whole table, its rows that can be fitted, and those together with the targets."""
         offsets = () if self.offset is None else (name(self.offset),)
         description = Description(name(self.response), self.likelihood, (LinearPredictor(self._effects, offsets),))
-        with running(threads):
-            self._check_columns(frame)
-            names = [self.response, *description.covariate_names, *names_in(*self.likelihood.inputs)]
-            table = Table.read(frame, names, optional=CONSTANTS.keys() - {self.response, self.offset})
-            observed, with_targets = usable_rows(table, [self.response])
-            self.likelihood.read_trials(with_targets)
-            fit = fit_model(description, observed, with_targets, threads, strategy)
-        return result_class(fit)(fit, table, row_index(frame, len(table)))
+        self._check_columns(frame)
+        names = [self.response, *description.covariate_names, *names_in(*self.likelihood.inputs)]
+        table = Table.read(frame, names, optional=CONSTANTS.keys() - {self.response, self.offset})
+        observed, with_targets = usable_rows(table, [self.response])
+        self.likelihood.read_trials(with_targets)
+        return description, table, observed, with_targets
 
     def _check_columns(self, frame: Any) -> None:
         available = column_names(frame)
@@ -129,6 +149,11 @@ class LGM:
                     f"The keys {listing(self._keys)} must identify each row, but row "
                     f"{repeated.argmax()} repeats an earlier one."
                 )
+
+
+def _held(part: Any) -> Any:
+    slots = {key: value.initial for key, value in vars(part).items() if isinstance(value, Hyperparameter)}
+    return replace(part, **slots) if slots else part
 
 
 def _require_unique(names: list[str], message: str) -> None:

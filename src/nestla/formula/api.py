@@ -1,6 +1,6 @@
 """`nestla.fit`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -19,6 +19,7 @@ from nestla.runtime.threads import running
 from nestla.syntax.expressions import CONSTANTS, names_in
 from nestla.syntax.parser import parse, parse_right_side
 from nestla.syntax.tree import Node, name
+from nestla.terms.base import Term
 
 # What marks the terms of each further formula.
 _PREFIXES = {"noise_formula": "scale:", "zero_formula": "zero:"}
@@ -37,6 +38,7 @@ def fit(
     noise_formula: str | None = None,
     noise_offset: str | None = None,
     zero_formula: str | None = None,
+    terms: Term | Sequence[Term] = (),
     priors: Mapping[str, object] | None = None,
     hyperparameters: str | None = None,
     threads: int | None = None,
@@ -58,6 +60,7 @@ def fit(
         noise_formula: A right-hand side for the log of `sigma` or `phi`.
         noise_offset: A column added to that predictor.
         zero_formula: A right-hand side for the logit of the probability of an extra zero.
+        terms: Effects to add to the main predictor as objects, such as a `CustomTerm`.
         priors: A prior for each coefficient or hyperparameter named. A number fixes a
             hyperparameter.
         hyperparameters: "optimize" is REML. "integrate" averages over their posterior.
@@ -70,6 +73,9 @@ def fit(
     if noise_formula is None and noise_offset is not None:
         raise ModelValidationError("noise_offset needs a noise_formula, if only '1'.")
     response, counted, sides = _read_formulas(formula, further)
+    sides[0].terms += terms if isinstance(terms, list | tuple) else [terms]  # type: ignore[list-item]
+    if not all(isinstance(term, Term) for term in sides[0].terms):
+        raise ModelValidationError("terms must be effects, such as CustomTerm(...). Others belong in the formula.")
     for side, column in zip(sides, (_column(offset, "offset"), _column(noise_offset, "noise_offset")), strict=False):
         side.offsets += filter(None, [column])
     if counted and trials is not None:
@@ -97,6 +103,7 @@ def fit(
         predictors = tuple(map(RightSide.predictor, sides, repeat(observed), [None, *(d.name for d in described)]))
         description = Description(response, chosen, predictors, *weighting, priors or {})
         fitted = fit_model(description, observed, observed, threads, strategy)
+    fitted.input_rows = len(table)
     if len(observed) < len(table):
         notes.append(f"{plural(len(table) - len(observed), 'row')} left out, for a missing value or a weight of zero.")
     for dispersion, (keyword, text) in zip(described, further.items(), strict=True):

@@ -60,7 +60,7 @@ class _Copy:
         size = len(profiles)
         self.profiles, self.places, self.values = profiles, np.zeros((0, size)), np.zeros(0)
         # A sample a little wider than the profiles, which can miss mass that lies between the axes
-        even, width = special.ndtri(_even_points(_SAMPLE_SIZE, size)), 1 + 0.6 / size
+        even, width = special.ndtri(even_points(_SAMPLE_SIZE, size)), 1 + 0.6 / size
         self.z = even * width
         self._log_weights = special.log_softmax(0.5 * (1 - width**2) * np.square(even).sum(axis=1))
 
@@ -133,7 +133,7 @@ def _corners(size: int) -> Floats:
     return np.unique(np.vstack([signs, -signs]), axis=0) * np.sqrt(1 + 2 / size)
 
 
-def _even_points(count: int, size: int) -> Floats:
+def even_points(count: int, size: int) -> Floats:
     """A Kronecker sequence in the unit cube, from the square roots of the primes."""
     numbers = np.arange(2, 20 * size + 20)
     primes = numbers[(numbers[:, None] % numbers == 0).sum(axis=1) == 1][:size]

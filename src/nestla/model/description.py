@@ -41,6 +41,7 @@ class Description:
     priors: Mapping[str, object] = field(default_factory=dict)
     excluded: frozenset[str] = frozenset()  # the pieces that predictions leave out
     is_integrated: bool = False
+    vanished: frozenset[str] = frozenset()  # the dispersions that stay at the lower end of their range
 
     @property
     def covariate_names(self) -> list[str]:
@@ -76,6 +77,8 @@ class Description:
 
     def better_as_coefficients(self) -> list[str]:
         """The dispersions that trade off with the mean, and that the user has said nothing about."""
+        if self.is_integrated:  # which allows for every hyperparameter
+            return []
         unsaid = (d for d in self.family.dispersions if d not in self.predicted and d.name not in self.priors)
         return [d.name for d in unsaid if d.trades_with_mean and self.family.setting(d.name) is ESTIMATE]
 

@@ -36,7 +36,7 @@ class Problem(System):
         tables, stride = structure.chunks(table), _sample_stride(structure, len(table))
         samples = structure.chunks(table.take(_spread_rows(len(table), stride))) if stride > 1 else []
         chunks = parallel_map(partial(_encode, structure, aliasing is not None), tables + samples)
-        self._chunks = chunks[: len(tables)]
+        self._chunks, self.positions = chunks[: len(tables)], table.positions
         self._sample = [_magnified(chunk, stride) for chunk in chunks[len(tables) :]]
         links = structure.prior_pattern.rows, structure.prior_pattern.cols
         self.design = Design(structure.columns, structure.response.predictors, [chunk.rows for chunk in chunks], links)

@@ -18,8 +18,9 @@ from nestla.families.base import Family
 from nestla.laplace.mode import TOLERANCE
 from nestla.results.face import Face
 from nestla.results.fit import Fit
-from nestla.results.integrated import IntegratedFit, mixed_moments
+from nestla.results.integrated import IntegratedFit
 from nestla.results.marginals import GaussianMarginals, LatentMarginals
+from nestla.results.mixtures import NormalMixture
 from nestla.results.prediction import predict, read_with_trials, unobserved
 from nestla.results.summarise import summarise
 from nestla.results.summary import Summary
@@ -51,13 +52,14 @@ class Result(Face):
     _fit: Fit
     _table: Table | None = None  # a loaded result has no rows
     _index: pd.Index | None = None
+    _allows_large_dense: bool = False
 
     engine: ClassVar[str]
     converged: ClassVar[bool] = True  # a failed fit raises
     prediction_keys: ClassVar[None] = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._fit, self._table, self._index)
+        return type(self), (self._fit, self._table, self._index, self._allows_large_dense)
 
     def __repr__(self) -> str:
         labels = self.labels if len(self.labels) <= 20 else (*self.labels[:20], "...")
@@ -84,7 +86,7 @@ class Result(Face):
 
     @cached_property
     def covariance(self) -> Floats:
-        return read_only(self._fit.covariance(self._fit.report(self._fit.structure.blocks)))
+        return read_only(self._fit.covariance(self._fit.report(self._fit.structure.blocks), self._allows_large_dense))
 
     @cached_property
     def _fitted(self) -> Prediction:
@@ -178,7 +180,8 @@ class Result(Face):
         with running(self._fit.threads):
             trials = unobserved(self._fit, table).trials
             means, variances, fitteds = np.stack(self._fit.each_component(moments), axis=1)
-            mean, variance = mixed_moments(self._fit.weights, means, variances)
+            mixed = NormalMixture(self._fit.weights, means, np.sqrt(variances))
+            mean, variance = mixed.mean, mixed.variance
             fitted = trials * (self._fit.weights @ fitteds)
         if overflowed := int(np.isinf(fitted).sum()):
             warn(

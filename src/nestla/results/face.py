@@ -1,12 +1,14 @@
 """What the results of both front doors can do alike."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from nestla.posterior.samples import PosteriorSamples
 from nestla.posterior.sampling import sample
+from nestla.results.criteria import ModelCriteria, model_criteria
 from nestla.results.fit import Fit
 from nestla.results.marginals import LatentMarginals
 from nestla.storage.archive import PathLike, write_archive
@@ -19,6 +21,11 @@ class Face:
     @property
     def log_marginal_likelihood(self) -> float:
         return self._fit.log_evidence
+
+    @cached_property
+    def criteria(self) -> ModelCriteria:
+        """DIC, WAIC and leave-one-out checks."""
+        return model_criteria(self._fit)
 
     def hyperparameter_marginals(self) -> Mapping[str, LatentMarginals]:
         """After integration, a one-element marginal of each, on its own scale. Otherwise there are none."""

@@ -37,6 +37,8 @@ class Record(NamedTuple):
 class Fit:
     """Everything is reported for the blocks' labels, in the order of the model's terms."""
 
+    input_rows = 0  # in the table that the user gave, with those that were not fitted
+
     def __init__(self, mode: Mode, record: Record, threads: int | None = None) -> None:
         self.mode, self.record, self.threads = mode, record, threads
         self.problem, self.theta, self.structure = mode.problem, mode.theta, mode.problem.structure

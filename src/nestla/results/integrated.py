@@ -17,7 +17,7 @@ from nestla.model.layout import Placed
 from nestla.model.problem import Problem
 from nestla.results.fit import Fit, Record
 from nestla.results.marginals import GaussianMarginals, LatentMarginals
-from nestla.results.mixtures import SkewNormalMarginals, TabulatedMarginals
+from nestla.results.mixtures import NormalMixture, SkewNormalMarginals, TabulatedMarginals
 from nestla.results.tabulation import tabulate
 from nestla.runtime.threads import running
 
@@ -100,7 +100,8 @@ class IntegratedFit(Fit):
         labels = self.labels_of(name)
         means, variances = self._label_moments[:, labels]
         if self.mixture.strategy == "gaussian":
-            return GaussianMarginals(*mixed_moments(self.weights, means.T, variances.T))
+            mixed = NormalMixture(self.weights, means.T, np.sqrt(variances.T))
+            return GaussianMarginals(mixed.mean, mixed.variance)
         skewness = self.label_thirds[labels, None] * variances**1.5
         skewed = SkewNormalMarginals.with_moments(self.weights, means, variances, skewness)
         if self.mixture.strategy != "laplace" or is_quick:
@@ -113,7 +114,7 @@ class IntegratedFit(Fit):
 
     def variances(self, weights: sparse.csr_array) -> Floats:
         means, variances = np.stack(self.each_component(lambda fit: (weights @ fit.x, fit.variances(weights))), axis=1)
-        return mixed_moments(self.weights, means, variances)[1]
+        return NormalMixture(self.weights, means, np.sqrt(variances)).variance
 
     def covariance(self, weights: sparse.csr_array, allow_large: bool = False) -> Floats:
         means, total = np.empty((self.weights.size, weights.shape[0])), 0.0
@@ -122,12 +123,6 @@ class IntegratedFit(Fit):
             means[index], total = weights @ fit.x, total + share * fit.covariance(weights, allow_large)
         gaps = (means - self.weights @ means) * np.sqrt(self.weights)[:, None]
         return np.asarray(total + gaps.T @ gaps)
-
-
-def mixed_moments(weights: Floats, means: Floats, variances: Floats) -> tuple[Floats, Floats]:
-    """A mixture's mean and variance, from a row of each per component."""
-    mean = weights @ means
-    return mean, weights @ (variances + np.square(means - mean))
 
 
 def tabulated(values: Floats) -> TabulatedMarginals:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -111,6 +111,36 @@ class SkewNormalMarginals(_Skewed):
         )
 
 
+class NormalMixture(NamedTuple):
+    """For predictions, with a row per component and a column per element. Those that are NaN stay so."""
+
+    weights: Floats
+    means: Floats
+    sds: Floats
+
+    @property
+    def mean(self) -> Floats:
+        return self.weights @ self.means
+
+    @property
+    def variance(self) -> Floats:
+        return self.weights @ (np.square(self.sds) + np.square(self.means - self.mean))
+
+    def above(self, x: Floats) -> Floats:
+        return np.asarray(self.weights @ ndtr((self.means - x) / np.maximum(self.sds, 1e-300)))
+
+    def quantile(self, probability: float) -> Floats:
+        own, sds = self.means + ndtri(probability) * self.sds, np.maximum(self.sds, 1e-150)
+        if self.weights.size == 1:
+            return np.asarray(own[0])
+
+        def density(x: Floats) -> Floats:
+            return np.asarray(self.weights @ (np.exp(-0.5 * np.square((x - self.means) / sds) - LOG_ROOT_TWO_PI) / sds))
+
+        ends, tolerance = (own.min(axis=0), own.max(axis=0)), 1e-6 * (self.weights @ sds)
+        return _inverted(lambda x: 1 - self.above(x), density, probability, self.weights @ own, *ends, tolerance)
+
+
 def _inverted(
     cdf: Callable[[Floats], Floats],
     pdf: Callable[[Floats], Floats],
@@ -126,7 +156,7 @@ def _inverted(
         low, high = np.where(excess < 0, x, low), np.where(excess > 0, x, high)
         newton = x - excess / np.maximum(pdf(x), 1e-300)
         previous, x = x, np.where((newton >= low) & (newton <= high), newton, (low + high) / 2)
-        if (np.abs(x - previous) <= tolerance + 1e-15 * np.abs(x)).all():
+        if not (np.abs(x - previous) > tolerance + 1e-15 * np.abs(x)).any():
             break
     return x
 

@@ -1,0 +1,65 @@
+"""Fitting a compiled model, whose hyperparameters are all fixed."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from nestla.checks import check_count, check_number
+from nestla.data.table import Table
+from nestla.errors import ArgumentTypeError, UnsupportedEngineError
+from nestla.laplace.likelihood import likelihood_of
+from nestla.laplace.mode import MAX_ITERATIONS, TOLERANCE, Newton
+from nestla.laplace.start import first_guess
+from nestla.model.problem import Problem
+from nestla.results.declarative import GaussianResult, LaplaceResult
+from nestla.results.fit import Fit, Record
+from nestla.runtime.threads import running
+
+
+class CompiledModel(NamedTuple):
+    """What `LGM.compile` returns."""
+
+    problem: Problem
+    table: Table
+    keys: pd.Index
+
+
+def fit_gaussian(model: CompiledModel, *, allow_large_dense: bool = False) -> GaussianResult:
+    """The exact posterior. `allow_large_dense` lifts the limit on the size of its `covariance`."""
+    _check(model, allow_large_dense)
+    if not model.problem.response.is_least_squares:
+        raise UnsupportedEngineError(f"A {model.problem.response.family.title} model needs fit_laplace.")
+    return GaussianResult(_fit(model, MAX_ITERATIONS, TOLERANCE), model.table, model.keys, allow_large_dense)
+
+
+def fit_laplace(
+    model: CompiledModel,
+    *,
+    allow_large_dense: bool = False,
+    max_iterations: int = MAX_ITERATIONS,
+    tolerance: float = TOLERANCE,
+) -> LaplaceResult:
+    """The Laplace approximation, for any likelihood. The last two arguments govern Newton's method."""
+    _check(model, allow_large_dense)
+    fit = _fit(model, check_count(max_iterations, "max_iterations", 1), check_number(tolerance, "tolerance", 0))
+    return LaplaceResult(fit, model.table, model.keys, allow_large_dense)
+
+
+def _check(model: object, allow_large_dense: object) -> None:
+    if not isinstance(model, CompiledModel):
+        raise ArgumentTypeError(f"model must come from LGM.compile(frame), and not be a {type(model).__name__}.")
+    if not isinstance(allow_large_dense, bool):
+        raise ArgumentTypeError(f"allow_large_dense must be True or False, not {allow_large_dense!r}.")
+
+
+def _fit(model: CompiledModel, max_iterations: int, tolerance: float) -> Fit:
+    problem, theta = model.problem, np.array([parameter.start for parameter in model.problem.parameters])
+    with running(None):
+        likelihood = likelihood_of(problem)
+        mode = Newton(problem, likelihood, theta).converge(
+            first_guess(problem, likelihood, theta), max_iterations, tolerance
+        )
+    fit = Fit(mode, Record(list(model.table.columns), np.zeros(theta.size, dtype=bool), 0, True))
+    fit.input_rows = len(model.table)
+    return fit
