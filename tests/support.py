@@ -2,8 +2,10 @@
 
 import numpy as np
 import pandas as pd
+from dense import lattice
 from scipy.special import expit
 
+GRAPHS = {"G": lattice(8, 10), "H": lattice(1, 7)}  # for the columns g and h of `simulated`
 RESPONSES = {
     "gaussian": lambda rng, eta: rng.normal(eta, 0.5),
     "binomial": lambda rng, eta: rng.binomial(1, expit(eta)),

@@ -15,6 +15,7 @@ from nestla.errors import (
     UnsupportedEngineError,
 )
 from nestla.families import Bernoulli, Beta, Binomial, Gamma, Gaussian, NegativeBinomial, Poisson
+from nestla.files.graphs import load_graph_file
 from nestla.formula.api import fit
 from nestla.lgm import LGM
 from nestla.loading import load, load_posterior
@@ -25,16 +26,20 @@ from nestla.posterior.samples import PosteriorSamples
 from nestla.priors import GaussianPrior, PCPrecision
 from nestla.results.model import Model
 from nestla.results.summary import Summary
-from nestla.terms import AR1, IID, RW1, RW2, Fixed
+from nestla.terms import AR1, BYM2, IID, MIDAS, RW1, RW2, SAR, Besag, Fixed, ProperCAR, Seasonal, SpaceTime
 from nestla.terms.base import Predictor
 
 __all__ = [
     "AR1",
+    "BYM2",
     "IID",
     "LGM",
+    "MIDAS",
     "RW1",
     "RW2",
+    "SAR",
     "Bernoulli",
+    "Besag",
     "Beta",
     "Binomial",
     "CompilationError",
@@ -60,10 +65,14 @@ __all__ = [
     "PosteriorPredictive",
     "PosteriorSamples",
     "Predictor",
+    "ProperCAR",
     "SamplingConfig",
+    "Seasonal",
+    "SpaceTime",
     "Summary",
     "UnsupportedEngineError",
     "fit",
     "load",
+    "load_graph_file",
     "load_posterior",
 ]

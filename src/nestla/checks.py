@@ -31,6 +31,11 @@ def check_count(value: object, what: str, lowest: int) -> int:
     return int(value)
 
 
+def check_flag(value: object, what: str) -> None:
+    if type(value).__name__ not in ("bool", "bool_"):  # Python's or NumPy's
+        raise ArgumentTypeError(f"{what} must be True or False, not {value!r}.")
+
+
 def optional_module(name: str, extra: str) -> Any:
     try:
         return import_module(name)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import RESPONSES, central_difference, simulated
+from support import GRAPHS, RESPONSES, central_difference, simulated
 
 import nestla
 from nestla.families import FAMILIES
@@ -17,7 +17,10 @@ from nestla.terms import CALLABLE_TERMS
 TERMS = [
     "s(x, k=8)", "s(x, k=8, periodic=true)", "s(x, k=6, by=f)", "s(x, k=6, by=z)", "te(x, z, k=4)",
     "group(g) + (1|h)", "(1 + z|g)", "(1 + x + z|h)", "(1 + z||g)", "rw1(t) + rw1(g)", "rw2(t)",
-    "rw2(g)", "ar1(t)", "ar1(x)",
+    "rw2(g)", "ar1(t)", "ar1(x)", "seasonal(t, period=4)", "midas(x, z, w, order=1)", "besag(g, graph=G)",
+    "bym2(g, graph=G)", "proper_car(g, graph=G)", "sar(g, graph=G)", "ar1(h, group=w, over=ar1)",
+    "rw2(t, group=h, over=rw1)", "bym2(h, graph=H, group=t, over=ar1)", "sar(h, graph=H, group=f)",
+    "besag(h, graph=H) + rw1(t) + spacetime(h, t, graph=H, order=2)",
 ]  # fmt: skip
 CASES = [
     *((family, "s(x, k=6) + (1|g) + rw1(t)", {}) for family in RESPONSES),
@@ -39,7 +42,7 @@ def test_every_family_and_term_has_a_case():
 
 @pytest.mark.parametrize(("family", "terms", "options"), CASES, ids=str)
 def test_gradient_matches_finite_differences(family, terms, options):
-    fit = nestla.fit(simulated(family), f"y ~ {terms}", family=family, **options)._fit
+    fit = nestla.fit(simulated(family), f"y ~ {terms}", family=family, graphs=GRAPHS, **options)._fit
     problem, space = fit.problem, Space(fit.problem.parameters)
     with running(1):
         likelihood, start = likelihood_of(problem), Chart(space, space.start)

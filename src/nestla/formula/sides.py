@@ -1,6 +1,8 @@
 """From the two sides of a formula to a response, terms and offsets."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from nestla.data.table import Table
 from nestla.families.links import LINKS
@@ -48,7 +50,17 @@ class RightSide:
                 side._add(special[0])
             else:
                 side.parametric.append(tuple(node for node in product if underlying(node, _STANDALONE)))
+        side._tell_apart()
         return side
+
+    def _tell_apart(self) -> None:
+        """Terms that differ only in their options go by their whole text."""
+        short = [term.name for term in self.terms]
+        texts = [text for text, names in self.names.items() for _ in names]
+        for index, text in enumerate(texts):
+            if short.count(short[index]) > 1 and len(self.names[text]) == 1:
+                self.terms[index] = self.terms[index].spelled_out(text)
+                self.names[text] = [self.terms[index].name]
 
     def _add(self, node: Node) -> None:
         if node.function == "offset":
@@ -81,7 +93,7 @@ class RightSide:
         factors = [node for product in self.parametric for node in product if node.function in FACTOR_FUNCTIONS]
         return [node for node in map(underlying, groups + factors) if node.kind == "name"]
 
-    def predictor(self, table: Table) -> LinearPredictor:
+    def predictor(self, table: Table, graphs: Mapping[str, Any] | None = None) -> LinearPredictor:
         """A factor that a smooth is split by gets its means, unless some term gives them already."""
         parametric = list(self.parametric)
         groups = [term.group for term in self.terms if isinstance(term, RandomEffects) and () in term.effects]
@@ -90,4 +102,5 @@ class RightSide:
             if factor and [underlying(factor)] not in ([*map(underlying, product)] for product in parametric + groups):
                 parametric.append((factor,))
         fixed = Fixed(tuple(sorted(parametric, key=len)), prefix=self.prefix)
-        return LinearPredictor(Predictor((fixed, *self.terms)).effects, tuple(self.offsets))
+        terms = [term.with_graphs({} if graphs is None else graphs) for term in self.terms]
+        return LinearPredictor(Predictor((fixed, *terms)).effects, tuple(self.offsets))

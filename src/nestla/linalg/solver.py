@@ -8,6 +8,7 @@ import numpy as np
 from nestla.arrays import Floats, Ints
 from nestla.linalg.arrow import ArrowCholesky, ArrowPattern
 from nestla.linalg.cholesky import NotPositiveDefinite, SparseAnalysis
+from nestla.runtime.memory import require_memory
 
 
 class Constraints(NamedTuple):
@@ -22,6 +23,11 @@ class Constraints(NamedTuple):
     @classmethod
     def none(cls, size: int) -> "Constraints":
         return cls(np.zeros((0, size)), np.zeros(0, dtype=np.int64))
+
+
+def require_room_for_constraints(count: int, size: int, term: str) -> None:
+    """Each constraint and each pin is a dense vector, of which every live factor holds a few."""
+    require_memory(20 * count * size, f"Imposing {count:,} constraints on the {size:,} coefficients of '{term}'")
 
 
 class Solver:

@@ -37,6 +37,8 @@ def learn_structure(
         for term in predictor.terms
         if (block := term.bind(scale))
     ]
+    for predictor in description.predictors:
+        settings.cautions += [caution for term in predictor.terms for caution in term.cautions(predictor.terms)]
     units = [scale.unit for scale in scales]
     if not any(k == 0 and np.any(block.center) for k, block in blocks):  # no intercept takes up the mean
         units[0] = float(np.hypot(units[0], scales[0].center))

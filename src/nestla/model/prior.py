@@ -92,6 +92,8 @@ class PriorValue:
                 fisher[among] = known
             elif isinstance(precision, Diagonal):
                 surprise[parameters] = -0.5 * (pushes @ own) / expected[parameters]
+            elif precision.is_scaled_by_first:
+                surprise[parameters] = -0.5 * (pushes[0] @ own) / expected[parameters[0]]
             else:
                 squares = precision.multiply(value.entries[None], own) @ own
                 surprise[parameters] = squares / (precision.rank - value.entries @ paired[entries])

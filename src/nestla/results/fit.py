@@ -69,6 +69,15 @@ class Fit:
             )
         return placed
 
+    def component(self, name: str) -> sparse.csr_array | None:
+        """The matrix that takes all coefficients to a hidden part of a block, if `name` is `<block>.<part>`."""
+        owner, _, part = "".join(str(name).split()).rpartition(".")
+        for block, _, coefficients, parameters in self.structure.blocks:
+            own = block.component(part, self.theta[parameters]) if "".join(block.name.split()) == owner else None
+            if own is not None:
+                return own @ sparse.eye_array(self.x.size, format="csr")[coefficients]
+        return None
+
     def report(self, blocks: Sequence[Placed]) -> sparse.csr_array:
         """The matrix that takes all coefficients to the labels of some blocks."""
         identity = sparse.eye_array(self.x.size, format="csr")

@@ -50,5 +50,7 @@ class GaussianMarginals:
 
 
 def block_marginals(fit: Fit, name: str | None) -> GaussianMarginals:
+    if name is not None and (weights := fit.component(name)) is not None:
+        return GaussianMarginals(weights @ fit.x, fit.variances(weights))
     blocks = fit.structure.blocks if name is None else [fit.find(name)]
     return GaussianMarginals(fit.means(blocks), fit.variances(fit.report(blocks)))

@@ -7,17 +7,19 @@ from scipy.linalg import solveh_banded
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import Jet
+from nestla.design.strips import Strip
 from nestla.errors import DataContractError
 from nestla.parameters.declared import Setting, check_setting
 from nestla.parameters.scales import Interval
+from nestla.syntax.tree import Node
 from nestla.terms.base import Block
-from nestla.terms.ordered import Gap, OrderedBlock, OrderedTerm
+from nestla.terms.ordered import Gap, OrderedBlock, Trend
 from nestla.terms.precision import Precision, PrecisionValue
 from nestla.terms.training import Training
 
 
-@dataclass(frozen=True)
-class AR1(OrderedTerm):
+@dataclass(frozen=True, init=False)
+class AR1(Trend):
     """A stationary series in which times h steps apart have covariance rho^h / precision."""
 
     rho: Setting = 0.5
@@ -25,23 +27,38 @@ class AR1(OrderedTerm):
     functions = ("ar1",)
     estimated = ("precision", "rho")
 
+    def __init__(  # written out so that `group` can be passed by position
+        self,
+        name: str,
+        index: str | Node,
+        precision: Setting = 1.0,
+        rho: Setting = 0.5,
+        group: str | Node | None = None,
+        *,
+        over: str = "iid",
+        group_rho: Setting | None = None,
+    ) -> None:
+        object.__setattr__(self, "rho", rho)
+        super().__init__(name, index, precision, group=group, over=over, group_rho=group_rho)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_setting(self.rho, f"The rho of '{self.name}'", -1, 1)
 
-    def bind(self, data: Training) -> Block:
+    def bind_one(self, data: Training) -> Block:
         return AR1Block(self, data)
 
 
 class AR1Block(OrderedBlock):
-    def __init__(self, term: AR1, data: Training) -> None:
+    def __init__(self, term: AR1, data: Training, rho_name: str = "rho") -> None:
         super().__init__(term, data)
         self._rho = Interval(-1 if self._times.is_whole else 0, 1)  # a negative rho has no fractional power
-        rho = data.settings.bind(term.rho, f"rho({term.name})", self._rho, self._rho.working(0.5))
-        self.parameters = (replace(self._variance(term, data, 0.25), is_marginal=True), rho)
+        rho = data.settings.bind(term.rho, f"{rho_name}({term.name})", self._rho, self._rho.working(0.5))
+        self.parameters = (replace(self._variance(term.precision, data, 0.25), is_marginal=True), rho)
         self.precision = Autoregression(np.diff(self._nodes), self._rho)
 
-    def _weights(self, gap: Gap, share: Floats, theta: Floats) -> tuple[Floats, Floats]:
+    def _interpolation(self, positions: Floats, theta: Floats) -> list[Strip]:
+        (first, share), gap = self._nearest_pair(positions), self._locate(positions)[1]
         rho = self._rho.natural(theta[1])
         before, after = rho**gap.since, rho**gap.until
         if np.isnan(before + after).any():
@@ -49,7 +66,8 @@ class AR1Block(OrderedBlock):
         both = 1 - (before * after) ** 2
         left, right = before * (1 - after**2) / both, after * (1 - before**2) / both
         # Beyond an end, the one neighbour is the other of the two nearest nodes.
-        return np.where(share < 0, right, left * (share < 1)), np.where(share >= 1, left, right * (share >= 0))
+        weights = np.where(share < 0, right, left * (share < 1)), np.where(share >= 1, left, right * (share >= 0))
+        return [Strip(first, np.column_stack(weights))]
 
     def _covariance(self, early: Gap, late: Gap, apart: Floats | float, theta: Floats) -> Floats:
         rho = self._rho.natural(theta[1])

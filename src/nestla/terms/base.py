@@ -1,7 +1,7 @@
 """A `Term` describes part of a predictor. Bound to the training rows, it becomes a `Block`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -43,6 +43,22 @@ class Term(ABC):
     def from_call(cls, call: Node, prefix: str) -> "Term":
         """The term that a formula asks for. `prefix` marks the names of a second predictor."""
         raise NotImplementedError
+
+    def spelled_out(self, text: str) -> "Term":
+        """The term under its whole text in a formula, because another has the same short name."""
+        return self
+
+    def with_graphs(self, graphs: Mapping[str, Any]) -> "Term":
+        """The term with the graph that its formula names."""
+        return self
+
+    def main_effect(self) -> tuple[str, Node] | None:
+        """Whether it is a main effect of "space" or "time", and of which column."""
+        return None
+
+    def cautions(self, terms: Sequence["Term"]) -> list[str]:
+        """What to warn of, given all the terms of its predictor."""
+        return []
 
     def pieces(self) -> dict[str, tuple[Node, ...]]:
         """The parts that a prediction can leave out one by one, with what each reads."""
@@ -129,6 +145,10 @@ class Block(ABC):
     def labelled(self, x: Floats) -> Floats:
         """Coefficients, or a column of them for each draw, as users see them."""
         return x if self.report is None else self.report @ x
+
+    def component(self, name: str, theta: Floats) -> sparse.csr_array | None:
+        """The map to a hidden part that users can ask for as `<block>.<name>`, if there is one."""
+        return None
 
     def label_design(self, design: Floats) -> Floats:
         """The design that multiplies the labels' values, from the one that multiplies the coefficients."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -18,8 +19,10 @@ from nestla.terms.variables import Factor
 class Grouping:
     """The combinations of some factors' levels that occur in the training rows."""
 
-    def __init__(self, nodes: Sequence[Node], data: Training) -> None:
+    def __init__(self, nodes: Sequence[Node], data: Training, sort_as_strings: bool = False) -> None:
         self._factors = [Factor.learn(node, data) for node in nodes]
+        if sort_as_strings:
+            self._factors = [replace(f, levels=f.levels[np.argsort(f.labels())]) for f in self._factors]
         self._shape = tuple(len(factor.levels) for factor in self._factors)
         self.name = ":".join(factor.name for factor in self._factors)
         if math.prod(self._shape) >= 2**62:

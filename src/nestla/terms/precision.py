@@ -1,9 +1,11 @@
 """Prior precisions Q(θ): values and derivatives on a pattern that never changes."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from nestla.arrays import Floats, Ints
 from nestla.linalg.arrow import symmetric_product
@@ -14,6 +16,7 @@ class PrecisionValue(NamedTuple):
     slopes: Floats  # ∂entries/∂θ, a row per parameter
     log_det: float  # on the block's constraint set, without its flat coefficients
     log_det_slopes: Floats
+    workings: Any = None  # what the precision keeps for its own `displacements`
 
 
 class Precision(ABC):
@@ -22,17 +25,18 @@ class Precision(ABC):
     rows: Ints
     cols: Ints
     rank: int  # on the constraint set
+    is_scaled_by_first: ClassVar[bool] = False  # θ₀ is the log variance of all that any parameter governs
 
     @abstractmethod
     def at(self, theta: Floats) -> PrecisionValue: ...
 
     @abstractmethod
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
-        """Q⁻¹Qⱼx for each parameter j, given the `forces` Qⱼx."""
+        """Q⁻¹Qⱼx for each parameter j, given the `forces` Qⱼx. In a Kronecker product, x is a matrix."""
 
     def multiply(self, matrices: Floats, x: Floats) -> Floats:
         """x times each of some matrices on the pattern."""
-        return np.array([symmetric_product(self.rows, self.cols, entries, x, x.size) for entries in matrices])
+        return np.array([symmetric_product(self.rows, self.cols, entries, x, len(x)) for entries in matrices])
 
     def information(self, theta: Floats, posterior: Floats) -> Floats | None:
         """Roughly Fisher's information about θ, if the posterior covariance on the pattern tells it."""
@@ -80,6 +84,10 @@ class Scaled(Constant):
         super().__init__(structure, log_det)
         self.rank = rank
 
+    @classmethod
+    def diagonal(cls, entries: Floats) -> "Scaled":
+        return cls(sparse.diags_array(entries), entries.size, float(np.log(entries).sum()))
+
     def at(self, theta: Floats) -> PrecisionValue:
         entries = self._value.entries * np.exp(-theta[0])
         log_det = self._value.log_det - self.rank * theta[0]
@@ -87,3 +95,37 @@ class Scaled(Constant):
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         return -x[None]
+
+
+class Stacked(Precision):
+    """Independent runs of coefficients, each a known structure over a variance of its own.
+
+    Unless a subclass says otherwise, θ is the log variance of the first run, and the others have 1.
+    """
+
+    is_scaled_by_first = True
+
+    def __init__(self, runs: Sequence[Scaled]) -> None:
+        values, numbers = [run.at(np.zeros(1)) for run in runs], np.arange(len(runs))
+        self._run_of = np.repeat(numbers, [run.rows.max() + 1 for run in runs])
+        self._run_of_entry = np.repeat(numbers, [run.rows.size for run in runs])
+        starts = np.searchsorted(self._run_of, self._run_of_entry)
+        self.rows = starts + np.concatenate([run.rows for run in runs])
+        self.cols = starts + np.concatenate([run.cols for run in runs])
+        self._entries = np.concatenate([value.entries for value in values])
+        self._log_det, self._ranks = sum(value.log_det for value in values), np.array([run.rank for run in runs])
+        self.rank = int(self._ranks.sum())
+
+    def log_variances(self, theta: Floats) -> tuple[Floats, Floats]:
+        """That of each run, and its derivatives with a row per parameter."""
+        slopes = np.eye(1, self._ranks.size)
+        return theta @ slopes, slopes
+
+    def at(self, theta: Floats) -> PrecisionValue:
+        logs, slopes = self.log_variances(theta)
+        entries = self._entries * np.exp(-logs)[self._run_of_entry]
+        log_det = self._log_det - float(logs @ self._ranks)
+        return PrecisionValue(entries, -slopes[:, self._run_of_entry] * entries, log_det, -slopes @ self._ranks)
+
+    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
+        return np.array([(-slope[self._run_of] * x.T).T for slope in self.log_variances(theta)[1]])

@@ -1,0 +1,199 @@
+"""The graph of a spatial effect, read from any of the forms that users have it in."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from nestla.arrays import Floats, Ints
+from nestla.data.column import Column
+from nestla.data.table import column_names, select
+from nestla.errors import ArgumentTypeError, ModelValidationError, NestlaError, listing, plural
+
+_FORMS = (
+    "A graph is a mapping from each node to its neighbours, a square array or sparse matrix, a table of edges "
+    "with two or three columns, a NetworkX graph, or a libpysal W or Graph"
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """Nodes sorted as strings, and the weights of their links. A row lists those that influence its node."""
+
+    nodes: pd.Index
+    weights: sparse.csr_array
+    is_edge_table: bool = False
+
+    def __repr__(self) -> str:
+        return f"<graph of {plural(len(self.nodes), 'node')}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self.nodes.equals(other.nodes) and not (self.weights != other.weights).nnz
+
+    def __hash__(self) -> int:
+        return hash(len(self.nodes))
+
+    @cached_property
+    def _numbers(self) -> pd.Index:
+        """The nodes as numbers, if each reads as a different one."""
+        numbers = pd.Index(pd.to_numeric(self.nodes, errors="coerce"))
+        return self.nodes if numbers.hasnans or not numbers.is_unique else numbers
+
+    def match(self, column: Column) -> Ints:
+        """Each row's node, or -1."""
+        is_numeric = (column.values if column.levels is None else column.levels).dtype.kind in "iuf"
+        return column.match(self._numbers if is_numeric else self.nodes).astype(np.int64, copy=False)
+
+    def undirected(self) -> sparse.csr_array:
+        """The weights, with each one-way link read both ways."""
+        both = sparse.csr_array(self.weights.maximum(self.weights.T))
+        rows, cols = ((both - self.weights) * (self.weights != 0) > 1e-10 * both).nonzero()
+        if rows.size:
+            a, b = sorted((rows[0], cols[0]))
+            raise ModelValidationError(
+                f"The link between '{self.nodes[a]}' and '{self.nodes[b]}' has a weight of {self.weights[a, b]:g} one "
+                f"way and {self.weights[b, a]:g} the other. Make the weights symmetric, as in (W + W.T) / 2, and do "
+                "not standardise their rows."
+            )
+        return both
+
+    def one_way_cautions(self, term: str) -> list[str]:
+        linked = self.weights != 0
+        rows, cols = (linked > linked.T).nonzero()
+        if self.is_edge_table or not rows.size:
+            return []
+        return [
+            f"The graph of '{term}' has {plural(rows.size, 'one-way link')}, such as '{self.nodes[rows[0]]}' to "
+            f"'{self.nodes[cols[0]]}'. Each is taken to run both ways."
+        ]
+
+
+def read_graph(graph: Any) -> Graph:
+    if isinstance(graph, Graph):
+        return graph
+    if isinstance(graph, Mapping):
+        return _from_mapping(graph)
+    if sparse.issparse(graph):
+        return _from_matrix(graph, range(graph.shape[0]))
+    if hasattr(graph, "is_multigraph"):
+        if graph.is_multigraph():
+            raise ModelValidationError("A multigraph has no one weight for a link. Convert it to a plain graph.")
+        return _from_mapping(
+            {a: {b: link.get("weight", 1) for b, link in near.items()} for a, near in graph.adjacency()}
+        )
+    if isinstance(near := getattr(graph, "neighbors", None), Mapping):
+        weights = graph.weights
+        return _from_mapping({node: dict(zip(near[node], weights[node], strict=True)) for node in near})
+    if isinstance(graph, pd.DataFrame) and _is_labelled_matrix(graph):
+        return _from_matrix(graph.loc[:, graph.index].to_numpy(), graph.index)
+    if isinstance(graph, np.ndarray | list | tuple):
+        return _from_rows(graph)
+    try:
+        columns = select(graph, column_names(graph))[0]
+    except NestlaError:
+        raise ArgumentTypeError(f"{_FORMS}, not a {type(graph).__name__}.") from None
+    return _from_edges(pd.DataFrame(columns))
+
+
+def _is_labelled_matrix(frame: pd.DataFrame) -> bool:
+    return set(frame.index) == set(frame.columns) and frame.shape[0] == frame.shape[1] and _is_numeric(frame)
+
+
+def _is_numeric(frame: pd.DataFrame) -> bool:
+    return all(dtype.kind in "biuf" for dtype in frame.dtypes)
+
+
+def _from_rows(rows: Any) -> Graph:
+    """Numbers in a square are a matrix, unless they are spelled as tuples."""
+    if not len(rows) or not all(np.ndim(row) == 1 for row in rows[:1]):
+        raise ModelValidationError(f"{_FORMS}. This has no rows of values.")
+    frame = pd.DataFrame(rows).infer_objects()
+    is_tuples = isinstance(rows[0], tuple) and frame.shape[1] <= 3
+    if frame.shape[0] == frame.shape[1] and _is_numeric(frame) and not is_tuples:
+        return _from_matrix(frame.to_numpy(), frame.index)
+    return _from_edges(frame)
+
+
+def _from_matrix(matrix: Any, nodes: Iterable[object]) -> Graph:
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ModelValidationError(f"An adjacency matrix must be square, not of shape {matrix.shape}.")
+    links = sparse.coo_array(matrix, dtype=np.float64, copy=True)
+    links.sum_duplicates()
+    links.eliminate_zeros()
+    return _assembled([_label(node) for node in nodes], links.row, links.col, links.data)
+
+
+def _from_edges(frame: pd.DataFrame) -> Graph:
+    if frame.shape[1] not in (2, 3):
+        raise ModelValidationError(f"{_FORMS}. This has {frame.shape[0]} rows and {frame.shape[1]} columns.")
+    if (is_missing := frame.isna().to_numpy().any(axis=1)).any():
+        raise ModelValidationError(f"Row {is_missing.argmax()} of the table of edges has a missing value.")
+    if not _is_numeric(frame.iloc[:, 2:]):
+        raise ModelValidationError("The third column of a table of edges must hold their weights, as numbers.")
+    codes, values = pd.factorize(pd.concat([frame.iloc[:, 0], frame.iloc[:, 1]]))
+    merged, labels = pd.factorize(np.array([_label(value) for value in values], dtype=object))
+    weights = frame.iloc[:, 2].to_numpy(np.float64) if frame.shape[1] == 3 else np.ones(len(frame))
+    rows, cols = merged[codes].reshape(2, -1)
+    return _assembled(list(labels), rows, cols, weights, is_edge_table=True)
+
+
+def _from_mapping(graph: Mapping[Any, Any]) -> Graph:
+    labels = [_label(node) for node in graph]
+    place = {label: index for index, label in enumerate(labels)}
+    rows, cols, weights = [], [], []
+    for row, node in enumerate(graph):
+        for neighbour, weight in _neighbours(graph, node):
+            if (col := place.get(_label(neighbour))) is None:
+                raise ModelValidationError(
+                    f"The node '{node}' has the neighbour '{neighbour}', which is not a node of the graph. "
+                    "Give it an entry, or remove the link."
+                )
+            if isinstance(weight, bool) or not isinstance(weight, int | float | Real):
+                raise ModelValidationError(f"The link from '{node}' to '{neighbour}' has the weight {weight!r}.")
+            rows.append(row)
+            cols.append(col)
+            weights.append(weight)
+    return _assembled(labels, np.array(rows, np.int64), np.array(cols, np.int64), np.array(weights, np.float64))
+
+
+def _neighbours(graph: Mapping[Any, Any], node: object) -> Iterator[tuple[object, Any]]:
+    listed = graph[node]
+    if isinstance(listed, Mapping):
+        yield from listed.items()
+        return
+    if isinstance(listed, str | bytes) or not isinstance(listed, Iterable):
+        raise ModelValidationError(f"The neighbours of '{node}' must be a list or a mapping, not {listed!r}.")
+    for item in listed:
+        is_pair = isinstance(item, tuple | list) and len(item) == 2
+        is_node = is_pair and isinstance(item, tuple) and isinstance(node, tuple) and item in graph  # a grid's cell
+        yield (item[0], item[1]) if is_pair and not is_node else (item, 1)
+
+
+def _label(node: object) -> str:
+    return str(int(node)) if isinstance(node, float | np.floating) and node.is_integer() else str(node)
+
+
+def _assembled(labels: Sequence[str], rows: Ints, cols: Ints, weights: Floats, is_edge_table: bool = False) -> Graph:
+    """A link from a node to itself is dropped, and one that is listed twice counts once."""
+    nodes, size = pd.Index(labels), len(labels)
+    if not size:
+        raise ModelValidationError("The graph has no nodes.")
+    if not nodes.is_unique:
+        raise ModelValidationError(f"The graph has two nodes that both read {listing(nodes[nodes.duplicated()], 1)}.")
+    order, between = nodes.argsort(), rows != cols
+    place = np.argsort(order)
+    nodes, keys, weights = nodes[order], place[rows[between]] * size + place[cols[between]], weights[between]
+    distinct, first, link_of = np.unique(keys, return_index=True, return_inverse=True)
+    for is_wrong, problem in (
+        (~(np.isfinite(weights) & (weights > 0)), "must have a finite, positive weight, not"),
+        (weights != weights[first][link_of], "is listed twice with different weights, one of them"),
+    ):
+        for at in np.flatnonzero(is_wrong):
+            a, b = divmod(keys[at], size)
+            raise ModelValidationError(f"The link from '{nodes[a]}' to '{nodes[b]}' {problem} {weights[at]:g}.")
+    return Graph(nodes, sparse.csr_array((weights[first], np.divmod(distinct, size)), (size, size)), is_edge_table)
