@@ -32,6 +32,7 @@ def fit(
     noise_formula: str | None = None,
     noise_offset: str | None = None,
     priors: Mapping[str, object] | None = None,
+    graphs: Mapping[str, Any] | None = None,
     hyperparameters: str | None = None,
     threads: int | None = None,
 ) -> Model:
@@ -52,6 +53,7 @@ def fit(
         noise_offset: A column added to that predictor.
         priors: A prior for each coefficient or hyperparameter named. A number fixes a
             hyperparameter.
+        graphs: The graph for each name that the formula uses in `graph=`.
         hyperparameters: "optimize".
         threads: The most cores to use.
     """
@@ -80,7 +82,7 @@ def fit(
         if family is None or family == "auto":
             family = guess_family(response, observed, link, bool(sides[0].offsets), bool(counted or trials))
             notes.append(f"The {family} family was chosen from the response. Pass family= for another.")
-        predictors = tuple(side.predictor(observed) for side in sides)
+        predictors = tuple(side.predictor(observed, graphs) for side in sides)
         description = Description(
             response, choose_family(family, link, counted or trials), predictors, *weighting, priors or {}
         )
