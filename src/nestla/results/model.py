@@ -84,7 +84,8 @@ class Model(Face):
 
     def latent_marginals(self, term: str | None = None) -> GaussianMarginals:
         """The marginals of one term's coefficients, or of all. The fixed effects are "fixed"."""
-        return block_marginals(self._fit, term if term in (None, "fixed", "scale:fixed") else self._named(str(term))[0])
+        is_plain = term in (None, "fixed", "scale:fixed") or self._fit.component(str(term)) is not None
+        return block_marginals(self._fit, term if is_plain else self._named(str(term))[0])
 
     def hyperparameter_marginals(self) -> dict[str, Any]:
         """Empty, because REML gives the hyperparameters point estimates."""
