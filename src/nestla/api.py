@@ -23,10 +23,10 @@ from nestla.mcmc.config import SamplingConfig
 from nestla.parameters.declared import Hyperparameter
 from nestla.posterior.predictive import PosteriorPredictive
 from nestla.posterior.samples import PosteriorSamples
-from nestla.priors import GaussianPrior, PCPrecision
+from nestla.priors import GaussianPrior, PCBYM2Phi, PCPrecision
 from nestla.results.model import Model
 from nestla.results.summary import Summary
-from nestla.terms import AR1, BYM2, IID, MIDAS, RW1, RW2, SAR, Besag, Fixed, ProperCAR, Seasonal, SpaceTime
+from nestla.terms import AR1, BYM2, IID, MIDAS, RW1, RW2, SAR, Besag, Fixed, Matern, ProperCAR, Seasonal, SpaceTime
 from nestla.terms.base import Predictor
 
 __all__ = [
@@ -54,12 +54,14 @@ __all__ = [
     "Hyperparameter",
     "InferenceConvergenceError",
     "InferenceError",
+    "Matern",
     "Model",
     "ModelValidationError",
     "NegativeBinomial",
     "NestlaError",
     "NestlaWarning",
     "OptimizationError",
+    "PCBYM2Phi",
     "PCPrecision",
     "Poisson",
     "PosteriorPredictive",

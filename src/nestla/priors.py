@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 
 from nestla.checks import check_number
+from nestla.errors import ModelValidationError
 from nestla.parameters.declared import Prior
 
-__all__ = ["GaussianPrior", "PCPrecision", "Prior"]
+__all__ = ["GaussianPrior", "PCBYM2Phi", "PCPrecision", "Prior"]
 
 
 @dataclass(frozen=True)
@@ -43,3 +44,23 @@ class PCPrecision:
             return -math.inf
         rate = -math.log(self.alpha) / self.upper_sd
         return math.log(rate / 2) - 1.5 * math.log(value) - rate / math.sqrt(value)
+
+
+@dataclass(frozen=True)
+class PCBYM2Phi:
+    """The penalised-complexity prior of BYM2's phi, with P(phi < upper) = alpha (Riebler et al. 2016).
+
+    Its density depends on the graph, which it takes from the effect that holds it.
+    """
+
+    upper: float = 0.5
+    alpha: float = 2 / 3
+
+    def __post_init__(self) -> None:
+        check_number(self.upper, "upper", 0, 1)
+        check_number(self.alpha, "alpha", 0, 1)
+
+    def logpdf(self, value: float) -> float:
+        raise ModelValidationError(
+            "PCBYM2Phi takes its graph from a BYM2 effect, so it can only be the prior of its phi."
+        )

@@ -11,7 +11,7 @@ from nestla.arrays import Floats, Ints, Mask
 from nestla.data.table import Table
 from nestla.design.design import Rows
 from nestla.design.strips import Columns
-from nestla.errors import DataContractError, ModelValidationError
+from nestla.errors import DataContractError, ModelValidationError, warn
 from nestla.linalg.solver import Constraints
 from nestla.model.description import Description, offset_name
 from nestla.model.layout import Placed, PriorPattern
@@ -83,6 +83,12 @@ class Structure:
         """What new levels and times add to the predictors, each with the one that it belongs to."""
         kept = [placed for placed in self.blocks if placed.block.name not in self._reduced]
         return [(k, found) for block, k, _, parameters in kept if (found := block.novelty(table, theta[parameters]))]
+
+    def warn_about(self, table: Table) -> None:
+        """Give the blocks' warnings about some rows that are to be predicted."""
+        for block, *_ in self.blocks:
+            for message in [] if block.name in self._reduced else block.cautions(table):
+                warn(message)
 
     def without(self, pieces: Collection[str]) -> "Structure":
         reduced = copy(self)

@@ -60,7 +60,7 @@ def _grown(
     description: Description, observed: Table, with_targets: Table, starts: Mapping[str, float], is_whole: bool
 ) -> _Attempt:
     """Fit, and fit again for as long as a term of default size seems cramped. The best attempt is kept."""
-    best = None
+    best, is_refined = None, False
     while True:
         settings = Settings(description.priors)
         structure = learn_structure(description, observed, with_targets, starts, settings)
@@ -69,10 +69,11 @@ def _grown(
         problem = Problem(structure, observed)
         mode, at_boundary, information, evaluations, is_exact = estimate(problem, starts)
         fit = Fit(mode, Record(list(observed.columns), at_boundary, evaluations, is_exact))
-        if best is None or mode.log_evidence > best.fit.mode.log_evidence + _WORTH_GROWING:
+        if best is None or is_refined or mode.log_evidence > best.fit.mode.log_evidence + _WORTH_GROWING:
             best = _Attempt(fit, problem, information, settings)
         if not (larger := _larger_terms(fit, problem, observed)):
             return best
+        is_refined = any(term.grows_for_accuracy for term in larger.values())
         regrown = {
             parameter.name
             for placed in structure.blocks

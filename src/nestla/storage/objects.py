@@ -31,7 +31,7 @@ from nestla.model.layout import Placed
 from nestla.model.response import Response
 from nestla.model.structure import Structure
 from nestla.model.system import Totals
-from nestla.priors import GaussianPrior, PCPrecision, Prior
+from nestla.priors import GaussianPrior, PCBYM2Phi, PCPrecision, Prior
 from nestla.results.fit import Record
 from nestla.results.separation import Separation
 from nestla.syntax.tree import Node
@@ -39,7 +39,7 @@ from nestla.syntax.tree import Node
 _PACKAGES = ("families", "parameters", "terms")
 _OTHERS = (
     Aliasing, ArrowPattern, Columns, Constraints, Description, Expansion, GaussianPrior, LinearPredictor, Node,
-    PCPrecision, Placed, Record, Response, SamplingConfig, Separation, Structure, Totals,
+    PCBYM2Phi, PCPrecision, Placed, Record, Response, SamplingConfig, Separation, Structure, Totals,
 )  # fmt: skip
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "set": set}
 

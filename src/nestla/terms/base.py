@@ -29,6 +29,7 @@ class Term(ABC):
 
     name: str
     functions: ClassVar[tuple[str, ...]] = ()  # how a formula calls it
+    grows_for_accuracy: ClassVar[bool] = False  # so an enlarged one is kept even if its evidence is no higher
 
     @property
     @abstractmethod
@@ -188,6 +189,10 @@ class Block(ABC):
         is cramped.
         """
         return None
+
+    def cautions(self, table: Table) -> list[str]:
+        """What to warn of when these rows are predicted."""
+        return []
 
     def unsupported_levels(self, table: Table, lost: Mask) -> list[str]:
         """Phrases for the levels whose rows are all among the `lost`."""

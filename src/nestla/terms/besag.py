@@ -1,7 +1,7 @@
 """The intrinsic conditional autoregression of Besag, alone and as part of BYM2."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -17,9 +17,11 @@ from nestla.errors import plural
 from nestla.linalg.solver import Constraints, require_room_for_constraints
 from nestla.parameters.declared import Setting, check_setting
 from nestla.parameters.scales import Interval
+from nestla.priors import PCBYM2Phi
 from nestla.syntax.options import flag
 from nestla.terms.areal import GraphBlock, GraphTerm
 from nestla.terms.base import Block
+from nestla.terms.mixing_prior import MixingPrior
 from nestla.terms.precision import Scaled, Stacked
 from nestla.terms.training import Training
 from nestla.terms.unconditional import PriorCovariance
@@ -111,6 +113,8 @@ class BYM2Block(GraphBlock):
         matrix, pins = field.constraints
         self.constraints = Constraints(np.hstack([np.zeros_like(matrix), matrix]), nodes + pins)
         phi = data.settings.bind(term.phi, f"phi({term.name})", Interval(0, 1), 0.0)
+        if isinstance(phi.prior, PCBYM2Phi):
+            phi = replace(phi, prior=MixingPrior(phi.prior, field.matrix, field.constraints, term.name))
         self.parameters = (data.variance(term.precision, term.name), phi)
 
     def encode(self, table: Table) -> list[Strip]:

@@ -1,6 +1,6 @@
 """Precisions whose determinant has no closed form, and comes from a sparse factor of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -40,8 +40,8 @@ class PowerSeries(Precision):
 
     is_scaled_by_first = True
 
-    def __init__(self, matrices: SharedPattern, powers: Sequence[int], shape: Parameter) -> None:
-        self._matrices, self._powers, self._shape = matrices, np.array(powers, dtype=np.float64), shape
+    def __init__(self, matrices: SharedPattern, powers: Iterable[int], shape: Parameter) -> None:
+        self._matrices, self._powers, self._shape = matrices, np.fromiter(powers, dtype=np.float64), shape
         self.rows, self.cols, self.rank = matrices.rows, matrices.cols, matrices.size
 
     def at(self, theta: Floats) -> PrecisionValue:

@@ -137,6 +137,9 @@ class ProductBlock(Block):
         loadings, roots = zip(*products, strict=True)
         return Novelty(sparse.csr_array(sparse.hstack(loadings)), sparse.csr_array(sparse.block_diag(roots)))
 
+    def cautions(self, table: Table) -> list[str]:
+        return self._inner.cautions(table)
+
     def component(self, name: str, theta: Floats) -> sparse.csr_array | None:
         found = self._inner.component(name, self.precision.split(theta)[1])
         return None if found is None else self._for_each_copy(found)

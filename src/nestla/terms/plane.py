@@ -1,0 +1,51 @@
+"""The coordinates of a field, as points of a line or a plane."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.data.table import Table
+from nestla.errors import DataContractError
+from nestla.syntax.tree import Node
+from nestla.terms.training import Training
+from nestla.terms.variables import Covariate
+
+_EARTH_RADIUS = 6371.0088  # the mean, in kilometres
+
+
+class Plane:
+    """Longitudes and latitudes become kilometres, by the azimuthal equidistant projection about the data's centre."""
+
+    def __init__(self, coordinates: Sequence[Node], lonlat: bool, data: Training) -> None:
+        self._axes = [Covariate.learn(node, data) for node in coordinates]
+        self.names = [axis.name for axis in self._axes]
+        self._frame: Floats | None = None
+        if lonlat:
+            x, y, z = self._on_sphere(self._read(data.observed)).mean(axis=0)
+            lon, lat = np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))
+            east, up = np.array([-np.sin(lon), np.cos(lon), 0]), self._on_sphere(np.degrees([[lon, lat]]))[0]
+            self._frame = np.stack([east, np.cross(up, east), up])
+            self.names = ["km east", "km north"]
+
+    def points(self, table: Table) -> Floats:
+        return self.projected(self._read(table))
+
+    def projected(self, coordinates: Floats) -> Floats:
+        if self._frame is None:
+            return coordinates
+        east, north, up = self._frame @ self._on_sphere(coordinates).T
+        distance, bearing = _EARTH_RADIUS * np.arctan2(np.hypot(east, north), up), np.arctan2(north, east)
+        return np.column_stack([distance * np.cos(bearing), distance * np.sin(bearing)])
+
+    def _read(self, table: Table) -> Floats:
+        return np.column_stack([axis.values(table) for axis in self._axes])
+
+    def _on_sphere(self, degrees: Floats) -> Floats:
+        for axis, values, kind, limit in zip(self._axes, degrees.T, ("longitude", "latitude"), (360, 90), strict=True):
+            for value in values[np.abs(values) > limit]:
+                raise DataContractError(
+                    f"With lonlat, '{axis.name}' must be a {kind} in degrees, but it has {value:g}."
+                )
+        lon, lat = np.radians(degrees).T
+        return np.column_stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])
