@@ -88,6 +88,7 @@ def complete_rows(fit: Fit, table: Table) -> tuple[Table, Ints]:
     is_complete = ~table.missing(names)
     complete = Table({name: table[name] for name in names}, table.positions).take(is_complete)
     complete.require_finite()
+    fit.structure.warn_about(complete)
     return complete, np.flatnonzero(is_complete)
 
 
