@@ -1,6 +1,7 @@
 """A sparse Cholesky factorisation, analysed once and refilled many times."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 import numpy as np
@@ -11,8 +12,12 @@ from nestla.linalg.elimination import Graph, inverse_permutation
 from nestla.linalg.ordering import sparse_elimination
 from nestla.linalg.symbolic import Supernodes
 from nestla.runtime.memory import require_memory
+from nestla.runtime.threads import blas_threads
 
 _SOLVE_BATCH_NUMBERS = 2**22
+# Threads wait for each other at every call of BLAS. Over this many panels, none of them this tall, that costs more
+# than they save, and many times more on a busy machine.
+_MANY_PANELS, _TALL_PANEL = 200, 1_500
 
 
 class NotPositiveDefinite(ArithmeticError):
@@ -36,6 +41,11 @@ class SparseAnalysis:
         heights = np.diff(self.layout.below_at)
         self.tallest = int(heights.max(initial=0))
         self.largest_panel = int((heights * np.diff(self.layout.first)).max(initial=0))
+        self._is_fragmented = (np.diff(self.layout.first) > 1).sum() > _MANY_PANELS and self.tallest < _TALL_PANEL
+
+    def threads(self) -> AbstractContextManager[None]:
+        """The setting for a sweep over the panels."""
+        return blas_threads(1) if self._is_fragmented else nullcontext()
 
     def locate(self, rows: Ints, cols: Ints) -> Ints:
         return self.layout.locate(self.place[rows], self.place[cols])
@@ -48,8 +58,9 @@ class SparseCholesky:
         self.analysis = analysis
         self._factor = np.zeros(analysis.layout.panel_at[-1])
         self._factor[analysis.entries] = values
-        if not supernodal.factorise(analysis.layout, self._factor, np.empty(analysis.tallest**2)):
-            raise NotPositiveDefinite
+        with analysis.threads():
+            if not supernodal.factorise(analysis.layout, self._factor, np.empty(analysis.tallest**2)):
+                raise NotPositiveDefinite
 
     @property
     def pivots(self) -> Floats:
@@ -94,12 +105,14 @@ class SparseCholesky:
     def _inverse(self) -> Floats:
         analysis, inverse = self.analysis, self._factor.copy()
         gathered, work = np.empty(analysis.tallest**2), np.empty(analysis.largest_panel)
-        supernodal.invert(analysis.layout, inverse, gathered, work)
+        with analysis.threads():
+            supernodal.invert(analysis.layout, inverse, gathered, work)
         return inverse
 
     def _sweep(self, triangular_solve: Callable[..., None], x: Floats) -> Floats:
         if x.size:
             count = x.size // len(x)
             work = np.empty(self.analysis.tallest * count)
-            triangular_solve(self.analysis.layout, self._factor, x.reshape(-1), count, work)
+            with self.analysis.threads():
+                triangular_solve(self.analysis.layout, self._factor, x.reshape(-1), count, work)
         return x
