@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from nestla.errors import ModelValidationError
 from nestla.families.base import Family
+from nestla.model.imposed import Equation
 from nestla.parameters.declared import ESTIMATE
 from nestla.syntax.expressions import names_in
 from nestla.syntax.tree import Node
@@ -37,6 +38,7 @@ class Description:
     frequencies: Node | None = None
     priors: Mapping[str, object] = field(default_factory=dict)
     excluded: frozenset[str] = frozenset()  # the pieces that predictions leave out
+    constraints: tuple[Equation, ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.predictors) > 1 + len(self.family.dispersions):
