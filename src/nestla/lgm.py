@@ -1,5 +1,6 @@
 """The declarative front door."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from nestla.errors import (
 )
 from nestla.families.base import Family
 from nestla.model.description import Description, LinearPredictor
+from nestla.model.imposed import read_equations
 from nestla.model.rows import usable_rows
 from nestla.parameters.declared import Hyperparameter
 from nestla.results.declarative import GaussianResult, LaplaceResult, result_class
@@ -39,7 +41,8 @@ class LGM:
 
     A row without a response is predicted like any other. `panel` and `time` are key columns that
     add no effect; with `time` set, they must identify each row. `offset` names a column that
-    enters the predictor with coefficient 1.
+    enters the predictor with coefficient 1. Each of `constraints` is `{label: coefficient}`, whose
+    sum is held at zero, or a pair of such a mapping and the sum's value.
     """
 
     response: str
@@ -48,6 +51,7 @@ class LGM:
     panel: tuple[str, ...] = ()
     time: str | None = None
     offset: str | None = None
+    constraints: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.likelihood, Family):
@@ -55,6 +59,7 @@ class LGM:
         if not isinstance(self.predictor, Predictor):
             object.__setattr__(self, "predictor", Predictor((self.predictor,)))
         object.__setattr__(self, "panel", (self.panel,) if isinstance(self.panel, str) else tuple(self.panel))
+        object.__setattr__(self, "constraints", read_equations(self.constraints))
         roles = [self.response, *self._keys]
         for column in roles + ([] if self.offset is None else [self.offset]):
             check_name(column, "The name of a column")
@@ -98,7 +103,8 @@ class LGM:
         if latent_strategy not in (None, "gaussian"):
             raise ModelValidationError(f"latent_strategy must be 'gaussian', not {latent_strategy!r}.")
         offsets = () if self.offset is None else (name(self.offset),)
-        description = Description(name(self.response), self.likelihood, (LinearPredictor(self._effects, offsets),))
+        predictors = (LinearPredictor(self._effects, offsets),)
+        description = Description(name(self.response), self.likelihood, predictors, constraints=tuple(self.constraints))
         with running(threads):
             self._check_columns(frame)
             names = [self.response, *description.covariate_names, *names_in(*self.likelihood.inputs)]

@@ -27,8 +27,8 @@ class Point:
 
     @classmethod
     def at(cls, problem: System, prior: PriorValue, expansion: Expansion) -> "Point":
-        force = prior.multiply(expansion.x)
-        value = expansion.value - 0.5 * float(force @ expansion.x)
+        penalty, force = prior.penalty(expansion.x)
+        value = expansion.value - float(penalty)
         return cls(expansion, value, problem.solver.project(expansion.gradient - force))
 
 

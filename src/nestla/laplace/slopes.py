@@ -28,8 +28,8 @@ class Slopes(NamedTuple):
 def evidence_slopes(mode: Mode, likelihood: Likelihood) -> Slopes:
     x, covariance = mode.x, mode.covariance
     rows = likelihood.sensitivity(mode.point.expansion._replace(x=x), mode.theta, covariance)
-    forces, expected, information, surprise, fisher = mode.prior.slopes(x, covariance)
-    observed, own = -0.5 * (forces @ x), np.arange(rows.observed.size)
+    forces, observed, expected, information, surprise, fisher = mode.prior.slopes(x, covariance)
+    own = np.arange(rows.observed.size)
     forces[own], observed[own], expected[own] = rows.forces, rows.observed, rows.expected
     moves = -mode.factor.solve(forces.T)
     gradient = expected - observed + rows.pull @ moves

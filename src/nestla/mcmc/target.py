@@ -42,8 +42,8 @@ class WhitenedPosterior:
             return -0.5 * np.vecdot(z, z), -z
         mode, x = self._mode, self.coefficients(z)
         values, gradients = self._likelihood.slopes(x, mode.theta)
-        forces = mode.prior.multiply(x)
-        values = values - 0.5 * np.vecdot(forces.T, x.T) - mode.point.value
+        penalties, forces = mode.prior.penalty(x)
+        values = values - penalties - mode.point.value
         slopes = np.ascontiguousarray(mode.factor.whiten(gradients - forces).T)
         if self._idle.size:
             idle = z @ self._idle

@@ -34,6 +34,7 @@ class PriorSlopes(NamedTuple):
     """With Qⱼ = ∂Q/∂θⱼ, for each hyperparameter j."""
 
     forces: Floats  # Qⱼx
+    observed: Floats  # -½ xᵀQⱼx
     expected: Floats  # ½ tr(ΣQⱼ) - ½ ∂log|Q|/∂θⱼ: for a variance, half its term's degrees of freedom
     information: Floats  # xᵀQⱼQ⁻¹Qₖx
     surprise: Floats  # xᵀQx over its expectation, for the part of Q that the parameter governs
@@ -56,6 +57,11 @@ class PriorValue:
     def multiply(self, x: Floats) -> Floats:
         """Q times a vector or matrix."""
         return symmetric_product(self._layout.rows, self._layout.cols, self.entries, x, self._prior.size)
+
+    def penalty(self, x: Floats) -> tuple[Floats, Floats]:
+        """Minus the log density but for a constant, and its gradient: at a vector, or at each column of a matrix."""
+        force = self.multiply(x)
+        return 0.5 * np.vecdot(force.T, x.T), force
 
     def added_to(self, matrix: Floats) -> Floats:
         total = matrix.copy()
@@ -99,7 +105,7 @@ class PriorValue:
                 surprise[parameters] = squares / (precision.rank - value.entries @ paired[entries])
         if (border := self._layout.border.parameters).size:
             fisher[border[:, None], border] = self._border_fisher(covariance)
-        return PriorSlopes(forces, expected, information, surprise, fisher)
+        return PriorSlopes(forces, -0.5 * (forces @ x), expected, information, surprise, fisher)
 
     def _border_fisher(self, covariance: Floats) -> Floats:
         """In the border Σ is dense, so the information about its diagonal piece is known exactly."""

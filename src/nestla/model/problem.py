@@ -40,8 +40,9 @@ class Problem(System):
         self._sample = [_magnified(chunk, stride) for chunk in chunks[len(tables) :]]
         links = structure.prior_pattern.rows, structure.prior_pattern.cols
         self.design = Design(structure.columns, structure.response.predictors, [chunk.rows for chunk in chunks], links)
-        aliasing = aliasing or find_aliasing(structure, self.design.pattern, self._gram)
-        structure.center[aliasing.coefficients] = 0
+        if aliasing is None:
+            aliasing = find_aliasing(structure, self.design.pattern, self._gram)
+            structure.settle_center(aliasing.coefficients)
         if structure.center.any():  # its part in each predictor joins the offset
             center = structure.columns.to_raw(structure.center)
             parallel_map(lambda chunk: np.copyto(chunk.offset, self.predictors(chunk, center)), chunks)

@@ -14,6 +14,7 @@ from nestla.design.strips import Columns
 from nestla.errors import DataContractError, ModelValidationError, warn
 from nestla.linalg.solver import Constraints
 from nestla.model.description import Description, offset_name
+from nestla.model.imposed import independent, on_coefficients
 from nestla.model.layout import Placed, PriorPattern
 from nestla.model.response import Response
 from nestla.runtime.memory import require_memory
@@ -38,6 +39,8 @@ class Structure:
             self.parameters += block.parameters
             self.blocks.append(Placed(block, predictor, coefficients, slice(first, len(self.parameters))))
             self.units[coefficients], self.center[coefficients] = units[predictor], block.center
+        self.imposed: Floats = np.zeros((0, self.columns.size))  # the user's constraints
+        self.origin: Floats = np.zeros(0)  # how far they moved the center
         names: set[str] = set()
         for parameter in self.parameters:
             if parameter.name in names:
@@ -138,6 +141,15 @@ class Structure:
         usable[usable] = np.all(known, axis=0)
         return usable
 
+    def settle_center(self, aliased: Ints) -> None:
+        """Fix the point from which the engines measure coefficients. It meets every constraint."""
+        self.center[aliased] = 0
+        if equations := self.description.constraints:
+            matrix = on_coefficients(equations, self.blocks, aliased)
+            values = np.array([equation.value for equation in equations]) - matrix @ self.center
+            self.imposed, self.origin = independent(matrix, values, self.constraints().matrix)
+            self.center += self.origin
+
     def constraints(self) -> Constraints:
         matrix, pins = Constraints.none(self.columns.size)
         for block, _, coefficients, _ in self.blocks:
@@ -145,7 +157,7 @@ class Structure:
                 rows = np.zeros((len(block.constraints.matrix), self.columns.size))
                 rows[:, coefficients] = block.constraints.matrix
                 matrix, pins = (np.vstack([matrix, rows]), np.append(pins, coefficients.start + block.constraints.pins))
-        return Constraints(matrix, pins)
+        return Constraints(np.vstack([matrix, self.imposed]), pins)
 
 
 def offsets(description: Description, table: Table) -> Floats:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from nestla.linalg.arrow import ArrowPattern
 from nestla.linalg.solver import Solver
 from nestla.model.aliasing import Aliasing
+from nestla.model.conditioned import ConditionedPrior
 from nestla.model.prior import CoefficientPrior
 from nestla.model.structure import Structure
 
@@ -18,11 +19,16 @@ class Totals(NamedTuple):
 class System:
     """What is left of a problem without its rows, and so what a saved fit needs.
 
-    The engines' coefficients are measured from their prior mean, so every prior is centred on zero.
+    The engines' coefficients are measured from their prior mean, so every prior is centred on zero. Only
+    constraints that the user imposes can move it, which `PriorValue.penalty` allows for.
     """
 
     def __init__(self, structure: Structure, pattern: ArrowPattern, aliasing: Aliasing, totals: Totals) -> None:
         self.structure, self.pattern, self.aliasing, self.totals = structure, pattern, aliasing, totals
         self.response, self.parameters = structure.response, structure.parameters
         self.solver = Solver(pattern, structure.constraints(), structure.factor_purpose)
-        self.prior = CoefficientPrior(structure.prior_pattern, pattern, structure.units, aliasing.coefficients)
+        self.prior = (
+            ConditionedPrior(structure, self.solver, aliasing.coefficients)
+            if structure.imposed.size
+            else CoefficientPrior(structure.prior_pattern, pattern, structure.units, aliasing.coefficients)
+        )

@@ -27,6 +27,7 @@ from nestla.linalg.solver import Constraints
 from nestla.mcmc.config import SamplingConfig
 from nestla.model.aliasing import Aliasing
 from nestla.model.description import Description, LinearPredictor
+from nestla.model.imposed import Equation
 from nestla.model.layout import Placed
 from nestla.model.response import Response
 from nestla.model.structure import Structure
@@ -38,8 +39,8 @@ from nestla.syntax.tree import Node
 
 _PACKAGES = ("families", "parameters", "terms")
 _OTHERS = (
-    Aliasing, ArrowPattern, Columns, Constraints, Description, Expansion, GaussianPrior, LinearPredictor, Node,
-    PCBYM2Phi, PCPrecision, Placed, Record, Response, SamplingConfig, Separation, Structure, Totals,
+    Aliasing, ArrowPattern, Columns, Constraints, Description, Equation, Expansion, GaussianPrior, LinearPredictor,
+    Node, PCBYM2Phi, PCPrecision, Placed, Record, Response, SamplingConfig, Separation, Structure, Totals,
 )  # fmt: skip
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "set": set}
 
