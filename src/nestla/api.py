@@ -29,6 +29,7 @@ from nestla.families import (
     ZeroInflatedPoisson,
 )
 from nestla.families.custom import CustomFamily
+from nestla.files.graphs import load_graph_file
 from nestla.formula.api import fit
 from nestla.lgm import LGM
 from nestla.loading import load, load_posterior
@@ -36,20 +37,24 @@ from nestla.mcmc.config import SamplingConfig
 from nestla.parameters.declared import Hyperparameter
 from nestla.posterior.predictive import PosteriorPredictive
 from nestla.posterior.samples import PosteriorSamples
-from nestla.priors import GaussianPrior, PCPrecision
+from nestla.priors import GaussianPrior, PCBYM2Phi, PCPrecision
 from nestla.results.model import Model
 from nestla.results.summary import Summary
-from nestla.terms import AR1, IID, RW1, RW2, Fixed
+from nestla.terms import AR1, BYM2, IID, MIDAS, RW1, RW2, SAR, Besag, Fixed, Matern, ProperCAR, Seasonal, SpaceTime
 from nestla.terms.base import Predictor
 from nestla.terms.custom import CustomTerm
 
 __all__ = [
     "AR1",
+    "BYM2",
     "IID",
     "LGM",
+    "MIDAS",
     "RW1",
     "RW2",
+    "SAR",
     "Bernoulli",
+    "Besag",
     "Beta",
     "Binomial",
     "CompilationError",
@@ -66,6 +71,7 @@ __all__ = [
     "Hyperparameter",
     "InferenceConvergenceError",
     "InferenceError",
+    "Matern",
     "Model",
     "ModelValidationError",
     "NegativeBinomial",
@@ -73,12 +79,16 @@ __all__ = [
     "NestlaWarning",
     "OptimizationError",
     "Ordinal",
+    "PCBYM2Phi",
     "PCPrecision",
     "Poisson",
     "PosteriorPredictive",
     "PosteriorSamples",
     "Predictor",
+    "ProperCAR",
     "SamplingConfig",
+    "Seasonal",
+    "SpaceTime",
     "StudentT",
     "Summary",
     "Tweedie",
@@ -87,5 +97,6 @@ __all__ = [
     "ZeroInflatedPoisson",
     "fit",
     "load",
+    "load_graph_file",
     "load_posterior",
 ]

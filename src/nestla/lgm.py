@@ -1,5 +1,6 @@
 """The declarative front door."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from nestla.errors import (
 )
 from nestla.families.base import Family
 from nestla.model.description import Description, LinearPredictor
+from nestla.model.imposed import read_equations
 from nestla.model.learning import learn_structure
 from nestla.model.problem import Problem
 from nestla.model.rows import usable_rows
@@ -44,7 +46,8 @@ class LGM:
 
     A row without a response is predicted like any other. `panel` and `time` are key columns that
     add no effect; with `time` set, they must identify each row. `offset` names a column that
-    enters the predictor with coefficient 1.
+    enters the predictor with coefficient 1. Each of `constraints` is `{label: coefficient}`, whose
+    sum is held at zero, or a pair of such a mapping and the sum's value.
     """
 
     response: str
@@ -53,6 +56,7 @@ class LGM:
     panel: tuple[str, ...] = ()
     time: str | None = None
     offset: str | None = None
+    constraints: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.likelihood, Family):
@@ -60,6 +64,7 @@ class LGM:
         if not isinstance(self.predictor, Predictor):
             object.__setattr__(self, "predictor", Predictor((self.predictor,)))
         object.__setattr__(self, "panel", (self.panel,) if isinstance(self.panel, str) else tuple(self.panel))
+        object.__setattr__(self, "constraints", read_equations(self.constraints))
         roles = [self.response, *self._keys]
         for column in roles + ([] if self.offset is None else [self.offset]):
             check_name(column, "The name of a column")
@@ -121,7 +126,8 @@ class LGM:
     def _read(self, frame: Any) -> tuple[Description, Table, Table, Table]:
         """Also the whole table, its rows that can be fitted, and those together with the targets."""
         offsets = () if self.offset is None else (name(self.offset),)
-        description = Description(name(self.response), self.likelihood, (LinearPredictor(self._effects, offsets),))
+        predictors = (LinearPredictor(self._effects, offsets),)
+        description = Description(name(self.response), self.likelihood, predictors, constraints=tuple(self.constraints))
         self._check_columns(frame)
         names = [self.response, *description.covariate_names, *names_in(*self.likelihood.inputs)]
         table = Table.read(frame, names, optional=CONSTANTS.keys() - {self.response, self.offset})

@@ -40,6 +40,7 @@ def fit(
     zero_formula: str | None = None,
     terms: Term | Sequence[Term] = (),
     priors: Mapping[str, object] | None = None,
+    graphs: Mapping[str, Any] | None = None,
     hyperparameters: str | None = None,
     threads: int | None = None,
 ) -> Model:
@@ -63,6 +64,7 @@ def fit(
         terms: Effects to add to the main predictor as objects, such as a `CustomTerm`.
         priors: A prior for each coefficient or hyperparameter named. A number fixes a
             hyperparameter.
+        graphs: The graph for each name that the formula uses in `graph=`.
         hyperparameters: "optimize" is REML. "integrate" averages over their posterior.
         threads: The most cores to use.
     """
@@ -100,7 +102,9 @@ def fit(
             notes.append(f"The {family} family was chosen from the response. Pass family= for another.")
         chosen = choose_family(family, link, counted or trials)
         described = [_described_by(keyword, chosen) for keyword in further]
-        predictors = tuple(map(RightSide.predictor, sides, repeat(observed), [None, *(d.name for d in described)]))
+        predictors = tuple(
+            map(RightSide.predictor, sides, repeat(observed), repeat(graphs), [None, *(d.name for d in described)])
+        )
         description = Description(response, chosen, predictors, *weighting, priors or {})
         fitted = fit_model(description, observed, observed, threads, strategy)
     fitted.input_rows = len(table)

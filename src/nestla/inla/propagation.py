@@ -98,9 +98,9 @@ def _sweep(problem: Problem, mode: Mode, sites: list[Sites], damping: float) -> 
     updated = problem.each(update, sites)
     level, change, gradient, products = totals([sums for _, sums in updated])
     expansion = Expansion(x, level, design.columns.from_raw(gradient), design.assemble(products))
-    force = mode.prior.multiply(x)
+    penalty, force = mode.prior.penalty(x)
     push = problem.solver.project(expansion.gradient - force) / damping
-    log_evidence = level + problem.totals.log_constant + 0.5 * (mode.prior.log_det - mode.factor.log_det - force @ x)
+    log_evidence = level - penalty + problem.totals.log_constant + 0.5 * (mode.prior.log_det - mode.factor.log_det)
     change += 0.5 * abs(push @ mode.factor.solve(push))
     return Propagated(float(log_evidence), expansion, [new for new, _ in updated]), float(change)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from nestla.data.table import Table
 from nestla.families.base import Dispersion, Family
+from nestla.model.imposed import Equation
 from nestla.parameters.declared import ESTIMATE
 from nestla.syntax.expressions import evaluate, names_in
 from nestla.syntax.tree import Node
@@ -42,6 +43,7 @@ class Description:
     excluded: frozenset[str] = frozenset()  # the pieces that predictions leave out
     is_integrated: bool = False
     vanished: frozenset[str] = frozenset()  # the dispersions that stay at the lower end of their range
+    constraints: tuple[Equation, ...] = ()
 
     @property
     def covariate_names(self) -> list[str]:

@@ -109,6 +109,15 @@ class Fit:
             )
         return placed
 
+    def hidden_part(self, name: str) -> sparse.csr_array | None:
+        """The matrix that takes all coefficients to a hidden part of a block, if `name` is `<block>.<part>`."""
+        owner, _, part = "".join(str(name).split()).rpartition(".")
+        for block, _, coefficients, parameters in self.structure.blocks:
+            own = block.hidden_part(part, self.theta[parameters]) if "".join(block.name.split()) == owner else None
+            if own is not None:
+                return own @ sparse.eye_array(self.x.size, format="csr")[coefficients]
+        return None
+
     def report(self, blocks: Sequence[Placed]) -> sparse.csr_array:
         """The matrix that takes all coefficients to the labels of some blocks."""
         identity = sparse.eye_array(self.x.size, format="csr")
@@ -128,6 +137,8 @@ class Fit:
 
     def marginals(self, name: str | None = None, is_quick: bool = False) -> LatentMarginals:
         """Of one block's labels, or of all. Those that are quick never need the rows."""
+        if name is not None and (weights := self.hidden_part(name)) is not None:
+            return GaussianMarginals(weights @ self.x, self.variances(weights))
         blocks = self.structure.blocks if name is None else [self.find(name)]
         return GaussianMarginals(self.means(blocks), self.variances(self.report(blocks)))
 

@@ -97,6 +97,10 @@ class IntegratedFit(Fit):
             return np.nan_to_num(cumulants / variances / variances / variances, posinf=0, neginf=0)
 
     def marginals(self, name: str | None = None, is_quick: bool = False) -> LatentMarginals:
+        if name is not None and self.hidden_part(name) is not None:
+            parts = self.each_component(lambda fit: fit.marginals(name))
+            means, variances = np.transpose([(part.mean, part.variance) for part in parts], (1, 2, 0))
+            return SkewNormalMarginals.with_moments(self.weights, means, variances, np.zeros_like(means))
         labels = self.labels_of(name)
         means, variances = self._label_moments[:, labels]
         if self.mixture.strategy == "gaussian":

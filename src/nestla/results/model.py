@@ -83,9 +83,8 @@ class Model(Face):
 
     def latent_marginals(self, term: str | None = None) -> LatentMarginals:
         """The marginals of one term's coefficients, or of all. The fixed effects are "fixed"."""
-        return self._fit.marginals(
-            term if term in (None, "fixed", "scale:fixed", "zero:fixed") else self._named(str(term))[0]
-        )
+        is_plain = term in (None, "fixed", "scale:fixed", "zero:fixed") or self._fit.hidden_part(str(term)) is not None
+        return self._fit.marginals(term if is_plain else self._named(str(term))[0])
 
     def random_effects(self, group: str) -> pd.DataFrame:
         """The estimated effects of a grouping: a row for each level and a column for each effect."""

@@ -232,5 +232,5 @@ def _solve(
         cautious = np.where(np.isfinite(high - low), 0.5 * (low + high), place - np.sign(gap) * reach)
         going = ~(is_done | is_beyond | np.isnan(gap))
         state = rows, np.where(is_trusted, secant, cautious), place, gap, low, high, scale
-        rows, place, last, last_gap, low, high, scale = (values[going] for values in state)  # type: ignore[assignment]
+        rows, place, last, last_gap, low, high, scale = (values[going] for values in state)
     return found

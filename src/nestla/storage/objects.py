@@ -27,11 +27,12 @@ from nestla.linalg.solver import Constraints
 from nestla.mcmc.config import SamplingConfig
 from nestla.model.aliasing import Aliasing
 from nestla.model.description import Description, LinearPredictor
+from nestla.model.imposed import Equation
 from nestla.model.layout import Placed
 from nestla.model.response import Response
 from nestla.model.structure import Structure
 from nestla.model.system import Totals
-from nestla.priors import GaussianPrior, PCPrecision, Prior
+from nestla.priors import GaussianPrior, PCBYM2Phi, PCPrecision, Prior
 from nestla.results.fit import Record
 from nestla.results.integrated import Mixture
 from nestla.results.separation import Separation
@@ -39,8 +40,8 @@ from nestla.syntax.tree import Node
 
 _PACKAGES = ("families", "parameters", "terms")
 _OTHERS = (
-    Aliasing, ArrowPattern, Columns, Constraints, Description, Expansion, GaussianPrior, LinearPredictor, Mixture, Node,
-    PCPrecision, Placed, Record, Response, SamplingConfig, Separation, Structure, Totals,
+    Aliasing, ArrowPattern, Columns, Constraints, Description, Equation, Expansion, GaussianPrior, LinearPredictor,
+    Mixture, Node, PCBYM2Phi, PCPrecision, Placed, Record, Response, SamplingConfig, Separation, Structure, Totals,
 )  # fmt: skip
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "set": set}
 

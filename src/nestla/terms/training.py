@@ -70,9 +70,10 @@ class Training:
         return Node("/", (centred, number(sd or 1))) if expression.function == "scale" else centred
 
     def variance(self, precision: Setting, term: str, share: float = 0.25) -> Parameter:
-        """A term's variance, which is typically about that share of the predictor's.
+        """A term's variance. When it is that `share` of the predictor's, the term's values have a quarter of it.
 
         A declared one is a precision, and one left to the formula API a standard deviation.
         """
         name, scale = ("sd", STANDARD_DEVIATION) if isinstance(precision, Estimate) else ("precision", PRECISION)
-        return self.settings.bind(precision, f"{name}({term})", scale, float(np.log(share * self.unit**2)))
+        parameter = self.settings.bind(precision, f"{name}({term})", scale, float(np.log(share * self.unit**2)))
+        return parameter if share == 0.25 else replace(parameter, marginal_share=0.25 / share)
