@@ -1,16 +1,19 @@
 """The groups of a random effect."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
-from nestla.arrays import Ints
+from nestla.arrays import Floats, Ints
 from nestla.data.table import Table
+from nestla.design.strips import Strip
 from nestla.errors import CompilationError
 from nestla.syntax.expressions import evaluate
 from nestla.syntax.tree import Node
+from nestla.terms.base import Novelty, Projection
 from nestla.terms.training import Training
 from nestla.terms.variables import Factor
 
@@ -42,6 +45,17 @@ class Grouping:
         values = pd.DataFrame({index: evaluate(f.expression, table).values for index, f in enumerate(self._factors)})
         return values.groupby(list(values)).ngroup().to_numpy()
 
+    def novelty(self, table: Table, loadings: Callable[[Table], Floats]) -> Novelty | None:
+        """What new groups add, given how some rows load on their group's standard normal effects."""
+        new = np.flatnonzero(self.match(table) < 0)
+        if not new.size:
+            return None
+        values = loadings(rows := table.take(new))
+        width = values.shape[1]
+        places = width * self.number(rows)[:, None] + np.arange(width)
+        matrix = sparse.csr_array((values.ravel(), (new.repeat(width), places.ravel())), (len(table), places.max() + 1))
+        return Novelty(matrix, sparse.eye_array(matrix.shape[1], format="csr"))
+
     def levels(self) -> pd.Index:
         if self._cells is None:
             return pd.Index(self._factors[0].levels, name=self.name)
@@ -50,3 +64,11 @@ class Grouping:
             np.array(factor.labels(), dtype=object)[code] for factor, code in zip(self._factors, codes, strict=True)
         )
         return pd.Index([":".join(cell) for cell in zip(*labels, strict=True)], name=self.name)
+
+
+def random_projection(strip: Strip, covariance: Floats) -> Projection:
+    """Rows of new groups, whose strips start below 0, have effects of mean 0 and this covariance."""
+    first, values = strip
+    is_new, variance = np.asarray(first < 0), np.zeros(len(values))
+    variance[is_new] = (values[is_new] @ covariance * values[is_new]).sum(axis=1)
+    return Projection([Strip(np.maximum(first, 0), values * ~is_new[:, None])], variance)

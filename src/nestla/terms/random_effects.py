@@ -26,7 +26,7 @@ from nestla.syntax.tree import Node, name
 from nestla.terms.base import Block, Novelty, Projection, Term
 from nestla.terms.coding import Coding
 from nestla.terms.covariance import Correlated, PartialCorrelations, Unstructured
-from nestla.terms.grouping import Grouping
+from nestla.terms.grouping import Grouping, random_projection
 from nestla.terms.precision import Diagonal, Precision
 from nestla.terms.training import Training
 from nestla.terms.variables import underlying
@@ -168,23 +168,12 @@ class GroupBlock(Block):
         return [Strip(self._grouping.match(table) * self._coding.size, self._effects(table))]
 
     def project(self, table: Table, theta: Floats) -> Projection:
-        [(first, values)] = self.encode(table)
-        is_new = np.asarray(first < 0)
-        variance = np.zeros(len(table))
-        variance[is_new] = (values[is_new] @ self._covariance(theta) * values[is_new]).sum(axis=1)
-        return Projection([Strip(np.maximum(first, 0), values * ~is_new[:, None])], variance)
+        return random_projection(self.encode(table)[0], self._covariance(theta))
 
     def novelty(self, table: Table, theta: Floats) -> Novelty | None:
-        new = np.flatnonzero(self._grouping.match(table) < 0)
-        if not new.size:
-            return None
-        rows, width = table.take(new), self._coding.size
-        places = width * self._grouping.number(rows)[:, None] + np.arange(width)
-        values = self._effects(rows) @ np.linalg.cholesky(self._covariance(theta))
-        loadings = sparse.csr_array(
-            (values.ravel(), (new.repeat(width), places.ravel())), (len(table), places.max() + 1)
+        return self._grouping.novelty(
+            table, lambda rows: self._effects(rows) @ np.linalg.cholesky(self._covariance(theta))
         )
-        return Novelty(loadings, sparse.eye_array(loadings.shape[1], format="csr"))
 
     def _effects(self, table: Table) -> Floats:
         return self._coding.strips(table, all_dense=True)[0].values
