@@ -23,6 +23,14 @@ class Strip(NamedTuple):
     first: Ints | int
     values: Floats
 
+    def times(self, matrix: Floats) -> Floats:
+        """The rows times a matrix that has a row for each column."""
+        count, width = self.values.shape
+        if isinstance(self.first, int):
+            return self.values @ matrix[self.first : self.first + width]
+        places, starts = self.first[:, None] + np.arange(width), width * np.arange(count + 1)
+        return sparse.csr_array((self.values.ravel(), places.ravel(), starts), (count, len(matrix))) @ matrix
+
 
 class Columns:
     """Where each block's coefficients, and the raw columns of its strips, lie in the whole model.

@@ -73,7 +73,11 @@ class BSpline:
         return scaled - np.floor(scaled) if self.is_cyclic else scaled
 
     def spectrum(self, order: int) -> Spectrum:
-        """The penalty is on differences of the coefficients, divided by any uneven spacing."""
+        """The penalty is on differences of the coefficients.
+
+        Uneven spacing is divided out, which leaves lines free. Wide intervals then weigh more, because the
+        effect of a skewed covariate bends most where its values crowd, and little in its tail.
+        """
         size = self.size - self.degree * self.is_cyclic
         folding = np.eye(size)[np.arange(self.size) % size]
         if self.is_cyclic:
@@ -81,18 +85,26 @@ class BSpline:
             free = np.ones((size, 1))
         else:
             sites = self._sites * (size - self.degree)
-            differences, free = folding, np.vander(self._sites - 0.5, order, increasing=True)
+            differences, free = folding, self._powers(order)
             for lag in range(1, order + 1):
                 spacing = ((sites[lag:] - sites[:-lag]) / lag)[:, None]
                 differences = np.diff(differences, axis=0) / spacing
-            differences *= np.sqrt(spacing)
-        root = np.linalg.cholesky(folding.T @ self._gram() @ folding, upper=True)
+            differences *= spacing ** (order - 0.5)
+        return self._diagonalised(folding, differences, free)
+
+    def _powers(self, count: int) -> Floats:
+        """Coefficients that are powers of their sites. The first two give 1 and a straight line."""
+        return np.vander(self._sites - 0.5, count, increasing=True)
+
+    def _diagonalised(self, space: Floats, roughness: Floats, free: Floats) -> Spectrum:
+        """The spectrum of the splines `space @ c` under the penalty |roughness @ c|², whose null space is `free`."""
+        root, size = np.linalg.cholesky(space.T @ self._gram() @ space, upper=True), space.shape[1]
         inverse, rank = np.linalg.inv(root), size - free.shape[1]
-        _, singular, rough = np.linalg.svd(differences @ inverse, full_matrices=False)
+        _, singular, rough = np.linalg.svd(roughness @ inverse, full_matrices=False)
         free, triangle = np.linalg.qr(root @ free)
         vectors = np.hstack([free * np.sign(triangle.diagonal()), rough[:rank][::-1].T])
         penalties = np.concatenate([np.zeros(size - rank), singular[:rank][::-1] ** 2])
-        return Spectrum(folding @ inverse @ vectors, penalties)
+        return Spectrum(space @ inverse @ vectors, penalties)
 
     def _gram(self) -> Floats:
         """The mean products of the basis functions, with every interval weighing the same."""
@@ -103,15 +115,17 @@ class BSpline:
         return gram
 
 
+def quantile_breaks(distinct: Floats, intervals: int) -> Floats:
+    return np.interp(np.linspace(0, distinct.size - 1, intervals + 1), np.arange(distinct.size), distinct)
+
+
 def choose_breaks(distinct: Floats, intervals: int) -> Floats:
     """Even breaks, unless the values are so skewed or clumped that these would be wasted."""
-
-    def quantiles(count: int) -> Floats:
-        return np.interp(np.linspace(0, distinct.size - 1, count + 1), np.arange(distinct.size), distinct)
-
     # A tail shifts the quantiles little. Skew and clumps crowd most of them into part of the range.
-    crowding = (distinct[-1] - distinct[0]) / 16 / np.median(np.diff(quantiles(16)))
-    return quantiles(intervals) if crowding > 2.5 else np.linspace(distinct[0], distinct[-1], intervals + 1)
+    crowding = (distinct[-1] - distinct[0]) / 16 / np.median(np.diff(quantile_breaks(distinct, 16)))
+    if crowding > 2.5:
+        return quantile_breaks(distinct, intervals)
+    return np.linspace(distinct[0], distinct[-1], intervals + 1)
 
 
 def _polynomials(knots: Floats, degree: int) -> Floats:

@@ -1,95 +1,100 @@
-"""One covariate of a smooth: what a formula asks for, and the basis that the data can support."""
+"""What a formula asks of a smooth's basis, a margin at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from nestla.arrays import Floats
 from nestla.syntax.options import Options, flag, items, positive, whole, word
 from nestla.syntax.tree import Node
-from nestla.terms.bspline import BSpline, Spectrum, choose_breaks
-from nestla.terms.training import Training
-from nestla.terms.variables import Covariate, underlying
+from nestla.terms.thin_plate import polynomial_count
+from nestla.terms.variables import underlying
 
 OPTIONS = ("k", "knots", "bs", "degree", "penalty_order", "m", "periodic", "period")
 MAX_BASIS = 2_500
+_READERS: dict[str, Callable[[Node], Any]] = {
+    "k": whole(2, MAX_BASIS),
+    "knots": whole(0, MAX_BASIS),
+    "degree": whole(1, 7),
+    "penalty_order": whole(1, 4),
+    "m": whole(1, 4),
+    "period": positive,
+}
+_BASES = ("ps", "cr", "cc", "cp", "tp")
+_FOREIGN_OPTIONS = {"ps": (), "cc": (), "cr": ("degree",), "tp": ("degree", "knots")}
 
 
 @dataclass(frozen=True)
 class Margin:
-    """`k` is the number of coefficients before centring."""
+    """One covariate, or the several of a thin plate. `k` is the number of coefficients before centring."""
 
-    node: Node
+    nodes: tuple[Node, ...]
+    basis: str  # "ps", "cc", "cr" or "tp"
     k: int
     k_is_given: bool
     degree: int = 3
     order: int = 2
-    is_cyclic: bool = False
     period: float | None = None
 
-    @classmethod
-    def from_options(cls, options: Options, default_k: int) -> tuple["Margin", ...]:
-        nodes = options.call.positional
-        options.exclusive("k", "knots")
-        options.exclusive("penalty_order", "m")
-        readers: dict[str, Callable[[Node], Any]] = {
-            "k": whole(2, MAX_BASIS), "knots": whole(0, MAX_BASIS), "bs": word(("ps", "cc", "cp")),
-            "degree": whole(1, 7), "penalty_order": whole(1, 4), "m": whole(1, 4),
-            "period": positive,
-        }  # fmt: skip
-        each = {option: options.each(option, read, len(nodes)) for option, read in readers.items()}
-        margins = []
-        for index, (node, periodic) in enumerate(zip(nodes, _periodic(options, len(nodes)), strict=True)):
-            underlying(node)
-            k, knots, bs, degree, order, m, period = (each[option][index] for option in readers)
-            degree = degree or 3
-            k = k if knots is None else knots + degree + 1
-            is_cyclic = periodic or bs in ("cc", "cp")
-            margins.append(cls(node, k or default_k, k is not None, degree, order or m or 2, is_cyclic, period))
-        if "period" in options.given and not any(margin.is_cyclic for margin in margins):
-            raise options.given["period"].error("A period needs periodic=true or bs='cc'.")
-        return tuple(margins)
 
-
-class Axis:
-    """A margin with its basis."""
-
-    def __init__(self, margin: Margin, covariate: Covariate, distinct: Floats) -> None:
-        self.margin, self.covariate = margin, covariate
-        period = margin.period or distinct[-1] - distinct[0]
-        # On a circle, values a whole period apart are one value.
-        self.supported = (
-            max(np.unique(np.round((distinct - distinct[0]) / period % 1, 9) % 1).size, 2)
-            if margin.is_cyclic
-            else distinct.size
-        )
-        self.k = min(margin.k, self.supported)
-        degree = min(margin.degree, self.k - 1)
-        if margin.is_cyclic:
-            breaks = np.linspace(distinct[0], distinct[0] + period, self.k + 1)
-        else:
-            breaks = choose_breaks(distinct, self.k - degree)
-        self.spline = BSpline(breaks, degree, margin.is_cyclic)
-
-    @classmethod
-    def learn(cls, margin: Margin, data: Training, term: str) -> "Axis | None":
-        covariate = Covariate.learn(margin.node, data)
-        distinct = data.distinct(covariate.expression)
-        if distinct.size == 1:
-            data.settings.cautions.append(f"'{covariate.name}' is the same in every row, so {term} leaves it out.")
-            return None
-        axis = cls(margin, covariate, distinct)
-        if axis.k < margin.k and margin.k_is_given:
-            data.settings.cautions.append(
-                f"'{covariate.name}' has only {axis.supported} distinct values, so {term} uses k={axis.k}, not "
-                f"k={margin.k}."
+def read_single(options: Options, nodes: Sequence[Node], default_k: int, basis: str | None) -> Margin:
+    """The one margin of `s(...)`, whose basis has been read already."""
+    if len(nodes) > 1:
+        if basis not in (None, "tp") or options.given.keys() & {"periodic", "period"}:
+            variables = ", ".join(node.text for node in nodes)
+            raise options.call.error(
+                f"s() of several covariates is a thin-plate spline. For other bases or a cycle write te({variables})."
             )
-        return axis
+        basis = "tp"
+    if basis == "tp":
+        default_k = min(10 * 3 ** (len(nodes) - 1), 200)
+    return _read(options, [tuple(nodes)], [basis], default_k)[0]
 
-    def spectrum(self) -> Spectrum:
-        return self.spline.spectrum(min(self.margin.order, max(self.k - 1, 2)))
+
+def read_product(options: Options, default_k: int) -> tuple[Margin, ...]:
+    """A margin for each covariate of `te(...)` or `ti(...)`."""
+    nodes = options.call.positional
+    return _read(options, [(node,) for node in nodes], options.each("bs", word(_BASES), len(nodes)), default_k)
+
+
+def read_basis(options: Options) -> str | None:
+    """The `bs` of `s(...)`."""
+    return options.each("bs", word((*_BASES, "re", "fs")), 1)[0]
+
+
+def _read(
+    options: Options, groups: Sequence[tuple[Node, ...]], bases: Sequence[str | None], default_k: int
+) -> tuple[Margin, ...]:
+    options.exclusive("k", "knots")
+    options.exclusive("penalty_order", "m")
+    each = {option: options.each(option, read, len(groups)) for option, read in _READERS.items()}
+    margins = []
+    for index, periodic in enumerate(_periodic(options, len(groups))):
+        given = {option: values[index] for option, values in each.items() if values[index] is not None}
+        basis = "cc" if periodic or bases[index] == "cp" else bases[index] or "ps"
+        margins.append(_margin(options, groups[index], basis, given, default_k))
+    if "period" in options.given and not any(margin.basis == "cc" for margin in margins):
+        raise options.given["period"].error("A period needs periodic=true or bs='cc'.")
+    return tuple(margins)
+
+
+def _margin(options: Options, nodes: tuple[Node, ...], basis: str, given: dict[str, Any], default_k: int) -> Margin:
+    for node in nodes:
+        underlying(node)
+    for option in _FOREIGN_OPTIONS[basis]:
+        if option in given:
+            raise options.given[option].error(f"'{option}' is an option of P-splines, and not of bs='{basis}'.")
+    degree, k = given.get("degree", 3), given.get("k")
+    order = given.get("penalty_order") or given.get("m") or (len(nodes) + 3) // 2
+    if "knots" in given:
+        k = given["knots"] + (2 if basis == "cr" else degree + 1)
+    if basis == "cr" and order != 2:
+        raise options.call.error("bs='cr' always penalises curvature. For a penalty of another order use bs='ps'.")
+    if basis == "tp":
+        if 2 * order <= len(nodes):
+            raise options.call.error(f"A thin plate in {len(nodes)} covariates needs m={len(nodes) // 2 + 1} or more.")
+        if (k or default_k) <= (free := polynomial_count(len(nodes), order)):
+            raise options.call.error(f"This thin plate has {free} unpenalised functions, so k must be above {free}.")
+    return Margin(nodes, basis, k or default_k, k is not None, degree, order, given.get("period"))
 
 
 def _periodic(options: Options, count: int) -> list[bool]:

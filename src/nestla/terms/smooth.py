@@ -1,4 +1,4 @@
-"""Penalised splines: `s(x)`, and the tensor product `te(x, z)` of which it is the simplest case."""
+"""Penalised splines: the tensor products `te(x, z)` and `ti(x, z)`, and `s(x)`, which has one margin."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,21 +12,22 @@ from nestla.data.table import Table
 from nestla.design.kernels import add_column_sums
 from nestla.design.strips import Strip
 from nestla.errors import CompilationError
-from nestla.parameters.declared import ESTIMATE
-from nestla.parameters.parameter import Parameter
-from nestla.parameters.scales import PRECISION
 from nestla.syntax.expressions import gives_factor
 from nestla.syntax.options import Options, flag
-from nestla.syntax.tree import Node, name
-from nestla.terms.base import VAGUE_SD, Block, Term
-from nestla.terms.margin import MAX_BASIS, OPTIONS, Axis, Margin
+from nestla.syntax.tree import Node
+from nestla.terms.axis import Axis, Curve, learn_axis
+from nestla.terms.base import Block, Term
+from nestla.terms.factor_smooth import FactorSmooth
+from nestla.terms.margin import MAX_BASIS, OPTIONS, Margin, read_basis, read_product, read_single
 from nestla.terms.precision import Diagonal
 from nestla.terms.random_effects import RandomEffects
+from nestla.terms.smoothing import Multiplier, read_by, smooth_name, smoothing_parameter
 from nestla.terms.training import Training
-from nestla.terms.variables import FACTOR_FUNCTIONS, Covariate, Factor, underlying
+from nestla.terms.variables import FACTOR_FUNCTIONS, Factor, underlying
 
 MAX_COEFFICIENTS = 10_000
-_DEFAULT_K = {"s": 20, "te": 5}
+_DEFAULT_K = {"s": 20, "te": 5, "ti": 5}
+_OTHER_TERMS: dict[str, type[Term]] = {"re": RandomEffects, "fs": FactorSmooth}
 # A default basis doubles, up to this size, while the fit uses more than this share of it or leaves a pattern.
 _CLEAR_PATTERN, _CELLS_PER_INTERVAL = 2.5, 12
 _LARGEST_DEFAULT_K, _CRAMPED_SHARE = 160, 0.75
@@ -34,45 +35,46 @@ _LARGEST_DEFAULT_K, _CRAMPED_SHARE = 160, 0.75
 
 @dataclass(frozen=True)
 class Smooth(Term):
-    """A P-spline with a penalty for each margin, and one on what those leave free."""
+    """A spline with a penalty for each margin, and one on what those leave free."""
 
     name: str
     margins: tuple[Margin, ...]
     by: Node | None = None
     double_penalty: bool = True
+    is_interaction: bool = False  # the margins' own effects are left out
 
-    functions = ("s", "te")
+    functions = tuple(_DEFAULT_K)
 
     @classmethod
     def from_call(cls, call: Node, prefix: str) -> Term:
-        options = Options(call, (*OPTIONS, "by", "double_penalty"))
-        if "bs" in options.given and options.given["bs"].value == "re":
-            return RandomEffects.from_call(call, prefix)
-        variables = ", ".join(node.text for node in call.positional)
+        options, default_k = Options(call, (*OPTIONS, "by", "double_penalty")), _DEFAULT_K[str(call.function)]
+        basis = read_basis(options) if call.function == "s" else None
+        if basis in _OTHER_TERMS:
+            return _OTHER_TERMS[basis].from_call(call, prefix)
         if not 1 <= len(call.positional) <= 4:
             raise call.error("A smooth takes from one to four covariates.")
-        if call.function == "s" and len(call.positional) > 1:
-            raise call.error(f"s() takes one covariate. For a surface write te({variables}).")
-        by = options.given.get("by")
-        by = name(str(by.value)) if by and by.kind == "string" else by
-        return cls(
-            f"{prefix}{call.function}({variables})" + (f":{underlying(by).text}" if by else ""),
-            Margin.from_options(options, _DEFAULT_K[str(call.function)]),
-            by,
-            options.get("double_penalty", flag, True),
+        margins = (
+            (read_single(options, call.positional, default_k, basis),)
+            if call.function == "s"
+            else read_product(options, default_k)
         )
+        double_penalty = options.get("double_penalty", flag, True)
+        return cls(smooth_name(options, prefix), margins, read_by(options), double_penalty, call.function == "ti")
 
     @property
     def inputs(self) -> tuple[Node, ...]:
-        return tuple(underlying(node) for node in (*(margin.node for margin in self.margins), self.by) if node)
+        nodes = (node for margin in self.margins for node in margin.nodes)
+        return tuple(underlying(node) for node in (*nodes, self.by) if node)
 
     def factor_needing_means(self, table: Table) -> Node | None:
         is_factor = self.by and (self.by.function in FACTOR_FUNCTIONS or gives_factor(self.inputs[-1], table))
         return self.by if is_factor else None
 
     def bind(self, data: Training) -> Block | None:
-        axes = [axis for margin in self.margins if (axis := Axis.learn(margin, data, self.name))]
-        return SmoothBlock(self, axes, data) if axes else None
+        is_alone = len(self.margins) == 1
+        axes = [axis for margin in self.margins if (axis := learn_axis(margin, data, self.name, is_alone))]
+        # Nothing interacts with a constant.
+        return SmoothBlock(self, axes, data) if len(axes) >= (len(self.margins) if self.is_interaction else 1) else None
 
 
 class SmoothBlock(Block):
@@ -90,23 +92,38 @@ class SmoothBlock(Block):
             self._factor = Factor.learn(term.by, data)
             self.closed_factors = [self._factor]
         elif term.by:
-            self._multiplier = Covariate.learn(term.by, data)
+            self._multiplier = Multiplier.learn(term.by, data)
         self._curves = [f"{self.name}[{level}]" for level in self._factor.labels()] if self._factor else [self.name]
-        self._raw_size = math.prod(axis.spline.size for axis in axes)
         self.basis_size = math.prod(axis.k for axis in axes)
         self._check_size()
 
         spectra = [axis.spectrum() for axis in axes]
-        vectors = reduce(np.kron, [spectrum.vectors for spectrum in spectra])
-        penalties = np.reshape(np.meshgrid(*(s.penalties for s in spectra), indexing="ij"), (len(axes), -1))
-        if self._multiplier:
-            self.basis = [vectors / (math.hypot(*data.moments(self._multiplier.expression)) or 1)]
-        else:
-            # Penalties ignore a constant, so subtracting each function's mean leaves them diagonal.
-            vectors, penalties = vectors[:, 1:], penalties[:, 1:]
-            self.basis = [vectors - means @ vectors for means in self._mean_rows(data)]
-        self.size = len(self._curves) * vectors.shape[1]
+        own = [spectrum.penalties[int(term.is_interaction) :] for spectrum in spectra]
+        penalties = np.reshape(np.meshgrid(*own, indexing="ij"), (len(axes), -1))
+        self.basis = self._functions([spectrum.vectors for spectrum in spectra], data)
+        penalties = penalties[:, -self.basis[0].shape[1] :]  # without the constant, if the functions lack it
+        self.size = len(self._curves) * penalties.shape[1]
         self._set_prior(penalties, data)
+        self.notes = [note for axis in axes for note in axis.notes(self.name)]
+
+    def _functions(self, margins: Sequence[Floats], data: Training) -> list[Floats]:
+        """Each curve's functions, from those of the margins.
+
+        Penalties ignore a constant, so subtracting each function's mean leaves them diagonal.
+        """
+        constant = reduce(np.kron, [vectors[:, 0] for vectors in margins])
+        if self._term.is_interaction:
+            centred = [
+                [_centred(vectors[:, 1:], vectors[:, 0], sums) for sums in self._column_sums([axis], data)]
+                for axis, vectors in zip(self._axes, margins, strict=True)
+            ]
+            products = [reduce(np.kron, factors) for factors in zip(*centred, strict=True)]
+        else:
+            products = [reduce(np.kron, margins)[:, 0 if self._multiplier else 1 :]] * len(self._curves)
+        if self._multiplier:
+            return products
+        totals = self._column_sums(self._axes, data)
+        return [_centred(vectors, constant, sums) for vectors, sums in zip(products, totals, strict=True)]
 
     def _check_size(self) -> None:
         size = self.basis_size
@@ -117,22 +134,22 @@ class SmoothBlock(Block):
                 "Give a smaller k."
             )
 
-    def _mean_rows(self, data: Training) -> Floats:
-        """The mean of the raw basis over the rows of each curve."""
+    def _column_sums(self, axes: Sequence[Axis], data: Training) -> Floats:
+        """The sums of some margins' raw product over the rows of each curve."""
 
-        def column_sums(rows: Table, counts: Floats) -> Floats:
-            sums = np.zeros(len(self._curves) * self._raw_size)
-            for first, values in self.encode(rows):
-                add_column_sums(values.shape[1], values.reshape(-1), np.asarray(first), counts, sums)
+        def on_chunk(rows: Table, counts: Floats) -> Floats:
+            sums = np.zeros(len(self._curves) * math.prod(axis.size for axis in axes))
+            for first, values in self._strips(axes, rows):
+                starts = np.full(len(rows), first) if isinstance(first, int) else first
+                add_column_sums(values.shape[1], values.reshape(-1), starts, counts, sums)
             return sums
 
-        sums = data.sum(column_sums).reshape(len(self._curves), -1)
-        return sums / sums.sum(axis=1, keepdims=True)  # B-splines add up to one
+        return data.sum(on_chunk).reshape(len(self._curves), -1)
 
     def _set_prior(self, penalties: Floats, data: Training) -> None:
         is_free = ~penalties.any(axis=0)
         parts = {
-            f", {axis.covariate.name}" if len(self._axes) > 1 else "": part
+            f", {axis.name}" if len(self._axes) > 1 else "": part
             for axis, part in zip(self._axes, penalties, strict=True)
             if part.any()
         }
@@ -141,53 +158,35 @@ class SmoothBlock(Block):
         else:
             self.flat = np.flatnonzero(np.tile(is_free, len(self._curves)))
         self.parameters = tuple(
-            self._smoothing_parameter(f"lambda({curve}{suffix})", part, part @ is_free > 0, data)
+            smoothing_parameter(f"lambda({curve}{suffix})", part, part @ is_free > 0, len(self._curves), data)
             for curve in self._curves
             for suffix, part in parts.items()
         )
         per_curve = np.reshape(list(parts.values()), (len(parts), is_free.size))
         self.precision = Diagonal(np.kron(np.eye(len(self._curves)), per_curve) if self._factor else per_curve)
-        self.notes = [
-            self._describe(axis) for axis in self._axes if axis.k < axis.margin.k and not axis.margin.k_is_given
-        ]
-
-    def _smoothing_parameter(self, name: str, penalty: Floats, is_null: bool, data: Training) -> Parameter:
-        """It starts where penalty and data weigh the same, a third of the way up the spectrum.
-
-        It never gets vaguer there than the prior of a fixed effect, which keeps H well conditioned.
-        """
-        rough = np.sort(penalty[penalty > 0])
-        middle = rough[rough.size // 3]
-        typical = 0.25 * data.unit**2 if is_null else middle * len(self._curves) / data.information
-        parameter = data.settings.bind(ESTIMATE, name, PRECISION, math.log(typical))
-        if not is_null:
-            parameter = replace(parameter, rough=math.log(rough[int(0.9 * rough.size)] * data.unit**2 / rough.size))
-        return parameter.within(high=math.log(middle * (VAGUE_SD * data.unit) ** 2))
-
-    def _describe(self, axis: Axis) -> str:
-        outcome = "is linear in it" if axis.k == 2 else f"has a basis of k={axis.k} in it"
-        joined = " once its ends are joined (give period= if they should not be)" * (
-            axis.margin.is_cyclic and not axis.margin.period
-        )
-        return f"'{axis.covariate.name}' has {axis.supported} values{joined}, so {self.name} {outcome}."
 
     def encode(self, table: Table) -> list[Strip]:
+        strips = self._strips(self._axes, table)
+        if self._multiplier is None:
+            return strips
+        multipliers = self._multiplier.values(table)[:, None]
+        return [Strip(first, values * multipliers) for first, values in strips]
+
+    def _strips(self, axes: Sequence[Axis], table: Table) -> list[Strip]:
         """A strip along the last margin, for each combination of the other margins' functions."""
-        *outer, last = self._axes
-        first, values = last.spline.evaluate(last.covariate.values(table))
+        *outer, last = axes
+        strips, stride = [last.evaluate(table)], last.size
         if self._factor:
-            first += self._factor.codes(table) * self._raw_size
-        if self._multiplier:
-            values *= self._multiplier.values(table)[:, None]
-        strips, stride = [Strip(first, values)], last.spline.size
+            start = self._factor.codes(table) * math.prod(axis.size for axis in axes)
+            strips = [Strip(first + start, values) for first, values in strips]
         for axis in reversed(outer):
-            first, values = axis.spline.evaluate(axis.covariate.values(table))
+            first, values = axis.evaluate(table)
             strips = [
                 Strip(strip.first + (first + j) * stride, strip.values * values[:, j, None])
                 for j in range(values.shape[1])
                 for strip in strips
             ]
-            stride *= axis.spline.size
+            stride *= axis.size
         return strips
 
     def labels(self) -> list[str]:
@@ -205,20 +204,20 @@ class SmoothBlock(Block):
 
     def enlarged(self, edf: Floats, table: Table, scores: Callable[[], Floats]) -> Term | None:
         axis = self._axes[0]
-        k = min(2 * axis.k, axis.supported)
-        if len(self._term.margins) > 1 or axis.margin.k_is_given or k == axis.k:
+        if len(self._term.margins) > 1 or axis.margin.k_is_given or axis.margin.basis == "tp":
             return None
-        if k > _LARGEST_DEFAULT_K or k * len(self._curves) > MAX_BASIS:
+        assert isinstance(axis, Curve)
+        k = min(2 * axis.k, axis.supported)
+        if k == axis.k or k > _LARGEST_DEFAULT_K or k * len(self._curves) > MAX_BASIS:
             return None
         used = max(edf[part].mean() for part in self.parts().values())
-        is_cramped = used > _CRAMPED_SHARE or self._residual_pattern(table, scores()) > _CLEAR_PATTERN
+        is_cramped = used > _CRAMPED_SHARE or self._residual_pattern(axis, table, scores()) > _CLEAR_PATTERN
         return replace(self._term, margins=(replace(axis.margin, k=k),)) if is_cramped else None
 
-    def _residual_pattern(self, table: Table, scores: Floats) -> float:
+    def _residual_pattern(self, axis: Curve, table: Table, scores: Floats) -> float:
         """A z-score for neighbouring stretches of the covariate erring the same way, as they do under a
         wave too fine.
         """
-        axis = self._axes[0]
         cell, cells = axis.spline.cells(axis.covariate.values(table), _CELLS_PER_INTERVAL)
         if self._factor:
             cell += cells * self._factor.codes(table)
@@ -226,3 +225,8 @@ class SmoothBlock(Block):
         sums = sums[np.bincount(cell) > 0]
         products = sums[1:] * sums[:-1]
         return float(products.sum() / np.linalg.norm(products))
+
+
+def _centred(vectors: Floats, constant: Floats, sums: Floats) -> Floats:
+    """Functions less their means, given the coefficients of 1 and the sums of the raw columns."""
+    return vectors - np.outer(constant, sums @ vectors / (sums @ constant))

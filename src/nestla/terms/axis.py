@@ -1,0 +1,125 @@
+"""A margin of a smooth, with the basis that the data can support."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.data.table import Table
+from nestla.design.strips import Strip
+from nestla.terms.bspline import BSpline, Spectrum, choose_breaks, quantile_breaks
+from nestla.terms.margin import Margin
+from nestla.terms.natural_spline import NaturalSpline
+from nestla.terms.thin_plate import ThinPlate, ThinPlateCurve
+from nestla.terms.training import Training
+from nestla.terms.variables import Covariate
+
+
+class Axis(ABC):
+    """Rows have `size` raw columns, of which the spectrum makes `k` functions."""
+
+    margin: Margin
+    name: str
+    k: int
+    size: int
+    supported: int  # the distinct values
+
+    @abstractmethod
+    def evaluate(self, table: Table) -> Strip: ...
+
+    @abstractmethod
+    def spectrum(self) -> Spectrum: ...
+
+    def notes(self, term: str) -> list[str]:
+        if self.k == self.margin.k or self.margin.k_is_given:
+            return []
+        outcome = "is linear in it" if self.k == 2 else f"has a basis of k={self.k} in it"
+        joined = " once its ends are joined (give period= if they should not be)" * (
+            self.margin.basis == "cc" and not self.margin.period
+        )
+        return [f"'{self.name}' has {self.supported} values{joined}, so {term} {outcome}."]
+
+
+class Curve(Axis):
+    """A spline in one covariate."""
+
+    def __init__(self, margin: Margin, covariate: Covariate, distinct: Floats, is_alone: bool) -> None:
+        self.margin, self.covariate, self.name = margin, covariate, covariate.name
+        period = margin.period or distinct[-1] - distinct[0]
+        # On a circle, values a whole period apart are one value.
+        self.supported = (
+            max(np.unique(np.round((distinct - distinct[0]) / period % 1, 9) % 1).size, 2)
+            if margin.basis == "cc"
+            else distinct.size
+        )
+        self.k = min(margin.k, self.supported)
+        degree = min(margin.degree, self.k - 1)
+        if margin.basis == "cc":
+            self.spline = BSpline(np.linspace(distinct[0], distinct[0] + period, self.k + 1), degree, is_cyclic=True)
+        elif margin.basis == "cr":
+            self.spline = NaturalSpline(quantile_breaks(distinct, self.k - 1))
+        elif margin.basis == "tp":
+            # In a product the margins' raw columns multiply, so each can afford few knots.
+            knots = max(100, 2 * self.k) if is_alone else 2 * self.k
+            self.spline = ThinPlateCurve(distinct, self.k, margin.order, knots)
+            self.k = self.spectrum().penalties.size
+        else:
+            self.spline = BSpline(choose_breaks(distinct, self.k - degree), degree, is_cyclic=False)
+        self.size = self.spline.size
+
+    def evaluate(self, table: Table) -> Strip:
+        return Strip(*self.spline.evaluate(self.covariate.values(table)))
+
+    def spectrum(self) -> Spectrum:
+        return self.spline.spectrum(min(self.margin.order, max(self.k - 1, 2)))
+
+
+class Surface(Axis):
+    """A thin plate in several covariates. Its rows are dense."""
+
+    def __init__(self, margin: Margin, covariates: Sequence[Covariate], data: Training) -> None:
+        self.margin, self._covariates = margin, covariates
+        self.name = ", ".join(covariate.name for covariate in covariates)
+        points = _distinct_rows(self._points(data.observed))
+        self._plate = ThinPlate(points, margin.k, margin.order, max(200, min(4 * margin.k, 2000), margin.k))
+        self.supported = len(points)
+        self.k = self.size = self._plate.penalties.size
+
+    def evaluate(self, table: Table) -> Strip:
+        return Strip(0, self._plate.evaluate(self._points(table)))
+
+    def spectrum(self) -> Spectrum:
+        return Spectrum(np.eye(self.k), self._plate.penalties)
+
+    def _points(self, table: Table) -> Floats:
+        return np.column_stack([covariate.values(table) for covariate in self._covariates])
+
+
+def learn_axis(margin: Margin, data: Training, term: str, is_alone: bool = True) -> Axis | None:
+    """None means that no covariate of the margin varies."""
+    varying = []
+    for node in margin.nodes:
+        covariate = Covariate.learn(node, data)
+        if (distinct := data.distinct(covariate.expression)).size > 1:
+            varying.append((covariate, distinct))
+        else:
+            data.settings.cautions.append(f"'{covariate.name}' is the same in every row, so {term} leaves it out.")
+    if not varying:
+        return None
+    covariates = [covariate for covariate, _ in varying]
+    axis = Surface(margin, covariates, data) if len(varying) > 1 else Curve(margin, *varying[0], is_alone)
+    if axis.k < margin.k and margin.k_is_given:
+        data.settings.cautions.append(
+            f"'{axis.name}' has only {axis.supported} distinct values, so {term} uses k={axis.k}, not k={margin.k}."
+        )
+    return axis
+
+
+def _distinct_rows(points: Floats) -> Floats:
+    """In sorted order, so that the order of the table does not matter."""
+    order = np.argsort(points[:, 0])
+    if not np.diff(points[order, 0]).all():  # the full sort is several times slower, and only ties need it
+        order = np.lexsort(points.T[::-1])
+    points = points[order]
+    return points[np.concatenate([[True], (points[1:] != points[:-1]).any(axis=1)])]

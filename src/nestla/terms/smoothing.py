@@ -1,0 +1,57 @@
+"""What every smooth has: a name, a `by`, and smoothing parameters."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nestla.arrays import Floats
+from nestla.data.table import Table
+from nestla.parameters.declared import ESTIMATE
+from nestla.parameters.parameter import Parameter
+from nestla.parameters.scales import PRECISION
+from nestla.syntax.options import Options
+from nestla.syntax.tree import Node, name
+from nestla.terms.base import VAGUE_SD
+from nestla.terms.training import Training
+from nestla.terms.variables import Covariate, underlying
+
+
+def read_by(options: Options) -> Node | None:
+    by = options.given.get("by")
+    return name(str(by.value)) if by and by.kind == "string" else by
+
+
+def smooth_name(options: Options, prefix: str) -> str:
+    variables, by = ", ".join(node.text for node in options.call.positional), read_by(options)
+    return f"{prefix}{options.call.function}({variables})" + (f":{underlying(by).text}" if by else "")
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """A numeric `by`, over its typical size so that its units do not matter."""
+
+    covariate: Covariate
+    typical: float
+
+    @classmethod
+    def learn(cls, node: Node, data: Training) -> "Multiplier":
+        covariate = Covariate.learn(node, data)
+        return cls(covariate, math.hypot(*data.moments(covariate.expression)) or 1)
+
+    def values(self, table: Table) -> Floats:
+        return self.covariate.values(table) / self.typical
+
+
+def smoothing_parameter(name: str, penalty: Floats, is_null: bool, curves: int, data: Training) -> Parameter:
+    """It starts where penalty and data weigh the same, a third of the way up the spectrum.
+
+    It never gets vaguer there than the prior of a fixed effect, which keeps H well conditioned.
+    """
+    rough = np.sort(penalty[penalty > 0])
+    middle = rough[rough.size // 3]
+    typical = 0.25 * data.unit**2 if is_null else middle * curves / data.information
+    parameter = data.settings.bind(ESTIMATE, name, PRECISION, math.log(typical))
+    if not is_null:
+        parameter = replace(parameter, rough=math.log(rough[int(0.9 * rough.size)] * data.unit**2 / rough.size))
+    return parameter.within(high=math.log(middle * (VAGUE_SD * data.unit) ** 2))
