@@ -81,14 +81,14 @@ def _density(parameter: Parameter, upper: float, typical: float | None) -> Densi
         if isinstance(scale, LogVariance) and not parameter.is_linear:
             return Density(f"log-{text}", lambda theta: -math.log(high - low), limits)
         return Density(text, lambda theta: _log_slope(scale, theta) - math.log(ends[1] - ends[0]), limits)
-    if scale.power == 2 or parameter.marginal_share:
+    if share := parameter.marginal_share or (typical is None and scale.power == 2):
 
         def exponential_sd(theta: float) -> float:
             half = (theta - upper) / 2
             return math.log(_PC_RATE / 2) + half - _PC_RATE * math.exp(half)
 
-        sd = math.exp(upper / 2) * math.sqrt(parameter.marginal_share or scale.unit**2)
-        text = f"PCPrecision({sd:.4g}, 0.01)" + " on its term's typical sd" * bool(parameter.marginal_share)
+        sd = math.exp(upper / 2) * math.sqrt(share) * scale.unit
+        text = f"PCPrecision({sd:.4g}, 0.01)" + " on its term's typical sd" * (share != 1 or scale.power != 2)
         return Density(text, exponential_sd, limits)
     center, sd = (scale.working(1), _DISPERSION_SD) if typical is None else (typical, _OTHER_SD)
     spread = sd * abs(scale.power)

@@ -33,7 +33,7 @@ class Parameter:
     rough: float | None = None  # a second start, for a term whose evidence may have a second peak
     lifts_intercepts: bool = False  # whether other variances must start as high, for that peak to be found
     is_marginal: bool = False  # the variance of a series, whose autocorrelation is the next parameter
-    marginal_share: float | None = None  # the typical variance of its term's values, over exp(θ), if they differ
+    marginal_share: float | None = None  # of a term's variance: the typical variance of its values, over exp(θ)
     uniform_over: tuple[float, float] | None = None  # the range of a declared parameter, when it is integrated over
     is_linear: bool = False  # whether it is uniform there on its own scale, and not on the log scale
 

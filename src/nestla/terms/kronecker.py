@@ -141,7 +141,7 @@ class ProductBlock(Block):
         return self._inner.cautions(table)
 
     def hidden_part(self, name: str, theta: Floats) -> sparse.csr_array | None:
-        found = self._inner.component(name, self.precision.split(theta)[1])
+        found = self._inner.hidden_part(name, self.precision.split(theta)[1])
         return None if found is None else self._for_each_copy(found)
 
     def label_design(self, design: Floats) -> Floats:

@@ -111,7 +111,7 @@ class MaternBlock(Block):
         # The data determine sd² / range^2ν best, and in this scale of the range that ridge is straight.
         scale = LogVariance(2 * self._smoothness, width)
         bind, typical = data.settings.bind, math.log(0.25 * data.unit**2)
-        sd = bind(term.sd or ESTIMATE, f"sd({term.name})", STANDARD_DEVIATION, typical)
+        sd = replace(bind(term.sd or ESTIMATE, f"sd({term.name})", STANDARD_DEVIATION, typical), marginal_share=1.0)
         reach = bind(term.range or ESTIMATE, f"range({term.name})", scale, scale.working(0.3 * width))
         longest = max(min(_LONGEST_IN_WIDTHS * width, _LONGEST_IN_EDGES * edge), 2 * edge)
         self.parameters = (sd, reach.within(scale.working(edge), scale.working(longest)))

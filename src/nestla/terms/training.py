@@ -76,4 +76,4 @@ class Training:
         """
         name, scale = ("sd", STANDARD_DEVIATION) if isinstance(precision, Estimate) else ("precision", PRECISION)
         parameter = self.settings.bind(precision, f"{name}({term})", scale, float(np.log(share * self.unit**2)))
-        return parameter if share == 0.25 else replace(parameter, marginal_share=0.25 / share)
+        return replace(parameter, marginal_share=0.25 / share)
