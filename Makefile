@@ -1,7 +1,7 @@
 # Each target sets up what it needs in a virtual environment of its own.
 PYTHON ?= python3
 
-.PHONY: example test lint benchmark benchmark-sampling
+.PHONY: example test lint benchmark benchmark-integration benchmark-sampling
 
 example: .venv-example/ready
 	.venv-example/bin/python examples/ticks/fit.py
@@ -16,6 +16,9 @@ lint: .venv/ready
 
 benchmark: .venv/ready
 	.venv/bin/python benchmarks/run.py $(WORKLOADS)
+
+benchmark-integration: .venv/ready
+	.venv/bin/python benchmarks/integration.py $(WORKLOADS)
 
 benchmark-sampling: .venv/ready
 	.venv/bin/python benchmarks/sampling.py

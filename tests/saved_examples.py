@@ -21,6 +21,7 @@ TABLE = pd.DataFrame(
         "f": np.array(["a", "b", "c"])[ROWS % 3],
         "band": pd.cut(ROWS % 7, [-1, 2, 6]),
         "g": ROWS % 10,
+        "area": ROWS % 10,
         "id": ROWS % 70,
         "month": pd.date_range("2020-01-31", periods=15, freq="ME", tz="Europe/Paris")[ROWS // 6],
         "n": 8 + ROWS % 5,
@@ -42,6 +43,12 @@ def fits():
         "location_scale": nestla.fit(TABLE, "y ~ x + I(2 * x) + (1 + z|g) + (1|f:band)", **varying),
         "result": LGM("y", nestla.NegativeBinomial(20.0), Fixed("x", 0.1) + IID("unit", "id", 9.0) + series).fit(TABLE),
     }
+    ring = {area: [(area + 1) % 10, (area - 1) % 10] for area in range(10)}
+    further = "y ~ bym2(area, graph=ring) + seasonal(month, period=3) + s(x, z, k=8) + s(x, f, bs=fs, k=4) + matern(z)"
+    saved["integrated"] = nestla.fit(TABLE, "y ~ x + (1|g)", family="poisson", hyperparameters="integrate")
+    saved["ordinal"] = nestla.fit(TABLE, "y ~ s(x, bs=cr, k=5) + z", family="ordinal")
+    saved["spatial"] = nestla.fit(TABLE, further, family="tweedie", graphs={"ring": ring})
+    saved["joint"] = saved["integrated"].sample(TABLE, samples=20, warmup=50, chains=1, method="laplace")
     return saved | {"posterior": saved["result"].sample(TABLE, samples=20, warmup=50, chains=1, method="laplace")}
 
 

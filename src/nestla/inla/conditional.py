@@ -15,7 +15,7 @@ from nestla.laplace.mode import Mode, Newton, gaussian_mode
 from nestla.model.problem import Problem
 
 # What is left to gain when the search stops, in log evidence. The centre is where all others start.
-_TOLERANCE, _CENTRAL_TOLERANCE = 0.01, 1e-4
+_TOLERANCE, _CENTRAL_TOLERANCE = 0.04, 1e-4
 
 
 class Conditional(NamedTuple):
@@ -55,7 +55,7 @@ class Conditionals:
         if self._start and not any(parameter.is_free for parameter in self._problem.response.parameters):
             with suppress(InferenceError):
                 gaps = (self.at(theta).log_evidence - self._frozen(theta).log_evidence for theta in thetas)
-                self._is_frozen = all(abs(gap) < 4 * _TOLERANCE for gap in gaps)  # they are twice as far out as most
+                self._is_frozen = all(abs(gap) < _TOLERANCE for gap in gaps)
 
     def _frozen(self, theta: Floats) -> Conditional:
         expansion = self.center.expansion

@@ -16,6 +16,7 @@ from nestla.model.problem import Problem
 from nestla.runtime.progress import progress
 from nestla.runtime.threads import parallel_map
 
+_NARROW_SD = 0.12  # of a log variance
 _MOST_KEPT = 2**25  # numbers, in Hessians that may turn out not to be needed
 
 
@@ -61,7 +62,7 @@ def integrate(problem: Problem, estimate: Mode, at_boundary: Mask, can_propagate
                 kept[tuple(place)] = found
             return float(found.log_evidence + prior.log_densities(axes.u(place)).sum() - top)
 
-        surface = explore(log_density, axes.sds.size)
+        surface = explore(log_density, axes.sds > _NARROW_SD)
         components = parallel_map(at, list(surface.points))
     log_evidence = float(top + surface.log_mass + axes.log_volume)
     return Integral(prior, conditionals, axes, surface, log_evidence, components)

@@ -12,7 +12,7 @@ from nestla.linalg.arrow import pairs_within_rows
 from nestla.model.problem import Chunk, Problem
 
 # In a model of up to this many coefficients times rows, every row counts for every combination.
-_SMALL_MODEL = 2e6
+_SMALL_MODEL = 4e5
 _BATCH_NUMBERS = 2**21
 
 

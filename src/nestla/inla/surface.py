@@ -12,7 +12,7 @@ import numpy as np
 from scipy import linalg, special
 from scipy.optimize import nnls
 
-from nestla.arrays import Floats, Ints
+from nestla.arrays import Floats, Ints, Mask
 from nestla.inla.profile import Profile, march
 from nestla.runtime.threads import parallel_map
 
@@ -29,8 +29,12 @@ class Surface(NamedTuple):
     weights: Floats
 
 
-def explore(log_density: Callable[[Floats], float], size: int) -> Surface:
-    """The density is roughly standard normal, and its log is 0 at the origin. It may be -inf anywhere else."""
+def explore(log_density: Callable[[Floats], float], is_wide: Mask) -> Surface:
+    """The density is roughly standard normal, and its log is 0 at the origin. It may be -inf anywhere else.
+
+    What the points will average is nearly linear along any axis that is not wide, so fewer of them are needed.
+    """
+    size = is_wide.size
     step, axes = 1.0 if size == 1 else 1.75, np.eye(size)
     halves = parallel_map(
         lambda way: march(lambda t: log_density(t * axes[way[0]]), way[1]),
@@ -48,7 +52,7 @@ def explore(log_density: Callable[[Floats], float], size: int) -> Surface:
         if error < _FORESEEN:
             break
     weights = special.softmax(log_weights := copy.log_weights())
-    chosen, shares = _matching_moments(copy.scores, copy.values, copy.z, weights)
+    chosen, shares = _matching_moments(copy.scores, copy.values, copy.z, weights, is_wide)
     log_mass = special.logsumexp(log_weights) + sum(profile.log_mass for profile in copy.profiles)
     return Surface(float(log_mass), copy.place(copy.z), weights, copy.places[chosen], shares)
 
@@ -141,13 +145,14 @@ def even_points(count: int, size: int) -> Floats:
     return np.stack([half, 1 - half], axis=1).reshape(count, size)
 
 
-def _matching_moments(scores: Floats, values: Floats, z: Floats, weights: Floats) -> tuple[Ints, Floats]:
+def _matching_moments(scores: Floats, values: Floats, z: Floats, weights: Floats, is_wide: Mask) -> tuple[Ints, Floats]:
     """Some of the evaluated points, with positive weights that give the sample's moments as nearly as can be."""
     size = z.shape[1]
     if size <= 2:
         products = [p for degree in range(1, 9 - 2 * size) for p in combinations_with_replacement(range(size), degree)]
     else:
         products = [(j,) * degree for j in range(size) for degree in range(1, 5)] + [*combinations(range(size), 2)]
+    products = [p for p in products if is_wide[list(p)].all() or (len(p) <= 2 and len(set(p)) == 1)]
     # Low moments matter most, and no single point far out in a tail may carry them.
     stress = np.array([100.0, *(4.0 ** (2 - len(product)) for product in products)])
 

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 STRATEGIES = ("gaussian", "simplified_laplace", "laplace")
 
 
-class Mixture(NamedTuple):
+class HyperMixture(NamedTuple):
     """All that integration adds to a fit. It holds no factor and no rows."""
 
     weights: Floats
@@ -45,7 +45,7 @@ class IntegratedFit(Fit):
 
     engine = "inla"
 
-    def __init__(self, mode: Mode, record: Record, mixture: Mixture, sites: list[Sites] | None = None) -> None:
+    def __init__(self, mode: Mode, record: Record, mixture: HyperMixture, sites: list[Sites] | None = None) -> None:
         super().__init__(mode, record)
         self.mixture, self._sites = mixture, sites
 

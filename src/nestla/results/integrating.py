@@ -10,7 +10,7 @@ from nestla.inla.marginal import quantiles
 from nestla.laplace.mode import gaussian_mode
 from nestla.model.problem import Problem
 from nestla.results.fit import Fit
-from nestla.results.integrated import STRATEGIES, IntegratedFit, Mixture
+from nestla.results.integrated import STRATEGIES, HyperMixture, IntegratedFit
 
 # A bound shapes the posterior if the last stretch before it holds this share of what a flat density would.
 _LAST_STRETCH, _TELLING_SHARE = 0.05, 0.25
@@ -37,7 +37,7 @@ def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
     if strategy == "gaussian":
         expansions = [conditionals.laplace(component.theta).point.expansion for component in components]
     names = [problem.parameters[j].name for j in integral.prior.free]
-    mixture = Mixture(
+    mixture = HyperMixture(
         integral.surface.weights,
         np.array([component.theta for component in components]),
         expansions,

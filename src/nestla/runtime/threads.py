@@ -30,6 +30,7 @@ class _Shared:
         self.blas: list[Any] = []
         self.found: list[int] = []
         self.limits: list[int] = []
+        self.applied: int | None = None
 
     def add_limit(self, limit: int) -> None:
         with self.lock:
@@ -45,6 +46,9 @@ class _Shared:
             self.apply_limits()
 
     def apply_limits(self) -> None:
+        if self.applied == (lowest := min(self.limits, default=None)):
+            return
+        self.applied = lowest
         # Idle BLAS threads spin, so two pools slow each other down. Ours is SciPy's.
         spare = [len(self.blas) > 1 and "numpy" in Path(library.filepath).parent.name for library in self.blas]
         for library, found, is_spare in zip(self.blas, self.found, spare, strict=True):

@@ -34,14 +34,14 @@ from nestla.model.structure import Structure
 from nestla.model.system import Totals
 from nestla.priors import GaussianPrior, PCBYM2Phi, PCPrecision, Prior
 from nestla.results.fit import Record
-from nestla.results.integrated import Mixture
+from nestla.results.integrated import HyperMixture
 from nestla.results.separation import Separation
 from nestla.syntax.tree import Node
 
 _PACKAGES = ("families", "parameters", "terms")
 _OTHERS = (
     Aliasing, ArrowPattern, Columns, Constraints, Description, Equation, Expansion, GaussianPrior, LinearPredictor,
-    Mixture, Node, PCBYM2Phi, PCPrecision, Placed, Record, Response, SamplingConfig, Separation, Structure, Totals,
+    HyperMixture, Node, PCBYM2Phi, PCPrecision, Placed, Record, Response, SamplingConfig, Separation, Structure, Totals,
 )  # fmt: skip
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "set": set}
 
