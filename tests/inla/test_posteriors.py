@@ -78,14 +78,15 @@ def test_paired_binary_outcomes_against_quadrature():
     assert "'sd(1|g)' has the prior PCPrecision(1, 0.01)" in str(integrated.summary())
 
 
-@pytest.mark.parametrize("strategy", ["simplified_laplace", "laplace"])
-def test_a_skewed_marginal_is_a_log_gamma(strategy):
+@pytest.mark.parametrize(("strategy", "tolerance"), [("simplified_laplace", 0.06), ("laplace", 0.04)])
+def test_a_skewed_marginal_is_a_log_gamma(strategy, tolerance):
+    """Propagation misses half the squared skewness of the variance: 3% of the sd here, and 0.06 sd at the limits."""
     model = LGM("y", nestla.Poisson(), Fixed("1"))
     marginal = model.fit(
         {"y": [1, 0, 2, 1, 0, 2, 2]}, hyperparameters="integrate", latent_strategy=strategy
     ).latent_marginals()
     law = stats.loggamma(8, loc=-np.log(7))
-    assert_allclose(quantiles(marginal), law.ppf(LEVELS), atol=0.04 * law.std())
+    assert_allclose(quantiles(marginal), law.ppf(LEVELS), atol=tolerance * law.std())
     assert_allclose(marginal.skewness, law.stats("s"), atol=0.04)
 
 
@@ -109,7 +110,7 @@ MODELS = {
 def test_integration_and_the_joint_sampler_agree(family):
     data = simulated(family)
     model = nestla.fit(data, MODELS[family], family=family, graphs=GRAPHS, hyperparameters="integrate")
-    posterior, latent = model.sample(data, samples=1200, warmup=100, chains=2), model.latent_marginals()
+    posterior, latent = model.sample(data, samples=2500, warmup=100, chains=2), model.latent_marginals()
     assert posterior.ess > 200
     assert np.sqrt(np.mean(np.square((latent.mean - posterior.mean) / posterior.std))) < 0.05
     assert np.sqrt(np.mean(np.square(latent.std / posterior.std - 1))) < 0.04

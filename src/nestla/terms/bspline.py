@@ -85,7 +85,7 @@ class BSpline:
             free = np.ones((size, 1))
         else:
             sites = self._sites * (size - self.degree)
-            differences, free = np.asarray(folding), self._powers(order)
+            differences, free = folding, self._powers(order)
             for lag in range(1, order + 1):
                 spacing = ((sites[lag:] - sites[:-lag]) / lag)[:, None]
                 differences = np.diff(differences, axis=0) / spacing
