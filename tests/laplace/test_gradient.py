@@ -18,6 +18,7 @@ TERMS = [
     "s(x, k=8)", "s(x, k=8, periodic=true)", "s(x, k=6, by=f)", "s(x, k=6, by=z)", "te(x, z, k=4)",
     "group(g) + (1|h)", "(1 + z|g)", "(1 + x + z|h)", "(1 + z||g)", "rw1(t) + rw1(g)", "rw2(t)",
     "rw2(g)", "ar1(t)", "ar1(x)",
+    "ti(x, z, k=4)", "s(x, z, k=10)", "s(x, g, bs=fs, k=4)",
 ]  # fmt: skip
 CASES = [
     *((family, "s(x, k=6) + (1|g) + rw1(t)", {}) for family in RESPONSES),
