@@ -92,6 +92,15 @@ def test_knots_follow_a_skewed_covariate(rng):
     assert np.std(model.predict({"x": x})["eta"] - truth) < 0.05
 
 
+def test_bands_hold_where_a_skewed_covariate_crowds(rng):
+    shares = []
+    for x in rng.lognormal(size=(40, 500)):
+        truth = np.sin(2 * np.log(x + 0.2))
+        band = nestla.fit({"x": x, "y": rng.normal(truth)}, "y ~ s(x)").predict({"x": x}, interval=0.95)
+        shares.append(np.mean((band["mean_lower"] < truth) & (truth < band["mean_upper"])))
+    assert np.mean(shares) > 0.93
+
+
 def test_the_test_of_a_linear_smooth_is_the_t_test(wave):
     data = wave.assign(y=wave.y + wave.x)
     smooth = nestla.fit(data, "y ~ s(x, double_penalty=false)", priors={"lambda(s(x))": 1e12}).summary().smooth_terms[0]

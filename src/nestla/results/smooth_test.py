@@ -11,6 +11,8 @@ from nestla.terms.precision import Diagonal
 
 # A larger term is tested on this many of its smoothest functions, which keeps the dense algebra quick.
 _MOST_TESTED = 600
+# Relative to the smoothest function, no other is penalised more, or rounding would hide it from the test.
+_STIFFEST = 1e7
 _NULL_DRAWS = 4000
 
 
@@ -31,7 +33,7 @@ def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest
             # The smoothest function under each penalty gets the same prior variance.
             penalties = sum(part / part[part > 0].min() for part in parts if part.any())
             tested = np.argsort(penalties, kind="stable")[:_MOST_TESTED]
-            return _variance_test(fit, own[tested], np.asarray(penalties)[tested], residual_df)
+            return _variance_test(fit, own[tested], np.minimum(penalties, _STIFFEST)[tested], residual_df)
     return _wald_test(fit, own, residual_df)
 
 
@@ -66,7 +68,7 @@ def _variance_test(fit: Fit, own: Ints, penalties: Floats, residual_df: float) -
 def _ratio_tail(signals: Floats, squares: Floats, residual_df: float) -> float:
     """The p-value for τ = 0, given the squares of independent scores whose variances are 1 + τ · signals.
 
-    The draws come from a mixture of alternatives and are reweighted, so that small p-values are resolved too.
+    Directions are drawn from a mixture of alternatives and reweighted, so that small p-values are resolved too.
     """
     taus = np.exp(np.arange(np.log(0.1 / np.linalg.norm(signals)), np.log(100 / signals.min()), 0.5))
     variances = 1 + np.append(0, taus)[:, None] * signals
@@ -79,10 +81,14 @@ def _ratio_tail(signals: Floats, squares: Floats, residual_df: float) -> float:
     mixture = 1 / np.arange(1, len(variances) + 1)
     counts = np.ceil(_NULL_DRAWS * mixture / mixture.sum()).astype(np.int64)
     draws = np.square(np.random.default_rng(0).standard_normal((counts.sum(), signals.size)))
-    ratios = (draws * variances.repeat(counts, axis=0)) @ shares.T - costs
-    beyond = ratios[ratios.max(axis=1) >= observed]
-    peaks = beyond.max(axis=1, keepdims=True)
-    return min(float((np.exp(-peaks[:, 0] / 2) / (np.exp((beyond - peaks) / 2) @ counts)).sum()), 1.0)
+    draws *= variances.repeat(counts, axis=0)
+    directions = draws / draws.sum(axis=1, keepdims=True)
+    # Along a direction the ratio only rises, so the chance of passing the observed one is a χ² tail.
+    reach = ((observed + costs[1:]) / (directions @ shares[1:].T)).min(axis=1)
+    log_odds = -0.5 * (costs + signals.size * np.log(directions @ (1 / variances).T))
+    peaks = log_odds.max(axis=1)
+    weights = np.exp(-peaks) / (np.exp(log_odds - peaks[:, None]) @ counts)
+    return float(weights @ chdtrc(signals.size, reach) / weights.sum())
 
 
 def _wald_test(fit: Fit, own: Ints, residual_df: float) -> SmoothTest:

@@ -32,7 +32,7 @@ class Axis(ABC):
     def spectrum(self) -> Spectrum: ...
 
     def notes(self, term: str) -> list[str]:
-        if self.k == self.margin.k or self.margin.k_is_given:
+        if self.k == self.margin.k or self.k < self.supported or self.margin.k_is_given:
             return []
         outcome = "is linear in it" if self.k == 2 else f"has a basis of k={self.k} in it"
         joined = " once its ends are joined (give period= if they should not be)" * (
@@ -109,7 +109,12 @@ def learn_axis(margin: Margin, data: Training, term: str, is_alone: bool = True)
         return None
     covariates = [covariate for covariate, _ in varying]
     axis = Surface(margin, covariates, data) if len(varying) > 1 else Curve(margin, *varying[0], is_alone)
-    if axis.k < margin.k and margin.k_is_given:
+    if axis.k < min(margin.k, axis.supported):
+        data.settings.cautions.append(
+            f"Most values of '{axis.name}' are too close together, beside their range, for a thin plate to tell "
+            f"apart, so {term} uses k={axis.k}. Rescale or transform the covariates, or use P-splines."
+        )
+    elif axis.k < margin.k and margin.k_is_given:
         data.settings.cautions.append(
             f"'{axis.name}' has only {axis.supported} distinct values, so {term} uses k={axis.k}, not k={margin.k}."
         )

@@ -82,10 +82,10 @@ class BSpline:
         folding = np.eye(size)[np.arange(self.size) % size]
         if self.is_cyclic:
             differences = np.linalg.matrix_power(np.roll(np.eye(size), 1, axis=1) - np.eye(size), order)
-            free = np.ones((size, 1))
+            free: Floats = np.ones((size, 1))
         else:
             sites = self._sites * (size - self.degree)
-            differences, free = folding, self._powers(order)
+            differences, free = np.eye(size), self._powers(order)
             for lag in range(1, order + 1):
                 spacing = ((sites[lag:] - sites[:-lag]) / lag)[:, None]
                 differences = np.diff(differences, axis=0) / spacing

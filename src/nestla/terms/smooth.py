@@ -204,7 +204,9 @@ class SmoothBlock(Block):
 
     def enlarged(self, edf: Floats, table: Table, scores: Callable[[], Floats]) -> Term | None:
         axis = self._axes[0]
-        if len(self._term.margins) > 1 or axis.margin.k_is_given or axis.margin.basis == "tp":
+        if len(self._term.margins) > 1 or self._term.is_interaction:
+            return None
+        if axis.margin.k_is_given or axis.margin.basis == "tp":
             return None
         assert isinstance(axis, Curve)
         k = min(2 * axis.k, axis.supported)
