@@ -24,5 +24,7 @@ class System:
     def __init__(self, structure: Structure, pattern: ArrowPattern, aliasing: Aliasing, totals: Totals) -> None:
         self.structure, self.pattern, self.aliasing, self.totals = structure, pattern, aliasing, totals
         self.response, self.parameters = structure.response, structure.parameters
-        self.solver = Solver(pattern, structure.constraints(), structure.factor_purpose)
+        constraints = structure.constraints()
+        constraints.matrix[:, aliasing.coefficients] = 0  # or projection would stir what must stay exactly zero
+        self.solver = Solver(pattern, constraints, structure.factor_purpose)
         self.prior = CoefficientPrior(structure.prior_pattern, pattern, structure.units, aliasing.coefficients)
