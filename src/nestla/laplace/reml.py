@@ -26,6 +26,7 @@ TOLERANCE = 1e-8
 _OVERHEAD_FLOPS, _THREADED_FLOPS = 2e6, 3e7
 # How far the log of the noise variance first may fall. Below that, overlapping terms lose it to rounding.
 _QUIETEST_NOISE = 16.0
+_DISPERSION_ROUNDS = 60
 
 
 class Estimate(NamedTuple):
@@ -36,10 +37,12 @@ class Estimate(NamedTuple):
     is_exact_optimum: bool = True
 
 
-def estimate(problem: Problem, starts: Mapping[str, float]) -> Estimate:
+def estimate(problem: Problem, starts: Mapping[str, float], avoid_poles: bool = False) -> Estimate:
     """The mode at the best hyperparameters. Free ones begin at any working values in `starts`."""
     with blas_threads(2**20 if problem.solver.flops > _THREADED_FLOPS else 1), progress("Fitting") as tick:
-        return _Search(problem, tick).run(np.array([starts.get(p.name, p.start) for p in problem.parameters]))
+        return _Search(problem, tick).run(
+            np.array([starts.get(p.name, p.start) for p in problem.parameters]), avoid_poles
+        )
 
 
 class _Search:
@@ -52,11 +55,13 @@ class _Search:
             not self._likelihood.is_quadratic and pass_flops > problem.solver.flops + _OVERHEAD_FLOPS
         )
 
-    def run(self, theta: Floats) -> Estimate:
+    def run(self, theta: Floats, avoid_poles: bool) -> Estimate:
         problem, x = self._problem, first_guess(self._problem, self._likelihood, theta)
         if not any(parameter.is_free for parameter in self._parameters):
             mode = Newton(problem, self._likelihood, theta).converge(x)
             return Estimate(mode, np.zeros(theta.size, dtype=bool), np.zeros((theta.size, theta.size)), 0)
+        if avoid_poles:
+            return self._among_several_modes(theta, x)
         if problem.response.may_have_several_modes:
             try:
                 return self._finish(self._descend(theta, x))
@@ -65,7 +70,12 @@ class _Search:
         if problem.response.is_least_squares:
             noise, *others = self._parameters
             self._parameters = [noise.within(low=noise.start - _QUIETEST_NOISE), *others]
-        best = self._finish(optimum := self._descend(theta, x))
+        try:
+            best = self._finish(optimum := self._descend(theta, x))
+        except InferenceError:
+            if problem.response.family.is_concave:
+                raise
+            return self._among_several_modes(theta, x)
         with suppress(InferenceError):
             if (rival := self._rougher(optimum, best.mode)) and rival.last.value < optimum.last.value - 1e-3:
                 best, optimum = self._finish(rival), rival
@@ -107,15 +117,32 @@ class _Search:
         return self._finish(further)
 
     def _among_several_modes(self, theta: Floats, x: Floats) -> Estimate:
-        """With several predictors the posterior can have several modes.
+        """With several predictors, or a density that is not log-concave, the posterior can have several modes.
 
         Where one is about to vanish the Laplace evidence has a pole, which draws the search in. The working
         model's has none.
         """
         x = Newton(self._problem, self._likelihood, theta, convex=True).approach(x, 1.0).x
-        if (settled := self._settle_on_working_models(theta, x, rounds=50, enough=1e-8)) is None:
-            raise OptimizationError("The mean and the dispersion cannot both be estimated. Simplify its formula.")
+        for _ in range(_DISPERSION_ROUNDS):
+            if (settled := self._settle_on_working_models(theta, x, rounds=50, enough=1e-8, convex=True)) is None:
+                raise OptimizationError("The mean and the dispersion cannot both be estimated. Simplify its formula.")
+            (theta, gain), x = self._rescore_dispersions(settled), settled.x
+            if not gain > 1e-4:
+                break
         return self._finish(settled)._replace(is_exact_optimum=False)
+
+    def _rescore_dispersions(self, settled: Optimum) -> tuple[Floats, float]:
+        """A working model holds them still. This is θ after a step in them alone, and what that should gain."""
+        theta = settled.theta.copy()
+        free = [j for j in range(self._dispersions) if self._parameters[j].is_free]
+        if not free:
+            return theta, 0.0
+        mode = Newton(self._problem, self._likelihood, theta, convex=True).approach(settled.x, np.inf)
+        slopes = evidence_slopes(mode, self._likelihood)
+        gradient = slopes.gradient[free]
+        step = -0.5 * gradient / (np.abs(slopes.curvature.diagonal()[free]) + np.abs(gradient) / 2 + 1e-300)
+        theta[free] = (theta[free] + step).clip(*np.transpose([self._parameters[j].limits for j in free]))
+        return theta, float(gradient @ (settled.theta - theta)[free])
 
     def _finish(self, optimum: Optimum) -> Estimate:
         mode = Newton(self._problem, self._likelihood, optimum.theta).converge(optimum.x)
@@ -130,12 +157,14 @@ class _Search:
 
         return minimise(objective, Space(self._parameters, theta, hold), x, tolerance)
 
-    def _settle_on_working_models(self, theta: Floats, x: Floats, rounds: int, enough: float) -> Optimum | None:
+    def _settle_on_working_models(
+        self, theta: Floats, x: Floats, rounds: int, enough: float, convex: bool = False
+    ) -> Optimum | None:
         """Alternate a pass over the rows with optimising the Gaussian model that it leaves.
 
         It ends when a Newton step promises no more than `enough`, or at the first sign of trouble.
         """
-        problem, best, convex = self._problem, None, self._problem.response.may_have_several_modes
+        problem, best, convex = self._problem, None, convex or self._problem.response.may_have_several_modes
         here = self._likelihood.expand(x, theta, convex)
         with suppress(InferenceError):
             for _ in range(rounds):
