@@ -92,6 +92,7 @@ class Family(ABC):
     support: ClassVar[Support]
     means: ClassVar[tuple[float, float]] = (0, np.inf)  # which a link may fail to respect
     weights_divide_dispersion: ClassVar[bool] = False
+    is_concave: ClassVar[bool] = True  # nearly enough, in η, for the posterior to have one mode
     is_jointly_concave: ClassVar[bool] = False  # in all of its predictors, if it has several
     has_intercept: ClassVar[bool] = True
     cdf_reads_one_dispersion: ClassVar[bool] = False  # at any one response, so that their correlations do not matter

@@ -57,6 +57,8 @@ class CustomFamily(Family):
     sampler: Callable[..., Any] | None = field(default=None, kw_only=True)
     distribution: Callable[..., Any] | None = field(default=None, kw_only=True)
 
+    is_concave = False
+
     def __post_init__(self) -> None:
         check_name(self.name, "A family's name")
         for what, given, known in (("link", self.link, LINKS), ("kind of responses", self.responses, _SUPPORTS)):

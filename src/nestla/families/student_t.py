@@ -20,6 +20,7 @@ class StudentT(LocationFamily):
 
     key = "student-t"
     links = ("identity",)
+    is_concave = False
     dispersions = (
         SIGMA,
         # Below 1 there is no mean, and a spike of no width at a few rows can beat any honest fit.

@@ -86,7 +86,7 @@ def _summed_cdf(rate: Floats, reach: Floats, shape: float) -> Floats:
         weight *= rate[active] / count
         within = gammainc(count * shape, reach[active])
         total[active] += weight * within
-        matters = np.where(count < rate[active], 1, weight) * within > 1e-10
+        matters = np.where(count < rate[active], 1, weight) * within > 1e-8
         active, weight = active[matters], weight[matters]
     return total
 

@@ -23,6 +23,7 @@ class ZeroInflation(CountFamily):
     """Goes before a family of counts among the bases of a class, and adds `zero` to its dispersions."""
 
     links = ("log",)
+    is_concave = False
 
     def log_density(self, rows: Observations, eta: Value, *dispersions: Value) -> Value:
         *own, zero = dispersions

@@ -19,7 +19,7 @@ from nestla.model.problem import Problem
 from nestla.parameters.parameter import Settings
 from nestla.results.fit import Fit, Record
 from nestla.results.identifiability import unidentified
-from nestla.results.separation import find_separation
+from nestla.results.separation import Separation, find_separation
 from nestla.terms.base import Term
 
 # A larger basis, or a dispersion that may be nothing, must raise the log evidence by this much to be kept.
@@ -31,11 +31,11 @@ class _Attempt(NamedTuple):
     problem: Problem
     information: Floats
     settings: Settings
+    separation: Separation | None = None
 
 
 def fit_model(description: Description, observed: Table, with_targets: Table, threads: int | None) -> Fit:
-    fit, problem, information, settings = _staged(description.learned_from(observed), observed, with_targets)
-    separation = find_separation(problem, fit.mode, observed)
+    fit, _, information, settings, separation = _staged(description.learned_from(observed), observed, with_targets)
     cautions = (
         *settings.cautions,
         *([separation.message] if separation else []),
@@ -68,11 +68,12 @@ def _staged(description: Description, observed: Table, with_targets: Table) -> _
     with suppress(InferenceError):
         if promoted:
             fuller = whole(description.with_intercepts_for(promoted))
-            separation = find_separation(fuller.problem, fuller.fit.mode, observed)
-            vanished = [name for name in promoted if separation and f"{name}:Intercept" in separation.names]
+            vanished = [
+                name for name in promoted if fuller.separation and f"{name}:Intercept" in fuller.separation.names
+            ]
             if not vanished and (fuller.fit.record.is_exact_optimum or not is_constant):
                 return fuller
-    plain = simpler if is_constant else whole(description)
+    plain = simpler if is_constant else _off_the_limit(whole(description), observed, starts)
     with suppress(InferenceError):
         if vanished:
             lowest = {name: simpler.problem.parameters[parameters[name]].limits[0] for name in vanished}
@@ -80,6 +81,28 @@ def _staged(description: Description, observed: Table, with_targets: Table) -> _
             if plain.fit.mode.log_evidence < without.fit.mode.log_evidence + _WORTH_GROWING:
                 return without
     return plain
+
+
+def _off_the_limit(found: _Attempt, observed: Table, starts: Mapping[str, float]) -> _Attempt:
+    """As a dispersion's predictor runs to its limit the posterior flattens, which the Laplace evidence rewards.
+
+    So the other dispersions can be drawn to values that send it there, though the data speak against them.
+    """
+    problem = found.problem
+    if found.separation and any(parameter.is_free for parameter in problem.response.parameters):
+        with suppress(InferenceError):
+            rival = _attempt(problem, observed, starts, found.settings, avoid_poles=True)
+            if not find_separation(problem, rival.fit.mode, observed):
+                return rival
+    return found
+
+
+def _attempt(
+    problem: Problem, observed: Table, starts: Mapping[str, float], settings: Settings, avoid_poles: bool = False
+) -> _Attempt:
+    mode, at_boundary, information, evaluations, is_exact = estimate(problem, starts, avoid_poles)
+    fit = Fit(mode, Record(list(observed.columns), at_boundary, evaluations, is_exact))
+    return _Attempt(fit, problem, information, settings)
 
 
 def _grown(
@@ -92,13 +115,13 @@ def _grown(
         structure = learn_structure(description, observed, with_targets, starts, settings)
         if is_whole:
             settings.require_all_claimed()
-        problem = Problem(structure, observed)
-        mode, at_boundary, information, evaluations, is_exact = estimate(problem, starts)
-        fit = Fit(mode, Record(list(observed.columns), at_boundary, evaluations, is_exact))
-        if best is None or mode.log_evidence > best.fit.mode.log_evidence + _WORTH_GROWING:
-            best = _Attempt(fit, problem, information, settings)
-        if not (larger := _larger_terms(fit, problem, observed)):
-            return best
+        latest = _attempt(Problem(structure, observed), observed, starts, settings)
+        if best is None or latest.fit.mode.log_evidence > best.fit.mode.log_evidence + _WORTH_GROWING:
+            best = latest
+        if not (larger := _larger_terms(latest.fit, latest.problem, observed)):
+            return (
+                best._replace(separation=find_separation(best.problem, best.fit.mode, observed)) if is_whole else best
+            )
         regrown = {
             parameter.name
             for placed in structure.blocks

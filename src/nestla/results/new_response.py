@@ -25,7 +25,7 @@ _WIDTHS, _HERMITE_NODES = (1.0, 2.5, 6.0), (12, 5, 3)
 _CROWDED_NODES, _FARTHEST_SCORE = 48, 6.5
 # Further predictors whose standard deviations are below these get that many nodes each, and any others the last.
 _SPREADS, _FURTHER_NODES = (0.05, 0.2, 0.6), (2, 3, 7, 21)
-_TOLERANCE, _MAX_STEPS = 1e-6, 200
+_TOLERANCE, _MAX_STEPS = 1e-5, 200
 
 
 class Marginal(Protocol):
@@ -235,15 +235,20 @@ def _solve(
             is_done = (y - np.rint(axis.response(low)) <= 1) | (high - low < 1e-12)
         else:
             is_done = (np.abs(gap) < _TOLERANCE) | (high - low < _TOLERANCE * np.minimum(scale, 1 + np.abs(place)))
+        pace = (place - last) / (gap - last_gap)
+        secant = place - gap * np.where(pace > 0, pace, np.nan if step else scale)
+        if not support.is_discrete:  # a secant's error is about the product of its two gaps, so it needs no check
+            is_near = (np.abs(gap * last_gap) < _TOLERANCE) & (low < secant) & (secant < high)
+            y, is_done = np.where(is_near, axis.response(secant), y), is_done | is_near
         is_beyond = np.isfinite(support.limits[0]) & (low >= 700)
         found[rows] = np.where(np.isnan(gap), np.nan, np.where(is_beyond, support.limits[1], y))
 
-        pace = (place - last) / (gap - last_gap)
-        secant = place - gap * np.where(pace > 0, pace, np.nan if step else scale)
         reach = np.maximum(scale, 0.1 * support.is_discrete * (step > 2)) * 2.0 ** (step + 1)
         is_trusted = (low < secant) & (secant < high) & (np.abs(secant - place) < reach) & (step < 6 or step % 2 == 0)
         cautious = np.where(np.isfinite(high - low), 0.5 * (low + high), place - np.sign(gap) * reach)
+        if support.is_discrete and step:  # a function that is flat on the way down points to a mass at zero
+            cautious[low == -np.inf] = 0
         going = ~(is_done | is_beyond | np.isnan(gap))
         state = rows, np.where(is_trusted, secant, cautious), place, gap, low, high, scale
-        rows, place, last, last_gap, low, high, scale = (values[going] for values in state)  # type: ignore[assignment]
+        rows, place, last, last_gap, low, high, scale = (values[going] for values in state)
     return found

@@ -9,6 +9,7 @@ from scipy import sparse
 from nestla.arrays import Floats, Ints, Mask
 from nestla.data.table import Table
 from nestla.design.strips import Strip
+from nestla.errors import ModelValidationError
 from nestla.linalg.solver import Constraints
 from nestla.syntax.tree import Node
 from nestla.terms.base import Block, Term
@@ -18,7 +19,7 @@ from nestla.terms.precision import Constant
 from nestla.terms.training import Training
 
 # Far vaguer than other coefficients, since it must make up for covariates whose origin is far from their values.
-_SHARED_PRECISION = 1e-16
+_SHARED_PRECISION = 1e-24
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class SharedBlock(Block):
 
     def encode(self, table: Table) -> list[Strip]:
         return [Strip(0, np.ones((len(table), 1)))]
+
+    def project_without(self, table: Table, pieces: Collection[str]) -> list[Strip]:
+        raise ModelValidationError(f"'{self.name}' belongs to the family, so a prediction cannot leave it out.")
 
     def labels(self) -> list[str]:
         return [self.name]
