@@ -25,8 +25,9 @@ CASES = [
     *((family, term, {}) for family in ("gaussian", "poisson") for term in TERMS),
     *(
         (family, "s(x, k=6) + (1|h)", {"noise_formula": "s(z, k=5) + (1|h)"})
-        for family in ("gaussian", "nbinomial", "gamma", "beta")
+        for family in ("gaussian", "nbinomial", "gamma", "beta", "student-t", "tweedie")
     ),
+    ("zero-inflated-nbinomial", "s(x, k=6) + (1|h)", {"zero_formula": "s(z, k=5)"}),
     *(("binomial", "s(x, k=6) + (1|g)", {"link": link}) for link in ("probit", "cloglog")),
     ("gaussian", "(1 + x + z|h)", {"priors": {"cor(1,x|h)": nestla.GaussianPrior(0, 1)}}),
 ]
