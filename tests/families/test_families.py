@@ -107,7 +107,7 @@ def test_tweedie_is_a_poisson_sum_of_gammas_at_any_dispersion(phi, power):
     with np.errstate(all="ignore"):
         assert_allclose(family.cdf(rows, eta, phi, power), below, atol=1e-4)
     for key in ((0,), (1,), (0, 1)):
-        expected = central_difference(lambda step, key=key: slope(key[:-1], key[-1], step), 2e-4)
+        expected = central_difference(lambda step, key=key: slope(key[:-1], key[-1], step), 4e-3)
         assert_allclose(slope(key), expected, rtol=1e-5, atol=1e-4)
 
 
