@@ -21,6 +21,7 @@ TERMS = [
     "bym2(g, graph=G)", "proper_car(g, graph=G)", "sar(g, graph=G)", "ar1(h, group=w, over=ar1)",
     "rw2(t, group=h, over=rw1)", "bym2(h, graph=H, group=t, over=ar1)", "sar(h, graph=H, group=f)",
     "matern(x, z, mesh=0.2)", "matern(x, group=f)", "besag(h, graph=H) + rw1(t) + spacetime(h, t, graph=H, order=2)",
+    "rw2(t, group=f) + seasonal(h, period=3, group=t)", "bym2(h, graph=H, group=g)", "ar1(g, group=w, over=rw1)",
 ]  # fmt: skip
 CASES = [
     *((family, "s(x, k=6) + (1|g) + rw1(t)", {}) for family in RESPONSES),

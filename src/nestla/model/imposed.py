@@ -45,19 +45,20 @@ def read_equations(rows: Iterable[object]) -> tuple[Equation, ...]:
 
 def on_coefficients(equations: Sequence[Equation], blocks: Sequence[Placed], aliased: Ints) -> Floats:
     """The matrix A, with a column for each coefficient."""
-    matrix = np.zeros((len(equations), sum(placed.block.size for placed in blocks)))
+    matrix, gross = np.zeros((2, len(equations), sum(placed.block.size for placed in blocks)))
     places = {f"{p.block.name}:{label}": (p, at) for p in blocks for at, label in enumerate(p.block.labels())}
-    for row, equation in zip(matrix, equations, strict=True):
+    for row, sizes, equation in zip(matrix, gross, equations, strict=True):
         for label, coefficient in equation.coefficients:
             if label not in places:
                 raise CompilationError(f"A constraint names '{label}', which is no label. {suggestion(label, places)}")
             (block, _, own, _), at = places[label]
-            if block.report is None:
-                row[own.start + at] += coefficient
-            else:
-                row[own] += coefficient * block.report[[at]].toarray()[0]
+            part = None if block.report is None else block.report[[at]]
+            columns, weights = (at, 1.0) if part is None else (part.indices, part.data)
+            row[own][columns] += coefficient * weights
+            sizes[own][columns] += np.abs(coefficient * weights)
             if block.role == "fixed" and own.start + at in aliased:
                 raise CompilationError(f"A constraint names '{label}', which is aliased with earlier columns.")
+    matrix[np.abs(matrix) < 1e-12 * gross] = 0  # what is left of labels that cancel
     matrix[:, aliased] = 0  # they are held at zero
     return matrix
 

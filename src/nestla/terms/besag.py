@@ -70,13 +70,14 @@ class BYM2(GraphTerm):
 class IntrinsicField:
     """The structure D - W of a graph, with a constraint for each piece of two or more nodes."""
 
-    def __init__(self, term: GraphTerm, scale: bool) -> None:
+    def __init__(self, term: GraphTerm, scale: bool, parts: int = 1) -> None:
+        """Its effect has `parts` coefficients for each node."""
         weights = term.graph.undirected()
         self.degrees, size = weights.sum(axis=1), weights.shape[0]
         count, piece = connected_components(weights, directed=False)
         _, firsts, sizes = np.unique(piece, return_index=True, return_counts=True)
         linked = np.flatnonzero(sizes > 1)
-        require_room_for_constraints(linked.size, size, term.name)
+        require_room_for_constraints(linked.size, parts * size, term.name)
         self.constraints = Constraints((piece == linked[:, None]).astype(np.float64), firsts[linked])
         self.note = (
             f"The graph of '{term.name}' has {plural(size, 'node')} in {plural(count, 'piece')}, with "
@@ -106,7 +107,7 @@ class BYM2Block(GraphBlock):
 
     def __init__(self, term: BYM2, data: Training) -> None:
         super().__init__(term, data)
-        field, nodes = IntrinsicField(term, scale=True), self.size
+        field, nodes = IntrinsicField(term, scale=True, parts=2), self.size
         identity = sparse.eye_array(nodes, format="csr")
         self.size, self.notes, self.report = 2 * nodes, [field.note], sparse.hstack([identity, identity], format="csr")
         self.precision = Mixture([Scaled(identity, nodes, 0.0), field.precision])

@@ -1,7 +1,9 @@
 """A copy of an effect for each group."""
 
+import numpy as np
 from scipy import sparse
 
+from nestla.errors import listing
 from nestla.syntax.tree import Node
 from nestla.terms.ar1 import AR1, AR1Block
 from nestla.terms.base import Block
@@ -24,6 +26,11 @@ def grouped(term: GroupableTerm, copy: Block, data: Training) -> Block:
         groups = RW1(term.name, group).bind(data)
     else:
         groups = exchangeable(term.name, group, data, sort_as_strings=True)
+    if copy.flat.size and (unseen := np.setdiff1d(np.arange(groups.size), groups.encode(data.observed)[0].first)).size:
+        data.settings.cautions.append(
+            f"No response was observed for {listing(np.take(groups.labels(), unseen))} of '{group.text}', so their "
+            f"free slopes in '{term.name}' are held at zero, and their predictions understate the uncertainty."
+        )
     return ProductBlock(groups, copy, "@")
 
 

@@ -11,6 +11,7 @@ from nestla.linalg.solver import Constraints, require_room_for_constraints
 from nestla.runtime.memory import require_memory
 from nestla.terms.base import Block, Novelty, Projection
 from nestla.terms.precision import Precision, PrecisionValue
+from nestla.terms.rebased import without_constraints
 from nestla.terms.unconditional import PriorCovariance
 
 
@@ -61,24 +62,28 @@ class Kronecker(Precision):
 
 
 class ProductBlock(Block):
-    """The outer block's levels vary slowest. Its variance must be fixed, and its coefficients its labels."""
+    """The outer block's levels vary slowest. Its variance must be fixed."""
 
     role = "random"
     precision: Kronecker
 
     def __init__(self, outer: Block, inner: Block, separator: str) -> None:
+        inner = without_constraints(inner, outer.size)
+        if not inner.flat.size:  # those are free in every copy, whatever the outer constraints
+            outer = without_constraints(outer, inner.size)
         self._outer, self._inner, self._separator = outer, inner, separator
         self.name, self.size, self.notes = inner.name, outer.size * inner.size, [*inner.notes, *outer.notes]
         self.parameters, self.precision = inner.parameters + outer.parameters[1:], Kronecker(outer, inner)
         self.flat = self._cells(np.arange(outer.size), inner.flat)
-        self.report = None if inner.report is None else self._for_each_copy(inner.report)
+        if inner.report is not None or outer.report is not None:
+            self.report = self._for_each_copy(_report(inner))
         self.constraints = self._joint_constraints()
 
     def _cells(self, outer: Ints, inner: Ints) -> Ints:
         return (outer[:, None] * self._inner.size + inner).ravel()
 
     def _for_each_copy(self, matrix: sparse.csr_array) -> sparse.csr_array:
-        return sparse.csr_array(sparse.kron(sparse.eye_array(self._outer.size), matrix))
+        return sparse.csr_array(sparse.kron(_report(self._outer), matrix, format="csr"))
 
     def _joint_constraints(self) -> Constraints | None:
         """Each side's constraints hold at every level of the other. Those that the rest imply are left out."""
@@ -145,11 +150,18 @@ class ProductBlock(Block):
         return None if found is None else self._for_each_copy(found)
 
     def label_design(self, design: Floats) -> Floats:
-        return self._inner.label_design(design.reshape(-1, self._inner.size)).reshape(len(design), self.label_count)
+        outer, inner = self._outer, self._inner
+        table = inner.label_design(design.reshape(-1, inner.size)).reshape(-1, outer.size, inner.label_count)
+        table = outer.label_design(table.transpose(0, 2, 1).reshape(-1, outer.size))
+        return table.reshape(-1, inner.label_count, outer.label_count).transpose(0, 2, 1).reshape(-1, self.label_count)
 
     def labels(self) -> list[str]:
         inner = self._inner.labels()
         return [f"{a}{self._separator}{b}" for a in self._outer.labels() for b in inner]
+
+
+def _report(block: Block) -> sparse.csr_array:
+    return sparse.eye_array(block.size, format="csr") if block.report is None else block.report
 
 
 def _product(first: Novelty, second: Novelty, purpose: str) -> Novelty:

@@ -45,7 +45,7 @@ class Seasonal(OrderedTerm):
 
 
 class SeasonalBlock(PatternedBlock):
-    """The coefficients are a drift with no periodic part, and then the `period - 1` periodic patterns."""
+    """The coefficients are a drift with no periodic part, and then that part in all phases but the last."""
 
     def __init__(self, term: Seasonal, data: Training) -> None:
         super().__init__(term, data, fewest_levels=term.period + 1)
@@ -59,27 +59,23 @@ class SeasonalBlock(PatternedBlock):
         require_room_for_constraints(free, nodes.size, term.name)
         if np.unique(nodes[within] % period).size < free:  # the levels alone cannot tell the patterns apart
             within = np.arange(within[0], within[-1] + 1)
-        contrasts = _continuation(np.arange(period), period)
-        seen = contrasts[self._phases(nodes[within])]
-        root = np.linalg.cholesky(seen.T @ seen)
-        self._by_phase = np.linalg.solve(root, contrasts.T).T * np.sqrt(within.size)  # orthogonal, with unit size
         self._append_patterns()
         constraints = np.zeros((free, self.size))
         constraints[:, within] = self._patterns(nodes[within]).T
+        gram = constraints @ constraints.T
+        log_volume = float(np.linalg.slogdet(gram)[1])
         self.constraints = Constraints(constraints, within[0] + np.arange(free))
 
         sums = sparse.diags_array([1.0] * period, offsets=range(period), shape=(nodes.size - free, nodes.size))
         # The sums have a unit Jacobian given the first period - 1 nodes, which leaves the volume of the patterns.
-        drift = Scaled(sums.T @ sums, nodes.size - free, 2 * float(np.log(root.diagonal()).sum()))
-        ridge = (VAGUE_SD * data.unit) ** -2 if term.ridge is None else term.ridge * within.size
-        self.precision = Stacked([drift, Scaled.diagonal(np.full(free, ridge))])
+        drift = Scaled(sums.T @ sums, nodes.size - free, log_volume)
+        ridge = (VAGUE_SD * data.unit) ** -2 / within.size if term.ridge is None else term.ridge
+        patterns = Scaled(sparse.coo_array(ridge * gram), free, log_volume + free * np.log(ridge))
+        self.precision = Stacked([drift, patterns])
         self.parameters = (self._variance(term.precision, data, 0.25 * period / within.size),)
 
-    def _phases(self, positions: Floats) -> Ints:
-        return positions.astype(np.int64) % self._period
-
     def _patterns(self, positions: Floats) -> Floats:
-        return self._by_phase[self._phases(positions)]
+        return _continuation(positions.astype(np.int64), self._period)
 
     def _interpolation(self, positions: Floats, theta: Floats) -> list[Strip]:
         """Beyond an end, the drift repeats its nearest period."""
