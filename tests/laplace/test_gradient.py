@@ -22,6 +22,7 @@ TERMS = [
     "rw2(t, group=h, over=rw1)", "bym2(h, graph=H, group=t, over=ar1)", "sar(h, graph=H, group=f)",
     "matern(x, z, mesh=0.2)", "matern(x, group=f)", "besag(h, graph=H) + rw1(t) + spacetime(h, t, graph=H, order=2)",
     "ti(x, z, k=4)", "s(x, z, k=10)", "s(x, g, bs=fs, k=4)",
+    "rw2(t, group=f) + seasonal(h, period=3, group=t)", "bym2(h, graph=H, group=g)", "ar1(g, group=w, over=rw1)",
 ]  # fmt: skip
 CASES = [
     *((family, "s(x, k=6) + (1|g) + rw1(t)", {}) for family in RESPONSES),
