@@ -127,7 +127,7 @@ class NormalMixture(NamedTuple):
         return self.weights @ (np.square(self.sds) + np.square(self.means - self.mean))
 
     def above(self, x: Floats) -> Floats:
-        return np.asarray(self.weights @ ndtr((self.means - x) / np.maximum(self.sds, 1e-300)))
+        return np.minimum(self.weights @ ndtr((self.means - x) / np.maximum(self.sds, 1e-300)), 1.0)
 
     def quantile(self, probability: float) -> Floats:
         own, sds = self.means + ndtri(probability) * self.sds, np.maximum(self.sds, 1e-150)

@@ -119,7 +119,7 @@ class NewResponses:
 
     def cdf(self, y: Floats) -> Floats:
         if self.parts:
-            return np.asarray(sum(weight * part.cdf(y) for weight, part in self.parts))
+            return np.minimum(sum(weight * part.cdf(y) for weight, part in self.parts), 1.0)
         whole, total = replace(self, rows=self.rows._replace(y=y)), np.empty(y.size)
         centre, width = whole._sigmoid()
         steepness = np.searchsorted(_WIDTHS, width)
