@@ -129,6 +129,7 @@ class _Search:
             (theta, gain), x = self._rescore_dispersions(settled), settled.x
             if not gain > 1e-4:
                 break
+        assert settled is not None
         return self._finish(settled)._replace(is_exact_optimum=False)
 
     def _rescore_dispersions(self, settled: Optimum) -> tuple[Floats, float]:
