@@ -106,8 +106,9 @@ def test_tweedie_is_a_poisson_sum_of_gammas_at_any_dispersion(phi, power):
     assert_allclose(slope(()) + family.log_constant(rows), density, rtol=1e-9, atol=1e-7)
     with np.errstate(all="ignore"):
         assert_allclose(family.cdf(rows, eta, phi, power), below, atol=1e-4)
+    spacing = 4e-3 if phi < 1e-3 else 2e-4  # with thousands of amounts, rounding swamps a short difference
     for key in ((0,), (1,), (0, 1)):
-        expected = central_difference(lambda step, key=key: slope(key[:-1], key[-1], step), 4e-3)
+        expected = central_difference(lambda step, key=key: slope(key[:-1], key[-1], step), spacing)
         assert_allclose(slope(key), expected, rtol=1e-5, atol=1e-4)
 
 
