@@ -13,7 +13,7 @@ from nestla.parameters.declared import Setting, check_setting
 from nestla.parameters.scales import Interval
 from nestla.syntax.tree import Node
 from nestla.terms.base import Block
-from nestla.terms.ordered import Gap, OrderedBlock, Trend
+from nestla.terms.ordered import Gap, OrderedBlock, Trend, on_pair
 from nestla.terms.precision import Precision, PrecisionValue
 from nestla.terms.training import Training
 
@@ -67,7 +67,7 @@ class AR1Block(OrderedBlock):
         left, right = before * (1 - after**2) / both, after * (1 - before**2) / both
         # Beyond an end, the one neighbour is the other of the two nearest nodes.
         weights = np.where(share < 0, right, left * (share < 1)), np.where(share >= 1, left, right * (share >= 0))
-        return [Strip(first, np.column_stack(weights))]
+        return on_pair(first, *weights)
 
     def _covariance(self, early: Gap, late: Gap, apart: Floats | float, theta: Floats) -> Floats:
         rho = self._rho.natural(theta[1])

@@ -50,6 +50,14 @@ class Gap(NamedTuple):
     until: Floats
 
 
+def on_pair(first: Ints, left: Floats, right: Floats) -> list[Strip]:
+    """Weights on two neighbouring nodes.
+
+    One of zero moves to the other node, so that a known time asks for no covariance that the fit does not hold.
+    """
+    return [Strip(first + (left == 0), left[:, None]), Strip(first + (right != 0), right[:, None])]
+
+
 class OrderedBlock(Block):
     """A Markov process. Given its nodes, times in different gaps between them are independent."""
 

@@ -9,7 +9,7 @@ from nestla.arrays import Floats
 from nestla.design.strips import Strip
 from nestla.linalg.solver import Constraints
 from nestla.terms.base import Block
-from nestla.terms.ordered import Gap, OrderedBlock, PatternedBlock, Trend
+from nestla.terms.ordered import Gap, OrderedBlock, PatternedBlock, Trend, on_pair
 from nestla.terms.precision import Scaled
 from nestla.terms.training import Training
 
@@ -53,7 +53,7 @@ class RW1Block(OrderedBlock):
 
     def _interpolation(self, positions: Floats, theta: Floats) -> list[Strip]:
         first, share = self._nearest_pair(positions)
-        return [Strip(first, np.column_stack([1 - share, share]).clip(0, 1))]
+        return on_pair(first, 1 - share.clip(0, 1), share.clip(0, 1))
 
     def _covariance(self, early: Gap, late: Gap, apart: Floats | float, theta: Floats) -> Floats:
         """A Brownian bridge between two nodes, and a free walk beyond the last."""
@@ -97,7 +97,7 @@ class RW2Block(PatternedBlock):
 
     def _interpolation(self, positions: Floats, theta: Floats) -> list[Strip]:
         first, share = self._nearest_pair(positions)
-        return [Strip(first, np.column_stack([1 - share, share]))]
+        return on_pair(first, 1 - share, share)
 
     def _covariance(self, early: Gap, late: Gap, apart: Floats | float, theta: Floats) -> Floats:
         """Beyond the last node, each further step may bend the line."""
