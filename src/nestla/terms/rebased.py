@@ -112,8 +112,8 @@ class RebasedBlock(Block):
     def novelty(self, table: Table, theta: Floats) -> Novelty | None:
         return self._block.novelty(table, theta)
 
-    def component(self, name: str, theta: Floats) -> sparse.csr_array | None:
-        found = self._block.component(name, theta)
+    def hidden_part(self, name: str, theta: Floats) -> sparse.csr_array | None:
+        found = self._block.hidden_part(name, theta)
         return None if found is None else found @ self._basis
 
     def label_design(self, design: Floats) -> Floats:
