@@ -9,8 +9,7 @@ from nestla.parameters.declared import ESTIMATE
 from nestla.syntax.expressions import evaluate, names_in
 from nestla.syntax.tree import Node
 from nestla.terms.base import Term
-from nestla.terms.fixed import Fixed
-from nestla.terms.shared import Shared, without_intercept
+from nestla.terms.shared import Shared, intercept_of, without_intercept
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Description:
         return [d.name for d in unsaid if d.trades_with_mean and self.family.setting(d.name) is ESTIMATE]
 
     def with_intercepts_for(self, names: Iterable[str]) -> "Description":
-        added = (LinearPredictor((Fixed("1", prefix=f"{name}:"),), (), name) for name in names)
+        added = (LinearPredictor((intercept_of(name),), (), name) for name in names)
         return replace(self, predictors=(*self.predictors, *added))
 
     def with_terms(self, replacements: Mapping[str, Term]) -> "Description":

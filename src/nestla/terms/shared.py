@@ -56,6 +56,10 @@ class SharedBlock(Block):
         return self.labels()
 
 
+def intercept_of(dispersion: str) -> Term:
+    return Fixed("1", prefix=f"{dispersion}:")
+
+
 def without_intercept(term: Term) -> Term:
     if not isinstance(term, Fixed):
         return term
