@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import RESPONSES, coefficients, simulated
+from support import coefficients, simulated
 
 import nestla
 from nestla import AR1, LGM, RW1, RW2, Fixed, Gaussian
@@ -55,7 +55,7 @@ VARIANCES = {
 }
 
 
-@pytest.mark.parametrize("family", RESPONSES)
+@pytest.mark.parametrize("family", VARIANCES)
 def test_responses_have_their_familys_moments(family):
     model, new = nestla.fit(simulated(family, 20_000), "y ~ x", family=family, weights="w"), {"x": [0.1], "w": [2]}
     y, mean = model.simulate(new, 100_000), model.predict(new)["mean"][0]
