@@ -56,7 +56,8 @@ def test_a_loaded_model_samples_the_same_and_holds_no_rows(family, tmp_path):
     data = simulated(family, rows=20_000)
     model = nestla.fit(data, "y ~ z + s(x, k=6)", family=family)
     path = model.save(tmp_path / "model.v1")
-    assert (path.name, path.stat().st_size < 20_000) == ("model.v1.npz", True)
+    shorter = nestla.fit(data[:1000], "y ~ z + s(x, k=6)", family=family).save(tmp_path / "shorter")
+    assert (path.name, path.stat().st_size < shorter.stat().st_size + 500) == ("model.v1.npz", True)
     run = {"samples": 100, "warmup": 20}
     assert_array_equal(
         nestla.load(tmp_path / "model.v1").sample(data[:500], **run).samples, model.sample(data[:500], **run).samples
