@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,10 @@ from nestla.arrays import Floats
 from nestla.calculus.special import LOG_ROOT_TWO_PI
 from nestla.model.structure import Structure
 from nestla.parameters.parameter import Parameter
-from nestla.parameters.scales import Interval, LogVariance, Scale
+from nestla.parameters.scales import STANDARD_DEVIATION, Interval, LogVariance, Scale
 
 _PC_RATE = -math.log(0.01)
-_DISPERSION_SD, _OTHER_SD = 10.0, 1.0  # of the logs
+_DISPERSION_SD = 10.0  # of the log
 
 
 class Density(NamedTuple):
@@ -30,7 +31,7 @@ class Hyperprior:
 
     def __init__(self, structure: Structure) -> None:
         parameters = structure.parameters
-        self.free = np.flatnonzero([parameter.is_free for parameter in parameters])
+        self.free = np.flatnonzero(list(map(_varies, parameters)))
         self.densities = [density for density in _densities(structure) if density]
         self._fixed = np.array([parameter.start for parameter in parameters])
         self.low, self.high = np.reshape([density.limits for density in self.densities], (-1, 2)).T
@@ -58,19 +59,26 @@ class Hyperprior:
         return np.array([density.log(theta) for density, theta in pairs]) + np.log(self.stretch(u))
 
 
+def _varies(parameter: Parameter) -> bool:
+    return parameter.is_free and parameter.limits[0] < parameter.limits[1]
+
+
 def _densities(structure: Structure) -> Iterator[Density | None]:
     for parameter in structure.response.parameters:
-        yield _density(parameter, parameter.start, None) if parameter.is_free else None
+        is_sd = parameter.scale == STANDARD_DEVIATION
+        yield _density(replace(parameter, marginal_share=float(is_sd)), parameter.start) if _varies(parameter) else None
     for block, _, coefficients, _ in structure.blocks:
         unit = structure.units[coefficients.start]
         for parameter in block.parameters:
             upper = 2 * math.log(unit) - math.log(parameter.marginal_share or 1)
-            yield _density(parameter, upper, parameter.start) if parameter.is_free else None
+            yield _density(parameter, upper) if _varies(parameter) else None
 
 
-def _density(parameter: Parameter, upper: float, typical: float | None) -> Density:
-    """A standard deviation is unlikely to pass the θ `upper`. A term's other parameters have a `typical` θ."""
+def _density(parameter: Parameter, upper: float) -> Density:
+    """A standard deviation is unlikely to pass the θ `upper`."""
     scale, limits = parameter.scale, parameter.limits
+    if not (parameter.prior or parameter.uniform_over):
+        parameter = replace(parameter, prior=parameter.default_prior)
     if prior := parameter.prior:
         own = parameter.prior_scale or scale
         return Density(repr(prior), lambda theta: parameter.log_prior(theta) + _log_slope(own, theta), limits)
@@ -81,7 +89,7 @@ def _density(parameter: Parameter, upper: float, typical: float | None) -> Densi
         if isinstance(scale, LogVariance) and not parameter.is_linear:
             return Density(f"log-{text}", lambda theta: -math.log(high - low), limits)
         return Density(text, lambda theta: _log_slope(scale, theta) - math.log(ends[1] - ends[0]), limits)
-    if share := parameter.marginal_share or (typical is None and scale.power == 2):
+    if share := parameter.marginal_share:
 
         def exponential_sd(theta: float) -> float:
             half = (theta - upper) / 2
@@ -90,10 +98,9 @@ def _density(parameter: Parameter, upper: float, typical: float | None) -> Densi
         sd = math.exp(upper / 2) * math.sqrt(share) * scale.unit
         text = f"PCPrecision({sd:.4g}, 0.01)" + " on its term's typical sd" * (share != 1 or scale.power != 2)
         return Density(text, exponential_sd, limits)
-    center, sd = (scale.working(1), _DISPERSION_SD) if typical is None else (typical, _OTHER_SD)
-    spread = sd * abs(scale.power)
+    center, spread = scale.working(1), _DISPERSION_SD * abs(scale.power)
     return Density(
-        f"log-normal with median {scale.natural(center):.4g} and log sd {sd:g}",
+        f"log-normal with median 1 and log sd {_DISPERSION_SD:g}",
         lambda theta: -0.5 * ((theta - center) / spread) ** 2 - math.log(spread) - LOG_ROOT_TWO_PI,
         limits,
     )

@@ -15,7 +15,7 @@ MAX_STEPS = 200
 _FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 2.5, 4.0, 1e-4
 # An ill-conditioned evidence is noisy. Up to this much noise, its optimum still means something.
 _MOST_ROUNDING = 0.3
-_SECANTS, _WIDEST_GAP = 3, 0.1
+_SECANTS, _WIDEST_GAP, _CRAWL = 3, 0.1, 1e-5
 
 # Called with θ, a start for the coefficients, and how near their mode must be.
 Objective = Callable[[Floats, Floats, float], tuple[Floats, Slopes]]
@@ -50,6 +50,9 @@ def minimise(objective: Objective, space: Space, x: Floats, tolerance: float) ->
             radius = proposal.reach / 3
         elif gain > 0.5 * proposal.expected and not is_full:
             radius = min(2 * radius, _LARGEST_RADIUS)
+    else:
+        if proposal.promised < _CRAWL:  # along a curved and level valley, such as that of a singular covariance
+            return Optimum(here.chart.theta, here.x, model.at_boundary(), here)
     raise _unsettled(path[-1], space)
 
 

@@ -34,6 +34,7 @@ class Parameter:
     lifts_intercepts: bool = False  # whether other variances must start as high, for that peak to be found
     is_marginal: bool = False  # the variance of a series, whose autocorrelation is the next parameter
     marginal_share: float | None = None  # of a term's variance: the typical variance of its values, over exp(θ)
+    default_prior: Prior | None = None  # for integration alone, in place of the usual one
     uniform_over: tuple[float, float] | None = None  # the range of a declared parameter, when it is integrated over
     is_linear: bool = False  # whether it is uniform there on its own scale, and not on the log scale
 

@@ -113,6 +113,7 @@ class MaternBlock(Block):
         bind, typical = data.settings.bind, math.log(0.25 * data.unit**2)
         sd = replace(bind(term.sd or ESTIMATE, f"sd({term.name})", STANDARD_DEVIATION, typical), marginal_share=1.0)
         reach = bind(term.range or ESTIMATE, f"range({term.name})", scale, scale.working(0.3 * width))
+        reach = replace(reach, default_prior=PCRange(0.1 * float(width), 0.05, self._dimension))
         longest = max(min(_LONGEST_IN_WIDTHS * width, _LONGEST_IN_EDGES * edge), 2 * edge)
         self.parameters = (sd, reach.within(scale.working(edge), scale.working(longest)))
         self.precision = PowerSeries(self._matrices(), np.array([0, 2, 4]) - self._dimension, reach)
@@ -208,3 +209,19 @@ def _filled_share(points: Floats) -> float:
     """Roughly how much of their bounding box some points occupy."""
     bins = math.ceil((len(points) / 4) ** (1 / points.shape[1]))
     return float((np.histogramdd(points, min(bins, 16))[0] > 0).mean())
+
+
+@dataclass(frozen=True)
+class PCRange:
+    """The penalised-complexity prior of a range, with P(range < lower) = alpha (Fuglstad et al. 2019)."""
+
+    lower: float
+    alpha: float
+    dimension: int
+
+    def __repr__(self) -> str:
+        return f"penalised complexity, with P(range < {self.lower:.4g}) = {self.alpha}"
+
+    def logpdf(self, value: float) -> float:
+        distance = -math.log(self.alpha) * (self.lower / value) ** (self.dimension / 2)
+        return float(math.log(0.5 * self.dimension * distance / value) - distance)
