@@ -1,5 +1,7 @@
 """The names that `nestla` offers."""
 
+from nestla.documents.models import load_model
+from nestla.documents.pipeline import Pipeline
 from nestla.errors import (
     CompilationError,
     ConfigurationError,
@@ -81,6 +83,7 @@ __all__ = [
     "Ordinal",
     "PCBYM2Phi",
     "PCPrecision",
+    "Pipeline",
     "Poisson",
     "PosteriorPredictive",
     "PosteriorSamples",
@@ -98,5 +101,6 @@ __all__ = [
     "fit",
     "load",
     "load_graph_file",
+    "load_model",
     "load_posterior",
 ]

@@ -4,18 +4,19 @@ import hashlib
 import json
 import math
 import platform
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-from pyarrow import csv
 
-from nestla.data.table import Table
+from nestla.data.table import Table, select
 from nestla.errors import DenseReferenceLimitError
 from nestla.files.atomic import require_new, staged
+from nestla.files.predictions import as_csv, predicted
+from nestla.results.declarative import Result
 from nestla.results.fit import Fit
 from nestla.results.model import Model
 
@@ -23,35 +24,41 @@ SCHEMA_VERSION = 1
 _PACKAGES = ("nestla", "numba", "numpy", "pandas", "pyarrow", "scipy")
 
 
-def write_run(output: Path, model: Model, frame: pd.DataFrame, config: dict[str, Any]) -> None:
+def write_run(output: Path, model: Model | Result, data: Any, config: dict[str, Any], keys: Sequence[str]) -> None:
     fit, summary = model._fit, model.summary()
+    names = list(dict.fromkeys([*keys, *fit.record.column_names]))
+    frame = pd.DataFrame({name: column.array for name, column in select(data, names)[0].items()})
     table = Table.read(frame, fit.record.column_names)
     described = {
         "artifact_schema_version": SCHEMA_VERSION,
         "engine": fit.engine,
         "conditional_on_fixed_hyperparameters": not any(parameter.is_free for parameter in fit.structure.parameters),
-        "labels": [record["name"] for record in summary.coefficients],
-        "hyperparameters": model.hyperparameters,
+        "labels": model.labels if isinstance(model, Result) else [record["name"] for record in summary.coefficients],
+        "hyperparameters": dict(model.hyperparameters or {}),
         "log_marginal_likelihood": model.log_marginal_likelihood,
         "data_fingerprint": _fingerprint(table),
     }
+    # A row that the fit left out may be one that it cannot predict either.
+    predictions = predicted(model, frame[fit.structure.can_predict(table)])
+    with staged(output) as draft:
+        draft.mkdir()
+        np.savez(draft / "posterior.npz", **_posterior(fit))
+        model.save(draft / "model.npz")
+        (draft / "predictions.csv").write_bytes(as_csv(frame, keys, predictions))
+        (draft / "summary.txt").write_text(f"{summary}\n", encoding="utf-8")
+        write_records(draft, config, summary=described)
+        require_new(output)
+
+
+def write_records(directory: Path, config: dict[str, Any], **others: dict[str, Any]) -> None:
+    """Write the configuration, the environment and any others, each as a JSON file."""
     environment = {
         "python": platform.python_version(),
         "platform": platform.platform(),
         "dependencies": {package: metadata.version(package) for package in _PACKAGES},
     }
-    # A row that the fit left out may be one that it cannot predict either.
-    predictions = model.predict(frame[fit.structure.can_predict(table)], interval=0.95).reindex(frame.index)
-    with staged(output) as draft:
-        draft.mkdir()
-        np.savez(draft / "posterior.npz", **_posterior(fit))
-        model.save(draft / "model.npz")
-        columns = {"row": np.arange(len(frame))} | dict(predictions.items())
-        csv.write_csv(pa.table(columns), draft / "predictions.csv")
-        (draft / "summary.txt").write_text(f"{summary}\n", encoding="utf-8")
-        for name, content in (("summary", described), ("resolved_config", config), ("environment", environment)):
-            (draft / f"{name}.json").write_text(json.dumps(_finite(content), indent=2, sort_keys=True) + "\n")
-        require_new(output)
+    for name, content in ({"resolved_config": config, "environment": environment} | others).items():
+        (directory / f"{name}.json").write_text(json.dumps(_finite(content), indent=2, sort_keys=True) + "\n")
 
 
 def _posterior(fit: Fit) -> dict[str, Any]:
@@ -75,7 +82,9 @@ def _fingerprint(table: Table) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """JSON has no NaN or infinity, and its keys are text."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {str(key): _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

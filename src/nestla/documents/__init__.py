@@ -1,0 +1,1 @@
+"""YAML documents: models, runs and experiments, in one vocabulary."""

@@ -1,0 +1,116 @@
+"""Model documents and run documents."""
+
+from collections.abc import Iterable
+from os import PathLike
+from typing import Any
+
+from nestla.documents.formula import FormulaModel, read_formula_model
+from nestla.documents.section import Section
+from nestla.documents.vocabulary import read_effect, read_family, with_defaults
+from nestla.families.base import Family
+from nestla.formula.api import columns_named
+from nestla.lgm import LGM
+from nestla.results.declarative import Result
+from nestla.results.model import Model
+from nestla.syntax.expressions import names_in
+from nestla.terms import Fixed
+from nestla.terms.base import Predictor, Term
+
+PREDICTOR_KEYS = ("fixed", "fixed_prior_precision", "effects")
+_LABEL_FIELDS = ("index", "group", "space")
+
+
+class IntegratedLGM(LGM):
+    """The model of a document that says `hyperparameters: integrate`, which becomes the default of `fit`."""
+
+    def fit(
+        self, frame: Any, engine: str | None = None, *, hyperparameters: str = "integrate", **options: Any
+    ) -> Result:
+        return super().fit(frame, engine, hyperparameters=hyperparameters, **options)
+
+
+def load_model(path: str | PathLike[str]) -> LGM | FormulaModel:
+    """The model that a YAML document describes. Call its `fit` with a table."""
+    return read_model(Section.read(path))[0]
+
+
+def read_model(document: Section) -> tuple[LGM | FormulaModel, dict[str, Any]]:
+    """The model of a model or run document, and the document with its defaults filled in."""
+    if "formula" in document:
+        return read_formula_model(document), {"hyperparameters": "optimize"} | document.content
+    if "schema_version" in document or "model" in document:
+        require_version(document, 1, "run")
+        document.expect(["schema_version", "data", "model"], ["hyperparameters"])
+        data = document.section("data").expect(["time", "response"], ["panel"])
+        model, resolved = read_run_model(document, data, document.section("model"))
+        filled = {"model": resolved}
+    else:
+        document.expect(["response", "likelihood", "predictor"], ["offset", "data", "hyperparameters", "formula"])
+        data = document.section("data").expect([], ["panel", "time"])
+        predictor = document.section("predictor").expect([], PREDICTOR_KEYS)
+        columns = {"response": document.get("response", str), "offset": document.get("offset", str)}
+        model, resolved = _assemble(document, data, predictor, read_family(document), columns)
+        filled = {"predictor": resolved, "likelihood": _resolved_family(document, model)}
+    filled["data"] = data.content | {"panel": list(model.panel)}
+    return model, {"hyperparameters": "optimize"} | document.content | filled
+
+
+def require_version(document: Section, version: int, kind: str) -> None:
+    if document.get("schema_version", int) != version:
+        raise document.error(f"{kind} documents need 'schema_version: {version}' (a run has 1, and an experiment 2).")
+
+
+def read_run_model(document: Section, data: Section, section: Section) -> tuple[LGM, dict[str, Any]]:
+    section.expect([], [*PREDICTOR_KEYS, "likelihood", "sigma", "offset"])
+    beside = {"sigma": section.content["sigma"]} if "sigma" in section else {}
+    columns = {"response": data.get("response", str), "offset": section.get("offset", str)}
+    model, resolved = _assemble(document, data, section, read_family(section, **beside), columns)
+    family = {key: value for key, value in _resolved_family(section, model).items() if key not in beside}
+    return model, resolved | {"likelihood": family}
+
+
+def columns_read(model: LGM | FormulaModel) -> dict[str, bool]:
+    """The columns that a model reads, and for each whether it holds labels."""
+    if isinstance(model, FormulaModel):
+        return model.columns()
+    labels = [*model.panel, *_label_columns(model._effects)]
+    inputs = names_in(*(node for part in (model.likelihood, *model._effects) for node in part.inputs))
+    return {column: column in labels for column in filter(None, [model.response, model.offset, *model._keys, *inputs])}
+
+
+def columns_of_fit(fitted: Model | Result) -> dict[str, bool]:
+    """The same for a model that has been fitted."""
+    fit = fitted._fit
+    if isinstance(fitted, Model):
+        labels = [column for column, is_label in columns_named(fitted.formula, None, None).items() if is_label]
+    else:
+        labels = _label_columns(fit.structure.description.predictors[0].terms)
+    return {column: column in labels for column in fit.record.column_names}
+
+
+def _label_columns(effects: Iterable[Term]) -> list[Any]:
+    return [getattr(effect, key, None) for effect in effects for key in _LABEL_FIELDS]
+
+
+def _assemble(
+    document: Section, data: Section, predictor: Section, family: Family, columns: dict[str, Any]
+) -> tuple[LGM, dict[str, Any]]:
+    """Also the predictor's section with its defaults."""
+    is_integrated = document.word("hyperparameters", "optimize", "integrate") == "integrate"
+    formula, precision = str(predictor.get("fixed", (str, int), "1")), predictor.get("fixed_prior_precision", float)
+    sections = predictor.sections("effects")
+    effects = [read_effect(section) for section in sections]
+    keys = {"panel": data.get("panel", (list, str), ()), "time": data.get("time", str)}
+    with predictor.blamed():
+        summed = Predictor((Fixed(formula, precision), *effects))
+        names_in(*summed.effects[0].inputs)  # which parses the formula
+    with document.blamed():
+        model = (IntegratedLGM if is_integrated else LGM)(likelihood=family, predictor=summed, **columns, **keys)
+    filled = [with_defaults(section.content, effect) for section, effect in zip(sections, effects, strict=True)]
+    return model, predictor.content | {"fixed": formula, "fixed_prior_precision": precision, "effects": filled}
+
+
+def _resolved_family(parent: Section, model: LGM) -> dict[str, Any]:
+    given = parent.content.get("likelihood")
+    content = given if isinstance(given, dict) else {"family": given or model.likelihood.key}
+    return with_defaults(content, model.likelihood)

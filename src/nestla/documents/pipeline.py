@@ -1,0 +1,37 @@
+"""One fit, from a document to a directory of results."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from nestla.documents.formula import FormulaModel
+from nestla.documents.models import read_model
+from nestla.documents.section import Section
+from nestla.files.atomic import require_new
+from nestla.files.run_directory import write_run
+from nestla.lgm import LGM
+from nestla.results.declarative import Result
+from nestla.results.model import Model
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A model, and the `config` that its runs record."""
+
+    model: LGM | FormulaModel
+    config: dict[str, Any]
+
+    @classmethod
+    def from_yaml(cls, path: str | PathLike[str]) -> "Pipeline":
+        """Read a run document or a model document."""
+        return cls(*read_model(Section.read(path)))
+
+    def run(self, frame: Any, output: str | PathLike[str], *, threads: int | None = None) -> Model | Result:
+        """Fit the model, and write the results to the new directory `output`."""
+        require_new(Path(output))
+        result, config = self.model.fit(frame, threads=threads), self.config
+        if isinstance(self.model, FormulaModel) and "likelihood" not in config:
+            config = config | {"family": result._fit.family.key, "link": result._fit.family.link}
+        write_run(Path(output), result, frame, config, self.model._keys if isinstance(self.model, LGM) else [])
+        return result

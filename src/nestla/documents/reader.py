@@ -1,0 +1,91 @@
+"""From a YAML file to plain values, within limits."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from nestla.errors import ConfigurationError
+
+MOST_BYTES, MOST_VALUES, MOST_ALIASES, MOST_DEPTH = 1_000_000, 200_000, 100, 20
+
+# YAML 1.1 would read the codes 010 and NO as 8 and False, and 1e-6 as text.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]{0,99})",
+    "float": r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?",
+}
+
+
+class _Loader(yaml.CSafeLoader):
+    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
+        None: [(f"tag:yaml.org,2002:{kind}", re.compile(rf"(?:{pattern})\Z")) for kind, pattern in _SCALARS.items()]
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping, seen = super().construct_mapping(node, deep), set()
+        for key_node, _ in node.value:
+            if (key := self.construct_object(key_node)) in seen:
+                raise _refusal(f"the key '{key}' is repeated, so remove one", key_node)
+            seen.add(key)
+        return mapping
+
+
+@dataclass
+class _Extent:
+    """The size of a value, with its aliases written out."""
+
+    anchor: str | None
+    values: int = 1
+    depth: int = 1
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise ConfigurationError(f"'{path}' is over {MOST_BYTES:,} bytes; a large graph belongs in a graph_file.")
+        _check_limits(content)
+        return yaml.load(content, _Loader)
+    except OSError as error:
+        raise ConfigurationError(f"'{path}' cannot be read: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigurationError(f"'{path}' cannot be read{line}: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise ConfigurationError(f"'{path}' cannot be read: it is not YAML text in UTF-8.") from None
+
+
+def _check_limits(content: bytes) -> None:
+    """Walk the parser's events, so that nothing is built before its size is known."""
+    enclosing, aliases = [_Extent(None)], 0
+    anchored: dict[str | None, _Extent] = {}
+    for event in yaml.parse(content, _Loader):
+        if tag := getattr(event, "tag", None):
+            raise _refusal(f"a document has no use for tags such as '{tag}'", event)
+        if isinstance(event, yaml.CollectionStartEvent):
+            enclosing.append(_Extent(event.anchor))
+        elif isinstance(event, yaml.CollectionEndEvent | yaml.NodeEvent):
+            if isinstance(event, yaml.AliasEvent):
+                if (aliases := aliases + 1) > MOST_ALIASES:
+                    raise _refusal(f"it has more than {MOST_ALIASES} aliases", event)
+                if event.anchor not in anchored:
+                    raise _refusal(f"the alias '{event.anchor}' names no finished value above it", event)
+                finished = anchored[event.anchor]
+            else:
+                finished = _Extent(event.anchor) if isinstance(event, yaml.ScalarEvent) else enclosing.pop()
+                anchored[finished.anchor] = finished
+            enclosing[-1].values += finished.values
+            enclosing[-1].depth = max(enclosing[-1].depth, finished.depth + 1)
+        if enclosing[-1].values > MOST_VALUES:
+            raise _refusal(f"it has more than {MOST_VALUES:,} values, counting what its aliases stand for", event)
+        if len(enclosing) - 2 + enclosing[-1].depth > MOST_DEPTH:
+            raise _refusal(f"it nests more than {MOST_DEPTH} deep", event)
+
+
+def _refusal(problem: str, place: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)
