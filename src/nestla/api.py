@@ -16,6 +16,7 @@ from nestla.errors import (
     OptimizationError,
     UnsupportedEngineError,
 )
+from nestla.experiments.experiment import Experiment
 from nestla.families import (
     Bernoulli,
     Beta,
@@ -65,6 +66,7 @@ __all__ = [
     "CustomTerm",
     "DataContractError",
     "DenseReferenceLimitError",
+    "Experiment",
     "Fixed",
     "FormulaError",
     "Gamma",

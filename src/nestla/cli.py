@@ -161,6 +161,28 @@ def sample(
     typer.echo(str(draws.summary()))
 
 
+@app.command()
+def compare(
+    config: Annotated[Path, typer.Argument(help="An experiment document.", metavar="CONFIG")],
+    data: Data,
+    output: Directory,
+    encoding: Encoding = "utf-8-sig",
+    date_format: DateFormat = None,
+) -> None:
+    """Compare models by their forecasts, print the metrics and write the results."""
+    from nestla.experiments.experiment import Experiment
+    from nestla.files.tables import read_table
+
+    with _plain_messages():
+        experiment = Experiment.from_yaml(config)
+        comparison = experiment.compare(read_table(data, experiment.columns(), encoding, date_format), output)
+    metrics = comparison.metrics.astype({"horizon": "string"}).fillna({"horizon": "all"})
+    typer.echo(metrics.to_string(index=False, float_format="{:.4g}".format) + "\n")
+    for name, reasons in comparison.decision["reasons"].items():
+        typer.echo(f"'{name}' is not eligible. {' '.join(reasons)}")
+    typer.echo(f"selected={comparison.selected} candidates={len(comparison.candidates)}")
+
+
 def _graph_files(options: list[str]) -> dict[str, str]:
     files = {name: path for name, _, path in (option.partition("=") for option in options) if name and path}
     if len(files) < len(options):

@@ -74,7 +74,7 @@ def columns_read(model: LGM | FormulaModel) -> dict[str, bool]:
     if isinstance(model, FormulaModel):
         return model.columns()
     labels = [*model.panel, *_label_columns(model._effects)]
-    inputs = names_in(*(node for part in (model.likelihood, *model._effects) for node in part.inputs))
+    inputs = names_in(*model.likelihood.inputs, *(node for effect in model._effects for node in effect.inputs))
     return {column: column in labels for column in filter(None, [model.response, model.offset, *model._keys, *inputs])}
 
 

@@ -26,8 +26,7 @@ _PACKAGES = ("nestla", "numba", "numpy", "pandas", "pyarrow", "scipy")
 
 def write_run(output: Path, model: Model | Result, data: Any, config: dict[str, Any], keys: Sequence[str]) -> None:
     fit, summary = model._fit, model.summary()
-    names = list(dict.fromkeys([*keys, *fit.record.column_names]))
-    frame = pd.DataFrame({name: column.array for name, column in select(data, names)[0].items()})
+    frame = frame_of(data, list(dict.fromkeys([*keys, *fit.record.column_names])))
     table = Table.read(frame, fit.record.column_names)
     described = {
         "artifact_schema_version": SCHEMA_VERSION,
@@ -48,6 +47,11 @@ def write_run(output: Path, model: Model | Result, data: Any, config: dict[str, 
         (draft / "summary.txt").write_text(f"{summary}\n", encoding="utf-8")
         write_records(draft, config, summary=described)
         require_new(output)
+
+
+def frame_of(data: Any, names: list[str]) -> pd.DataFrame:
+    """Some columns of a table of any kind, with its rows numbered from 0."""
+    return pd.DataFrame({name: column.array for name, column in select(data, names)[0].items()})
 
 
 def write_records(directory: Path, config: dict[str, Any], **others: dict[str, Any]) -> None:

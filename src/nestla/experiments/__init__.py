@@ -1,0 +1,1 @@
+"""Comparing models by their forecasts from a series of origins."""

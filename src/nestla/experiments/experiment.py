@@ -1,0 +1,135 @@
+"""Fitting every candidate at every origin."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nestla.arrays import Ints
+from nestla.data.column import Column
+from nestla.data.table import Table
+from nestla.documents.models import columns_read
+from nestla.documents.section import Section
+from nestla.errors import DataContractError, NestlaError, plural
+from nestla.experiments.forecasts import forecast, persistence
+from nestla.experiments.plan import BENCHMARK, Plan, read_plan
+from nestla.experiments.selection import decide, metrics_of
+from nestla.files.atomic import require_new, staged
+from nestla.files.run_directory import frame_of, write_records
+from nestla.syntax.expressions import CONSTANTS
+
+_OWN_COLUMNS = ("candidate", "origin", "horizon", "actual", "mean", "variance", "log_predictive_density")
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    candidates: tuple[str, ...]
+    selected: str | None
+    decision: dict[str, Any]
+    failures: list[dict[str, Any]]
+    predictions: pd.DataFrame
+    metrics: pd.DataFrame
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Candidate models, compared by their forecasts from a series of origins."""
+
+    plan: Plan
+
+    @classmethod
+    def from_yaml(cls, path: str | PathLike[str]) -> "Experiment":
+        return cls(read_plan(Section.read(path)))
+
+    def columns(self) -> dict[str, bool]:
+        """The columns that it reads, and for each whether it holds labels."""
+        return {name: label for model in self.plan.candidates.values() for name, label in columns_read(model).items()}
+
+    def compare(self, frame: Any, output: str | PathLike[str] | None = None) -> Comparison:
+        """Score every candidate and choose one. `output` names a new directory for the results."""
+        if output is not None:
+            require_new(Path(output))
+        plan, names = self.plan, tuple(self.plan.candidates)
+        predictions, failures = self._forecasts(frame)
+        metrics = metrics_of(predictions, plan.evaluation.interval_levels)
+        decision = decide(metrics, names, failures, plan.evaluation)
+        if output is not None:
+            with staged(Path(output)) as draft:
+                draft.mkdir()
+                predictions.to_parquet(draft / "predictions.parquet")
+                metrics.to_parquet(draft / "metrics.parquet")
+                write_records(draft, plan.config, decision=decision)
+                require_new(Path(output))
+        return Comparison(names, decision["selected"], decision, failures, predictions, metrics)
+
+    def _forecasts(self, data: Any) -> tuple[pd.DataFrame, list[dict[str, Any]]]:
+        evaluation, first = self.plan.evaluation, next(iter(self.plan.candidates.values()))
+        table = Table.read(data, list(self.columns()), optional=CONSTANTS)
+        frame, time, levels = frame_of(data, list(table.columns)), str(first.time), evaluation.interval_levels
+        first._check_columns(frame)
+        for key in (key for key in first._keys if key in _OWN_COLUMNS):
+            raise DataContractError(f"The key '{key}' has the name of a column of the predictions. Rename it.")
+        times = _times(table[time])
+        steps, actual = table[time].match(times), table[first.response].numbers()
+        units = frame.groupby(list(first.panel), observed=True).ngroup().to_numpy() if first.panel else 0 * steps
+        is_observed = ~table[first.response].missing
+        responses = pd.Series(actual, pd.MultiIndex.from_arrays([units, steps]))
+        scored, failures = [], []
+        for origin in self._origins(times):
+            label = frame[time].iloc[np.argmax(steps == origin)]
+            is_past = (steps <= origin) & (steps > origin - evaluation.window.get("length", len(times)))
+            is_target = is_observed & np.isin(steps - origin, evaluation.horizons)
+            if not is_target.any():
+                continue
+            targets, horizons, outcomes = frame[is_target], steps[is_target] - origin, actual[is_target]
+            self._check_foresight(targets, label)
+            known = targets[first._keys].assign(candidate=BENCHMARK, origin=label, horizon=horizons, actual=outcomes)
+            for name, model in self.plan.candidates.items():
+                try:
+                    scored.append(
+                        known.assign(candidate=name, **forecast(model.fit(frame[is_past]), targets, outcomes, levels))
+                    )
+                except NestlaError as error:
+                    failures.append({"candidate": name, "origin": label, "message": str(error)})
+            for horizon in np.unique(horizons):
+                at, history = horizons == horizon, responses[is_observed & (steps <= origin)]
+                columns = persistence(history, units[is_target][at], outcomes[at], horizon, levels)
+                scored.append(known[at].assign(**columns).dropna(subset="mean"))
+        if not scored:
+            raise DataContractError(f"No time that is to be forecast has an observed '{first.response}'.")
+        return pd.concat(scored, ignore_index=True), failures
+
+    def _origins(self, times: pd.Index) -> Ints:
+        origins, longest = self.plan.evaluation.origins, max(self.plan.evaluation.horizons)
+        room = max(len(times) - longest, 0)
+        if "last" in origins:
+            if origins["last"] > room:
+                raise DataContractError(
+                    f"The table's {plural(len(times), 'time')} leave room for {plural(room, 'origin')} before a "
+                    f"horizon of {longest}, not {origins['last']}."
+                )
+            return np.arange(room - origins["last"], room)
+        places = Table.read({"origins": origins["values"]}, ["origins"])["origins"].match(times)
+        for wrong in np.flatnonzero((places < 0) | (places >= room)):
+            raise DataContractError(
+                f"The origin '{origins['values'][wrong]}' must be a time of the table with {longest} more after it."
+            )
+        return np.unique(places)
+
+    def _check_foresight(self, targets: pd.DataFrame, origin: Any) -> None:
+        longest = max(self.plan.evaluation.horizons)
+        for name, reach in self.plan.foresight.items():
+            if reach < longest:
+                raise DataContractError(f"The covariate '{name}' is not available at a horizon of {longest}.")
+            if targets[name].isna().any():
+                raise DataContractError(f"The covariate '{name}' is missing in a row to be forecast from {origin}.")
+
+
+def _times(column: Column) -> pd.Index:
+    """The distinct times in order. Numbers that are held as text sort by value."""
+    times = column.distinct()
+    numbers = pd.Index(pd.to_numeric(times, errors="coerce")) if column.kind == "text" else None
+    return times if numbers is None or numbers.hasnans else times[numbers.argsort()]
