@@ -21,6 +21,8 @@ TERMS = [
     "bym2(g, graph=G)", "proper_car(g, graph=G)", "sar(g, graph=G)", "ar1(h, group=w, over=ar1)",
     "rw2(t, group=h, over=rw1)", "bym2(h, graph=H, group=t, over=ar1)", "sar(h, graph=H, group=f)",
     "matern(x, z, mesh=0.2)", "matern(x, group=f)", "besag(h, graph=H) + rw1(t) + spacetime(h, t, graph=H, order=2)",
+    "ti(x, z, k=4)", "s(x, z, k=10)", "s(x, g, bs=fs, k=4)",
+    "rw2(t, group=f) + seasonal(h, period=3, group=t)", "bym2(h, graph=H, group=g)", "ar1(g, group=w, over=rw1)",
 ]  # fmt: skip
 CASES = [
     *((family, "s(x, k=6) + (1|g) + rw1(t)", {}) for family in RESPONSES),
@@ -28,8 +30,9 @@ CASES = [
     *((family, term, {}) for family in ("gaussian", "poisson") for term in TERMS),
     *(
         (family, "s(x, k=6) + (1|h)", {"noise_formula": "s(z, k=5) + (1|h)"})
-        for family in ("gaussian", "nbinomial", "gamma", "beta")
+        for family in ("gaussian", "nbinomial", "gamma", "beta", "student-t", "tweedie")
     ),
+    ("zero-inflated-nbinomial", "s(x, k=6) + (1|h)", {"zero_formula": "s(z, k=5)"}),
     *(("binomial", "s(x, k=6) + (1|g)", {"link": link}) for link in ("probit", "cloglog")),
     ("gaussian", "(1 + x + z|h)", {"priors": {"cor(1,x|h)": nestla.GaussianPrior(0, 1)}}),
 ]
