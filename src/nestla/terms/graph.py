@@ -47,7 +47,12 @@ class Graph:
     def match(self, column: Column) -> Ints:
         """Each row's node, or -1."""
         is_numeric = (column.values if column.levels is None else column.levels).dtype.kind in "iuf"
-        return column.match(self._numbers if is_numeric else self.nodes).astype(np.int64, copy=False)
+        nodes = column.match(self._numbers if is_numeric else self.nodes).astype(np.int64, copy=False)
+        if column.kind == "text" and (nodes < 0).any() and self._numbers is not self.nodes:
+            # R-INLA's files number their nodes from 1, where a table may pad the same codes with zeros.
+            by_value = self._numbers.get_indexer(pd.to_numeric(column.labels(), errors="coerce"))
+            return np.where(nodes < 0, by_value, nodes)
+        return nodes
 
     def undirected(self) -> sparse.csr_array:
         """The weights, with each one-way link read both ways."""
