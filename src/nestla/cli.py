@@ -118,7 +118,7 @@ def predict(
     date_format: DateFormat = None,
 ) -> None:
     """Predict the rows of a table from a saved model, as CSV."""
-    from nestla.data.table import select
+    from nestla.data.table import Table
     from nestla.files.atomic import require_new, staged
     from nestla.files.predictions import as_csv, predicted
 
@@ -126,7 +126,7 @@ def predict(
         if output is not None:
             require_new(output)
         fitted, frame = _open(model, data, encoding, date_format)
-        select(frame, keep or [])  # which names a column that is not there
+        Table.read(frame, keep or [])  # which names a column that is not there
         content = as_csv(frame, keep or [], predicted(fitted, frame))
         if output is None:
             typer.echo(content, nl=False)

@@ -165,3 +165,21 @@ def test_draws_are_saved():
 )  # fmt: skip
 def test_a_wrong_command_has_its_exit_code(words, code):
     assert command(*words.split(), "--output", "out.npz", code=code).stderr.splitlines()[-1].startswith("Error: ")
+
+
+def test_padded_codes_match_a_graph_that_numbers_its_nodes():
+    Path("map.graph").write_text("5  1 1 2  2 2 1 3  3 2 2 4  4 2 3 5  5 1 4")
+    words = ["fit", "--formula", "sales ~ besag(store, graph=map)", PANEL / "data.csv", "--graph"]
+    numbered = command(*words, "map=map.graph", "--output", "a").stdout
+    assert numbered == command(*words, "map=map.json", "--output", "b").stdout
+    assert (
+        "Did you mean 'store'" in command("predict", "a/model.npz", PANEL / "data.csv", "--keep", "stor", code=1).stderr
+    )
+
+
+def test_the_levels_of_a_fixed_factor_that_look_like_one_number_stay_apart():
+    DATA.assign(g=DATA.promo.map({0: "1.1", 1: "1.10"})).to_csv("data.csv", index=False)
+    loaded("response: sales\nlikelihood: {family: gaussian, sigma: 1}\npredictor: {fixed: C(g)}")
+    assert "C(g)[T.1.10]" in command("fit", "model.yaml", "data.csv", "--output", "run").stdout
+    command("predict", "run/model.npz", "data.csv", "--output", "out.csv")
+    assert_allclose(pd.read_csv("out.csv").fitted_mean, pd.read_csv("run/predictions.csv").fitted_mean)

@@ -46,10 +46,10 @@ def test_forecasts_are_those_of_a_fit_with_later_responses_hidden(edited):
     assert_allclose(naive["variance"], (DATA[DATA.month <= 18].groupby("store").sales.diff(2) ** 2).mean())
 
 
-@pytest.mark.parametrize("scale", [0.1, 100])
+@pytest.mark.parametrize("scale", [1, 100])
 def test_the_density_of_a_count_averages_over_the_predictor(edited, scale):
     experiment = edited(("  sigma: 1.0", "  likelihood: poisson"), ("sigma: {", "store.precision: {"), ("100.0", "1e9"))
-    data = DATA.assign(sales=(scale * DATA.sales).round())
+    data = DATA.assign(sales=(scale * DATA.sales * DATA.store / 3).round())
     scored = experiment.compare(data).predictions.query("candidate == 'full' and horizon == 1")
     eta = experiment.plan.candidates["full"].fit(data[data.month.between(4, 18)]).predict(data[data.month == 19])
     scores = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)[:, None]

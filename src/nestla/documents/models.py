@@ -1,6 +1,6 @@
 """Model documents and run documents."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
@@ -9,10 +9,12 @@ from nestla.documents.section import Section
 from nestla.documents.vocabulary import read_effect, read_family, with_defaults
 from nestla.families.base import Family
 from nestla.formula.api import columns_named
+from nestla.formula.sides import RightSide
 from nestla.lgm import LGM
 from nestla.results.declarative import Result
 from nestla.results.model import Model
 from nestla.syntax.expressions import names_in
+from nestla.syntax.parser import parse_right_side
 from nestla.terms import Fixed
 from nestla.terms.base import Predictor, Term
 
@@ -88,8 +90,10 @@ def columns_of_fit(fitted: Model | Result) -> dict[str, bool]:
     return {column: column in labels for column in fit.record.column_names}
 
 
-def _label_columns(effects: Iterable[Term]) -> list[Any]:
-    return [getattr(effect, key, None) for effect in effects for key in _LABEL_FIELDS]
+def _label_columns(effects: Sequence[Term]) -> list[Any]:
+    formulas = (effect.formula for effect in effects if isinstance(effect, Fixed) and isinstance(effect.formula, str))
+    factors = names_in(*(node for formula in formulas for node in RightSide.read(parse_right_side(formula)).labels))
+    return [*factors, *(getattr(effect, key, None) for effect in effects for key in _LABEL_FIELDS)]
 
 
 def _assemble(
