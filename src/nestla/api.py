@@ -1,5 +1,7 @@
 """The names that `nestla` offers."""
 
+from nestla.documents.models import load_model
+from nestla.documents.pipeline import Pipeline
 from nestla.errors import (
     CompilationError,
     ConfigurationError,
@@ -14,6 +16,7 @@ from nestla.errors import (
     OptimizationError,
     UnsupportedEngineError,
 )
+from nestla.experiments.experiment import Experiment
 from nestla.families import (
     Bernoulli,
     Beta,
@@ -63,6 +66,7 @@ __all__ = [
     "CustomTerm",
     "DataContractError",
     "DenseReferenceLimitError",
+    "Experiment",
     "Fixed",
     "FormulaError",
     "Gamma",
@@ -81,6 +85,7 @@ __all__ = [
     "Ordinal",
     "PCBYM2Phi",
     "PCPrecision",
+    "Pipeline",
     "Poisson",
     "PosteriorPredictive",
     "PosteriorSamples",
@@ -98,5 +103,6 @@ __all__ = [
     "fit",
     "load",
     "load_graph_file",
+    "load_model",
     "load_posterior",
 ]
