@@ -9,7 +9,7 @@ from support import RESPONSES, simulated
 
 import nestla
 from nestla.families.base import Observations
-from nestla.results.new_response import NewResponses, NormalMarginal
+from nestla.results.new_response import NewResponses
 from nestla.results.prediction import Predictors
 from nestla.runtime.threads import running
 
