@@ -9,7 +9,7 @@ from support import RESPONSES, simulated
 
 import nestla
 from nestla.families.base import Observations
-from nestla.results.new_response import NewResponses
+from nestla.results.new_response import Marginal, NewResponses
 from nestla.results.prediction import Predictors
 from nestla.runtime.threads import running
 
@@ -21,7 +21,7 @@ Z = np.linspace(-7, 7, 20_001)[:, None]
 def new_responses(family, main):
     fit = nestla.fit(simulated(family.key, rows=20).assign(y=lambda d: abs(d.y)), "y ~ 1", family=family)._fit
     predictors = Predictors(main.quantile(0.0)[None], {(0, 0): SDS**2})
-    return NewResponses.of(fit.structure.response, fit.theta, Observations(SDS * np.nan), main, predictors)
+    return NewResponses.of(fit.structure.response, fit.theta, Observations(SDS * np.nan), predictors)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def new_responses(family, main):
     ids=str,
 )  # fmt: skip
 def test_quantiles_and_tails_match_a_fine_grid_however_uncertain_the_predictor(family, centre):
-    responses = new_responses(family, NormalMarginal(np.full(SDS.size, float(centre)), SDS))
+    responses = new_responses(family, Marginal(np.full(SDS.size, float(centre)), SDS))
     dispersions = [family.setting(slot.name) for slot in family.dispersions]
 
     def exact(y):
@@ -55,20 +55,6 @@ def test_quantiles_and_tails_match_a_fine_grid_however_uncertain_the_predictor(f
                     np.where((y == 0) & (reached > probability), probability, reached), probability, atol=1e-4
                 )
             assert_allclose(responses.exceedance(y[4]), 1 - exact(np.full(SDS.size, y[4])), atol=1e-4)
-
-
-def test_any_distribution_of_the_main_predictor_will_do():
-    class Skewed(NormalMarginal):
-        def quantile(self, score):
-            return self.mean + self.sd * np.expm1(0.3 * np.asarray(score)) / 0.3
-
-        def take(self, rows):
-            return Skewed(*super().take(rows))
-
-    main = Skewed(np.full(SDS.size, 7.0), SDS)
-    exact = np.average(stats.poisson.sf(1500, np.exp(main.quantile(Z))), axis=0, weights=stats.norm.pdf(Z[:, 0]))
-    with running(1):
-        assert_allclose(new_responses(nestla.Poisson(), main).exceedance(1500), exact, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ MODEL = HERE / "format-1" / "model.npz"
 
 
 def opened(path):
-    return (nestla.load_posterior if path.stem == "posterior" else nestla.load)(path)
+    return (nestla.load_posterior if path.stem in ("posterior", "joint") else nestla.load)(path)
 
 
 def rewritten(path, change):

@@ -64,7 +64,7 @@ class _Copy:
         size = len(profiles)
         self.profiles, self.places, self.values = profiles, np.zeros((0, size)), np.zeros(0)
         # A sample a little wider than the profiles, which can miss mass that lies between the axes
-        even, width = special.ndtri(even_points(_SAMPLE_SIZE, size)), 1 + 0.6 / size
+        even, width = special.ndtri(even_points(_SAMPLE_SIZE, size)), 1 + 0.6 / size**0.5
         self.z = even * width
         self._log_weights = special.log_softmax(0.5 * (1 - width**2) * np.square(even).sum(axis=1))
 
@@ -91,7 +91,7 @@ class _Copy:
     def most_telling(self, count: int) -> Floats:
         """The places with the most doubt and mass, each chosen as if those before it were known."""
         z = self.z[:_CANDIDATES]
-        importance = np.exp(0.5 * (_expanded(self._predict(z)) - 0.5 * np.square(z).sum(axis=1)))
+        importance = np.exp(0.3 * (_expanded(self._predict(z)) - 0.5 * np.square(z).sum(axis=1)))
         known = linalg.solve_triangular(self._root, _kernel(self.scores, z), lower=True)
         doubt, chosen = 1 + _TILT * np.square(np.square(z).sum(axis=1)) - np.square(known).sum(axis=0), []
         for _ in range(count):

@@ -41,7 +41,13 @@ def estimate(problem: Problem, starts: Mapping[str, float], avoid_poles: bool = 
     """The mode at the best hyperparameters. Free ones begin at any working values in `starts`."""
     theta = np.array([starts.get(p.name, p.start) for p in problem.parameters])
     with solver_threads(problem), progress("Fitting") as tick:
-        return _Search(problem, tick).run(theta, avoid_poles)
+        try:
+            return _Search(problem, tick).run(theta, avoid_poles)
+        except InferenceError:
+            if not problem.structure.description.is_integrated:
+                raise
+            # Integration only needs a start, and its priors can give an optimum where the evidence alone has none.
+            return _Search(problem, tick).held_at(theta)
 
 
 def solver_threads(problem: Problem) -> AbstractContextManager[None]:
@@ -58,11 +64,16 @@ class _Search:
             not self._likelihood.is_quadratic and pass_flops > problem.solver.flops + _OVERHEAD_FLOPS
         )
 
+    def held_at(self, theta: Floats) -> Estimate:
+        mode = Newton(self._problem, self._likelihood, theta).converge(
+            first_guess(self._problem, self._likelihood, theta)
+        )
+        return Estimate(mode, np.zeros(theta.size, dtype=bool), np.zeros((theta.size, theta.size)), 0)
+
     def run(self, theta: Floats, avoid_poles: bool) -> Estimate:
-        problem, x = self._problem, first_guess(self._problem, self._likelihood, theta)
         if not any(parameter.is_free for parameter in self._parameters):
-            mode = Newton(problem, self._likelihood, theta).converge(x)
-            return Estimate(mode, np.zeros(theta.size, dtype=bool), np.zeros((theta.size, theta.size)), 0)
+            return self.held_at(theta)
+        problem, x = self._problem, first_guess(self._problem, self._likelihood, theta)
         if avoid_poles:
             return self._among_several_modes(theta, x)
         if problem.response.may_have_several_modes:

@@ -45,7 +45,7 @@ def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
         quantiles(integral),
         strategy,
         {name: density.text for name, density in zip(names, integral.prior.densities, strict=True)},
-        {name: estimate.hyperparameters[name] for name in names},
+        {name: estimate.hyperparameters[name] if estimate.record.evaluations else np.nan for name in names},
         _active_bounds(problem, integral),
     )
     center = conditionals.center
