@@ -44,7 +44,9 @@ def fits():
         "result": LGM("y", nestla.NegativeBinomial(20.0), Fixed("x", 0.1) + IID("unit", "id", 9.0) + series).fit(TABLE),
     }
     ring = {area: [(area + 1) % 10, (area - 1) % 10] for area in range(10)}
-    further = "I(y * x) ~ bym2(area, graph=ring) + seasonal(month, period=3) + s(x, z, k=8) + s(x, f, bs=fs, k=4) + matern(z)"
+    further = (
+        "I(y * x) ~ bym2(area, graph=ring) + seasonal(month, period=3) + s(x, z, k=8) + s(x, f, bs=fs, k=4) + matern(z)"
+    )
     saved["integrated"] = nestla.fit(TABLE, "y ~ x + (1|g)", family="poisson", hyperparameters="integrate")
     saved["ordinal"] = nestla.fit(TABLE, "y ~ s(x, bs=cr, k=5) + z", family="ordinal")
     saved["spatial"] = nestla.fit(TABLE, further, family="tweedie", graphs={"ring": ring})

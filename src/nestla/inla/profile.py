@@ -32,9 +32,12 @@ def march(log_density: Callable[[float], float], step: float) -> dict[float, flo
 
 
 class Profile:
-    """The density through some values, and the map that gives it to a standard normal z."""
+    """The density through some values, and a map of a standard normal z to a like one with heavier tails.
 
-    def __init__(self, values: dict[float, float]) -> None:
+    Away from this line the tails may hold far more. The lower the `lightness`, the heavier they are made.
+    """
+
+    def __init__(self, values: dict[float, float], lightness: float) -> None:
         places, heights = np.array(sorted(values.items())).T
         # Each tail goes on as it left off, until it holds nothing.
         slopes = np.maximum((heights[[1, -2]] - heights[[0, -1]]) / np.diff(places)[[0, -1]], 0)
@@ -45,9 +48,10 @@ class Profile:
         curve = np.minimum(CubicSpline(places, heights)(inner), heights.max() + 1)
         tails = heights[[0, -1], None] - (slopes * reach)[:, None] * beyond
         self._heights = np.concatenate([tails[0, ::-1], curve, tails[1]])
-        density = np.exp(self._heights - heights.max())
+        self._heavier = -lightness * np.log1p((self._heights.max() - self._heights) / lightness)
+        density = np.exp(self._heavier)
         masses = np.concatenate([[0], np.cumsum(np.diff(self._grid) * (density[1:] + density[:-1]) / 2)])
-        self.log_mass = float(np.log(masses[-1]) + heights.max())
+        self.log_mass = float(np.log(masses[-1]))
         self._scores = np.linspace(-5, 5, 401)
         self._quantiles = np.interp(ndtr(self._scores), masses / masses[-1], self._grid)
 
@@ -56,6 +60,10 @@ class Profile:
 
     def score(self, place: Floats) -> Floats:
         return np.interp(place, self._quantiles, self._scores)
+
+    def log_weight(self, place: Floats) -> Floats:
+        """Of the density over the heavier one."""
+        return np.interp(place, self._grid, self._heights - self._heavier)
 
     def log_density(self, place: Floats) -> Floats:
         return np.interp(place, self._grid, self._heights)

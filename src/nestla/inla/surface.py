@@ -41,7 +41,9 @@ def explore(log_density: Callable[[Floats], float], is_wide: Mask) -> Surface:
         [(j, length) for j in range(size) for length in (-step, step)],
     )
     lines = [halves[2 * j] | {0.0: 0.0} | halves[2 * j + 1] for j in range(size)]
-    copy = _Copy([Profile(line if len(line) > 1 else line | {1e-3: 0.0}) for line in lines])
+    # Two axes miss little, and with many the weights of a heavy-tailed sample would vary too much.
+    lightness = 12.0 if size <= 2 else max(3.0, size / 2)
+    copy = _Copy([Profile(line if len(line) > 1 else line | {1e-3: 0.0}, lightness) for line in lines])
     on_axes = [(t * axes[j], value) for j, line in enumerate(lines) for t, value in line.items() if t]
     copy.learn(np.array([np.zeros(size), *(t for t, _ in on_axes)]), np.array([0, *(value for _, value in on_axes)]))
     for turn in range(_MOST_ROUNDS if size > 1 else 0):
@@ -54,7 +56,7 @@ def explore(log_density: Callable[[Floats], float], is_wide: Mask) -> Surface:
     weights = special.softmax(log_weights := copy.log_weights())
     chosen, shares = _matching_moments(copy.scores, copy.values, copy.z, weights, is_wide)
     log_mass = special.logsumexp(log_weights) + sum(profile.log_mass for profile in copy.profiles)
-    return Surface(float(log_mass), copy.place(copy.z), weights, copy.places[chosen], shares)
+    return Surface(float(log_mass), copy.sample, weights, copy.places[chosen], shares)
 
 
 class _Copy:
@@ -63,10 +65,10 @@ class _Copy:
     def __init__(self, profiles: list[Profile]) -> None:
         size = len(profiles)
         self.profiles, self.places, self.values = profiles, np.zeros((0, size)), np.zeros(0)
-        # A sample a little wider than the profiles, which can miss mass that lies between the axes
-        even, width = special.ndtri(even_points(_SAMPLE_SIZE, size)), 1 + 0.6 / size**0.5
-        self.z = even * width
-        self._log_weights = special.log_softmax(0.5 * (1 - width**2) * np.square(even).sum(axis=1))
+        self.z = special.ndtri(even_points(_SAMPLE_SIZE, size))
+        self.sample = self.place(self.z)
+        pairs = zip(profiles, self.sample.T, strict=True)
+        self._log_weights = sum(profile.log_weight(column) for profile, column in pairs) - np.log(_SAMPLE_SIZE)
 
     def place(self, z: Floats) -> Floats:
         return np.column_stack([profile.place(column) for profile, column in zip(self.profiles, z.T, strict=True)])
