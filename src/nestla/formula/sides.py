@@ -13,6 +13,7 @@ from nestla.syntax.options import Options, word
 from nestla.syntax.tree import Node
 from nestla.terms import CALLABLE_TERMS, Fixed, RandomEffects
 from nestla.terms.base import Predictor, Term
+from nestla.terms.factor_smooth import FactorSmooth
 from nestla.terms.variables import FACTOR_FUNCTIONS, underlying
 
 _TERMS = {function: term for term in CALLABLE_TERMS for function in term.functions}
@@ -90,6 +91,7 @@ class RightSide:
     def labels(self) -> list[Node]:
         """The columns that serve as labels, even if they hold numbers."""
         groups = [node for term in self.terms if isinstance(term, RandomEffects) for node in term.group]
+        groups += [term.group for term in self.terms if isinstance(term, FactorSmooth)]
         factors = [node for product in self.parametric for node in product if node.function in FACTOR_FUNCTIONS]
         return [node for node in map(underlying, groups + factors) if node.kind == "name"]
 

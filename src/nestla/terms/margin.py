@@ -51,9 +51,14 @@ def read_single(options: Options, nodes: Sequence[Node], default_k: int, basis: 
 
 
 def read_product(options: Options, default_k: int) -> tuple[Margin, ...]:
-    """A margin for each covariate of `te(...)` or `ti(...)`."""
+    """A margin for each covariate of `te(...)` or `ti(...)`.
+
+    Five P-splines span two intervals and cannot follow a peak, where five natural splines span four.
+    """
     nodes = options.call.positional
-    return _read(options, [(node,) for node in nodes], options.each("bs", word(_BASES), len(nodes)), default_k)
+    usual = "ps" if options.given.keys() & {"knots", "degree", "penalty_order", "m"} else "cr"
+    bases = [basis or usual for basis in options.each("bs", word(_BASES), len(nodes))]
+    return _read(options, [(node,) for node in nodes], bases, default_k)
 
 
 def read_basis(options: Options) -> str | None:
