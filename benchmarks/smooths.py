@@ -131,7 +131,7 @@ BANDS = [
     ("s(x, z)", hill),
     ("te(x, z)", hill),
     ("te(x, z, k=8)", hill),
-    ("te(x, z, bs='cr')", hill),
+    ("te(x, z, bs='ps')", hill),
     ("s(x) + s(z) + ti(x, z)", hill),
     ("s(x) + s(z) + ti(x, z, k=8)", hill),
     ("s(x) + s(x, g, bs='fs')", curves),

@@ -112,7 +112,10 @@ MODELS = {
 def test_integration_and_the_joint_sampler_agree(family):
     data = simulated(family)
     model = nestla.fit(data, MODELS[family], family=family, graphs=GRAPHS, hyperparameters="integrate")
-    posterior, latent = model.sample(data, samples=2500, warmup=100, chains=2), model.latent_marginals()
+    posterior, latent = (
+        model.sample(data, samples=8000 if family == "gaussian" else 2500, warmup=100, chains=2),
+        model.latent_marginals(),
+    )
     assert posterior.ess > 200
     assert np.sqrt(np.mean(np.square((latent.mean - posterior.mean) / posterior.std))) < 0.05
     assert np.sqrt(np.mean(np.square(latent.std / posterior.std - 1))) < 0.04

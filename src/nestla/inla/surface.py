@@ -41,9 +41,14 @@ def explore(log_density: Callable[[Floats], float], is_wide: Mask) -> Surface:
         [(j, length) for j in range(size) for length in (-step, step)],
     )
     lines = [halves[2 * j] | {0.0: 0.0} | halves[2 * j + 1] for j in range(size)]
-    # Two axes miss little, and with many the weights of a heavy-tailed sample would vary too much.
-    lightness = 12.0 if size <= 2 else max(3.0, size / 2)
-    copy = _Copy([Profile(line if len(line) > 1 else line | {1e-3: 0.0}, lightness) for line in lines])
+    # Two axes miss little, as does a narrow one. With many, a heavy-tailed sample's weights would vary too much.
+    lightness = np.where(is_wide & (size > 2), max(3.0, size / 2), 20.0)
+    copy = _Copy(
+        [
+            Profile(line if len(line) > 1 else line | {1e-3: 0.0}, own)
+            for line, own in zip(lines, lightness, strict=True)
+        ]
+    )
     on_axes = [(t * axes[j], value) for j, line in enumerate(lines) for t, value in line.items() if t]
     copy.learn(np.array([np.zeros(size), *(t for t, _ in on_axes)]), np.array([0, *(value for _, value in on_axes)]))
     for turn in range(_MOST_ROUNDS if size > 1 else 0):
@@ -84,8 +89,13 @@ class _Copy:
         """How badly some new values were foreseen, weighted by the mass near them."""
         z, remainders = self._remainders(places, values)
         foreseen = self._predict(z)
-        weights = special.softmax(np.maximum(remainders, foreseen) - 0.25 * np.square(z).sum(axis=1))
-        return float(np.sqrt(weights @ np.square(remainders - foreseen)))
+        weights = np.exp(
+            0.5 * (_expanded(np.maximum(remainders, foreseen)) + self._product(places) - self.values.max())
+        )
+        typical = (
+            0.1 * len(places) * np.exp(-0.25 * (z.shape[1] + 2))
+        )  # so that points far out in the tails count for little
+        return float(np.sqrt(weights @ np.square(remainders - foreseen) / max(weights.sum(), typical)))
 
     def log_weights(self) -> Floats:
         return self._log_weights + _expanded(self._predict(self.z))
@@ -106,9 +116,12 @@ class _Copy:
         return np.minimum(_kernel(z, self.scores) @ self._loadings, self._highest)
 
     def _remainders(self, places: Floats, values: Floats) -> tuple[Floats, Floats]:
-        pairs = list(zip(self.profiles, places.T, strict=True))
-        remainders = np.fmax(values - sum(profile.log_density(column) for profile, column in pairs), -40)
-        return np.column_stack([profile.score(column) for profile, column in pairs]), _compressed(remainders)
+        scores = [profile.score(column) for profile, column in zip(self.profiles, places.T, strict=True)]
+        return np.column_stack(scores), _compressed(np.fmax(values - self._product(places), -40))
+
+    def _product(self, places: Floats) -> Floats:
+        """The log of the product of the profiles."""
+        return np.sum([profile.log_density(t) for profile, t in zip(self.profiles, places.T, strict=True)], axis=0)
 
 
 # The weight in the kernel of products of two scores, which are the first thing that the profiles miss.
