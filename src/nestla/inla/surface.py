@@ -92,9 +92,7 @@ class _Copy:
         weights = np.exp(
             0.5 * (_expanded(np.maximum(remainders, foreseen)) + self._product(places) - self.values.max())
         )
-        typical = (
-            0.1 * len(places) * np.exp(-0.25 * (z.shape[1] + 2))
-        )  # so that points far out in the tails count for little
+        typical = len(places) * np.exp(-0.25 * (z.shape[1] + 2))  # so that far-out points count for little
         return float(np.sqrt(weights @ np.square(remainders - foreseen) / max(weights.sum(), typical)))
 
     def log_weights(self) -> Floats:
