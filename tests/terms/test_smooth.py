@@ -56,7 +56,7 @@ def test_a_tensor_product_recovers_a_surface_whichever_margin_is_first(rng):
     truth = np.sin(data.a) * data.b**2
     data["y"] = rng.normal(truth, 0.1)
     first = nestla.fit(data, "y ~ te(a, b, k=c(8, 5), periodic=[0], period=[2*pi, None])").predict(data).eta
-    second = nestla.fit(data, "y ~ te(b, a, k=[5, 8], bs=[ps, cc], period=tau)").predict(data).eta
+    second = nestla.fit(data, "y ~ te(b, a, k=[5, 8], bs=[cr, cc], period=tau)").predict(data).eta
     assert np.std(first - truth) < 0.015
     assert_allclose(first, second, atol=1e-5)
 

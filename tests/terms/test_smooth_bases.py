@@ -99,7 +99,7 @@ def test_an_interaction_is_the_product_of_centred_margins():
     design = np.column_stack([np.ones(len(data)), (left[:, :, None] * right[:, None]).reshape(len(data), -1)])
     penalty = 2 * np.kron(left_penalty, right_spread) + 0.3 * np.kron(left_spread, right_penalty)
     priors = {"sigma": 1, "lambda(ti(x, z), x)": 2, "lambda(ti(x, z), z)": 0.3}
-    found = fitted(data, "y ~ ti(x, z, k=[5, 6], double_penalty=false)", priors=priors)
+    found = fitted(data, "y ~ ti(x, z, k=[5, 6], bs=ps, double_penalty=false)", priors=priors)
     assert_allclose(found, posterior(design, linalg.block_diag(0, penalty), data.y, design), atol=1e-6)
     assert_allclose(found[:, 0].mean(), nestla.fit(data, "y ~ ti(x, z)").summary().fixed_effects[0]["estimate"])
 

@@ -162,7 +162,7 @@ def _matching_moments(scores: Floats, values: Floats, z: Floats, weights: Floats
     """Some of the evaluated points, with positive weights that give the sample's moments as nearly as can be."""
     size = z.shape[1]
     if size <= 2:
-        products = [p for degree in range(1, 9 - 2 * size) for p in combinations_with_replacement(range(size), degree)]
+        products = [p for degree in range(1, 1 + 8 // size) for p in combinations_with_replacement(range(size), degree)]
     else:
         products = [(j,) * degree for j in range(size) for degree in range(1, 5)] + [*combinations(range(size), 2)]
     products = [p for p in products if is_wide[list(p)].all() or (len(p) <= 2 and len(set(p)) == 1)]
