@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy  # which loads a subpackage only when it is used
 from scipy.special import logsumexp
 
 from nestla.arrays import Floats, Ints
@@ -41,7 +41,7 @@ def forecast(result: Result, targets: pd.DataFrame, actual: Floats, levels: Sequ
         peak, width = family.turning_point(rows, *dispersions)
         near = np.nan_to_num(peak + 2 * width * _SCORES).clip(eta - 40 * sd, eta + 40 * sd)
         nodes = np.sort(np.vstack([eta + sd * _SCORES, near]), axis=0)
-        joint = family.log_density(rows, nodes, *dispersions) + stats.norm.logpdf(nodes, eta, sd)
+        joint = family.log_density(rows, nodes, *dispersions) + scipy.stats.norm.logpdf(nodes, eta, sd)
         log_density = logsumexp(np.fmax(joint, -np.inf), b=np.gradient(nodes, axis=0), axis=0)
         scores, log_weights = normal_nodes(21)
         rng = np.random.default_rng(DEFAULT_SEED)
@@ -70,7 +70,7 @@ def persistence(
 
 
 def _normal(actual: Floats, mean: Floats, variance: Floats, levels: Sequence[float]) -> dict[str, Floats]:
-    normal = stats.norm(mean, np.sqrt(variance))
+    normal = scipy.stats.norm(mean, np.sqrt(variance))
     columns = {"mean": mean, "variance": variance, "log_predictive_density": normal.logpdf(actual)}
     for level in levels:
         columns[f"lower_{level}"], columns[f"upper_{level}"] = normal.interval(level)

@@ -5,7 +5,7 @@ The others sit around their Gaussian conditional mean, and each row is averaged 
 """
 
 import numpy as np
-from scipy.interpolate import CubicSpline
+import scipy  # which loads a subpackage only when it is used
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import in_rows
@@ -20,7 +20,7 @@ _LEAST_CORRELATION = 0.01  # below this a row changes the mean and variance alon
 
 def log_densities(
     problem: Problem, mode: Mode, sites: list[Sites], covariances: Floats, sds: Floats
-) -> list[CubicSpline]:
+) -> "list[scipy.interpolate.CubicSpline]":
     """For each element, its unnormalised log density as a function of its Gaussian score.
 
     `covariances` has a column per element, of its covariances with the coefficients.
@@ -44,4 +44,4 @@ def log_densities(
 
     gains = np.sum(problem.each(of_chunk, sites), axis=0)
     heights = np.fmax(gains - gains[:, _SCORES.size // 2, None] - 0.5 * _SCORES**2, -60)
-    return [CubicSpline(_SCORES, row) for row in heights]
+    return [scipy.interpolate.CubicSpline(_SCORES, row) for row in heights]

@@ -1,7 +1,7 @@
 """One hyperparameter's marginal, from a weighted sample of them all."""
 
 import numpy as np
-from scipy.interpolate import CubicSpline, PchipInterpolator
+import scipy  # which loads a subpackage only when it is used
 from scipy.special import ndtr
 
 from nestla.arrays import Floats
@@ -23,9 +23,9 @@ def quantiles(integral: Integral) -> Floats:
     for u, curve in zip(integral.sample.T, curves.T, strict=True):
         at_knots = knot_quantiles(u, integral.surface.sample_weights)
         inside = SCORES.clip(KNOTS[0], KNOTS[-1])
-        spline = CubicSpline(KNOTS, at_knots, bc_type="natural")
+        spline = scipy.interpolate.CubicSpline(KNOTS, at_knots, bc_type="natural")
         if spline(inside, 1).min() < 0.3 * (np.diff(at_knots) / np.diff(KNOTS)).min():
-            spline = PchipInterpolator(KNOTS, at_knots)  # rougher, but it never turns back
+            spline = scipy.interpolate.PchipInterpolator(KNOTS, at_knots)  # rougher, but it never turns back
         outer = np.diff(at_knots)[[0, -1]] / np.diff(KNOTS)[[0, -1]]
         curve[:] = spline(inside) + (SCORES - inside) * outer[(SCORES > 0).astype(int)]
     return integral.prior.theta(curves)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.interpolate import CubicSpline
+import scipy  # which loads a subpackage only when it is used
 from scipy.special import ndtr
 
 from nestla.arrays import Floats
@@ -45,7 +45,7 @@ class Profile:
         inner = np.interp(np.linspace(0, places.size - 1, 60 * places.size), np.arange(places.size), places)
         beyond = np.linspace(0, 1, 40)[1:]
         self._grid = np.concatenate([places[0] - reach[0] * beyond[::-1], inner, places[-1] + reach[1] * beyond])
-        curve = np.minimum(CubicSpline(places, heights)(inner), heights.max() + 1)
+        curve = np.minimum(scipy.interpolate.CubicSpline(places, heights)(inner), heights.max() + 1)
         tails = heights[[0, -1], None] - (slopes * reach)[:, None] * beyond
         self._heights = np.concatenate([tails[0, ::-1], curve, tails[1]])
         self._heavier = -lightness * np.log1p((self._heights.max() - self._heights) / lightness)

@@ -9,8 +9,8 @@ from itertools import combinations, combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # which loads a subpackage only when it is used
 from scipy import linalg, special
-from scipy.optimize import nnls
 
 from nestla.arrays import Floats, Ints, Mask
 from nestla.inla.profile import Profile, march
@@ -174,6 +174,6 @@ def _matching_moments(scores: Floats, values: Floats, z: Floats, weights: Floats
 
     usable = np.flatnonzero(values > values.max() - 12 - size)
     design, wanted = stress[:, None] * moments(scores[usable]), stress * (moments(z) @ weights)
-    shares = nnls(design, wanted, maxiter=100 * usable.size)[0]
+    shares = scipy.optimize.nnls(design, wanted, maxiter=100 * usable.size)[0]
     kept = shares > 1e-5
     return usable[kept], shares[kept] / shares[kept].sum()
