@@ -8,9 +8,9 @@ import scipy  # which loads a subpackage only when it is used
 from scipy.special import logsumexp
 
 from nestla.arrays import Floats, Ints
+from nestla.calculus.quadrature import normal_nodes
 from nestla.data.table import Table
 from nestla.errors import DataContractError
-from nestla.inla.propagation import normal_nodes
 from nestla.mcmc.config import DEFAULT_SEED
 from nestla.model.response import observe
 from nestla.results.columns import prediction_columns

@@ -4,12 +4,12 @@ Laplace's stand-in is matched at the mode alone, which misleads when few rows in
 corrects the evidence, the means and the variances together (Minka 2001; Cseke and Heskes 2011).
 """
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nestla.arrays import Floats
+from nestla.calculus.quadrature import normal_nodes
 from nestla.errors import InferenceConvergenceError
 from nestla.families.base import Observations
 from nestla.laplace.likelihood import Expansion
@@ -123,13 +123,6 @@ def tilt(problem: Problem, rows: Observations, theta: Floats, sites: Sites, sd: 
 def resolvable_sd(problem: Problem, variance: Floats, sites: Sites) -> Floats:
     """Across a narrower spread, rounding would hide the density's curvature."""
     return np.sqrt(np.maximum(variance, 1e-8 / np.maximum(np.abs(sites.weight), problem.structure.units.min() ** -2)))
-
-
-@cache
-def normal_nodes(count: int) -> tuple[Floats, Floats]:
-    """Gauss-Hermite nodes for a standard normal, and the logs of their weights."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
-    return nodes, np.log(weights / weights.sum())
 
 
 def copies(rows: Observations) -> Any:

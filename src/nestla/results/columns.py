@@ -7,11 +7,11 @@ import numpy as np
 
 from nestla.arrays import Floats, Ints
 from nestla.calculus.jet import Value, value_of
+from nestla.calculus.quadrature import normal_nodes
 from nestla.checks import check_number
 from nestla.data.table import Table
 from nestla.errors import ModelValidationError
 from nestla.families.base import Family
-from nestla.inla.propagation import normal_nodes
 from nestla.results.fit import Fit
 from nestla.results.mixtures import NormalMixture
 from nestla.results.new_response import NewResponses

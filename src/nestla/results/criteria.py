@@ -8,9 +8,10 @@ import numpy as np
 from scipy.special import logsumexp, ndtri, softmax
 
 from nestla.arrays import Floats, read_only
+from nestla.calculus.quadrature import normal_nodes
 from nestla.errors import DataContractError, NestlaError
 from nestla.inla.conditional import sited
-from nestla.inla.propagation import Sites, copies, normal_nodes
+from nestla.inla.propagation import Sites, copies
 from nestla.inla.surface import even_points
 from nestla.model.problem import Chunk, Problem
 from nestla.results.fit import Fit

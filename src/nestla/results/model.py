@@ -83,7 +83,8 @@ class Model(Face):
 
     def latent_marginals(self, term: str | None = None) -> LatentMarginals:
         """The marginals of one term's coefficients, or of all. The fixed effects are "fixed"."""
-        is_plain = term in (None, "fixed", "scale:fixed", "zero:fixed") or self._fit.hidden_part(str(term)) is not None
+        fixed = [placed.block.name for placed in self._fit.structure.blocks if placed.block.role == "fixed"]
+        is_plain = term in (None, *fixed) or self._fit.hidden_part(str(term)) is not None
         return self._fit.marginals(term if is_plain else self._named(str(term))[0])
 
     def random_effects(self, group: str) -> pd.DataFrame:

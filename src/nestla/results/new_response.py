@@ -7,15 +7,15 @@ is nearly a step, and the nodes crowd around that. Any further predictors are no
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import combinations_with_replacement, product
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit, ndtr, ndtri, roots_hermitenorm
+from scipy.special import expit, logit, ndtr, ndtri
 
 from nestla.arrays import Floats, Ints
 from nestla.calculus.jet import Value
+from nestla.calculus.quadrature import normal_nodes
 from nestla.families.base import Observations, Support
 from nestla.model.response import Response
 from nestla.results.prediction import Predictors
@@ -155,10 +155,9 @@ class NewResponses:
         return centre, np.fmax(width, np.fmin(np.abs(target - centre), _WIDTHS[0])).clip(1e-9)
 
 
-@cache
 def _hermite(count: int) -> tuple[Floats, Floats]:
-    nodes, weights = roots_hermitenorm(count)
-    return nodes[:, None], weights[:, None] / weights.sum()
+    nodes, log_weights = normal_nodes(count)
+    return nodes[:, None], np.exp(log_weights)[:, None]
 
 
 def _grid(count: int, dimensions: int) -> Iterator[tuple[Floats, float]]:
