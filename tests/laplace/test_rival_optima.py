@@ -88,3 +88,17 @@ def test_a_field_finds_a_fine_wave_beneath_a_broad_one(rng):
     truth = 3 * np.sin(3 * x) + np.sin(50 * np.pi * x)
     model = nestla.fit({"x": x, "y": rng.normal(truth, 0.3)}, "y ~ matern(x)")
     assert np.std(model.predict({"x": x})["eta"] - truth) < 0.2
+
+
+@pytest.mark.parametrize(("seed", "gain"), [(50251, 1), (60494, 10)])
+def test_a_flexible_link_finds_a_bend_of_which_the_plain_one_gives_no_hint(seed, gain):
+    """The first search ends at the plain link on one table, and in a pole on the other."""
+    table, formula, options = random_case(seed)
+    flexible, plain = (nestla.fit(table, formula, **options | {"flexible_link": choice}) for choice in (True, False))
+    assert flexible.log_marginal_likelihood > plain.log_marginal_likelihood + gain
+
+
+def test_a_search_recovers_from_leaps_off_the_edge_of_a_correlation():
+    table, formula, options = random_case(61659)
+    heavy, normal = (nestla.fit(table, formula, **options | given) for given in ({}, {"family": "gaussian"}))
+    assert heavy.log_marginal_likelihood > normal.log_marginal_likelihood - 1

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from support import RESPONSES, simulated
 
 import nestla
-from nestla.laplace import search
+from nestla.laplace import descent
 from nestla.laplace.likelihood import likelihood_of
 from nestla.laplace.mode import Newton
 from nestla.laplace.space import Chart, Space
@@ -44,7 +44,7 @@ def test_a_start_from_a_sample_and_working_models_changes_no_answer(family, opti
 
     sample, quick = predictions()
     monkeypatch.setattr(Problem, "thinned", lambda _: None)
-    monkeypatch.setattr(search, "_OVERHEAD_FLOPS", np.inf)
+    monkeypatch.setattr(descent, "_OVERHEAD_FLOPS", np.inf)
     assert sample is not None
     assert_allclose(quick, predictions()[1], rtol=1e-5, atol=1e-6)
 

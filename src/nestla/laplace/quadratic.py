@@ -38,8 +38,8 @@ class Proposal(NamedTuple):
 
 
 class Quadratic:
-    def __init__(self, path: Sequence[Visit], space: Space) -> None:
-        """The model at the end of a path, corrected by what its last steps saw."""
+    def __init__(self, path: Sequence[Visit], space: Space, is_wary: bool = False) -> None:
+        """The model at the end of a path, corrected by what its last steps saw. A wary one makes no leaps."""
         self.here, self._space = path[-1], space
         self._curvature = _with_secants(self.here.curvature, path) + self.here.chart.bend(self.here.gradient)
         # Near a boundary a large change in θ is a small one to the model, so the radius also allows
@@ -47,7 +47,7 @@ class Quadratic:
         chart = self.here.chart
         self._nearby = np.minimum(
             _ERRORS_PER_RADIUS / np.sqrt(np.abs(self._curvature.diagonal())), 0.02 / (chart.up * chart.down)
-        )
+        ) * (1e-9 if is_wary else 1)
 
     def propose(self, radius: float) -> Proposal:
         here, chart, step = self.here, self.here.chart, np.zeros(self.here.gradient.size)

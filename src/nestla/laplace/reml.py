@@ -8,11 +8,12 @@ import numpy as np
 
 from nestla.arrays import Floats
 from nestla.errors import InferenceError
+from nestla.laplace.descent import tolerance_for
 from nestla.laplace.estimate import Estimate
 from nestla.laplace.likelihood import likelihood_of
 from nestla.laplace.mode import Mode, Newton
 from nestla.laplace.scales import is_crowded, starts_crowded
-from nestla.laplace.search import Search, tolerance_for
+from nestla.laplace.search import Search
 from nestla.laplace.space import Space
 from nestla.laplace.start import first_guess
 from nestla.laplace.turns import Turns, holding

@@ -15,7 +15,7 @@ MAX_STEPS = 200
 _FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 2.5, 4.0, 1e-4
 # An ill-conditioned evidence is noisy. Up to this much noise, its optimum still means something.
 _MOST_ROUNDING = 0.3
-_SECANTS, _WIDEST_GAP, _CRAWL = 3, 0.1, 1e-5
+_SECANTS, _WIDEST_GAP, _CRAWL = 3, 0.1, 0.05
 
 # Called with θ, a start for the coefficients, and how near their mode must be.
 Objective = Callable[[Floats, Floats, float], tuple[Floats, Slopes]]
@@ -35,9 +35,9 @@ def minimise(objective: Objective, space: Space, x: Floats, tolerance: float, le
     """
     values: list[float] = []
     path, radius = [_visit(objective, space, space.start, x, _WIDEST_GAP)], _FIRST_RADIUS
-    steepest = 0.0  # the most that any step from here has changed the evidence
+    steepest, refusals = 0.0, 0  # the most that any step from here has changed the evidence, and how many have failed
     for _ in range(MAX_STEPS):
-        model = Quadratic(path, space)
+        model = Quadratic(path, space, is_wary=refusals > 1)
         here, proposal = model.here, model.propose(radius)
         is_full = proposal.reach < 0.9 * radius
         if proposal.promised < tolerance and is_full:
@@ -47,13 +47,13 @@ def minimise(objective: Objective, space: Space, x: Floats, tolerance: float, le
             return Optimum(here.chart.theta, here.x, model.at_boundary(), here)
         trial = _try(objective, space, proposal, here)
         gain = _gain(here, trial, proposal)
-        steepest = max(steepest, abs(gain))
+        steepest, refusals = max(steepest, abs(gain)), refusals + 1
         if trial and gain > 0.01 * proposal.expected:
-            path, steepest = [*path[-_SECANTS:], trial], 0.0
+            path, steepest, refusals = [*path[-_SECANTS:], trial], 0.0, 0
         elif proposal.promised < max(tolerance, 1e-6) or radius < _SMALLEST_RADIUS:
             rounding = min(abs(trial.value - here.value), _MOST_ROUNDING) if trial else 0
             # The slope of a vanished variance can be all rounding, and then steps of every length find level ground.
-            promised = model.propose(_FIRST_RADIUS).promised
+            promised = Quadratic(path, space).propose(_FIRST_RADIUS).promised
             if promised > 0.05 + 5 * rounding and (steepest > 0.05 or promised > 1):
                 break
             return Optimum(here.chart.theta, here.x, model.at_boundary(), here)  # only rounding is left
@@ -62,7 +62,8 @@ def minimise(objective: Objective, space: Space, x: Floats, tolerance: float, le
         elif gain > 0.5 * proposal.expected and not is_full:
             radius = min(2 * radius, _LARGEST_RADIUS)
     else:
-        if proposal.promised < _CRAWL:  # along a curved and level valley, such as that of a singular covariance
+        # Along a curved and level valley, such as that of a singular covariance, or of variances under separation
+        if values[-MAX_STEPS // 4] - here.value < _CRAWL:
             return Optimum(here.chart.theta, here.x, model.at_boundary(), here)
     raise _unsettled(path[-1], space)
 
