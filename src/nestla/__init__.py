@@ -19,7 +19,7 @@ def __getattr__(name: str) -> Any:
             return import_module(f"{__name__}.{name}")
         api = import_module(f"{__name__}.api")
         if hasattr(api, name):
-            return getattr(api, name)
+            return globals().setdefault(name, getattr(api, name))
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
 
 

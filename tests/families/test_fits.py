@@ -66,6 +66,15 @@ def test_tweedie_does_not_mind_its_units(unit):
     assert_allclose(scaled.predict(data)["mean"] / unit, plain.predict(data)["mean"], rtol=1e-3)
 
 
+@pytest.mark.parametrize("step", [1, 250, 0.1])
+@pytest.mark.parametrize(("mean", "size"), [(1, 2), (4, 8)])
+def test_tweedie_sees_the_extra_dispersion_of_responses_on_a_grid(rng, mean, size, step):
+    y = rng.poisson(mean * rng.gamma(size, 1 / size, 2000)) * float(step)
+    y[:20] *= 1.37  # a few are off it
+    phi, power = nestla.fit({"y": y}, "y ~ 1", family="tweedie").hyperparameters.values()
+    assert_allclose(phi * y.mean() ** power, y.var(), rtol=0.15)
+
+
 def test_no_extra_zeros_is_a_note():
     model = nestla.fit(ARTICLES, "art ~ fem + ment", family="zero-inflated-nbinomial")
     assert model.summary().notes == ["'zero' is on the boundary of its range: there are no extra zeros."]

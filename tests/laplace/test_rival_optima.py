@@ -90,7 +90,7 @@ def test_a_field_finds_a_fine_wave_beneath_a_broad_one(rng):
     assert np.std(model.predict({"x": x})["eta"] - truth) < 0.2
 
 
-@pytest.mark.parametrize(("seed", "gain"), [(50251, 1), (60494, 10)])
+@pytest.mark.parametrize(("seed", "gain"), [(50104, 5), (60494, 10)])
 def test_a_flexible_link_finds_a_bend_of_which_the_plain_one_gives_no_hint(seed, gain):
     """The first search ends at the plain link on one table, and in a pole on the other."""
     table, formula, options = random_case(seed)

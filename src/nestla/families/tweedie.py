@@ -1,4 +1,5 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 from scipy.special import ndtr
@@ -7,10 +8,22 @@ from nestla.arrays import Floats
 from nestla.calculus.cumulative import MOST_AMOUNTS, poisson_gamma_cdf
 from nestla.calculus.jet import Value, in_rows, piecewise
 from nestla.calculus.wright import log_wright
+from nestla.data.source import Source
+from nestla.data.table import Table
 from nestla.families.base import AMOUNTS, Dispersion, Family, Moments, Observations
 from nestla.families.poisson import draw_counts
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import Interval, LogVariance
+from nestla.syntax.expressions import numbers
+from nestla.syntax.tree import Node
+
+_PHI = Dispersion(
+    "phi", LogVariance(1, steps_in_logs=True), "the terms account for all of the variation", is_scale=True
+)
+_POWER = Dispersion("power", Interval(1, 2), "the amounts are much like counts", keyword=None)
+_LOWEST_POWER, _LOWEST_ON_GRID, _HIGHEST_POWER = 1.01, 1.05, 1.99
+# With Gamma amounts of a shape up to this many times j, the density's ripple near j amounts is under 2%.
+_SMOOTH_SHAPE = 4.0
 
 
 @dataclass(frozen=True)
@@ -20,17 +33,36 @@ class Tweedie(Family):
     phi: Setting = 1.0
     power: Setting = 1.5
     link: str = field(default="log", kw_only=True)
+    lowest_power: float = field(default=_LOWEST_POWER, kw_only=True, repr=False)  # of an estimate
 
     key = "tweedie"
     links = ("log",)
     support = AMOUNTS
-    dispersions = (
-        Dispersion(
-            "phi", LogVariance(1, steps_in_logs=True), "the terms account for all of the variation", is_scale=True
-        ),
-        Dispersion("power", Interval(1, 2), "the amounts are much like counts", keyword=None, limits=(1.01, 1.99)),
-    )
     weights_divide_dispersion = True
+
+    @property
+    def dispersions(self) -> tuple[Dispersion, ...]:
+        return _PHI, _POWER._replace(limits=(self.lowest_power, _HIGHEST_POWER))
+
+    def learned_from(self, response: Node, observed: Source) -> Self:
+        """Near a power of 1 the density has a spike at each multiple of phi.
+
+        On a grid of responses those would draw phi to the grid's step, whatever the variance. So they are ruled out.
+        """
+
+        def positive(part: Table) -> Floats:
+            values = numbers(response, part)
+            return values[values > 0]
+
+        def balance(part: Table) -> Floats:
+            multiples = positive(part) / steps[:, None]
+            return np.asarray(np.sign(1e-6 - np.abs(multiples - np.rint(multiples))).sum(axis=1))
+
+        smallest = observed.gather(lambda part: positive(part).min(initial=np.inf), min)
+        steps = np.array([smallest, min(smallest, 1)])
+        for step in steps[observed.gather(balance, np.add) > 0]:  # most responses are multiples of it
+            return replace(self, lowest_power=max(1 + 1 / float(1 + _SMOOTH_SHAPE * smallest / step), _LOWEST_ON_GRID))
+        return self
 
     def log_density(self, rows: Observations, eta: Value, phi: Value, power: Value) -> Value:
         above, below, precision = power - 1, 2 - power, rows.weight / phi
