@@ -14,9 +14,9 @@ Mask = NDArray[np.bool_]
 AnyArray = TypeVar("AnyArray", bound=NDArray[Any])
 
 
-def require_within(size: int, *indices: Ints) -> None:
+def require_within(size: int, *indices: Ints | int) -> None:
     """Kernels trust their indices, so those that may come from a file are checked first."""
-    if any(np.size(index) and (np.min(index) < 0 or np.max(index) >= size) for index in indices):
+    if any(index.size and (index.min() < 0 or index.max() >= size) for index in map(np.asarray, indices)):
         raise ConfigurationError("The model is damaged: one of its indices is out of range.")
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, combinations_with_replacement, islice
 from typing import Any
@@ -14,6 +14,7 @@ from scipy import special
 from nestla.arrays import Ints
 
 _PLANS = 4096  # of products, remembered by the keys of their factors
+_ONE = 1.0  # known by its identity, so that no array is multiplied by it
 
 Key = tuple[int, ...]
 Partials = dict[Key, Any]
@@ -45,7 +46,7 @@ class Jet(NDArrayOperatorsMixin):
 
     @classmethod
     def variable(cls, value: Any, number: int, order: int) -> "Jet":
-        return cls(value, {(number,): 1.0}, order)
+        return cls(value, {(number,): _ONE}, order)
 
     def __getitem__(self, key: int | Key) -> Any:
         return self.partials.get(key if isinstance(key, tuple) else (key,), 0.0)
@@ -68,10 +69,11 @@ class Jet(NDArrayOperatorsMixin):
 
     def __mul__(self, other: Value) -> "Jet":
         if not isinstance(other, Jet):
-            return Jet(_times(self.value, other), _scaled(self.partials, other), self.order)
+            is_one = type(other) is float and other == 1
+            return self if is_one else Jet(self.value * other, _scaled(self.partials, other), self.order)
         partials = _leibniz(self.partials, other.partials, self.order)
-        _accumulate(partials, _scaled(self.partials, other.value))
-        _accumulate(partials, _scaled(other.partials, self.value))
+        _accumulate(partials, self.partials, other.value)
+        _accumulate(partials, other.partials, self.value)
         return Jet(self.value * other.value, partials, self.order)
 
     def __truediv__(self, other: Value) -> "Jet":
@@ -85,7 +87,7 @@ class Jet(NDArrayOperatorsMixin):
     __radd__, __rmul__ = __add__, __mul__
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Value, **options: Any) -> Any:
-        if ufunc in _OPERATIONS and options.keys() == {"out"} and options["out"][0] is inputs[0]:
+        if options and ufunc in _OPERATIONS and options.keys() == {"out"} and options["out"][0] is inputs[0]:
             options = {}  # `a += b` makes a new Jet, because arrays are shared between them
         if method != "__call__" or options:
             raise NotDifferentiable(f"{ufunc.__name__} can only be called plainly, row by row.")
@@ -112,15 +114,14 @@ class Jet(NDArrayOperatorsMixin):
         value, *derivatives = islice(series(self.value), self.order + 1)
         inner = self.partials
         partials = _scaled(inner, derivatives[0])
-        # Terms that begin with the same factors share their product.
-        products: dict[tuple[Any, ...], Any] = {}
-        for key, weight, parts in _partitions(tuple(inner), self.order):
-            if type(term := derivatives[len(parts) - 1]) is float and term == 0:
+        for (weight, first), endings in _partitions(tuple(inner), self.order):
+            if type(product := derivatives[len(first)]) is float and product == 0:
                 continue
-            if (head := (weight, *parts[:-1])) not in products:
-                products[head] = functools.reduce(_times, map(inner.get, parts[:-1]), _times(weight, term))
-            term = _times(products[head], inner[parts[-1]])
-            partials[key] = partials[key] + term if key in partials else term
+            for factor in (weight, *map(inner.get, first)):
+                product = product if factor is _ONE else product * factor
+            for key, last in endings:
+                term = product if (factor := inner[last]) is _ONE else product * factor
+                partials[key] = partials[key] + term if key in partials else term
         return Jet(value, partials, self.order)
 
 
@@ -141,7 +142,7 @@ def substituted(function: Jet, *arguments: Value) -> Jet:
     for key in sorted(function.partials, key=len):
         if len(key) > 1:
             powers[key] = _leibniz(powers[key[:-1]], powers[key[-1:]], function.order, 1 / key.count(key[-1]))
-        _accumulate(partials, _scaled(powers[key], function[key]))
+        _accumulate(partials, powers[key], function[key])
     return Jet(function.value, partials, function.order)
 
 
@@ -171,42 +172,51 @@ def value_of(x: Value) -> Any:
     return x.value if isinstance(x, Jet) else x
 
 
-def _times(a: Any, b: Any) -> Any:
-    if type(a) is float and a == 1:
-        return b
-    return a if type(b) is float and b == 1 else a * b
-
-
 def _scaled(partials: Partials, factor: Any) -> Partials:
-    return {key: _times(term, factor) for key, term in partials.items()}
+    return {key: factor if term is _ONE else term * factor for key, term in partials.items()}
 
 
-def _accumulate(total: Partials, partials: Partials) -> Partials:
+def _accumulate(total: Partials, partials: Partials, factor: Any = _ONE) -> Partials:
     for key, term in partials.items():
+        if factor is not _ONE:
+            term = factor if term is _ONE else term * factor
         total[key] = total[key] + term if key in total else term
     return total
 
 
-def _leibniz(left: Partials, right: Partials, order: int, factor: float = 1.0) -> Partials:
+def _leibniz(left: Partials, right: Partials, order: int, share: float = 1.0) -> Partials:
     """The derivatives of the product of two functions whose values are zero."""
     total: Partials = {}
-    for key, ways, a, b in _pairings(tuple(left), tuple(right), order) if order > 1 else ():
-        term = _times(_times(ways * factor, left[a]), right[b])
+    for key, weight, a, b in _pairings(tuple(left), tuple(right), order, share) if order > 1 else ():
+        term = left[a] if weight is _ONE else weight * left[a]
+        if (factor := right[b]) is not _ONE:
+            term = factor if term is _ONE else term * factor
         total[key] = total[key] + term if key in total else term
     return total
 
 
 @functools.lru_cache(_PLANS)
-def _pairings(left: tuple[Key, ...], right: tuple[Key, ...], order: int) -> list[tuple[Key, float, Key, Key]]:
-    return [(key, _ways(a, b), a, b) for a in left for b in right if (key := _merged(order, a, b))]
+def _pairings(
+    left: tuple[Key, ...], right: tuple[Key, ...], order: int, share: float
+) -> list[tuple[Key, float, Key, Key]]:
+    return [(key, _weight(share * _ways(a, b)), a, b) for a in left for b in right if (key := _merged(order, a, b))]
 
 
 @functools.lru_cache(_PLANS)
-def _partitions(keys: tuple[Key, ...], order: int) -> list[tuple[Key, float, tuple[Key, ...]]]:
-    """Each way to make up a derivative from two or more others, with its weight in Faà di Bruno's formula."""
-    ranked = sorted(keys, key=len)
-    choices = (parts for count in range(2, order + 1) for parts in combinations_with_replacement(ranked, count))
-    return [(key, _ways(*parts) / _symmetries(parts), parts) for parts in choices if (key := _merged(order, *parts))]
+def _partitions(keys: tuple[Key, ...], order: int) -> list[tuple[tuple[float, tuple[Key, ...]], list[tuple[Key, Key]]]]:
+    """Each way to make up a derivative from two or more others, as in Faà di Bruno's formula.
+
+    They are grouped by their weight and their first factors, whose product they share. Each adds a last factor.
+    """
+    ranked, groups = sorted(keys, key=len), defaultdict(list)
+    for parts in (parts for count in range(2, order + 1) for parts in combinations_with_replacement(ranked, count)):
+        if key := _merged(order, *parts):
+            groups[_weight(_ways(*parts) / _symmetries(parts)), parts[:-1]].append((key, parts[-1]))
+    return list(groups.items())
+
+
+def _weight(number: float) -> float:
+    return _ONE if number == 1 else number
 
 
 def _merged(order: int, *parts: Key) -> Key | None:

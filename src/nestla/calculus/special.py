@@ -117,9 +117,10 @@ def stirling_error(x: Any) -> Iterator[Any]:
 
     Ratios of gamma functions that are written with it keep their digits at large arguments.
     """
-    series = np.empty((4, np.size(x)))
-    _stirling_error(np.array(x, dtype=np.float64).ravel(), series)
-    yield from series.reshape(4, *np.shape(x))
+    points = np.array(x, dtype=np.float64)
+    series = np.empty((4, *points.shape))
+    _stirling_error(points.ravel(), series.reshape(4, points.size))
+    yield from series
 
 
 @kernel

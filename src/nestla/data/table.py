@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import tzinfo
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -71,7 +72,7 @@ class Table:
         edges = [len(self) * index // count for index in range(count + 1)]
         return [self.take(slice(*edges[index : index + 2])) for index in range(count)]
 
-    @property
+    @cached_property
     def head(self) -> "Table":
         return self.take(slice(1))
 
@@ -155,7 +156,7 @@ def existing_columns(data: Any, names: Iterable[str], optional: Collection[str] 
 
 def column_names(data: Any) -> list[str]:
     if isinstance(data, pd.DataFrame | Mapping):
-        return [str(name) for name in data]
+        return list(map(str, _keys(data)))
     if _is_records(data):
         return list(dict.fromkeys(str(name) for record in data for name in record))
     return list((data if is_spark(data) else _other_frame(data)).columns)
@@ -175,7 +176,7 @@ def select(data: Any, names: Sequence[str]) -> tuple[dict[str, pd.Series], int]:
             raise DataContractError(f"The columns must have one length, but their lengths are {lengths}.")
         return series, max(lengths.values(), default=0)
     if isinstance(data, pd.DataFrame):
-        return {str(key): data[key] for key in data if str(key) in names}, len(data)
+        return {str(key): data[key] for key in _keys(data) if str(key) in names}, len(data)
 
     import narwhals as nw
 
@@ -185,6 +186,10 @@ def select(data: Any, names: Sequence[str]) -> tuple[dict[str, pd.Series], int]:
         columns = {n: c.cast(nw.String) if c.dtype == nw.Categorical else c for n, c in columns.items()}
     series = {name: from_arrow(column.to_arrow()) for name, column in columns.items()}
     return {n: s.cat.as_ordered() if columns[n].dtype == nw.Enum else s for n, s in series.items()}, len(frame)
+
+
+def _keys(data: pd.DataFrame | Mapping[Any, Any]) -> list[Any]:
+    return list(data) if isinstance(data, Mapping) else data.columns.to_numpy(object).tolist()
 
 
 def _is_records(data: Any) -> bool:

@@ -83,7 +83,8 @@ class Columns:
         return panel if self._basis is None else self.from_raw(panel @ self._basis)
 
     def _map_border(self, matrix: Any, x: Floats) -> Floats:
-        return np.concatenate([x[: self.sparse_size], matrix @ x[self.sparse_size :]])
+        border = matrix @ x[self.sparse_size :]
+        return np.concatenate([x[: self.sparse_size], border]) if self.sparse_size else border
 
 
 def _block_diagonal(parts: list[Floats]) -> Any:

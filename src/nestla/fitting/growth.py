@@ -71,15 +71,17 @@ def grown(
     return best._replace(separation=find_separation(best.problem, best.fit.mode, observed)) if is_whole else best
 
 
-def _starts_for(larger: Mapping[str, Term], fit: Fit, starts: Mapping[str, float]) -> dict[str, float]:
-    """Terms that only become more exact start from their estimates. Any other may have a new optimum."""
-    names = [parameter.name for parameter in fit.structure.parameters]
-    if all(term.grows_for_accuracy for term in larger.values()):
-        return dict(zip(names, fit.theta, strict=True))
-    regrown = {
-        name for placed in fit.structure.blocks if placed.block.name in larger for name in names[placed.parameters]
-    }
-    return {name: starts[name] for name in starts.keys() - regrown}
+def _starts_for(larger: Mapping[str, Term], fit: Fit, earlier: Mapping[str, float]) -> dict[str, float]:
+    """A term that only becomes more exact starts from its estimate. Any other may have a new optimum.
+
+    So may all the rest, if a series or a group competes with it for the same variation.
+    """
+    blocks = [placed.block for placed in fit.structure.blocks]
+    regrown = [block for block in blocks if block.name in larger and not larger[block.name].grows_for_accuracy]
+    starts = dict(earlier)
+    if not (regrown and any(block.role == "random" for block in blocks)):
+        starts.update(zip((parameter.name for parameter in fit.structure.parameters), fit.theta, strict=True))
+    return {name: starts[name] for name in starts.keys() - {p.name for block in regrown for p in block.parameters}}
 
 
 def _larger_terms(fit: Fit, problem: Problem, observed: Source) -> dict[str, Term]:

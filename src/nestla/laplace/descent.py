@@ -50,13 +50,14 @@ class Descent:
             problem.is_streamed or pass_flops > problem.solver.flops + _OVERHEAD_FLOPS
         )
 
-    def descend(self, theta: Floats, x: Floats) -> Optimum:
+    def descend(self, theta: Floats, x: Floats, known: float = np.inf) -> Optimum:
+        """It ends early if it is about to arrive at the value of a `known` optimum."""
         if self.passes_are_dear:
             rested, has_settled = self.settle_on_working_models(theta, x, rounds=8, enough=1.0)
             # Among several modes, rounds that do not settle can wander far from any good one.
             if rested and (has_settled or not self.watches_for_poles):
                 theta, x = rested.theta, rested.x
-        return self.minimise(self.likelihood, theta, x, self.tolerance)
+        return self.minimise(self.likelihood, theta, x, self.tolerance, known=known)
 
     def mode(self, theta: Floats, x: Floats) -> Mode:
         newton = Newton(self.problem, self.likelihood, theta)
@@ -68,7 +69,9 @@ class Descent:
         mode = self.mode(optimum.theta, optimum.x)
         return Estimate(mode, optimum.at_boundary, optimum.last.information, self.evaluations)
 
-    def minimise(self, likelihood: Likelihood, theta: Floats, x: Floats, tolerance: float, hold: int = 0) -> Optimum:
+    def minimise(
+        self, likelihood: Likelihood, theta: Floats, x: Floats, tolerance: float, hold: int = 0, known: float = np.inf
+    ) -> Optimum:
         # Where the Hessian changes fast with the coefficients, the slopes need a closer mode.
         is_bent, misses = self.watches_for_poles and not likelihood.is_quadratic, 0
 
@@ -87,7 +90,7 @@ class Descent:
             return mode.x, evidence_slopes(mode, likelihood)
 
         space = Space(self.parameters, theta, hold)
-        return minimise(objective, space, x, tolerance, _LEVEL_VALLEY * self.of_link.any())
+        return minimise(objective, space, x, tolerance, _LEVEL_VALLEY * self.of_link.any(), known)
 
     def settle_on_working_models(
         self, theta: Floats, x: Floats, rounds: int, enough: float, convex: bool = False

@@ -1,5 +1,9 @@
-"""The local quadratic model of -log evidence, and its best step within a region of trust."""
+"""The local quadratic model of -log evidence, and its best step within a region of trust.
 
+There are few hyperparameters, so NumPy would spend its time being called. The arithmetic is in kernels.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,8 +11,8 @@ import numpy as np
 from scipy.linalg import lapack
 
 from nestla.arrays import Floats, Mask
-from nestla.laplace.space import Chart, Space
-from nestla.runtime.kernel import kernel
+from nestla.laplace.space import Chart, Space, change_of, step_of
+from nestla.runtime.kernel import inlined, kernel
 
 # Within this many standard errors per unit of radius, a step may change θ by up to _LONGEST_LEAP.
 _ERRORS_PER_RADIUS, _MOST_ERRORS, _LONGEST_LEAP = 0.25, 0.5, 14.0
@@ -16,7 +20,6 @@ _ERRORS_PER_RADIUS, _MOST_ERRORS, _LONGEST_LEAP = 0.25, 0.5, 14.0
 # change of sign that calls it back.
 _NEGLIGIBLE_SLOPE = 5e-9
 _SHORT_STEP = 0.2  # in squared standard errors
-_BOTH_WAYS = np.array([[-1.0], [1.0]])
 
 
 class Visit(NamedTuple):
@@ -24,6 +27,7 @@ class Visit(NamedTuple):
     x: Floats
     value: float
     gradient: Floats
+    straight_gradient: Floats  # in the coordinates that all charts share
     curvature: Floats
     information: Floats
     moves: Floats
@@ -38,76 +42,122 @@ class Proposal(NamedTuple):
 
 
 class Quadratic:
-    def __init__(self, path: Sequence[Visit], space: Space, is_wary: bool = False) -> None:
-        """The model at the end of a path, corrected by what its last steps saw. A wary one makes no leaps."""
+    def __init__(self, path: Sequence[Visit], space: Space) -> None:
+        """The model at the end of a path, corrected by what its last steps saw."""
         self.here, self._space = path[-1], space
-        self._curvature = _with_secants(self.here.curvature, path) + self.here.chart.bend(self.here.gradient)
-        # Near a boundary a large change in θ is a small one to the model, so the radius also allows
-        # a share of a standard error. For a correlation it must be small on its own scale, too.
-        chart = self.here.chart
-        self._nearby = np.minimum(
-            _ERRORS_PER_RADIUS / np.sqrt(np.abs(self._curvature.diagonal())), 0.02 / (chart.up * chart.down)
-        ) * (1e-9 if is_wary else 1)
+        chart, self._curvature = self.here.chart, self.here.curvature.copy()
+        places = (np.array([visit.chart.straight for visit in path]) - chart.straight) @ chart.shrink.T
+        slopes = np.array([visit.straight_gradient for visit in path]) @ chart.stretch
+        _add_secants(places, slopes, self._curvature, *np.empty((3, chart.theta.size)))
+        chart.add_bend(self.here.gradient, self._curvature)
 
-    def propose(self, radius: float) -> Proposal:
-        here, chart, step = self.here, self.here.chart, np.zeros(self.here.gradient.size)
-        _descend_by_coordinates(self._curvature, here.gradient.copy(), *self._box(radius), step)
-        promised = -float(step @ (here.gradient + 0.5 * self._curvature @ step))
-        change = chart.change(step)
-        # Coefficients shrink in proportion to a falling variance, and saturate under a rising one.
-        x = here.x + here.moves @ np.where(np.abs(step) < np.abs(change), step, change)
-        reach = np.minimum(np.abs(change) / self._space.stride, np.abs(step) / self._nearby).max()
-        # The gain from raising a variance levels off, which the model does not know.
-        tempered = -float(here.gradient @ (step / (1 + np.maximum(chart.down * step, -chart.up * step).clip(0))))
-        return Proposal(chart.moved(step), x, promised, min(promised, abs(tempered)), float(reach))
-
-    def _box(self, radius: float) -> tuple[Floats, Floats]:
-        """A step may go as far as the radius, or further if that is within a standard error or so."""
-        chart, space = self.here.chart, self._space
-        leap = np.log(np.abs(self.here.gradient) / _NEGLIGIBLE_SLOPE).clip(0, _LONGEST_LEAP)
-        outward = _BOTH_WAYS * (chart.down - chart.up) < 0
-        change = _BOTH_WAYS * np.where(outward, leap, np.where(chart.is_endless, 2, _LONGEST_LEAP))
-        limit = chart.step(change.clip(*chart.room))
-        nearby = min(radius, _MOST_ERRORS / _ERRORS_PER_RADIUS) * self._nearby
-        trusted = np.maximum(np.abs(chart.step(_BOTH_WAYS * radius * space.stride)), nearby)
-        low, high = limit.clip(-trusted, trusted)
-        return low, high
+    def propose(self, radius: float, may_leap: bool = True) -> Proposal:
+        here, chart, stride = self.here, self.here.chart, self._space.stride
+        model = self._curvature, here.gradient, chart.down, chart.up, stride
+        low, high, nearby, step, felt = np.zeros((5, stride.size))
+        _fill_box(*model, chart.room, radius, may_leap, low, high, nearby)
+        _descend_by_coordinates(self._curvature, here.gradient.copy(), low, high, step)
+        verdict = _weigh(*model, nearby, step, felt)
+        return Proposal(chart.moved(step), here.x + here.moves @ felt, *verdict)
 
     def at_boundary(self) -> Mask:
         """A Newton step would reach a limit, or the end of the domain."""
         chart = self.here.chart
-        low, high = chart.step(chart.room.clip(-100, 100))
-        step = -self.here.gradient / np.abs(self._curvature.diagonal())
-        return self._space.is_free & ((step <= low) | (step >= high))
+        change = chart.change(-self.here.gradient / np.abs(self._curvature.diagonal()))
+        return self._space.is_free & ~((chart.room[0] < change) & (change < chart.room[1]))
 
 
 def made_positive(curvature: Floats, is_free: Mask) -> Floats:
     """The nearest safely positive definite matrix, with the fixed parameters cut loose."""
-    scale = np.sqrt(np.maximum(np.abs(curvature.diagonal()), 1e-60)) * is_free + ~is_free
-    scaled = (curvature / scale / scale[:, None] * (is_free & is_free[:, None])).clip(-1, 1)
-    scaled.flat[:: scale.size + 1] = 1
+    scale, scaled = np.empty(is_free.size), np.empty(curvature.shape)
+    _to_correlations(np.ascontiguousarray(curvature), is_free, scale, scaled)
     eigenvalues, vectors, _ = lapack.dsyevd(scaled)
     vectors *= scale[:, None]
     return (vectors * np.maximum(np.abs(eigenvalues), 1e-6)) @ vectors.T
 
 
-def _with_secants(curvature: Floats, path: Sequence[Visit]) -> Floats:
-    """Correct the curvature by what the last short steps saw of it, as BFGS does."""
-    here = path[-1].chart
-    steps = [here.shrink @ (visit.chart.straight - here.straight) for visit in path]
-    slopes = [visit.gradient @ visit.chart.shrink @ here.stretch for visit in path]
-    for index in range(1, len(path)):
-        if not steps[index - 1] @ curvature @ steps[index - 1] < _SHORT_STEP:
+@kernel
+def _to_correlations(matrix: Floats, is_free: Mask, scale: Floats, out: Floats) -> None:
+    for j in range(scale.size):
+        scale[j], out[j, j] = math.sqrt(max(abs(matrix[j, j]), 1e-60)) if is_free[j] else 1.0, 1.0
+        for k in range(j):
+            correlation = min(max(matrix[k, j] / scale[j] / scale[k], -1.0), 1.0)
+            out[j, k] = out[k, j] = correlation if is_free[j] and is_free[k] else 0.0
+
+
+@inlined
+def _form(matrix: Floats, vector: Floats, product: Floats) -> float:
+    """vᵀMv. It leaves Mv in `product`."""
+    total = 0.0
+    for j in range(vector.size):
+        product[j] = 0
+        for k in range(vector.size):
+            product[j] += matrix[j, k] * vector[k]
+        total += vector[j] * product[j]
+    return total
+
+
+@kernel
+def _add_secants(
+    places: Floats, slopes: Floats, curvature: Floats, step: Floats, seen: Floats, foreseen: Floats
+) -> None:
+    """Correct the curvature by what the last short steps saw of it, as BFGS does. The last three are scratch."""
+    for index in range(1, len(places)):
+        if not _form(curvature, places[index - 1], foreseen) < _SHORT_STEP:
             continue
-        step, seen = steps[index] - steps[index - 1], slopes[index] - slopes[index - 1]
-        foreseen = curvature @ step
-        expected, found = step @ foreseen, step @ seen
+        found = 0.0
+        for j in range(step.size):
+            step[j], seen[j] = places[index, j] - places[index - 1, j], slopes[index, j] - slopes[index - 1, j]
+            found += step[j] * seen[j]
+        expected = _form(curvature, step, foreseen)
         if not expected > 1e-14:
             continue
         if found < 0.1 * expected:  # Powell's damping keeps the model convex
-            seen = foreseen + (seen - foreseen) * (0.9 * expected / (expected - found))
-        curvature = curvature + seen[:, None] * (seen / (step @ seen)) - foreseen[:, None] * (foreseen / expected)
-    return curvature
+            for j in range(step.size):
+                seen[j] = foreseen[j] + (seen[j] - foreseen[j]) * (0.9 * expected / (expected - found))
+            found = 0.1 * expected
+        for j in range(step.size):
+            for k in range(step.size):
+                curvature[j, k] += seen[j] * (seen[k] / found) - foreseen[j] * (foreseen[k] / expected)
+
+
+@kernel
+def _fill_box(
+    curvature: Floats, gradient: Floats, down: Floats, up: Floats, stride: Floats, room: Floats,
+    radius: float, may_leap: bool, low: Floats, high: Floats, nearby: Floats,
+) -> None:  # fmt: skip
+    """A step may go as far as the radius. Near a boundary a large change in θ is a small one to the model.
+
+    So it may also leap by a step that is `nearby`: a share of a standard error, and of a correlation's own range.
+    """
+    for j in range(gradient.size):
+        nearby[j] = may_leap * min(_ERRORS_PER_RADIUS / math.sqrt(abs(curvature[j, j])), 0.02 / (up[j] * down[j]))
+        vanishing = min(max(math.log(abs(gradient[j]) / _NEGLIGIBLE_SLOPE), 0.0), _LONGEST_LEAP)
+        for sign, ends in ((-1.0, low), (1.0, high)):
+            is_outward = sign * (down[j] - up[j]) < 0
+            change = sign * (vanishing if is_outward else _LONGEST_LEAP if down[j] else 2.0)
+            limit = step_of(min(max(change, room[0, j]), room[1, j]), down[j], up[j])
+            trusted = abs(step_of(sign * radius * stride[j], down[j], up[j]))
+            trusted = max(trusted, min(radius, _MOST_ERRORS / _ERRORS_PER_RADIUS) * nearby[j])
+            ends[j] = min(max(limit, -trusted), trusted)
+
+
+@kernel
+def _weigh(
+    curvature: Floats, gradient: Floats, down: Floats, up: Floats, stride: Floats,
+    nearby: Floats, step: Floats, felt: Floats,
+) -> tuple[float, float, float]:  # fmt: skip
+    """The last fields of a step's `Proposal`. It leaves in `felt` the change in θ that the coefficients follow."""
+    promised, tempered, reach = -0.5 * _form(curvature, step, felt), 0.0, 0.0
+    for j in range(step.size):
+        change = change_of(step[j], down[j], up[j])
+        # Coefficients shrink in proportion to a falling variance, and saturate under a rising one.
+        felt[j] = step[j] if abs(step[j]) < abs(change) else change
+        promised -= gradient[j] * step[j]
+        # The gain from raising a variance levels off, which the model does not know.
+        tempered -= gradient[j] * step[j] / (1 + max(down[j] * step[j], -up[j] * step[j], 0.0))
+        reach = max(reach, min(abs(change) / stride[j], abs(step[j]) / nearby[j] if nearby[j] else math.inf))
+    return promised, min(promised, abs(tempered)), reach
 
 
 @kernel

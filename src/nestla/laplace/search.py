@@ -72,7 +72,7 @@ class Search:
 
         That can only be better if freeing the terms explains more than chance would.
         """
-        descent, likelihood = self._descent, self._likelihood
+        descent, likelihood, known = self._descent, self._likelihood, found.last.value
         if (theta := rough_start(descent.parameters, found.theta, descent.dispersions)) is None:
             return None
         working = self._working(mode)
@@ -83,16 +83,16 @@ class Search:
             return None
         if likelihood.is_quadratic or (descent.dispersions and not descent.passes_are_dear):
             start = freed.x if likelihood.is_quadratic else mode.x
-            return descent.minimise(likelihood, theta, start, descent.tolerance)
+            return descent.minimise(likelihood, theta, start, descent.tolerance, known=known)
         try:
             rival = descent.minimise(working, theta, freed.x, 0.01, descent.dispersions)
         except OptimizationError:  # the working model was only to spare a search that cannot win
-            return descent.descend(theta, mode.x)
-        return descent.descend(rival.theta, mode.x) if rival.last.value < found.last.value - 0.5 else None
+            return descent.descend(theta, mode.x, known)
+        return descent.descend(rival.theta, mode.x, known) if rival.last.value < known - 0.5 else None
 
     def _revived(self, found: Optimum, mode: Mode) -> Optimum | None:
         theta = revived_start(self._descent.parameters, mode, found.last.information, self._working(mode))
-        return None if theta is None else self._descent.descend(theta, mode.x)
+        return None if theta is None else self._descent.descend(theta, mode.x, found.last.value)
 
     def _looser(self, found: Optimum, mode: Mode) -> Optimum | None:
         """A link that levels off needs log slopes far from zero, of which a nearly plain one gives no hint."""
@@ -102,7 +102,8 @@ class Search:
         if not own or self._problem.totals.rows > _TELLING_ROWS or mode.edf[own[0]].sum() > _BENT_LINK_EDF:
             return None
         loose = [np.clip(_LOOSE_LINK, *parameter.limits) for parameter in descent.parameters]
-        rival = descent.minimise(self._likelihood, np.where(is_loosened, loose, found.theta), mode.x, descent.tolerance)
+        theta = np.where(is_loosened, loose, found.theta)
+        rival = descent.minimise(self._likelihood, theta, mode.x, descent.tolerance, known=found.last.value)
         return rival if least_edf(descent.mode(rival.theta, rival.x)) > _LEAST_SOUND_EDF else None
 
     def _working(self, mode: Mode) -> Likelihood:

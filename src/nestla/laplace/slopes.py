@@ -8,13 +8,15 @@ covariance is linear. There the Hessian is 2·AI - Fisher, where the average inf
 AI = ½(xᵀQⱼQ⁻¹Qₖx - bⱼᵀΣbₖ) costs nothing more (Gilmour, Thompson and Cullis 1995).
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nestla.arrays import Floats
+from nestla.arrays import Floats, Mask
 from nestla.laplace.likelihood import Likelihood
 from nestla.laplace.mode import Mode
+from nestla.runtime.kernel import kernel
 
 
 class Slopes(NamedTuple):
@@ -29,33 +31,48 @@ def evidence_slopes(mode: Mode, likelihood: Likelihood) -> Slopes:
     x, covariance = mode.x, mode.covariance
     rows = likelihood.sensitivity(mode.point.expansion._replace(x=x), mode.theta, covariance)
     forces, observed, expected, information, surprise, fisher = mode.prior.slopes(x, covariance)
-    own = np.arange(rows.observed.size)
+    own = slice(count := rows.observed.size)
     forces[own], observed[own], expected[own] = rows.forces, rows.observed, rows.expected
     moves = -mode.factor.solve(forces.T)
     gradient = expected - observed + rows.pull @ moves
-
-    # Were the data as large as expected, AI would be Fisher's information. Scoring with that lands
-    # on a balanced design's variance in one step, from anywhere, and also when it is zero.
-    surprise[own] = rows.observed / rows.expected
-    information[own, own] = 2 * rows.curvature
-    if rows.score_products is not None:
-        squares = rows.score_products.diagonal()
-        slack = np.abs(gradient[own])  # far from the optimum, second derivatives say little
-        bounded = squares.clip(rows.curvature - slack, rows.curvature + slack)
-        # For a scale this sum is Fisher's information, from however far above.
-        is_scale = [slot.is_scale for slot in mode.problem.response.estimated]
-        bounded = np.maximum(bounded, np.where(is_scale, rows.curvature + gradient[own], -np.inf))
-        # A dispersion that is far too small has scores whose squares outgrow any curvature, and would stall it.
-        least = np.minimum(0.05 * squares, np.abs(rows.curvature) + slack)
-        # Two dispersions can trade off closely, so their scores' correlation is kept.
-        stretch = np.sqrt(np.maximum(bounded, least) / (squares + 1e-300))
-        information[np.ix_(own, own)], surprise[own] = 2 * rows.score_products * stretch * stretch[:, None], 1
-    average = 0.5 * (information + forces @ moves)
-    scale = np.where(surprise > 0, surprise, 1).clip(1e-6, 1e6) ** -0.5
-    # Where Fisher's information is known, the Hessian takes over from it near the optimum.
-    known = fisher.diagonal() > 0
-    nearness = 1 / np.hypot(1, 4 * gradient / (fisher.diagonal() + 1e-300))
-    scale[known] = nearness[known]
-    both = known & known[:, None]
-    curvature = (average + both * (average - 2 * fisher)) * scale * scale[:, None] + fisher
+    if count and rows.score_products is None:
+        # Were the data as large as expected, AI would be Fisher's information. Scoring with that lands
+        # on a balanced design's variance in one step, from anywhere, and also when it is zero.
+        surprise[own], information[own, own] = rows.observed / rows.expected, np.diag(2 * rows.curvature)
+    elif count:
+        is_scale = np.array([slot.is_scale for slot in mode.problem.response.estimated])
+        _inform_from_scores(rows.score_products, rows.curvature, gradient, is_scale, np.empty(count), information)
+    average, curvature = 0.5 * (information + forces @ moves), np.empty(information.shape)
+    _blend(average, fisher, surprise, gradient, np.empty(gradient.size), curvature)
     return Slopes(float(rows.pull @ mode.step) - mode.log_evidence, gradient, curvature, average, moves)
+
+
+@kernel
+def _inform_from_scores(
+    products: Any, curvature: Floats, gradient: Floats, is_scale: Mask, stretch: Floats, information: Floats
+) -> None:
+    """Twice the information about the dispersions. Two can trade off closely, so their scores' correlation is kept."""
+    for j in range(stretch.size):
+        squares, slack = products[j, j], abs(gradient[j])  # far from the optimum, second derivatives say little
+        bounded = min(max(squares, curvature[j] - slack), curvature[j] + slack)
+        if is_scale[j]:  # then this sum is Fisher's information, from however far above
+            bounded = max(bounded, curvature[j] + gradient[j])
+        # A dispersion that is far too small has scores whose squares outgrow any curvature, and would stall it.
+        least = min(0.05 * squares, abs(curvature[j]) + slack)
+        stretch[j] = math.sqrt(max(bounded, least) / (squares + 1e-300))
+        for k in range(j + 1):
+            information[j, k] = information[k, j] = 2 * products[j, k] * stretch[j] * stretch[k]
+
+
+@kernel
+def _blend(average: Floats, fisher: Floats, surprise: Floats, gradient: Floats, scale: Floats, out: Floats) -> None:
+    """Fisher's information where it is known, from which the Hessian takes over near the optimum. Elsewhere, AI."""
+    for j in range(scale.size):
+        if fisher[j, j] > 0:
+            scale[j] = 1 / math.hypot(1, 4 * gradient[j] / (fisher[j, j] + 1e-300))
+        else:
+            scale[j] = 1 / math.sqrt(min(max(surprise[j], 1e-6), 1e6)) if surprise[j] > 0 else 1.0
+    for j in range(scale.size):
+        for k in range(scale.size):
+            excess = 2 * (average[j, k] - fisher[j, k]) if fisher[j, j] > 0 and fisher[k, k] > 0 else average[j, k]
+            out[j, k] = excess * scale[j] * scale[k] + fisher[j, k]

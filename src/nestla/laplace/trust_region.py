@@ -1,5 +1,6 @@
 """A trust-region Newton method for the hyperparameters, with an approximate Hessian."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ MAX_STEPS = 200
 _FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 2.5, 4.0, 1e-4
 # An ill-conditioned evidence is noisy. Up to this much noise, its optimum still means something.
 _MOST_ROUNDING = 0.3
-_SECANTS, _WIDEST_GAP, _CRAWL = 3, 0.1, 0.05
+_SECANTS, _WIDEST_GAP, _CRAWL, _NEAR = 3, 0.1, 0.05, 0.1
 
 # Called with θ, a start for the coefficients, and how near their mode must be.
 Objective = Callable[[Floats, Floats, float], tuple[Floats, Slopes]]
@@ -28,22 +29,29 @@ class Optimum(NamedTuple):
     last: Visit  # within the tolerance of θ
 
 
-def minimise(objective: Objective, space: Space, x: Floats, tolerance: float, level: float = 0.0) -> Optimum:
+def minimise(
+    objective: Objective, space: Space, x: Floats, tolerance: float, level: float = 0.0, known: float = np.inf
+) -> Optimum:
     """Stop when a full step promises less than `tolerance`. That last step is still taken.
 
-    Also stop once a few steps together have gained less than `level`, if the next promises little more.
+    Also stop once a few steps together have gained less than `level`, if the next promises little more, and once
+    the next would arrive at the value of a `known` optimum.
     """
     values: list[float] = []
     path, radius = [_visit(objective, space, space.start, x, _WIDEST_GAP)], _FIRST_RADIUS
     steepest, refusals = 0.0, 0  # the most that any step from here has changed the evidence, and how many have failed
     for _ in range(MAX_STEPS):
-        model = Quadratic(path, space, is_wary=refusals > 1)
-        here, proposal = model.here, model.propose(radius)
+        model = Quadratic(path, space)
+        here, proposal = model.here, model.propose(radius, may_leap=refusals < 2)
         is_full = proposal.reach < 0.9 * radius
         if proposal.promised < tolerance and is_full:
             return Optimum(proposal.theta, proposal.x, model.at_boundary(), here)
         values.append(here.value)
-        if len(values) > _SECANTS and values[-1 - _SECANTS] - here.value < level and proposal.promised < 4 * level:
+        is_level = len(values) > _SECANTS and values[-1 - _SECANTS] - here.value < level
+        is_arriving = (
+            proposal.promised < _NEAR and abs(here.value - known - proposal.promised) < 0.3 * proposal.promised
+        )
+        if (is_level and proposal.promised < 4 * level) or is_arriving:
             return Optimum(here.chart.theta, here.x, model.at_boundary(), here)
         trial = _try(objective, space, proposal, here)
         gain = _gain(here, trial, proposal)
@@ -53,7 +61,7 @@ def minimise(objective: Objective, space: Space, x: Floats, tolerance: float, le
         elif proposal.promised < max(tolerance, 1e-6) or radius < _SMALLEST_RADIUS:
             rounding = min(abs(trial.value - here.value), _MOST_ROUNDING) if trial else 0
             # The slope of a vanished variance can be all rounding, and then steps of every length find level ground.
-            promised = Quadratic(path, space).propose(_FIRST_RADIUS).promised
+            promised = model.propose(_FIRST_RADIUS).promised
             if promised > 0.05 + 5 * rounding and (steepest > 0.05 or promised > 1):
                 break
             return Optimum(here.chart.theta, here.x, model.at_boundary(), here)  # only rounding is left
@@ -73,12 +81,14 @@ def _visit(objective: Objective, space: Space, theta: Floats, x: Floats, gap: fl
     chart = Chart(space, theta)
     value += space.add_priors(chart, gradient, curvature)
     if space.series.size:
-        gradient, moves = gradient @ chart.slopes, moves @ chart.slopes
-        curvature, information = (chart.slopes.T @ matrix @ chart.slopes for matrix in (curvature, information))
+        slopes = chart.slopes
+        gradient, moves = gradient @ slopes, moves @ slopes
+        curvature, information = (slopes.T @ matrix @ slopes for matrix in (curvature, information))
     gradient = np.where(space.is_free, gradient, 0)
-    if not np.isfinite(value + gradient.sum() + curvature.sum()):
+    if not math.isfinite(value + gradient.sum() + curvature.sum()):
         raise OptimizationError("The marginal likelihood, or a prior, is not finite at the initial hyperparameters.")
-    return Visit(chart, x, value, gradient, made_positive(curvature, space.is_free), information, moves)
+    curvature = made_positive(curvature, space.is_free)
+    return Visit(chart, x, value, gradient, gradient @ chart.shrink, curvature, information, moves)
 
 
 def _try(objective: Objective, space: Space, proposal: Proposal, here: Visit) -> Visit | None:
@@ -98,7 +108,7 @@ def _gain(here: Visit, trial: Visit | None, proposal: Proposal) -> float:
         return -np.inf
     gain = here.value - trial.value
     if proposal.promised < 1e-4 and abs(gain) < 1e-3:
-        slopes = here.gradient @ here.chart.shrink + trial.gradient @ trial.chart.shrink
+        slopes = here.straight_gradient + trial.straight_gradient
         return -0.5 * float(slopes @ (trial.chart.straight - here.chart.straight))
     return gain
 

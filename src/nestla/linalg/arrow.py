@@ -4,6 +4,7 @@ Smooths and fixed effects touch nearly every other coefficient. Holding them as 
 them an index per entry and puts their work in BLAS. A small model is all border.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,11 +36,11 @@ class ArrowPattern:
         """The smallest pattern with the given entries, which may repeat and lie in either triangle."""
         high, low = np.maximum(rows, cols), np.minimum(rows, cols)
         keys = np.sort((low * sparse_size + high)[high < sparse_size])
-        distinct = keys[np.diff(keys, prepend=-1) > 0]
+        distinct = np.concatenate([keys[:1], keys[1:][keys[1:] > keys[:-1]]])
         cols, rows = np.divmod(distinct, max(sparse_size, 1))
         return cls(sparse_size, border_size, rows, cols)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.sparse_size + self.border_size
 
@@ -63,7 +64,8 @@ class ArrowPattern:
 
     def multiply(self, values: Floats, x: Floats) -> Floats:
         entries, panel = self.split(values)
-        edge = self.sparse_size
+        if not (edge := self.sparse_size):
+            return x @ panel
         on_border = np.concatenate([panel[:edge] @ x[edge:], x @ panel])
         return on_border + symmetric_product(self.rows, self.cols, entries, x, self.size)
 
@@ -116,7 +118,7 @@ class ArrowCholesky:
             self.log_det = 2 * float(np.log(self._sparse.pivots).sum())
         self._corner, failed = lapack.dpotrf(corner.T, lower=True)
         self.log_det += 2 * float(np.log(self._corner.diagonal()).sum())
-        if failed or not np.isfinite(self.log_det):
+        if failed or not math.isfinite(self.log_det):
             raise NotPositiveDefinite
 
     def solve(self, right: Floats) -> Floats:

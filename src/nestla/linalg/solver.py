@@ -104,9 +104,9 @@ class Factor:
 
     def __init__(self, solver: Solver, values: Floats) -> None:
         self.solver = solver
-        stiffness = values[solver.pinned_entries]
-        stiffness[stiffness == 0] = 1  # a prior may say nothing of a coefficient that only a constraint holds
-        values[solver.pinned_entries] += stiffness
+        if (stiffness := values[solver.pinned_entries]).size:
+            stiffness[stiffness == 0] = 1  # a prior may say nothing of a coefficient that only a constraint holds
+            values[solver.pinned_entries] += stiffness
         self._pinned = ArrowCholesky(solver.pattern, solver.analysis, values)
         self.log_det = self._pinned.log_det
         if solver.constraint_count:

@@ -40,8 +40,8 @@ class PriorPattern:
         for block, _, coefficients, parameters in blocks:
             precision = block.precision
             require_within(coefficients.stop - coefficients.start, precision.rows, precision.cols, block.flat)
-            if isinstance(precision, Diagonal) and coefficients.start >= edge:
-                parts[parameters, coefficients.start - edge + precision.rows] = precision.parts
+            if (own := precision.diagonal_parts) is not None and coefficients.start >= edge:
+                parts[parameters, coefficients.start - edge + precision.rows] = own
             else:
                 self.pieces.append(PriorPart(precision, coefficients, np.arange(parameters.start, parameters.stop)))
         merged = np.flatnonzero(parts.any(axis=1))

@@ -8,7 +8,7 @@ from nestla.arrays import Floats, Ints
 from nestla.linalg.arrow import ArrowPattern, symmetric_product
 from nestla.model.layout import PriorPattern
 from nestla.terms.base import VAGUE_SD
-from nestla.terms.precisions.base import Diagonal, PrecisionValue
+from nestla.terms.precisions.base import PrecisionValue
 
 # An aliased coefficient is held at zero by a precision that swamps all else, and so cancels from
 # the evidence to the last digit.
@@ -92,17 +92,13 @@ class PriorValue:
                 continue
             among = parameters[:, None], parameters
             forces[parameters, coefficients] = pushes = precision.multiply(value.slopes, own)
-            expected[parameters] = 0.5 * (value.slopes @ paired[entries] - value.log_det_slopes)
+            expected[parameters] = due = 0.5 * (value.slopes @ paired[entries] - value.log_det_slopes)
             information[among] = pushes @ precision.displacements(theta, value, own, pushes).T
             if (known := precision.information(value, posterior[entries])) is not None:
                 fisher[among] = known
-            elif isinstance(precision, Diagonal):
-                surprise[parameters] = -0.5 * (pushes @ own) / expected[parameters]
-            elif precision.is_scaled_by_first:
-                surprise[parameters] = -0.5 * (pushes[0] @ own) / expected[parameters[0]]
             else:
-                squares = precision.multiply(value.entries[None], own) @ own
-                surprise[parameters] = squares / (precision.rank - value.entries @ paired[entries])
+                shrunk = float(value.entries @ paired[entries])
+                surprise[parameters] = precision.surprise(value, own, -0.5 * (pushes @ own), due, shrunk)
         if (border := self._layout.border.parameters).size:
             fisher[border[:, None], border] = self._border_fisher(covariance)
         return PriorSlopes(forces, -0.5 * (forces @ x), expected, information, surprise, fisher)

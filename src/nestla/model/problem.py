@@ -87,7 +87,7 @@ class Problem(System):
 
     def sum(self, function: Callable[[Chunk], Sequence[Any]]) -> list[Any]:
         """The totals of the numbers and arrays that a function gives for each chunk, in a fixed order."""
-        return totals(self.each(function))
+        return totals(parallel_map(function, self._chunks))
 
     def predictors(self, chunk: Chunk, raw: Floats) -> Floats:
         return self.design.multiply(chunk.rows, raw, chunk.offset)

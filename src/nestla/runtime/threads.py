@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,13 +31,20 @@ class _Shared:
         self.lock, self.turn = threading.Lock(), threading.Lock()
         self.blas: list[Any] = []
         self.found: list[int] = []
+        self.is_spare: list[bool] = []
         self.limits: list[int] = []
         self.applied: int | None = None
+
+    def find_blas(self) -> None:
+        """Idle BLAS threads spin, so two pools slow each other down. Ours is SciPy's."""
+        self.blas = ThreadpoolController().select(user_api="blas").lib_controllers
+        self.is_spare = [len(self.blas) > 1 and "numpy" in Path(each.filepath).parent.name for each in self.blas]
 
     def add_limit(self, limit: int) -> None:
         with self.lock:
             if not self.limits:
-                self.blas = self.blas or ThreadpoolController().select(user_api="blas").lib_controllers
+                if not self.blas:
+                    self.find_blas()
                 self.found = [library.num_threads for library in self.blas]
             self.limits.append(limit)
             self.apply_limits()
@@ -47,12 +55,10 @@ class _Shared:
             self.apply_limits()
 
     def apply_limits(self) -> None:
-        if self.applied == (lowest := min(self.limits, default=None)):
+        if self.applied == (lowest := min(self.limits) if self.limits else None):
             return
         self.applied = lowest
-        # Idle BLAS threads spin, so two pools slow each other down. Ours is SciPy's.
-        spare = [len(self.blas) > 1 and "numpy" in Path(library.filepath).parent.name for library in self.blas]
-        for library, found, is_spare in zip(self.blas, self.found, spare, strict=True):
+        for library, found, is_spare in zip(self.blas, self.found, self.is_spare, strict=True):
             library.set_num_threads(1 if is_spare and self.limits else min([found, *self.limits]))
 
 
@@ -76,15 +82,21 @@ def one_at_a_time() -> AbstractContextManager[Any]:
     return _shared.turn
 
 
-@contextmanager
-def blas_threads(limit: int) -> Iterator[None]:
+@dataclass(slots=True)
+class _Limit:
+    shared: _Shared
+    limit: int
+
+    def __enter__(self) -> None:
+        self.shared.add_limit(self.limit)
+
+    def __exit__(self, *_: object) -> None:
+        self.shared.remove_limit(self.limit)
+
+
+def blas_threads(limit: int) -> AbstractContextManager[None]:
     """Hold BLAS to `limit` threads. The setting is process-wide, so the lowest request wins."""
-    shared = _shared
-    shared.add_limit(limit)
-    try:
-        yield
-    finally:
-        shared.remove_limit(limit)
+    return _Limit(_shared, limit)
 
 
 @contextmanager

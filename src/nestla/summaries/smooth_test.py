@@ -7,7 +7,6 @@ from scipy.special import chdtrc, fdtrc
 
 from nestla.arrays import Floats, Ints
 from nestla.fitting.fit import Fit
-from nestla.terms.precisions.base import Diagonal
 
 # A larger term is tested on this many of its smoothest functions, which keeps the dense algebra quick.
 _MOST_TESTED = 600
@@ -27,8 +26,8 @@ def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest
     own = np.arange(coefficients.start, coefficients.stop)
     placed = next(p for p in fit.structure.blocks if p.coefficients.start <= own[0] < p.coefficients.stop)
     precision = placed.block.precision
-    if isinstance(precision, Diagonal):
-        parts = precision.parts[:, np.isin(placed.coefficients.start + precision.rows, own)]
+    if (parts := precision.diagonal_parts) is not None:
+        parts = parts[:, np.isin(placed.coefficients.start + precision.rows, own)]
         if parts.shape[1] == own.size:
             # The smoothest function under each penalty gets the same prior variance.
             penalties = sum(part / part[part > 0].min() for part in parts if part.any())

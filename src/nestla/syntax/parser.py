@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 from nestla.errors import FormulaError
 from nestla.syntax.tree import NAME, Node
@@ -49,19 +50,19 @@ def _tokens(text: str) -> list[Node]:
     tokens = []
     for match in _TOKEN.finditer(text):
         kind = str(match.lastgroup)
-        spelled, token = match[kind], Node(kind, source=text, position=match.start())
+        spelled, token = match[kind], partial(Node, source=text, position=match.start())
         if kind == "other" or (kind == "name" and (spelled.startswith("__") or ".__" in spelled)):
-            raise token.error(f"'{spelled}' cannot stand in a formula. Put an unusual column name in backticks.")
+            raise token(kind).error(f"'{spelled}' cannot stand in a formula. Put an unusual column name in backticks.")
         if kind == "symbol":
-            tokens.append(replace(token, kind=_SPELLINGS.get(spelled, spelled)))
+            tokens.append(token(_SPELLINGS.get(spelled, spelled)))
         elif kind == "number":
             tokens.append(
-                replace(token, value=int(spelled) if spelled.isdigit() and len(spelled) < 19 else float(spelled))
+                token(kind, value=int(spelled) if spelled.isdigit() and len(spelled) < 19 else float(spelled))
             )
         elif kind == "string":
-            tokens.append(replace(token, value=spelled[1:-1]))
+            tokens.append(token(kind, value=spelled[1:-1]))
         else:
-            tokens.append(replace(token, kind="name", value=spelled))
+            tokens.append(token("name", value=spelled))
     return [*tokens, Node("end", source=text, position=len(text))]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 
 import numpy as np
 import pandas as pd
@@ -71,8 +71,12 @@ class Training:
 
     def kind(self, expression: Node) -> str:
         """Whether an expression gives a "factor", "date" or "number"."""
-        column = evaluate(expression, self.observed.head.take(slice(0)))
+        column = evaluate(expression, self._no_rows)
         return "factor" if column.is_factor else "date" if column.kind == "date" else "number"
+
+    @cached_property
+    def _no_rows(self) -> Table:
+        return self.observed.head.take(slice(0))
 
     def settled(self, expression: Node) -> Node:
         """The expression with `scale` and `center` replaced by arithmetic on what they learn here."""

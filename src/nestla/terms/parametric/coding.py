@@ -214,7 +214,8 @@ class Coding:
                 dense[rows, place[column]] = values
             else:
                 strips.append(Strip(column, np.broadcast_to(values, len(table))[:, None]))
-        edges = np.flatnonzero(np.diff(is_dense, prepend=False, append=False)).reshape(-1, 2).tolist()
+        padded = np.concatenate([[False], is_dense, [False]])
+        edges = np.flatnonzero(padded[1:] != padded[:-1]).reshape(-1, 2).tolist()
         return [Strip(start, dense[:, place[start] : place[start] + stop - start]) for start, stop in edges] + strips
 
 

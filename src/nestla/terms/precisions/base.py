@@ -42,6 +42,17 @@ class Precision(ABC):
         """Roughly Fisher's information about θ, if the posterior covariance on the pattern tells it."""
         return None
 
+    def surprise(self, value: PrecisionValue, x: Floats, observed: Floats, expected: Floats, shrunk: float) -> Any:
+        """xᵀQx over its expectation, for the part of Q that each parameter governs. `shrunk` is tr(ΣQ)."""
+        if self.is_scaled_by_first:
+            return observed[0] / expected[0]
+        return self.multiply(value.entries[None], x) @ x / (self.rank - shrunk)
+
+    @property
+    def diagonal_parts(self) -> Floats | None:
+        """Those of a Q that is Σ diag(partⱼ) / varianceⱼ on its `rows`. Several such blocks can be handled as one."""
+        return None
+
 
 class Diagonal(Precision):
     """Q = Σ diag(partⱼ) / varianceⱼ. Coefficients that no part covers are left out."""
@@ -59,6 +70,13 @@ class Diagonal(Precision):
         inverse = np.zeros(x.size)
         inverse[self.rows] = 1 / value.entries
         return forces * inverse
+
+    def surprise(self, value: PrecisionValue, x: Floats, observed: Floats, expected: Floats, shrunk: float) -> Floats:
+        return observed / expected
+
+    @property
+    def diagonal_parts(self) -> Floats:
+        return self.parts
 
 
 class Constant(Precision):

@@ -1,6 +1,8 @@
 """A B-spline basis in one covariate, and its difference penalty (Eilers and Marx 1996)."""
 
+import math
 from functools import lru_cache
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -71,9 +73,9 @@ class BSpline:
 
     def cells(self, x: Floats, per_interval: int) -> tuple[Ints, int]:
         """Each value's cell when the intervals are cut into equal parts, and the number of cells."""
-        breaks = self._starts[1:-1]
-        places = np.interp(self._scaled(x), breaks, per_interval * np.arange(breaks.size))
-        return places.astype(np.int64), per_interval * breaks.size
+        interval = self.evaluate(x)[0]
+        places = interval + (self._scaled(x) - self._starts[1:].take(interval)) * self._rates[1:].take(interval)
+        return (per_interval * places).astype(np.int64), per_interval * self._breaks.size
 
     def _scaled(self, x: Floats) -> Floats:
         scaled = (x - self._origin) / self._range
@@ -135,7 +137,7 @@ def _even_spectrum(breaks: int, degree: int, is_cyclic: bool, order: int) -> Spe
 
 def quantile_breaks(distinct: Ranked, intervals: int) -> Floats:
     places = np.linspace(0, len(distinct) - 1, intervals + 1)
-    ranks = np.union1d(np.floor(places), np.ceil(places)).astype(np.int64)
+    ranks = np.array(sorted({whole(place) for place in places.tolist() for whole in (math.floor, math.ceil)}))
     return np.interp(places, ranks, distinct[ranks])
 
 
@@ -143,7 +145,7 @@ def choose_breaks(distinct: Ranked, intervals: int) -> Floats:
     """Even breaks, unless the values are so skewed or clumped that these would be wasted."""
     # A tail shifts the quantiles little. Skew and clumps crowd most of them into part of the range.
     quantiles = quantile_breaks(distinct, 16)
-    if (quantiles[-1] - quantiles[0]) / 16 / np.median(np.diff(quantiles)) > 2.5:
+    if (quantiles[-1] - quantiles[0]) / 16 / median(np.diff(quantiles).tolist()) > 2.5:
         return quantile_breaks(distinct, intervals)
     return np.linspace(quantiles[0], quantiles[-1], intervals + 1)
 

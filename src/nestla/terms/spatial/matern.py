@@ -36,6 +36,7 @@ from nestla.terms.view import Dimension
 # and for each degree of freedom that the field spends.
 _FIRST_BOXES, _MOST_BOXES, _MOST_FOR_A_COPY = (200, 1_600), (5_000, 40_000), (200, 400)
 _BOXES_PER_DEGREE = (10, 60)
+_FEWEST_BOXES, _BOXES_PER_ROW = 400, 4  # a first grid is no finer than the larger of these
 # An estimated range stays within so many widths of the data, and so many edges: the prior's condition grows as the
 # fourth power of the second.
 _LONGEST_IN_WIDTHS, _LONGEST_IN_EDGES = 5, 1_000
@@ -151,7 +152,8 @@ class MaternBlock(Block):
             edge = float(term.mesh)
             require_memory(2000 * volume / edge**dimension, f"A mesh for '{self.name}' with edges of {edge:g}")
         else:
-            boxes = term.mesh.boxes if term.mesh else _FIRST_BOXES[dimension - 1]
+            first = min(_FIRST_BOXES[dimension - 1], max(_FEWEST_BOXES, _BOXES_PER_ROW * len(rows)))
+            boxes = term.mesh.boxes if term.mesh else first
             if isinstance(term.range, Real):
                 boxes = max(boxes, volume * (10 / float(term.range)) ** dimension)
             most = (_MOST_BOXES if term.group is None else _MOST_FOR_A_COPY)[dimension - 1]
