@@ -18,7 +18,7 @@ from nestla.model.problem import Problem
 from nestla.model.streamed import problem_of
 from nestla.parameters.parameter import Settings
 from nestla.runtime.threads import parallel_map
-from nestla.terms.base import Term
+from nestla.terms.base import Block, Term
 
 # A larger basis, or a dispersion that may be nothing, must raise the log evidence by this much to be kept.
 WORTH_KEEPING = 1.0
@@ -50,10 +50,10 @@ def grown(
 
     A description that is not `is_whole` is a stage on the way, so priors may name what it lacks.
     """
-    best, is_refined = None, False
+    best, is_refined, kept = None, False, list[Block]()
+    settings = Settings(description.priors, description.is_integrated)
     while True:
-        settings = Settings(description.priors, description.is_integrated)
-        structure = learn_structure(description, observed, with_targets, starts, settings)
+        structure = learn_structure(description, observed, with_targets, starts, settings, kept)
         if is_whole:
             settings.require_all_claimed()
         try:
@@ -68,20 +68,19 @@ def grown(
             break
         is_refined = any(term.grows_for_accuracy for term in larger.values())
         description, starts = description.with_terms(larger), _starts_for(larger, latest.fit, starts)
+        kept = [placed.block for placed in structure.blocks if placed.block.name not in larger]
     return best._replace(separation=find_separation(best.problem, best.fit.mode, observed)) if is_whole else best
 
 
 def _starts_for(larger: Mapping[str, Term], fit: Fit, earlier: Mapping[str, float]) -> dict[str, float]:
-    """A term that only becomes more exact starts from its estimate. Any other may have a new optimum.
-
-    So may all the rest, if a series or a group competes with it for the same variation.
-    """
+    """The estimates, unless a term gains more than accuracy, and may now take over from a series or a group."""
     blocks = [placed.block for placed in fit.structure.blocks]
     regrown = [block for block in blocks if block.name in larger and not larger[block.name].grows_for_accuracy]
-    starts = dict(earlier)
-    if not (regrown and any(block.role == "random" for block in blocks)):
-        starts.update(zip((parameter.name for parameter in fit.structure.parameters), fit.theta, strict=True))
-    return {name: starts[name] for name in starts.keys() - {p.name for block in regrown for p in block.parameters}}
+    if regrown and any(block.role == "random" for block in blocks):
+        return {name: earlier[name] for name in earlier.keys() - {p.name for b in regrown for p in b.parameters}}
+    starts = {**earlier, **{p.name: value for p, value in zip(fit.structure.parameters, fit.theta, strict=True)}}
+    # A basis that was too coarse for a wave may have been smoothed away.
+    return starts | {p.name: max(starts[p.name], p.start) for block in regrown for p in block.parameters}
 
 
 def _larger_terms(fit: Fit, problem: Problem, observed: Source) -> dict[str, Term]:

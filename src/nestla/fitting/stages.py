@@ -25,7 +25,7 @@ def fit_model(
     """With a `strategy` for the latent marginals, the hyperparameters are integrated out."""
     description = replace(description, is_integrated=strategy is not None).learned_from(observed)
     fit, problem, information, settings, separation = in_stages(description, observed, with_targets)
-    cautions = (*settings.cautions, *([separation.message] if separation else []))
+    cautions = (*dict.fromkeys(settings.cautions), *([separation.message] if separation else []))
     fit.record = fit.record._replace(separation=separation)
     if strategy:
         fit = integrated(fit, problem, strategy)

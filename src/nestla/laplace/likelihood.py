@@ -220,13 +220,13 @@ def pilot_expansion(
     Bounded coefficients are not linear, so it holds them where they are.
     """
     design, raw = problem.design.at(x), problem.design.columns.to_raw(x)
-    within = [index for index, (k, m) in enumerate(design.predictor_pairs) if k == m]
+    within, is_moved = [index for index, (k, m) in enumerate(design.predictor_pairs) if k == m], raw.any()
 
     def sums(chunk: Chunk) -> list[Any]:
         targets, weights = problem.response.pilot(chunk.observations)
         if level is not None:
             targets[0] = level
-        residuals = targets - problem.predictors(chunk, raw)
+        residuals = targets - (problem.predictors(chunk, raw) if is_moved else chunk.offset)
         scores = weights * residuals
         shares = [-0.5 * float(np.vdot(scores, residuals)), design.multiply_transposed(chunk.rows, scores)]
         if hessian is not None:

@@ -1,19 +1,25 @@
 """Second starts, from which the search may find a better optimum than its first."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from nestla.arrays import Floats
+from nestla.errors import InferenceError
 from nestla.laplace.likelihood import Likelihood
 from nestla.laplace.mode import Mode, Newton
 from nestla.laplace.slopes import evidence_slopes
 from nestla.laplace.space import Space
+from nestla.laplace.trust_region import Optimum
+from nestla.model.system import System
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import LogVariance
 
 # Changes from a typical θ: where a variance is as good as zero, and the shapes that are tried there.
 _VANISHED, _SHAPES = -10.0, (-9.0, -5.0, -2.5, 2.5, 7.0)
+_APART = 2.0  # a change in θ that takes a term to another optimum
+_SLACK = 0.5  # what a descent may regain, in log evidence
 _FAINT, _LEAST_GAIN = 4.0, 0.03  # a faint variance is within two standard errors of zero
 
 
@@ -31,6 +37,24 @@ def rough_start(parameters: Sequence[Parameter], theta: Floats, dispersions: int
         if parameter.is_free and isinstance(parameter.scale, LogVariance) and not parameter.matrix:
             rough[j] = max(rough[j], min(lifted, parameter.limits[1]))
     return rough
+
+
+def mixed_start(problem: System, likelihood: Likelihood, rough: Optimum, smooth: Floats) -> Floats | None:
+    """The θ of a rough optimum with some terms put back as they were, or None if none is better so.
+
+    All terms start rough together, and one can stay there only because its way back leads uphill.
+    """
+    vanished = np.array([parameter.start for parameter in problem.parameters]) + _VANISHED
+    is_apart = np.abs(np.maximum(rough.theta, vanished) - np.maximum(smooth, vanished)) > _APART
+    moved = [placed.parameters for placed in problem.structure.blocks if is_apart[placed.parameters].any()]
+    start, returned = rough.theta.copy(), 0
+    for own in moved if len(moved) > 1 else ():
+        probe = rough.theta.copy()
+        probe[own] = smooth[own]
+        with suppress(InferenceError):
+            if Newton(problem, likelihood, probe).approach(rough.x, 0.1).log_evidence > -rough.last.value - _SLACK:
+                start[own], returned = smooth[own], returned + 1
+    return start if 0 < returned < len(moved) else None
 
 
 def revived_start(

@@ -12,7 +12,7 @@ from nestla.laplace.estimate import Estimate
 from nestla.laplace.likelihood import Likelihood, WorkingModel
 from nestla.laplace.mode import Mode, Newton
 from nestla.laplace.poles import among_several_modes, loosening_link
-from nestla.laplace.rivals import revived_start, rough_start
+from nestla.laplace.rivals import mixed_start, revived_start, rough_start
 from nestla.laplace.trust_region import Optimum
 from nestla.model.problem import Problem
 
@@ -73,6 +73,17 @@ class Search:
         That can only be better if freeing the terms explains more than chance would.
         """
         descent, likelihood, known = self._descent, self._likelihood, found.last.value
+
+        def partly_rough(likelihood: Likelihood, theta: Floats, x: Floats, tolerance: float, hold: int) -> Optimum:
+            rough = descent.minimise(likelihood, theta, x, tolerance, hold, known)
+            if (mixed := mixed_start(self._problem, likelihood, rough, found.theta)) is None:
+                return rough
+            return min(
+                rough,
+                descent.minimise(likelihood, mixed, rough.x, tolerance, hold, known),
+                key=lambda each: each.last.value,
+            )
+
         if (theta := rough_start(descent.parameters, found.theta, descent.dispersions)) is None:
             return None
         working = self._working(mode)
@@ -83,9 +94,9 @@ class Search:
             return None
         if likelihood.is_quadratic or (descent.dispersions and not descent.passes_are_dear):
             start = freed.x if likelihood.is_quadratic else mode.x
-            return descent.minimise(likelihood, theta, start, descent.tolerance, known=known)
+            return partly_rough(likelihood, theta, start, descent.tolerance, 0)
         try:
-            rival = descent.minimise(working, theta, freed.x, 0.01, descent.dispersions)
+            rival = partly_rough(working, theta, freed.x, 0.01, descent.dispersions)
         except OptimizationError:  # the working model was only to spare a search that cannot win
             return descent.descend(theta, mode.x, known)
         return descent.descend(rival.theta, mode.x, known) if rival.last.value < known - 0.5 else None

@@ -1,6 +1,6 @@
 """Binding a model's terms to its training rows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -14,13 +14,19 @@ from nestla.model.description import Description
 from nestla.model.response import Response, observe
 from nestla.model.structure import Structure, offsets
 from nestla.parameters.parameter import Settings
+from nestla.terms.base import Block
 from nestla.terms.training import Training
 
 
 def learn_structure(
-    description: Description, observed: Source, with_targets: Source, starts: Mapping[str, float], settings: Settings
+    description: Description,
+    observed: Source,
+    with_targets: Source,
+    starts: Mapping[str, float],
+    settings: Settings,
+    kept: Iterable[Block] = (),
 ) -> Structure:
-    """`starts` are working values from a simpler model."""
+    """`starts` are working values from a simpler model, and `kept` the blocks of terms that are the same in this one."""
     y, weight, *share = observed.gather(partial(_spreads, description), merged)
     response = Response(description, Moments(y.mean, _scale(y), weight.mean), settings, starts)
     data = Training(observed, with_targets, description.frequencies, settings)
@@ -33,11 +39,12 @@ def learn_structure(
         scales[0] = replace(scales[0], center=share[0].mean, unit=_scale(share[0]) ** 0.5)
     for k, center in enumerate(response.rough_predictors, 1):
         scales[k] = replace(scales[k], center=center)
+    bound = {block.name: block for block in kept}
     blocks = [
         (k, block)
         for k, (predictor, scale) in enumerate(zip(description.predictors, scales, strict=True))
         for term in predictor.terms
-        if (block := term.bind(scale))
+        if (block := bound.get(term.name) or term.bind(scale))
     ]
     for predictor in description.predictors:
         settings.cautions += [caution for term in predictor.terms for caution in term.cautions(predictor.terms)]
