@@ -9,6 +9,7 @@ from scipy.special import expit, log_expit, ndtr, ndtri
 from support import coefficients
 
 from nestla import NestlaWarning, fit
+from nestla.calculus.jet import Jet
 from nestla.families.frailty import log_mean_survival
 
 LINEAR = "hormon + nodes + timewiggle(internal_knots=0)"
@@ -113,6 +114,20 @@ def test_many_frail_curves_at_once_are_the_same_as_a_few_at_a_time(sd, rng):
     with np.errstate(all="ignore"):
         expected = np.concatenate([log_mean_survival(some, sd) for some in np.split(levels, 40)])
         assert_allclose(log_mean_survival(levels, sd), expected, rtol=1e-10)
+
+
+@pytest.mark.parametrize("sd", [0.1, 0.8, 2.5])
+def test_the_table_of_a_frailty_has_the_derivatives_of_its_quadrature(rng, sd):
+    def derivatives(levels):
+        jet = log_mean_survival(
+            Jet.variable(levels, 0, 3), np.exp(Jet.variable(np.full(levels.size, np.log(sd)), 1, 3))
+        )
+        return np.array([jet[key] / jet.value for key in sorted(jet.partials)])
+
+    levels = rng.uniform(-60, 5, 40_000)
+    assert_allclose(
+        derivatives(levels), np.hstack([derivatives(some) for some in np.split(levels, 8)]), rtol=1e-7, atol=1e-8
+    )
 
 
 def test_latent_without_frailty_is_gompertz_or_weibull(gbsg):

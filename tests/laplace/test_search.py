@@ -13,7 +13,7 @@ import nestla
 from nestla.laplace import descent
 from nestla.laplace.likelihood import likelihood_of
 from nestla.laplace.mode import Newton
-from nestla.laplace.space import Chart, Space
+from nestla.laplace.space import Chart, Space, step_of
 from nestla.model.problem import Problem
 from nestla.runtime.threads import running
 
@@ -28,7 +28,8 @@ def test_no_nearby_hyperparameters_are_better(family, terms, seed):
     with running(1):
         chart, likelihood = (Chart(Space(fit.problem.parameters), fit.theta), likelihood_of(fit.problem))
         for change in np.vstack([np.eye(fit.theta.size), -np.eye(fit.theta.size)]) * 0.05:
-            nearby = Newton(fit.problem, likelihood, chart.moved(chart.step(change))).converge(fit.mode.x)
+            step = np.array(list(map(step_of.py_func, change, chart.down, chart.up)))
+            nearby = Newton(fit.problem, likelihood, chart.moved(step)).converge(fit.mode.x)
             assert nearby.log_evidence < fit.mode.log_evidence + 1e-5
 
 
@@ -101,6 +102,11 @@ def test_links_with_a_limited_range_recover_group_means(family, link):
     data = simulated("binomial" if family == "binomial" else "gamma" if family == "gamma" else "poisson")
     predicted = nestla.fit(data, "y ~ f", family=family, link=link).predict(data)
     assert_allclose(predicted["mean"], data.groupby("f").y.transform("mean"), rtol=1e-6)
+
+
+def test_a_correlation_that_ends_at_its_limit_is_on_the_boundary():
+    model = nestla.fit(simulated("gaussian", seed=0), "y ~ 1 + ar1(t) + rw1(t) + s(z, by=f, k=6) + te(x, z)")
+    assert "'rho(ar1(t))' is on the boundary of its range." in model.summary().notes
 
 
 def test_a_tweedie_power_does_not_depend_on_the_unit_of_counts_with_no_zeros(rng):

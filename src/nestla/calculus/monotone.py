@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from nestla.arrays import Floats, Ints
-from nestla.calculus.pieces import polynomials
+from nestla.arrays import Floats
+from nestla.calculus.pieces import horner, polynomials
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +31,9 @@ class MonotoneSpline:
     def series(self, u: Floats, integrals: int) -> Iterator[Floats]:
         """`functions`, and then each of their derivatives."""
         piece = np.searchsorted(self.knots, u)
-        local = np.asarray(u - self._origins[piece])[..., None]
+        local = u - self._origins[piece]
         for order in range(integrals, -3, -1):
-            yield _horner(self._pieces[order], piece, local)
+            yield horner(self._pieces[order], piece, local)
 
     @cached_property
     def _origins(self) -> Floats:
@@ -53,15 +53,7 @@ class MonotoneSpline:
         for order in (1, 2):
             lower = pieces[order - 1]
             own = np.concatenate([0 * lower[:1], lower / np.arange(1, len(lower) + 1)[:, None, None]])
-            own[0, 1:] = _horner(own, every, widths[:, None]).cumsum(axis=0)
-            own[0] -= _horner(own, home, self.anchor - self._origins[home, None])
+            own[0, 1:] = horner(own, every, widths).cumsum(axis=0)
+            own[0] -= horner(own, home, self.anchor - self._origins[home])
             pieces[order] = own
         return pieces
-
-
-def _horner(pieces: Floats, piece: Ints, local: Floats) -> Floats:
-    values = pieces[-1].take(piece, axis=0)
-    for coefficients in pieces[-2::-1]:
-        values *= local
-        values += coefficients.take(piece, axis=0)
-    return values

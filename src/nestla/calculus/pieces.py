@@ -1,8 +1,9 @@
-"""B-splines as polynomial pieces."""
+"""Polynomial pieces: those of B-splines, and the values of any."""
 
 import numpy as np
 
-from nestla.arrays import Floats
+from nestla.arrays import Floats, Ints
+from nestla.runtime.kernel import kernel
 
 
 def polynomials(knots: Floats, degree: int) -> Floats:
@@ -22,3 +23,23 @@ def polynomials(knots: Floats, degree: int) -> Floats:
         lower -= rising
         pieces[:, :, 1 : order + 1] += rising
     return pieces
+
+
+def horner(pieces: Floats, piece: Ints, local: Floats) -> Floats:
+    """Functions along a new last axis, from their polynomials by power, piece and function.
+
+    That axis is the slowest in memory, so that each function's values lie together.
+    """
+    values = np.empty((pieces.shape[-1], np.size(local)))
+    _fill_polynomials(np.ascontiguousarray(pieces), np.ravel(piece), np.ravel(local), values)
+    return np.moveaxis(values.reshape(len(values), *np.shape(local)), 0, -1)
+
+
+@kernel
+def _fill_polynomials(pieces: Floats, piece: Ints, local: Floats, out: Floats) -> None:
+    for j in range(len(out)):
+        for at in range(local.size):
+            value = pieces[-1, piece[at], j]
+            for power in range(len(pieces) - 2, -1, -1):
+                value = value * local[at] + pieces[power, piece[at], j]
+            out[j, at] = value

@@ -9,6 +9,7 @@ from scipy.special import wrightomega
 
 from nestla.arrays import Floats
 from nestla.calculus.jet import Jet, Value, substituted, value_of
+from nestla.calculus.pieces import horner
 from nestla.calculus.quadrature import normal_nodes
 from nestla.calculus.special import finite_exp, log_exprel
 from nestla.families.base import Dispersion, Moments, Observations
@@ -115,17 +116,33 @@ class LatentBinary(Latent):
 
 
 def log_mean_survival(level: Value, sd: Value) -> Value:
-    """log E[exp(-exp(level + sd·Z))]. Many curves at many times are read off a table of it."""
-    if isinstance(level, Jet) or isinstance(sd, Jet) or np.size(level) < _WORTH_A_TABLE or np.ptp(sd) != 0:
+    """log E[exp(-exp(level + sd·Z))]. Many levels with one sd are read off a table of it."""
+    a, sigma = value_of(level), value_of(sd)
+    if np.size(a) < _WORTH_A_TABLE or np.ptp(sigma) != 0:
+        return _by_quadrature(level, sd)
+    inside = np.maximum(a, _PROPORTIONAL_BELOW - 2 * np.max(sigma) ** 2)
+    ends = np.array([inside.min(), inside.max()]) / _TABLE_STEP
+    if not ends[1] - ends[0] < a.size / 4:
         return _by_quadrature(level, sd)
     from scipy.interpolate import CubicSpline
 
-    sd, inside = np.ravel(sd)[0], np.maximum(level, _PROPORTIONAL_BELOW - 2 * np.max(sd) ** 2)
-    ends = np.array([inside.min(), inside.max()]) / _TABLE_STEP
-    if not ends[1] - ends[0] < level.size / 4:
-        return _by_quadrature(level, sd)
     levels = _TABLE_STEP * np.arange(np.floor(ends[0]) - 8, ends[1] + 8)
-    return -np.exp(CubicSpline(levels, np.log(-_by_quadrature(levels, sd)))(inside) + (level - inside))
+    arguments = enumerate([(level, levels), (sd, np.ravel(sigma)[0])])
+    table = _by_quadrature(*(Jet.variable(at, j, x.order) if isinstance(x, Jet) else at for j, (x, at) in arguments))
+    partials = table.partials if isinstance(table, Jet) else {}
+    # In logs, and as multiples of the value, they all level off in the tail.
+    columns = [np.log(-value_of(table)), *(partial / table.value for partial in partials.values())]
+    if not np.isfinite(columns).all():
+        return _by_quadrature(level, sd)
+    piece = ((inside - levels[0]) / _TABLE_STEP).astype(np.int64)
+    cubics = CubicSpline(levels, np.transpose(columns)).c[::-1]  # whose own evaluation would search for each piece
+    logs, *multiples = np.moveaxis(horner(cubics, piece, inside - levels[piece]), -1, 0)
+    value = -np.exp(logs + (a - inside))
+    if not partials:
+        return value
+    return substituted(
+        Jet(value, dict(zip(partials, (each * value for each in multiples), strict=True)), table.order), level, sd
+    )
 
 
 def _by_quadrature(level: Value, sd: Value) -> Value:

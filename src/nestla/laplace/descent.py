@@ -33,6 +33,15 @@ def tolerance_for(problem: Problem, likelihood: Likelihood) -> float:
     return _LONG_TOLERANCE if is_long else TOLERANCE
 
 
+def settles_convex(problem: Problem) -> bool:
+    """Whether working models do without the exact Hessian. Unless through an index, that uncouples the predictors."""
+    return problem.response.may_have_several_modes and (problem.response.is_indexed or not _is_faithful(problem))
+
+
+def _is_faithful(problem: Problem) -> bool:
+    return problem.totals.rows > _FAITHFUL_ROWS * problem.pattern.size
+
+
 class Descent:
     """A caller may narrow the `parameters` between descents."""
 
@@ -99,10 +108,9 @@ class Descent:
 
         It has settled when a Newton step promises no more than `enough`. It also ends at the first sign of trouble.
         """
-        problem, best, convex = self.problem, None, convex or self.problem.response.may_have_several_modes
+        problem, best, convex = self.problem, None, convex or settles_convex(self.problem)
         here = self.likelihood.expand(x, theta, convex)
-        is_faithful = problem.totals.rows > _FAITHFUL_ROWS * problem.pattern.size
-        tolerance = max(min(1e-2 * enough, _LONG_TOLERANCE if is_faithful else np.inf), TOLERANCE)
+        tolerance = max(min(1e-2 * enough, _LONG_TOLERANCE if _is_faithful(problem) else np.inf), TOLERANCE)
         with suppress(InferenceError):
             for _ in range(rounds):
                 working = WorkingModel(problem, here)

@@ -19,6 +19,7 @@ _ERRORS_PER_RADIUS, _MOST_ERRORS, _LONGEST_LEAP = 0.25, 0.5, 14.0
 # A variance whose slope is this small has become zero. Any smaller, and rounding could hide a
 # change of sign that calls it back.
 _NEGLIGIBLE_SLOPE = 5e-9
+_AT_LIMIT = 1e-6
 _SHORT_STEP = 0.2  # in squared standard errors
 
 
@@ -60,11 +61,14 @@ class Quadratic:
         verdict = _weigh(*model, nearby, step, felt)
         return Proposal(chart.moved(step), here.x + here.moves @ felt, *verdict)
 
-    def at_boundary(self) -> Mask:
-        """A Newton step would reach a limit, or the end of the domain."""
-        chart = self.here.chart
+    def at_boundary(self, final: Floats) -> Mask:
+        """The `final` θ is at a limit, or a Newton step would reach one, or the end of the domain."""
+        chart, (low, high) = self.here.chart, self._space.limits
         change = chart.change(-self.here.gradient / np.abs(self._curvature.diagonal()))
-        return self._space.is_free & ~((chart.room[0] < change) & (change < chart.room[1]))
+        is_inside = (
+            (chart.room[0] < change) & (change < chart.room[1]) & (low + _AT_LIMIT < final) & (final < high - _AT_LIMIT)
+        )
+        return self._space.is_free & ~is_inside
 
 
 def made_positive(curvature: Floats, is_free: Mask) -> Floats:

@@ -6,9 +6,12 @@ import numpy as np
 
 from nestla.arrays import Floats
 from nestla.errors import InferenceError
+from nestla.laplace.descent import settles_convex
 from nestla.laplace.likelihood import Likelihood, WorkingModel, likelihood_of, pilot_expansion
 from nestla.laplace.mode import Newton
 from nestla.model.problem import Problem
+
+_EXACT_STEPS = 15
 
 
 def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floats:
@@ -22,9 +25,14 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
             mode = Newton(thinned, on_sample, theta, convex).approach(
                 first_guess(thinned, on_sample, theta), origin.size
             )
+            if convex and not problem.response.is_indexed:  # uncoupled predictors crawl along any ridge between them
+                with suppress(InferenceError):
+                    mode = Newton(thinned, on_sample, theta).approach(mode.x, origin.size, _EXACT_STEPS)
             x, foreseen = mode.x, mode.point.expansion.value
             # An outlying row that the sample missed can make its mode a very bad start.
-            if likelihood.expand(x, theta, convex).value > foreseen - 0.2 * (abs(foreseen) + problem.totals.frequency):
+            if likelihood.expand(x, theta, settles_convex(problem)).value > foreseen - 0.2 * (
+                abs(foreseen) + problem.totals.frequency
+            ):
                 return x
 
     def solution(level: float | None) -> Floats:

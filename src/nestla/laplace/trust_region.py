@@ -45,14 +45,14 @@ def minimise(
         here, proposal = model.here, model.propose(radius, may_leap=refusals < 2)
         is_full = proposal.reach < 0.9 * radius
         if proposal.promised < tolerance and is_full:
-            return Optimum(proposal.theta, proposal.x, model.at_boundary(), here)
+            return Optimum(proposal.theta, proposal.x, model.at_boundary(proposal.theta), here)
         values.append(here.value)
         is_level = len(values) > _SECANTS and values[-1 - _SECANTS] - here.value < level
         is_arriving = (
             proposal.promised < _NEAR and abs(here.value - known - proposal.promised) < 0.3 * proposal.promised
         )
         if (is_level and proposal.promised < 4 * level) or is_arriving:
-            return Optimum(here.chart.theta, here.x, model.at_boundary(), here)
+            return _resting(model)
         trial = _try(objective, space, proposal, here)
         gain = _gain(here, trial, proposal)
         steepest, refusals = max(steepest, abs(gain)), refusals + 1
@@ -64,7 +64,7 @@ def minimise(
             promised = model.propose(_FIRST_RADIUS).promised
             if promised > 0.05 + 5 * rounding and (steepest > 0.05 or promised > 1):
                 break
-            return Optimum(here.chart.theta, here.x, model.at_boundary(), here)  # only rounding is left
+            return _resting(model)  # only rounding is left
         if gain < 0.2 * proposal.expected:
             radius = proposal.reach / 3
         elif gain > 0.5 * proposal.expected and not is_full:
@@ -72,8 +72,13 @@ def minimise(
     else:
         # Along a curved and level valley, such as that of a singular covariance, or of variances under separation
         if values[-MAX_STEPS // 4] - here.value < _CRAWL:
-            return Optimum(here.chart.theta, here.x, model.at_boundary(), here)
+            return _resting(model)
     raise _unsettled(path[-1], space)
+
+
+def _resting(model: Quadratic) -> Optimum:
+    here = model.here
+    return Optimum(here.chart.theta, here.x, model.at_boundary(here.chart.theta), here)
 
 
 def _visit(objective: Objective, space: Space, theta: Floats, x: Floats, gap: float) -> Visit:

@@ -129,6 +129,8 @@ class Response:
         self, rows: Observations, eta: Floats, theta: Floats, order: int, varying: Sequence[int] = ()
     ) -> Jet:
         """One count of each row, as a function of the predictors and of the `varying` parameters."""
+        if self.is_indexed and not varying:
+            return self._through(self._index(eta, theta, order), rows, theta)
         predictors = self._variables(eta, order)
         values: list[Value] = list(theta[: len(self.parameters)])
         for j in varying:
@@ -138,11 +140,13 @@ class Response:
 
     def straightened_density(self, rows: Observations, eta: Floats, theta: Floats) -> Jet:
         """To second order, with the family's index taken as linear in the predictors, as in Gauss-Newton."""
-        index, plain = self._index(eta, theta, 1), self.plain
-        density: Jet = plain.family.log_density(
-            rows, Jet(index.value, index.partials, 2), *plain.dispersions([0], theta)
-        )
-        return density
+        index = self._index(eta, theta, 1)
+        return self._through(Jet(index.value, index.partials, 2), rows, theta)
+
+    def _through(self, index: Jet, rows: Observations, theta: Floats) -> Jet:
+        """The density is differentiated in the index alone, so that its many partials are each formed once."""
+        plain = self.plain.log_density(rows, index.value[None], theta, index.order)
+        return index.compose(lambda _: iter([plain.value, plain[0], plain[0, 0], plain[0, 0, 0]]))
 
     def traced(
         self, rows: Observations, eta: Floats, theta: Floats, varying: Sequence[int], forms: Forms
