@@ -1,11 +1,14 @@
 """Checks of the plain arguments that users pass."""
 
 import math
+from collections.abc import Collection, Iterable
 from importlib import import_module
 from numbers import Integral, Real
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
-from nestla.errors import ArgumentTypeError, MissingExtraError, ModelValidationError
+from nestla.errors import ArgumentTypeError, MissingExtraError, ModelValidationError, listing
 
 
 def check_name(value: object, what: str) -> None:
@@ -35,6 +38,26 @@ def check_count(value: object, what: str, lowest: int, highest: float = math.inf
 def check_flag(value: object, what: str) -> None:
     if type(value).__name__ not in ("bool", "bool_"):  # Python's or NumPy's
         raise ArgumentTypeError(f"{what} must be True or False, not {value!r}.")
+
+
+def check_choice(value: object, what: str, choices: Collection[str | None]) -> None:
+    if not (isinstance(value, str | None) and value in choices):
+        raise ModelValidationError(f"{what} must be one of {listing(filter(None, choices))}, not {value!r}.")
+
+
+def as_names(value: Any, what: str) -> list[Any]:
+    """One name, several or None, as a list."""
+    if isinstance(value, str | None):
+        return [] if value is None else [value]
+    if not isinstance(value, Iterable):
+        raise ArgumentTypeError(f"{what} must be a name or a list of names, not {value!r}.")
+    return list(value)
+
+
+def as_path(value: object) -> Path:
+    if not isinstance(value, str | PathLike):
+        raise ArgumentTypeError(f"A path must be a string or a Path, not a {type(value).__name__}.")
+    return Path(value)
 
 
 def optional_module(name: str, extra: str) -> Any:

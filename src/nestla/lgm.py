@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nestla.arguments import check_name
+from nestla.arguments import as_names, check_name
 from nestla.data.output import row_index
 from nestla.data.source import Source
 from nestla.data.spark_frames import MAX_DRIVER_ROWS, is_spark, require_keys
@@ -67,7 +67,7 @@ class LGM:
             raise ArgumentTypeError(f"likelihood must be one such as Gaussian() or Poisson(), not {self.likelihood!r}.")
         if not isinstance(self.predictor, Predictor):
             object.__setattr__(self, "predictor", Predictor((self.predictor,)))
-        object.__setattr__(self, "panel", (self.panel,) if isinstance(self.panel, str) else tuple(self.panel))
+        object.__setattr__(self, "panel", tuple(as_names(self.panel, "panel")))
         object.__setattr__(self, "constraints", read_equations(self.constraints))
         roles = [self.response, *self._keys]
         for column in roles + ([] if self.offset is None else [self.offset]):
@@ -126,7 +126,7 @@ class LGM:
                 smaller one is collected, in the order of its keys, which the result has as `prediction_keys`.
             threads: The most cores to use.
         """
-        if engine not in (None, needed := conditional_engine(self.likelihood)):
+        if engine is not None and str(engine) != (needed := conditional_engine(self.likelihood)):
             raise UnsupportedEngineError(f"A {self.likelihood.title} model needs engine='{needed}', not {engine!r}.")
         strategy = choose_strategy(hyperparameters, latent_strategy)
         names = self._columns_in(frame)

@@ -49,7 +49,9 @@ def _taylor_terms(x: Value) -> list[Value]:
     terms: list[Value] = [1.0]
     for n in range(1, x.order + 1) if isinstance(x, Jet) else ():
         power = terms[-1] * Jet(0.0, x.partials, x.order) / n
-        terms.append(Jet(0.0, {key: part for key, part in power.partials.items() if len(key) >= n}, x.order))
+        if not (partials := {key: part for key, part in power.partials.items() if len(key) >= n}):
+            break  # as at the third power of hyperparameters
+        terms.append(Jet(0.0, partials, x.order))
     return terms
 
 

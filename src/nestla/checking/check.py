@@ -15,7 +15,6 @@ from nestla.data.table import Table
 from nestla.effects.terms import Piece, pieces_of
 from nestla.errors import DataContractError, plural
 from nestla.families.base import Family
-from nestla.families.curves import Survival
 from nestla.fitting.fit import Fit
 from nestla.inla.propagation import copies
 from nestla.model.response import observe
@@ -152,8 +151,8 @@ def _shape(family: Family, z: Floats) -> Iterator[Finding]:
     centred = (z - z.mean()) / z.std()
     skewness, is_real = float(np.mean(centred**3)), family.support.limits[0] == -np.inf
     remedy = "Try another family, or look for a missing term."
-    if isinstance(family, Survival):
-        remedy = "Try another survival_likelihood. The default one has a free baseline, which timewiggle() can widen."
+    if family.shape_advice:
+        remedy = family.shape_advice
     elif is_real and skewness > 0.5:
         remedy = 'They are skewed to the right: for a positive response try family="gamma", or model its log.'
     elif is_real and np.mean(centred**4) > 3.5:
@@ -175,21 +174,17 @@ def _along_predictor(fit: Fit, ranked: QuantileResiduals, rng: np.random.Generat
     advice = "The residuals rise and fall with the predictor. Try another link, a smooth or an interaction."
     yield _finding("Trend with the predictor", pattern_among(cells, z, 1), _NOTABLE_SHARE, advice)
     can_vary = any(dispersion.keyword == "noise_formula" for dispersion in fit.family.dispersions)
-    advice = (
-        "The residuals' spread changes with the predictor. Try " + "a noise_formula, or " * can_vary + "another family."
-    )
-    if isinstance(fit.family, Survival):
-        advice = "The effects seem to change with time. Try timewiggle(by=) for a factor, or a location-scale model."
+    usual = "The residuals' spread changes with the predictor. Try " + "a noise_formula, or " * can_vary
+    advice = fit.family.spread_advice or usual + "another family."
     yield _finding("Spread with the predictor", pattern_among(cells, sizes_of(z), 1), _NOTABLE_SHARE, advice)
 
 
 def _over_time(fit: Fit, table: Table) -> Iterator[Finding]:
-    if not isinstance(fit.family, Survival) or not fit.family.knows_event_times:
-        return
-    for piece, test in drifts(fit, table):
+    has_baseline = any(placed.block.span > 1 for placed in fit.structure.blocks)  # a spline, with its slope
+    for piece, test in drifts(fit, table) if fit.family.knows_event_times else ():
         name, (first, *others) = piece.view.name, piece.view.dimensions
         remedy = "Split the rows into periods, with Surv(entry, exit, event), and let the term differ between them."
-        if fit.family.spline and first.kind == "level" and first.expression and not others:
+        if has_baseline and first.kind == "level" and first.expression and not others:
             remedy = f"Try timewiggle(by={first.expression.text})."
         yield _finding(name, test, _NOTABLE_SHARE, f"The effect of {name} changes with time. {remedy}")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri, xlogy
+from scipy.special import ndtri
 
 from nestla.arrays import Floats, Ints
 from nestla.calculus.jet import Jet
@@ -13,8 +13,7 @@ from nestla.calculus.quadrature import normal_nodes
 from nestla.checking.own_part import LEAST_SHARE, OwnPart
 from nestla.data.table import Table
 from nestla.errors import ModelValidationError, listing
-from nestla.families.base import Family, Observations
-from nestla.families.curves import CurveFamily, Survival
+from nestla.families.base import Observations
 from nestla.fitting.fit import Fit
 from nestla.inla.conditional import Conditionals
 from nestla.inla.propagation import copies
@@ -49,13 +48,8 @@ class Residuals:
         fit, family, rows = self._fit, self._fit.family, self.rows
         eta = predict(fit, self._table, with_variance=False, is_observed=True).mean
         dispersions = self._response.dispersions(eta, fit.theta)
-        if isinstance(family, Survival):
-            gap = rows.event - (expected := family.expected_events(rows, eta[0], *dispersions))
-            return (
-                gap
-                if kind == "martingale"
-                else np.sign(gap) * np.sqrt((-2 * (gap + xlogy(rows.event, expected))).clip(0))
-            )
+        if kind in (own := family.own_residuals(rows, eta[0], *dispersions)):
+            return own[kind]
         mean = family.expectation(eta[0], *dispersions) * rows.trials
         gap = (rows.y if family.scores is None else family.scores[rows.y.astype(np.int64)]) - mean
         if kind == "response":
@@ -138,18 +132,12 @@ class QuantileResiduals(NamedTuple):
 
 
 def residuals(fit: Fit, given: GivenRows, kind: str, seed: int | None) -> pd.Series:
-    if kind not in (kinds := _kinds(fit.family)):
+    if str(kind) not in (kinds := fit.family.residual_kinds):
         raise ModelValidationError(f"A {fit.family.label} model has no {kind!r} residuals. It has {listing(kinds)}.")
     values, rng = np.full(len(given.index), np.nan), residual_stream(seed)
     fitted = given if kind == "quantile" and given.are_fitted(fit) else None
     values[given.table.positions] = Residuals(fit, given.table, fitted).of_kind(kind, rng)
     return pd.Series(values, given.index, name=f"{kind}_residual")
-
-
-def _kinds(family: Family) -> tuple[str, ...]:
-    if isinstance(family, CurveFamily):
-        return "quantile", *("martingale", "deviance") * isinstance(family, Survival)
-    return "quantile", "deviance", "pearson", "response"
 
 
 def residual_stream(seed: int | None) -> np.random.Generator:

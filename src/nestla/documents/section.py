@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
+from nestla.arguments import as_path
 from nestla.documents.reader import read_yaml
 from nestla.errors import ConfigurationError, NestlaError, suggestion
 
@@ -27,7 +28,7 @@ class Section:
 
     @classmethod
     def read(cls, path: str | PathLike[str]) -> "Section":
-        return cls(read_yaml(Path(path)), Path(path))
+        return cls(read_yaml(as_path(path)), as_path(path))
 
     def __contains__(self, key: str) -> bool:
         return key in self.content

@@ -1,8 +1,8 @@
 """Weighted averages of rows' predictions, and their covariance by the delta method. It costs one pass over the rows."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +42,15 @@ class Averages(NamedTuple):
 
 class _Predicted(NamedTuple):
     values: Jet  # of the predictors, and then of any carried hyperparameters
-    clock: Floats | None = None  # where it reads the family's spline
+    add_spline: Callable[[Floats, Floats], None] | None = None  # the part that the design lacks, if it reads one
+
+
+class _Reading(NamedTuple):
+    """What is predicted of each row. As in predictions, only an integrated mean is averaged over its posterior."""
+
+    of: Callable[[Fit, Table, Predictors], dict[Hashable, _Predicted]]
+    link: Link
+    is_averaged: bool
 
 
 def averages(fit: Fit, table: Table, shares: Floats, times: Floats | None) -> list[Averages]:
@@ -53,12 +61,16 @@ def averages(fit: Fit, table: Table, shares: Floats, times: Floats | None) -> li
             if times is None
             else "times= is only for survival models."
         )
-    return fit.each_component(lambda component: _averages(component, table, shares, times))
+    if isinstance(fit.family, CurveFamily):
+        link = LINKS["identity"] if times is None else _LogCumulativeHazard()
+        reading = _Reading(partial(_of_curves, times), link, is_averaged=False)
+    else:
+        reading = _Reading(_of_means, fit.family.link_function, fit.structure.description.is_integrated)
+    return fit.each_component(lambda component: _averages(component, table, shares, reading))
 
 
-def _averages(fit: Fit, table: Table, shares: Floats, times: Floats | None) -> Averages:
-    structure, columns, is_curve = fit.structure, fit.structure.columns, isinstance(fit.family, CurveFamily)
-    is_averaged = structure.description.is_integrated and not is_curve  # as in predictions
+def _averages(fit: Fit, table: Table, shares: Floats, reading: _Reading) -> Averages:
+    structure, columns, is_averaged = fit.structure, fit.structure.columns, reading.is_averaged
     predictors, novelties = predict(fit, table, is_averaged), structure.novelties(table, fit.theta)
     if (lost := table.positions[np.isnan(predictors.mean).any(axis=0)]).size:
         raise DataContractError(f"Row {lost[0]} cannot be estimated, so neither can an average that holds it.")
@@ -67,15 +79,14 @@ def _averages(fit: Fit, table: Table, shares: Floats, times: Floats | None) -> A
     def sums(rows: Table) -> tuple[list[Hashable], list[Any]]:
         places, design = rows.positions, structure.project(rows, fit.theta)[0]
         own = Predictors(predictors.mean[:, places], {pair: form[places] for pair, form in predictors.forms.items()})
-        baseline = BaselineSlopes.of(fit, rows, fit.x) if is_curve else None
-        found = _of_curves(fit, own, baseline, times) if is_curve else _of_means(fit, own, is_averaged)
+        found = reading.of(fit, rows, own)
         weights, matrices = shares[:, places], [design.matrix(k, columns.raw_size).T for k in range(size)]
 
-        def of_one(values: Jet, clock: Floats | None) -> list[Floats]:
+        def of_one(values: Jet, add_spline: Callable[[Floats, Floats], None] | None) -> list[Floats]:
             slopes = [(weights * values[k]).T for k in range(size + carried)]
             raw = np.asarray(sum(map(lambda matrix, slope: matrix @ slope, matrices, slopes)))
-            if baseline and clock is not None:
-                _add_spline(fit, baseline, clock, slopes[1], raw)
+            if add_spline:
+                add_spline(slopes[1], raw)
             in_theta = np.reshape([slope.sum(axis=0) for slope in slopes[size:]], (carried, len(weights)))
             return [
                 weights @ values.value,
@@ -94,24 +105,21 @@ def _averages(fit: Fit, table: Table, shares: Floats, times: Floats | None) -> A
     loadings = [new.root.T @ each for (_, new), each in zip(novelties, in_novelties, strict=True)]
     loadings += [fit.leeway.x.T @ gradients + in_theta] if fit.leeway else []
     covariance = gradients.T @ fit.mode.factor.solve(gradients) + sum(each.T @ each for each in loadings)
-    link = _LogCumulativeHazard() if times is not None else LINKS["identity"] if is_curve else fit.family.link_function
-    return Averages(names[0], means, covariance, link, is_averaged)
+    return Averages(names[0], means, covariance, reading.link, is_averaged)
 
 
-def _of_means(fit: Fit, predictors: Predictors, is_averaged: bool) -> dict[Hashable, _Predicted]:
+def _of_means(fit: Fit, rows: Table, predictors: Predictors) -> dict[Hashable, _Predicted]:
     eta, link = predictors.jets(), fit.family.link_function
     linked = fit.family.predictands(eta[0], *fit.structure.response.dispersions(eta, fit.theta))
     return {
-        name: _Predicted(link.averaged_mean(each, predictors.standard_error(each) if is_averaged else None))
+        name: _Predicted(link.averaged_mean(each, predictors.standard_error(each) if predictors.forms else None))
         for name, each in linked.items()
     }
 
 
-def _of_curves(
-    fit: Fit, predictors: Predictors, baseline: BaselineSlopes | None, times: Floats | None
-) -> dict[Hashable, _Predicted]:
+def _of_curves(times: Floats | None, fit: Fit, rows: Table, predictors: Predictors) -> dict[Hashable, _Predicted]:
     """Survival at each time, or else the median."""
-    size, count = predictors.mean.shape
+    (size, count), baseline = predictors.mean.shape, BaselineSlopes.of(fit, rows, fit.x)
     curves = Curves(fit.structure.response, predictors.mean, fit.theta, baseline and baseline.slopes(slice(None)))
     theta = carried_theta(fit, size)
 
@@ -119,18 +127,22 @@ def _of_curves(
         eta = [Jet.variable(np.broadcast_to(row, count), k, 1) for k, row in enumerate(curves.predictors(u))]
         return function(u, eta[0], *curves.response.dispersions(eta, theta))
 
+    def read_at(u: Floats, values: Jet) -> _Predicted:
+        return _Predicted(values, baseline and partial(_add_spline, curves, fit, baseline, u))
+
     if times is None:
         median = curves.quantile(np.full(count, 0.5))
         score, rate = at(curves.family.standardised, median), curves.predictors(median, with_rate=True)[2]
-        return {"median": _Predicted((score - score.value) / (score[1] * -rate) + median, median)}
+        return {"median": read_at(median, (score - score.value) / (score[1] * -rate) + median)}
     clocks = {float(time): curves.clock(np.array([time])) for time in times}
-    return {time: _Predicted(np.exp(at(curves.family.log_survival, u) * (time > 0)), u) for time, u in clocks.items()}
+    return {time: read_at(u, np.exp(at(curves.family.log_survival, u) * (time > 0))) for time, u in clocks.items()}
 
 
-def _add_spline(fit: Fit, baseline: BaselineSlopes, clock: Floats, slopes: Floats, raw: Floats) -> None:
+def _add_spline(curves: Curves, fit: Fit, baseline: BaselineSlopes, clock: Floats, slopes: Floats, raw: Floats) -> None:
     """The design of a prediction lacks the spline, since that is read at no row's own response."""
-    assert isinstance(fit.family, CurveFamily) and fit.family.spline
-    functions = np.broadcast_to(fit.family.spline.functions(clock, 1), (len(slopes), fit.family.spline.size))
+    spline = curves.family.spline
+    assert spline is not None
+    functions = np.broadcast_to(spline.functions(clock, 1), (len(slopes), spline.size))
     strata = np.zeros(len(slopes), dtype=np.int64) if baseline.strata is None else baseline.strata
     start = fit.structure.columns.raw_starts[[p.block for p in fit.structure.blocks].index(baseline.placed.block)]
     for level in np.unique(strata):

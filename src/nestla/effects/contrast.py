@@ -12,12 +12,12 @@ import pandas as pd
 from scipy.linalg import block_diag
 from scipy.special import ndtri
 
-from nestla.arguments import check_name, check_number
+from nestla.arguments import check_choice, check_name, check_number
 from nestla.arrays import Floats
 from nestla.calculus.jet import Jet
 from nestla.data.table import Table, existing_columns, select
 from nestla.effects.averages import Averages, averages
-from nestla.errors import DataContractError, ModelValidationError, listing, plural, warn
+from nestla.errors import DataContractError, ModelValidationError, plural, warn
 from nestla.fitting.fit import Fit
 from nestla.prediction.survival import read_times
 from nestla.syntax.expressions import names_in
@@ -29,8 +29,7 @@ _POINTS, _GOLDEN = 10_946, 6765  # neighbouring Fibonacci numbers give an even l
 def contrast(
     fit: Fit, new_a: Any, new_b: Any, kind: str, level: float, weights: str | None, times: Any
 ) -> pd.DataFrame:
-    if kind not in _KINDS:
-        raise ModelValidationError(f"kind must be one of {listing(_KINDS)}, not {kind!r}.")
+    check_choice(kind, "kind", _KINDS)
     level, times = check_number(level, "level", 0, 1), None if times is None else read_times(times)
     if times is not None and not times.size:
         raise ModelValidationError("times must have at least one time.")

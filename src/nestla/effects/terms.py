@@ -42,6 +42,16 @@ class Band:
         check_number(self.level, "level", 0, 1)
         check_flag(self.simultaneous, "simultaneous")
 
+    def width(self, covariance: Floats) -> float:
+        """In standard errors, for jointly normal points."""
+        pointwise, varies = float(ndtri(0.5 + self.level / 2)), covariance.diagonal() > 0
+        if not self.simultaneous or not varies.any():
+            return pointwise
+        sd = np.sqrt(covariance.diagonal()[varies])
+        variances, vectors = np.linalg.eigh(covariance[np.ix_(varies, varies)] / sd / sd[:, None])
+        draws = vectors * np.sqrt(variances.clip(0)) @ np.random.default_rng(0).standard_normal((sd.size, _BAND_DRAWS))
+        return max(float(np.quantile(np.abs(draws).max(axis=0), self.level)), pointwise)
+
 
 class Piece(NamedTuple):
     """A term as users name it. The parametric ones share a block."""

@@ -105,10 +105,15 @@ class Family(ABC):
     cdf_reads_one_dispersion: ClassVar[bool] = False  # at any one response, so that their correlations do not matter
     model_class: ClassVar[str] = "standard"
     default_sampler: ClassVar[str] = "nuts"  # what method="auto" picks
+    knows_event_times: ClassVar[bool] = False
+    residual_kinds: ClassVar[tuple[str, ...]] = ("quantile", "deviance", "pearson", "response")
+    # What to try if the residuals have the wrong shape, or a spread that changes, where the usual advice does not fit
+    shape_advice: ClassVar[str] = ""
+    spread_advice: ClassVar[str] = ""
     class_with_noise: ClassVar[str | None] = None  # if a `noise_formula` makes it another class
 
     def __post_init__(self) -> None:
-        if self.link not in self.links:
+        if not (isinstance(self.link, str) and self.link in self.links):
             raise ModelValidationError(
                 f"The {self.key} family takes the links {listing(self.links)}, not {self.link!r}."
             )
@@ -224,6 +229,10 @@ class Family(ABC):
         """Each row's deviance: twice the log density that a perfect mean would add."""
         perfect = self.link_function.eta(self.perfect_mean(rows))
         return 2 * (self.log_density(rows, perfect, *dispersions) - self.log_density(rows, eta, *dispersions))
+
+    def own_residuals(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> dict[str, Floats]:
+        """Those of its kinds that do not set a response against its mean."""
+        return {}
 
     @property
     def link_function(self) -> Link:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
+from scipy.special import xlogy
 
 from nestla.arguments import check_name
 from nestla.arrays import Floats
@@ -26,6 +27,8 @@ class CurveFamily(Family):
 
     spline: MonotoneSpline | None = field(default=None, kw_only=True, repr=False)
     typical: float = field(default=0.0, kw_only=True, repr=False)  # a u in the midst of the training rows'
+
+    residual_kinds: ClassVar[tuple[str, ...]] = ("quantile",)
 
     @abstractmethod
     def clock(self, y: Floats) -> Floats: ...
@@ -91,6 +94,9 @@ class Survival(CurveFamily):
     support = Support("times that are not negative", lambda rows: rows.y >= 0, "", (0, np.inf))
     model_class: ClassVar[str] = "survival"
     knows_event_times: ClassVar[bool] = True
+    residual_kinds = ("quantile", "martingale", "deviance")
+    shape_advice = "Try another survival_likelihood. The default one has a free baseline, which timewiggle() can widen."
+    spread_advice = "The effects seem to change with time. Try timewiggle(by=) for a factor, or a location-scale model."
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -189,6 +195,11 @@ class Survival(CurveFamily):
 
     def expected_events(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
         return -self.log_survival_since_entry(rows, eta, *dispersions)
+
+    def own_residuals(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> dict[str, Floats]:
+        gap = rows.event - (expected := self.expected_events(rows, eta, *dispersions))
+        squares = -2 * (gap + xlogy(rows.event, expected))
+        return {"martingale": gap, "deviance": np.sign(gap) * np.sqrt(squares.clip(0))}
 
     @property
     def title(self) -> str:

@@ -3,9 +3,9 @@
 import json
 from itertools import islice
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
+from nestla.arguments import as_path
 from nestla.errors import ConfigurationError
 from nestla.files.text import read_small_text
 
@@ -18,7 +18,7 @@ def load_graph_file(path: str | PathLike[str]) -> dict[str, Any]:
     A `.json` file holds the mapping itself. Any other is in R-INLA's format: the number of nodes and then, for
     each node, its id, its number of neighbours and their ids. Ids run from 1, and are returned as strings.
     """
-    path = Path(path)
+    path = as_path(path)
     text = read_small_text(path, MOST_BYTES)
     try:
         return _from_json(text) if path.suffix.lower() == ".json" else _from_inla(text)

@@ -5,9 +5,10 @@ from contextlib import nullcontext
 
 import numpy as np
 
+from nestla.arguments import check_choice
 from nestla.data.source import Source
 from nestla.data.table import Table
-from nestla.errors import ModelValidationError, UnsupportedEngineError, listing
+from nestla.errors import ModelValidationError, UnsupportedEngineError
 from nestla.families.base import Family
 from nestla.fitting.fit import Fit
 from nestla.fitting.integrated import STRATEGIES, HyperMixture, IntegratedFit, is_tiny
@@ -24,10 +25,8 @@ _LAST_STRETCH, _TELLING_SHARE = 0.05, 0.25
 
 def choose_strategy(hyperparameters: object, strategy: str | None = None) -> str | None:
     """None stands for optimising."""
-    if hyperparameters not in ("optimize", "integrate"):
-        raise ModelValidationError(f"hyperparameters must be 'optimize' or 'integrate', not {hyperparameters!r}.")
-    if strategy not in (None, *STRATEGIES):
-        raise ModelValidationError(f"latent_strategy must be one of {listing(STRATEGIES)}, not {strategy!r}.")
+    check_choice(hyperparameters, "hyperparameters", ("optimize", "integrate"))
+    check_choice(strategy, "latent_strategy", (None, *STRATEGIES))
     if hyperparameters == "integrate":
         return strategy or "simplified_laplace"
     if strategy not in (None, "gaussian"):

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nestla.arguments import check_flag, check_number
-from nestla.errors import ModelValidationError, listing, suggestion
+from nestla.arguments import check_choice, check_flag, check_name, check_number
+from nestla.errors import ArgumentTypeError, ModelValidationError, listing, suggestion
 from nestla.families.base import Family
 from nestla.families.links import LINKS
 from nestla.fitting.integrating import choose_strategy
@@ -67,7 +67,7 @@ class Request:
         **keywords: Any,
     ) -> "Request":
         """From the arguments of `fit` that describe the model. The `keywords` are those that depend on its class."""
-        strategy = choose_strategy(hyperparameters or "optimize")
+        strategy = choose_strategy("optimize" if hyperparameters is None else hyperparameters)
         if not isinstance(priors, Mapping | None):
             raise ModelValidationError("priors must map names to priors, as in {'x': GaussianPrior(0, 1)}.")
         tree = parse(formula)
@@ -190,14 +190,15 @@ def _given(keywords: Mapping[str, Any], left: LeftSide) -> dict[str, Any]:
         check_flag(options[keyword], keyword)
         if not options[keyword]:
             del options[keyword]
+    if "link" in options:
+        check_name(options["link"], "link")
+    if not isinstance(options.get("family", ""), str | Family):
+        raise ArgumentTypeError(f"family must be a name, or an object such as Poisson(), not {options['family']!r}.")
     if options.get("family") in ("auto", *["survival"] * bool(left.event)):
         del options["family"]
     if "frailty_sd" in options and check_number(options["frailty_sd"], "frailty_sd") < 0:
         raise ModelValidationError(f"frailty_sd cannot be negative, as {options['frailty_sd']} is.")
-    if options.get("baseline_target", "weibull") not in (targets := ("weibull", "gompertz")):
-        raise ModelValidationError(
-            f"baseline_target must be one of {listing(targets)}, not {options['baseline_target']!r}."
-        )
+    check_choice(options.get("baseline_target"), "baseline_target", (None, "weibull", "gompertz"))
     return options
 
 

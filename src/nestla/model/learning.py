@@ -26,7 +26,7 @@ def learn_structure(
     settings: Settings,
     kept: Iterable[Block] = (),
 ) -> Structure:
-    """`starts` are working values from a simpler model, and `kept` the blocks of terms that are the same in this one."""
+    """`starts` are working values from a simpler model, and `kept` its blocks of the terms that both have."""
     y, weight, *share = observed.gather(partial(_spreads, description), merged)
     response = Response(description, Moments(y.mean, _scale(y), weight.mean), settings, starts)
     data = Training(observed, with_targets, description.frequencies, settings)

@@ -35,7 +35,7 @@ class Hyperparameter:
 
     def __post_init__(self) -> None:
         check_name(self.name, "A hyperparameter's name")
-        if self.transform not in ("log", "logit", "identity"):
+        if str(self.transform) not in ("log", "logit", "identity"):
             raise ModelValidationError(f"transform must be 'log', 'logit' or 'identity', not {self.transform!r}.")
         if self.prior is not None and not isinstance(self.prior, Prior):
             raise ArgumentTypeError(f"The prior of '{self.name}' needs a logpdf(value) method.")

@@ -8,13 +8,13 @@ import numpy as np
 from scipy.special import logsumexp
 
 from nestla.arrays import Floats, Ints
+from nestla.calculus.jet import Value
 from nestla.data.table import Table
-from nestla.families.curves import CurveFamily
+from nestla.families.base import Observations
 from nestla.fitting.fit import Fit
 from nestla.model.structure import offsets
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import LogVariance
-from nestla.prediction.curves import BaselineSlopes, Curves
 from nestla.prediction.predictors import complete_rows, unestimable, warn_unestimable
 from nestla.runtime.progress import progress
 from nestla.runtime.threads import parallel_map
@@ -25,6 +25,9 @@ Result = TypeVar("Result")
 BATCH_NUMBERS = 2**17  # what stays in a core's cache
 _ROWS_ENCODED_AT_ONCE, _BATCHES_AT_ONCE = 2**14, 256
 _MOST_STRATA = 32
+
+# From some rows' places and the draws of their predictors, to those of `eta` and `mean`
+Outcome = Callable[[Ints, Floats], tuple[Floats, Floats]]
 
 
 class _Stratum(NamedTuple):
@@ -47,7 +50,6 @@ class JointDraws:
         self._fit, self._seed, self._count = fit, seed, coefficients.shape[1]
         self._table, self._places = complete_rows(fit, table)
         self.rows, self.theta = len(table), fit.theta if thetas is None else thetas.T
-        self._baseline = BaselineSlopes.of(fit, table, coefficients) if isinstance(fit.family, CurveFamily) else None
         raw, novelties = fit.structure.columns.to_raw(coefficients), fit.structure.novelties(self._table, fit.theta)
         self._strata = [_Stratum(fit.theta, slice(None), np.ascontiguousarray(raw), novelties)]
         if novelties and thetas is not None:  # only new groups and times depend on θ
@@ -56,9 +58,21 @@ class JointDraws:
                 for theta, own in _clusters(thetas, fit.problem.parameters)
             ]
 
-    def curves(self, places: Ints, eta: Floats) -> Curves:
-        """Those of a batch, by row and draw."""
-        return Curves(self._fit.structure.response, eta, self.theta, self._baseline and self._baseline.slopes(places))
+    @staticmethod
+    def outcome_columns(fit: Fit) -> list[str]:
+        """Those that `outcome` reads, beyond the covariates."""
+        return []
+
+    def outcome(self, table: Table) -> Outcome:
+        def of_rows(places: Ints, eta: Floats) -> tuple[Floats, Floats]:
+            family, arguments = self._fit.family, (eta[0], *self._fit.structure.response.dispersions(eta, self.theta))
+            return family.index(*arguments), np.array(family.expectation(*arguments))
+
+        return of_rows
+
+    def responses(self, rng: np.random.Generator, rows: Observations, places: Ints, eta: Floats) -> Value:
+        """A new one for each row and draw of a batch."""
+        return self._fit.family.draw(rng, rows, eta[0], *self._fit.structure.response.dispersions(eta, self.theta))
 
     def each_batch(
         self, rows: int, function: Callable[[Ints, Floats], Result], then: Callable[[Result], None] = lambda _: None

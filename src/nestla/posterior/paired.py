@@ -13,6 +13,7 @@ from nestla.families.curves import Survival
 from nestla.fitting.fit import Fit
 from nestla.mcmc.config import SamplingConfig
 from nestla.posterior.joint import BATCH_NUMBERS, JointDraws
+from nestla.posterior.joint_curves import JointSurvival
 from nestla.posterior.predictive import tails
 from nestla.posterior.samples import PosteriorSamples
 from nestla.posterior.sampling import sample
@@ -84,7 +85,7 @@ class PairedPosteriorSamples:
             )
             size = self.n_draws * len(table)
             require_memory(size * (2 * times.size + 10), f"Holding {self.n_draws:,} draws of {len(table):,} curves")
-            causes = [(joint := each._joint(table), _predictors(joint, each)) for each in posteriors]
+            causes = [(joint := each._joint(table, JointSurvival), _predictors(joint, each)) for each in posteriors]
             draws = np.empty((self.n_draws, len(table), times.size))
 
             def fill(rows: Ints) -> None:

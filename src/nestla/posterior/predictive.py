@@ -1,24 +1,15 @@
 """Draws of the predictor and the mean in new rows, and their summaries."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from nestla.arguments import check_number
 from nestla.arrays import Floats, Ints
-from nestla.data.table import Table
-from nestla.families.curves import CurveFamily, Survival
-from nestla.fitting.fit import Fit
-from nestla.posterior.joint import BATCH_NUMBERS, JointDraws
-from nestla.prediction.curves import own_responses
-from nestla.syntax.expressions import names_in
+from nestla.posterior.joint import BATCH_NUMBERS, JointDraws, Outcome
 
 _FIELDS = ("eta_mean", "eta_lower", "eta_upper", "mean", "mean_lower", "mean_upper")
 _COPIES = 16  # of a batch, at most, among all temporaries
-
-# From some rows' places and the draws of their predictors, to those of `eta` and `mean`
-Outcome = Callable[[Ints, Floats], tuple[Floats, Floats]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,30 +43,6 @@ class PosteriorPredictive:
         """Each row's mean and equal-tailed limits, on both scales."""
         summaries = (mean_and_limits(np.array(draws.T, order="C"), level) for draws in (self.eta, self.mean))
         return dict(zip(_FIELDS, np.vstack(list(summaries)), strict=True))
-
-
-def needed_for_outcome(fit: Fit) -> list[str]:
-    """A curve is read at each row's own response."""
-    return names_in(fit.structure.description.response) if isinstance(fit.family, CurveFamily) else []
-
-
-def outcome_of(fit: Fit, table: Table, joint: JointDraws) -> Outcome:
-    family = fit.family
-
-    def of_rows(places: Ints, eta: Floats) -> tuple[Floats, Floats]:
-        dispersions = fit.structure.response.dispersions(eta, joint.theta)
-        return family.index(eta[0], *dispersions), np.array(family.expectation(eta[0], *dispersions))
-
-    if not isinstance(family, CurveFamily):
-        return of_rows
-    y = own_responses(fit, table)
-
-    def of_curves(places: Ints, eta: Floats) -> tuple[Floats, Floats]:
-        curves, own = joint.curves(places, eta), y[places, None]
-        index = curves.at(family.linear_predictor, own)
-        return index, np.exp(curves.log_survival(own)) if isinstance(family, Survival) else index.copy()
-
-    return of_curves
 
 
 def tails(level: float) -> Floats:

@@ -5,32 +5,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from nestla.arguments import check_count, optional_module
+from nestla.arguments import as_names, check_count, optional_module
 from nestla.arrays import Floats, Ints, read_only
 from nestla.data.table import Table
 from nestla.errors import InferenceError, ModelValidationError, UnknownNameError, suggestion
 from nestla.fitting.detached import fit_content, restore_fit
 from nestla.fitting.fit import Fit
 from nestla.mcmc.config import SamplingConfig
-from nestla.posterior.joint import BATCH_NUMBERS, JointDraws
-from nestla.posterior.predictive import (
-    Outcome,
-    PosteriorPredictive,
-    needed_for_outcome,
-    outcome_of,
-    summarise_rows,
-    tails,
-)
+from nestla.posterior.joint import BATCH_NUMBERS, JointDraws, Outcome
+from nestla.posterior.joint_curves import draws_for
+from nestla.posterior.predictive import PosteriorPredictive, summarise_rows, tails
 from nestla.runtime.memory import require_memory
 from nestla.runtime.threads import blas_threads, running
 from nestla.storage.archive import PathLike, read_archive, write_archive
 from nestla.summaries.of_draws import summarise_draws
 from nestla.summaries.summary import Summary
+
+Joint = TypeVar("Joint", bound=JointDraws)
 
 _IN_SUMMARY = (
     "method", "model_class", "family_kind", "n_draws", "n_coeffs", "rhat", "ess", "n_divergent", "converged",
@@ -182,8 +178,12 @@ class PosteriorSamples:
         """A Matplotlib figure with a row per coefficient: its chains, and its histogram."""
         if coefficients is None:
             coefficients = range(min(check_count(max_panels, "max_panels", 1), self.n_coeffs))
-        keys = [coefficients] if isinstance(coefficients, str | int | np.integer) else coefficients
-        columns = [self._column(key) if isinstance(key, str) else range(self.n_coeffs)[key] for key in keys]
+        keys = [coefficients] if isinstance(coefficients, int | np.integer) else as_names(coefficients, "coefficients")
+        last = self.n_coeffs - 1
+        columns = [
+            self._column(key) if isinstance(key, str) else check_count(key, "A coefficient's place", ~last, last)
+            for key in keys
+        ]
         if not columns:
             raise ModelValidationError("plot_trace needs at least one coefficient.")
         optional_module("matplotlib.pyplot", "plot")
@@ -224,11 +224,12 @@ class PosteriorSamples:
 
     def _predictive(self, data: Any) -> tuple[JointDraws, Outcome]:
         fit = self._model()
-        table = fit.read(data, [*fit.covariate_names, *needed_for_outcome(fit)], copy=False)
-        joint = self._joint(table)
-        return joint, outcome_of(fit, table, joint)
+        kind = draws_for(fit.family)
+        table = fit.read(data, [*fit.covariate_names, *kind.outcome_columns(fit)], copy=False)
+        joint = self._joint(table, kind)
+        return joint, joint.outcome(table)
 
-    def _joint(self, table: Table) -> JointDraws:
+    def _joint(self, table: Table, kind: type[Joint]) -> Joint:
         fit, start = self._model(), 0
         x = np.empty((fit.x.size, self.n_draws))
         for block, _, coefficients, _ in fit.structure.blocks:
@@ -236,7 +237,7 @@ class PosteriorSamples:
                 x[coefficients] = self.samples[:, start : start + block.size].T
             start += block.label_count
         x[fit.structure.hidden] = np.transpose(self._hidden)  # type: ignore[arg-type]
-        return JointDraws(fit, table, x, self.config.seed, self._thetas)
+        return kind(fit, table, x, self.config.seed, self._thetas)
 
     def save(self, path: PathLike) -> Path:
         """Write an `.npz` file that `nestla.load_posterior` opens, and return its path."""

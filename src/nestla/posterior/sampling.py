@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nestla.arguments import check_choice
 from nestla.arrays import Floats
 from nestla.data.spark_frames import is_spark
-from nestla.errors import ModelValidationError, UnsupportedEngineError, warn
+from nestla.errors import UnsupportedEngineError, warn
 from nestla.fitting.draws import approximate_draws
 from nestla.fitting.fit import Fit
 from nestla.fitting.integrating import integral_from, integrated, require_integrable
@@ -42,10 +43,8 @@ def sample(
     threads: int | None = None,
     **settings: Any,
 ) -> PosteriorSamples:
-    if method not in ("auto", "nuts", "laplace"):
-        raise ModelValidationError(f"method must be 'auto', 'nuts' or 'laplace', not {method!r}.")
-    if hyperparameters not in (None, "fixed", "integrate"):
-        raise ModelValidationError(f"hyperparameters must be 'fixed' or 'integrate', not {hyperparameters!r}.")
+    check_choice(method, "method", ("auto", "nuts", "laplace"))
+    check_choice(hyperparameters, "hyperparameters", (None, "fixed", "integrate"))
     is_joint = hyperparameters == "integrate" if hyperparameters else fit.structure.description.is_integrated
     is_joint &= any(parameter.is_free for parameter in fit.problem.parameters)
     names = fit.record.column_names

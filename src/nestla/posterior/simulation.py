@@ -8,11 +8,11 @@ from scipy import sparse
 from nestla.arguments import check_count, check_name
 from nestla.arrays import Floats, Ints
 from nestla.data.table import Table
-from nestla.families.curves import CurveFamily
 from nestla.fitting.draws import approximate_draws
 from nestla.fitting.fit import Fit
 from nestla.mcmc.config import resolve_seed
-from nestla.posterior.joint import BATCH_NUMBERS, JointDraws
+from nestla.posterior.joint import BATCH_NUMBERS
+from nestla.posterior.joint_curves import draws_for
 from nestla.prediction.predictors import read_with_trials, unobserved
 from nestla.runtime.memory import require_memory
 from nestla.runtime.threads import blas_threads, running
@@ -26,9 +26,9 @@ def simulate(fit: Fit, data: Any, draws: int, by: str | None, seed: int | None) 
         table = read_with_trials(fit, data, filter(None, [by]))
         groups, count = _groups(table, by)
         require_memory(draws * (count + 3 * fit.x.size), f"Holding {draws:,} draws of {count:,} responses or totals")
-        rows, response = unobserved(fit, table), fit.structure.response
+        rows = unobserved(fit, table)
         coefficients, thetas = approximate_draws(fit, draws, seed)
-        joint = JointDraws(fit, table, coefficients, seed, thetas)
+        joint = draws_for(fit.family)(fit, table, coefficients, seed, thetas)
         totals, waiting = np.zeros((draws, count)), np.bincount(groups, minlength=count)
 
         def draw(places: Ints, eta: Floats) -> tuple[Ints, Ints, Floats]:
@@ -36,10 +36,7 @@ def simulate(fit: Fit, data: Any, draws: int, by: str | None, seed: int | None) 
             is_known = np.isfinite(own.trials * own.weight)[:, 0]
             own, eta = type(rows)(*(column[is_known] for column in own)), eta[:, is_known]  # type: ignore[index]
             stream = np.random.default_rng([seed, 2, int(places[0])])
-            if isinstance(fit.family, CurveFamily):
-                values = joint.curves(places, eta).quantile(stream.random(eta[0].shape))
-            else:
-                values = fit.family.draw(stream, own, eta[0], *response.dispersions(eta, thetas.T))
+            values = joint.responses(stream, own, places[is_known], eta)
             present, group, sizes = np.unique(groups[places[is_known]], return_inverse=True, return_counts=True)
             return present, sizes, sparse.eye_array(present.size, format="csc")[:, group] @ values
 

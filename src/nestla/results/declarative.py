@@ -14,7 +14,7 @@ from nestla.arrays import Floats, read_only
 from nestla.data.output import row_index
 from nestla.data.spark_frames import is_spark
 from nestla.data.table import Table
-from nestla.errors import DataContractError, ModelValidationError, plural, warn
+from nestla.errors import ArgumentTypeError, DataContractError, ModelValidationError, plural, warn
 from nestla.families.base import Family
 from nestla.fitting.detached import detached
 from nestla.fitting.fit import Fit
@@ -164,7 +164,10 @@ class Result(Face):
 
     def linear_combinations(self, weights: Any) -> GaussianMarginals:
         """The marginals of `weights @ x`, for an array or sparse matrix with a column per label."""
-        matrix = weights if sparse.issparse(weights) else np.asarray(weights, dtype=np.float64)
+        try:
+            matrix = weights if sparse.issparse(weights) else np.asarray(weights, dtype=np.float64)
+        except (TypeError, ValueError):
+            raise ArgumentTypeError("weights must be a matrix of numbers, with a column for each label.") from None
         if matrix.ndim != 2 or matrix.shape[1] != self.mean.size:
             raise ModelValidationError(
                 f"weights must be a matrix of {self.mean.size} columns, not of shape {matrix.shape}."

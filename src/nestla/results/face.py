@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from nestla.arguments import optional_module
+from nestla.arguments import as_names, optional_module
 from nestla.checking.check import Check, check
 from nestla.checking.criteria import ModelCriteria, model_criteria
 from nestla.checking.residuals import residuals
@@ -145,12 +145,13 @@ class Face:
         """
         pyplot = optional_module("matplotlib.pyplot", "plot")
         from nestla.plots.style import figure_of
+        from nestla.plots.survival import row_curves
         from nestla.plots.terms import term_panels
-        from nestla.plots.whole import row_curves, whole_panels
+        from nestla.plots.whole import whole_panels
 
         fit, band, rows = self._fit, Band(level, simultaneous), self._any_rows(data)
         with running(fit.threads):
-            pieces, names, panels = pieces_of(fit, rows, horizon), self._all_named(terms or ()), []
+            pieces, names, panels = pieces_of(fit, rows, horizon), self._all_named(terms, "terms"), []
             if at is not None:
                 table = fit.read(at, fit.covariate_names)
                 panels = [row_curves(fit, table, row_index(at, len(table)), rows, band)]
@@ -229,11 +230,11 @@ class Face:
                 return names
         raise UnknownNameError(f"The model has no term '{text}'. {suggestion(text, known)}")
 
-    def _all_named(self, texts: Iterable[str] | str) -> list[str]:
-        return [name for text in ([texts] if isinstance(texts, str) else texts) for name in self._named(text)]
+    def _all_named(self, texts: Iterable[str] | str | None, what: str) -> list[str]:
+        return [name for text in as_names(texts, what) for name in self._named(text)]
 
     def _without(self, exclude: Iterable[str] | str) -> Fit:
-        return self._fit.without(self._all_named(exclude))
+        return self._fit.without(self._all_named(exclude, "exclude"))
 
     def _rows(self, data: Any, purpose: str) -> GivenRows:
         if data is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from nestla.arguments import check_name, check_number
+from nestla.arguments import as_names, check_flag, check_name, check_number
 from nestla.arrays import Floats
 from nestla.data.output import as_table, row_index, table_type
 from nestla.data.spark_frames import is_spark, on_driver
@@ -97,11 +97,12 @@ class Model(Face):
     def latent_marginals(self, term: str | None = None) -> LatentMarginals:
         """The marginals of one term's coefficients, or of all. The fixed effects are "fixed"."""
         fixed = [placed.block.name for placed in self._fit.structure.blocks if placed.block.role == "fixed"]
-        is_plain = term in (None, *fixed) or self._fit.hidden_part(str(term)) is not None
+        is_plain = term is None or str(term) in fixed or self._fit.hidden_part(str(term)) is not None
         return self._fit.marginals(term if is_plain else self._named(str(term))[0])
 
     def random_effects(self, group: str) -> pd.DataFrame:
         """The estimated effects of a grouping: a row for each level and a column for each effect."""
+        check_name(group, "group")
         random = [placed for placed in self._fit.structure.blocks if placed.block.role == "random"]
         chosen = [placed for placed in random if placed.block.grouping == group]
         if not chosen:
@@ -137,9 +138,11 @@ class Model(Face):
         """
         if interval is not None:
             check_number(interval, "interval", 0, 1)
-        if id_column is not None:
-            check_name(id_column, "id_column")
-        exclude, ids = [exclude] if isinstance(exclude, str) else list(exclude), list(filter(None, [id_column]))
+        for value, what in ((id_column, "id_column"), (return_type, "return_type")):
+            if value is not None:
+                check_name(value, what)
+        check_flag(observation, "observation")
+        exclude, ids = as_names(exclude, "exclude"), list(filter(None, [id_column]))
         if is_spark(data):
             if return_type is None:
                 options = {"interval": interval, "observation": observation, "exclude": exclude, "exceed": exceed}

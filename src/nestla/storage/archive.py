@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from nestla import __version__
+from nestla.arguments import as_path
 from nestla.errors import ConfigurationError, NestlaError
 from nestla.files.atomic import staged
 from nestla.files.text import check_zip
@@ -24,7 +25,7 @@ PathLike = str | os.PathLike[str]
 
 def write_archive(path: PathLike, kind: str, content: dict[str, Any]) -> Path:
     """The file appears whole or not at all. It gets the suffix `.npz` if it lacks it."""
-    encoder, path = Encoder(), _with_suffix(Path(path))
+    encoder, path = Encoder(), _with_suffix(as_path(path))
     header = {"format": FORMAT_VERSION, "kind": kind, "written_by": __version__, "content": encoder.encode(content)}
     arrays = {"nestla": np.frombuffer(json.dumps(header, allow_nan=False).encode(), np.uint8), **encoder.arrays}
     with staged(path) as draft, draft.open("wb") as file:
@@ -65,7 +66,7 @@ def checksum(arrays: Mapping[str, Any]) -> int:
 def _opened(source: PathLike | bytes) -> tuple[str, BinaryIO]:
     if isinstance(source, bytes | bytearray):
         return "<bytes>", io.BytesIO(source)
-    path = Path(source)
+    path = as_path(source)
     return str(path), (path if path.is_file() else _with_suffix(path)).open("rb")
 
 

@@ -96,7 +96,7 @@ class Predictor:
     effects: tuple[Term, ...]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "effects", tuple(self.effects))
+        object.__setattr__(self, "effects", tuple(self.effects) if np.iterable(self.effects) else (self.effects,))
         if not all(isinstance(effect, Term) for effect in self.effects):
             raise ArgumentTypeError("A predictor is a sum of effects, such as Fixed('x') + IID('site', 'site').")
         if not self.effects:

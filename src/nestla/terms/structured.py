@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from nestla.arguments import check_name
-from nestla.errors import ModelValidationError, listing
+from nestla.arguments import check_choice, check_name
+from nestla.errors import ModelValidationError
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
 from nestla.syntax.expressions import checked
 from nestla.syntax.options import Options, word
@@ -84,8 +84,7 @@ class GroupableTerm(StructuredTerm):
         super().__post_init__()
         if not isinstance(self.group, Node | None):
             check_name(self.group, f"The group of '{self.name}'")
-        if self.over not in LINKS_BETWEEN_GROUPS:
-            raise ModelValidationError(f"over must be one of {listing(LINKS_BETWEEN_GROUPS)}, not {self.over!r}.")
+        check_choice(self.over, "over", LINKS_BETWEEN_GROUPS)
         if self.group is None and self.over != "iid":
             raise ModelValidationError(f"'{self.name}' has over='{self.over}', which needs a group.")
         if self.group is not None and as_expression(self.group) in super().inputs:

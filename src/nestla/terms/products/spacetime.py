@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy import sparse
 
-from nestla.arguments import check_count, check_flag
-from nestla.errors import ModelValidationError, listing
+from nestla.arguments import check_choice, check_count, check_flag
+from nestla.errors import ModelValidationError
 from nestla.parameters.declared import Setting
 from nestla.syntax.options import flag, whole, word
 from nestla.syntax.tree import Node
@@ -53,10 +53,7 @@ class SpaceTime(StructuredTerm):
         check_flag(self.scale, "scale")
         if self.space == self.time:
             raise ModelValidationError(f"'{self.name}' needs different columns for space and time.")
-        if self.interaction not in _INTERACTIONS:
-            raise ModelValidationError(
-                f"interaction must be one of {listing(_INTERACTIONS)}, not {self.interaction!r}."
-            )
+        check_choice(self.interaction, "interaction", _INTERACTIONS)
         check_count(self.order, f"The order of '{self.name}'", 1, 2)
         if self.graph is not None:
             object.__setattr__(self, "graph", checked_graph(self.graph))

@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 from scipy.special import kv
 
-from nestla.arguments import check_flag, check_number
+from nestla.arguments import as_names, check_flag, check_number
 from nestla.arrays import Floats, Mask
 from nestla.data.source import Source
 from nestla.data.table import Table
@@ -90,7 +90,7 @@ class Matern(GroupableTerm):
 
     @property
     def _columns(self) -> tuple[str | Node, ...]:
-        return (self.coordinates,) if isinstance(self.coordinates, str) else tuple(self.coordinates)
+        return tuple(as_names(self.coordinates, f"The coordinates of '{self.name}'"))
 
     def bind_one(self, data: Training) -> Block:
         return MaternBlock(self, data)

@@ -42,7 +42,7 @@ class MIDAS(StructuredTerm):
     options: ClassVar = {"order": whole(1, 2), "ridge": positive}
 
     def __post_init__(self) -> None:
-        if isinstance(self.columns, str):
+        if isinstance(self.columns, str) or not np.iterable(self.columns):
             raise ArgumentTypeError(f"The columns of '{self.name}' must be a list of names, not {self.columns!r}.")
         object.__setattr__(self, "columns", tuple(self.columns))
         super().__post_init__()
