@@ -12,7 +12,7 @@ from nestla.fitting.fit import Fit
 _MOST_TESTED = 600
 # Relative to the smoothest function, no other is penalised more, or rounding would hide it from the test.
 _STIFFEST = 1e7
-_NULL_DRAWS = 4000
+_NULL_DRAWS, _BATCH_NUMBERS = 4000, 2**20
 
 
 class SmoothTest(NamedTuple):
@@ -42,20 +42,24 @@ def _variance_test(fit: Fit, own: Ints, penalties: Floats, residual_df: float) -
     The term's own smoothing parameters play no part in the p-value. The statistic shown is Wald's.
     """
     mode, pattern, expansion = fit.mode, fit.problem.pattern, fit.mode.point.expansion
-    units = np.zeros((pattern.size, own.size))
-    units[own, np.arange(own.size)] = 1
-    columns = np.ascontiguousarray(mode.factor.solve(units).T)
+    covariance, learned = np.empty((2, own.size, own.size))
+    for batch in np.array_split(np.arange(own.size), min(1 + own.size * pattern.size // _BATCH_NUMBERS, own.size)):
+        units = np.zeros((pattern.size, batch.size))
+        units[own[batch], np.arange(batch.size)] = 1
+        for row, column in zip(batch, np.ascontiguousarray(mode.factor.solve(units).T), strict=True):
+            covariance[row], learned[row] = column[own], pattern.multiply(expansion.hessian, column)[own]
     # With the other terms integrated out, the data's information is Σ⁻¹ - Q over these coefficients. That
     # difference is lost to rounding once a term has shrunk away, so it is taken as Σ⁻¹(ΣXᵀWX).
-    scale = np.sqrt(columns[np.arange(own.size), own])
-    correlation = columns[:, own] / scale / scale[:, None]
-    learned = np.array([pattern.multiply(expansion.hessian, column)[own] for column in columns])
+    scale = np.sqrt(covariance.diagonal())
+    correlation = covariance / scale / scale[:, None]
     information = np.linalg.solve(correlation, learned / scale[:, None]) / scale[:, None]
     score = information @ mode.x[own] + (expansion.gradient - pattern.multiply(expansion.hessian, mode.step))[own]
 
     root = penalties**-0.5
     signals, directions = np.linalg.eigh(root * (information + information.T) / 2 * root[:, None])
-    alone = pattern.multiply(expansion.hessian, units @ root)[own] @ root  # the scale of rounding errors
+    spread = np.zeros(pattern.size)
+    spread[own] = root
+    alone = pattern.multiply(expansion.hessian, spread)[own] @ root  # the scale of rounding errors
     usable = signals > 1e-10 * max(signals[-1], 1e-2 * alone)
     if not usable.any():
         return SmoothTest(1.0, 0.0, 1.0)
