@@ -108,3 +108,11 @@ def test_a_search_recovers_from_leaps_off_the_edge_of_a_correlation():
 def test_one_term_can_be_rough_while_another_is_smooth():
     table, formula, options = random_case(60308)
     assert judge_optimum(nestla.fit(table, formula, **options), 60308).verdict == "best"
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_a_smooth_finds_the_slope_of_a_multiplier_that_is_far_from_zero(rng, family):
+    x, year = rng.uniform(size=500), rng.integers(2010, 2020, 500)
+    truth = np.sin(5 * x) + 0.15 * (year - 2014)
+    data = {"x": x, "year": year, "y": rng.normal(truth) if family == "gaussian" else rng.poisson(np.exp(truth))}
+    assert np.std(nestla.fit(data, "y ~ s(x, by=year)", family=family).predict(data)["eta"] - truth) < 0.2

@@ -170,6 +170,8 @@ class SmoothBlock(Block):
             for curve in self._curves
             for suffix, part in parts.items()
         )
+        if self._multiplier and ", null" in parts:
+            self.parameters = (*self.parameters[:-1], self._multiplier.with_second_start(self.parameters[-1]))
         per_curve = np.reshape(list(parts.values()), (len(parts), is_free.size))
         self.precision = Diagonal(np.kron(np.eye(len(self._curves)), per_curve) if self._factor else per_curve)
 

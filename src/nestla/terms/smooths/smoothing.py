@@ -17,6 +17,8 @@ from nestla.terms.training import Training
 from nestla.terms.variables import Covariate, underlying
 from nestla.terms.view import Dimension
 
+_REMOTE = 25.0
+
 
 def read_by(options: Options) -> Node | None:
     by = options.given.get("by")
@@ -34,11 +36,17 @@ class Multiplier:
 
     covariate: Covariate
     typical: float
+    remoteness: float  # its mean square over its variance
 
     @classmethod
     def learn(cls, node: Node, data: Training) -> "Multiplier":
         covariate = Covariate.learn(node, data)
-        return cls(covariate, math.hypot(*data.moments(covariate.expression)[0]) or 1)
+        [(mean, sd)] = data.moments(covariate.expression)
+        return cls(covariate, math.hypot(mean, sd) or 1, 1 + (mean / sd) ** 2 if sd else 1)
+
+    def with_second_start(self, null: Parameter) -> Parameter:
+        """Far from zero it is nearly an intercept, so its own slope needs a vast variance, or goes unseen."""
+        return replace(null, rough=null.start + math.log(self.remoteness)) if self.remoteness > _REMOTE else null
 
     def values(self, table: Table) -> Floats:
         return self.covariate.values(table) / self.typical
