@@ -116,3 +116,9 @@ def test_a_smooth_finds_the_slope_of_a_multiplier_that_is_far_from_zero(rng, fam
     truth = np.sin(5 * x) + 0.15 * (year - 2014)
     data = {"x": x, "year": year, "y": rng.normal(truth) if family == "gaussian" else rng.poisson(np.exp(truth))}
     assert np.std(nestla.fit(data, "y ~ s(x, by=year)", family=family).predict(data)["eta"] - truth) < 0.2
+
+
+def test_a_search_is_not_trapped_by_a_value_from_short_of_the_mode():
+    """With a cloglog link and many trials, a short step can change the weight of an outlying row many times over."""
+    table, formula, options = random_case(60028)
+    assert judge_optimum(nestla.fit(table, formula, **options), 60028).verdict == "best"

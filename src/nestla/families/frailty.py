@@ -156,7 +156,7 @@ def _by_quadrature(level: Value, sd: Value) -> Value:
     width = (1 + lambert) ** -0.5
     nodes, log_weights = (
         each.reshape(-1, *[1] * np.ndim(peak))
-        for each in normal_nodes(_NODES[np.searchsorted(_WIDER, np.nanmax(sigma))])
+        for each in normal_nodes(_NODES[np.searchsorted(_WIDER, np.fmax.reduce(sigma, axis=None))])
     )
     step, weights = nodes * (sigma * width), np.exp(log_weights)
     growth = np.expm1(step)

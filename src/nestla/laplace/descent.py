@@ -95,8 +95,10 @@ class Descent:
             mode = newton.approach(x, max(gap / 100, 1e-14), self._patience) if is_bent else newton.approach(x, gap)
             if is_bent and least_edf(mode) < _LEAST_EDF:
                 raise OptimizationError("The posterior has several modes, so its Laplace approximation breaks down.")
+            if _is_overcorrected(mode, slopes := evidence_slopes(mode, likelihood)):
+                slopes = evidence_slopes(mode := newton.approach(mode.x, _LAST_GAP), likelihood)
             misses -= 1
-            return mode.x, evidence_slopes(mode, likelihood)
+            return mode.x, slopes
 
         space = Space(self.parameters, theta, hold)
         return minimise(objective, space, x, tolerance, _LEVEL_VALLEY * self.of_link.any(), known)
@@ -129,6 +131,11 @@ def least_edf(mode: Mode) -> float:
     """Of any term. Near a pole the posterior is wider than the prior in some direction, and so this is negative."""
     edf = mode.edf
     return min(float(edf[placed.coefficients].sum()) for placed in mode.problem.structure.blocks)
+
+
+def _is_overcorrected(mode: Mode, slopes: Slopes) -> bool:
+    """Whether the step that was not taken would change the Hessian too much for a correction of the first order."""
+    return (slopes.value + mode.log_evidence) ** 2 > max(2 * mode.decrement * mode.step.size, 1)
 
 
 class _Pole(InferenceError):
