@@ -10,6 +10,8 @@ from typing import Any
 
 from nestla.errors import ArgumentTypeError, MissingExtraError, ModelValidationError, listing
 
+DEFAULT_SEED = 42
+
 
 def check_name(value: object, what: str) -> None:
     if not isinstance(value, str):
@@ -58,6 +60,10 @@ def as_path(value: object) -> Path:
     if not isinstance(value, str | PathLike):
         raise ArgumentTypeError(f"A path must be a string or a Path, not a {type(value).__name__}.")
     return Path(value)
+
+
+def resolve_seed(seed: int | None) -> int:
+    return DEFAULT_SEED if seed is None else check_count(seed, "seed", 0)
 
 
 def optional_module(name: str, extra: str) -> Any:

@@ -27,6 +27,12 @@ def read_only(array: AnyArray) -> AnyArray:
     return view
 
 
+def covariance_root(covariance: Floats) -> Floats:
+    """R with RRᵀ equal to a covariance that may be singular."""
+    variances, vectors = np.linalg.eigh(covariance)
+    return np.asarray(vectors * np.sqrt(variances.clip(0)))
+
+
 def evenly(count: int, most: int) -> Ints:
     """At most so many places among `count`, from the first to the last."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

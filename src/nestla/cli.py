@@ -137,8 +137,7 @@ def compare(
 
 def _open(model: Path, data: Path, reading: dict[str, Any]) -> tuple[Any, Any]:
     """A saved model, and a table whose columns are typed for it."""
-    from nestla.documents.inputs import columns_of_fit
     from nestla.loading import load
 
     fitted = load(model / "model.npz" if model.is_dir() else model)
-    return fitted, table_from(data, columns_of_fit(fitted), reading)
+    return fitted, table_from(data, fitted._columns, reading)

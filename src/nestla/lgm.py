@@ -37,7 +37,7 @@ from nestla.runtime.threads import running
 from nestla.spark.reading import opened, within_reach
 from nestla.syntax.expressions import constants_among, names_in
 from nestla.syntax.tree import Node, name
-from nestla.terms.base import Predictor, Term
+from nestla.terms.base import Predictor, Term, marked
 
 
 class MissingIndexError(CompilationError, DataContractError):
@@ -93,6 +93,11 @@ class LGM:
         """All that the model reads from a table, but for its keys."""
         family, covariates = self.likelihood, (node for effect in self._effects for node in effect.inputs)
         return [name(self.response), *family.outcomes, *covariates, *self._offsets, *family.inputs]
+
+    @property
+    def _columns(self) -> dict[str, bool]:
+        """Those to read from a file, and for each whether it holds labels."""
+        return marked(names_in(*self._inputs) + self._keys, self._effects) | dict.fromkeys(self.panel, True)
 
     @property
     def _offsets(self) -> tuple[Node, ...]:

@@ -74,6 +74,15 @@ def test_a_failure_stops_no_other_and_bad_coverage_selects_none(edited):
     assert "cover" in comparison.decision["reasons"]["full"][0]
 
 
+def test_a_declaration_binds_any_effect_that_reads_the_column(edited):
+    experiment = edited(
+        ("covariates: {", "covariates: {shelf: {availability: unavailable_future}, "),
+        ("  effects:\n", "  effects:\n    - {name: shelf, type: iid, index: shelf}\n"),
+    )
+    with pytest.raises(nestla.DataContractError, match="'shelf' is not available"):
+        experiment.compare(DATA.assign(shelf=DATA.index % 3))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

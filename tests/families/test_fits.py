@@ -70,9 +70,17 @@ def test_tweedie_does_not_mind_its_units(unit):
 @pytest.mark.parametrize(("mean", "size"), [(1, 2), (4, 8)])
 def test_tweedie_sees_the_extra_dispersion_of_responses_on_a_grid(rng, mean, size, step):
     y = rng.poisson(mean * rng.gamma(size, 1 / size, 2000)) * float(step)
-    y[:20] *= 1.37  # a few are off it
+    y[:20] *= 0.7 if step == 1 else 1.37  # a few are off it
     phi, power = nestla.fit({"y": y}, "y ~ 1", family="tweedie").hyperparameters.values()
     assert_allclose(phi * y.mean() ** power, y.var(), rtol=0.15)
+
+
+def test_a_tweedie_grid_is_judged_with_the_frequencies(rng):
+    is_whole = np.arange(600) < 280
+    data = pd.DataFrame({"y": 1 + rng.poisson(2, 600) + ~is_whole * rng.uniform(0, 0.03, 600), "k": 1 + 5 * is_whole})
+    counted = nestla.fit(data, "y ~ 1", family="tweedie", frequencies="k")
+    repeated = nestla.fit(data.loc[data.index.repeat(data.k)], "y ~ 1", family="tweedie")
+    assert_allclose(counted.log_marginal_likelihood, repeated.log_marginal_likelihood)
 
 
 def test_no_extra_zeros_is_a_note():

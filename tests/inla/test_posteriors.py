@@ -14,7 +14,7 @@ from support import GRAPHS, simulated
 import nestla
 from nestla import IID, LGM, Fixed, Gaussian, Hyperparameter, PCPrecision
 from nestla.inla import skewness
-from nestla.terms.spatial.matern import PCRange
+from nestla.terms.spatial.range_prior import PCRange
 
 LEVELS = np.array([0.025, 0.5, 0.975])
 RATE = -np.log(0.01)

@@ -16,7 +16,6 @@ from nestla.effects.terms import Piece, pieces_of
 from nestla.errors import DataContractError, plural
 from nestla.families.base import Family
 from nestla.fitting.fit import Fit
-from nestla.inla.propagation import copies
 from nestla.model.response import observe
 from nestla.prediction.given_rows import GivenRows
 from nestla.summaries.summary import Section, Summary
@@ -104,7 +103,7 @@ def _section(title: str, findings: list[Finding]) -> Section:
 
 def _sample(fit: Fit, table: Table, rng: np.random.Generator) -> tuple[Ints, float]:
     """A row that counts several times is drawn as often. Also the total of those counts."""
-    ends = np.cumsum(np.broadcast_to(copies(observe(fit.structure.description, table)), len(table)))
+    ends = np.cumsum(np.broadcast_to(observe(fit.structure.description, table).copies, len(table)))
     # Counts that are not whole are weights, and say nothing of how many rows there were.
     count = int(min(ends[-1] if (ends == np.rint(ends)).all() else len(table), MOST_ROWS))
     places = (np.arange(count) + rng.random(count)) * (ends[-1] / count)

@@ -12,7 +12,7 @@ from nestla.errors import DataContractError, NestlaError
 from nestla.families.base import Observations
 from nestla.fitting.fit import Fit
 from nestla.inla.conditional import sited
-from nestla.inla.propagation import Sites, copies
+from nestla.inla.propagation import Sites
 from nestla.model.problem import Chunk, Problem
 from nestla.model.response import Response
 from nestla.model.system import System
@@ -48,7 +48,7 @@ def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
         )
     parts = np.stack(fit.each_component(lambda component: _row_criteria(problem, component)), axis=1)
     at_mean, mean, variance, log_mean, log_cpo, pit, share = parts
-    count = np.concatenate(problem.each(lambda chunk: np.broadcast_to(copies(chunk.observations), len(chunk.rows))))
+    count = np.concatenate(problem.each(lambda chunk: np.broadcast_to(chunk.observations.copies, len(chunk.rows))))
     weights, log_weights = fit.weights, np.log(fit.weights)[:, None]
     overall = weights @ mean
     mean_deviance, waic_parameters = -2 * overall @ count, weights @ (variance + np.square(mean - overall)) @ count
@@ -81,7 +81,7 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
 
     def of_chunk(chunk: Chunk, own: Sites | None) -> Floats:
         eta, rows = problem.predictors(chunk, raw), chunk.observations
-        local = response.log_density(rows, eta, theta, 2) * (rows.frequency / copies(rows))
+        local = response.log_density(rows, eta, theta, 2) * (rows.frequency / rows.copies)
         slopes = [own.moved_to(eta[0]).slope] if own else [local[k] for k in range(size)]
         curvature = [own.weight] if own else [-local[pair] for pair in design.predictor_pairs]
         part = OwnPart.of(eta, list(design.quadratic_forms(chunk.rows, spread)), slopes, curvature)
@@ -110,7 +110,7 @@ def _integrals(
 
     Those are under the posterior, and of its ratio to the stand-in.
     """
-    constant, share = response.family.log_constant(rows), rows.frequency / copies(rows)
+    constant, share = response.family.log_constant(rows), rows.frequency / rows.copies
 
     def log_density(eta: Floats) -> Floats:
         return (response.family.log_density(rows, eta[0], *response.dispersions(eta, theta)) + constant) * share

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from nestla.arguments import resolve_seed
 from nestla.arrays import Floats, Ints
 from nestla.calculus.jet import Jet
 from nestla.calculus.quadrature import normal_nodes
@@ -16,10 +17,8 @@ from nestla.errors import ModelValidationError, listing
 from nestla.families.base import Observations
 from nestla.fitting.fit import Fit
 from nestla.inla.conditional import Conditionals
-from nestla.inla.propagation import copies
 from nestla.laplace.mode import gaussian_mode
 from nestla.laplace.scales import likelihood_around
-from nestla.mcmc.config import resolve_seed
 from nestla.model.response import observe
 from nestla.prediction.given_rows import GivenRows
 from nestla.prediction.new_response import NewResponses
@@ -117,7 +116,7 @@ class Residuals:
         step[0] = np.sqrt(forms[0, 0])
         nodes = zip(*normal_nodes(_SITE_NODES if is_at_mean else 1), strict=True)
         local = sum(self._response.log_density(rows, eta + z * step, fit.theta, 2) * np.exp(log) for z, log in nodes)
-        local = local * (rows.frequency / copies(rows))
+        local = local * (rows.frequency / rows.copies)
         return OwnPart.of(eta, list(forms.values()), [local[k] for k in range(len(eta))], [-local[p] for p in forms])
 
 

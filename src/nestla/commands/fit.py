@@ -18,7 +18,6 @@ from nestla.commands.shared import (
     table_from,
 )
 from nestla.documents.formula import KEYWORDS, FormulaModel, Keyword
-from nestla.documents.inputs import columns_read
 from nestla.documents.pipeline import Pipeline
 from nestla.files.atomic import require_new
 from nestla.files.graphs import load_graph_file
@@ -76,7 +75,7 @@ def fit(
             given = {key: normalize("NFC", value) if isinstance(value, str) else value for key, value in given.items()}
             loaded = {name: load_graph_file(path) for name, path in graphs.items()}
             pipeline = Pipeline(FormulaModel(given | {"graphs": loaded}), given | {"graphs": graphs})
-        model = pipeline.run(table_from(files[-1], columns_read(pipeline.model), reading), output, threads=threads)
+        model = pipeline.run(table_from(files[-1], pipeline.model._columns, reading), output, threads=threads)
     typer.echo(
         f"{model.summary()}\n\nengine={model._fit.engine} log_marginal_likelihood={model.log_marginal_likelihood:.6f}"
     )

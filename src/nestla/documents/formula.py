@@ -11,6 +11,8 @@ from nestla.documents.vocabulary import read_family, read_graph_file, read_prior
 from nestla.formula.api import fit
 from nestla.formula.request import Request
 from nestla.results.model import Model
+from nestla.syntax.expressions import names_in
+from nestla.terms.base import marked
 
 
 class Keyword(NamedTuple):
@@ -42,6 +44,15 @@ class FormulaModel:
 
     def fit(self, frame: Any, *, threads: int | None = None) -> Model:
         return fit(frame, threads=threads, **self.keywords)
+
+    @property
+    def _keys(self) -> list[str]:
+        return []
+
+    @property
+    def _columns(self) -> dict[str, bool]:
+        request = self.request()
+        return marked(names_in(*request.inputs), request.terms)
 
     def request(self) -> Request:
         return Request.read(**self.keywords)

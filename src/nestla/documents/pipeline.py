@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
+from nestla.arguments import as_path
 from nestla.documents.formula import FormulaModel
 from nestla.documents.models import read_model
 from nestla.documents.section import Section
@@ -31,11 +31,11 @@ class Pipeline:
 
     def run(self, frame: Any, output: str | PathLike[str], *, threads: int | None = None) -> Model | Result:
         """Fit the model, and write the results to the new directory `output`."""
-        require_new(Path(output))
+        require_new(as_path(output))
         result, config = self.model.fit(frame, threads=threads), self.config
         family = result._fit.family
         if isinstance(self.model, FormulaModel) and "likelihood" not in config and type(family) in FAMILIES:
             config = {"family": family.key, "link": family.link} | config
         with running(threads):
-            write_run(Path(output), result, frame, config, self.model._keys if isinstance(self.model, LGM) else [])
+            write_run(as_path(output), result, frame, config, self.model._keys)
         return result

@@ -13,7 +13,7 @@ from scipy.linalg import block_diag
 from scipy.special import ndtri
 
 from nestla.arguments import check_choice, check_name, check_number
-from nestla.arrays import Floats
+from nestla.arrays import Floats, covariance_root
 from nestla.calculus.jet import Jet
 from nestla.data.table import Table, existing_columns, select
 from nestla.effects.averages import Averages, averages
@@ -107,8 +107,7 @@ def _spread(averages: Averages, kind: str) -> Floats:
     for _ in range(20 * are_posterior_means):  # to the normal whose inverse link has that mean and slope
         mean = link.averaged_mean(Jet.variable(centre, 0, 1), np.sqrt(covariance.diagonal().clip(0)) / pace)
         centre, pace = centre + target - link.eta(mean.value), np.broadcast_to(mean[0], 2)
-    variances, axes = np.linalg.eigh(np.nan_to_num(covariance / pace / pace[:, None], posinf=0, neginf=0))
-    root = axes * np.sqrt(variances.clip(0))
+    root = covariance_root(np.nan_to_num(covariance / pace / pace[:, None], posinf=0, neginf=0))
     x, y = (pace * [1, -1] / (means if kind == "ratio" else 1)) @ root
     angle, steps = np.nan_to_num(np.arctan2(y, x)), np.arange(_POINTS)
     turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])

@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.special import ndtri
 
 from nestla.arguments import check_count, check_flag, check_number
-from nestla.arrays import Floats, Ints
+from nestla.arrays import Floats, Ints, covariance_root
 from nestla.data.table import Table
 from nestla.design.design import Design, Rows
 from nestla.design.strips import Strip
@@ -48,8 +48,8 @@ class Band:
         if not self.simultaneous or not varies.any():
             return pointwise
         sd = np.sqrt(covariance.diagonal()[varies])
-        variances, vectors = np.linalg.eigh(covariance[np.ix_(varies, varies)] / sd / sd[:, None])
-        draws = vectors * np.sqrt(variances.clip(0)) @ np.random.default_rng(0).standard_normal((sd.size, _BAND_DRAWS))
+        root = covariance_root(covariance[np.ix_(varies, varies)] / sd / sd[:, None])
+        draws = root @ np.random.default_rng(0).standard_normal((sd.size, _BAND_DRAWS))
         return max(float(np.quantile(np.abs(draws).max(axis=0), self.level)), pointwise)
 
 

@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from nestla.arguments import as_path
 from nestla.arrays import Ints
 from nestla.data.column import Column
 from nestla.data.output import frame_of
 from nestla.data.table import Table, existing_columns
-from nestla.documents.inputs import columns_read
 from nestla.documents.section import Section
 from nestla.errors import DataContractError, NestlaError, plural
 from nestla.experiments.forecasts import forecast, persistence
@@ -50,24 +49,24 @@ class Experiment:
 
     def columns(self) -> dict[str, bool]:
         """The columns that it reads, and for each whether it holds labels."""
-        each = [columns_read(model) for model in self.plan.candidates.values()]
+        each = [model._columns for model in self.plan.candidates.values()]
         return {name: any(other.get(name) for other in each) for columns in each for name in columns}
 
     def compare(self, frame: Any, output: str | PathLike[str] | None = None) -> Comparison:
         """Score every candidate and choose one. `output` names a new directory for the results."""
         if output is not None:
-            require_new(Path(output))
+            require_new(as_path(output))
         plan, names = self.plan, tuple(self.plan.candidates)
         predictions, failures = self._forecasts(frame)
         metrics = metrics_of(predictions, plan.evaluation.interval_levels)
         decision = decide(metrics, names, failures, plan.evaluation)
         if output is not None:
-            with staged(Path(output)) as draft:
+            with staged(as_path(output)) as draft:
                 draft.mkdir()
                 predictions.to_parquet(draft / "predictions.parquet")
                 metrics.to_parquet(draft / "metrics.parquet")
                 write_records(draft, plan.config, decision=decision)
-                require_new(Path(output))
+                require_new(as_path(output))
         return Comparison(names, decision["selected"], decision, failures, predictions, metrics)
 
     def _forecasts(self, data: Any) -> tuple[pd.DataFrame, list[dict[str, Any]]]:

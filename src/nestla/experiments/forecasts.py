@@ -7,11 +7,11 @@ import pandas as pd
 import scipy  # which loads a subpackage only when it is used
 from scipy.special import logsumexp
 
+from nestla.arguments import DEFAULT_SEED
 from nestla.arrays import Floats, Ints
 from nestla.calculus.quadrature import normal_nodes
 from nestla.data.table import Table
 from nestla.errors import DataContractError
-from nestla.mcmc.config import DEFAULT_SEED
 from nestla.model.response import observe
 from nestla.prediction.columns import prediction_columns
 from nestla.results.declarative import Result

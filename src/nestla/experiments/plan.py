@@ -100,7 +100,11 @@ def _foresight(covariates: Section, candidates: dict[str, LGM]) -> dict[str, flo
     ]
     for name in (name for name in used if name not in declared):
         raise covariates.error(f"declare '{name}', as in '{name}: {{availability: known_future}}'.")
-    return {name: declared[name] for name in used}
+    # Only the fixed effects' must be declared, but a declaration binds any effect that reads the column.
+    read = [
+        name for model in candidates.values() for name in model._columns if name not in (model.response, *model._keys)
+    ]
+    return {name: declared[name] for name in read if name in declared}
 
 
 def _read_evaluation(section: Section) -> Evaluation:

@@ -31,6 +31,11 @@ class Observations(NamedTuple):
     event: Floats | float = 1.0  # 0 if the response is censored on the right
     entry: Floats | float = 0.0  # the response was seen only because it is above this
 
+    @property
+    def copies(self) -> Value:
+        """A row that counts several times is as many copies. One that counts for less than a row is one."""
+        return np.maximum(self.frequency, 1.0)
+
 
 class Moments(NamedTuple):
     """The response's mean and variance, and the mean weight, over the training rows."""
@@ -141,7 +146,7 @@ class Family(ABC):
     def with_link(self, link: str) -> Self:
         return replace(self, link=link)
 
-    def learned_from(self, response: Node, observed: Source) -> Self:
+    def learned_from(self, response: Node, observed: Source, frequencies: Node | None) -> Self:
         """The family with whatever it needs to know of the training responses."""
         return self
 

@@ -116,7 +116,7 @@ class Survival(CurveFamily):
     def allows_event_at_zero(self) -> bool:
         return False
 
-    def learned_from(self, response: Node, observed: Source) -> Self:
+    def learned_from(self, response: Node, observed: Source, frequencies: Node | None) -> Self:
         def census(part: Table) -> tuple[float, float, float]:
             column = evaluate(response, part)
             part.require(

@@ -126,7 +126,7 @@ class CustomFamily(Family):
             raise ModelValidationError(f"The {self.name} family is written for the {self.link} link, not {link!r}.")
         return self
 
-    def learned_from(self, response: Node, observed: Source) -> Self:
+    def learned_from(self, response: Node, observed: Source, frequencies: Node | None) -> Self:
         observed.gather(lambda part: self._check_density(evaluate(response, part)), lambda *_: None)
         return self
 

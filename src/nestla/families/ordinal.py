@@ -50,7 +50,7 @@ class Ordinal(Family):
         names = (f"{low}|{high}" for low, high in pairwise(self._labels))
         return tuple(Dispersion(name, None, "it is not bounded by the data", None, "identity") for name in names)
 
-    def learned_from(self, response: Node, observed: Source) -> Self:
+    def learned_from(self, response: Node, observed: Source, frequencies: Node | None) -> Self:
         """A level that does not occur would have cuts that coincide, so it is left out."""
         column = evaluate(response, observed.representatives(lambda part: [evaluate(response, part).values]))
         levels = _own_order(column) if self.levels is None else pd.Index(self.levels)

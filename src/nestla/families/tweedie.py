@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -44,24 +45,26 @@ class Tweedie(Family):
     def dispersions(self) -> tuple[Dispersion, ...]:
         return _PHI, _POWER._replace(limits=(self.lowest_power, _HIGHEST_POWER))
 
-    def learned_from(self, response: Node, observed: Source) -> Self:
+    def learned_from(self, response: Node, observed: Source, frequencies: Node | None) -> Self:
         """Near a power of 1 the density has a spike at each multiple of phi.
 
         On a grid of responses those would draw phi to the grid's step, whatever the variance. So they are ruled out.
         """
 
-        def positive(part: Table) -> Floats:
-            values = numbers(response, part)
-            return values[values > 0]
+        def smallest(part: Table) -> float:
+            y = numbers(response, part)
+            return float(y.min(initial=np.inf, where=y > 0))
 
-        def balance(part: Table) -> Floats:
-            multiples = positive(part) / steps[:, None]
-            return np.asarray(np.sign(1e-6 - np.abs(multiples - np.rint(multiples))).sum(axis=1))
+        def census(step: float, part: Table) -> tuple[float, float]:
+            """By how many the positive responses on the grid outnumber the others, and the least multiple."""
+            multiples, counts = numbers(response, part) / step, numbers(frequencies, part) if frequencies else 1
+            is_on = (np.abs(multiples - np.rint(multiples)) < 1e-6) & (multiples > 0.5)
+            return np.sum(counts * (2 * is_on - 1) * (multiples > 0)), multiples.min(initial=np.inf, where=is_on)
 
-        smallest = observed.gather(lambda part: positive(part).min(initial=np.inf), min)
-        steps = np.array([smallest, min(smallest, 1)])
-        for step in steps[observed.gather(balance, np.add) > 0]:  # most responses are multiples of it
-            return replace(self, lowest_power=max(1 + 1 / float(1 + _SMOOTH_SHAPE * smallest / step), _LOWEST_ON_GRID))
+        for step in dict.fromkeys([observed.gather(smallest, min), 1.0]):
+            lead, least = observed.gather(partial(census, step), lambda a, b: (a[0] + b[0], min(a[1], b[1])))
+            if lead > 0:
+                return replace(self, lowest_power=max(1 + 1 / (1 + _SMOOTH_SHAPE * round(least)), _LOWEST_ON_GRID))
         return self
 
     def log_density(self, rows: Observations, eta: Value, phi: Value, power: Value) -> Value:

@@ -13,12 +13,13 @@ from nestla.fitting.separation import Separation, find_separation
 from nestla.laplace.likelihood import RowLikelihood
 from nestla.laplace.reml import estimate
 from nestla.model.description import Description
+from nestla.model.layout import Placed
 from nestla.model.learning import learn_structure
 from nestla.model.problem import Problem
 from nestla.model.streamed import problem_of
 from nestla.parameters.parameter import Settings
 from nestla.runtime.threads import parallel_map
-from nestla.terms.base import Block, Term
+from nestla.terms.base import Term
 
 # A larger basis, or a dispersion that may be nothing, must raise the log evidence by this much to be kept.
 WORTH_KEEPING = 1.0
@@ -50,7 +51,7 @@ def grown(
 
     A description that is not `is_whole` is a stage on the way, so priors may name what it lacks.
     """
-    best, is_refined, kept = None, False, list[Block]()
+    best, is_refined, kept = None, False, list[Placed]()
     settings = Settings(description.priors, description.is_integrated)
     while True:
         structure = learn_structure(description, observed, with_targets, starts, settings, kept)
@@ -68,7 +69,7 @@ def grown(
             break
         is_refined = any(term.grows_for_accuracy for term in larger.values())
         description, starts = description.with_terms(larger), _starts_for(larger, latest.fit, starts)
-        kept = [placed.block for placed in structure.blocks if placed.block.name not in larger]
+        kept = [placed for placed in structure.blocks if placed.block.name not in larger]
     return best._replace(separation=find_separation(best.problem, best.fit.mode, observed)) if is_whole else best
 
 

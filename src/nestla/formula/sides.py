@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from nestla.data.table import Table
 from nestla.model.description import LinearPredictor
 from nestla.syntax.algebra import Product, expand
-from nestla.syntax.expressions import checked, gives_factor
+from nestla.syntax.expressions import checked
 from nestla.syntax.options import Options, word
 from nestla.syntax.tree import Node, name, number
 from nestla.terms import CALLABLE_TERMS, Fixed, RandomEffects
 from nestla.terms.base import Predictor, Term
 from nestla.terms.smooths.roughness import WIGGLE_OPTIONS
 from nestla.terms.smooths.smoothing import read_by
-from nestla.terms.variables import FACTOR_FUNCTIONS, underlying
+from nestla.terms.variables import is_factor, underlying
 
 _TERMS = {function: term for term in CALLABLE_TERMS for function in term.functions}
 _DIRECTIVES = ("link", "linkwiggle", "timewiggle", "survmodel")
@@ -139,7 +139,7 @@ class RightSide:
         parametric = list(self.parametric)
         groups = [term.group for term in self.terms if isinstance(term, RandomEffects) and () in term.effects]
         strata = self.strata
-        if strata and strata.function not in FACTOR_FUNCTIONS and not gives_factor(strata, table):
+        if strata and not is_factor(strata, table):
             strata = Node("call", (strata,), "C")
         for factor in (*(term.factor_needing_means(table) for term in self.terms), strata):
             if factor and [underlying(factor)] not in ([*map(underlying, product)] for product in parametric + groups):

@@ -28,7 +28,7 @@ _MOST_TALLIED = 8192  # distinct responses: beyond these, quantiles are to the n
 
 def with_baseline(description: Description, main: RightSide, data: Training) -> Description:
     family, call = (
-        description.family.learned_from(description.response, data.observed),
+        description.family.learned_from(description.response, data.observed, description.frequencies),
         main.directives.get("timewiggle"),
     )
     assert isinstance(family, CurveFamily)

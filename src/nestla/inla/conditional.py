@@ -5,13 +5,12 @@ from contextlib import suppress
 from copy import copy
 from typing import NamedTuple
 
-import numpy as np
-
 from nestla.arrays import Floats
 from nestla.errors import InferenceError
 from nestla.inla.propagation import Propagated, Sites, propagate, sites_at
-from nestla.laplace.likelihood import Expansion, Likelihood, likelihood_of
+from nestla.laplace.likelihood import Expansion, Likelihood, likelihood_of, settled
 from nestla.laplace.mode import Mode, Newton, gaussian_mode
+from nestla.laplace.slopes import pull_to_mean
 from nestla.model.problem import Problem
 
 # What is left to gain when the search stops, in log evidence. The centre is where all others start.
@@ -40,8 +39,7 @@ class Conditionals:
 
     def __init__(self, problem: Problem, likelihood: Likelihood, mode: Mode, can_propagate: bool = True) -> None:
         self._problem, self.mode, self._offset = problem, mode, 0.0
-        self._likelihood = copy(likelihood)
-        self._likelihood.expand(mode.x, mode.theta)  # least squares settles its sums here, once for all threads
+        self._likelihood = settled(likelihood, mode.x, mode.theta)
         self._start: Propagated | None = None
         self._is_frozen = False
         is_linear = problem.response.predictors == 1 and not problem.structure.columns.bounds
@@ -75,11 +73,8 @@ class Conditionals:
         expansion = mode.point.expansion
         if likelihood.is_quadratic:
             return Conditional(theta, mode.log_evidence, expansion)
-        pull = likelihood.sensitivity(expansion, theta, mode.covariance).pull
-        shift = mode.factor.solve(pull)
+        pull, is_sound = pull_to_mean(mode, likelihood)
         log_evidence = mode.log_evidence - float(pull @ mode.step) + self._offset
-        # A shift that is longer than a typical draw is no longer of the first order.
-        is_sound = shift @ pull < np.size(pull)
         return Conditional(theta, log_evidence, expansion._replace(gradient=expansion.gradient - is_sound * pull))
 
     def laplace(self, theta: Floats) -> Mode:

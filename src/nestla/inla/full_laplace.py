@@ -10,7 +10,7 @@ import scipy  # which loads a subpackage only when it is used
 from nestla.arrays import Floats
 from nestla.calculus.jet import in_rows
 from nestla.families.base import Observations
-from nestla.inla.propagation import Sites, copies, resolvable_sd, tilt
+from nestla.inla.propagation import Sites, resolvable_sd, tilt
 from nestla.laplace.mode import Mode
 from nestla.model.problem import Chunk, Problem
 
@@ -39,7 +39,7 @@ def log_densities(
             sd, steps = resolvable_sd(problem, variance[near] - slopes**2, at_mean), _SCORES[:, None] * slopes
             for place, step in enumerate(steps if near.size else ()):
                 scale = tilt(problem, rows, mode.theta, at_mean.moved_to(at_mean.eta + step), sd).log_scale
-                gain[place] = (copies(rows) * (scale - step * (at_mean.slope - 0.5 * at_mean.weight * step))).sum()
+                gain[place] = (rows.copies * (scale - step * (at_mean.slope - 0.5 * at_mean.weight * step))).sum()
         return gains
 
     gains = np.sum(problem.each(of_chunk, sites), axis=0)

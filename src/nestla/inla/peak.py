@@ -11,7 +11,7 @@ from nestla.arrays import Floats, Mask
 from nestla.calculus.differences import differenced
 from nestla.errors import InferenceError
 from nestla.inla.hyperprior import Hyperprior
-from nestla.laplace.likelihood import Likelihood
+from nestla.laplace.likelihood import Likelihood, settled
 from nestla.laplace.mode import Mode, Newton
 from nestla.laplace.slopes import evidence_slopes
 from nestla.model.problem import Problem
@@ -72,8 +72,7 @@ class Axes(NamedTuple):
 def find_peak(
     problem: Problem, likelihood: Likelihood, prior: Hyperprior, estimate: Mode, at_boundary: Mask
 ) -> tuple[Mode, Axes]:
-    shared = copy(likelihood)
-    shared.expand(estimate.x, estimate.theta)  # least squares settles its sums here, once for all visits
+    shared = settled(likelihood, estimate.x, estimate.theta)
 
     def visit(u: Floats, x: Floats, gap: float = 1e-4) -> Place:
         likelihood = copy(shared)

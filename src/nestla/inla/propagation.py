@@ -53,7 +53,7 @@ def sites_at(problem: Problem, x: Floats, theta: Floats) -> list[Sites]:
     def of_chunk(chunk: Chunk) -> Sites:
         eta, rows = problem.predictors(chunk, raw), chunk.observations
         density, share = problem.response.log_density(rows, eta, theta, 3), np.ones(eta[0].size) * _share(rows)
-        return Sites(eta[0], share * density[0], -share * density[0, 0], share * copies(rows) * density[0, 0, 0])
+        return Sites(eta[0], share * density[0], -share * density[0, 0], share * rows.copies * density[0, 0, 0])
 
     return problem.each(of_chunk)
 
@@ -79,7 +79,7 @@ def _sweep(problem: Problem, mode: Mode, sites: list[Sites], damping: float) -> 
         old = old.moved_to(problem.predictors(chunk, raw)[0])
         sd, count = (
             resolvable_sd(problem, design.quadratic_forms(chunk.rows, spread)[0], old),
-            copies(chunk.observations),
+            chunk.observations.copies,
         )
         tilted = tilt(problem, chunk.observations, mode.theta, old, sd)
         mean, second, third = (tilted.nodes**power @ tilted.weights for power in (1, 2, 3))
@@ -120,11 +120,6 @@ def tilt(problem: Problem, rows: Observations, theta: Floats, sites: Sites, sd: 
 def resolvable_sd(problem: Problem, variance: Floats, sites: Sites) -> Floats:
     """Across a narrower spread, rounding would hide the density's curvature."""
     return np.sqrt(np.maximum(variance, 1e-8 / np.maximum(np.abs(sites.weight), problem.structure.units.min() ** -2)))
-
-
-def copies(rows: Observations) -> Any:
-    """A row that counts several times has as many sites. One that counts for less than a row has one."""
-    return np.maximum(rows.frequency, 1.0)
 
 
 def _share(rows: Observations) -> Any:

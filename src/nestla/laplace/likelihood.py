@@ -1,5 +1,6 @@
 """The log-likelihood as a function of the coefficients: by a pass over the rows, or in closed form."""
 
+from copy import copy
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -44,6 +45,13 @@ class Likelihood(Protocol):
 
 def likelihood_of(problem: Problem) -> Likelihood:
     return LeastSquares(problem) if problem.response.is_least_squares else RowLikelihood(problem)
+
+
+def settled(likelihood: Likelihood, x: Floats, theta: Floats) -> Likelihood:
+    """One for threads to take copies of. Least squares may take its sums afresh near x, which is done here once."""
+    shared = copy(likelihood)
+    shared.expand(x, theta)
+    return shared
 
 
 class RowLikelihood:

@@ -47,6 +47,12 @@ def evidence_slopes(mode: Mode, likelihood: Likelihood) -> Slopes:
     return Slopes(float(rows.pull @ mode.step) - mode.log_evidence, gradient, curvature, average, moves)
 
 
+def pull_to_mean(mode: Mode, likelihood: Likelihood) -> tuple[Floats, bool]:
+    """The p for which the mean is the mode less Σp, and whether it holds: not if that is longer than a typical draw."""
+    pull = likelihood.sensitivity(mode.point.expansion, mode.theta, mode.covariance).pull
+    return pull, bool(mode.factor.solve(pull) @ pull < pull.size)
+
+
 @kernel
 def _inform_from_scores(
     products: Any, curvature: Floats, gradient: Floats, is_scale: Mask, stretch: Floats, information: Floats

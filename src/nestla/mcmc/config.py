@@ -4,9 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from nestla.arguments import check_count, check_number
+from nestla.arguments import check_count, check_number, resolve_seed
 
-DEFAULT_SEED = 42
 _FEWEST_DRAWS, _MOST_DRAWS = 500, 10_000
 _MOST_NUMBERS, _MOST_ROW_VISITS = 2**26, 10**9
 
@@ -48,7 +47,3 @@ class SamplingConfig:
     def to_dict(self) -> dict[str, Any]:
         """The settings by name."""
         return asdict(self)
-
-
-def resolve_seed(seed: int | None) -> int:
-    return DEFAULT_SEED if seed is None else check_count(seed, "seed", 0)

@@ -14,7 +14,7 @@ from nestla.arrays import Floats
 from nestla.errors import InferenceError
 from nestla.inla.hypermarginal import KNOTS, knot_quantiles
 from nestla.inla.integration import Integral
-from nestla.laplace.likelihood import Likelihood, WorkingModel, likelihood_of
+from nestla.laplace.likelihood import Likelihood, WorkingModel, likelihood_of, settled
 from nestla.laplace.mode import Newton
 from nestla.mcmc.target import WhitenedPosterior
 from nestla.model.problem import Problem
@@ -34,9 +34,8 @@ class Guide:
         self._scores = np.array(
             [np.interp(t, own, KNOTS) for t, own in zip(surface.points.T, self._places, strict=True)]
         ).T
-        self._exact = likelihood_of(problem) if problem.response.is_least_squares else None
-        if self._exact:
-            self._exact.expand(self._components[0].expansion.x, self._components[0].theta)
+        first, is_exact = self._components[0], problem.response.is_least_squares
+        self._exact = settled(likelihood_of(problem), first.expansion.x, first.theta) if is_exact else None
 
     def frame(self, score: Floats) -> "Frame":
         """It depends on nothing but the score, as Metropolis's rule needs."""

@@ -8,6 +8,7 @@ from nestla.inla.hyperprior import Density, Hyperprior
 from nestla.laplace.leeway import Leeway
 from nestla.laplace.likelihood import RowLikelihood
 from nestla.laplace.mode import Mode
+from nestla.laplace.slopes import pull_to_mean
 from nestla.model.problem import Problem
 
 # Chains share a call for as long as that has about this many rows, and so is mostly overhead.
@@ -42,16 +43,10 @@ class WhitenedPosterior:
         return self._mode.theta + z[:, self._count :] @ self._leeway.theta.T if self._leeway else None
 
     def recentre(self) -> None:
-        """Move the origin from the mode towards the mean, which spares the sampler a steady push.
-
-        The first-order shift is not to be trusted if it is longer than a typical draw.
-        """
+        """Move the origin from the mode towards the mean, which spares the sampler a steady push."""
         if self._likelihood:
-            mode = self._mode
-            pull = self._likelihood.sensitivity(mode.point.expansion, mode.theta, mode.covariance).pull
-            shift = -mode.factor.whiten(pull[:, None])
-            if np.square(shift).sum() < self._count:
-                self._center = self._center + mode.factor.colour(shift)
+            pull, is_sound = pull_to_mean(self._mode, self._likelihood)
+            self._center = self._center - is_sound * self._mode.factor.solve(pull)[:, None]
 
     def __call__(self, z: Floats) -> tuple[Floats, Floats]:
         """The log density at each row of z, less that at the mode, and its gradient."""

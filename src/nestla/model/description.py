@@ -66,7 +66,7 @@ class Description:
 
     def learned_from(self, rows: Source) -> "Description":
         """With what the family learns from the response, and a predictor for each dispersion that must have one."""
-        family, (main, *others) = self.family.learned_from(self.response, rows), self.predictors
+        family, (main, *others) = self.family.learned_from(self.response, rows, self.frequencies), self.predictors
         if not family.has_intercept:
             main = replace(main, terms=tuple(term.without_intercept() for term in main.terms))
         elif any(term.has_free_intercept for term in main.terms) and not (

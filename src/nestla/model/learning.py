@@ -11,10 +11,10 @@ from nestla.data.spread import Spread, merged
 from nestla.data.table import Table
 from nestla.families.base import Moments
 from nestla.model.description import Description
+from nestla.model.layout import Placed
 from nestla.model.response import Response, observe
 from nestla.model.structure import Structure, offsets
 from nestla.parameters.parameter import Settings
-from nestla.terms.base import Block
 from nestla.terms.training import Training
 
 
@@ -24,7 +24,7 @@ def learn_structure(
     with_targets: Source,
     starts: Mapping[str, float],
     settings: Settings,
-    kept: Iterable[Block] = (),
+    kept: Iterable[Placed] = (),
 ) -> Structure:
     """`starts` are working values from a simpler model, and `kept` its blocks of the terms that both have."""
     y, weight, *share = observed.gather(partial(_spreads, description), merged)
@@ -39,12 +39,12 @@ def learn_structure(
         scales[0] = replace(scales[0], center=share[0].mean, unit=_scale(share[0]) ** 0.5)
     for k, center in enumerate(response.rough_predictors, 1):
         scales[k] = replace(scales[k], center=center)
-    bound = {block.name: block for block in kept}
+    bound = {(placed.predictor, placed.block.name): placed.block for placed in kept}
     blocks = [
         (k, block)
         for k, (predictor, scale) in enumerate(zip(description.predictors, scales, strict=True))
         for term in predictor.terms
-        if (block := bound.get(term.name) or term.bind(scale))
+        if (block := bound.get((k, term.name)) or term.bind(scale))
     ]
     for predictor in description.predictors:
         settings.cautions += [caution for term in predictor.terms for caution in term.cautions(predictor.terms)]

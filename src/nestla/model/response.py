@@ -49,26 +49,26 @@ class Response:
         family = self.family = description.family
         self.predictors = len(description.predictors)
         self.moments = moments
+        typical = dict(zip(family.dispersions, family.rough_dispersions(moments), strict=True))
         self.rough = {
             slot.name: float(np.clip(slot.scale.natural(starts[slot.name]), rough / 100, rough * 100))
             if slot.scale and slot.name in starts
             else rough
-            for slot, rough in zip(family.dispersions, family.rough_dispersions(self.moments), strict=True)
+            for slot, rough in typical.items()
         }
         self.predicted = tuple(description.predicted)
         self.estimated = tuple(slot for slot in family.dispersions if slot not in self.predicted)
-        self.parameters = tuple(self._bind(slot, settings, description) for slot in self.estimated)
+        self.parameters = tuple(self._bind(slot, typical[slot], settings, description) for slot in self.estimated)
         self.known = [
             k for k, predictor in enumerate(description.predictors) if predictor.offsets and not predictor.terms
         ]
         self.is_least_squares = family.is_least_squares and self.predictors == 1
 
-    def _bind(self, slot: Dispersion, settings: Settings, description: Description) -> Parameter:
+    def _bind(self, slot: Dispersion, typical: float, settings: Settings, description: Description) -> Parameter:
+        """`typical` sets its default prior, so it owes nothing to an earlier fit."""
         scale = slot.scale
         assert scale is not None
-        parameter = settings.bind(
-            self.family.setting(slot.name), slot.name, scale, scale.working(self.rough[slot.name])
-        )
+        parameter = settings.bind(self.family.setting(slot.name), slot.name, scale, scale.working(typical))
         if slot.name in description.vanished:
             return replace(parameter, limits=(parameter.limits[0],) * 2)
         return parameter.within(*sorted(map(scale.working, slot.limits))) if slot.limits else parameter

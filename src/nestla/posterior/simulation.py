@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from nestla.arguments import check_count, check_name
+from nestla.arguments import check_count, check_name, resolve_seed
 from nestla.arrays import Floats, Ints
 from nestla.data.table import Table
 from nestla.fitting.draws import approximate_draws
 from nestla.fitting.fit import Fit
-from nestla.mcmc.config import resolve_seed
 from nestla.posterior.joint import BATCH_NUMBERS
 from nestla.posterior.joint_curves import draws_for
 from nestla.prediction.predictors import read_with_trials, unobserved

@@ -11,7 +11,6 @@ from nestla.arrays import Floats
 from nestla.checking.criteria import model_criteria
 from nestla.errors import ArgumentTypeError, DataContractError, ModelValidationError, plural, warn
 from nestla.fitting.fit import Fit
-from nestla.inla.propagation import copies
 from nestla.model.response import observe
 from nestla.prediction.given_rows import GivenRows
 from nestla.results.face import Face
@@ -110,7 +109,7 @@ def _shared_counts(fits: Mapping[str, tuple[Fit, GivenRows]]) -> Floats:
                 f"Of '{first}' and '{name}', one gives probabilities and the other densities. These compare only if "
                 "the response spreads over many whole numbers."
             )
-    return np.broadcast_to(copies(observe(fit.structure.description, given.table)), len(given.table))
+    return np.broadcast_to(observe(fit.structure.description, given.table).copies, len(given.table))
 
 
 def _responses(fit: Fit, given: GivenRows) -> Floats:

@@ -36,6 +36,7 @@ from nestla.posterior.sampling import sample
 from nestla.prediction.given_rows import GivenRows, no_rows
 from nestla.runtime.threads import running
 from nestla.storage.archive import PathLike, write_archive
+from nestla.terms.base import marked
 
 
 class Face:
@@ -210,6 +211,12 @@ class Face:
 
     def _also_saved(self) -> dict[str, Any]:
         return {}
+
+    @property
+    def _columns(self) -> dict[str, bool]:
+        """Those that it was fitted to, and for each whether it holds labels."""
+        predictors = self._fit.structure.description.predictors
+        return marked(self._fit.record.column_names, (term for predictor in predictors for term in predictor.terms))
 
     @property
     def _title(self) -> str:

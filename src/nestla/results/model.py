@@ -148,7 +148,7 @@ class Model(Face):
                 options = {"interval": interval, "observation": observation, "exclude": exclude, "exceed": exceed}
                 light = Model(detached(self._fit, threads=1), **self._also_saved()["formula"])
                 return with_columns(
-                    data, self._fit.record.column_names, partial(light._columns, options), ids or data.columns
+                    data, self._fit.record.column_names, partial(light._predicted, options), ids or data.columns
                 )
             names = self._fit.record.column_names
             data = on_driver(data, existing_columns(data, ids + names, set(names) - set(ids)))
@@ -173,7 +173,7 @@ class Model(Face):
             raise ModelValidationError(f"id_column cannot be one of the output's own, {listing(columns)}.")
         return as_table(keys | columns, kind, row_index(data, len(table)))
 
-    def _columns(self, options: dict[str, Any], rows: Any) -> dict[str, Any]:
+    def _predicted(self, options: dict[str, Any], rows: Any) -> dict[str, Any]:
         found = self.predict(rows, return_type="dict", **options)
         return found.at_own_times() if isinstance(found, SurvivalPrediction) else found
 

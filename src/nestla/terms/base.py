@@ -1,7 +1,7 @@
 """A `Term` describes part of a predictor. Bound to the training rows, it becomes a `Block`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -110,6 +110,12 @@ class Predictor:
         if not isinstance(other, Term | Predictor):
             return NotImplemented
         return Predictor(self.effects + (other.effects if isinstance(other, Predictor) else (other,)))
+
+
+def marked(names: Iterable[str], terms: Iterable[Term]) -> dict[str, bool]:
+    """Some columns, and for each whether any of the terms reads it as labels."""
+    labels = {node.text for term in terms for node in term.label_inputs}
+    return {name: name in labels for name in names}
 
 
 class Projection(NamedTuple):

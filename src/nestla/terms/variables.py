@@ -11,7 +11,7 @@ from nestla.data.column import Column
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError, listing
-from nestla.syntax.expressions import checked, evaluate, numbers
+from nestla.syntax.expressions import checked, evaluate, gives_factor, numbers
 from nestla.syntax.options import Options, whole
 from nestla.syntax.options import number as read_number
 from nestla.syntax.tree import Node, name, number
@@ -151,6 +151,10 @@ def polynomials(call: Node, data: Training) -> list[Covariate]:
             horner = Node("+", (Node("*", (horner, z)), number(coefficient)))
         columns.append(Covariate(f"{call.text}[{order}]", horner))
     return columns
+
+
+def is_factor(node: Node, table: Table) -> bool:
+    return node.function in FACTOR_FUNCTIONS or gives_factor(underlying(node), table)
 
 
 def slope_limits(node: Node) -> tuple[float, float] | None:

@@ -6,21 +6,21 @@ from itertools import chain, combinations
 
 import numpy as np
 
-from nestla.arguments import check_name
 from nestla.errors import CompilationError, ModelValidationError
-from nestla.parameters.declared import ESTIMATE, Setting, check_setting
+from nestla.parameters.declared import ESTIMATE, Setting
 from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import CORRELATION, STANDARD_DEVIATION, LogVariance
 from nestla.syntax.algebra import Product, expand, products
 from nestla.syntax.options import Options
-from nestla.syntax.tree import Node, name
+from nestla.syntax.tree import Node
 from nestla.terms.base import Block, Term
 from nestla.terms.parametric.coding import Coding
 from nestla.terms.precisions.base import Diagonal
 from nestla.terms.precisions.covariance import PartialCorrelations, Unstructured
 from nestla.terms.random.group_block import GroupBlock, UnstructuredBlock
 from nestla.terms.random.grouping import Grouping
+from nestla.terms.structured import StructuredTerm
 from nestla.terms.training import Training
 from nestla.terms.variables import declared_factors, underlying
 
@@ -28,21 +28,11 @@ MAX_CORRELATED = 20
 
 
 @dataclass(frozen=True)
-class IID(Term):
+class IID(StructuredTerm):
     """An independent N(0, 1/precision) effect for each distinct value of `index`."""
 
-    name: str
     index: str
     precision: Setting = 1.0
-
-    def __post_init__(self) -> None:
-        check_name(self.name, "An effect's name")
-        check_name(self.index, f"The index of '{self.name}'")
-        check_setting(self.precision, f"The precision of '{self.name}'")
-
-    @property
-    def inputs(self) -> tuple[Node, ...]:
-        return (name(self.index),)
 
     @property
     def label_inputs(self) -> tuple[Node, ...]:

@@ -9,6 +9,7 @@ from nestla.arrays import Floats
 from nestla.data.source import Ranked
 from nestla.data.table import Table
 from nestla.design.strips import Strip
+from nestla.errors import CompilationError
 from nestla.terms.smooths.bspline import BSpline, Spectrum, choose_breaks, quantile_breaks
 from nestla.terms.smooths.margin import Margin
 from nestla.terms.smooths.natural_spline import NaturalSpline
@@ -75,7 +76,14 @@ class Curve(Axis):
         return Strip(*self.spline.evaluate(self.covariate.values(table)))
 
     def spectrum(self) -> Spectrum:
-        return self.spline.spectrum(min(self.margin.order, max(self.k - 1, 2)))
+        try:
+            return self.spline.spectrum(min(self.margin.order, max(self.k - 1, 2)))
+        except np.linalg.LinAlgError:
+            low, high = self.spline.breaks[[0, -1]]
+            raise CompilationError(
+                f"'{self.name}' runs from {low:g} to {high:g}, and beside that most of its values are too close "
+                "together for a smooth. Look for an outlier, or a code that stands for missing."
+            ) from None
 
     def dimensions(self) -> list[Dimension]:
         return [self.covariate.dimension(self.spline.breaks)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nestla.arrays import Floats, Mask
+from nestla.arrays import Floats
 from nestla.data.table import Table
 from nestla.design.strips import Strip
 from nestla.errors import CompilationError
@@ -14,10 +14,11 @@ from nestla.terms.base import Block, Novelty, Projection, Term
 from nestla.terms.precisions.base import Diagonal
 from nestla.terms.random.grouping import Grouping, random_projection
 from nestla.terms.smooths.axis import Axis, learn_axis
+from nestla.terms.smooths.curves import PenalisedBlock
 from nestla.terms.smooths.margin import OPTIONS, Margin, read_single
 from nestla.terms.smooths.smoothing import Multiplier, read_by, smooth_name, smoothing_parameter
 from nestla.terms.training import Training
-from nestla.terms.variables import FACTOR_FUNCTIONS, underlying
+from nestla.terms.variables import is_factor, underlying
 from nestla.terms.view import Dimension
 
 _DEFAULT_K = 10
@@ -52,7 +53,7 @@ class FactorSmooth(Term):
 
     def bind(self, data: Training) -> Block | None:
         for node in (*self.margin.nodes, self.by):
-            if node and (node.function in FACTOR_FUNCTIONS or data.kind(data.settled(underlying(node))) == "factor"):
+            if node and is_factor(node, data.observed.head):
                 raise CompilationError(
                     f"{self.name} takes one factor, after its covariates, so '{node.text}' must hold numbers."
                 )
@@ -60,10 +61,8 @@ class FactorSmooth(Term):
         return FactorSmoothBlock(self, axis, data) if axis else None
 
 
-class FactorSmoothBlock(Block):
+class FactorSmoothBlock(PenalisedBlock):
     """A level's coefficients are neighbours and meet no other level's, so thousands of levels stay sparse."""
-
-    role = "smooth"
 
     def __init__(self, term: FactorSmooth, axis: Axis, data: Training) -> None:
         self.name, self._axis, self._grouping = term.name, axis, Grouping([term.group], data)
@@ -106,6 +105,3 @@ class FactorSmoothBlock(Block):
     def dimensions(self, horizon: int | None) -> list[Dimension]:
         by = [variable.dimension() for variable in (self._grouping, self._multiplier) if variable]
         return by + self._axis.dimensions()
-
-    def boundary_notes(self, at_boundary: Mask) -> list[str]:
-        return []  # it is routine for a smooth, and the edf show it

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from nestla.arrays import Mask
 from nestla.data.table import Table
 from nestla.design.strips import Strip
 from nestla.errors import ModelValidationError
 from nestla.syntax.tree import Node
 from nestla.terms.base import Block, Term
+from nestla.terms.smooths.curves import PenalisedBlock
 from nestla.terms.smooths.roughness import Roughness, Wiggle
 from nestla.terms.training import Training
 from nestla.terms.view import View
@@ -33,8 +33,8 @@ class LinkSlopes(Term):
         return LinkBlock(self, Roughness.of(self.name, self.count, self.wiggle, data.settings, pinned=self.pinned))
 
 
-class LinkBlock(Block):
-    role, is_testable = "smooth", False
+class LinkBlock(PenalisedBlock):
+    is_testable = False
 
     def __init__(self, term: LinkSlopes, roughness: Roughness) -> None:
         self.name, self.basis_size, self._pinned = term.name, term.count + 1, term.pinned
@@ -53,9 +53,6 @@ class LinkBlock(Block):
 
     def coefficient_names(self) -> list[str]:
         return [f"link:omega.{label}" for label in self.labels()]
-
-    def boundary_notes(self, at_boundary: Mask) -> list[str]:
-        return []
 
     def views(self, horizon: int | None, rows: Table | None) -> list[View]:
         return []

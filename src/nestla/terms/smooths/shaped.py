@@ -10,7 +10,6 @@ from nestla.data.source import Ranked
 from nestla.data.table import Table
 from nestla.design.strips import Strip
 from nestla.errors import CompilationError
-from nestla.syntax.expressions import gives_factor
 from nestla.syntax.options import Options, whole, word
 from nestla.syntax.tree import Node
 from nestla.terms.base import Block, Term
@@ -19,7 +18,7 @@ from nestla.terms.smooths.monotone_block import MonotoneBlock
 from nestla.terms.smooths.roughness import Roughness, Wiggle
 from nestla.terms.smooths.smoothing import read_by, smooth_name
 from nestla.terms.training import Training
-from nestla.terms.variables import FACTOR_FUNCTIONS, Covariate, Factor, declared_factors, underlying
+from nestla.terms.variables import Covariate, Factor, declared_factors, is_factor, underlying
 from nestla.terms.view import Dimension
 
 # The sign of each shape, and how many times it integrates a positive function
@@ -61,7 +60,7 @@ class ShapedSmooth(Term):
         return declared_factors(self.by)
 
     def factor_needing_means(self, table: Table) -> Node | None:
-        if self.by and self.by.function not in FACTOR_FUNCTIONS and not gives_factor(self.inputs[-1], table):
+        if self.by and not is_factor(self.by, table):
             raise CompilationError(f"With a shape, by= must be a factor. For levels write by=C({self.by.text}).")
         return self.by
 

@@ -7,24 +7,24 @@ from functools import reduce
 
 import numpy as np
 
-from nestla.arrays import Floats, Mask
+from nestla.arrays import Floats
 from nestla.data.table import Table
 from nestla.design.kernels import add_column_sums
 from nestla.design.strips import Strip
 from nestla.errors import CompilationError
-from nestla.syntax.expressions import gives_factor
 from nestla.syntax.options import Options, flag
 from nestla.syntax.tree import Node
 from nestla.terms.base import Block, Term
 from nestla.terms.precisions.base import Diagonal
 from nestla.terms.random.random_effects import RandomEffects
 from nestla.terms.smooths.axis import Axis, Curve, learn_axis
+from nestla.terms.smooths.curves import CurvesBlock
 from nestla.terms.smooths.factor_smooth import FactorSmooth
 from nestla.terms.smooths.margin import MAX_BASIS, OPTIONS, Margin, read_basis, read_product, read_single
 from nestla.terms.smooths.shaped import ShapedSmooth
 from nestla.terms.smooths.smoothing import Multiplier, read_by, smooth_name, smoothing_parameter
 from nestla.terms.training import Training
-from nestla.terms.variables import FACTOR_FUNCTIONS, Factor, declared_factors, underlying
+from nestla.terms.variables import Factor, declared_factors, is_factor, underlying
 from nestla.terms.view import Dimension
 
 MAX_COEFFICIENTS = 10_000
@@ -75,8 +75,7 @@ class Smooth(Term):
         return declared_factors(self.by)
 
     def factor_needing_means(self, table: Table) -> Node | None:
-        is_factor = self.by and (self.by.function in FACTOR_FUNCTIONS or gives_factor(self.inputs[-1], table))
-        return self.by if is_factor else None
+        return self.by if self.by and is_factor(self.by, table) else None
 
     def bind(self, data: Training) -> Block | None:
         is_alone = len(self.margins) == 1
@@ -85,23 +84,17 @@ class Smooth(Term):
         return SmoothBlock(self, axes, data) if len(axes) >= (len(self.margins) if self.is_interaction else 1) else None
 
 
-class SmoothBlock(Block):
+class SmoothBlock(CurvesBlock):
     """The coefficients are those of the margins' spectra, in which every penalty is diagonal.
 
     A factor `by` repeats them for each level, with parameters of its own.
     """
 
-    role = "smooth"
-
     def __init__(self, term: Smooth, axes: Sequence[Axis], data: Training) -> None:
-        self.name, self._term, self._axes = term.name, term, axes
-        self._factor = self._multiplier = None
-        if term.by and term.factor_needing_means(data.observed.head):
-            self._factor = Factor.learn(term.by, data)
-            self.closed_factors = [self._factor]
-        elif term.by:
-            self._multiplier = Multiplier.learn(term.by, data)
-        self._curves = [f"{self.name}[{level}]" for level in self._factor.labels()] if self._factor else [self.name]
+        factor = term.factor_needing_means(data.observed.head)
+        super().__init__(term.name, Factor.learn(factor, data) if factor else None)
+        self._term, self._axes = term, axes
+        self._multiplier = Multiplier.learn(term.by, data) if term.by and not factor else None
         self.basis_size = math.prod(axis.k for axis in axes)
         self._check_size()
 
@@ -110,7 +103,7 @@ class SmoothBlock(Block):
         penalties = np.reshape(np.meshgrid(*own, indexing="ij"), (len(axes), -1))
         self.basis = self._functions([spectrum.vectors for spectrum in spectra], data)
         penalties = penalties[:, -self.basis[0].shape[1] :]  # without the constant, if the functions lack it
-        self.size = len(self._curves) * penalties.shape[1]
+        self._run, self.size = penalties.shape[1], len(self._curves) * penalties.shape[1]
         self._set_prior(penalties, data)
         self.notes = [note for axis in axes for note in axis.notes(self.name)]
 
@@ -199,22 +192,9 @@ class SmoothBlock(Block):
             stride *= axis.size
         return strips
 
-    def labels(self) -> list[str]:
-        return [str(index) for index in range(1, self.size + 1)]
-
-    def coefficient_names(self) -> list[str]:
-        return [f"{curve}.{index + 1}" for curve in self._curves for index in range(self.size // len(self._curves))]
-
-    def parts(self) -> dict[str, slice]:
-        each = self.size // len(self._curves)
-        return {curve: slice(index * each, (index + 1) * each) for index, curve in enumerate(self._curves)}
-
     def dimensions(self, horizon: int | None) -> list[Dimension]:
         by = [variable.dimension() for variable in (self._factor, self._multiplier) if variable]
         return by + [dimension for axis in self._axes for dimension in axis.dimensions()]
-
-    def boundary_notes(self, at_boundary: Mask) -> list[str]:
-        return []  # it is routine for a smooth, and the edf show it
 
     @property
     def _larger_k(self) -> int | None:

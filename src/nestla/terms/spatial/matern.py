@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import kv
 
 from nestla.arguments import as_names, check_flag, check_number
-from nestla.arrays import Floats, Mask
+from nestla.arrays import Floats, Mask, covariance_root
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.design.strips import Strip
@@ -28,6 +28,7 @@ from nestla.terms.base import Block, Novelty, Projection, Term
 from nestla.terms.precisions.factorised import SquaredSeries
 from nestla.terms.spatial.mesh import Mesh
 from nestla.terms.spatial.plane import Plane
+from nestla.terms.spatial.range_prior import PCRange
 from nestla.terms.structured import GroupableTerm
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
@@ -110,9 +111,7 @@ class MaternBlock(Block):
         if not (width := float(np.ptp(bounds, axis=0).max())):
             raise CompilationError(f"'{term.name}' needs two or more distinct places in {listing(self._plane.names)}.")
         self._boxes = math.inf  # of a default mesh that may still be refined
-        self._mesh, edge = (
-            self._given_mesh(data.observed) if isinstance(term.mesh, Mesh) else self._grid(bounds, data.observed)
-        )
+        self._mesh, edge = self._given_mesh(data.observed) if isinstance(term.mesh, Mesh) else self._grid(bounds, data)
         self.size, self._smoothness = len(self._mesh.vertices), 2 - self._dimension / 2
 
         # The data determine sd² / range^2ν best, and in this scale of the range that ridge is straight.
@@ -144,7 +143,7 @@ class MaternBlock(Block):
             )
         return mesh, float(np.median(mesh.edges))
 
-    def _grid(self, bounds: Floats, rows: Source) -> tuple[Mesh, float]:
+    def _grid(self, bounds: Floats, data: Training) -> tuple[Mesh, float]:
         """The mesh, and its longest edge over the data."""
         term, dimension, (low, high) = self._term, self._dimension, bounds
         volume, remark = float(np.maximum(high - low, (high - low).max() / 10).prod()), ""
@@ -152,13 +151,14 @@ class MaternBlock(Block):
             edge = float(term.mesh)
             require_memory(2000 * volume / edge**dimension, f"A mesh for '{self.name}' with edges of {edge:g}")
         else:
-            first = min(_FIRST_BOXES[dimension - 1], max(_FEWEST_BOXES, _BOXES_PER_ROW * len(rows)))
+            count = float(data.sum(lambda _, counts: counts.sum(keepdims=True))[0])
+            first = min(_FIRST_BOXES[dimension - 1], max(_FEWEST_BOXES, _BOXES_PER_ROW * count))
             boxes = term.mesh.boxes if term.mesh else first
             if isinstance(term.range, Real):
                 boxes = max(boxes, volume * (10 / float(term.range)) ** dimension)
             most = (_MOST_BOXES if term.group is None else _MOST_FOR_A_COPY)[dimension - 1]
             if boxes < most:
-                self._boxes, self._filled = boxes, _filled_share(self._plane, bounds, rows)
+                self._boxes, self._filled = boxes, _filled_share(self._plane, bounds, data.observed, count)
             else:
                 remark = " That is the cap on a default mesh; pass mesh= for a finer one."
             edge = math.sqrt(dimension) * (volume / min(boxes, most)) ** (1 / dimension)
@@ -199,9 +199,9 @@ class MaternBlock(Block):
         require_memory(12 * len(places) ** 2, f"Drawing {len(places):,} places outside the mesh of '{self.name}'")
         nu, (sd, reach) = self._smoothness, self.estimates(theta)
         apart = np.maximum(math.sqrt(8 * nu) * cdist(places, places) / reach, 1e-12)
-        variances, vectors = np.linalg.eigh(2 ** (1 - nu) / math.gamma(nu) * apart**nu * kv(nu, apart))
+        root = covariance_root(2 ** (1 - nu) / math.gamma(nu) * apart**nu * kv(nu, apart))
         loadings = sparse.csr_array((np.ones(new.size), (new, place_of.ravel())), (len(table), len(places)))
-        return Novelty(loadings, sparse.csr_array(sd * vectors * np.sqrt(variances.clip(0))))
+        return Novelty(loadings, sparse.csr_array(sd * root))
 
     def cautions(self, table: Table) -> list[str]:
         if not (outside := table.positions[_is_outside(self.encode(table))]).size:
@@ -228,23 +228,7 @@ def _bounds(points: Floats) -> Floats:
     return np.stack([points.min(axis=0), points.max(axis=0)])
 
 
-def _filled_share(plane: Plane, bounds: Floats, rows: Source) -> float:
+def _filled_share(plane: Plane, bounds: Floats, rows: Source, count: float) -> float:
     """Roughly how much of their bounding box some rows occupy."""
-    bins, extent = min(math.ceil((len(rows) / 4) ** (1 / bounds.shape[1])), 16), bounds.T.tolist()
+    bins, extent = min(math.ceil((count / 4) ** (1 / bounds.shape[1])), 16), bounds.T.tolist()
     return float((rows.gather(lambda part: np.histogramdd(plane.points(part), bins, extent)[0], np.add) > 0).mean())
-
-
-@dataclass(frozen=True)
-class PCRange:
-    """The penalised-complexity prior of a range, with P(range < lower) = alpha (Fuglstad et al. 2019)."""
-
-    lower: float
-    alpha: float
-    dimension: int
-
-    def __repr__(self) -> str:
-        return f"penalised complexity, with P(range < {self.lower:.4g}) = {self.alpha}"
-
-    def logpdf(self, value: float) -> float:
-        distance = -math.log(self.alpha) * (self.lower / value) ** (self.dimension / 2)
-        return float(math.log(0.5 * self.dimension * distance / value) - distance)

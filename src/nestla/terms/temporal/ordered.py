@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from nestla.arrays import Floats, Ints
+from nestla.arrays import Floats, Ints, covariance_root
 from nestla.data.table import Table
 from nestla.design.strips import Strip
 from nestla.errors import CompilationError, DataContractError
@@ -108,8 +108,7 @@ class OrderedBlock(Block):
             require_memory(12 * together.size**2, f"Drawing {together.size:,} new times of '{self.name}' jointly")
             early, late = np.minimum.outer(together, together), np.maximum.outer(together, together)
             covariance = self._covariance(self._locate(early)[1], self._locate(late)[1], late - early, theta)
-            variances, vectors = np.linalg.eigh(np.exp(theta[0]) * covariance)
-            roots.append(vectors * np.sqrt(variances.clip(0)))
+            roots.append(covariance_root(np.exp(theta[0]) * covariance))
         loadings = sparse.csr_array((np.ones(new.size), (new, time_of)), shape=(len(table), times.size))
         return Novelty(loadings, sparse.block_diag([sparse.coo_array(root) for root in roots], "csr"))
 
