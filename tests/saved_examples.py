@@ -75,7 +75,7 @@ def _of_other_families():
         "inflated": ("zeros ~ x", {"family": "zero-inflated-poisson"}),
         "inflated_dispersed": ("zeros ~ x", {"family": "zero-inflated-nbinomial"}),
         "own_family": ("y ~ x", {"family": own, "priors": {"x": nestla.GaussianPrior(1, 2)}}),
-        "binomial_scale": ("cbind(y, n - y) ~ x", {"noise_formula": "z"}),
+        "binomial_scale": ("cbind(y, n - y) ~ x", {"noise_formula": "I(z + 0.1)"}),
         "binary_slope": ("y > 3 ~ x", {"family": "bernoulli-marginal-slope", "z_column": "score"}),
         "normalised": ("I(y + z) ~ x", {"transformation_normal": True}),
         "royston_parmar": ("Surv(x + 0.1, y > 3) ~ z", {}),

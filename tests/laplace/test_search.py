@@ -109,6 +109,15 @@ def test_a_correlation_that_ends_at_its_limit_is_on_the_boundary():
     assert "'rho(ar1(t))' is on the boundary of its range." in model.summary().notes
 
 
+@pytest.mark.parametrize("family", ["gaussian", "student-t", "gamma"])
+@pytest.mark.parametrize("formula", ["y ~ x", "y ~ s(x)"])
+def test_a_noise_that_is_truly_tiny_is_found(rng, family, formula):
+    x, errors = rng.uniform(size=400), 1e-5 * rng.normal(size=400)
+    y = np.exp(x + errors) if family == "gamma" else x + errors
+    found = nestla.fit({"x": x, "y": y}, formula, family=family).hyperparameters
+    assert_allclose(found["phi"] ** -0.5 if family == "gamma" else found["sigma"], errors.std(), rtol=0.1)
+
+
 def test_a_tweedie_power_does_not_depend_on_the_unit_of_counts_with_no_zeros(rng):
     x = rng.uniform(size=300)
     y = 1 + rng.poisson(300 * np.exp(np.sin(4 * x)))

@@ -48,13 +48,14 @@ class Search:
             has_one_mode = self._problem.response.family.is_concave and not descent.watches_for_poles
             if has_one_mode or not any(parameter.is_free for parameter in descent.parameters):
                 raise
+            descent.parameters = self._problem.parameters
             return (loosening_link if descent.of_link.any() else among_several_modes)(descent, theta, x)
 
     def exactly(self, theta: Floats, x: Floats) -> Estimate:
-        descent, is_least_squares = self._descent, self._problem.response.is_least_squares
+        descent, has_noise = self._descent, any(slot.is_scale for slot in self._problem.response.estimated[:1])
         if not any(parameter.is_free for parameter in descent.parameters):
             return self.held_at(theta, x)
-        if is_least_squares:
+        if has_noise:
             noise, *others = descent.parameters
             descent.parameters = [noise.within(low=noise.start - _QUIETEST_NOISE), *others]
         best = descent.finish(optimum := descent.descend(theta, x))
@@ -62,7 +63,7 @@ class Search:
             with suppress(InferenceError):
                 if (rival := challenge(optimum, best.mode)) and rival.last.value < optimum.last.value - 1e-3:
                     best, optimum = descent.finish(rival), rival
-        if is_least_squares and optimum.at_boundary[0] and optimum.last.gradient[0] > 0.1:
+        if has_noise and optimum.at_boundary[0] and optimum.last.gradient[0] > 0.1:
             with suppress(InferenceError):
                 best = self._quieter(optimum)
         return best._replace(evaluations=descent.evaluations)
@@ -76,13 +77,11 @@ class Search:
 
         def partly_rough(likelihood: Likelihood, theta: Floats, x: Floats, tolerance: float, hold: int) -> Optimum:
             rough = descent.minimise(likelihood, theta, x, tolerance, hold, known)
-            if (mixed := mixed_start(self._problem, likelihood, rough, found.theta)) is None:
-                return rough
-            return min(
-                rough,
-                descent.minimise(likelihood, mixed, rough.x, tolerance, hold, known),
-                key=lambda each: each.last.value,
-            )
+            with suppress(InferenceError):
+                if (theta_mixed := mixed_start(self._problem, likelihood, rough, found.theta)) is not None:
+                    mixed = descent.minimise(likelihood, theta_mixed, rough.x, tolerance, hold, known)
+                    return mixed if mixed.last.value < rough.last.value else rough
+            return rough
 
         if (theta := rough_start(descent.parameters, found.theta, descent.dispersions)) is None:
             return None
