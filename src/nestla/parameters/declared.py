@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 
-from nestla.arguments import check_name, check_number
+from nestla.arguments import check_choice, check_name, check_number
 from nestla.errors import ArgumentTypeError, ModelValidationError
 from nestla.priors import Prior
 
@@ -35,8 +35,7 @@ class Hyperparameter:
 
     def __post_init__(self) -> None:
         check_name(self.name, "A hyperparameter's name")
-        if str(self.transform) not in ("log", "logit", "identity"):
-            raise ModelValidationError(f"transform must be 'log', 'logit' or 'identity', not {self.transform!r}.")
+        check_choice(self.transform, "transform", ("log", "logit", "identity"))
         if self.prior is not None and not isinstance(self.prior, Prior):
             raise ArgumentTypeError(f"The prior of '{self.name}' needs a logpdf(value) method.")
         floor = 0 if self.transform == "log" else -math.inf

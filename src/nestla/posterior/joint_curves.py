@@ -51,10 +51,6 @@ class JointSurvival(JointCurves):
 
 
 def draws_for(family: Family) -> type[JointDraws]:
-    return (
-        JointSurvival
-        if isinstance(family, Survival)
-        else JointCurves
-        if isinstance(family, CurveFamily)
-        else JointDraws
-    )
+    if isinstance(family, Survival):
+        return JointSurvival
+    return JointCurves if isinstance(family, CurveFamily) else JointDraws
