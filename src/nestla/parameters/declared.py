@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from nestla.arguments import check_choice, check_name, check_number
-from nestla.errors import ArgumentTypeError, ModelValidationError
+from nestla.errors import ArgumentTypeError
 from nestla.priors import Prior
 
 
