@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from nestla.arrays import Floats
-from nestla.calculus.pieces import horner, polynomials
+from nestla.calculus.pieces import horner, piece_of, polynomials
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class MonotoneSpline:
 
     def series(self, u: Floats, integrals: int) -> Iterator[Floats]:
         """`functions`, and then each of their derivatives."""
-        piece = np.searchsorted(self.knots, u)
+        piece = piece_of(self.knots, u)
         local = u - self._origins[piece]
         for order in range(integrals, -3, -1):
             yield horner(self._pieces[order], piece, local)

@@ -25,21 +25,37 @@ def polynomials(knots: Floats, degree: int) -> Floats:
     return pieces
 
 
+def piece_of(knots: Floats, u: Floats) -> Ints:
+    """How many knots lie below each value. Counting a few has no branches, and is many times faster than bisecting."""
+    counts = np.zeros(np.size(u), dtype=np.int64)
+    _count_below(knots, np.ravel(u), counts)
+    return counts.reshape(np.shape(u))
+
+
+@kernel
+def _count_below(knots: Floats, u: Floats, counts: Ints) -> None:
+    for knot in knots:
+        for at in range(u.size):
+            counts[at] += knot < u[at]
+
+
 def horner(pieces: Floats, piece: Ints, local: Floats) -> Floats:
     """Functions along a new last axis, from their polynomials by power, piece and function.
 
     That axis is the slowest in memory, so that each function's values lie together.
     """
     values = np.empty((pieces.shape[-1], np.size(local)))
-    _fill_polynomials(np.ascontiguousarray(pieces), np.ravel(piece), np.ravel(local), values)
+    _fill_polynomials(tuple(np.ascontiguousarray(pieces)), np.ravel(piece), np.ravel(local), values)
     return np.moveaxis(values.reshape(len(values), *np.shape(local)), 0, -1)
 
 
 @kernel
-def _fill_polynomials(pieces: Floats, piece: Ints, local: Floats, out: Floats) -> None:
+def _fill_polynomials(powers: tuple[Floats, ...], piece: Ints, local: Floats, out: Floats) -> None:
+    """The compiler knows a tuple's length, and so unrolls the loop over powers."""
     for j in range(len(out)):
         for at in range(local.size):
-            value = pieces[-1, piece[at], j]
-            for power in range(len(pieces) - 2, -1, -1):
-                value = value * local[at] + pieces[power, piece[at], j]
+            own = np.uint64(piece[at])
+            value = powers[-1][own, j]
+            for power in range(len(powers) - 2, -1, -1):
+                value = value * local[at] + powers[power][own, j]
             out[j, at] = value

@@ -47,8 +47,9 @@ class Mode:
     decrement: float
     iterations: int
 
-    @property
+    @cached_property
     def x(self) -> Floats:
+        """Always the same array, by which a likelihood knows a point that it has just expanded."""
         return self.point.expansion.x + self.step
 
     @property
