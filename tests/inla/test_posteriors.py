@@ -1,6 +1,7 @@
 """Integrated fits against quadrature, closed forms and the exact sampler."""
 
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from support import GRAPHS, simulated
 import nestla
 from nestla import IID, LGM, Fixed, Gaussian, Hyperparameter, PCPrecision
 from nestla.inla import skewness
+from nestla.laplace.likelihood import RowLikelihood
 from nestla.terms.spatial.range_prior import PCRange
 
 LEVELS = np.array([0.025, 0.5, 0.975])
@@ -247,3 +249,18 @@ def test_a_slope_that_every_time_shares_does_not_pair_each_with_each_row(rng):
     tracemalloc.stop()
     assert np.median(found) < 0  # as the log of a Poisson mean's is
     assert peak < 8 * t.size**2
+
+
+def test_the_searches_around_the_peak_share_their_first_pass(monkeypatch):
+    places, plain = Counter(), RowLikelihood._pass
+
+    def counted(self, x, theta, convex):
+        places[x.tobytes()] += 1
+        return plain(self, x, theta, convex)
+
+    monkeypatch.setattr(RowLikelihood, "_pass", counted)
+    x, noise = np.linspace(0, 1, 2000), np.random.default_rng(0).normal(size=2000)
+    table = pd.DataFrame({"x": x, "y": np.sin(6 * x) + np.exp(x) * noise})
+    nestla.fit(table, "y ~ s(x)", noise_formula="x", hyperparameters="integrate")
+    assert len(places) > 10
+    assert max(places.values()) <= 3
