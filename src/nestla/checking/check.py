@@ -15,6 +15,7 @@ from nestla.data.table import Table
 from nestla.effects.terms import Piece, pieces_of
 from nestla.errors import DataContractError, plural
 from nestla.families.base import Family
+from nestla.families.curves import Survival
 from nestla.fitting.fit import Fit
 from nestla.model.response import observe
 from nestla.prediction.given_rows import GivenRows
@@ -76,7 +77,7 @@ def check(fit: Fit, given: GivenRows, seed: int | None) -> Check:
     heading += [f"{censored:,} are censored, and are drawn from beyond their times."] * bool(censored)
     heading += [f"{plural(int((~is_known).sum()), 'row')} that no others can predict had none."] * (not is_known.all())
     # Where effects are shrunk, a row's fitted value leans towards its own residual.
-    is_shrunk = any(placed.block.role == "random" for placed in fit.structure.blocks) and are_fitted
+    is_shrunk = are_fitted and bool(fit.structure.in_role("random"))
     fields = {
         "residuals": ranked.scores,
         "predictor": ranked.expected if is_shrunk else ranked.fitted,
@@ -179,11 +180,12 @@ def _along_predictor(fit: Fit, ranked: QuantileResiduals, rng: np.random.Generat
 
 
 def _over_time(fit: Fit, table: Table) -> Iterator[Finding]:
-    has_baseline = any(placed.block.span > 1 for placed in fit.structure.blocks)  # a spline, with its slope
-    for piece, test in drifts(fit, table) if fit.family.knows_event_times else ():
+    if not (isinstance(fit.family, Survival) and fit.family.knows_event_times):
+        return
+    for piece, test in drifts(fit, table):
         name, (first, *others) = piece.view.name, piece.view.dimensions
         remedy = "Split the rows into periods, with Surv(entry, exit, event), and let the term differ between them."
-        if has_baseline and first.kind == "level" and first.expression and not others:
+        if fit.family.spline and first.kind == "level" and first.expression and not others:
             remedy = f"Try timewiggle(by={first.expression.text})."
         yield _finding(name, test, _NOTABLE_SHARE, f"The effect of {name} changes with time. {remedy}")
 

@@ -110,7 +110,6 @@ class Family(ABC):
     cdf_reads_one_dispersion: ClassVar[bool] = False  # at any one response, so that their correlations do not matter
     model_class: ClassVar[str] = "standard"
     default_sampler: ClassVar[str] = "nuts"  # what method="auto" picks
-    knows_event_times: ClassVar[bool] = False
     residual_kinds: ClassVar[tuple[str, ...]] = ("quantile", "deviance", "pearson", "response")
     # What to try if the residuals have the wrong shape, or a spread that changes, where the usual advice does not fit
     shape_advice: ClassVar[str] = ""

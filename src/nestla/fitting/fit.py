@@ -217,7 +217,7 @@ class Fit:
         return np.asarray((own if report is None else abs(report) @ own) == 0)
 
     def aliased_names(self) -> list[str]:
-        fixed = [placed for placed in self.structure.blocks if placed.block.role == "fixed"]
+        fixed = self.structure.in_role("fixed")
         return [
             placed.block.coefficient_names()[i] for placed in fixed for i in np.flatnonzero(self.is_aliased(placed))
         ]

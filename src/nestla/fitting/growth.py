@@ -77,7 +77,7 @@ def _starts_for(larger: Mapping[str, Term], fit: Fit, earlier: Mapping[str, floa
     """The estimates, unless a term gains more than accuracy, and may now take over from a series or a group."""
     blocks = [placed.block for placed in fit.structure.blocks]
     regrown = [block for block in blocks if block.name in larger and not larger[block.name].grows_for_accuracy]
-    if regrown and any(block.role == "random" for block in blocks):
+    if regrown and fit.structure.in_role("random"):
         return {name: earlier[name] for name in earlier.keys() - {p.name for b in regrown for p in b.parameters}}
     starts = {**earlier, **{p.name: value for p, value in zip(fit.structure.parameters, fit.theta, strict=True)}}
     # A basis that was too coarse for a wave may have been smoothed away.

@@ -34,7 +34,7 @@ def find_separation(problem: Problem, mode: Mode, observed: Source) -> Separatio
     sd = np.sqrt(mode.covariance[problem.pattern.locate(every, every)]) / structure.units
     # A penalised smooth runs away by inflating its own variance, to both its size and its uncertainty.
     is_wild = (sd > _WILD) & (np.abs(mode.x) / structure.units > _WILD)
-    smooths = [p.block.name for p in structure.blocks if p.block.role == "smooth" and is_wild[p.coefficients].any()]
+    smooths = [p.block.name for p in structure.in_role("smooth") if is_wild[p.coefficients].any()]
     if np.abs(drift).max() < 0.1 * _RUNAWAY and not smooths:
         return None
     raw, x, theta = structure.columns.at(mode.x).to_raw(drift), mode.x, mode.theta
@@ -51,7 +51,7 @@ def find_separation(problem: Problem, mode: Mode, observed: Source) -> Separatio
         return None
 
     moving = (np.abs(drift) > 0.1 * _RUNAWAY) & (sd > 5) | (sd > VAGUE_SD / 30)
-    fixed = [placed for placed in structure.blocks if placed.block.role == "fixed"]
+    fixed = structure.in_role("fixed")
     names = smooths + [
         placed.block.coefficient_names()[i]
         for placed in fixed

@@ -89,7 +89,7 @@ def with_flexible_link(description: Description, main: RightSide, observed: Tabl
     low, anchor, high = _quantiles(eta[order], counts[order], np.array([0.01, 0.5, 0.99]))
     if not high - low > 1e-6 * pilot.structure.units.max():
         raise ModelValidationError("A flexible link needs covariates that make the predictor vary, and these do not.")
-    if len(set(names_in(*main.inputs))) == 1 and any(p.block.role == "smooth" for p in pilot.structure.blocks):
+    if len(set(names_in(*main.inputs))) == 1 and pilot.structure.in_role("smooth"):
         warn(
             "The only covariate enters through a smooth, so nothing but the penalties tells the link from that smooth."
         )

@@ -53,4 +53,4 @@ def _shared(structure: Structure) -> list[int]:
 
 
 def _intercept(structure: Structure) -> int:
-    return next(int(p.coefficients.start) for p in structure.blocks if p.block.role == "fixed" and not p.predictor)
+    return next(int(p.coefficients.start) for p in structure.in_role("fixed") if not p.predictor)

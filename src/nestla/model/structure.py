@@ -19,7 +19,7 @@ from nestla.model.layout import Placed, PriorPattern
 from nestla.model.response import Response
 from nestla.runtime.memory import require_memory
 from nestla.syntax.expressions import numbers
-from nestla.terms.base import Block, Novelty, Projection
+from nestla.terms.base import Block, Novelty, Projection, Role
 
 
 class Structure:
@@ -64,6 +64,9 @@ class Structure:
     def factor_purpose(self) -> str:
         largest = max((placed.block for placed in self.blocks), key=lambda block: block.size)
         return f"A model whose largest term is '{largest.name}' ({largest.size:,} coefficients)"
+
+    def in_role(self, role: Role) -> list[Placed]:
+        return [placed for placed in self.blocks if placed.block.role == role]
 
     def chunks(self, table: Table) -> list[Table]:
         """Each chunk has sums of its own, so a wide model gets long chunks."""
@@ -113,7 +116,7 @@ class Structure:
 
     @property
     def lacks_fixed_effects(self) -> bool:
-        return any(placed.block.role == "fixed" and placed.block.name in self._reduced for placed in self.blocks)
+        return any(placed.block.name in self._reduced for placed in self.in_role("fixed"))
 
     @property
     def hidden(self) -> Ints:

@@ -90,20 +90,20 @@ class Model(Face):
 
     def covariance(self) -> pd.DataFrame:
         """The posterior covariance of the fixed effects."""
-        fixed = [placed for placed in self._fit.structure.blocks if placed.block.role == "fixed"]
+        fixed = self._fit.structure.in_role("fixed")
         names = [name for placed in fixed for name in placed.block.coefficient_names()]
         return pd.DataFrame(self._fit.covariance(self._fit.report(fixed)) if fixed else None, names, names)
 
     def latent_marginals(self, term: str | None = None) -> LatentMarginals:
         """The marginals of one term's coefficients, or of all. The fixed effects are "fixed"."""
-        fixed = [placed.block.name for placed in self._fit.structure.blocks if placed.block.role == "fixed"]
+        fixed = [placed.block.name for placed in self._fit.structure.in_role("fixed")]
         is_plain = term is None or str(term) in fixed or self._fit.hidden_part(str(term)) is not None
         return self._fit.marginals(term if is_plain else self._named(str(term))[0])
 
     def random_effects(self, group: str) -> pd.DataFrame:
         """The estimated effects of a grouping: a row for each level and a column for each effect."""
         check_name(group, "group")
-        random = [placed for placed in self._fit.structure.blocks if placed.block.role == "random"]
+        random = self._fit.structure.in_role("random")
         chosen = [placed for placed in random if placed.block.grouping == group]
         if not chosen:
             known = dict.fromkeys(placed.block.grouping for placed in random)

@@ -17,7 +17,7 @@ _LEVELS = (0.5, 0.025, 0.975)
 
 def with_posterior_limits(fit: IntegratedFit, fixed: list[Fields]) -> list[Fields]:
     """Quantiles take the place of Wald limits."""
-    blocks = [placed.block for placed in fit.structure.blocks if placed.block.role == "fixed"]
+    blocks = [placed.block for placed in fit.structure.in_role("fixed")]
     marginals = [fit.marginals(block.name, is_quick=True) for block in blocks]
     limits = [
         pair for m in marginals for pair in zip(m.quantile(0.025).tolist(), m.quantile(0.975).tolist(), strict=True)
@@ -38,7 +38,7 @@ def posterior_sections(fit: IntegratedFit, fixed: list[Fields], smooths: list[Fi
 
 
 def _hyperparameter_rows(fit: IntegratedFit) -> Iterator[list[Any]]:
-    random = [p for placed in fit.structure.blocks if placed.block.role == "random" for p in placed.block.parameters]
+    random = [p for placed in fit.structure.in_role("random") for p in placed.block.parameters]
     for parameter, thetas in zip(fit.problem.parameters, fit.mixture.quantiles.T, strict=True):
         theta = np.interp(ndtri(_LEVELS), SCORES, thetas)
         median, *limits = parameter.scale.natural(theta).tolist()

@@ -172,5 +172,4 @@ def _notes(fit: Fit) -> Iterator[str]:
 
 
 def _smoothing_parameters(fit: Fit) -> list[str]:
-    smooths = [placed.block for placed in fit.structure.blocks if placed.block.role == "smooth"]
-    return [parameter.name for block in smooths for parameter in block.parameters]
+    return [parameter.name for placed in fit.structure.in_role("smooth") for parameter in placed.block.parameters]

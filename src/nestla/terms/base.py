@@ -25,6 +25,8 @@ from nestla.terms.view import Dimension, View
 VAGUE_SD = 1000.0  # of a flat coefficient, in units of its predictor
 NO_COEFFICIENTS = np.zeros(0, dtype=np.int64)
 
+Role = Literal["fixed", "smooth", "random"]
+
 
 class Term(ABC):
     """An immutable description, which knows nothing of any table."""
@@ -138,7 +140,7 @@ class Block(ABC):
     The engines work in the block's own coefficients. Users see `report @ x`, under `labels`.
     """
 
-    role: ClassVar[Literal["fixed", "smooth", "random"]]
+    role: ClassVar[Role]
     name: str
     size: int
     precision: Precision

@@ -59,8 +59,6 @@ class GroupBlock(Block):
         return self._coding.strips(table, all_dense=True)[0].values
 
     def _covariance(self, theta: Floats) -> Floats:
-        if isinstance(self.precision, Correlated):
-            return self.precision.covariance(theta)[0]
         return np.diag(np.exp(theta))
 
     def labels(self) -> list[str]:
@@ -92,7 +90,14 @@ class GroupBlock(Block):
         return self._grouping.size
 
 
-class UnstructuredBlock(GroupBlock):
+class CorrelatedBlock(GroupBlock):
+    precision: Correlated
+
+    def _covariance(self, theta: Floats) -> Floats:
+        return self.precision.covariance(theta)[0]
+
+
+class UnstructuredBlock(CorrelatedBlock):
     """Its parameters are the entries of a covariance matrix, on centred covariates."""
 
     def estimates(self, theta: Floats) -> list[float]:

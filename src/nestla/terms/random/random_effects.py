@@ -18,7 +18,7 @@ from nestla.terms.base import Block, Term
 from nestla.terms.parametric.coding import Coding
 from nestla.terms.precisions.base import Diagonal
 from nestla.terms.precisions.covariance import PartialCorrelations, Unstructured
-from nestla.terms.random.group_block import GroupBlock, UnstructuredBlock
+from nestla.terms.random.group_block import CorrelatedBlock, GroupBlock, UnstructuredBlock
 from nestla.terms.random.grouping import Grouping
 from nestla.terms.structured import StructuredTerm
 from nestla.terms.training import Training
@@ -112,9 +112,11 @@ class RandomEffects(Term):
         if coding.remoteness > 10:
             rough = math.log(coding.remoteness * data.unit**2)
             parameters = [replace(parameter, rough=rough, lifts_intercepts=True) for parameter in parameters]
+        if not pairs:
+            return GroupBlock(self.name, grouping, coding, _independent(grouping, coding.size), parameters, self.prefix)
         parameters += [data.settings.bind(ESTIMATE, name, CORRELATION, 0.0) for name in correlations]
-        precision = PartialCorrelations(grouping.size, coding.size) if pairs else _independent(grouping, coding.size)
-        return GroupBlock(self.name, grouping, coding, precision, parameters, self.prefix)
+        precision = PartialCorrelations(grouping.size, coding.size)
+        return CorrelatedBlock(self.name, grouping, coding, precision, parameters, self.prefix)
 
     def _unstructured(
         self, grouping: Grouping, sds: list[str], correlations: list[str], typical: float, data: Training

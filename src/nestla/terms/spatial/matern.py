@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy import sparse
@@ -29,25 +29,15 @@ from nestla.terms.precisions.factorised import SquaredSeries
 from nestla.terms.spatial.mesh import Mesh
 from nestla.terms.spatial.plane import Plane
 from nestla.terms.spatial.range_prior import PCRange
+from nestla.terms.spatial.resolution import DefaultMesh, Resolution, volume_within
 from nestla.terms.structured import GroupableTerm
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 
-# For one and two dimensions, the boxes of the default grid: at first, at most, at most for one of several copies,
-# and for each degree of freedom that the field spends.
-_FIRST_BOXES, _MOST_BOXES, _MOST_FOR_A_COPY = (200, 1_600), (5_000, 40_000), (200, 400)
-_BOXES_PER_DEGREE = (10, 60)
-_FEWEST_BOXES, _BOXES_PER_ROW = 400, 4  # a first grid is no finer than the larger of these
 # An estimated range stays within so many widths of the data, and so many edges: the prior's condition grows as the
 # fourth power of the second.
 _LONGEST_IN_WIDTHS, _LONGEST_IN_EDGES = 5, 1_000
 _ROUGH_IN_EDGES = 5  # the range of the second start
-
-
-class DefaultMesh(NamedTuple):
-    """The default mesh, once a fit has shown how many boxes it needs."""
-
-    boxes: float
 
 
 @dataclass(frozen=True)
@@ -110,7 +100,7 @@ class MaternBlock(Block):
         )
         if not (width := float(np.ptp(bounds, axis=0).max())):
             raise CompilationError(f"'{term.name}' needs two or more distinct places in {listing(self._plane.names)}.")
-        self._boxes = math.inf  # of a default mesh that may still be refined
+        self._resolution: Resolution | None = None  # of a default mesh
         self._mesh, edge = self._given_mesh(data.observed) if isinstance(term.mesh, Mesh) else self._grid(bounds, data)
         self.size, self._smoothness = len(self._mesh.vertices), 2 - self._dimension / 2
 
@@ -145,24 +135,20 @@ class MaternBlock(Block):
 
     def _grid(self, bounds: Floats, data: Training) -> tuple[Mesh, float]:
         """The mesh, and its longest edge over the data."""
-        term, dimension, (low, high) = self._term, self._dimension, bounds
-        volume, remark = float(np.maximum(high - low, (high - low).max() / 10).prod()), ""
+        term, remark = self._term, ""
         if isinstance(term.mesh, Real):
             edge = float(term.mesh)
-            require_memory(2000 * volume / edge**dimension, f"A mesh for '{self.name}' with edges of {edge:g}")
+            size = 2000 * volume_within(bounds) / edge**self._dimension
+            require_memory(size, f"A mesh for '{self.name}' with edges of {edge:g}")
         else:
-            count = float(data.sum(lambda _, counts: counts.sum(keepdims=True))[0])
-            first = min(_FIRST_BOXES[dimension - 1], max(_FEWEST_BOXES, _BOXES_PER_ROW * count))
-            boxes = term.mesh.boxes if term.mesh else first
-            if isinstance(term.range, Real):
-                boxes = max(boxes, volume * (10 / float(term.range)) ** dimension)
-            most = (_MOST_BOXES if term.group is None else _MOST_FOR_A_COPY)[dimension - 1]
-            if boxes < most:
-                self._boxes, self._filled = boxes, _filled_share(self._plane, bounds, data.observed, count)
-            else:
+            known_range = float(term.range) if isinstance(term.range, Real) else None
+            self._resolution = Resolution.chosen(
+                self._plane, bounds, data, term.mesh, known_range, is_copied=term.group is not None
+            )
+            edge = self._resolution.edge
+            if self._resolution.is_capped:
                 remark = " That is the cap on a default mesh; pass mesh= for a finer one."
-            edge = math.sqrt(dimension) * (volume / min(boxes, most)) ** (1 / dimension)
-        mesh = Mesh.around(low, high, edge)
+        mesh = Mesh.around(bounds[0], bounds[1], edge)
         self.notes = [
             f"The mesh of '{self.name}' has {len(mesh.vertices):,} vertices, and edges of up to {edge:.4g} over the "
             f"data.{remark}"
@@ -177,11 +163,8 @@ class MaternBlock(Block):
         return SquaredSeries(constant * mass, constant / (8 * nu) * stiffness, (-half, 2 - half), reach)
 
     def larger(self, edf: Floats, score_sums: Callable[[], Floats]) -> Term | None:
-        """A mesh is fine enough if it has many boxes for each feature that the data resolve."""
-        if math.isinf(self._boxes):
-            return None
-        needed = _BOXES_PER_DEGREE[self._dimension - 1] * float(edf.sum()) / self._filled
-        return replace(self._term, mesh=DefaultMesh(1.3 * needed)) if needed > self._boxes else None
+        finer = self._resolution and self._resolution.finer(float(edf.sum()))
+        return replace(self._term, mesh=finer) if finer else None
 
     def encode(self, table: Table) -> list[Strip]:
         corners, weights = self._mesh.locate(self._plane.points(table))
@@ -226,9 +209,3 @@ def _is_outside(strips: list[Strip]) -> Mask:
 
 def _bounds(points: Floats) -> Floats:
     return np.stack([points.min(axis=0), points.max(axis=0)])
-
-
-def _filled_share(plane: Plane, bounds: Floats, rows: Source, count: float) -> float:
-    """Roughly how much of their bounding box some rows occupy."""
-    bins, extent = min(math.ceil((count / 4) ** (1 / bounds.shape[1])), 16), bounds.T.tolist()
-    return float((rows.gather(lambda part: np.histogramdd(plane.points(part), bins, extent)[0], np.add) > 0).mean())
