@@ -2,13 +2,14 @@
 
 import hashlib
 import io
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
 from saved_answers import CORPUS, RECORDED, assert_answers_as_released, assert_same, opened, rows_of
 
 import nestla
-from nestla.cli import main
 
 
 def test_the_released_files_are_never_regenerated():
@@ -33,7 +34,7 @@ def test_released_draws_of_competing_risks_give_the_same_incidence():
 
 
 @pytest.mark.parametrize("run", ["command_run", "pipeline_run"])
-def test_a_released_run_directory_predicts_as_it_did(run, tmp_path):
-    output = tmp_path / "predicted.csv"
-    main(["predict", str(CORPUS / run), str(CORPUS / "rows" / "run.csv"), "--output", str(output)])
-    assert_same(pd.read_csv(output).to_dict("list"), pd.read_csv(io.StringIO(RECORDED[run])).to_dict("list"), run)
+def test_a_released_run_directory_predicts_as_it_did(run):
+    command = [sys.executable, "-m", "nestla", "predict", CORPUS / run, CORPUS / "rows" / "run.csv"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert_same(*(pd.read_csv(io.StringIO(text)).to_dict("list") for text in (printed, RECORDED[run])), run)
