@@ -29,8 +29,8 @@ def start(master: str, memory: str = "1g") -> Any:
 @contextmanager
 def counting_passes() -> Iterator[tuple[mock.Mock, mock.Mock]]:
     """The `call_count` of the first is that of all passes over the rows, and of the second the engine's own."""
+    from nestla.data.spark.parts import Parts
     from nestla.model.streamed import StreamedProblem
-    from nestla.spark.parts import Parts
 
     with (
         mock.patch.object(Parts, "mapped", autospec=True, side_effect=Parts.mapped) as every,

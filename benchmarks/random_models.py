@@ -13,9 +13,9 @@ import numpy as np
 from random_data import Case, random_case
 
 import nestla
-from nestla.laplace.reml import estimate
+from nestla.engines.laplace.reml import estimate
 from nestla.model.problem import Problem
-from nestla.runtime.threads import running
+from nestla.numerics.runtime.threads import running
 
 TOLERANCE = 0.1  # in log evidence
 RIVALS, FARTHEST = 3, 5.0  # each starts up to this far from the default, in every log variance and logit

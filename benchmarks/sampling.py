@@ -16,8 +16,8 @@ from run import ENVIRONMENT, HERE, MOST_STANDARD_ERRORS
 from workloads import WORKLOADS
 
 import nestla
-from nestla.mcmc.diagnostics import rhat_and_ess
-from nestla.runtime.threads import running
+from nestla.engines.mcmc.diagnostics import rhat_and_ess
+from nestla.numerics.runtime.threads import running
 
 PEERS = {"gam_small": (("gamfit", "nutpie"), 5), "verbagg": (("nutpie",), 12)}
 

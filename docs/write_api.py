@@ -8,8 +8,8 @@ from pathlib import Path
 
 import nestla
 import nestla.sklearn
-from nestla.checking.check import Check
 from nestla.families.base import Family
+from nestla.results.checking.check import Check
 from nestla.results.declarative import Result
 from nestla.terms.base import Term
 

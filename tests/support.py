@@ -6,11 +6,11 @@ from dense import lattice
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
-from nestla.laplace.likelihood import likelihood_of
-from nestla.laplace.mode import Newton
-from nestla.laplace.slopes import evidence_slopes
-from nestla.laplace.space import Chart, Space
-from nestla.runtime.threads import running
+from nestla.engines.laplace.derivatives import evidence_slopes
+from nestla.engines.laplace.likelihood import likelihood_of
+from nestla.engines.laplace.newton import Newton
+from nestla.engines.laplace.space import Chart, Space
+from nestla.numerics.runtime.threads import running
 
 GRAPHS = {"G": lattice(8, 10), "H": lattice(1, 7)}  # for the columns g and h of `simulated`
 RESPONSES = {

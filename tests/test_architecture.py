@@ -11,20 +11,23 @@ import nestla
 SOURCE = Path(nestla.__file__).parent
 # From the bottom up. A package imports only from the layers below its own.
 LAYERS = [
-    "errors", "arrays arguments", "runtime priors", "calculus linalg data files", "syntax design marginals spark",
-    "parameters", "families", "terms", "model", "laplace", "inla", "mcmc fitting", "storage prediction summaries",
-    "effects", "plots", "checking posterior", "results", "formula lgm loading inference", "runs sklearn", "documents",
-    "experiments commands", "cli api", "__init__ __main__",
+    "errors", "arguments", "priors numerics", "data", "formula", "parameters", "families", "terms", "model", "engines",
+    "storage", "results", "frontend inference", "app sklearn", "api", "__init__ __main__",
 ]  # fmt: skip
 HEIGHTS = {package: height for height, layer in enumerate(LAYERS) for package in layer.split()}
-# All that the code between the parts of a model and the front doors may know of families and terms
+# The same for the parts of a package
+INNER_LAYERS = {
+    "numerics": ["arrays", "runtime", "calculus linalg", "design marginals"],
+    "engines": ["laplace", "inla", "mcmc fitting"],
+}
+# All that the engines and results may know of families and terms
 INTERFACES = {
     "families.base", "families.curves", "families.links", "terms.base", "terms.precisions.base", "terms.training",
     "terms.view", "terms.parametric.scalars",
 }  # fmt: skip
 # An import waits for a call only to spare Matplotlib, Spark's workers or the command line's start.
-DEFERRED = ("plots.", "spark.")
-STARTERS = ("__init__", "cli", "commands.shared")
+DEFERRED = ("results.plots.", "data.spark.")
+STARTERS = ("__init__", "app.cli", "app.options")
 # The effects that can link groups can also be grouped, so these two need each other.
 MUTUAL = ("terms.structured", "terms.products.copies")
 
@@ -69,18 +72,19 @@ def test_imports_stand_at_the_top_of_their_files():
 
 
 def test_engines_and_results_name_no_family_or_term():
-    shared = [(a, b) for a, b, _ in IMPORTS if HEIGHTS["model"] <= HEIGHTS[package_of(a)] <= HEIGHTS["results"]]
+    shared = [(a, b) for a, b, _ in IMPORTS if package_of(a) in ("model", "engines", "results")]
     assert {b for _, b in shared if package_of(b) in ("families", "terms")} <= INTERFACES
 
 
-@pytest.mark.parametrize("package", ["calculus", "linalg", "design", "marginals"])
-def test_the_numerical_core_knows_no_table(package):
-    used = {package_of(b) for a, b, _ in IMPORTS if package_of(a) == package}
-    assert used <= {"errors", "arrays", "arguments", "runtime", "calculus", "linalg", package}
+@pytest.mark.parametrize("package", INNER_LAYERS)
+def test_the_parts_of_a_package_are_layered_too(package):
+    heights = {part: height for height, layer in enumerate(INNER_LAYERS[package]) for part in layer.split()}
+    within = {(a.split(".")[1], b.split(".")[1]) for a, b, _ in IMPORTS if package_of(a) == package_of(b) == package}
+    assert not [(a, b) for a, b in within if a != b and heights[b] >= heights[a]]
 
 
 def test_the_package_and_its_command_line_load_no_compiler():
-    program = "import sys, nestla.cli; print({'numba', 'pandas', 'numpy'} & set(sys.modules))"
+    program = "import sys, nestla.app.cli; print({'numba', 'pandas', 'numpy'} & set(sys.modules))"
     assert (
         subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "set()\n"
     )

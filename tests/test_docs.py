@@ -16,7 +16,7 @@ from matplotlib import pyplot
 from typer.testing import CliRunner
 
 import nestla
-from nestla.cli import app
+from nestla.app.cli import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = {

@@ -1,5 +1,5 @@
 """`python -m nestla`."""
 
-from nestla.cli import app
+from nestla.app.cli import app
 
 app(prog_name="nestla")

@@ -1,7 +1,9 @@
 """The names that `nestla` offers."""
 
-from nestla.documents.models import load_model
-from nestla.documents.pipeline import Pipeline
+from nestla.app.documents.models import Pipeline, load_model
+from nestla.app.experiments.experiment import Experiment
+from nestla.data.files.graphs import load_graph_file
+from nestla.engines.mcmc.config import SamplingConfig
 from nestla.errors import (
     CompilationError,
     ConfigurationError,
@@ -17,7 +19,6 @@ from nestla.errors import (
     UnknownNameError,
     UnsupportedEngineError,
 )
-from nestla.experiments.experiment import Experiment
 from nestla.families import (
     Bernoulli,
     Beta,
@@ -35,21 +36,19 @@ from nestla.families import (
     ZeroInflatedPoisson,
 )
 from nestla.families.custom import CustomFamily
-from nestla.files.graphs import load_graph_file
-from nestla.formula.api import fit
-from nestla.formula.fit_groups import fit_groups
-from nestla.lgm import LGM
-from nestla.loading import load, load_posterior
-from nestla.mcmc.config import SamplingConfig
+from nestla.frontend.fit import fit
+from nestla.frontend.fit_groups import fit_groups
+from nestla.frontend.lgm import LGM
 from nestla.parameters.declared import Hyperparameter
-from nestla.posterior.paired import CumulativeIncidenceDraws, PairedPosteriorSamples
-from nestla.posterior.predictive import PosteriorPredictive
-from nestla.posterior.samples import PosteriorSamples
-from nestla.prediction.survival import SurvivalPrediction
 from nestla.priors import GaussianPrior, PCBYM2Phi, PCPrecision
 from nestla.results.comparison import compare
+from nestla.results.loading import load, load_posterior
 from nestla.results.model import Model
-from nestla.summaries.summary import Summary
+from nestla.results.posterior.paired import CumulativeIncidenceDraws, PairedPosteriorSamples
+from nestla.results.posterior.predictive import PosteriorPredictive
+from nestla.results.posterior.samples import PosteriorSamples
+from nestla.results.prediction.survival import SurvivalPrediction
+from nestla.results.summaries.summary import Summary
 from nestla.terms import AR1, BYM2, IID, MIDAS, RW1, RW2, SAR, Besag, Fixed, Matern, ProperCAR, Seasonal, SpaceTime
 from nestla.terms.base import Predictor
 from nestla.terms.custom import CustomTerm

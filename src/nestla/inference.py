@@ -1,10 +1,10 @@
 """The results, and the direct calls, of the declarative API."""
 
-from nestla.checking.criteria import ModelCriteria
-from nestla.marginals.base import LatentMarginals
-from nestla.marginals.gaussian import GaussianMarginals
-from nestla.marginals.skew_normal import SkewNormalMarginals
-from nestla.marginals.tabulated import TabulatedMarginals
+from nestla.numerics.marginals.base import LatentMarginals
+from nestla.numerics.marginals.gaussian import GaussianMarginals
+from nestla.numerics.marginals.skew_normal import SkewNormalMarginals
+from nestla.numerics.marginals.tabulated import TabulatedMarginals
+from nestla.results.checking.criteria import ModelCriteria
 from nestla.results.declarative import GaussianResult, INLAResult, LaplaceResult, Prediction
 from nestla.results.direct import fit_gaussian, fit_laplace
 

@@ -7,17 +7,17 @@ import numpy as np
 import pandas as pd
 
 from nestla.arguments import optional_module
-from nestla.arrays import Floats
 from nestla.errors import DataContractError, ModelValidationError
 from nestla.families import Ordinal
 from nestla.families.curves import CurveFamily
-from nestla.formula.api import fit
-from nestla.formula.family_choice import choose_family
+from nestla.formula.expressions import names_in
+from nestla.formula.parser import parse_right_side
+from nestla.formula.tree import name
+from nestla.frontend.classes import choose_family
+from nestla.frontend.fit import fit
+from nestla.numerics.arrays import Floats
 from nestla.priors import GaussianPrior
 from nestla.results.model import Model
-from nestla.syntax.expressions import names_in
-from nestla.syntax.parser import parse_right_side
-from nestla.syntax.tree import name
 
 optional_module("sklearn", "sklearn")
 

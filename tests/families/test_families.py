@@ -10,9 +10,9 @@ from scipy.special import logsumexp
 from support import central_difference
 
 import nestla
-from nestla.calculus.jet import Jet
 from nestla.families import FAMILIES
 from nestla.families.base import Observations
+from nestla.numerics.calculus.jet import Jet
 
 MEANS, TRIALS, WEIGHTS, DISPERSION = (
     np.array([0.1, 0.4, 0.55, 0.8]),

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from spark_cases import RING, assert_same, survey
 
 import nestla
-from nestla.data.spread import Spread
+from nestla.data.source import Spread
+from nestla.data.spark.parts import _combined
+from nestla.data.spark.table import SparkTable
 from nestla.data.table import Table, sorted_distinct
 from nestla.errors import NestlaError
-from nestla.spark.parts import _combined
-from nestla.spark.table import SparkTable
 
 
 class HeldParts:
@@ -51,7 +51,7 @@ def fit_in_parts(data, formula, **options):
         return nullcontext(HeldTable(HeldParts(data, names, optional), most))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("nestla.formula.api.opened", opened)
+        patch.setattr("nestla.frontend.fit.opened", opened)
         return nestla.fit(data, formula, max_driver_rows=500, **options)
 
 

@@ -81,7 +81,7 @@ def test_a_declared_bym2_with_targets(spark):
 
 @pytest.mark.parametrize("layout", [1, 7, "empty"])
 def test_partitions_do_not_matter(frame, layout, monkeypatch):
-    monkeypatch.setattr("nestla.spark.parts._FAN_IN", 4)  # so that seven are first combined on the executors
+    monkeypatch.setattr("nestla.data.spark.parts._FAN_IN", 4)  # so that seven are first combined on the executors
     moved = frame.where("x > 2 * u + 1").coalesce(1).union(frame) if layout == "empty" else frame.repartition(layout)
     with counting_passes() as (_, own):
         model = nestla.fit(moved, "level ~ (1|site)", family="gaussian", **FEW)

@@ -11,9 +11,9 @@ from support import central_difference, coefficients
 
 import nestla
 from nestla import FormulaError, fit
-from nestla.calculus.jet import Jet, substituted
-from nestla.calculus.monotone import MonotoneSpline
-from nestla.calculus.special import log_exprel, normal_quantile_of_log
+from nestla.numerics.calculus.jet import Jet, substituted
+from nestla.numerics.calculus.special import log_exprel, normal_quantile_of_log
+from nestla.numerics.calculus.splines import MonotoneSpline
 
 SHAPES = {
     "monotone_increasing": (1, 1, lambda x: np.tanh(6 * x - 3)),

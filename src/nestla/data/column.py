@@ -9,9 +9,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api import types
 
-from nestla.arrays import Floats, Ints, Mask
 from nestla.errors import DataContractError, listing
-from nestla.runtime.threads import one_at_a_time
+from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.runtime.threads import one_at_a_time
 
 Kind = Literal["number", "date", "duration", "boolean", "text", "category", "ordered"]
 Selection = slice | Ints | Mask

@@ -1,12 +1,44 @@
 """Training rows, wherever they lie. A `Table` is a source of one part, and a Spark frame one of many."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
-from nestla.arrays import Floats
 from nestla.data.table import Table
+from nestla.numerics.arrays import Floats
+
+
+class Spread(NamedTuple):
+    """A constant has exactly its value as the mean, and no variance."""
+
+    total: float  # of the counts
+    mean: float
+    squares: float  # about the mean
+
+    @classmethod
+    def of(cls, values: Floats, counts: Floats | float) -> "Spread":
+        shifted = values - values[0]
+        if isinstance(counts, np.ndarray):
+            total, first, second = counts.sum(), counts @ shifted, (counts * shifted) @ shifted
+        else:
+            total, first, second = counts * values.size, counts * shifted.sum(), counts * (shifted @ shifted)
+        return cls(float(total), float(values[0] + first / total), float(max(second - first * first / total, 0)))
+
+    def merged(self, other: "Spread") -> "Spread":
+        total, gap = self.total + other.total, other.mean - self.mean
+        share = other.total / total
+        return Spread(total, self.mean + gap * share, self.squares + other.squares + gap * gap * self.total * share)
+
+    @property
+    def variance(self) -> float:
+        return self.squares / max(self.total - 1, self.total / 2)
+
+
+def merged(first: list[Spread], second: list[Spread]) -> list[Spread]:
+    return list(map(Spread.merged, first, second))
+
 
 Result = TypeVar("Result")
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from nestla.arrays import Floats, Ints, Mask
 from nestla.data.column import Column, Selection, from_arrow
 from nestla.data.spark_frames import is_spark, on_driver
 from nestla.errors import DataContractError, plural, suggestion
+from nestla.numerics.arrays import Floats, Ints, Mask
 
 _CHUNK_ROWS, _FEWEST_TO_SPLIT = 32_768, 12_000
 

@@ -9,16 +9,16 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nestla.arrays import Floats, Mask
-from nestla.calculus.jet import Jet, Value
 from nestla.data.column import Column
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.errors import ModelValidationError, listing
 from nestla.families.links import LINKS, Link
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.calculus.jet import Jet, Value
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
 from nestla.parameters.scales import Scale
-from nestla.syntax.tree import Node
 
 
 class Observations(NamedTuple):

@@ -4,13 +4,13 @@ import numpy as np
 from scipy.special import betainc, gammaln
 
 from nestla.arguments import check_name
-from nestla.arrays import Floats
-from nestla.calculus.jet import Value
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError
 from nestla.families.base import Family, Observations, Support
-from nestla.syntax.expressions import evaluate
-from nestla.syntax.tree import Node, name
+from nestla.formula.expressions import evaluate
+from nestla.formula.tree import Node, name
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Value
 
 
 class TrialsError(CompilationError, DataContractError):

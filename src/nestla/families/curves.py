@@ -9,16 +9,16 @@ import numpy as np
 from scipy.special import xlogy
 
 from nestla.arguments import check_name
-from nestla.arrays import Floats
-from nestla.calculus.jet import Jet, Value
-from nestla.calculus.monotone import MonotoneSpline
 from nestla.data.column import Column
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.errors import DataContractError, ModelValidationError
 from nestla.families.base import Family, Observations, Support
-from nestla.syntax.expressions import evaluate
-from nestla.syntax.tree import Node, name
+from nestla.formula.expressions import evaluate
+from nestla.formula.tree import Node, name
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Jet, Value
+from nestla.numerics.calculus.splines import MonotoneSpline
 
 
 @dataclass(frozen=True)

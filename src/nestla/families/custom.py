@@ -6,10 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-import nestla.calculus.rules  # noqa: F401  (lets a Jet pass through the functions that users call)
+import nestla.numerics.calculus.rules  # noqa: F401  (lets a Jet pass through the functions that users call)
 from nestla.arguments import check_name, check_number
-from nestla.arrays import Floats
-from nestla.calculus.jet import Jet, NotDifferentiable, Value
 from nestla.data.column import Column
 from nestla.data.source import Source
 from nestla.errors import DataContractError, ModelValidationError, plural, suggestion
@@ -26,11 +24,12 @@ from nestla.families.base import (
     Support,
 )
 from nestla.families.links import LINKS
-from nestla.parameters.code import Code
-from nestla.parameters.declared import ESTIMATE, Hyperparameter, Setting
+from nestla.formula.expressions import evaluate
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Jet, NotDifferentiable, Value
+from nestla.parameters.declared import ESTIMATE, Code, Hyperparameter, Setting
 from nestla.parameters.scales import Interval, LogVariance
-from nestla.syntax.expressions import evaluate
-from nestla.syntax.tree import Node
 
 _SUPPORTS = {"real": REALS, "positive": POSITIVE, "nonnegative": AMOUNTS, "counts": COUNTS, "proportions": PROPORTIONS}
 _RANGES = {"identity": (-np.inf, np.inf), "log": (0, np.inf)}  # of the mean. Other links give probabilities.

@@ -7,14 +7,14 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import wrightomega
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Jet, Value, substituted, value_of
-from nestla.calculus.pieces import horner
-from nestla.calculus.quadrature import normal_nodes
-from nestla.calculus.special import finite_exp, log_exprel
 from nestla.families.base import Dispersion, Moments, Observations
 from nestla.families.weibull import ProportionalHazards
-from nestla.syntax.tree import Node
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Jet, Value, substituted, value_of
+from nestla.numerics.calculus.quadrature import normal_nodes
+from nestla.numerics.calculus.special import finite_exp, log_exprel
+from nestla.numerics.calculus.splines import horner
 
 # A wider frailty makes the integrand's edge sharper, and needs more nodes.
 _WIDER, _NODES = (0.6, 1.2, 1.9), (16, 25, 50, 100)

@@ -3,10 +3,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import ndtr
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Value
-from nestla.calculus.special import LOG_ROOT_TWO_PI
 from nestla.families.base import REALS, Dispersion, Family, Moments, Observations
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Value
+from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import STANDARD_DEVIATION
 

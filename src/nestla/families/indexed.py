@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Jet, Value, value_of
-from nestla.calculus.monotone import MonotoneSpline
-from nestla.calculus.rules import where
-from nestla.calculus.special import normal_quantile_of_log
 from nestla.data.table import Table
 from nestla.families.base import Dispersion, Family, Moments, Observations
 from nestla.families.links import LINKS
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Jet, Value, value_of
+from nestla.numerics.calculus.rules import where
+from nestla.numerics.calculus.special import normal_quantile_of_log
+from nestla.numerics.calculus.splines import MonotoneSpline
 from nestla.parameters.declared import Setting
 
 SCALE = Dispersion("sigma", None, "the responses do not bound it")

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 import numpy as np
 from scipy import special
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Value
-from nestla.calculus.quadrature import normal_nodes
-from nestla.calculus.special import finite_exp, log_gumbel_cdf, log_normal_cdf, softplus
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Value
+from nestla.numerics.calculus.quadrature import normal_nodes
+from nestla.numerics.calculus.special import finite_exp, log_gumbel_cdf, log_normal_cdf, softplus
 
 _MEAN_NODES = 16
 

@@ -4,12 +4,12 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import betainc
 
-from nestla.arrays import Floats
-from nestla.calculus.cumulative import count_cdf
-from nestla.calculus.jet import Value
-from nestla.calculus.special import softplus, stirling_error
 from nestla.families.base import Dispersion, Observations
 from nestla.families.poisson import CountFamily, draw_counts
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.cumulative import count_cdf
+from nestla.numerics.calculus.jet import Value
+from nestla.numerics.calculus.special import softplus, stirling_error
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import PRECISION
 

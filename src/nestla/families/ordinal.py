@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, logit
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Value, in_rows, piecewise
-from nestla.calculus.special import softplus
 from nestla.data.column import Column
 from nestla.data.source import Source
 from nestla.errors import DataContractError, ModelValidationError, listing
 from nestla.families.base import Dispersion, Family, Moments, Observations, Support
-from nestla.syntax.expressions import evaluate
-from nestla.syntax.tree import Node
+from nestla.formula.expressions import evaluate
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Value, in_rows, piecewise
+from nestla.numerics.calculus.special import softplus
 
 MAX_LEVELS = 30
 

@@ -4,10 +4,10 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import gammaln, pdtr
 
-from nestla.arrays import Floats
-from nestla.calculus.cumulative import count_cdf
-from nestla.calculus.jet import Value
 from nestla.families.base import COUNTS, Family, Observations
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.cumulative import count_cdf
+from nestla.numerics.calculus.jet import Value
 
 
 @dataclass(frozen=True)

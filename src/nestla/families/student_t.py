@@ -3,11 +3,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtr
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Value
-from nestla.calculus.special import LOG_ROOT_TWO_PI, stirling_error
 from nestla.families.base import Dispersion, Moments, Observations
 from nestla.families.gaussian import SIGMA, LocationFamily
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Value
+from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, stirling_error
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import PRECISION
 

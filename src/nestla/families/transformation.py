@@ -7,13 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Value
-from nestla.calculus.special import LOG_ROOT_TWO_PI, finite_exp, log_normal_cdf, softplus
 from nestla.families.base import REALS, Dispersion, Observations
 from nestla.families.curves import CurveFamily, Survival
 from nestla.families.indexed import SCALE, SCORE, SLOPE, conditional_on_score
-from nestla.syntax.tree import Node
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Value
+from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, finite_exp, log_normal_cdf, softplus
 
 BASELINE, _RATE, _AT_ENTRY = (
     Dispersion(name, None, "the responses do not bound it", None, "identity")

@@ -5,18 +5,18 @@ from typing import Self
 import numpy as np
 from scipy.special import ndtr
 
-from nestla.arrays import Floats
-from nestla.calculus.cumulative import MOST_AMOUNTS, poisson_gamma_cdf
-from nestla.calculus.jet import Value, in_rows, piecewise
-from nestla.calculus.wright import log_wright
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.families.base import AMOUNTS, Dispersion, Family, Moments, Observations
 from nestla.families.poisson import draw_counts
+from nestla.formula.expressions import numbers
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.cumulative import MOST_AMOUNTS, poisson_gamma_cdf
+from nestla.numerics.calculus.jet import Value, in_rows, piecewise
+from nestla.numerics.calculus.wright import log_wright
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import Interval, LogVariance
-from nestla.syntax.expressions import numbers
-from nestla.syntax.tree import Node
 
 _PHI = Dispersion(
     "phi", LogVariance(1, steps_in_logs=True), "the terms account for all of the variation", is_scale=True

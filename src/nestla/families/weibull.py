@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import gammaln
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Value
-from nestla.calculus.special import finite_exp
 from nestla.errors import ModelValidationError
 from nestla.families.base import Dispersion
 from nestla.families.curves import Survival
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Value
+from nestla.numerics.calculus.special import finite_exp
 from nestla.parameters.declared import Estimate, Hyperparameter, Setting
 from nestla.parameters.scales import LogVariance
-from nestla.syntax.tree import Node
 
 _SHAPE = Dispersion("alpha", LogVariance(1), "the times say nothing of it", None, limits=(1e-3, 1e3), is_carried=True)
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Value, in_rows, piecewise, value_of
-from nestla.calculus.rules import where
-from nestla.calculus.special import softplus
 from nestla.families.base import Dispersion, Moments, Observations
 from nestla.families.negative_binomial import SIZE, NegativeBinomial
 from nestla.families.poisson import CountFamily, Poisson
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Value, in_rows, piecewise, value_of
+from nestla.numerics.calculus.rules import where
+from nestla.numerics.calculus.special import softplus
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import Interval
 

@@ -1,1 +1,1 @@
-"""The formula front door."""
+"""The formula language: its parser, its algebra of terms, and arithmetic on columns."""

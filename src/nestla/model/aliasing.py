@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from nestla.arrays import Floats, Ints, Mask
-from nestla.linalg.arrow import ArrowPattern
-from nestla.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
 from nestla.model.structure import Structure
-from nestla.runtime.memory import require_memory
+from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.linalg.arrow import ArrowPattern
+from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
+from nestla.numerics.runtime.memory import require_memory
 
 # A column is aliased if earlier ones leave less than this share of its sum of squares. The jitter,
 # well below that, only keeps the search going past such a column.

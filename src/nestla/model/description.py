@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from nestla.data.source import Source
 from nestla.families.base import Dispersion, Family
-from nestla.model.imposed import Equation
+from nestla.formula.expressions import names_in
+from nestla.formula.tree import Node
+from nestla.model.constraints import Equation
 from nestla.parameters.declared import ESTIMATE
-from nestla.syntax.expressions import names_in
-from nestla.syntax.tree import Node
 from nestla.terms.base import Term
 from nestla.terms.parametric.scalars import Scalar, intercept_of
 

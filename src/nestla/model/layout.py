@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.arrays import Ints, require_within
-from nestla.design.columns import Columns
+from nestla.numerics.arrays import Ints, require_within
+from nestla.numerics.design.columns import Columns
 from nestla.terms.base import Block
 from nestla.terms.precisions.base import Diagonal, Precision
 

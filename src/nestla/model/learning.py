@@ -6,8 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from nestla.data.source import Source
-from nestla.data.spread import Spread, merged
+from nestla.data.source import Source, Spread, merged
 from nestla.data.table import Table
 from nestla.families.base import Moments
 from nestla.model.description import Description

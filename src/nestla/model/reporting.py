@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Jet, Value
 from nestla.model.structure import Structure
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Jet, Value
 
 
 def reported(structure: Structure, x: Floats, theta: Floats) -> Floats:

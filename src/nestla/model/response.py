@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Jet, Partials, Value
-from nestla.calculus.traces import Forms, outer_trace, trace
 from nestla.data.table import Table
 from nestla.families.base import Dispersion, Moments, Observations
 from nestla.families.links import LINKS
+from nestla.formula.expressions import evaluate, numbers
 from nestla.model.description import Description
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Jet, Partials, Value
+from nestla.numerics.calculus.traces import Forms, outer_trace, trace
 from nestla.parameters.parameter import Parameter, Settings
-from nestla.syntax.expressions import evaluate, numbers
 
 
 class Pilot(NamedTuple):

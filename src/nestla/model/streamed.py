@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from nestla.arrays import Floats
 from nestla.data.source import Source, added
 from nestla.data.table import Table
-from nestla.design.design import Design
 from nestla.model.aliasing import Aliasing
 from nestla.model.problem import SAMPLE_ROWS_PER_COEFFICIENT, Chunk, Problem, encode, magnified
 from nestla.model.structure import Structure
+from nestla.numerics.arrays import Floats
+from nestla.numerics.design.design import Design
 
 
 def problem_of(structure: Structure, rows: Source, aliasing: Aliasing | None = None) -> Problem:

@@ -7,18 +7,18 @@ from functools import cached_property
 
 import numpy as np
 
-from nestla.arrays import Floats, Ints, Mask
 from nestla.data.table import Table
-from nestla.design.columns import Columns
-from nestla.design.design import Rows
 from nestla.errors import DataContractError, ModelValidationError, warn
-from nestla.linalg.solver import Constraints
+from nestla.formula.expressions import numbers
+from nestla.model.constraints import independent, on_coefficients
 from nestla.model.description import Description, offset_name
-from nestla.model.imposed import independent, on_coefficients
 from nestla.model.layout import Placed, PriorPattern
 from nestla.model.response import Response
-from nestla.runtime.memory import require_memory
-from nestla.syntax.expressions import numbers
+from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.design.columns import Columns
+from nestla.numerics.design.design import Rows
+from nestla.numerics.linalg.solver import Constraints
+from nestla.numerics.runtime.memory import require_memory
 from nestla.terms.base import Block, Novelty, Projection, Role
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from nestla.arrays import Mask
 from nestla.data.source import Source, added
 from nestla.data.table import Table
 from nestla.errors import DataContractError, listing, plural, warn
+from nestla.formula.expressions import evaluate
+from nestla.formula.tree import Node
 from nestla.model.description import Description
-from nestla.syntax.expressions import evaluate
-from nestla.syntax.tree import Node
+from nestla.numerics.arrays import Mask
 
 
 class NoRowsError(DataContractError):

@@ -1,11 +1,13 @@
-"""What a user may put in the slot of a precision, correlation or dispersion."""
+"""What a user may put in the slot of a family or term: a hyperparameter, or a function."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 from nestla.arguments import check_choice, check_name, check_number
-from nestla.errors import ArgumentTypeError
+from nestla.errors import ArgumentTypeError, ModelValidationError
 from nestla.priors import Prior
 
 
@@ -52,3 +54,29 @@ Setting = float | Hyperparameter | Estimate
 def check_setting(value: object, what: str, low: float = 0, high: float = math.inf) -> None:
     if not isinstance(value, Hyperparameter | Estimate):
         check_number(value, what, low, high)
+
+
+class Code:
+    """A saved model holds no code, so it keeps only the description. Pickle keeps the function too."""
+
+    def __init__(self, function: Callable[..., Any] | None, description: str) -> None:
+        if not (function is None or callable(function)):
+            raise ArgumentTypeError(f"The {description} must be a function, not {function!r}.")
+        self.function, self.description = function, description
+
+    def __repr__(self) -> str:
+        return f"<{self.description}>"
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self.function is None:
+            raise ModelValidationError(
+                f"The {self.description} is code, which was not saved with the model. "
+                "Fit the model again, or keep it with pickle."
+            )
+        return self.function(*arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"function": None, "description": self.description}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Code, (self.function, self.description)

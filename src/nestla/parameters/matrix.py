@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.arrays import Floats, Ints
+from nestla.numerics.arrays import Floats, Ints
 
 # Less of an effect's variance than this cannot be told from rounding in the matrix's entries.
 _SMALLEST_SHARE = 1e-13

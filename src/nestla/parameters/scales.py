@@ -7,8 +7,8 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import logit
 
-from nestla.calculus.jet import Value
-from nestla.calculus.special import expit
+from nestla.numerics.calculus.jet import Value
+from nestla.numerics.calculus.special import expit
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nestla.arrays import Floats
-from nestla.checking.criteria import model_criteria
+from nestla.engines.fitting.fit import Fit
 from nestla.errors import ArgumentTypeError, DataContractError, ModelValidationError, plural, warn
-from nestla.fitting.fit import Fit
 from nestla.model.response import observe
-from nestla.prediction.given_rows import GivenRows
-from nestla.results.face import Face
-from nestla.runtime.threads import running
+from nestla.numerics.arrays import Floats
+from nestla.numerics.runtime.threads import running
+from nestla.results.base import Face
+from nestla.results.checking.criteria import model_criteria
+from nestla.results.prediction.given_rows import GivenRows
 
 
 class _WholeTable(pd.DataFrame):

@@ -10,25 +10,24 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from nestla.arrays import Floats, read_only
 from nestla.data.output import row_index
+from nestla.data.spark.prediction import with_columns
 from nestla.data.spark_frames import is_spark
 from nestla.data.table import Table
+from nestla.engines.fitting.detached import detached
+from nestla.engines.fitting.fit import Fit
+from nestla.engines.fitting.integrated import IntegratedFit
+from nestla.engines.laplace.newton import TOLERANCE
 from nestla.errors import ArgumentTypeError, DataContractError, ModelValidationError, plural, warn
 from nestla.families.base import Family
-from nestla.fitting.detached import detached
-from nestla.fitting.fit import Fit
-from nestla.fitting.integrated import IntegratedFit
-from nestla.laplace.mode import TOLERANCE
-from nestla.marginals.base import LatentMarginals
-from nestla.marginals.gaussian import GaussianMarginals
-from nestla.marginals.normal_mixture import NormalMixture
-from nestla.prediction.predictors import predict, read_with_trials, unobserved
-from nestla.results.face import Face
-from nestla.runtime.threads import running
-from nestla.spark.prediction import with_columns
-from nestla.summaries.summarise import summarise
-from nestla.summaries.summary import Summary
+from nestla.numerics.arrays import Floats, read_only
+from nestla.numerics.marginals.base import LatentMarginals
+from nestla.numerics.marginals.gaussian import GaussianMarginals, NormalMixture
+from nestla.numerics.runtime.threads import running
+from nestla.results.base import Face
+from nestla.results.prediction.predictors import predict, read_with_trials, unobserved
+from nestla.results.summaries.summarise import summarise
+from nestla.results.summaries.summary import Summary
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,14 +7,14 @@ import pandas as pd
 
 from nestla.arguments import check_count, check_flag, check_number
 from nestla.data.table import Table
+from nestla.engines.fitting.fit import Fit, Record
+from nestla.engines.laplace.likelihood import likelihood_of
+from nestla.engines.laplace.newton import MAX_ITERATIONS, TOLERANCE, Newton
+from nestla.engines.laplace.reml import first_guess
 from nestla.errors import ArgumentTypeError, UnsupportedEngineError
-from nestla.fitting.fit import Fit, Record
-from nestla.laplace.likelihood import likelihood_of
-from nestla.laplace.mode import MAX_ITERATIONS, TOLERANCE, Newton
-from nestla.laplace.start import first_guess
 from nestla.model.problem import Problem
+from nestla.numerics.runtime.threads import running
 from nestla.results.declarative import GaussianResult, LaplaceResult
-from nestla.runtime.threads import running
 
 
 class CompiledModel(NamedTuple):

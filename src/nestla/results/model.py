@@ -7,27 +7,27 @@ from typing import Any
 import pandas as pd
 
 from nestla.arguments import as_names, check_flag, check_name, check_number
-from nestla.arrays import Floats
 from nestla.data.output import as_table, row_index, table_type
+from nestla.data.spark.prediction import with_columns
 from nestla.data.spark_frames import is_spark, on_driver
 from nestla.data.table import Table, existing_columns, select
+from nestla.engines.fitting.detached import detached
+from nestla.engines.fitting.fit import Fit
 from nestla.errors import ModelValidationError, UnknownNameError, listing, suggestion
 from nestla.families.curves import CurveFamily, Survival
-from nestla.fitting.detached import detached
-from nestla.fitting.fit import Fit
-from nestla.marginals.base import LatentMarginals
-from nestla.posterior.paired import PairedPosteriorSamples, sample_paired
-from nestla.posterior.simulation import simulate
-from nestla.prediction.columns import prediction_columns
-from nestla.prediction.curves import read_with_response
-from nestla.prediction.predictors import design_matrix, read_with_trials
-from nestla.prediction.scores import score_columns
-from nestla.prediction.survival import SurvivalPrediction
-from nestla.results.face import Face
-from nestla.runtime.threads import running
-from nestla.spark.prediction import with_columns
-from nestla.summaries.summarise import summarise
-from nestla.summaries.summary import Summary
+from nestla.numerics.arrays import Floats
+from nestla.numerics.marginals.base import LatentMarginals
+from nestla.numerics.runtime.threads import running
+from nestla.results.base import Face
+from nestla.results.posterior.paired import PairedPosteriorSamples, sample_paired
+from nestla.results.posterior.simulation import simulate
+from nestla.results.prediction.columns import prediction_columns
+from nestla.results.prediction.curves import read_with_response
+from nestla.results.prediction.predictors import design_matrix, read_with_trials
+from nestla.results.prediction.scores import score_columns
+from nestla.results.prediction.survival import SurvivalPrediction
+from nestla.results.summaries.summarise import summarise
+from nestla.results.summaries.summary import Summary
 
 
 class Model(Face):

@@ -12,9 +12,9 @@ import numpy as np
 
 from nestla import __version__
 from nestla.arguments import as_path
+from nestla.data.files.atomic import staged
+from nestla.data.files.text import check_zip
 from nestla.errors import ConfigurationError, NestlaError
-from nestla.files.atomic import staged
-from nestla.files.text import check_zip
 from nestla.storage.objects import Decoder, Encoder
 
 FORMAT_VERSION = 1

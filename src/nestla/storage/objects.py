@@ -22,28 +22,28 @@ import pandas as pd
 import pyarrow
 from scipy import sparse
 
-from nestla.calculus.monotone import MonotoneSpline
-from nestla.design.bounds import Bounds
-from nestla.design.columns import Columns
+from nestla.engines.fitting.fit import Record
+from nestla.engines.fitting.integrated import HyperMixture
+from nestla.engines.fitting.separation import Separation
+from nestla.engines.laplace.correction import Leeway
+from nestla.engines.laplace.likelihood import Expansion
+from nestla.engines.mcmc.config import SamplingConfig
 from nestla.errors import ConfigurationError, ModelValidationError
-from nestla.fitting.fit import Record
-from nestla.fitting.integrated import HyperMixture
-from nestla.fitting.separation import Separation
-from nestla.laplace.leeway import Leeway
-from nestla.laplace.likelihood import Expansion
-from nestla.linalg.arrow import ArrowPattern
-from nestla.linalg.solver import Constraints
-from nestla.mcmc.config import SamplingConfig
+from nestla.formula.tree import Node
 from nestla.model.aliasing import Aliasing
+from nestla.model.constraints import Equation
 from nestla.model.description import Description, LinearPredictor
-from nestla.model.imposed import Equation
 from nestla.model.layout import Placed
+from nestla.model.problem import Totals
 from nestla.model.response import Response
 from nestla.model.structure import Structure
-from nestla.model.system import Totals
+from nestla.numerics.calculus.splines import MonotoneSpline
+from nestla.numerics.design.bounds import Bounds
+from nestla.numerics.design.columns import Columns
+from nestla.numerics.linalg.arrow import ArrowPattern
+from nestla.numerics.linalg.solver import Constraints
+from nestla.numerics.runtime.memory import require_memory
 from nestla.priors import GaussianPrior, PCBYM2Phi, PCPrecision, Prior
-from nestla.runtime.memory import require_memory
-from nestla.syntax.tree import Node
 
 MOST_OBJECTS = 5_000_000
 

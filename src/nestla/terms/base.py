@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from nestla.arrays import Floats, Ints, Mask
 from nestla.data.table import Table
-from nestla.design.bounds import Bounds
-from nestla.design.strips import Strip
 from nestla.errors import ArgumentTypeError, ModelValidationError
-from nestla.linalg.solver import Constraints
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.design.bounds import Bounds
+from nestla.numerics.design.strips import Strip
+from nestla.numerics.linalg.solver import Constraints
 from nestla.parameters.parameter import Parameter
-from nestla.syntax.tree import Node
 from nestla.terms.precisions.base import Precision
 from nestla.terms.training import Training
 from nestla.terms.variables import Factor

@@ -9,15 +9,14 @@ import numpy as np
 from scipy import sparse
 
 from nestla.arguments import check_name
-from nestla.arrays import Floats
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import CompilationError, DataContractError, ModelValidationError
-from nestla.linalg.cholesky import NotPositiveDefinite
-from nestla.linalg.solver import Constraints
-from nestla.parameters.code import Code
-from nestla.parameters.declared import ESTIMATE, Setting, check_setting
-from nestla.syntax.tree import Node, name
+from nestla.formula.tree import Node, name
+from nestla.numerics.arrays import Floats
+from nestla.numerics.design.strips import Strip
+from nestla.numerics.linalg.cholesky import NotPositiveDefinite
+from nestla.numerics.linalg.solver import Constraints
+from nestla.parameters.declared import ESTIMATE, Code, Setting, check_setting
 from nestla.terms.base import Block, Term
 from nestla.terms.precisions.base import Scaled
 from nestla.terms.precisions.null_space import null_space

@@ -3,13 +3,13 @@
 import numpy as np
 from scipy import sparse
 
-from nestla.arrays import Floats, Ints
-from nestla.design.columns import Columns
-from nestla.design.design import Design, Rows
-from nestla.design.strips import Strip
-from nestla.linalg.arrow import ArrowPattern
-from nestla.linalg.solver import Constraints, Solver
-from nestla.runtime.memory import require_memory
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.design.columns import Columns
+from nestla.numerics.design.design import Design, Rows
+from nestla.numerics.design.strips import Strip
+from nestla.numerics.linalg.arrow import ArrowPattern
+from nestla.numerics.linalg.solver import Constraints, Solver
+from nestla.numerics.runtime.memory import require_memory
 from nestla.terms.base import NO_COEFFICIENTS, Block
 from nestla.terms.precisions.base import Precision
 

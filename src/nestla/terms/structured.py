@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from nestla.arguments import check_choice, check_name
 from nestla.errors import ModelValidationError
+from nestla.formula.expressions import checked
+from nestla.formula.options import Options, word
+from nestla.formula.tree import Node
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
-from nestla.syntax.expressions import checked
-from nestla.syntax.options import Options, word
-from nestla.syntax.tree import Node
 from nestla.terms.base import Block, Term
 from nestla.terms.training import Training
 from nestla.terms.variables import as_expression

@@ -7,16 +7,15 @@ from functools import cached_property, partial, reduce
 import numpy as np
 import pandas as pd
 
-from nestla.arrays import Floats, Ints
-from nestla.data.source import Ranked, Result, Source
-from nestla.data.spread import Spread, merged
+from nestla.data.source import Ranked, Result, Source, Spread, merged
 from nestla.data.table import Table
+from nestla.formula.expressions import LEARNING, evaluate, numbers
+from nestla.formula.tree import Node, number
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.runtime.threads import parallel_map
 from nestla.parameters.declared import Estimate, Setting
 from nestla.parameters.parameter import Parameter, Settings
 from nestla.parameters.scales import PRECISION, STANDARD_DEVIATION
-from nestla.runtime.threads import parallel_map
-from nestla.syntax.expressions import LEARNING, evaluate, numbers
-from nestla.syntax.tree import Node, number
 
 
 @dataclass(frozen=True)

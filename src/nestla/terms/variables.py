@@ -6,15 +6,15 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from nestla.arrays import Floats, Ints, Mask
 from nestla.data.column import Column
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError, listing
-from nestla.syntax.expressions import checked, evaluate, gives_factor, numbers
-from nestla.syntax.options import Options, whole
-from nestla.syntax.options import number as read_number
-from nestla.syntax.tree import Node, name, number
+from nestla.formula.expressions import checked, evaluate, gives_factor, numbers
+from nestla.formula.options import Options, whole
+from nestla.formula.options import number as read_number
+from nestla.formula.tree import Node, name, number
+from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 

@@ -4,8 +4,8 @@ from typing import Literal, NamedTuple
 
 import pandas as pd
 
-from nestla.arrays import Ints
-from nestla.syntax.tree import Node
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Ints
 
 
 class Dimension(NamedTuple):

@@ -14,13 +14,13 @@ from itertools import combinations, product
 import numpy as np
 from scipy import sparse
 
-from nestla.arrays import Floats
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import CompilationError
-from nestla.syntax.algebra import Product
-from nestla.syntax.expressions import can_evaluate
-from nestla.syntax.tree import Node
+from nestla.formula.algebra import Product
+from nestla.formula.expressions import can_evaluate
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.design.strips import Strip
 from nestla.terms.training import Training
 from nestla.terms.variables import FACTOR_FUNCTIONS, Covariate, Factor, polynomials
 

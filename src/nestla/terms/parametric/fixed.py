@@ -10,17 +10,17 @@ import pandas as pd
 from scipy import sparse
 
 from nestla.arguments import check_name, check_number
-from nestla.arrays import Floats, Ints, Mask
 from nestla.data.table import Table
-from nestla.design.bounds import Bounds
-from nestla.design.strips import Strip
 from nestla.errors import ModelValidationError, listing
-from nestla.linalg.solver import Constraints
+from nestla.formula.algebra import Product, expand
+from nestla.formula.expressions import names_in
+from nestla.formula.parser import parse_right_side
+from nestla.formula.tree import Node, name
+from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.design.bounds import Bounds
+from nestla.numerics.design.strips import Strip
+from nestla.numerics.linalg.solver import Constraints
 from nestla.priors import GaussianPrior
-from nestla.syntax.algebra import Product, expand
-from nestla.syntax.expressions import names_in
-from nestla.syntax.parser import parse_right_side
-from nestla.syntax.tree import Node, name
 from nestla.terms.base import Block, Term
 from nestla.terms.parametric.coding import Coding, term_name
 from nestla.terms.precisions.base import Constant, Diagonal

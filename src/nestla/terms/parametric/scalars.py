@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import ModelValidationError
-from nestla.syntax.tree import Node
+from nestla.formula.tree import Node
+from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Block, Term
 from nestla.terms.parametric.fixed import Fixed
 from nestla.terms.precisions.base import Constant

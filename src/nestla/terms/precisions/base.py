@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from nestla.arrays import Floats, Ints
-from nestla.linalg.arrow import symmetric_product
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.linalg.arrow import symmetric_product
 
 
 class PrecisionValue(NamedTuple):

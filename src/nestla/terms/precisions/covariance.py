@@ -5,8 +5,8 @@ from itertools import combinations
 
 import numpy as np
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Jet, Value
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Jet, Value
 from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.scales import CORRELATION
 from nestla.terms.precisions.base import Precision, PrecisionValue

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Jet
 from nestla.errors import InferenceConvergenceError
-from nestla.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Jet
+from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
 from nestla.parameters.parameter import Parameter
 from nestla.terms.precisions.base import Precision, PrecisionValue
 

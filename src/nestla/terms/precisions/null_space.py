@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
-from nestla.arrays import Floats, Ints
-from nestla.linalg.cholesky import SparseAnalysis, SparseCholesky
-from nestla.runtime.memory import require_memory
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.linalg.cholesky import SparseAnalysis, SparseCholesky
+from nestla.numerics.runtime.memory import require_memory
 
 # An eigenvalue below this share of the largest is zero, once the diagonal is scaled to 1.
 _NEGLIGIBLE = 1e-13

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from nestla.errors import listing
-from nestla.syntax.tree import Node
+from nestla.formula.tree import Node
 from nestla.terms.base import Block
 from nestla.terms.parametric.coding import Coding
 from nestla.terms.precisions.base import Scaled

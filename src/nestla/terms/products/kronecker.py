@@ -3,12 +3,12 @@
 import numpy as np
 from scipy import sparse
 
-from nestla.arrays import Floats, Ints, Mask
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import DataContractError
-from nestla.linalg.solver import FEW_CONSTRAINTS, Constraints, require_room_for_constraints
-from nestla.runtime.memory import require_memory
+from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.design.strips import Strip
+from nestla.numerics.linalg.solver import FEW_CONSTRAINTS, Constraints, require_room_for_constraints
+from nestla.numerics.runtime.memory import require_memory
 from nestla.terms.base import Block, Novelty, Projection
 from nestla.terms.precisions.base import Precision, PrecisionValue
 from nestla.terms.prior_covariance import PriorCovariance

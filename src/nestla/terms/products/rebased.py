@@ -4,11 +4,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import sparse
 
-from nestla.arrays import Floats, Ints
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import DataContractError
-from nestla.linalg.solver import FEW_CONSTRAINTS
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.design.strips import Strip
+from nestla.numerics.linalg.solver import FEW_CONSTRAINTS
 from nestla.terms.base import Block, Novelty, Projection
 from nestla.terms.precisions.base import Precision, PrecisionValue
 from nestla.terms.view import Dimension

@@ -9,9 +9,9 @@ from scipy import sparse
 
 from nestla.arguments import check_choice, check_count, check_flag
 from nestla.errors import ModelValidationError
+from nestla.formula.options import flag, whole, word
+from nestla.formula.tree import Node
 from nestla.parameters.declared import Setting
-from nestla.syntax.options import flag, whole, word
-from nestla.syntax.tree import Node
 from nestla.terms.base import Block, Term
 from nestla.terms.precisions.base import Scaled
 from nestla.terms.prior_covariance import PriorCovariance

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from nestla.arrays import Floats, Mask
 from nestla.data.table import Table
-from nestla.design.strips import Strip
+from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.design.strips import Strip
 from nestla.parameters.parameter import Parameter
 from nestla.terms.base import Block, Novelty, Projection
 from nestla.terms.parametric.coding import Coding

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from nestla.arrays import Floats, Ints
 from nestla.data.column import looked_up
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import CompilationError
-from nestla.syntax.expressions import evaluate
-from nestla.syntax.tree import Node
+from nestla.formula.expressions import evaluate
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Novelty, Projection
 from nestla.terms.training import Training
 from nestla.terms.variables import Factor

@@ -7,13 +7,13 @@ from itertools import chain, combinations
 import numpy as np
 
 from nestla.errors import CompilationError, ModelValidationError
+from nestla.formula.algebra import Product, expand, products
+from nestla.formula.options import Options
+from nestla.formula.tree import Node
 from nestla.parameters.declared import ESTIMATE, Setting
 from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import CORRELATION, STANDARD_DEVIATION, LogVariance
-from nestla.syntax.algebra import Product, expand, products
-from nestla.syntax.options import Options
-from nestla.syntax.tree import Node
 from nestla.terms.base import Block, Term
 from nestla.terms.parametric.coding import Coding
 from nestla.terms.precisions.base import Diagonal

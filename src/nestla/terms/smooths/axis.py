@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nestla.arrays import Floats
 from nestla.data.source import Ranked
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import CompilationError
-from nestla.terms.smooths.bspline import BSpline, Spectrum, choose_breaks, quantile_breaks
+from nestla.numerics.arrays import Floats
+from nestla.numerics.design.strips import Strip
+from nestla.terms.smooths.bspline import BSpline, NaturalSpline, Spectrum, choose_breaks, quantile_breaks
 from nestla.terms.smooths.margin import Margin
-from nestla.terms.smooths.natural_spline import NaturalSpline
 from nestla.terms.smooths.thin_plate import ThinPlate, ThinPlateCurve, candidates, outermost
 from nestla.terms.training import Training
 from nestla.terms.variables import Covariate

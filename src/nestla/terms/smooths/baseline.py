@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.families.curves import CurveFamily
-from nestla.syntax.expressions import can_evaluate, numbers
-from nestla.syntax.tree import Node
+from nestla.formula.expressions import can_evaluate, numbers
+from nestla.formula.tree import Node
+from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Block, Term
-from nestla.terms.smooths.monotone_block import MonotoneBlock
+from nestla.terms.smooths.blocks import MonotoneBlock
 from nestla.terms.smooths.roughness import VAGUE_LOG_SD, Roughness, Wiggle
 from nestla.terms.training import Training
 from nestla.terms.variables import Factor, underlying

@@ -6,12 +6,13 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+from scipy import linalg
 
-from nestla.arrays import Floats, Ints, read_only
-from nestla.calculus.pieces import polynomials
 from nestla.data.source import Ranked
-from nestla.linalg.lanes import FOUR, axpy
-from nestla.runtime.kernel import inlined, kernel
+from nestla.numerics.arrays import Floats, Ints, read_only
+from nestla.numerics.calculus.splines import polynomials
+from nestla.numerics.linalg.lanes import FOUR, axpy
+from nestla.numerics.runtime.kernel import inlined, kernel
 
 # A table over this many cells of the range nearly always names a value's piece with no search.
 _CELLS = 1024
@@ -176,3 +177,22 @@ def _evaluate(
         _evaluate_rows(FOUR, guesses, starts, rates, pieces, x, first, values)
     else:
         _evaluate_rows(width, guesses, starts, rates, pieces, x, first, values)
+
+
+class NaturalSpline(BSpline):
+    """Cubic splines with no curvature at the ends. They have a coefficient for each break."""
+
+    def __init__(self, breaks: Floats) -> None:
+        super().__init__(breaks, 3, is_cyclic=False)
+
+    def spectrum(self, order: int) -> Spectrum:
+        """The penalty is the integral of the squared curvature, with the mean interval as the unit of length."""
+        intervals = self.size - self.degree
+        widths, each = intervals / self._rates[1:-1, None], np.arange(intervals)[:, None]
+        # In an interval the curvature is a line, which its mean and its rise describe.
+        quadratic, cubic = self._pieces[1:-1, 2], self._pieces[1:-1, 3]
+        mean, rise = np.zeros((2, intervals, self.size))
+        mean[each, each + np.arange(4)], rise[each, each + np.arange(4)] = 2 * quadratic + 3 * cubic, 6 * cubic
+        natural = linalg.null_space(np.array([mean[0] - rise[0] / 2, mean[-1] + rise[-1] / 2]))
+        roughness = np.vstack([mean / widths**1.5, rise / widths**1.5 / np.sqrt(12)])
+        return self._diagonalised(natural, roughness @ natural, natural.T @ self._powers(2))

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nestla.arrays import Floats
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import CompilationError
-from nestla.syntax.options import Options
-from nestla.syntax.tree import Node
+from nestla.formula.options import Options
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Block, Novelty, Projection, Term
 from nestla.terms.precisions.base import Diagonal
 from nestla.terms.random.grouping import Grouping, random_projection
 from nestla.terms.smooths.axis import Axis, learn_axis
-from nestla.terms.smooths.curves import PenalisedBlock
+from nestla.terms.smooths.blocks import PenalisedBlock
 from nestla.terms.smooths.margin import OPTIONS, Margin, read_single
 from nestla.terms.smooths.smoothing import Multiplier, read_by, smooth_name, smoothing_parameter
 from nestla.terms.training import Training

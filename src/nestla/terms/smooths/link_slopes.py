@@ -7,11 +7,11 @@ import numpy as np
 from scipy import sparse
 
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import ModelValidationError
-from nestla.syntax.tree import Node
+from nestla.formula.tree import Node
+from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Block, Term
-from nestla.terms.smooths.curves import PenalisedBlock
+from nestla.terms.smooths.blocks import PenalisedBlock
 from nestla.terms.smooths.roughness import Roughness, Wiggle
 from nestla.terms.training import Training
 from nestla.terms.view import View

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nestla.syntax.options import Options, flag, items, positive, whole, word
-from nestla.syntax.tree import Node
+from nestla.formula.options import Options, flag, items, positive, whole, word
+from nestla.formula.tree import Node
 from nestla.terms.smooths.thin_plate import polynomial_count
 from nestla.terms.variables import underlying
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.arrays import Floats
+from nestla.formula.options import Options, flag, items, whole, word
+from nestla.numerics.arrays import Floats
 from nestla.parameters.declared import ESTIMATE
 from nestla.parameters.parameter import Parameter, Settings
 from nestla.parameters.scales import PRECISION
-from nestla.syntax.options import Options, flag, items, whole, word
 from nestla.terms.precisions.base import Summed
 
 MAX_SLOPES = 1_000

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nestla.arrays import Floats
-from nestla.calculus.monotone import MonotoneSpline
 from nestla.data.source import Ranked
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import CompilationError
-from nestla.syntax.options import Options, whole, word
-from nestla.syntax.tree import Node
+from nestla.formula.options import Options, whole, word
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.splines import MonotoneSpline
+from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Block, Term
+from nestla.terms.smooths.blocks import MonotoneBlock
 from nestla.terms.smooths.bspline import choose_breaks, quantile_breaks
-from nestla.terms.smooths.monotone_block import MonotoneBlock
 from nestla.terms.smooths.roughness import Roughness, Wiggle
 from nestla.terms.smooths.smoothing import read_by, smooth_name
 from nestla.terms.training import Training

@@ -7,18 +7,18 @@ from functools import reduce
 
 import numpy as np
 
-from nestla.arrays import Floats
 from nestla.data.table import Table
-from nestla.design.kernels import add_column_sums
-from nestla.design.strips import Strip
 from nestla.errors import CompilationError
-from nestla.syntax.options import Options, flag
-from nestla.syntax.tree import Node
+from nestla.formula.options import Options, flag
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.design.kernels import add_column_sums
+from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Block, Term
 from nestla.terms.precisions.base import Diagonal
 from nestla.terms.random.random_effects import RandomEffects
 from nestla.terms.smooths.axis import Axis, Curve, learn_axis
-from nestla.terms.smooths.curves import CurvesBlock
+from nestla.terms.smooths.blocks import CurvesBlock
 from nestla.terms.smooths.factor_smooth import FactorSmooth
 from nestla.terms.smooths.margin import MAX_BASIS, OPTIONS, Margin, read_basis, read_product, read_single
 from nestla.terms.smooths.shaped import ShapedSmooth

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nestla.arrays import Floats
 from nestla.data.table import Table
+from nestla.formula.options import Options
+from nestla.formula.tree import Node, name
+from nestla.numerics.arrays import Floats
 from nestla.parameters.declared import ESTIMATE
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import PRECISION
-from nestla.syntax.options import Options
-from nestla.syntax.tree import Node, name
 from nestla.terms.base import VAGUE_SD
 from nestla.terms.training import Training
 from nestla.terms.variables import Covariate, underlying

@@ -7,10 +7,10 @@ from itertools import combinations_with_replacement
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from nestla.arrays import Floats
 from nestla.data.source import Ranked
 from nestla.data.table import sorted_distinct
-from nestla.design.strips import Strip
+from nestla.numerics.arrays import Floats
+from nestla.numerics.design.strips import Strip
 from nestla.terms.smooths.bspline import BSpline, Spectrum
 
 # Knots are chosen among at most this many points.

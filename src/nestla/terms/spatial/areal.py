@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from nestla.arrays import Floats, Ints
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import CompilationError, DataContractError, FormulaError, NestlaError, listing, suggestion
-from nestla.syntax.expressions import evaluate
-from nestla.syntax.tree import Node
+from nestla.formula.expressions import evaluate
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Block
 from nestla.terms.spatial.graph import Graph, read_graph
 from nestla.terms.structured import GroupableTerm

@@ -6,7 +6,7 @@ from numbers import Real
 import numpy as np
 from scipy import sparse
 
-from nestla.linalg.cholesky import NotPositiveDefinite
+from nestla.numerics.linalg.cholesky import NotPositiveDefinite
 from nestla.parameters.declared import Setting, check_setting
 from nestla.parameters.scales import CORRELATION, Interval
 from nestla.terms.base import Block

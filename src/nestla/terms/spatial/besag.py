@@ -10,16 +10,16 @@ from scipy.sparse.csgraph import connected_components
 from scipy.special import expit, log_expit
 
 from nestla.arguments import check_flag
-from nestla.arrays import Floats
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import CompilationError, plural
-from nestla.linalg.cholesky import NotPositiveDefinite
-from nestla.linalg.solver import Constraints, require_room_for_constraints
+from nestla.formula.options import flag
+from nestla.numerics.arrays import Floats
+from nestla.numerics.design.strips import Strip
+from nestla.numerics.linalg.cholesky import NotPositiveDefinite
+from nestla.numerics.linalg.solver import Constraints, require_room_for_constraints
 from nestla.parameters.declared import Setting, check_setting
 from nestla.parameters.scales import Interval
 from nestla.priors import PCBYM2Phi
-from nestla.syntax.options import flag
 from nestla.terms.base import Block
 from nestla.terms.precisions.base import Scaled, Stacked
 from nestla.terms.prior_covariance import PriorCovariance

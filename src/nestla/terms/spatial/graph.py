@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from nestla.arrays import Floats, Ints
 from nestla.data.column import Column, looked_up
 from nestla.data.table import column_names, select
 from nestla.errors import ArgumentTypeError, ModelValidationError, NestlaError, listing, plural
+from nestla.numerics.arrays import Floats, Ints
 
 _FORMS = (
     "A graph is a mapping from each node to its neighbours, a square array or sparse matrix, a table of edges "

@@ -12,27 +12,43 @@ from scipy.spatial.distance import cdist
 from scipy.special import kv
 
 from nestla.arguments import as_names, check_flag, check_number
-from nestla.arrays import Floats, Mask, covariance_root
 from nestla.data.source import Source
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import CompilationError, ModelValidationError, listing, plural
+from nestla.formula.expressions import checked
+from nestla.formula.options import flag, positive
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats, Mask, covariance_root
+from nestla.numerics.design.strips import Strip
+from nestla.numerics.runtime.memory import require_memory
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import STANDARD_DEVIATION, LogVariance
-from nestla.runtime.memory import require_memory
-from nestla.syntax.expressions import checked
-from nestla.syntax.options import flag, positive
-from nestla.syntax.tree import Node
 from nestla.terms.base import Block, Novelty, Projection, Term
 from nestla.terms.precisions.factorised import SquaredSeries
 from nestla.terms.spatial.mesh import Mesh
 from nestla.terms.spatial.plane import Plane
-from nestla.terms.spatial.range_prior import PCRange
 from nestla.terms.spatial.resolution import DefaultMesh, Resolution, volume_within
 from nestla.terms.structured import GroupableTerm
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
+
+
+@dataclass(frozen=True)
+class PCRange:
+    """The penalised-complexity prior of a range, with P(range < lower) = alpha (Fuglstad et al. 2019)."""
+
+    lower: float
+    alpha: float
+    dimension: int
+
+    def __repr__(self) -> str:
+        return f"penalised complexity, with P(range < {self.lower:.4g}) = {self.alpha}"
+
+    def logpdf(self, value: float) -> float:
+        distance = -math.log(self.alpha) * (self.lower / value) ** (self.dimension / 2)
+        return float(math.log(0.5 * self.dimension * distance / value) - distance)
+
 
 # An estimated range stays within so many widths of the data, and so many edges: the prior's condition grows as the
 # fourth power of the second.

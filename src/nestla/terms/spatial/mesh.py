@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from nestla.arrays import Floats, Ints
 from nestla.errors import ModelValidationError
+from nestla.numerics.arrays import Floats, Ints
 
 _GROWTH = (1.1, 1.4)  # of successive cells of a margin, in one and two dimensions
 _ON_THE_EDGE = 1e-9

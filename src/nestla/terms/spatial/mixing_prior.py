@@ -8,10 +8,10 @@ import numpy as np
 from scipy import sparse
 from scipy.special import expit, logit
 
-from nestla.arrays import Floats
 from nestla.errors import CompilationError
-from nestla.linalg.arrow import ArrowPattern
-from nestla.linalg.solver import Constraints, Solver
+from nestla.numerics.arrays import Floats
+from nestla.numerics.linalg.arrow import ArrowPattern
+from nestla.numerics.linalg.solver import Constraints, Solver
 from nestla.priors import PCBYM2Phi
 from nestla.terms.precisions.factorised import SharedPattern
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nestla.arrays import Floats
 from nestla.data.table import Table
 from nestla.errors import DataContractError
-from nestla.syntax.tree import Node
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
 from nestla.terms.training import Training
 from nestla.terms.variables import Covariate
 from nestla.terms.view import Dimension

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.arrays import Floats
 from nestla.data.source import Source
+from nestla.numerics.arrays import Floats
 from nestla.terms.spatial.plane import Plane
 from nestla.terms.training import Training
 

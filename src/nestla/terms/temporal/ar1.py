@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import solveh_banded
 
-from nestla.arrays import Floats
-from nestla.calculus.jet import Jet
-from nestla.design.strips import Strip
 from nestla.errors import DataContractError
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Jet
+from nestla.numerics.design.strips import Strip
 from nestla.parameters.declared import Setting, check_setting
 from nestla.parameters.scales import Interval
-from nestla.syntax.tree import Node
 from nestla.terms.base import Block
 from nestla.terms.precisions.base import Precision, PrecisionValue
 from nestla.terms.temporal.ordered import Gap, OrderedBlock, Trend, on_pair

@@ -9,14 +9,14 @@ import pandas as pd
 from scipy import sparse
 
 from nestla.arguments import check_count, check_number
-from nestla.arrays import Floats
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import ArgumentTypeError, CompilationError, ModelValidationError, plural
+from nestla.formula.expressions import checked, numbers
+from nestla.formula.options import positive, whole
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.design.strips import Strip
 from nestla.parameters.declared import Setting
-from nestla.syntax.expressions import checked, numbers
-from nestla.syntax.options import positive, whole
-from nestla.syntax.tree import Node
 from nestla.terms.base import VAGUE_SD, Block
 from nestla.terms.precisions.base import Scaled, Stacked
 from nestla.terms.structured import StructuredTerm

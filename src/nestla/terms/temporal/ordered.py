@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from nestla.arrays import Floats, Ints, covariance_root
 from nestla.data.table import Table
-from nestla.design.strips import Strip
 from nestla.errors import CompilationError, DataContractError
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats, Ints, covariance_root
+from nestla.numerics.design.strips import Strip
+from nestla.numerics.runtime.memory import require_memory
 from nestla.parameters.declared import Setting
 from nestla.parameters.parameter import Parameter
-from nestla.runtime.memory import require_memory
-from nestla.syntax.tree import Node
 from nestla.terms.base import Block, Novelty, Projection
 from nestla.terms.structured import GroupableTerm
 from nestla.terms.temporal.timeline import Timeline

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from nestla.arrays import Floats
-from nestla.design.strips import Strip
-from nestla.linalg.solver import Constraints
+from nestla.numerics.arrays import Floats
+from nestla.numerics.design.strips import Strip
+from nestla.numerics.linalg.solver import Constraints
 from nestla.terms.base import Block
 from nestla.terms.precisions.base import Scaled
 from nestla.terms.temporal.ordered import Gap, OrderedBlock, PatternedBlock, Trend, on_pair

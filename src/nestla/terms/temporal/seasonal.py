@@ -7,12 +7,12 @@ import numpy as np
 from scipy import sparse
 
 from nestla.arguments import check_count, check_number
-from nestla.arrays import Floats, Ints
-from nestla.design.strips import Strip
 from nestla.errors import CompilationError, DataContractError
-from nestla.linalg.solver import Constraints, require_room_for_constraints
+from nestla.formula.options import positive, whole
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.design.strips import Strip
+from nestla.numerics.linalg.solver import Constraints, require_room_for_constraints
 from nestla.parameters.declared import Setting
-from nestla.syntax.options import positive, whole
 from nestla.terms.base import VAGUE_SD, Block
 from nestla.terms.precisions.base import Scaled, Stacked
 from nestla.terms.temporal.ordered import Gap, OrderedTerm, PatternedBlock

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nestla.arrays import Floats, Ints
 from nestla.data.column import Column, looked_up
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError, listing, plural
-from nestla.syntax.expressions import evaluate
-from nestla.syntax.tree import Node
+from nestla.formula.expressions import evaluate
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats, Ints
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 

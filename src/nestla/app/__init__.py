@@ -1,0 +1,1 @@
+"""The command line, YAML documents, run directories and forecast experiments."""

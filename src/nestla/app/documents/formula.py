@@ -1,0 +1,83 @@
+"""A formula with its keywords, from a document or from the command line."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
+
+from nestla.app.documents.reader import Section
+from nestla.app.documents.vocabulary import read_family, read_graph_file, read_prior
+from nestla.formula.expressions import names_in
+from nestla.frontend.fit import fit
+from nestla.frontend.request import Request
+from nestla.results.model import Model
+from nestla.terms.base import marked
+
+
+class Keyword(NamedTuple):
+    kind: type
+    description: str
+
+
+def _plain_keywords() -> dict[str, Keyword]:
+    """The keywords of `fit` that take a word, a number or a flag, as its signature and docstring give them."""
+    described = dict(re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(fit) or "", re.MULTILINE))
+    keywords = {}
+    for name, hint in get_type_hints(fit).items():
+        kinds = [
+            kind for kind in (str, bool, float) if kind in (hint, *get_args(hint)) and get_origin(hint) is not Mapping
+        ]
+        if kinds and name != "formula":
+            keywords[name] = Keyword(kinds[0], " ".join(described.get(name, "").split()))
+    return keywords
+
+
+KEYWORDS = _plain_keywords()
+
+
+@dataclass(frozen=True)
+class FormulaModel:
+    """A call of `nestla.fit` that waits for its table."""
+
+    keywords: dict[str, Any]
+
+    def fit(self, frame: Any, *, threads: int | None = None) -> Model:
+        return fit(frame, threads=threads, **self.keywords)
+
+    @property
+    def _keys(self) -> list[str]:
+        return []
+
+    @property
+    def _columns(self) -> dict[str, bool]:
+        request = self.request()
+        return marked(names_in(*request.inputs), request.terms)
+
+    def request(self) -> Request:
+        return Request.read(**self.keywords)
+
+
+def read_formula_model(document: Section) -> FormulaModel:
+    document.expect(["formula"], [*KEYWORDS, "priors", "graphs", "likelihood"])
+    priors, graphs = document.section("priors"), document.section("graphs")
+    given = {key: document.get(key, keyword.kind) for key, keyword in KEYWORDS.items()}
+    keywords = {key: value for key, value in given.items() if value is not None}
+    keywords["formula"] = document.get("formula", str)
+    keywords["hyperparameters"] = document.word("hyperparameters", "optimize", "integrate")
+    keywords["priors"] = {
+        name: read_prior(priors.section(name)) if isinstance(prior, dict) else priors.get(name, float)
+        for name, prior in priors.content.items()
+    }
+    keywords["graphs"] = {
+        name: read_graph_file(graphs, name) if isinstance(graph, str) else graph
+        for name, graph in graphs.content.items()
+    }
+    if "likelihood" in document:
+        if "family" in document:
+            raise document.error("give 'family' or 'likelihood', not both.")
+        keywords["family"] = read_family(document)
+    model = FormulaModel(keywords)
+    with document.blamed():
+        model.request()  # which checks all that needs no table
+    return model

@@ -1,0 +1,101 @@
+"""Families, effects and priors in a document. Their keys are the fields of their dataclasses."""
+
+import re
+from collections.abc import Collection
+from dataclasses import MISSING, fields
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
+
+from nestla import priors, terms
+from nestla.app.documents.reader import Section
+from nestla.data.files.graphs import load_graph_file
+from nestla.families import FAMILIES, SURVIVAL_FAMILIES, Gaussian
+from nestla.families.base import Family
+from nestla.parameters.declared import ESTIMATE, Hyperparameter
+from nestla.priors import Prior
+from nestla.terms.base import Term
+
+_FORMULA_ONLY = (terms.Fixed, terms.RandomEffects, terms.Smooth)  # their fields are parsed formulas
+
+
+def _exported(module: Any) -> list[type]:
+    return [kind for name in module.__all__ if isinstance(kind := getattr(module, name), type)]
+
+
+FAMILY_TYPES = {kind.key.replace("-", "_"): kind for kind in (*FAMILIES, *SURVIVAL_FAMILIES)}
+EFFECT_TYPES = {
+    re.sub(r"(?<=[a-z])(?=[A-Z]{2})", "_", kind.__name__).lower(): kind
+    for kind in _exported(terms)
+    if kind not in _FORMULA_ONLY
+}
+PRIOR_TYPES = {
+    re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=^PC)", "_", kind.__name__.removesuffix("Prior")).lower(): kind
+    for kind in _exported(priors)
+    if kind is not Prior
+}
+
+
+def read_family(parent: Section, **beside: Any) -> Family:
+    """`likelihood` is a mapping or a family's name. A run document gives `sigma` beside it."""
+    given = parent.content.get("likelihood") or Gaussian.key
+    section = parent.inner("likelihood", {"family": given} if isinstance(given, str) else given)
+    for key in beside.keys() & section.content.keys():
+        raise parent.error(f"'{key}' is given both inside the likelihood and beside it.")
+    section = parent.inner("likelihood", section.content | beside)
+    kind = section.choice("family", FAMILY_TYPES)
+    return _build(kind, section, ["family", "sigma"] if kind is Gaussian else ["family"])
+
+
+def read_effect(section: Section) -> Term:
+    kind = section.choice("type", EFFECT_TYPES)
+    if (name := section.get("name", str)) == "fixed":
+        raise section.error("the name 'fixed' is reserved for the fixed effects.")
+    if "graph_file" in section and "graph" in get_type_hints(kind):
+        if "graph" in section:
+            raise section.error("give 'graph' or 'graph_file', not both.")
+        content = {key: value for key, value in section.content.items() if key != "graph_file"}
+        section = Section(content | {"graph": read_graph_file(section, "graph_file")}, section.file, section.place)
+    return _build(kind, section, ["type"], f"{name}.")
+
+
+def read_graph_file(section: Section, key: str) -> dict[str, Any]:
+    path = section.file.parent / section.get(key, str, "")
+    with section.blamed():
+        return load_graph_file(path)
+
+
+def read_prior(section: Section) -> Prior:
+    return _build(section.choice("type", PRIOR_TYPES), section, ["type"])
+
+
+def with_defaults(content: dict[str, Any], kind: Any) -> dict[str, Any]:
+    """A part as its document gave it, and the defaults of the keys that it left out."""
+    plain = (item for item in fields(kind) if item.repr and isinstance(item.default, str | int | float))
+    return {item.name: item.default for item in plain} | {k: v for k, v in content.items() if v is not None}
+
+
+def _build(kind: Any, section: Section, also_required: Collection[str] = (), prefix: str = "") -> Any:
+    hints = get_type_hints(kind)
+    slots = {item.name: item for item in fields(kind) if item.init and item.repr}  # fitting fills in the others
+    required = [key for key, item in slots.items() if item.default is MISSING and item.default_factory is MISSING]
+    section.expect([*also_required, *required], [*slots, *(["graph_file"] if "graph" in slots else [])])
+    given = {key: _value(section, key, hints[key], prefix) for key in slots if section.content.get(key) is not None}
+    with section.blamed():
+        return kind(**given)
+
+
+def _value(section: Section, key: str, hint: Any, prefix: str) -> Any:
+    value, options = section.content[key], get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    if Hyperparameter in options:
+        if isinstance(value, dict):
+            return _build(Hyperparameter, section.inner(key, {"name": prefix + key} | value))
+        if value == ESTIMATE.value:
+            return ESTIMATE
+        if type(value) not in (int, float):
+            raise section.error(f"'{key}' must be a number, 'estimate' or a mapping with 'initial', not {value!r:.60}.")
+    if Prior in options:
+        return read_prior(section.section(key))
+    kinds = [list if get_origin(option) else option for option in options]
+    plain = tuple(kind for kind in kinds if kind in (str, bool, int, float, list))
+    value = section.get(key, plain) if plain else value
+    return tuple(value) if plain and isinstance(value, list) else value

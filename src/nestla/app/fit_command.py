@@ -1,0 +1,88 @@
+"""`nestla fit`, whose options are read off `nestla.fit`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+from unicodedata import normalize
+
+import typer
+
+from nestla.app.documents.formula import KEYWORDS, FormulaModel, Keyword
+from nestla.app.documents.models import Pipeline
+from nestla.app.options import (
+    Directory,
+    Threads,
+    as_usage,
+    gathered,
+    new_app,
+    option,
+    plain_messages,
+    reads_a_table,
+    table_from,
+)
+from nestla.data.files.atomic import require_new
+from nestla.data.files.graphs import load_graph_file
+from nestla.engines.fitting.integrating import choose_strategy
+
+app = new_app()
+
+
+def _flag(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
+
+
+def _as_option(name: str, keyword: Keyword) -> Any:
+    description = keyword.description.replace("`", "").replace('"', "")
+    metavar = {str: "TEXT", float: "NUMBER"}.get(keyword.kind)
+    return Annotated[
+        keyword.kind | None, typer.Option(_flag(name), help=description, metavar=metavar, show_default=False)
+    ]
+
+
+@app.command()
+@reads_a_table
+@gathered("keywords", {name: _as_option(name, keyword) for name, keyword in KEYWORDS.items()})
+def fit(
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            help="A YAML document, unless --formula is given, and a CSV, TSV, xlsx or Parquet file.",
+            metavar="[CONFIG] DATA",
+        ),
+    ],
+    output: Directory,
+    formula: Annotated[str | None, option("For example 'y ~ s(age) + (1|site)'.", "TEXT")] = None,
+    graph: Annotated[list[str] | None, option("The file of a graph that the formula names.", "NAME=FILE")] = None,
+    threads: Threads = None,
+    *,
+    keywords: dict[str, Any],
+    reading: dict[str, Any],
+) -> None:
+    """Fit a document's model or a formula to a table, print the summary and write the results."""
+    if len(files) != (2 if formula is None else 1):
+        raise typer.BadParameter("give a document and a table, or --formula and a table.")
+    if formula is None:
+        for name in [*keywords, *["graph"] * bool(graph)]:
+            raise typer.BadParameter(f"{_flag(name)} goes with --formula; a document has its own keys.")
+    graphs = _graph_files(graph or [])
+    with as_usage("--hyperparameters"):
+        choose_strategy(keywords.get("hyperparameters", "optimize"))
+    with plain_messages():
+        require_new(output)
+        if formula is None:
+            pipeline = Pipeline.from_yaml(files[0])
+        else:
+            given = {"formula": formula, "hyperparameters": "optimize"} | keywords
+            given = {key: normalize("NFC", value) if isinstance(value, str) else value for key, value in given.items()}
+            loaded = {name: load_graph_file(path) for name, path in graphs.items()}
+            pipeline = Pipeline(FormulaModel(given | {"graphs": loaded}), given | {"graphs": graphs})
+        model = pipeline.run(table_from(files[-1], pipeline.model._columns, reading), output, threads=threads)
+    typer.echo(
+        f"{model.summary()}\n\nengine={model._fit.engine} log_marginal_likelihood={model.log_marginal_likelihood:.6f}"
+    )
+
+
+def _graph_files(options: list[str]) -> dict[str, str]:
+    files = {name: path for name, _, path in (option.partition("=") for option in options) if name and path}
+    if len(files) < len(options):
+        raise typer.BadParameter("each --graph needs a name of its own and a file, as in --graph map=regions.json.")
+    return files

@@ -1,0 +1,111 @@
+"""The arguments and the manners that the commands share. Nothing heavy is imported until a table is read."""
+
+import functools
+import inspect
+import signal
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from nestla.errors import NestlaError
+
+Command = Callable[..., None]
+
+
+def new_app() -> typer.Typer:
+    return typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def option(description: str, metavar: str) -> Any:
+    return typer.Option(help=description, metavar=metavar, show_default=False)
+
+
+Data = Annotated[Path, typer.Argument(help="A CSV, TSV, xlsx or Parquet file.", metavar="DATA")]
+Directory = Annotated[Path, option("A new directory for the results.", "DIR")]
+Threads = Annotated[int | None, typer.Option(help="The most cores to use.", min=1)]
+
+
+def gathered(into: str, options: Mapping[str, Any]) -> Callable[[Command], Command]:
+    """Give a command further options. Those that the user sets reach it as one mapping, in the parameter `into`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(**arguments: Any) -> None:
+            given = {name: value for name in options if (value := arguments.pop(name)) is not None}
+            command(**arguments, **{into: given})
+
+        own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != into]
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for name, annotation in options.items()
+        ]
+        gather.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        return gather
+
+    return decorate
+
+
+reads_a_table = gathered(
+    "reading",
+    {
+        "sheet": Annotated[str | None, option("Of a workbook, if several have the model's columns.", "NAME")],
+        "encoding": Annotated[str | None, option("Of a delimited file that is not Unicode, as in cp1252.", "NAME")],
+        "decimal": Annotated[str | None, option("The table's decimal mark: a point or a comma.", "MARK")],
+        "thousands": Annotated[str | None, option("The table's thousands separator.", "MARK")],
+        "date_format": Annotated[str | None, option("The table's dates, as in %d/%m/%Y.", "FORMAT")],
+        "missing": Annotated[
+            list[str] | None, option("A missing value, in place of NA and the like. Can be repeated.", "TEXT")
+        ],
+    },
+)
+
+
+@contextmanager
+def as_usage(option: str | None = None) -> Iterator[None]:
+    """A value that is wrong whatever the files hold is a mistake in the command, which exits with 2."""
+    try:
+        yield
+    except NestlaError as error:
+        raise typer.BadParameter(str(error), param_hint=option) from None
+
+
+def table_from(path: Path, wanted: Mapping[str, bool], reading: dict[str, Any]) -> Any:
+    from nestla.data.files.cells import Spelling
+    from nestla.data.files.tables import read_table
+
+    with as_usage():
+        spelling = Spelling(**{key: value for key, value in reading.items() if key not in ("encoding", "sheet")})
+    return read_table(path, wanted, spelling, reading.get("encoding"), reading.get("sheet"))
+
+
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    """A user's mistake is a sentence on standard error, with no traceback."""
+    with warnings.catch_warnings(action="default"), _abrupt_interrupt():
+        warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
+        try:
+            yield
+        except (NestlaError, OSError, MemoryError) as error:
+            typer.echo(f"Error: {_sentence(error)}", err=True)
+            raise typer.Exit(1) from None
+
+
+def _sentence(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.strerror}: '{error.filename}'."
+    return f"The memory ran out. {error}" if isinstance(error, MemoryError) else str(error)
+
+
+@contextmanager
+def _abrupt_interrupt() -> Iterator[None]:
+    """Ctrl-C ends the process at once, even inside a long factorisation. Only a write is left to finish."""
+    before = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, signal.SIG_DFL if callable(before) else before)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -1,0 +1,152 @@
+"""A frame's columns, cached on the executors in the form that the engine reads, and the passes over them."""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial, reduce
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow
+
+from nestla.data.spark_frames import selected
+from nestla.data.table import Table
+from nestla.errors import DataContractError, NestlaError
+from nestla.numerics.runtime.threads import running
+
+# Batches of this size stay in the processor's cache on their way from the JVM, and so come three times as fast.
+_SETTINGS = {
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "32767",
+    "spark.sql.execution.arrow.maxBytesPerBatch": "2097151",
+}
+_FAN_IN = 32  # the most results that any one process receives
+_OUTCOMES = "partition long, rows long, outcome binary"
+
+Combine = Callable[[Any, Any], Any]
+
+
+class Parts:
+    """A part is one batch of a partition. Closing `resources` releases all that was cached."""
+
+    def __init__(self, frame: Any, names: Sequence[str], resources: ExitStack) -> None:
+        self._resources = resources
+        self._lengths: dict[int, int] | None = None  # of the partitions that have rows, once a pass has counted them
+        settings = frame.sparkSession.conf
+        for key, value in _SETTINGS.items():
+            if (former := settings.get(key, None)) != value:  # or else a fit in another thread will restore it
+                resources.callback(
+                    partial(settings.unset, key) if former is None else partial(settings.set, key, former)
+                )
+                settings.set(key, value)
+        self._frame = self.cached(selected(frame, names).mapInArrow(partial(_packed, names), "part binary"))
+
+    def __len__(self) -> int:
+        if self._lengths is None:
+            self.gather(partial(map, len), max)
+        return sum((self._lengths or {}).values())
+
+    def cached(self, frame: Any) -> Any:
+        self._resources.callback(frame.unpersist, blocking=True)
+        return frame.persist()
+
+    def mapped(self, function: Callable[["Partition"], Iterable[Any]], schema: str) -> Any:
+        """The lazy frame of the Arrow batches that a function makes of each partition."""
+        lengths = self._lengths or {}
+        starts = dict(zip(lengths, accumulate(lengths.values(), initial=0), strict=False))
+
+        def task(batches: Iterator[Any]) -> Iterator[Any]:
+            with running(1):
+                yield from function(Partition(batches, starts))
+
+        return self._frame.mapInArrow(task, schema)
+
+    def gather(self, values: Callable[[Iterable[Table]], Iterable[Any]], combine: Combine) -> Any:
+        """One pass. The first counts the rows, so its parts do not yet know their positions."""
+        combine, is_first = partial(_combined, combine), self._lengths is None
+
+        def task(partition: Partition) -> Iterator[Any]:
+            outcome = reduce(combine, values(partition), _Nothing)
+            if partition.rows:
+                yield _outcome(partition.index, partition.rows, outcome)
+
+        outcomes, width = self.mapped(task, _OUTCOMES), max(self._lengths or [0]) + 1
+        while width > _FAN_IN:
+            width = -(-width // _FAN_IN)
+            outcomes = _folded(outcomes, width, combine)
+        found = sorted(outcomes.collect())
+        outcome = reduce(combine, (pickle.loads(row.outcome) for row in found), _Nothing)
+        if is_first:
+            self._lengths = {row.partition: row.rows for row in found}
+        if sum(row.rows for row in found) != len(self) or outcome is _Nothing:
+            raise DataContractError(
+                "The Spark frame gave other rows when it was computed again. Write it to a file or checkpoint it first."
+            )
+        if isinstance(outcome, NestlaError):
+            if is_first:  # now the message can name the row
+                return self.gather(values, combine)
+            raise outcome
+        return outcome
+
+
+class Partition:
+    """The parts of one partition, on an executor. They can be read once."""
+
+    def __init__(self, batches: Iterator[Any], starts: dict[int, int]) -> None:
+        from pyspark import TaskContext
+
+        self.index: int = TaskContext.get().partitionId()
+        self._batches, self._start, self.rows = batches, starts.get(self.index, 0), 0
+
+    def __iter__(self) -> Iterator[Table]:
+        for batch in self._batches:
+            for packed in batch.column(0):
+                columns, length = pickle.loads(packed.as_buffer())
+                self.rows += length
+                yield Table(columns, self._start + np.arange(self.rows - length, self.rows))
+
+
+class _Nothing:
+    """The outcome of no rows. A class is still itself after pickling."""
+
+
+def _packed(names: Sequence[str], batches: Iterator[Any]) -> Iterator[Any]:
+    for batch in filter(len, batches):
+        table = Table.read(pyarrow.table(batch.columns, names), names)
+        yield pyarrow.record_batch({"part": [pickle.dumps((table.columns, len(table)), protocol=5)]})
+
+
+def _outcome(partition: int, rows: int, outcome: Any) -> Any:
+    return pyarrow.record_batch({"partition": [partition], "rows": [rows], "outcome": [pickle.dumps(outcome)]})
+
+
+def _folded(outcomes: Any, width: int, combine: Combine) -> Any:
+    """Neighbouring partitions' outcomes, combined on the executors."""
+
+    def fold(table: Any) -> Any:
+        ordered = (pickle.loads(each.as_buffer()) for each in table.sort_by("partition")["outcome"])
+        rows = sum(table["rows"].to_pylist())
+        return pyarrow.table(_outcome(table["run"][0].as_py(), rows, reduce(combine, ordered)))
+
+    runs = outcomes.withColumn("run", (outcomes.partition / _FAN_IN).cast("long"))
+    return runs.repartition(width, "run").groupBy("run").applyInArrow(fold, _OUTCOMES)
+
+
+def attempted(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The user's mistakes travel to the driver as values, so Spark neither retries them nor buries their message."""
+    try:
+        return function(*arguments)
+    except NestlaError as error:
+        return error
+
+
+def _combined(combine: Combine, first: Any, second: Any) -> Any:
+    """The first error wins, and counts the later breaches of its rule."""
+    if first is _Nothing or second is _Nothing:
+        return second if first is _Nothing else first
+    if not isinstance(first, NestlaError):
+        return second if isinstance(second, NestlaError) else attempted(combine, first, second)
+    own, later = (getattr(each, "breach", None) for each in (first, second))
+    if own and later and (own.need, own.column) == (later.need, later.column):
+        return own._replace(found=own.found + later.found).error(type(first))
+    return first

@@ -1,0 +1,66 @@
+"""The distinct values of a covariate, sorted on the executors, from which knots are taken by rank."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow
+
+from nestla.data.spark.parts import Parts
+from nestla.data.table import Table, sorted_distinct
+from nestla.numerics.arrays import Floats
+
+_BUCKET_ROWS, _FAILED = 500_000, -1
+_BUCKETS = "bucket long, size long, points binary"
+
+
+class RankedPoints:
+    """Each bucket holds a range of the first coordinate."""
+
+    def __init__(
+        self, parts: Parts, values: Callable[[Iterable[Table]], Iterator[Any]], guide: Floats, rows: int
+    ) -> None:
+        """`values` gives the points of each part, or an error. `guide` is a sample of them, to cut the ranges by."""
+        shape = self._shape = (-1, *guide.shape[1:])
+        leading, count = np.unique(guide.reshape(len(guide), -1)[:, 0]), 2 + rows // _BUCKET_ROWS
+        cuts = leading[leading.size * np.arange(1, count) // count]
+
+        def scatter(partition: Iterable[Table]) -> Iterator[Any]:
+            for points in values(partition):
+                if not isinstance(points, np.ndarray):
+                    yield _buckets({_FAILED: np.zeros(shape[1:]).reshape(shape)})
+                    continue
+                points = sorted_distinct(points)
+                pieces = np.split(points, np.searchsorted(points.reshape(len(points), -1)[:, 0], cuts))
+                yield _buckets({bucket: piece for bucket, piece in enumerate(pieces) if len(piece)})
+
+        def merge(table: Any) -> Any:
+            points = np.concatenate([np.frombuffer(piece.as_buffer()) for piece in table["points"]]).reshape(shape)
+            return pyarrow.table(_buckets({table["bucket"][0].as_py(): sorted_distinct(points)}))
+
+        scattered = parts.mapped(scatter, _BUCKETS).repartition(count, "bucket")
+        self._frame = parts.cached(scattered.groupBy("bucket").applyInArrow(merge, _BUCKETS))
+        self._buckets, sizes = np.array(sorted(self._frame.select("bucket", "size").collect())).T
+        self._starts, self.is_whole = np.append(0, sizes.cumsum()), _FAILED not in self._buckets
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, ranks: Any) -> Any:
+        """One job, which reads only the buckets that hold the ranks."""
+        wanted, order = np.unique(np.asarray(ranks) % len(self), return_inverse=True)
+        homes, shape = np.searchsorted(self._starts, wanted, "right") - 1, self._shape
+        places = {int(self._buckets[home]): wanted[homes == home] - self._starts[home] for home in np.unique(homes)}
+
+        def pick(batches: Iterator[Any]) -> Iterator[Any]:
+            for batch in batches:
+                for bucket, points in zip(batch["bucket"].to_pylist(), batch["points"], strict=True):
+                    yield _buckets({bucket: np.frombuffer(points.as_buffer()).reshape(shape)[places[bucket]]})
+
+        found = sorted(self._frame.where(self._frame.bucket.isin(*places)).mapInArrow(pick, _BUCKETS).collect())
+        return np.concatenate([np.frombuffer(row.points) for row in found]).reshape(shape)[order]
+
+
+def _buckets(points: dict[int, Floats]) -> Any:
+    sizes, packed = list(map(len, points.values())), [each.tobytes() for each in points.values()]
+    return pyarrow.record_batch({"bucket": list(points), "size": sizes, "points": packed})

@@ -1,0 +1,113 @@
+"""A Spark frame as a source of training rows."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from nestla.data.column import Column
+from nestla.data.source import Ranked, Result
+from nestla.data.spark.parts import Parts, attempted
+from nestla.data.spark.ranks import RankedPoints
+from nestla.data.table import Table
+from nestla.errors import DataContractError
+from nestla.numerics.arrays import Floats
+
+MAX_LEVELS = 5_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class SparkTable:
+    """It implements `Source`, where the methods are described."""
+
+    parts: Parts
+    max_driver_rows: int
+    selections: tuple[Callable[[Table], Table], ...] = ()
+    count: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A function that is sent to the executors may belong to something that holds the rows. They stay behind."""
+        return type(None), ()
+
+    def __len__(self) -> int:
+        return len(self.parts) if self.count is None else self.count
+
+    def narrowed(self, select: Callable[[Table], Table], count: int) -> "SparkTable":
+        return self if count == len(self) else replace(self, selections=(*self.selections, select), count=count)
+
+    def gather(self, function: Callable[[Table], Result], combine: Callable[[Result, Result], Result]) -> Result:
+        return self.parts.gather(self._applying(function), combine)
+
+    def _applying(self, function: Callable[[Table], Any]) -> Callable[[Iterable[Table]], Iterator[Any]]:
+        selections = self.selections
+
+        def values(parts: Iterable[Table]) -> Iterator[Any]:
+            for part in parts:
+                if len(kept := reduce(lambda table, select: select(table), selections, part)):
+                    yield attempted(function, kept)
+
+        return values
+
+    @property
+    def head(self) -> Table:
+        return self._sample.head
+
+    def sample(self, stride: int) -> Table:
+        """There is one sample, however many are asked for."""
+        return self._sample.sample(max(1, stride * len(self._sample) // len(self)))
+
+    @cached_property
+    def _sample(self) -> Table:
+        """A row's position alone decides whether it is taken, so the partitions do not."""
+        stride = -(-len(self.parts) // self.max_driver_rows)
+
+        def taken(part: Table) -> list[Table]:
+            runs, places = np.divmod(part.positions, stride)
+            return [_joined([part.take(pd.util.hash_array(runs) % np.uint64(stride) == places)])]
+
+        sample = _joined(self.gather(taken, operator.add))
+        return sample or self.gather(lambda part: _joined([part.head]), lambda first, _: first)
+
+    def representatives(self, keys: Callable[[Table], Sequence[NDArray[Any]]]) -> Table:
+        def firsts(*tables: Table) -> Table:
+            table = _joined(tables) if len(tables) > 1 else tables[0]
+            is_first = ~np.all([pd.DataFrame(key).duplicated() for key in keys(table)], axis=0)
+            if np.count_nonzero(is_first) > MAX_LEVELS:
+                raise DataContractError(
+                    f"A factor, group or time has more than {MAX_LEVELS:,} levels, which is the most that a fit on "
+                    "Spark's executors can hold. Check that no identifier or measurement is used as one."
+                )
+            return _joined([table.take(is_first)])
+
+        return self.gather(firsts, firsts)
+
+    def distinct(self, points: Callable[[Table], Floats]) -> Ranked:
+        guide = attempted(points, self._sample)
+        if isinstance(guide, np.ndarray):
+            ranked = RankedPoints(self.parts, self._applying(points), guide, len(self))
+            if ranked.is_whole:
+                return ranked[np.arange(len(ranked))] if len(ranked) <= self.max_driver_rows else ranked
+        self.gather(lambda part: len(points(part)), max)  # which raises the error with its full count
+        raise AssertionError
+
+
+def _joined(tables: Sequence[Table]) -> Table:
+    """One table after another, with no levels but those that occur."""
+    columns = {name: _joined_column([table[name] for table in tables]) for name in tables[0].columns}
+    return Table(columns, np.concatenate([table.positions for table in tables]))
+
+
+def _joined_column(columns: Sequence[Column]) -> Column:
+    missing = np.concatenate([column.missing for column in columns])
+    texts = [column for column in columns if column.levels is not None]  # a part with only nulls does not show its kind
+    if not texts:
+        return replace(columns[0], values=np.concatenate([column.values for column in columns]), missing=missing)
+    first, *others = (column.take(~column.missing).labels() for column in texts)
+    codes = np.full(missing.size, -1)
+    codes[~missing], levels = pd.factorize(first.append(others), sort=True)
+    return replace(texts[0], values=codes, missing=missing, levels=levels)

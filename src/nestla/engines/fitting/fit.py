@@ -1,0 +1,260 @@
+"""The one result: a Gaussian approximation to the posterior, at the estimated hyperparameters."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy
+from datetime import tzinfo
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from scipy import sparse
+
+from nestla.data.spark_frames import MAX_DRIVER_ROWS
+from nestla.data.table import Table
+from nestla.engines.fitting.separation import Separation
+from nestla.engines.laplace.correction import Leeway
+from nestla.engines.laplace.newton import Mode
+from nestla.errors import DenseReferenceLimitError, UnknownNameError, suggestion
+from nestla.model.layout import Placed
+from nestla.model.problem import Chunk, Problem, total
+from nestla.model.reporting import reported, reported_slopes
+from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.linalg.arrow import ArrowPattern, pairs_within_rows
+from nestla.numerics.marginals.base import LatentMarginals
+from nestla.numerics.marginals.gaussian import GaussianMarginals
+from nestla.numerics.runtime.threads import parallel_map, running
+from nestla.parameters.parameter import squeezed
+
+Result = TypeVar("Result")
+
+MAX_DENSE_SIZE = 4096
+
+
+class Record(NamedTuple):
+    """What happened in a fit, beyond the posterior that it found."""
+
+    column_names: list[str]
+    zones: dict[str, tzinfo | None]
+    at_boundary: Mask
+    evaluations: int
+    is_exact_optimum: bool
+    separation: Separation | None = None
+    cautions: tuple[str, ...] = ()  # each was a warning, and is a note in the summary
+    leeway: Leeway | None = None
+    is_joint_mode: bool = True
+
+
+class Fit:
+    """Everything is reported for the blocks' labels, in the order of the model's terms."""
+
+    input_rows = 0  # in the table that the user gave, with those that were not fitted
+    max_driver_rows = MAX_DRIVER_ROWS
+
+    def __init__(self, mode: Mode, record: Record, threads: int | None = None) -> None:
+        self.mode, self.record, self.threads = mode, record, threads
+        self.problem, self.theta, self.structure = mode.problem, mode.theta, mode.problem.structure
+        self.family = self.structure.response.family
+        self.x = mode.x + self.structure.center
+
+    @cached_property
+    def edf(self) -> Floats:
+        with running(self.threads):
+            return self.mode.edf
+
+    @property
+    def leeway(self) -> Leeway | None:
+        """That which standard errors allow for."""
+        return self.record.leeway if self.structure.description.is_widened else None
+
+    @cached_property
+    def _reported_slopes(self) -> tuple[sparse.csr_array, Floats]:
+        return reported_slopes(self.structure, self.x, self.theta)
+
+    @property
+    def _loadings(self) -> Floats:
+        """L, where labels see Σ + LLᵀ as the coefficients' covariance."""
+        if self.leeway is None:
+            return np.zeros((self.x.size, 0))
+        in_theta = self._reported_slopes[1]
+        return self.leeway.x + in_theta @ self.leeway.theta[: in_theta.shape[1]]
+
+    @property
+    def log_evidence(self) -> float:
+        return self.mode.log_evidence
+
+    @property
+    def weights(self) -> Floats:
+        """A fit is a mixture of components with fixed hyperparameters, and this one is its only component."""
+        return np.ones(1)
+
+    @property
+    def thetas(self) -> Floats:
+        return self.theta[None]
+
+    def component(self, index: int) -> "Fit":
+        return self
+
+    def each_component(self, function: Callable[["Fit"], Result]) -> list[Result]:
+        with running(self.threads):
+            return parallel_map(lambda index: function(self.component(index)), range(self.weights.size))
+
+    @property
+    def label_count(self) -> int:
+        return sum(placed.block.label_count for placed in self.structure.blocks)
+
+    def read(self, data: Any, names: Iterable[str], optional: Collection[str] = (), copy: bool = True) -> Table:
+        """Some columns of a user's table, with dates on the clock of the fitted ones."""
+        table, zones = Table.read(data, names, optional, copy), self.record.zones
+        columns = {name: own.read_as_in(zones.get(name, own.zone)) for name, own in table.columns.items()}
+        return Table(columns, table.positions)
+
+    @property
+    def covariate_names(self) -> list[str]:
+        """The columns that prediction needs."""
+        return [name for name in self.structure.description.covariate_names if name in self.record.column_names]
+
+    @cached_property
+    def hyperparameters(self) -> dict[str, float]:
+        """Every parameter as users read it, fixed ones too."""
+        return self.read_theta(self.theta)
+
+    def hyperparameter_marginals(self) -> Mapping[str, LatentMarginals]:
+        return {}
+
+    def read_theta(self, theta: Floats) -> dict[str, float]:
+        values = [float(p.scale.natural(theta[j])) for j, p in enumerate(self.structure.response.parameters)]
+        for block, _, _, parameters in self.structure.blocks:
+            values += block.estimates(theta[parameters])
+        return {parameter.name: value for parameter, value in zip(self.problem.parameters, values, strict=True)}
+
+    def without(self, pieces: Collection[str]) -> "Fit":
+        """The same fit, for predictions that leave out some terms."""
+        reduced = copy(self)
+        reduced.structure = self.structure.without(pieces)
+        return reduced
+
+    def find(self, name: str) -> Placed:
+        """A block by its name, whatever its spacing."""
+        blocks = {squeezed(placed.block.name): placed for placed in self.structure.blocks}
+        if (placed := blocks.get(squeezed(name))) is None:
+            raise UnknownNameError(
+                f"The model has no term '{name}'. {suggestion(name, [p.block.name for p in blocks.values()])}"
+            )
+        return placed
+
+    def hidden_part(self, name: str) -> sparse.csr_array | None:
+        """The matrix that takes all coefficients to a hidden part of a block, if `name` is `<block>.<part>`."""
+        owner, _, part = squeezed(name).rpartition(".")
+        for block, _, coefficients, parameters in self.structure.blocks:
+            own = block.hidden_part(part, self.theta[parameters]) if squeezed(block.name) == owner else None
+            if own is not None:
+                return own @ sparse.eye_array(self.x.size, format="csr")[coefficients]
+        return None
+
+    def report(self, blocks: Sequence[Placed]) -> sparse.csr_array:
+        """The matrix that takes all coefficients to the labels of some blocks, or small changes in them if it must."""
+        slopes = self._reported_slopes[0]
+        parts = [
+            slopes[p.coefficients] if p.block.report is None else p.block.report @ slopes[p.coefficients]
+            for p in blocks
+        ]
+        return sparse.csr_array(sparse.vstack(parts))
+
+    def labels_of(self, name: str | None) -> slice:
+        """Where one block's labels lie among all."""
+        if name is None:
+            return slice(None)
+        block, blocks = self.find(name).block, [placed.block for placed in self.structure.blocks]
+        start = sum(earlier.label_count for earlier in blocks[: blocks.index(block)])
+        return slice(start, start + block.label_count)
+
+    def marginals(self, name: str | None = None, is_quick: bool = False) -> LatentMarginals:
+        """Of one block's labels, or of all. Those that are quick never need the rows."""
+        if name is not None and (weights := self.hidden_part(name)) is not None:
+            return GaussianMarginals(weights @ self.x, self.variances(weights))
+        blocks = self.structure.blocks if name is None else [self.find(name)]
+        return GaussianMarginals(self.means(blocks), self.variances(self.report(blocks)))
+
+    def means(self, blocks: Sequence[Placed]) -> Floats:
+        values = reported(self.structure, self.x, self.theta)
+        return np.concatenate([placed.block.labelled(values[placed.coefficients]) for placed in blocks])
+
+    def variances(self, weights: sparse.csr_array) -> Floats:
+        """The variance of each row of `weights @ x`, with no dense matrix of the model's size."""
+        own, lengths = self.problem.pattern, np.diff(weights.indptr)
+        variances, is_long = np.square(weights @ self._loadings).sum(axis=1), lengths > 32
+        with running(self.threads):
+            for batch in np.array_split(np.flatnonzero(is_long), 1 + is_long.sum() * own.size // 2**22):
+                dense = weights[batch].toarray().T
+                variances[batch] += (dense * self.mode.factor.solve(dense)).sum(axis=0)
+            # Short rows need only the entries of Σ that pair up their own.
+            row, first, second = pairs_within_rows(weights.indptr, np.where(is_long, 0, lengths))
+            i, j = weights.indices[first].astype(np.int64), weights.indices[second].astype(np.int64)
+            pattern = ArrowPattern.holding(own.sparse_size, own.border_size, i, j)
+            entries = self.mode.factor.inverse(pattern)[pattern.locate(i, j)]
+        return np.maximum(
+            variances + np.bincount(row, weights.data[first] * weights.data[second] * entries, lengths.size), 0
+        )
+
+    def covariance(self, weights: sparse.csr_array, allow_large: bool = False) -> Floats:
+        count = weights.shape[0]
+        if not allow_large and (count > MAX_DENSE_SIZE or count * self.x.size > 2**26):
+            raise DenseReferenceLimitError(
+                f"The dense covariance of {count:,} coefficients is too large: the limits are "
+                f"{MAX_DENSE_SIZE:,} and 512 MiB. Marginals, linear combinations and predictions "
+                "work at any size."
+            )
+        with running(self.threads):
+            covariance = weights @ self.mode.factor.solve(weights.T.toarray())
+        loadings = weights @ self._loadings
+        return np.asarray((covariance + covariance.T) / 2 + loadings @ loadings.T)
+
+    def is_aliased(self, placed: Placed) -> Mask:
+        """The labels of a block that depend on nothing but coefficients held at zero."""
+        estimated = np.ones(self.x.size)
+        estimated[self.problem.aliasing.coefficients] = 0
+        report, own = placed.block.report, estimated[placed.coefficients]
+        return np.asarray((own if report is None else abs(report) @ own) == 0)
+
+    def aliased_names(self) -> list[str]:
+        fixed = self.structure.in_role("fixed")
+        return [
+            placed.block.coefficient_names()[i] for placed in fixed for i in np.flatnonzero(self.is_aliased(placed))
+        ]
+
+    @property
+    def engine(self) -> str:
+        return "exact_gaussian" if self.structure.response.is_least_squares else "laplace"
+
+    @property
+    def log_likelihood(self) -> float:
+        expansion, bounds = self.mode.point.expansion, self.structure.columns.bounds
+        return float(
+            expansion.value - (bounds.log_prior(expansion.x) if bounds else 0) + self.problem.totals.log_constant
+        )
+
+    @cached_property
+    def deviance(self) -> float:
+        problem, raw = self.problem, self.structure.columns.to_raw(self.mode.x)
+        assert isinstance(problem, Problem)  # a saved fit comes with its deviance
+
+        def sums(chunk: Chunk) -> list[Any]:
+            eta = problem.predictors(chunk, raw)
+            dispersions = problem.response.dispersions(eta, self.theta)
+            return [total(chunk, self.family.deviance(chunk.observations, eta[0], *dispersions))]
+
+        with running(self.threads):
+            return float(problem.sum(sums)[0])
+
+
+def approximate_draws(fit: Fit, count: int, seed: int) -> tuple[Floats, Floats]:
+    """A column of coefficients for each draw, and a row of θ."""
+    rng = np.random.default_rng(seed)
+    x, chosen = rng.standard_normal((fit.x.size, count)), rng.choice(fit.weights.size, count, p=fit.weights)
+    for index in np.unique(chosen):
+        component, own = fit.component(index), chosen == index
+        x[:, own] = component.x[:, None] + component.mode.factor.colour(x[:, own])
+    if leeway := fit.record.leeway:
+        z = rng.standard_normal((leeway.x.shape[1], count))
+        return x + leeway.x @ z, fit.theta + (leeway.theta @ z).T
+    return x, fit.thetas[chosen]

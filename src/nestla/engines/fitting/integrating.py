@@ -1,0 +1,93 @@
+"""From a fit at the optimised hyperparameters to one that integrates over them."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+
+import numpy as np
+
+from nestla.arguments import check_choice
+from nestla.data.source import Source
+from nestla.data.table import Table
+from nestla.engines.fitting.fit import Fit
+from nestla.engines.fitting.integrated import STRATEGIES, HyperMixture, IntegratedFit, is_tiny
+from nestla.engines.inla.integration import Integral, integrate, quantiles
+from nestla.engines.laplace.newton import gaussian_mode
+from nestla.engines.laplace.scales import likelihood_around
+from nestla.errors import ModelValidationError, UnsupportedEngineError
+from nestla.families.base import Family
+from nestla.model.problem import Problem
+from nestla.numerics.runtime.threads import running
+
+# A bound shapes the posterior if the last stretch before it holds this share of what a flat density would.
+_LAST_STRETCH, _TELLING_SHARE = 0.05, 0.25
+
+
+def choose_strategy(hyperparameters: object, strategy: str | None = None) -> str | None:
+    """None stands for optimising."""
+    check_choice(hyperparameters, "hyperparameters", ("optimize", "integrate"))
+    check_choice(strategy, "latent_strategy", (None, *STRATEGIES))
+    if hyperparameters == "integrate":
+        return strategy or "simplified_laplace"
+    if strategy not in (None, "gaussian"):
+        raise ModelValidationError(f"latent_strategy={strategy!r} needs hyperparameters='integrate'.")
+    return None
+
+
+def integral_from(estimate: Fit, problem: Problem) -> Integral:
+    record, mode = estimate.record, estimate.mode
+    likelihood = likelihood_around(problem, mode, record.is_joint_mode)
+    # Under separation a predictor's spread is hundreds of times its density's features, and no quadrature holds.
+    return integrate(problem, likelihood, mode, record.at_boundary, can_propagate=not record.separation)
+
+
+def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
+    with running(1) if is_tiny(problem) else nullcontext():
+        integral = integral_from(estimate, problem)
+    conditionals, components = integral.conditionals, integral.components
+    expansions = [component.expansion for component in components]
+    if strategy == "gaussian":
+        expansions = [conditionals.laplace(component.theta).point.expansion for component in components]
+    names = [problem.parameters[j].name for j in integral.prior.free]
+    mixture = HyperMixture(
+        integral.surface.weights,
+        np.array([component.theta for component in components]),
+        expansions,
+        integral.log_evidence,
+        quantiles(integral),
+        strategy,
+        {name: density.text for name, density in zip(names, integral.prior.densities, strict=True)},
+        {name: estimate.hyperparameters[name] if estimate.record.evaluations else np.nan for name in names},
+        _active_bounds(problem, integral),
+    )
+    center = conditionals.center
+    record = estimate.record._replace(at_boundary=np.zeros(center.theta.size, dtype=bool), is_exact_optimum=True)
+    expansion = center.expansion._replace(value=conditionals.mode.point.expansion.value)  # a true log-likelihood
+    return IntegratedFit(gaussian_mode(problem, expansion, center.theta), record, mixture, center.sites)
+
+
+def _active_bounds(problem: Problem, integral: Integral) -> list[str]:
+    prior, weights, active = integral.prior, integral.surface.sample_weights, []
+    for j, theta, low, high in zip(
+        prior.free, prior.theta(integral.sample)[:, prior.free].T, prior.low, prior.high, strict=True
+    ):
+        parameter = problem.parameters[j]
+        bounds = parameter.given_limits if parameter.prior else parameter.uniform_over or parameter.given_limits
+        stretch = _LAST_STRETCH * min(high - low, 14)
+        if any(weights @ (abs(theta - b) < stretch) > _LAST_STRETCH * _TELLING_SHARE for b in bounds):
+            active.append(parameter.name)
+    return sorted(active)
+
+
+def bounds_that_shape(fit: IntegratedFit) -> Iterator[str]:
+    for name in fit.mixture.active_bounds:
+        yield f"The posterior of '{name}' runs up against a bound, which so shapes it. Widen that, or give it a prior."
+
+
+def require_integrable(rows: Source, family: Family | None) -> None:
+    """Refuse, before any pass, to integrate where that would keep numbers for each row. None is an unknown family."""
+    if not (isinstance(rows, Table) or (family and family.is_least_squares)):
+        raise UnsupportedEngineError(
+            "hyperparameters='integrate' works on Spark's executors only for a Gaussian family that is named, with the "
+            "identity link and no noise_formula: any other needs hundreds of passes over the rows. Use 'optimize', "
+            "which with so many rows gives nearly the same answer, or raise max_driver_rows to fit on the driver."
+        )

@@ -1,0 +1,79 @@
+"""Noticing coefficients that only the vague prior keeps finite."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nestla.data.source import Source
+from nestla.data.table import Table
+from nestla.engines.laplace.likelihood import RowLikelihood
+from nestla.engines.laplace.newton import Mode
+from nestla.errors import listing, plural
+from nestla.model.problem import Problem
+from nestla.numerics.arrays import Ints, Mask
+from nestla.terms.base import VAGUE_SD
+
+# With the vague prior gone, one Newton step moves a separated row's predictor by 0.05 to 1, and
+# any other by about a millionth.
+_RUNAWAY = 0.01
+_WILD = 10.0
+
+
+class Separation(NamedTuple):
+    names: list[str]  # the coefficients with no valid Wald interval
+    message: str
+
+
+def find_separation(problem: Problem, mode: Mode, observed: Source) -> Separation | None:
+    structure, design, flat = problem.structure, problem.design, problem.prior.layout.flat
+    if problem.response.is_least_squares:
+        return None
+    force, every = np.zeros(mode.x.size), np.arange(mode.x.size)
+    force[flat] = problem.prior.vague * mode.x[flat]
+    drift = mode.factor.solve(force) / structure.units
+    sd = np.sqrt(mode.covariance[problem.pattern.locate(every, every)]) / structure.units
+    # A penalised smooth runs away by inflating its own variance, to both its size and its uncertainty.
+    is_wild = (sd > _WILD) & (np.abs(mode.x) / structure.units > _WILD)
+    smooths = [p.block.name for p in structure.in_role("smooth") if is_wild[p.coefficients].any()]
+    if np.abs(drift).max() < 0.1 * _RUNAWAY and not smooths:
+        return None
+    raw, x, theta = structure.columns.at(mode.x).to_raw(drift), mode.x, mode.theta
+
+    def is_lost(part: Table) -> Mask:
+        held = problem.on(part)
+        lost = np.hstack(held.each(lambda chunk: np.abs(design.multiply(chunk.rows, raw)) > _RUNAWAY))
+        if smooths:
+            lost[0] |= np.abs(RowLikelihood(held).scores(x, theta)[0]) < 1e-10
+        return lost
+
+    lost = observed.gather(lambda part: is_lost(part).sum(axis=1), np.add)
+    if not lost.any():
+        return None
+
+    moving = (np.abs(drift) > 0.1 * _RUNAWAY) & (sd > 5) | (sd > VAGUE_SD / 30)
+    fixed = structure.in_role("fixed")
+    names = smooths + [
+        placed.block.coefficient_names()[i]
+        for placed in fixed
+        for i in np.flatnonzero(abs(placed.block.report) @ moving[placed.coefficients])
+    ]
+    culprits = listing(names) or "its unpenalised part"
+    verdict = f"So there is no finite estimate of {culprits}, and no valid interval or p-value."
+    if not lost[0]:
+        worst = int(lost.argmax())
+        dispersion, rows = problem.response.predicted[worst - 1], plural(int(lost[worst]), "row")
+        return Separation(names, f"'{dispersion.name}' is at its limit in {rows}: {dispersion.at_zero}. {verdict}")
+    factors = [factor for placed in fixed for factor in placed.block.closed_factors]
+
+    def keys(part: Table) -> list[Ints]:
+        own = is_lost(part)[0].astype(np.int64)
+        return [own, *(2 * factor.codes(part) + own for factor in factors)]
+
+    examples = observed.representatives(keys)
+    levels = [phrase for placed in fixed for phrase in placed.block.unsupported_levels(examples, is_lost(examples)[0])]
+    among = f", among them all those of {' and of '.join(levels)}" if levels else ""
+    return Separation(
+        names,
+        f"The data show separation: the model predicts {plural(int(lost[0]), 'row')} perfectly{among}. {verdict} "
+        "Give coefficients a GaussianPrior, fix a smooth's lambda, merge levels, or use a random effect.",
+    )

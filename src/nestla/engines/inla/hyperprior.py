@@ -1,0 +1,113 @@
+"""The hyperparameters' joint prior, in coordinates u that have no bounds."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from nestla.model.structure import Structure
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI
+from nestla.parameters.parameter import Parameter
+from nestla.parameters.scales import STANDARD_DEVIATION, Interval, LogVariance, Scale
+
+_PC_RATE = -math.log(0.01)
+_DISPERSION_SD = 10.0  # of the log
+
+
+class Density(NamedTuple):
+    """One parameter's prior, as a density of its working value θ."""
+
+    text: str
+    log: Callable[[float], float]
+    limits: tuple[float, float]
+
+
+class Hyperprior:
+    """u is θ, but near a limit, which it pushes off to infinity. Fixed parameters have no u."""
+
+    def __init__(self, structure: Structure) -> None:
+        parameters = structure.parameters
+        self.free = np.flatnonzero(list(map(_varies, parameters)))
+        self.densities = [density for density in _densities(structure) if density]
+        self._fixed = np.array([parameter.start for parameter in parameters])
+        self.low, self.high = np.reshape([density.limits for density in self.densities], (-1, 2)).T
+
+    def theta(self, u: Floats) -> Floats:
+        """For one u, or for each row of a matrix."""
+        theta = np.tile(self._fixed, (*u.shape[:-1], 1))
+        theta[..., self.free] = self.low + np.logaddexp(0, u - self.low) - np.logaddexp(0, u - self.high)
+        return theta
+
+    def u(self, theta: Floats) -> Floats:
+        """A θ at or past a limit is moved a little inside."""
+        width = self.high - self.low
+        margin = np.minimum(0.2, 0.2 * width)
+        above = np.clip(theta[self.free] - self.low, margin, width - margin)
+        return np.asarray(self.low + above + np.log(np.expm1(-above) / np.expm1(above - width)))
+
+    def stretch(self, u: Floats) -> Floats:
+        """dθ/du"""
+        return np.asarray(expit(u - self.low) * expit(self.high - u) * -np.expm1(self.low - self.high))
+
+    def log_densities(self, u: Floats) -> Floats:
+        """Of each coordinate. They are independent."""
+        pairs = zip(self.densities, self.theta(u)[self.free].tolist(), strict=True)
+        return np.array([density.log(theta) for density, theta in pairs]) + np.log(self.stretch(u))
+
+
+def _varies(parameter: Parameter) -> bool:
+    return parameter.is_free and parameter.limits[0] < parameter.limits[1]
+
+
+def _densities(structure: Structure) -> Iterator[Density | None]:
+    for parameter in structure.response.parameters:
+        is_sd = parameter.scale == STANDARD_DEVIATION
+        yield _density(replace(parameter, marginal_share=float(is_sd)), parameter.start) if _varies(parameter) else None
+    for block, _, coefficients, _ in structure.blocks:
+        unit = structure.units[coefficients.start]
+        for parameter in block.parameters:
+            upper = 2 * math.log(unit) - math.log(parameter.marginal_share or 1)
+            yield _density(parameter, upper) if _varies(parameter) else None
+
+
+def _density(parameter: Parameter, upper: float) -> Density:
+    """A standard deviation is unlikely to pass the θ `upper`."""
+    scale, limits = parameter.scale, parameter.limits
+    if not (parameter.prior or parameter.uniform_over):
+        parameter = replace(parameter, prior=parameter.default_prior)
+    if prior := parameter.prior:
+        own = parameter.prior_scale or scale
+        return Density(repr(prior), lambda theta: parameter.log_prior(theta) + _log_slope(own, theta), limits)
+    if parameter.uniform_over or isinstance(scale, Interval):
+        low, high = limits = parameter.uniform_over or limits
+        ends = sorted(float(scale.natural(end)) for end in limits)
+        text = f"uniform from {ends[0]:.4g} to {ends[1]:.4g}"
+        if isinstance(scale, LogVariance) and not parameter.is_linear:
+            return Density(f"log-{text}", lambda theta: -math.log(high - low), limits)
+        return Density(text, lambda theta: _log_slope(scale, theta) - math.log(ends[1] - ends[0]), limits)
+    if share := parameter.marginal_share:
+
+        def exponential_sd(theta: float) -> float:
+            half = (theta - upper) / 2
+            return math.log(_PC_RATE / 2) + half - _PC_RATE * math.exp(half)
+
+        sd = math.exp(upper / 2) * math.sqrt(share) * scale.unit
+        subject = "" if share == 1 and scale.power == 2 else " on its term's typical sd"
+        return Density(f"PCPrecision({sd:.4g}, 0.01){subject}", exponential_sd, limits)
+    center, spread = scale.working(1), _DISPERSION_SD * abs(scale.power)
+    return Density(
+        f"log-normal with median 1 and log sd {_DISPERSION_SD:g}",
+        lambda theta: -0.5 * ((theta - center) / spread) ** 2 - math.log(spread) - LOG_ROOT_TWO_PI,
+        limits,
+    )
+
+
+def _log_slope(scale: Scale, theta: float) -> float:
+    """Of the parameter itself, in θ."""
+    if isinstance(scale, Interval):
+        return math.log(scale.high - scale.low) - abs(theta) - 2 * math.log1p(math.exp(-abs(theta)))
+    return theta / scale.power + math.log(scale.unit / abs(scale.power))

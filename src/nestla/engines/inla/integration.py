@@ -1,0 +1,97 @@
+"""The posterior as a mixture over the hyperparameters."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+from scipy.special import ndtr
+
+from nestla.engines.inla.conditional import Conditional, Conditionals
+from nestla.engines.inla.hypermode import Axes, find_peak
+from nestla.engines.inla.hyperprior import Hyperprior
+from nestla.engines.inla.surrogate import Surface, explore
+from nestla.engines.laplace.likelihood import Likelihood
+from nestla.engines.laplace.newton import Mode
+from nestla.errors import InferenceError
+from nestla.model.problem import Problem
+from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.runtime.progress import progress
+from nestla.numerics.runtime.threads import parallel_map
+
+_MOST_KEPT = 2**25  # numbers, in Hessians that may turn out not to be needed
+
+
+class Integral(NamedTuple):
+    prior: Hyperprior
+    conditionals: Conditionals
+    axes: Axes
+    surface: Surface
+    log_evidence: float
+    components: list[Conditional]  # at the surface's points
+
+    @property
+    def sample(self) -> Floats:
+        """Values of u that follow the posterior, with the surface's `sample_weights`."""
+        return self.axes.u(self.surface.sample)
+
+
+def integrate(
+    problem: Problem, likelihood: Likelihood, estimate: Mode, at_boundary: Mask, can_propagate: bool
+) -> Integral:
+    """`estimate` is the fit at the optimised hyperparameters, from which the search starts."""
+    prior = Hyperprior(problem.structure)
+    with problem.solver.threads(), progress("Integrating") as tick:
+        if not prior.free.size:
+            conditionals = Conditionals(problem, likelihood, estimate, can_propagate)
+            center, point, one = conditionals.center, np.zeros((1, 0)), np.ones(1)
+            axes, surface = Axes(point[0], point[0], point[:0], point[0] > 0), Surface(0.0, point, one, point, one)
+            return Integral(prior, conditionals, axes, surface, center.log_evidence, [center])
+        peak, axes = find_peak(problem, likelihood, prior, estimate, at_boundary)
+        conditionals = Conditionals(problem, likelihood, peak, can_propagate)
+        conditionals.freeze_if_alike(prior.theta(axes.u(np.full(axes.sds.size, side))) for side in (-2, 2))
+        top = conditionals.center.log_evidence + prior.log_densities(axes.origin).sum()
+        kept = {(0.0,) * axes.sds.size: conditionals.center}
+
+        def at(place: Floats) -> Conditional:
+            return kept.get(tuple(place)) or conditionals.at(prior.theta(axes.u(place)))._replace(sites=None)
+
+        def log_density(place: Floats) -> float:
+            tick()
+            try:
+                found = at(place)
+            except InferenceError:
+                return -np.inf
+            if len(kept) * problem.pattern.length < _MOST_KEPT:
+                kept[tuple(place)] = found
+            return float(found.log_evidence + prior.log_densities(axes.u(place)).sum() - top)
+
+        # However narrow, a shape that shifts the intercept moves it by many of its sds.
+        shifts = problem.response.family.shifts_intercept & (prior.free < len(problem.response.parameters))
+        surface = explore(log_density, np.maximum(axes.sds, 0.15 * shifts), axes.warp)
+        components = parallel_map(at, list(surface.points))
+    log_evidence = float(top + surface.log_mass + axes.log_volume)
+    return Integral(prior, conditionals, axes, surface, log_evidence, components)
+
+
+SCORES = np.linspace(-4.5, 4.5, 361)
+KNOTS = np.array([-2.9, -2.0, -1.3, -0.65, 0, 0.65, 1.3, 2.0, 2.9])  # as far apart as the sample's noise demands
+
+
+def knot_quantiles(values: Floats, weights: Floats) -> Floats:
+    """They strictly increase."""
+    order = np.argsort(values)
+    return np.interp(ndtr(KNOTS), np.cumsum(weights[order]) - weights[order] / 2, values[order]) + 1e-9 * KNOTS
+
+
+def quantiles(integral: Integral) -> Floats:
+    """θ at each of the normal `SCORES`, a row per score. The coordinates of a row are not a joint draw."""
+    curves = np.empty((SCORES.size, integral.sample.shape[1]))
+    for u, curve in zip(integral.sample.T, curves.T, strict=True):
+        at_knots = knot_quantiles(u, integral.surface.sample_weights)
+        inside = SCORES.clip(KNOTS[0], KNOTS[-1])
+        spline = scipy.interpolate.CubicSpline(KNOTS, at_knots, bc_type="natural")
+        if spline(inside, 1).min() < 0.3 * (np.diff(at_knots) / np.diff(KNOTS)).min():
+            spline = scipy.interpolate.PchipInterpolator(KNOTS, at_knots)  # rougher, but it never turns back
+        outer = np.diff(at_knots)[[0, -1]] / np.diff(KNOTS)[[0, -1]]
+        curve[:] = spline(inside) + (SCORES - inside) * outer[(SCORES > 0).astype(int)]
+    return integral.prior.theta(curves)

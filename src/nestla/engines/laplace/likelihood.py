@@ -1,0 +1,276 @@
+"""The log-likelihood as a function of the coefficients: by a pass over the rows, or in closed form."""
+
+from copy import copy
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from nestla.model.problem import Chunk, Problem, System, total
+from nestla.numerics.arrays import Floats, Ints
+
+# Sums of squares lose this many times the rounding error before they are taken afresh.
+_MOST_CANCELLATION = 1e7
+_HELD = 1e30
+
+
+class Expansion(NamedTuple):
+    """The log-likelihood at x to second order, without its constant."""
+
+    x: Floats
+    value: float
+    gradient: Floats
+    hessian: Floats  # XᵀWX, the negative second derivative
+
+
+class Sensitivity(NamedTuple):
+    """The likelihood's part in the slopes of -log evidence. Its own parameters come first in θ."""
+
+    pull: Floats  # the gradient of ½ log|H| in x
+    forces: Floats  # -∂²ℓ/∂θ∂x, a row per parameter
+    observed: Floats  # with x held still, the slope in θ is `expected - observed`
+    expected: Floats
+    curvature: Floats  # -∂²ℓ/∂θ²
+    score_products: Floats | None = None  # of the rows' shares of the slopes, if no closed form gives the information
+
+
+class Likelihood(Protocol):
+    is_quadratic: bool
+
+    def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
+        """With `convex`, the Hessian is replaced by one that is never indefinite."""
+
+    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity: ...
+
+
+def likelihood_of(problem: Problem) -> Likelihood:
+    return LeastSquares(problem) if problem.response.is_least_squares else RowLikelihood(problem)
+
+
+def settled(likelihood: Likelihood, x: Floats, theta: Floats) -> Likelihood:
+    """One for threads to take copies of. Least squares may take its sums afresh near x, which is done here once."""
+    shared = copy(likelihood)
+    shared.expand(x, theta)
+    return shared
+
+
+class RowLikelihood:
+    """Any family. Each call is one pass over the rows."""
+
+    is_quadratic = False
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._design = problem, problem.design
+        self._varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
+        self._bounds = problem.design.columns.bounds
+        self._latest: tuple[Expansion, Any] | None = None
+
+    def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
+        """One stage of a search often begins where another has just looked."""
+        setting = theta[: len(self._problem.response.parameters)].tolist(), convex
+        if not (self._latest and self._latest[0].x is x and self._latest[1] == setting):
+            self._latest = self._pass(x, theta, convex), setting
+        return self._latest[0]
+
+    def _pass(self, x: Floats, theta: Floats, convex: bool) -> Expansion:
+        problem, design = self._problem, self._design.at(x)
+        raw = self._design.columns.to_raw(x)
+
+        def sums(chunk: Chunk) -> tuple[float, Floats, Floats]:
+            response, rows, eta = problem.response, chunk.observations, problem.predictors(chunk, raw)
+            is_straightened = convex and response.is_indexed
+            density = (
+                response.straightened_density(rows, eta, theta)
+                if is_straightened
+                else response.log_density(rows, eta, theta, 2)
+            )
+            scores = _counted(chunk, [density[k] for k in range(design.predictors)])
+            weights = _counted(chunk, [density[pair] for pair in design.predictor_pairs], -1.0)
+            if is_straightened:
+                weights *= np.sign(weights[0])
+            elif convex:
+                weights = _convex(weights, scores, design.predictor_pairs, chunk)
+            gradient = design.multiply_transposed(chunk.rows, scores)
+            return total(chunk, density.value), gradient, design.cross_products(chunk.rows, weights)
+
+        value, gradient, products = problem.sum(sums)
+        gradient, hessian = self._in_x(x, gradient), design.assemble(products)
+        if bounds := self._bounds:
+            value += float(bounds.log_prior(x))
+            hessian[_among(problem, bounds.places)] += bounds.bend(x, gradient, convex)
+        return Expansion(x, value, gradient, hessian)
+
+    def _in_x(self, x: Floats, gradients: Floats) -> Floats:
+        """From gradients in the raw coefficients."""
+        if self._bounds is None:
+            return self._design.columns.from_raw(gradients)
+        return self._bounds.pulled_back(x, self._design.columns.linear.from_raw(gradients))
+
+    def scores(self, x: Floats, theta: Floats) -> Floats:
+        """The slope of each row's log density in each predictor."""
+        problem, raw = self._problem, self._design.columns.to_raw(x)
+
+        def of_chunk(chunk: Chunk) -> Floats:
+            density = problem.response.log_density(chunk.observations, problem.predictors(chunk, raw), theta, 1)
+            return _counted(chunk, [density[k] for k in range(self._design.predictors)])
+
+        return np.hstack(problem.each(of_chunk))
+
+    def slopes(self, xs: Floats, theta: Floats) -> tuple[Floats, Floats, Floats]:
+        """The value and the gradient at each column of a matrix, in one pass.
+
+        If θ has a column for each too, the last result is the gradient in the family's free parameters.
+        """
+        problem, design = self._problem, self._design
+        raws = np.ascontiguousarray(design.columns.to_raw(xs).T)
+        theta, varying = (theta[..., None], self._varying) if theta.ndim > 1 else (theta, [])
+
+        def sums(chunk: Chunk) -> tuple[Floats, Floats, Floats]:
+            eta, count = design.multiply(chunk.rows, raws, chunk.offset), chunk.observations.frequency
+            density = problem.response.log_density(chunk.observations, eta.swapaxes(0, 1), theta, 1, varying)
+            values, *in_theta = (
+                terms @ count if isinstance(count, np.ndarray) else terms.sum(axis=1) * count
+                for terms in (density.value, *(density[~j] for j in varying))
+            )
+            scores = np.empty_like(eta)
+            for k in range(design.predictors):
+                np.multiply(density[k], count, out=scores[:, k])
+            return values, design.multiply_transposed(chunk.rows, scores), np.array(in_theta)
+
+        values, gradients, in_theta = problem.sum(sums)
+        return values + self._bounds.log_prior(xs) if self._bounds else values, self._in_x(xs, gradients.T), in_theta
+
+    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity:
+        problem, design = self._problem, self._design.at(at.x)
+        raw, spread = self._design.columns.to_raw(at.x), design.spread(covariance)
+        predictors, count = range(design.predictors), len(problem.response.parameters)
+
+        def sums(chunk: Chunk) -> tuple[Floats, Floats, Floats]:
+            eta = problem.predictors(chunk, raw)
+            forms = dict(zip(design.predictor_pairs, design.quadratic_forms(chunk.rows, spread), strict=True))
+            # Each row's part in the derivative of -log|H| with respect to a variable
+            density, through_weights = problem.response.traced(chunk.observations, eta, theta, self._varying, forms)
+            vectors, numbers = np.zeros((1 + count, raw.size)), np.zeros((3, count))
+            shares = np.zeros((count, len(chunk.rows)))
+            vectors[0] = design.multiply_transposed(
+                chunk.rows, _counted(chunk, [through_weights(k) for k in predictors], -0.5)
+            )
+            for j in self._varying:
+                own = ~j
+                vectors[1 + j] = design.multiply_transposed(
+                    chunk.rows, _counted(chunk, [density[own, k] for k in predictors], -1.0)
+                )
+                observed, expected = density[own], -0.5 * through_weights(own)
+                shares[j] = observed - expected
+                numbers[:, j] = [total(chunk, values) for values in (observed, expected, -density[own, own])]
+            return vectors, numbers, (shares * chunk.observations.frequency) @ shares.T
+
+        vectors, numbers, products = problem.sum(sums)
+        vectors = design.columns.from_raw(vectors.T).T
+        if bounds := self._bounds:
+            own = bounds.places - problem.pattern.sparse_size
+            columns = (problem.pattern.split(matrix)[1][:, own] for matrix in (at.hessian, covariance))
+            pull, weights = bounds.pull(at.x, at.gradient, *columns)
+            vectors[0] += pull
+            numbers[1] += vectors[1:] @ weights
+        return Sensitivity(vectors[0], vectors[1:], numbers[0], numbers[1], numbers[2], products)
+
+
+class WorkingModel:
+    """The Gaussian likelihood that agrees with another to second order at one point."""
+
+    is_quadratic = True
+
+    def __init__(self, problem: System, anchor: Expansion) -> None:
+        self._problem, self.anchor = problem, anchor
+
+    def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
+        step = x - self.anchor.x
+        gradient = self.anchor.gradient - self._problem.pattern.multiply(self.anchor.hessian, step)
+        value = self.anchor.value + 0.5 * float((self.anchor.gradient + gradient) @ step)
+        return Expansion(x, value, gradient, self.anchor.hessian)
+
+    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity:
+        count = len(self._problem.response.parameters)
+        return Sensitivity(np.zeros(at.x.size), np.zeros((count, at.x.size)), *np.zeros((3, count)))
+
+
+class LeastSquares(WorkingModel):
+    """The Gaussian likelihood, whose working model is exact: one pass serves every x and variance."""
+
+    _problem: Problem
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem, pilot_expansion(problem, np.zeros(problem.pattern.size)))
+
+    def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
+        precision, unit = float(np.exp(-theta[0])), super().expand(x, theta)
+        lost = abs(unit.value - self.anchor.value)
+        if lost * precision > _MOST_CANCELLATION and lost > abs(unit.value):
+            self.anchor = unit = pilot_expansion(self._problem, x, self.anchor.hessian)
+        value = precision * unit.value - 0.5 * self._problem.totals.frequency * theta[0]
+        return Expansion(x, value, precision * unit.gradient, precision * unit.hessian)
+
+    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity:
+        count = self._problem.totals.frequency
+        half_squares = -np.exp(-theta[:1]) * super().expand(at.x, theta).value
+        residual_df = count - self._problem.pattern.trace(covariance, at.hessian)
+        return Sensitivity(
+            np.zeros(at.x.size), at.gradient[None], half_squares, np.array([residual_df / 2]), half_squares
+        )
+
+
+def pilot_expansion(
+    problem: Problem, x: Floats, hessian: Floats | None = None, level: float | None = None
+) -> Expansion:
+    """The family's least-squares pilot at x, or with `level` the same aimed at one value of η.
+
+    Bounded coefficients are not linear, so it holds them where they are.
+    """
+    design, raw = problem.design.at(x), problem.design.columns.to_raw(x)
+    within, is_moved = [index for index, (k, m) in enumerate(design.predictor_pairs) if k == m], raw.any()
+
+    def sums(chunk: Chunk) -> list[Any]:
+        targets, weights = problem.response.pilot(chunk.observations)
+        if level is not None:
+            targets[0] = level
+        residuals = targets - (problem.predictors(chunk, raw) if is_moved else chunk.offset)
+        scores = weights * residuals
+        shares = [-0.5 * float(np.vdot(scores, residuals)), design.multiply_transposed(chunk.rows, scores)]
+        if hessian is not None:
+            return shares
+        paired = np.zeros((len(design.predictor_pairs), len(chunk.rows)))
+        paired[within] = weights
+        return [*shares, design.cross_products(chunk.rows, paired)]
+
+    value, gradient, *products = problem.sum(sums)
+    gradient, hessian = design.columns.from_raw(gradient), design.assemble(*products) if hessian is None else hessian
+    if bounds := problem.design.columns.bounds:
+        hessian[_among(problem, bounds.places).diagonal()] += _HELD
+    return Expansion(x, value, gradient, hessian)
+
+
+def _among(problem: Problem, places: Ints) -> Ints:
+    """Where a matrix has its entries among some coefficients of the border."""
+    pattern = problem.pattern
+    return pattern.rows.size + places[:, None] * pattern.border_size + places - pattern.sparse_size
+
+
+def _convex(weights: Floats, scores: Floats, pairs: list[tuple[int, int]], chunk: Chunk) -> Floats:
+    """Roughly the expected weights: predictors are uncoupled, and all rows tell as much of a dispersion."""
+    counts = np.broadcast_to(chunk.observations.frequency, len(chunk.rows))
+    convex = np.zeros_like(weights)
+    for row, (k, m) in enumerate(pairs):
+        if k == m == 0:
+            convex[row] = np.abs(weights[row])
+        elif k == m:  # where the weights have both signs their sizes overstate it, and the scores' squares do not
+            unsigned = min(np.abs(weights[row]).sum(), (np.square(scores[k]) / counts).sum())
+            convex[row] = counts * (max(abs(weights[row].sum()), unsigned) / counts.sum())
+    return convex
+
+
+def _counted(chunk: Chunk, rows: list[Any], factor: float = 1.0) -> Floats:
+    """Values per row, times a factor and each row's count, as one array for the kernels."""
+    stacked, count = np.empty((len(rows), len(chunk.rows))), chunk.observations.frequency * factor
+    for values, out in zip(rows, stacked, strict=True):
+        np.multiply(values, count, out=out)
+    return stacked

@@ -1,0 +1,134 @@
+"""The space of hyperparameters, and the coordinates in which the search takes its steps.
+
+A step is linear in a variance or a correlation, and is measured so that to first order it is the
+change in θ. The evidence is smooth in those coordinates right up to the boundary, so one step can
+reach a variance of zero, or leave it. In θ the same journey is endless.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.calculus.differences import differenced
+from nestla.numerics.runtime.kernel import inlined, kernel
+from nestla.parameters.matrix import CovarianceEntry
+from nestla.parameters.parameter import Parameter
+from nestla.parameters.scales import Interval, LogVariance
+
+
+class Chart:
+    """Steps from one θ. The domain ends at a step of -1/`down` and at one of 1/`up`, or never."""
+
+    def __init__(self, space: "Space", theta: Floats) -> None:
+        self.theta, self._space = theta, space
+        self.room = space.limits - theta  # how far θ may change, down and up
+        # `straight` are the coordinates in which every chart's steps are straight. `stretch` is their derivative in
+        # the step, and `shrink` its inverse.
+        self.down, self.up, self.straight = np.empty((3, theta.size))
+        self.stretch, self.shrink = np.zeros((2, theta.size, theta.size))
+        kinds = space.is_interval, space.is_in_logs, space.is_series
+        _fill_chart(theta, *kinds, self.down, self.up, self.straight, self.stretch, self.shrink)
+        self._frames = [(entries, matrix, matrix.frame(theta[entries])) for matrix, entries in space.matrices.items()]
+        for entries, matrix, frame in self._frames:
+            self.straight[entries], self.stretch[entries, entries] = theta[entries], frame.slopes()[:, *matrix.places].T
+            self.shrink[entries, entries] = np.linalg.inv(self.stretch[entries, entries])
+            self.down[entries] = np.arange(entries.stop - entries.start) < matrix.width
+            self.room[0, entries][: matrix.width] = np.log(frame.floors / frame.variances)
+
+    @property
+    def slopes(self) -> Floats:
+        """Of θ in the step."""
+        slopes, series = np.eye(self.theta.size), self._space.series
+        slopes[series, series + 1] = self.up[series + 1] - self.down[series + 1]
+        return slopes
+
+    def change(self, step: Floats) -> Floats:
+        """In the log of each variance, the logit of each correlation, or anything else. It is NaN off the domain."""
+        change = np.empty(step.size)
+        _fill_changes(step, self.down, self.up, change)
+        return change
+
+    def add_bend(self, gradient: Floats, curvature: Floats) -> None:
+        """Add the curvature that a function gains because steps within a matrix are not straight."""
+        for entries, matrix, frame in self._frames:
+            half = np.zeros((matrix.width, matrix.width))
+            half[matrix.places] = 0.5 * gradient[entries] @ self.shrink[entries, entries]
+            curvature[entries, entries] += frame.bend(half + half.T)
+
+    def moved(self, step: Floats) -> Floats:
+        theta, (low, high) = self.theta + self.change(step), self._space.limits
+        if (series := self._space.series).size:
+            theta[series] -= np.log((1 + self.down * step) * (1 - self.up * step))[series + 1]
+        theta = np.minimum(np.maximum(theta, low), high)
+        for entries, matrix, frame in self._frames:
+            theta[entries] = frame.moved(step[entries])[matrix.places]
+        return theta
+
+
+@inlined
+def change_of(step: float, down: float, up: float) -> float:
+    return math.log1p(down * step) - math.log1p(-up * step) if down else step
+
+
+@inlined
+def step_of(change: float, down: float, up: float) -> float:
+    return math.expm1(change) / (down + up * math.exp(change)) if down else change
+
+
+@kernel
+def _fill_changes(step: Floats, down: Floats, up: Floats, out: Floats) -> None:
+    for j in range(step.size):
+        out[j] = change_of(step[j], down[j], up[j])
+
+
+@kernel
+def _fill_chart(
+    theta: Floats, is_interval: Mask, is_in_logs: Mask, is_series: Mask,
+    down: Floats, up: Floats, straight: Floats, stretch: Floats, shrink: Floats,
+) -> None:  # fmt: skip
+    for j in range(theta.size - 1, -1, -1):
+        if is_interval[j]:
+            down[j], up[j] = 1 / (1 + math.exp(theta[j])), 1 / (1 + math.exp(-theta[j]))
+            straight[j] = up[j]
+        else:
+            down[j], up[j], straight[j] = (0.0, 0.0, theta[j]) if is_in_logs[j] else (1.0, 0.0, math.exp(theta[j]))
+        # Data determine the innovations of a persistent series far better than its marginal variance, so those are
+        # what a step changes.
+        if is_series[j]:
+            straight[j] *= up[j + 1] * down[j + 1]
+        stretch[j, j] = straight[j] * down[j] if down[j] else 1.0
+        shrink[j, j] = 1 / stretch[j, j]
+
+
+class Space:
+    def __init__(self, parameters: Sequence[Parameter], start: Floats | None = None, hold: int = 0) -> None:
+        """The first `hold` parameters stay at their start, as fixed ones do."""
+        self.parameters = parameters
+        self.start = np.array([parameter.start for parameter in parameters]) if start is None else start
+        self.is_free = np.array([parameter.is_free and j >= hold for j, parameter in enumerate(parameters)], dtype=bool)
+        self.limits = np.where(self.is_free, np.reshape([p.limits for p in parameters], (-1, 2)).T, self.start)
+        self.is_interval = np.array([isinstance(p.scale, Interval) and not p.matrix for p in parameters], dtype=bool)
+        self.is_in_logs = np.array(
+            [isinstance(p.scale, LogVariance) and p.scale.steps_in_logs for p in parameters], bool
+        )
+        # How far each may change for a unit of trust: correlations go more carefully.
+        self.stride = np.array([0.4 if isinstance(parameter.scale, Interval) else 1.0 for parameter in parameters])
+        self.is_series = np.array([p.is_marginal and p.is_free and not p.given_limits for p in parameters], dtype=bool)
+        self.series = self.is_series.nonzero()[0]
+        self.matrices: dict[CovarianceEntry, slice] = {}
+        for j, parameter in enumerate(parameters):
+            if parameter.matrix:
+                self.matrices[parameter.matrix] = slice(self.matrices.get(parameter.matrix, slice(j, j)).start, j + 1)
+        self._with_priors = [j for j, parameter in enumerate(parameters) if parameter.prior and self.is_free[j]]
+
+    def add_priors(self, chart: Chart, gradient: Floats, curvature: Floats) -> float:
+        """Add the slopes of -log prior, and return its value."""
+        total = 0.0
+        for j in self._with_priors:
+            value, first, second = differenced(self.parameters[j].log_prior, chart.theta[j])
+            gradient[j] -= first
+            curvature[j, j] += max((chart.down[j] - chart.up[j]) * first - second, 0)
+            total -= value
+        return total

@@ -1,0 +1,86 @@
+"""The joint posterior of coefficients and hyperparameters, as a chain that alternates between them.
+
+The coefficients are whitened afresh at each θ, and θ moves with the whitened ones held still. So the coefficients
+grow and shrink with their variance, and there is no funnel.
+"""
+
+from contextlib import suppress
+from copy import copy
+from typing import NamedTuple
+
+import numpy as np
+
+from nestla.engines.inla.integration import KNOTS, Integral, knot_quantiles
+from nestla.engines.laplace.likelihood import Likelihood, WorkingModel, likelihood_of, settled
+from nestla.engines.laplace.newton import Newton
+from nestla.engines.mcmc.target import WhitenedPosterior
+from nestla.errors import InferenceError
+from nestla.model.problem import Problem
+from nestla.numerics.arrays import Floats
+
+_PROPOSAL_DF = 8
+
+
+class Guide:
+    """What the chains take from integration. It shapes their moves, and has no say in where they settle."""
+
+    def __init__(self, problem: Problem, integral: Integral) -> None:
+        self.problem, self.prior, self._components = problem, integral.prior, integral.components
+        self._axes, surface = integral.axes, integral.surface
+        # Each axis is stretched, in straight pieces, to make its marginal standard normal.
+        self._places = np.array([knot_quantiles(t, surface.sample_weights) for t in surface.sample.T])
+        self._slopes, self.size = np.diff(self._places) / np.diff(KNOTS), len(self._places)
+        self._scores = np.array(
+            [np.interp(t, own, KNOTS) for t, own in zip(surface.points.T, self._places, strict=True)]
+        ).T
+        first, is_exact = self._components[0], problem.response.is_least_squares
+        self._exact = settled(likelihood_of(problem), first.expansion.x, first.theta) if is_exact else None
+
+    def frame(self, score: Floats) -> "Frame":
+        """It depends on nothing but the score, as Metropolis's rule needs."""
+        piece = np.arange(self.size), np.searchsorted(KNOTS[1:-1], score)
+        u = self._axes.u(self._places[piece] + self._slopes[piece] * (score - KNOTS[piece[1]]))
+        near = self._components[np.square(self._scores - score).sum(axis=1).argmin()].expansion
+        likelihood: Likelihood = copy(self._exact) or WorkingModel(self.problem, near)
+        mode = Newton(self.problem, likelihood, self.prior.theta(u)).approach(near.x, 0.0)
+        level = mode.log_evidence + self.prior.log_densities(u).sum() + np.log(self._slopes[piece]).sum()
+        return Frame(score, mode.theta, WhitenedPosterior(self.problem, mode), float(level))
+
+
+class Frame(NamedTuple):
+    score: Floats  # the hyperparameters, in coordinates that make them roughly standard normal
+    theta: Floats
+    target: WhitenedPosterior
+    level: float  # the joint log density is this plus the target's
+
+
+class JointChain:
+    """One chain's hyperparameters, and the density of its whitened coefficients given them."""
+
+    def __init__(self, guide: Guide, stream: np.random.Generator, samples: int) -> None:
+        self._guide, self._stream = guide, stream
+        self._frame = guide.frame(stream.uniform(-1.5, 1.5, guide.size))
+        self.thetas = np.empty((samples, self._frame.theta.size))
+
+    def __call__(self, z: Floats) -> tuple[Floats, Floats]:
+        return self._frame.target(z)
+
+    def move(self, z: Floats, log_density: float, draw: int) -> Floats:
+        """Leaps from a heavy-tailed copy of the posterior alternate with steps, which work where that is poor."""
+        here, stream = self._frame, self._stream
+        size = here.score.size
+        if draw % 3:
+            score = stream.standard_normal(size) / np.sqrt(stream.chisquare(_PROPOSAL_DF) / _PROPOSAL_DF)
+            tails = np.log1p(np.square([score, here.score]).sum(axis=1) / _PROPOSAL_DF) * (_PROPOSAL_DF + size) / 2
+            odds = tails[0] - tails[1]
+        else:
+            score, odds = here.score + stream.standard_normal(size) * 1.7 / np.sqrt(size), 0.0
+        needed = here.level + log_density - odds - stream.exponential()
+        with suppress(InferenceError):
+            there = self._guide.frame(score)
+            if there.level + there.target(z[None])[0][0] > needed:
+                self._frame = there
+        if draw < 0:
+            return z
+        self.thetas[draw] = self._frame.theta
+        return self._frame.target.coefficients(z[None])[:, 0]

@@ -1,0 +1,126 @@
+"""Running chains of NUTS on any target that is roughly a standard normal."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nestla.engines.mcmc.config import SamplingConfig
+from nestla.engines.mcmc.trajectory import DRAW, State, advance, is_short_of_numbers
+from nestla.errors import InferenceError
+from nestla.numerics.arrays import Floats
+from nestla.numerics.runtime.progress import progress
+from nestla.numerics.runtime.threads import parallel_map
+
+# Takes a row of positions per chain, and gives the log densities and a row of gradients per chain.
+Density = Callable[[Floats], tuple[Floats, Floats]]
+
+_ROUND_SECONDS = 0.2  # between chances for the progress bar and for Ctrl-C
+
+
+class Alternating(Protocol):
+    """One chain's density, which has other variables of its own."""
+
+    def __call__(self, z: Floats) -> tuple[Floats, Floats]: ...
+
+    def move(self, z: Floats, log_density: float, draw: int) -> Floats:
+        """Update those after a draw, whose number is negative in the warm-up, and give what to keep of it."""
+
+
+def run_chains(density: Density, size: int, config: SamplingConfig, together: int) -> tuple[Floats, NDArray[Any]]:
+    """The draws and the sampler's statistics, by chain and iteration.
+
+    `together` chains share each call of the density, and such groups share out the cores. Every chain
+    has a random stream of its own, so neither affects which numbers it gets.
+    """
+    parts = [slice(start, start + together) for start in range(0, config.n_chains, together)]
+    return _run(_Group, [(density, part) for part in parts], size, config)
+
+
+def run_alternating(chains: Sequence[Alternating], size: int, config: SamplingConfig) -> tuple[Floats, NDArray[Any]]:
+    return _run(_PausingChain, [(chain, slice(c, c + 1)) for c, chain in enumerate(chains)], size, config)
+
+
+def _run(
+    kind: "type[_Group]", parts: Sequence[tuple[Density, slice]], size: int, config: SamplingConfig
+) -> tuple[Floats, NDArray[Any]]:
+    draws = np.empty((config.n_chains, config.n_samples, size))
+    statistics = np.zeros((config.n_chains, config.n_samples), DRAW)
+    streams = np.random.default_rng(config.seed).spawn(config.n_chains)
+    groups = [kind(density, config, streams[part], draws[part], statistics[part]) for density, part in parts]
+    with progress("Sampling", config.n_chains * (config.n_warmup + config.n_samples)) as tick:
+        while groups := [group for group in groups if group.remaining]:
+            tick(sum(parallel_map(_Group.run_a_round, groups)))
+    return draws, statistics
+
+
+class _Group:
+    pauses = False
+
+    def __init__(
+        self,
+        density: Density,
+        config: SamplingConfig,
+        streams: Sequence[np.random.Generator],
+        draws: Floats,
+        statistics: NDArray[Any],
+    ) -> None:
+        self._density, self._config, self._streams = density, config, streams
+        self._state = State.at(_dispersed_starts(density, streams, draws.shape[2]), draws, statistics)
+        self._replenish()
+
+    @property
+    def remaining(self) -> int:
+        return int((self._config.n_warmup + self._config.n_samples - self._state.chains["iteration"]).sum())
+
+    def run_a_round(self) -> int:
+        """Run for a moment, and return the number of iterations done."""
+        state, config, before = self._state, self._config, self.remaining
+        deadline = time.monotonic() + _ROUND_SECONDS
+        while time.monotonic() < deadline:
+            if advance(state, *self._density(state.positions), config.n_warmup, config.target_accept, self.pauses):
+                self._after_a_pause()
+                if not self.remaining:
+                    break
+                self._replenish()
+        return before - self.remaining
+
+    def _after_a_pause(self) -> None:
+        """Nothing changes between the draws of a plain density."""
+
+    def _replenish(self) -> None:
+        state = self._state
+        for c, stream in enumerate(self._streams):
+            if is_short_of_numbers(state, c):
+                chain = state.chains[c]
+                stream.standard_normal(out=state.normals[c, : chain["normals_used"]])
+                stream.random(out=state.uniforms[c, : chain["uniforms_used"]])
+                chain["normals_used"] = chain["uniforms_used"] = 0
+
+
+class _PausingChain(_Group):
+    pauses = True
+    _density: Alternating
+
+    def _after_a_pause(self) -> None:
+        state = self._state
+        if state.chains["trees"][0] == 0:
+            draw = int(state.chains["iteration"][0]) - self._config.n_warmup - 1
+            kept = self._density.move(state.positions[0], state.trees["log_density"][0, 0], draw)
+            if draw >= 0:
+                state.draws[0, draw] = kept
+
+
+def _dispersed_starts(density: Density, streams: Sequence[np.random.Generator], size: int) -> Floats:
+    """Wider than the target should be, but drawn in from wherever it turns out to have a wall."""
+    starts = np.array([1.5 * stream.standard_normal(size) for stream in streams])
+    peak, _ = density(np.zeros_like(starts))
+    for _ in range(60):
+        values, gradients = density(starts)
+        is_lost = ~(values + 0 * gradients.sum(axis=1) > peak - 10 - np.square(starts).sum(axis=1))
+        if not is_lost.any():
+            return starts
+        starts[is_lost] /= 2
+    raise InferenceError("The posterior is not finite near its mode, so sampling cannot start.")

@@ -1,0 +1,174 @@
+"""Arithmetic on columns: the closed list of functions, and their evaluation."""
+
+import operator
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from nestla.data.column import Column
+from nestla.data.table import Table
+from nestla.errors import DataContractError, listing, suggestion
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats, Mask
+
+COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq, "!=": operator.ne, "<": operator.lt,
+    "<=": operator.le, ">": operator.gt, ">=": operator.ge,
+}  # fmt: skip
+_ISO_DATE = re.compile(r"\d{4}-\d\d")  # such text is in order of time
+
+
+def compare(node: Node, left: Column | str, right: Column | str) -> Mask:
+    """Labels and dates are compared as such, and everything else as numbers."""
+    try:
+        sides = _comparable(node, left, right), _comparable(node, right, left)
+        return np.asarray(COMPARISONS[node.kind](*sides), dtype=bool)
+    except DataContractError:
+        raise
+    except (TypeError, ValueError):
+        compared = listing(arg.text for arg in node.args)
+        raise DataContractError(f"In '{node.text}', the two sides ({compared}) cannot be compared.") from None
+
+
+def _comparable(node: Node, side: Column | str, other: Column | str) -> Any:
+    """One side, in the form in which it can meet the other."""
+    if isinstance(side, str):
+        is_numeric = isinstance(other, Column) and other.take(slice(0)).labels().dtype.kind in "iuf"
+        return float(side) if is_numeric else side
+    if isinstance(other, Column) and other.levels is None:
+        return side.numbers() if side.levels is None or side.levels.dtype.kind not in "biuf" else side.labels()
+    if side.kind == "date" and side.zone:
+        return side.labels().tz_localize("UTC").tz_convert(side.zone)
+    if side.kind == "boolean" and isinstance(other, str):
+        raise TypeError
+    if side.levels is None or node.kind in ("==", "!=") or side.levels.dtype.kind in "biufmM":
+        return side.labels()
+    if side.kind == "ordered":
+        return pd.Categorical.from_codes(side.values, side.levels, ordered=True)
+    # The alphabet would do silently for new rows what the order of the levels did in the fit.
+    if not all(_ISO_DATE.match(str(level)) for level in side.levels):
+        raise DataContractError(
+            f"In '{node.text}', '{side.name}' holds labels with no order. Make it an ordered categorical, or use ==."
+        )
+    return side.labels()
+
+
+CONSTANTS = {"pi": np.pi, "tau": 2 * np.pi, "np.pi": np.pi, "np.e": np.e}
+
+# `scale` and `center` are replaced by arithmetic once they have learned from the training rows.
+LEARNING = ("scale", "center")
+
+_NUMPY = "log log2 log10 log1p exp expm1 sqrt abs sign square sin cos tan tanh arcsin arctan floor ceil"
+FUNCTIONS: dict[str, Any] = {name: getattr(np, name) for name in _NUMPY.split()} | {
+    "asin": np.arcsin, "atan": np.arctan, "ceiling": np.ceil, "round": np.rint,
+    "minimum": np.minimum, "maximum": np.maximum, "pmin": np.minimum, "pmax": np.maximum,
+    "power": np.power, "logit": special.logit, "expit": special.expit,
+}  # fmt: skip
+_ARITHMETIC: dict[str, Any] = {
+    "+": np.add, "minus": np.negative, "*": np.multiply, "/": np.divide,
+    "//": np.floor_divide, "%": np.mod, "**": np.power, "&": np.logical_and, "|": np.logical_or,
+}  # fmt: skip
+
+
+def checked(expression: Node, other_functions: Iterable[str] = ()) -> Node:
+    """The expression, once it is known to use nothing outside the closed list."""
+    for node in expression.walk():
+        if node.function is not None:
+            known = [*FUNCTIONS, *LEARNING, "I"]
+            if node.function not in known:
+                hint = suggestion(node.function, [*known, *other_functions])
+                if node.function in other_functions:
+                    hint = "It can only stand as a term of its own."
+                raise node.error(f"The function '{node.value}' cannot be used here. {hint}")
+            count = getattr(FUNCTIONS.get(node.function), "nin", 1)
+            if len(node.args) != count or node.positional != node.args:
+                raise node.error(
+                    f"{node.function}() takes {('one argument', 'two arguments')[count - 1]} and no options."
+                )
+        elif node.kind not in ("name", "number", "string", "()", "{}", "learned", *_ARITHMETIC, *COMPARISONS):
+            raise node.error(f"'{node.text}' cannot be computed from columns.")
+        if node.kind in COMPARISONS and node.args[0].kind in COMPARISONS:
+            raise node.error("Comparisons cannot be chained. Join them with &, as in (1 < x) & (x < 2).")
+        if node.kind not in COMPARISONS and any(part.kind == "string" for part in (expression, *node.args)):
+            raise node.error("Text in quotes can only be compared. Put a column's name in backticks.")
+    return expression
+
+
+def names_in(*expressions: Node) -> list[str]:
+    return [str(node.value) for expression in expressions for node in expression.walk() if node.kind == "name"]
+
+
+def constants_among(*expressions: Node) -> set[str]:
+    """The names that need no column. One that stands alone does, so that a mistyped `tau` is never taken for 2π."""
+    return CONSTANTS.keys() - {str(expression.value) for expression in expressions if expression.kind == "name"}
+
+
+def can_evaluate(expression: Node, table: Table) -> bool:
+    return all(name in table.columns or name in CONSTANTS for name in names_in(expression))
+
+
+def standing_for(expression: Node) -> str:
+    """The name of a column that gives an expression's values outright. No formula can spell it."""
+    return f"`{expression.text}`"
+
+
+def evaluate(expression: Node, table: Table) -> Column:
+    """The column that an expression gives, on rows that lack none of its inputs."""
+    if expression.kind == "name" and expression.value in table.columns:
+        return table[str(expression.value)]
+    if standing_for(expression) in table.columns:
+        return table[standing_for(expression)]
+    values = np.broadcast_to(_compute(expression, table), len(table))
+    column = Column(
+        expression.text, "boolean" if values.dtype == bool else "number", values, np.zeros(len(table), bool)
+    )
+    table.require(np.isfinite(values), column, "A model needs finite numbers", "Check the range of its inputs.")
+    return column
+
+
+def numbers(expression: Node, table: Table) -> Floats:
+    return evaluate(expression, table).numbers()
+
+
+def gives_factor(expression: Node, table: Table) -> bool:
+    return evaluate(_without_learning(expression), table.take(slice(0))).is_factor
+
+
+def _without_learning(node: Node) -> Node:
+    return replace(
+        node, args=tuple(map(_without_learning, node.args)), value="I" if node.function in LEARNING else node.value
+    )
+
+
+def constant(expression: Node) -> float:
+    """The value of an expression such as `5/2` or `2*pi`."""
+    if not set(names_in(checked(expression))) <= CONSTANTS.keys() or any(
+        node.kind == "string" or node.function in LEARNING for node in expression.walk()
+    ):
+        raise expression.error(f"Expected a number here, not '{expression.text}'.")
+    with np.errstate(all="ignore"):
+        value = float(np.ravel(_compute(expression, Table({}, np.arange(1))))[0])
+    if not np.isfinite(value):
+        raise expression.error(f"Expected a finite number here, not '{expression.text}'.")
+    return value
+
+
+def _compute(node: Node, table: Table) -> Any:
+    if node.kind == "number":
+        return np.float64(node.value)
+    if node.kind == "name":
+        name = str(node.value)
+        return table[name].numbers() if name in table.columns else np.float64(CONSTANTS[name])
+    if node.kind in ("()", "{}", "learned") or node.function == "I":
+        return _compute(node.args[0], table)
+    if node.kind in COMPARISONS:
+        return compare(node, *(str(arg.value) if arg.kind == "string" else evaluate(arg, table) for arg in node.args))
+    operands = [np.asarray(_compute(arg, table), dtype=np.float64) for arg in node.args]
+    function = FUNCTIONS[node.function] if node.function else _ARITHMETIC[node.kind]
+    return reduce(function, operands) if node.kind == "+" else function(*operands)

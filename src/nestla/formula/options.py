@@ -1,0 +1,88 @@
+"""Reading the options of a call such as `s(x, k=10, bs="cc")`."""
+
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from nestla.errors import listing, suggestion
+from nestla.formula.expressions import constant
+from nestla.formula.parser import parse
+from nestla.formula.tree import Node
+
+Value = TypeVar("Value")
+
+
+class Options:
+    """The keyword arguments of a call, which may hold only those that are allowed."""
+
+    def __init__(self, call: Node, allowed: Collection[str]) -> None:
+        self.call = call
+        self.given: dict[str, Node] = {}
+        for arg in call.args:
+            if arg.kind != "keyword":
+                continue
+            option = str(arg.value)
+            if option not in allowed:
+                raise arg.error(f"{call.function}() has no option '{option}'. {suggestion(option, allowed)}")
+            if option in self.given:
+                raise arg.error(f"The option '{option}' is given twice.")
+            self.given[option] = arg.args[0]
+
+    def get(self, option: str, read: Callable[[Node], Value], default: Value) -> Value:
+        return read(self.given[option]) if option in self.given else default
+
+    def each(self, option: str, read: Callable[[Node], Value], count: int) -> list[Value | None]:
+        """An option that takes one value for all of a call's variables, or a list with one for each."""
+        if option not in self.given:
+            return [None] * count
+        node = self.given[option]
+        nodes = items(node)
+        if len(nodes) not in (1, count):
+            raise node.error(f"'{option}' takes one value, or one for each of the {count} variables.")
+        values = [None if item.value in ("None", "NA", "NULL") else read(item) for item in nodes]
+        return values * (count // len(nodes))
+
+    def exclusive(self, first: str, second: str) -> None:
+        if first in self.given and second in self.given:
+            raise self.given[second].error(f"Give '{first}' or '{second}', not both.")
+
+
+def items(node: Node) -> tuple[Node, ...]:
+    """The members of `[a, b]` or `c(a, b)`. Anything else is a list of itself."""
+    return node.args if node.kind == "list" or node.function == "c" else (node,)
+
+
+def word(choices: Collection[str]) -> Callable[[Node], str]:
+    def read(node: Node) -> str:
+        if node.kind not in ("name", "string") or node.value not in choices:
+            raise node.error(f"Expected one of {listing(choices)} here, not {node.text}.")
+        return str(node.value)
+
+    return read
+
+
+def flag(node: Node) -> bool:
+    spelled = str(node.value).lower()
+    if spelled not in ("true", "false"):
+        raise node.error(f"Expected true or false here, not '{node.text}'.")
+    return spelled == "true"
+
+
+def whole(lowest: int, highest: int) -> Callable[[Node], int]:
+    def read(node: Node) -> int:
+        value = number(node)
+        if not value.is_integer() or not lowest <= value <= highest:
+            raise node.error(f"Expected a whole number from {lowest} to {highest:,} here, not {node.text}.")
+        return int(value)
+
+    return read
+
+
+def positive(node: Node) -> float:
+    value = number(node)
+    if value <= 0:
+        raise node.error(f"Expected a positive number here, not {node.text}.")
+    return value
+
+
+def number(node: Node) -> float:
+    return constant(parse(str(node.value)) if node.kind == "string" else node)

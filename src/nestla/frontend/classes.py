@@ -1,0 +1,198 @@
+"""From a request and its rows to a description: each class of model is a family and some predictors."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nestla.data.source import Source
+from nestla.data.table import Table
+from nestla.engines.fitting.integrating import require_integrable
+from nestla.errors import ModelValidationError, UnsupportedEngineError, suggestion, warn
+from nestla.families import FAMILIES, Bernoulli, Binomial, ExponentialSurv, Gamma, Gaussian, Poisson, WeibullSurv
+from nestla.families.base import Family
+from nestla.families.binomial import TrialFamily
+from nestla.families.curves import CurveFamily
+from nestla.families.frailty import Latent, LatentBinary
+from nestla.families.indexed import SCORE, BernoulliMarginalSlope, BinomialLocationScale
+from nestla.families.links import LINKS
+from nestla.families.transformation import (
+    RoystonParmar,
+    SurvivalLocationScale,
+    SurvivalMarginalSlope,
+    Transformation,
+    TransformationNormal,
+)
+from nestla.formula.expressions import numbers
+from nestla.formula.tree import Node
+from nestla.frontend.request import PREFIXES, Request
+from nestla.frontend.splines import with_baseline, with_flexible_link
+from nestla.model.description import Description, LinearPredictor
+from nestla.numerics.arrays import Mask
+from nestla.parameters.parameter import Settings
+from nestla.terms import Smooth
+from nestla.terms.training import Training
+
+_LAWS = {"gaussian": "probit", "logistic": "logit", "gumbel": "cloglog"}
+_LAWS |= {link: link for link in _LAWS.values()}
+# A scale's covariates keep their own origins, as other packages' do, until one is this many sds from its values.
+_FARTHEST_ORIGIN = 3.0
+
+
+def require_within_reach(request: Request, rows: Source) -> None:
+    """Refuse, before any pass, what cannot be done with rows that are not in memory."""
+    is_plain = request.kind == "standard" and "family" in request.options and not request.further
+    family = choose_family(request.options["family"], request.link, request.trials) if is_plain else None
+    if request.strategy:
+        require_integrable(rows, family)
+    if request.is_flexible and not isinstance(rows, Table):
+        raise UnsupportedEngineError(
+            "A flexible link needs every row's predictor to place its knots, so Spark's executors cannot fit it. "
+            "Raise max_driver_rows to fit on the driver."
+        )
+
+
+def describe(request: Request, observed: Source, notes: list[str]) -> Description:
+    """Remarks for the summary are added to `notes`."""
+    data = Training(observed, observed, request.frequencies, Settings({}))
+    request = request.settled(data)
+    family = _survival_family(request, data) if request.left.event else _other_family(request, observed, notes)
+    predictors = [request.main.predictor(observed.head, request.graphs, None)]
+    for keyword, side in request.further.items():
+        slot = next((slot for slot in family.dispersions if slot.keyword == keyword), None)
+        if slot is None and isinstance(family, Transformation):
+            continue  # a constant scale is the spline's own slope
+        if slot is None:
+            raise ModelValidationError(f"The {family.key} family has no dispersion for {keyword} to describe.")
+        predictor = side.predictor(observed.head, request.graphs, slot.name)
+        predictors.append(predictor if slot.scale or slot.link != "log" else _relative(predictor, family))
+        subject = f"{slot.link} of {slot.name}".removeprefix("identity of ")
+        text = request.options.get(keyword, "the main formula")
+        notes.append(f"The {subject} follows '{text}', in the terms marked '{PREFIXES[keyword]}'.")
+    if request.score:
+        _check_score(request, data)
+        predictors.append(LinearPredictor((), (request.score,), SCORE.name))
+    description = Description(
+        request.left.response,
+        family,
+        tuple(predictors),
+        request.weights,
+        request.frequencies,
+        request.priors,
+        is_widened=True,
+    )
+    if isinstance(family, Transformation):
+        return with_baseline(description, request.main, data)
+    if request.is_flexible:
+        assert isinstance(observed, Table)
+        return with_flexible_link(description, request.main, observed)
+    return description
+
+
+def _survival_family(request: Request, data: Training) -> CurveFamily:
+    (exit, _, event, entry), options = request.left, request.options
+    assert event is not None
+    match request.kind:
+        case "exponential":
+            return ExponentialSurv(event, entry)
+        case "weibull" if "timewiggle" not in request.main.directives:
+            return WeibullSurv(event, entry=entry).estimating()
+        case "location-scale":
+            law = _LAWS[request.main.choice("survmodel", "distribution", _LAWS) or "gaussian"]
+            return SurvivalLocationScale(event, entry, link=law, has_scale=_has_scale(request))
+        case "marginal-slope":
+            return SurvivalMarginalSlope(event, entry, options.get("frailty_sd", 0.0))
+        case "latent":
+            return Latent(event, entry, options.get("baseline_target", "weibull"), options.get("frailty_sd"))
+        case "latent-binary":  # one window says nothing of how the hazard changes
+            has_one_window = all(len(data.distinct(node)) == 1 for node in (exit, entry) if node)
+            baseline = "exponential" if has_one_window else options.get("baseline_target", "weibull")
+            return LatentBinary(event, entry, baseline, options["frailty_sd"])
+    return RoystonParmar(event, entry)
+
+
+def _other_family(request: Request, observed: Source, notes: list[str]) -> Family:
+    if request.kind == "transformation-normal":
+        return TransformationNormal(has_scale=_has_scale(request))
+    link, family = request.link, request.options.get("family")
+    if request.kind == "bernoulli-marginal-slope":
+        marginal = _on_whole_line(choose_family(Bernoulli.key, link or "probit", request.trials), request.kind)
+        if request.is_flexible:
+            raise ModelValidationError(f"A {request.kind} model cannot have a flexible link.")
+        frailty_sd = request.options.get("frailty_sd", 0.0)
+        return BernoulliMarginalSlope(marginal.with_link("probit"), marginal.link, frailty_sd, link="probit")
+    if family is None:
+        family = guess_family(request.left.response, observed, link, bool(request.main.offsets), bool(request.trials))
+        notes.append(f"The {family} family was chosen from the response. Pass family= for another.")
+    chosen = choose_family(family, link, request.trials)
+    if isinstance(chosen, TrialFamily) and "noise_formula" in request.further:
+        return BinomialLocationScale(_on_whole_line(chosen, "binomial location-scale"), link=chosen.link)
+    return chosen
+
+
+def _has_scale(request: Request) -> bool:
+    return "noise_formula" in request.further and bool(request.further["noise_formula"].inputs)
+
+
+def _on_whole_line(family: Family, kind: str) -> Family:
+    if family.link not in _LAWS:
+        raise ModelValidationError(
+            f"A {kind} model takes the links 'logit', 'probit' and 'cloglog', not '{family.link}'."
+        )
+    return family
+
+
+def _relative(scale: LinearPredictor, family: Family) -> LinearPredictor:
+    """A scale that only compares rows has no intercept. A binomial one is too weakly known to go unpenalised."""
+    has_spline = isinstance(family, Transformation)
+    terms = (term.without_intercept(_FARTHEST_ORIGIN) for term in scale.terms)
+    return replace(
+        scale,
+        terms=tuple(replace(t, double_penalty=True) if isinstance(t, Smooth) and not has_spline else t for t in terms),
+    )
+
+
+def _check_score(request: Request, data: Training) -> None:
+    assert request.score is not None
+    [(mean, sd)] = data.moments(request.score)
+    if max(abs(mean), abs(sd - 1)) > max(0.1, 4 / np.sqrt(len(data.observed))):
+        warn(
+            f"'{request.score.text}' has mean {mean:.3g} and standard deviation {sd:.3g}, but the main formula is "
+            "marginal only for a standard normal score. A transformation-normal model makes one."
+        )
+
+
+_BY_KEY: dict[str, type[Family]] = {family.key: family for family in FAMILIES}
+
+
+def choose_family(family: object, link: str | None, trials: Node | str | None) -> Family:
+    """A name gives a family whose dispersions are estimated. An object is taken as it is."""
+    if link is not None and link not in LINKS:
+        raise ModelValidationError(f"Unknown link '{link}'. {suggestion(link, LINKS)}")
+    if not isinstance(family, Family):
+        kind = _BY_KEY.get(family.lower().replace("_", "-")) if isinstance(family, str) else None
+        if kind is None:
+            raise ModelValidationError(f"Unknown family {family!r}. {suggestion(family, _BY_KEY)}")
+        family = (Bernoulli if kind is Binomial else kind)().estimating()  # type: ignore[call-arg]
+    if trials is not None:
+        if not isinstance(family, Bernoulli):
+            reason = "already names its trials" if isinstance(family, Binomial) else "has no trials"
+            raise ModelValidationError(f"The {family.key} family {reason}, so it cannot take cbind() or trials=.")
+        family = Binomial(trials, link=family.link)
+    return family.with_link(link) if link else family
+
+
+def guess_family(response: Node, rows: Source, link: str | None, has_offset: bool, has_trials: bool) -> str:
+    """The choice of `family="auto"`."""
+    if has_trials:
+        return Binomial.key
+
+    def kinds(part: Table) -> Mask:
+        y = numbers(response, part)
+        return np.array([((y == 0) | (y == 1)).all(), ((y >= 0) & (y == np.rint(y))).all()])
+
+    is_binary, is_count = rows.gather(kinds, np.logical_and)
+    if is_binary:
+        return Binomial.key
+    if is_count and (link == "log" or (has_offset and link is None)):
+        return Poisson.key
+    return Gamma.key if link == "log" else Gaussian.key

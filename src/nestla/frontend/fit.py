@@ -1,0 +1,102 @@
+"""`nestla.fit`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nestla.data.output import table_type
+from nestla.data.spark.reading import opened, within_reach
+from nestla.data.spark_frames import MAX_DRIVER_ROWS
+from nestla.data.table import Table
+from nestla.engines.fitting.stages import fit_model
+from nestla.errors import plural
+from nestla.families.base import Family
+from nestla.formula.expressions import constants_among, names_in
+from nestla.frontend.classes import describe, require_within_reach
+from nestla.frontend.request import Request
+from nestla.model.usable_rows import usable_rows
+from nestla.numerics.runtime.threads import running
+from nestla.results.model import Model
+from nestla.terms.base import Term
+
+
+def fit(
+    data: Any,
+    formula: str,
+    *,
+    family: str | Family = "auto",
+    link: str | None = None,
+    flexible_link: bool | None = None,
+    offset: str | None = None,
+    weights: str | None = None,
+    frequencies: str | None = None,
+    trials: str | None = None,
+    noise_formula: str | None = None,
+    noise_offset: str | None = None,
+    zero_formula: str | None = None,
+    survival_likelihood: str | None = None,
+    baseline_target: str | None = None,
+    frailty_sd: float | None = None,
+    z_column: str | None = None,
+    logslope_formula: str | None = None,
+    transformation_normal: bool | None = None,
+    terms: Term | Sequence[Term] = (),
+    priors: Mapping[str, object] | None = None,
+    graphs: Mapping[str, Any] | None = None,
+    hyperparameters: str | None = None,
+    max_driver_rows: int = MAX_DRIVER_ROWS,
+    threads: int | None = None,
+) -> Model:
+    """Fit an additive mixed model, with its variances and smoothing parameters chosen by REML.
+
+    Args:
+        data: A pandas or polars DataFrame, a pyarrow Table, a dict of columns, a list of records or a Spark frame.
+        formula: For example `"y ~ treatment + s(age) + (1|site)"`, or `"Surv(time, event) ~ s(age)"`.
+        family: "gaussian", "binomial", "poisson", "nbinomial", "gamma", "beta", "student-t", "tweedie",
+            "zero-inflated-poisson", "zero-inflated-nbinomial", "ordinal", "bernoulli-marginal-slope", or a
+            likelihood object. "auto" chooses from the response, and the summary names its choice.
+        link: "identity", "log", "logit", "probit" or "cloglog". One in the formula takes priority.
+        flexible_link: Whether to learn a monotone correction to the link.
+        offset: A column added to the predictor.
+        weights: A column that divides the dispersion of Gaussian, Gamma and Tweedie rows, and multiplies
+            the log-likelihood of any others.
+        frequencies: A column that says how many times each row counts.
+        trials: A column of binomial trials.
+        noise_formula: A right-hand side for the log of `sigma` or `phi`.
+        noise_offset: A column added to that predictor, or to the slope of a score.
+        zero_formula: A right-hand side for the logit of the probability of an extra zero.
+        survival_likelihood: For a `Surv` response: "transformation" (Royston-Parmar, the default), "weibull",
+            "exponential", "location-scale", "marginal-slope", "latent" or "latent-binary".
+        baseline_target: "weibull" or "gompertz", the baseline of the latent classes.
+        frailty_sd: A fixed standard deviation for the frailty of the latent and marginal-slope classes.
+        z_column: A column of standard normal scores, for the marginal-slope classes.
+        logslope_formula: A right-hand side for the signed slope of that score. The main one is the default.
+        transformation_normal: Whether to learn a transformation that makes the response normal.
+        terms: Effects to add to the main predictor as objects, such as a `CustomTerm`.
+        priors: A prior for each coefficient or hyperparameter named. A number fixes a
+            hyperparameter.
+        graphs: The graph for each name that the formula uses in `graph=`.
+        hyperparameters: "optimize" is REML. "integrate" averages over their posterior.
+        max_driver_rows: A Spark frame with more rows than this is fitted by the executors, where it lies.
+        threads: The most cores to use.
+    """
+    request = Request.read(
+        formula, family=family, link=link, flexible_link=flexible_link, offset=offset, weights=weights,
+        frequencies=frequencies, trials=trials, noise_formula=noise_formula, noise_offset=noise_offset,
+        zero_formula=zero_formula, survival_likelihood=survival_likelihood, baseline_target=baseline_target,
+        frailty_sd=frailty_sd, z_column=z_column, logslope_formula=logslope_formula,
+        transformation_normal=transformation_normal, terms=terms, priors=priors, graphs=graphs,
+        hyperparameters=hyperparameters,
+    )  # fmt: skip
+    names, optional = names_in(*(inputs := request.inputs)), constants_among(*inputs)
+    data = within_reach(data, names, optional, max_driver_rows)
+    with running(threads), opened(data, names, optional, max_driver_rows) as table:
+        require_within_reach(request, table)
+        observed, _ = usable_rows(table, names_in(*request.outcomes), request.weighting)
+        notes = []
+        if left_out := len(table) - len(observed):
+            notes.append(f"{plural(left_out, 'row')} left out, for a missing value or a weight of zero.")
+        fitted = fit_model(describe(request, observed, notes), observed, observed, threads, request.strategy)
+    fitted.input_rows, fitted.max_driver_rows = len(table), max_driver_rows
+    terms_by_text = {text: short for side in request.sides for text, short in side.names.items()}
+    model = Model(fitted, formula, table_type(data) or "dict", notes, terms_by_text)
+    return model._holding(table, data) if isinstance(table, Table) else model

@@ -1,0 +1,230 @@
+"""What a call to `fit` asks for: its formulas, the class of model that it selects, and the options of that class."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nestla.arguments import check_choice, check_flag, check_name, check_number
+from nestla.engines.fitting.integrating import choose_strategy
+from nestla.errors import ArgumentTypeError, ModelValidationError, listing, suggestion
+from nestla.families.base import Family
+from nestla.families.links import LINKS
+from nestla.formula.expressions import names_in
+from nestla.formula.parser import parse, parse_right_side
+from nestla.formula.tree import Node, name
+from nestla.frontend.sides import LeftSide, RightSide, read_link, reused
+from nestla.terms.base import Term
+from nestla.terms.training import Training
+
+_OF_SCALE, _OF_SLOPE = ("noise_formula", "noise_offset"), ("z_column", "logslope_formula", "noise_offset", "frailty_sd")
+_OF_FRAILTY = ("baseline_target", "frailty_sd")
+# The keywords and directives that each class takes, beyond those that all do
+SURVIVAL_CLASSES = {
+    "transformation": ("timewiggle()",),
+    "weibull": ("timewiggle()",),
+    "exponential": (),
+    "location-scale": (*_OF_SCALE, "timewiggle()", "survmodel()"),
+    "marginal-slope": (*_OF_SLOPE, "timewiggle()"),
+    "latent": _OF_FRAILTY,
+    "latent-binary": _OF_FRAILTY,
+}
+_CLASSES = {key: (*own, "survival_likelihood") for key, own in SURVIVAL_CLASSES.items()} | {
+    "standard": ("family", "link", "link()", "trials", "flexible_link", "linkwiggle()", *_OF_SCALE, "zero_formula"),
+    "bernoulli-marginal-slope": ("family", "link", "link()", "trials", *_OF_SLOPE),
+    "transformation-normal": ("transformation_normal", *_OF_SCALE, "timewiggle()"),
+}
+# What marks the terms of each further formula
+PREFIXES = {"noise_formula": "scale:", "zero_formula": "zero:", "logslope_formula": "slope:"}
+
+
+@dataclass
+class Request:
+    kind: str  # a key of _CLASSES
+    left: LeftSide
+    main: RightSide
+    further: dict[str, RightSide]  # by keyword
+    options: Mapping[str, Any]  # those that were given
+    link: str | None
+    is_flexible: bool
+    weights: Node | None
+    frequencies: Node | None
+    priors: Mapping[str, object]
+    graphs: Mapping[str, Any] | None
+    strategy: str | None  # None if the hyperparameters are optimised
+
+    @classmethod
+    def read(
+        cls,
+        formula: str,
+        *,
+        offset: str | None = None,
+        weights: str | None = None,
+        frequencies: str | None = None,
+        terms: Term | Sequence[Term] = (),
+        priors: Mapping[str, object] | None = None,
+        graphs: Mapping[str, Any] | None = None,
+        hyperparameters: str | None = None,
+        **keywords: Any,
+    ) -> "Request":
+        """From the arguments of `fit` that describe the model. The `keywords` are those that depend on its class."""
+        strategy = choose_strategy("optimize" if hyperparameters is None else hyperparameters)
+        if not isinstance(priors, Mapping | None):
+            raise ModelValidationError("priors must map names to priors, as in {'x': GaussianPrior(0, 1)}.")
+        tree = parse(formula)
+        if tree.kind != "~":
+            raise tree.error("A formula needs a response and a '~', as in 'y ~ x'.")
+        left, main = LeftSide.read(tree.args[0]), RightSide.read(tree.args[1])
+        options = _given(keywords, left)
+        kind = _kind(left, options)
+        _require_usable(kind, [*options, *(f"{directive}()" for directive in main.directives)])
+        further = _further_sides(kind, options, tree.args[1])
+        main.offsets += filter(None, [column(offset, "offset")])
+        main.terms += _effects(terms)
+        if left.trials and "trials" in options:
+            raise ModelValidationError("Give the trials through cbind() or trials=, not both.")
+        if left.trials and "trials" not in _CLASSES[kind]:
+            raise ModelValidationError(f"A {kind} model has no trials, so it cannot take cbind().")
+        written = main.choice("link", "type", [*LINKS, *(f"flexible({link})" for link in LINKS)])
+        link, is_flexible = read_link(written or options.get("link"))
+        is_flexible |= "flexible_link" in options or "linkwiggle" in main.directives
+        weighting = column(weights, "weights"), column(frequencies, "frequencies")
+        request = cls(
+            kind, left, main, further, options, link, is_flexible, *weighting, dict(priors or {}), graphs, strategy
+        )
+        request._require_roles_apart()
+        return request
+
+    @property
+    def sides(self) -> list[RightSide]:
+        return [self.main, *self.further.values()]
+
+    @property
+    def trials(self) -> Node | str | None:
+        return self.left.trials or self.options.get("trials")
+
+    @property
+    def score(self) -> Node | None:
+        return column(self.options.get("z_column"), "z_column")
+
+    @property
+    def weighting(self) -> list[Node]:
+        return list(filter(None, (self.weights, self.frequencies)))
+
+    @property
+    def outcomes(self) -> list[Node]:
+        """A row that lacks any of these is only to be predicted."""
+        family = self.options.get("family")
+        return [*filter(None, self.left), *(family.outcomes if isinstance(family, Family) else ())]
+
+    @property
+    def inputs(self) -> list[Node]:
+        """All that the model reads from a table."""
+        family, named = self.options.get("family"), (column(self.options.get("trials"), "trials"), self.score)
+        covariates = (node for side in self.sides for node in side.inputs)
+        of_family = family.inputs if isinstance(family, Family) else ()
+        return [*self.outcomes, *filter(None, named), *covariates, *of_family, *self.weighting]
+
+    @property
+    def terms(self) -> list[Term]:
+        return [term for side in self.sides for term in side.all_terms]
+
+    def settled(self, data: Training) -> "Request":
+        """With what `scale` and `center` learn in the response and the offsets. Terms learn for themselves."""
+
+        def of_side(side: RightSide) -> RightSide:
+            return replace(side, offsets=list(map(data.settled, side.offsets)))
+
+        response, *others = self.left
+        left = LeftSide(data.settled(response), *(node and data.settled(node) for node in others))
+        further = {keyword: of_side(side) for keyword, side in self.further.items()}
+        return replace(self, left=left, main=of_side(self.main), further=further)
+
+    def _require_roles_apart(self) -> None:
+        covariates = [
+            node for side in self.sides for each in side.inputs for node in each.walk() if node.kind == "name"
+        ]
+        outcomes = [set(names_in(node)) for node in (self.left.response, self.left.event) if node and self.left.event]
+        for node in covariates:
+            if {node.value} in outcomes:
+                raise node.error(
+                    f"'{node.value}' is the outcome, so it cannot be a covariate too. For an effect that changes with "
+                    "time, write timewiggle(by=group)."
+                )
+            if node == self.score:
+                raise node.error(
+                    f"'{node.value}' is the z_column, which has a slope already, so no formula can hold it."
+                )
+
+
+def column(given: object, keyword: str) -> Node | None:
+    if not isinstance(given, str | None):
+        raise ModelValidationError(f"{keyword} must be the name of a column, not a {type(given).__name__}.")
+    return None if given is None else name(given)
+
+
+def _further_sides(kind: str, options: Mapping[str, Any], main: Node) -> dict[str, RightSide]:
+    """Some classes give a further predictor the main formula, unless it has one of its own."""
+    trees = {keyword: parse_right_side(options[keyword]) for keyword in PREFIXES if keyword in options}
+    if "z_column" in _CLASSES[kind]:
+        trees.setdefault("logslope_formula", reused(main))
+    elif kind == "transformation-normal":
+        trees.setdefault("noise_formula", reused(main))
+    further = {keyword: RightSide.read(side, PREFIXES[keyword]) for keyword, side in trees.items()}
+    if noise_offset := column(options.get("noise_offset"), "noise_offset"):
+        if not (side := further.get("noise_formula") or further.get("logslope_formula")):
+            raise ModelValidationError("noise_offset needs a noise_formula, if only '1'.")
+        side.offsets.append(noise_offset)
+    return further
+
+
+def _effects(given: object) -> list[Term]:
+    terms: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(term, Term) for term in terms):
+        raise ModelValidationError("terms must be effects, such as CustomTerm(...). Others belong in the formula.")
+    return terms
+
+
+def _given(keywords: Mapping[str, Any], left: LeftSide) -> dict[str, Any]:
+    options = {keyword: value for keyword, value in keywords.items() if value is not None}
+    for keyword in options.keys() & {"flexible_link", "transformation_normal"}:
+        check_flag(options[keyword], keyword)
+        if not options[keyword]:
+            del options[keyword]
+    if "link" in options:
+        check_name(options["link"], "link")
+    if not isinstance(options.get("family", ""), str | Family):
+        raise ArgumentTypeError(f"family must be a name, or an object such as Poisson(), not {options['family']!r}.")
+    if options.get("family") in ("auto", *["survival"] * bool(left.event)):
+        del options["family"]
+    if "frailty_sd" in options and check_number(options["frailty_sd"], "frailty_sd") < 0:
+        raise ModelValidationError(f"frailty_sd cannot be negative, as {options['frailty_sd']} is.")
+    check_choice(options.get("baseline_target"), "baseline_target", (None, "weibull", "gompertz"))
+    return options
+
+
+def _kind(left: LeftSide, options: Mapping[str, Any]) -> str:
+    if left.event:
+        kind = _spelled(options.get("survival_likelihood", "transformation"))
+        if kind not in SURVIVAL_CLASSES:
+            raise ModelValidationError(f"Unknown survival_likelihood '{kind}'. {suggestion(kind, SURVIVAL_CLASSES)}")
+        return kind
+    if "survival_likelihood" in options:
+        raise ModelValidationError("survival_likelihood needs a response such as Surv(time, event).")
+    if "transformation_normal" in options:
+        return "transformation-normal"
+    return "bernoulli-marginal-slope" if _spelled(options.get("family")) == "bernoulli-marginal-slope" else "standard"
+
+
+def _spelled(key: object) -> str:
+    return str(key).lower().replace("_", "-")
+
+
+def _require_usable(kind: str, given: list[str]) -> None:
+    for option in given:
+        if option not in _CLASSES[kind]:
+            takers = [key for key, own in _CLASSES.items() if option in own]
+            model = f"survival model with the {kind} likelihood" if kind in SURVIVAL_CLASSES else f"{kind} model"
+            raise ModelValidationError(f"A {model} cannot use {option}, which is for {listing(takers)}.")
+    needed = "z_column" if "z_column" in _CLASSES[kind] else "frailty_sd" if kind == "latent-binary" else None
+    if needed and needed not in given:
+        raise ModelValidationError(f"A {kind} model needs {needed}.")

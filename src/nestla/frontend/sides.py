@@ -1,0 +1,149 @@
+"""From the two sides of a formula to a response, terms and offsets."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from nestla.data.table import Table
+from nestla.formula.algebra import Product, expand
+from nestla.formula.expressions import checked
+from nestla.formula.options import Options, word
+from nestla.formula.tree import Node, name, number
+from nestla.model.description import LinearPredictor
+from nestla.terms import CALLABLE_TERMS, Fixed, RandomEffects
+from nestla.terms.base import Predictor, Term
+from nestla.terms.smooths.roughness import WIGGLE_OPTIONS
+from nestla.terms.smooths.smoothing import read_by
+from nestla.terms.variables import is_factor, underlying
+
+_TERMS = {function: term for term in CALLABLE_TERMS for function in term.functions}
+_DIRECTIVES = ("link", "linkwiggle", "timewiggle", "survmodel")
+_STANDALONE = (*_TERMS, "offset", *_DIRECTIVES)
+
+
+class LeftSide(NamedTuple):
+    response: Node
+    trials: Node | None = None
+    event: Node | None = None
+    entry: Node | None = None
+
+    @classmethod
+    def read(cls, node: Node) -> "LeftSide":
+        """A column, `cbind(successes, failures)`, `Surv(time, event)` or `Surv(entry, exit, event)`."""
+        if node.function == "cbind":
+            if len(node.args) != 2:
+                raise node.error("cbind() takes the successes and the failures.")
+            return cls(checked(node.args[0]), checked(Node("+", node.args)))
+        if node.function == "Surv":
+            if len(node.args) not in (2, 3) or node.positional != node.args:
+                raise node.error("Write Surv(time, event), or with delayed entry Surv(entry, exit, event).")
+            *entry, time, event = map(checked, node.args)
+            return cls(time, None, event, *entry)
+        return cls(checked(node, ("cbind", "Surv")))
+
+
+def read_link(link: str | None) -> tuple[str | None, bool]:
+    """Its name, and whether it is written as `flexible(name)`."""
+    flexible = re.fullmatch(r"""flexible\(\s*['"]?(\w+)['"]?\s*\)""", str(link))
+    return (flexible[1], True) if flexible else (link, False)
+
+
+def reused(side: Node) -> Node:
+    """A main right side for another predictor, without what only the main one can mean."""
+    if side.function in ("offset", *_DIRECTIVES):
+        return number(1)
+    kept = (arg for arg in side.args if not (arg.kind == "keyword" and arg.value in ("shape", "min", "max")))
+    return replace(side, args=tuple(map(reused, kept)))
+
+
+@dataclass
+class RightSide:
+    prefix: str
+    parametric: list[Product] = field(default_factory=list)
+    terms: list[Term] = field(default_factory=list)
+    offsets: list[Node] = field(default_factory=list)
+    directives: dict[str, Node] = field(default_factory=dict)
+    names: dict[str, list[str]] = field(default_factory=dict)  # each term's text, to the short names that it gives
+
+    @classmethod
+    def read(cls, tree: Node, prefix: str = "") -> "RightSide":
+        side = cls(prefix)
+        for product in expand(tree):
+            special = [node for node in product if node.function in _STANDALONE or node.kind == "()"]
+            if special and len(product) > 1:
+                raise special[0].error(
+                    f"{special[0].text} cannot be part of an interaction. A smooth varies with a column through by=."
+                )
+            if special:
+                side._add(special[0])
+            else:
+                side.parametric.append(tuple(node for node in product if underlying(node, _STANDALONE)))
+        side._tell_apart()
+        return side
+
+    def _tell_apart(self) -> None:
+        """Terms that differ only in their options go by their whole text."""
+        short = [term.name for term in self.terms]
+        texts = [text for text, names in self.names.items() for _ in names]
+        for index, text in enumerate(texts):
+            if short.count(short[index]) > 1 and len(self.names[text]) == 1:
+                self.terms[index] = self.terms[index].spelled_out(text)
+                self.names[text] = [self.terms[index].name]
+
+    def _add(self, node: Node) -> None:
+        if node.function == "offset":
+            if len(node.args) != 1:
+                raise node.error("offset() takes one column or expression.")
+            self.offsets.append(checked(node.args[0]))
+        elif node.function in _DIRECTIVES:
+            if node.function in self.directives or self.prefix:
+                raise node.error(f"{node.function}() can stand once, in the main formula.")
+            self.directives[str(node.function)] = node
+        else:
+            terms = (
+                RandomEffects.from_bar(node.args[0], self.prefix)
+                if node.function is None
+                else [_TERMS[node.function].from_call(node, self.prefix)]
+            )
+            self.terms += terms
+            self.names[self.prefix + node.text] = [term.name for term in terms]
+
+    def choice(self, directive: str, option: str, known: Collection[str]) -> str | None:
+        """The one argument of a directive such as `link(type=probit)`."""
+        if (node := self.directives.get(directive)) is None:
+            return None
+        Options(node, (option,))
+        if len(node.args) != 1:
+            raise node.error(f"{directive}() takes one {option}, such as {next(iter(known))}.")
+        given = node.args[0].args[0] if node.args[0].kind == "keyword" else node.args[0]
+        return word(known)(name(given.text.replace("'", "")) if given.args else given)
+
+    @property
+    def strata(self) -> Node | None:
+        """The factor of `timewiggle(by=)`."""
+        call = self.directives.get("timewiggle")
+        return call and read_by(Options(call, (*WIGGLE_OPTIONS, "by")))
+
+    @property
+    def all_terms(self) -> tuple[Term, ...]:
+        return Fixed(tuple(self.parametric)), *self.terms
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        strata = [underlying(self.strata)] if self.strata else []
+        return (*(node for term in self.all_terms for node in term.inputs), *self.offsets, *strata)
+
+    def predictor(self, table: Table, graphs: Mapping[str, Any] | None, dispersion: str | None) -> LinearPredictor:
+        """A factor that a smooth is split by gets its means, unless some term gives them already."""
+        parametric = list(self.parametric)
+        groups = [term.group for term in self.terms if isinstance(term, RandomEffects) and () in term.effects]
+        strata = self.strata
+        if strata and not is_factor(strata, table):
+            strata = Node("call", (strata,), "C")
+        for factor in (*(term.factor_needing_means(table) for term in self.terms), strata):
+            if factor and [underlying(factor)] not in ([*map(underlying, product)] for product in parametric + groups):
+                parametric.append((factor,))
+        fixed = Fixed(tuple(sorted(parametric, key=len)), prefix=self.prefix)
+        terms = [term.with_graphs({} if graphs is None else graphs) for term in self.terms]
+        return LinearPredictor(Predictor((fixed, *terms)).effects, tuple(self.offsets), dispersion)

@@ -1,0 +1,100 @@
+"""Placing the knots of a family's own spline, and giving it the predictors that hold its slopes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nestla.data.table import Table
+from nestla.engines.fitting.stages import pilot_fit
+from nestla.errors import DataContractError, ModelValidationError, warn
+from nestla.families.curves import CurveFamily, Survival
+from nestla.families.indexed import LinkWiggle
+from nestla.formula.expressions import names_in, numbers
+from nestla.formula.options import Options
+from nestla.frontend.sides import RightSide
+from nestla.model.description import Description, LinearPredictor
+from nestla.model.response import observe
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.splines import MonotoneSpline
+from nestla.results.prediction.predictors import predict
+from nestla.terms.smooths.baseline import Baseline
+from nestla.terms.smooths.link_slopes import LinkSlopes
+from nestla.terms.smooths.roughness import WIGGLE_OPTIONS, Wiggle
+from nestla.terms.training import Training
+
+_BASELINE_KNOTS, _EVENTS_PER_KNOT, _OTHER_KNOTS = 8, 10, 10
+_MOST_TALLIED = 8192  # distinct responses: beyond these, quantiles are to the nearest of as many
+
+
+def with_baseline(description: Description, main: RightSide, data: Training) -> Description:
+    family, call = (
+        description.family.learned_from(description.response, data.observed, description.frequencies),
+        main.directives.get("timewiggle"),
+    )
+    assert isinstance(family, CurveFamily)
+    wiggle = Wiggle().with_options(Options(call, (*WIGGLE_OPTIONS, "by"))) if call else Wiggle()
+    every, events = _tallied(description, data)
+    u, counts = family.clock(every[events > 0]), events[events > 0]
+    last = float(family.clock(every[-1:])[0])
+    if every.size == 1:
+        raise DataContractError(f"'{description.response.text}' is the same in every row, so it has no shape to find.")
+    count = (
+        min(_BASELINE_KNOTS, int(counts.sum()) // _EVENTS_PER_KNOT) if isinstance(family, Survival) else _OTHER_KNOTS
+    )
+    count = min(count if wiggle.internal_knots is None else wiggle.internal_knots, max(u.size - 2, 0))
+    knots = np.unique(_quantiles(u, counts, np.linspace(0, 1, count + 2)))
+    anchor = float(_quantiles(u, counts, np.array(0.5)))
+    spread = np.sqrt(np.average(np.square(u - anchor), weights=counts))
+    family = replace(family, spline=MonotoneSpline(knots, anchor), typical=anchor)
+    times = description.response, *family.outcomes[1:]
+    # The slope starts low enough that no row's hazard is enormous.
+    term = Baseline(family, times, 1 / max(spread, (last - anchor) / 3), wiggle, main.strata)
+    first, *others = description.predictors
+    own = [LinearPredictor((term,) * (k == 0), (), family.dispersions[k].name) for k in range(len(times) + 1)]
+    return replace(description, family=family, predictors=(first, *own, *others))
+
+
+def _tallied(description: Description, data: Training) -> tuple[Floats, Floats]:
+    """Distinct responses, and how many events each has."""
+    distinct = data.distinct(description.response)
+    values = distinct[np.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_TALLIED)).round().astype(np.int64)]
+
+    def events(table: Table, counts: Floats) -> Floats:
+        rows = observe(description, table)
+        return np.bincount(np.searchsorted(values, rows.y), counts * rows.event, values.size).astype(np.float64)
+
+    return values, data.sum(events)
+
+
+def _quantiles(values: Floats, counts: Floats, shares: Floats) -> Floats:
+    """Those of the sorted values, each repeated as often as it is counted, by NumPy's and R's usual rule."""
+    counts = counts / min(counts.min(), 1)
+    last = counts.cumsum() - 1
+    return np.interp(shares * last[-1], np.column_stack([last - counts + 1, last]).ravel(), values.repeat(2))
+
+
+def with_flexible_link(description: Description, main: RightSide, observed: Table) -> Description:
+    family, call = description.family, main.directives.get("linkwiggle")
+    is_plain = not any(slot.trades_with_mean for slot in family.dispersions) and not isinstance(family, CurveFamily)
+    if len(description.predictors) > 1 or not (is_plain and family.has_intercept):
+        raise ModelValidationError("A flexible link needs a standard model with one predictor and one mean.")
+    wiggle = Wiggle(_OTHER_KNOTS, (0, 1, 2))
+    wiggle = wiggle.with_options(Options(call, WIGGLE_OPTIONS)) if call else wiggle
+    if not wiggle.internal_knots:
+        return description
+    pilot = pilot_fit(description, observed)
+    eta = predict(pilot, observed, with_variance=False).mean[0]
+    counts = np.ones(eta.size) if description.frequencies is None else numbers(description.frequencies, observed)
+    order = np.argsort(eta)
+    low, anchor, high = _quantiles(eta[order], counts[order], np.array([0.01, 0.5, 0.99]))
+    if not high - low > 1e-6 * pilot.structure.units.max():
+        raise ModelValidationError("A flexible link needs covariates that make the predictor vary, and these do not.")
+    if len(set(names_in(*main.inputs))) == 1 and pilot.structure.in_role("smooth"):
+        warn(
+            "The only covariate enters through a smooth, so nothing but the penalties tells the link from that smooth."
+        )
+    spline = MonotoneSpline(np.linspace(low, high, wiggle.internal_knots + 2), float(anchor))
+    family = LinkWiggle(pilot.family, spline, link=family.link)
+    term = LinkSlopes(spline.size, family.pinned, wiggle)
+    own = (LinearPredictor((term,) * (k == 0), (), slot.name) for k, slot in enumerate(family.own))
+    return replace(description, family=family, predictors=(pilot.structure.description.predictors[0], *own))

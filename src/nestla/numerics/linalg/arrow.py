@@ -1,0 +1,233 @@
+"""Arrow matrices: symmetric, sparse at first, with a dense border of last rows and columns.
+
+Smooths and fixed effects touch nearly every other coefficient. Holding them as a border spares
+them an index per entry and puts their work in BLAS. A small model is all border.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
+
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
+from nestla.numerics.linalg.lanes import axpy, dot
+from nestla.numerics.runtime.kernel import kernel
+
+
+@dataclass(frozen=True, eq=False)
+class ArrowPattern:
+    """The layout of an arrow matrix as one flat vector.
+
+    First come the entries of the sparse part's lower triangle, sorted by column and row. Then
+    comes the *panel*: the border's columns in full, row by row. Its last rows are the *corner*.
+    """
+
+    sparse_size: int
+    border_size: int
+    rows: Ints
+    cols: Ints
+
+    @classmethod
+    def holding(cls, sparse_size: int, border_size: int, rows: Ints, cols: Ints) -> "ArrowPattern":
+        """The smallest pattern with the given entries, which may repeat and lie in either triangle."""
+        high, low = np.maximum(rows, cols), np.minimum(rows, cols)
+        keys = np.sort((low * sparse_size + high)[high < sparse_size])
+        distinct = np.concatenate([keys[:1], keys[1:][keys[1:] > keys[:-1]]])
+        cols, rows = np.divmod(distinct, max(sparse_size, 1))
+        return cls(sparse_size, border_size, rows, cols)
+
+    @cached_property
+    def size(self) -> int:
+        return self.sparse_size + self.border_size
+
+    @property
+    def length(self) -> int:
+        return self.rows.size + self.size * self.border_size
+
+    def split(self, values: Floats) -> tuple[Floats, Floats]:
+        """Views of a matrix's sparse entries and of its panel."""
+        count = self.rows.size
+        return values[:count], values[count:].reshape(self.size, self.border_size)
+
+    def locate(self, rows: Ints, cols: Ints) -> Ints:
+        """Where entries of the pattern are stored. The corner's are found in its upper triangle."""
+        high, low = np.maximum(rows, cols), np.minimum(rows, cols)
+        found = self.rows.size + low * self.border_size + (high - self.sparse_size)
+        is_sparse = high < self.sparse_size
+        keys = self.cols * self.sparse_size + self.rows
+        found[is_sparse] = np.searchsorted(keys, (low * self.sparse_size + high)[is_sparse])
+        return found
+
+    def multiply(self, values: Floats, x: Floats) -> Floats:
+        entries, panel = self.split(values)
+        if not (edge := self.sparse_size):
+            return x @ panel
+        on_border = np.concatenate([panel[:edge] @ x[edge:], x @ panel])
+        return on_border + symmetric_product(self.rows, self.cols, entries, x, self.size)
+
+    def trace(self, left: Floats, right: Floats) -> float:
+        """The trace of the product of two matrices."""
+        once = self.length - self.border_size**2  # what comes before the corner is one triangle
+        diagonal = self._diagonal_entries
+        return float(left @ right + left[:once] @ right[:once] - left[diagonal] @ right[diagonal])
+
+    @cached_property
+    def _diagonal_entries(self) -> Ints:
+        return np.flatnonzero(self.rows == self.cols)
+
+    def entries_among(self, values: Floats, chosen: Ints) -> tuple[Ints, Ints, Floats]:
+        """One triangle of a principal submatrix, as rows, columns and values."""
+        place = np.full(self.size, -1)
+        place[chosen] = np.arange(chosen.size)
+        entries, panel = self.split(values)
+        kept = (place[self.rows] >= 0) & (place[self.cols] >= 0)
+        border = chosen[chosen >= self.sparse_size]
+        low, high = np.nonzero(chosen[:, None] <= border)
+        return (
+            np.concatenate([place[self.rows[kept]], low]),
+            np.concatenate([place[self.cols[kept]], place[border[high]]]),
+            np.concatenate([entries[kept], panel[chosen[low], border[high] - self.sparse_size]]),
+        )
+
+    def add_low_rank(self, values: Floats, left: Floats, right: Floats) -> None:
+        """Add the symmetric matrix `left @ right.T` to a matrix, on the pattern."""
+        entries, panel = self.split(values)
+        _add_row_products(self.rows, self.cols, left.ravel(), right.ravel(), left.shape[1], entries)
+        panel += left @ right[self.sparse_size :].T
+
+
+class ArrowCholesky:
+    """The factor of [[A, B], [Bᵀ, D]]: A's sparse one, and a dense one of D - BᵀA⁻¹B.
+
+    Only the upper triangle of the corner D is read.
+    """
+
+    def __init__(self, pattern: ArrowPattern, analysis: SparseAnalysis | None, values: Floats) -> None:
+        self.pattern = pattern
+        entries, panel = pattern.split(values)
+        corner = panel[pattern.sparse_size :]
+        self._sparse = None if analysis is None else SparseCholesky(analysis, entries)
+        self.log_det = 0.0
+        if self._sparse:
+            self._border = self._sparse.forward(panel[: pattern.sparse_size])
+            corner = corner - self._border.T @ self._border
+            self.log_det = 2 * float(np.log(self._sparse.pivots).sum())
+        self._corner, failed = lapack.dpotrf(corner.T, lower=True)
+        self.log_det += 2 * float(np.log(self._corner.diagonal()).sum())
+        if failed or not math.isfinite(self.log_det):
+            raise NotPositiveDefinite
+
+    def solve(self, right: Floats) -> Floats:
+        if not self._sparse:
+            return self._solve_corner(right)
+        edge = self.pattern.sparse_size
+        half = self._sparse.forward(right[:edge])
+        tail = self._solve_corner(right[edge:] - self._border.T @ half)
+        return np.concatenate([self._sparse.backward(half - self._border @ tail), tail])
+
+    def whiten(self, right: Floats) -> Floats:
+        """Rᵀ times a matrix, where RRᵀ is the inverse."""
+        if not self._sparse:
+            return self._corner_root @ right
+        edge = self.pattern.sparse_size
+        half = self._sparse.forward(right[:edge])
+        return np.concatenate([half, self._corner_root @ (right[edge:] - self._border.T @ half)])
+
+    def colour(self, right: Floats) -> Floats:
+        """R times a matrix."""
+        edge = self.pattern.sparse_size
+        tail = self._corner_root.T @ right[edge:]
+        return (
+            np.concatenate([self._sparse.backward(right[:edge] - self._border @ tail), tail]) if self._sparse else tail
+        )
+
+    def inverse(self, pattern: ArrowPattern) -> Floats:
+        """The inverse on the factor's own pattern, or on another with the same border."""
+        return self._inverse(pattern, self._corner_inverse)
+
+    def gram(self, carried: sparse.csr_array) -> Floats:
+        """CᵀH⁻¹C, for columns C whose sparse part the analysis carries."""
+        assert self._sparse
+        half = self._corner_root @ self._on_border(carried)
+        return np.asarray(self._sparse.carried_gram + half.T @ half)
+
+    def updated_inverse(self, pattern: ArrowPattern, carried: sparse.csr_array, middle: Floats) -> Floats:
+        """H⁻¹ + W N Wᵀ for W = H⁻¹C and a `middle` N. Only the border's rows of W are formed."""
+        assert self._sparse
+        edge, tail = pattern.sparse_size, self._corner_inverse @ self._on_border(carried)
+        values = self._inverse(pattern, self._corner_inverse + tail @ middle @ tail.T, middle)
+        entries, panel = pattern.split(values)
+        cross = self._sparse.solve((carried @ (middle @ tail.T))[:edge])
+        panel[:edge] += cross
+        for left, right in (cross, self._regression), (self._regression, cross):
+            _add_row_products(pattern.rows, pattern.cols, left.ravel(), right.ravel(), pattern.border_size, entries)
+        return values
+
+    def _on_border(self, columns: sparse.csr_array) -> Floats:
+        """What is left of some columns once the sparse coefficients are eliminated."""
+        return np.asarray(columns.T @ np.vstack([self._regression, np.eye(self.pattern.border_size)])).T
+
+    def _inverse(self, pattern: ArrowPattern, corner: Floats, middle: Floats | None = None) -> Floats:
+        values = np.empty(pattern.length)
+        entries, panel = pattern.split(values)
+        edge = pattern.sparse_size
+        panel[edge:] = corner
+        if self._sparse:
+            if pattern is self.pattern:
+                entries[:] = self._sparse.inverse_on_pattern(middle)
+            else:
+                entries[:] = self._sparse.inverse_at(pattern.rows, pattern.cols, middle)
+            np.matmul(self._regression, corner, out=panel[:edge])
+            left, right = self._regression.ravel(), panel.ravel()
+            _add_row_products(pattern.rows, pattern.cols, left, right, pattern.border_size, entries)
+        return values
+
+    def _solve_corner(self, right: Floats) -> Floats:
+        return lapack.dpotrs(self._corner, right, lower=True)[0] if right.size else right
+
+    @cached_property
+    def _corner_root(self) -> Floats:
+        return lapack.dtrtri(self._corner, lower=True)[0] if self._corner.size else self._corner
+
+    @cached_property
+    def _corner_inverse(self) -> Floats:
+        return self._corner_root.T @ self._corner_root
+
+    @cached_property
+    def _regression(self) -> Floats:
+        """-A⁻¹B: how the sparse coefficients follow those of the border."""
+        assert self._sparse
+        return self._sparse.backward(-self._border)
+
+
+def pairs_within_rows(starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
+    """For a matrix stored by rows, every ordered pair of entries in one row: the row, and the two places."""
+    row = np.repeat(np.arange(lengths.size), lengths**2)
+    first, second = starts[row] + np.divmod(np.arange(row.size) - np.searchsorted(row, row), lengths[row])
+    return row, first, second
+
+
+def symmetric_product(rows: Ints, cols: Ints, entries: Floats, x: Floats, size: int) -> Floats:
+    """S times a vector or matrix, where S is given by the entries of one triangle."""
+    product, count = np.zeros(x.shape), x.size // size
+    _add_symmetric_product(rows, cols, entries.ravel(), x.ravel(), count, product.reshape(size * count))
+    return product
+
+
+@kernel
+def _add_symmetric_product(rows: Ints, cols: Ints, entries: Floats, x: Floats, count: int, out: Floats) -> None:
+    for at in range(rows.size):
+        row, col = rows[at] * count, cols[at] * count
+        axpy(count, entries[at], x, col, out, row)
+        if row != col:
+            axpy(count, entries[at], x, row, out, col)
+
+
+@kernel
+def _add_row_products(rows: Ints, cols: Ints, left: Floats, right: Floats, rank: int, out: Floats) -> None:
+    for at in range(rows.size):
+        out[at] += dot(rank, left, rows[at] * rank, right, cols[at] * rank)

@@ -1,0 +1,157 @@
+"""A sparse Cholesky factorisation, analysed once and refilled many times."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.linalg import supernodal
+from nestla.numerics.linalg.elimination import Graph, inverse_permutation
+from nestla.numerics.linalg.ordering import elimination_before
+from nestla.numerics.linalg.symbolic import Supernodes
+from nestla.numerics.runtime.memory import require_memory
+from nestla.numerics.runtime.threads import blas_threads
+
+_SOLVE_BATCH_NUMBERS = 2**22
+# Threads wait for each other at every call of BLAS. Over this many panels, none of them this tall, that costs more
+# than they save, and many times more on a busy machine.
+_MANY_PANELS, _TALL_PANEL = 200, 2_500
+
+
+class NotPositiveDefinite(ArithmeticError):
+    """A matrix has no Cholesky factor. Callers recover, or raise an error in the user's terms."""
+
+
+class SparseAnalysis:
+    """All that depends on a pattern alone. The pattern lists each entry of one triangle once.
+
+    Any `carried` columns C are eliminated along with the matrix, as in [[A, C], [Cᵀ, 0]], and so stay sparse.
+    """
+
+    def __init__(
+        self, size: int, rows: Ints, cols: Ints, purpose: str = "The factor", carried: sparse.csr_array | None = None
+    ) -> None:
+        self.carried, self.held = carried, 0 if carried is None else carried.shape[1]
+        links = np.stack([rows, cols])
+        if carried is not None:
+            extra = carried.tocoo()
+            outer = np.stack([extra.row, size + extra.col]).astype(np.int64)
+            links = np.hstack([links, outer, size + np.array(np.tril_indices(self.held))])
+        graph = Graph.from_links(size + self.held, *links)
+        elimination = elimination_before(graph, self.held).postordered()
+        # Two factors and an inverse are alive at once, each with the padding of its panels.
+        require_memory(6 * float(elimination.below.sum()), purpose)
+        self.size = size
+        self.order, self.place = elimination.order[:size], inverse_permutation(elimination.order)
+        self.layout = Supernodes.from_elimination(graph, elimination, self.held)
+        self.entries, self.carried_entries = self.locate(rows, cols), None if carried is None else self.locate(*outer)
+        self.diagonal = self.layout.locate(self.place[:size], self.place[:size])
+        self.flops = elimination.flops
+        heights = np.diff(self.layout.below_at)
+        self.tallest = int(heights.max(initial=0))
+        self.largest_panel = int((heights * np.diff(self.layout.first)).max(initial=0))
+        self._is_fragmented = (np.diff(self.layout.first) > 1).sum() > _MANY_PANELS and self.tallest < _TALL_PANEL
+
+    def threads(self) -> AbstractContextManager[None]:
+        """The setting for a sweep over the panels."""
+        return blas_threads(1) if self._is_fragmented else nullcontext()
+
+    def locate(self, rows: Ints, cols: Ints) -> Ints:
+        return self.layout.locate(self.place[rows], self.place[cols])
+
+
+class SparseCholesky:
+    """A = PᵀLLᵀP, for a matrix given by its values on the analysed pattern."""
+
+    def __init__(self, analysis: SparseAnalysis, values: Floats) -> None:
+        self.analysis = analysis
+        self._factor = np.zeros(analysis.layout.panel_at[-1])
+        self._factor[analysis.entries] = values
+        if analysis.carried is not None:
+            self._factor[analysis.carried_entries] = analysis.carried.data
+        with analysis.threads():
+            if not supernodal.factorise(analysis.layout, self._factor, np.empty(analysis.tallest**2)):
+                raise NotPositiveDefinite
+
+    @property
+    def pivots(self) -> Floats:
+        """The diagonal of L, in the order of A."""
+        return self._factor[self.analysis.diagonal]
+
+    def forward(self, right: Floats) -> Floats:
+        """L⁻¹P times a vector or matrix."""
+        return self._sweep(supernodal.solve_lower, right.take(self.analysis.order, axis=0))
+
+    def backward(self, right: Floats) -> Floats:
+        """PᵀL⁻ᵀ times a vector or matrix."""
+        return self._sweep(supernodal.solve_upper, right.copy()).take(self.analysis.place[: len(right)], axis=0)
+
+    def solve(self, right: Floats) -> Floats:
+        return self.backward(self.forward(right))
+
+    @property
+    def carried_gram(self) -> Floats:
+        """CᵀA⁻¹C"""
+        lower = np.tril(self._held_block(self._factor))
+        return -lower - np.tril(lower, -1).T
+
+    def _held_block(self, values: Floats) -> Floats:
+        held = self.analysis.held
+        return values[values.size - held**2 :].reshape(held, held)
+
+    def inverse_on_pattern(self, middle: Floats | None = None) -> Floats:
+        """Of A⁻¹, plus A⁻¹C N CᵀA⁻¹ for any `middle` N."""
+        return (
+            self._inverted(middle)[self.analysis.entries]
+            if middle is not None
+            else self._inverse[self.analysis.entries]
+        )
+
+    def inverse_at(self, rows: Ints, cols: Ints, middle: Floats | None = None) -> Floats:
+        """Any entries of the same. Those outside the factor's pattern cost a solve per column."""
+        at, carried = self.analysis.locate(rows, cols), self.analysis.carried
+        entries, outside = (self._inverse if middle is None else self._inverted(middle))[at], np.flatnonzero(at < 0)
+        if not outside.size:
+            return entries
+        rows, cols = rows[outside], cols[outside]
+        demand = np.bincount(np.concatenate([rows, cols]))
+        swap = demand[rows] > demand[cols]  # solve for the end that serves more entries
+        rows, cols = np.where(swap, cols, rows), np.where(swap, rows, cols)
+        needed, column = np.unique(cols, return_inverse=True)
+        batch = max(1, _SOLVE_BATCH_NUMBERS // self.analysis.size)
+        for start in range(0, needed.size, batch):
+            some = needed[start : start + batch]
+            units = np.zeros((self.analysis.size, some.size))
+            units[some, np.arange(some.size)] = 1
+            served = (column >= start) & (column < start + batch)
+            solved = self.solve(units)
+            if middle is not None and carried is not None:
+                solved += self.solve(carried @ (middle @ (carried.T @ solved)))
+            entries[outside[served]] = solved[rows[served], column[served] - start]
+        return entries
+
+    @cached_property
+    def _inverse(self) -> Floats:
+        return self._inverted(0.0)
+
+    def _inverted(self, middle: Floats | float) -> Floats:
+        """The recursion starts from the last block of the inverse, and so spreads whatever is put there."""
+        analysis, inverse = self.analysis, self._factor.copy()
+        self._held_block(inverse)[:] = middle
+        gathered, work = np.empty(analysis.tallest**2), np.empty(analysis.largest_panel)
+        with analysis.threads():
+            supernodal.invert(analysis.layout, inverse, gathered, work)
+        return inverse
+
+    def _sweep(self, triangular_solve: Callable[..., None], x: Floats) -> Floats:
+        size, held = len(x), self.analysis.held
+        if x.size:
+            count = x.size // size
+            work = np.empty(self.analysis.tallest * count)
+            x = np.concatenate([x, np.zeros((held, *x.shape[1:]))]) if held else x
+            with self.analysis.threads():
+                triangular_solve(self.analysis.layout, self._factor, x.reshape(-1), count, work)
+        return x[:size]

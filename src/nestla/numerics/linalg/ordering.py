@@ -1,0 +1,80 @@
+"""Choosing an order of elimination that keeps the factor sparse."""
+
+import sys
+
+import numpy as np
+
+from nestla.numerics.arrays import Ints, Mask
+from nestla.numerics.linalg.elimination import Elimination, Graph, eliminate, offsets
+
+# An order that at most triples the entries cannot be improved by enough to repay the search.
+_TOLERATED_FILL = 3
+_ALWAYS_TOLERATED = 5_000
+_WORTH_A_SECOND_SEARCH = 5e9  # flops
+
+
+def sparse_elimination(graph: Graph) -> Elimination:
+    """The given order if it is cheap, as for banded and nested patterns, or else a library's."""
+    degree = np.diff(graph.indptr)
+    crowded = degree > max(16, 10 * np.sqrt(degree.size))
+    budget = _TOLERATED_FILL * graph.neighbours.size // 2 + _ALWAYS_TOLERATED
+    for key in (crowded, degree):
+        if cheap := eliminate(graph, np.argsort(key, kind="stable"), budget):
+            return cheap
+    # Nodes that touch nearly everything slow the search down, and belong last in any case.
+    best = _searched(graph, crowded)
+    # So may the main effects of an interaction, though each touches only one slice of it.
+    if (
+        best.flops > _WORTH_A_SECOND_SEARCH
+        and (hubs := crowded | (degree > 4 * np.median(degree))).sum() > crowded.sum()
+    ):
+        return min(best, _searched(graph, hubs), key=lambda elimination: elimination.flops)
+    return best
+
+
+def elimination_before(graph: Graph, held: int) -> Elimination:
+    """One that leaves the last `held` nodes last."""
+    if not held:
+        return sparse_elimination(graph)
+    others, last = np.split(np.arange(graph.indptr.size - 1), [-held])
+    return _in_order(graph, sparse_elimination(_subgraph(graph, others)).order, last)
+
+
+def _searched(graph: Graph, is_last: Mask) -> Elimination:
+    kept = np.flatnonzero(~is_last)
+    reduce_fill = minimum_degree if sys.platform == "win32" else nested_dissection
+    inner = _subgraph(graph, kept)
+    return _in_order(graph, kept[reduce_fill(inner)] if inner.neighbours.size else kept, np.flatnonzero(is_last))
+
+
+def _in_order(graph: Graph, first: Ints, last: Ints) -> Elimination:
+    elimination = eliminate(graph, np.concatenate([first, last]))
+    assert elimination is not None
+    return elimination
+
+
+def nested_dissection(graph: Graph) -> Ints:
+    """The order of METIS, which has no wheel for Windows."""
+    import pymetis
+
+    order, _ = pymetis.nested_dissection(pymetis.CSRAdjacency(*graph))
+    return np.asarray(order, dtype=np.int64)
+
+
+def minimum_degree(graph: Graph) -> Ints:
+    """The order of SuperLU, taken from an incomplete factorisation that keeps next to nothing."""
+    from scipy import sparse
+    from scipy.sparse.linalg import spilu
+
+    size = graph.indptr.size - 1
+    links = sparse.csc_array((np.ones(graph.neighbours.size), graph.neighbours, graph.indptr), (size, size))
+    dominant = sparse.csc_array(links + size * sparse.eye_array(size))
+    return np.argsort(spilu(dominant, drop_tol=1.0, fill_factor=1, permc_spec="MMD_AT_PLUS_A").perm_c)
+
+
+def _subgraph(graph: Graph, kept: Ints) -> Graph:
+    renamed = np.full(graph.indptr.size - 1, -1)
+    renamed[kept] = np.arange(kept.size)
+    ends, others = np.repeat(renamed, np.diff(graph.indptr)), renamed[graph.neighbours]
+    inside = (ends >= 0) & (others >= 0)
+    return Graph(offsets(np.bincount(ends[inside], minlength=kept.size)), others[inside])

@@ -1,0 +1,161 @@
+"""The numerical kernels of the supernodal Cholesky factor: factorise, solve, invert."""
+
+import math
+
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.linalg.blas import (
+    LEFT,
+    NON_UNIT,
+    PLAIN,
+    RIGHT,
+    TRANSPOSED,
+    UPPER,
+    gemm,
+    potrf,
+    potri,
+    symm,
+    syrk,
+    trsm,
+)  # fmt: skip
+from nestla.numerics.linalg.lanes import axpy
+from nestla.numerics.linalg.symbolic import Supernodes
+from nestla.numerics.runtime.kernel import inlined, kernel
+
+
+@inlined
+def _open(layout: Supernodes, node: int, values: Floats) -> tuple[int, Ints, Floats, Floats]:
+    """A supernode's width, the rows below it, and its diagonal and lower panels."""
+    width, at = layout.first[node + 1] - layout.first[node], layout.panel_at[node]
+    rows = layout.below[layout.below_at[node] : layout.below_at[node + 1]]
+    return width, rows, values[at:], values[at + width * width :]
+
+
+@inlined
+def _segment(layout: Supernodes, rows: Ints, start: int) -> tuple[int, int, int]:
+    """The end of a segment of rows, and the width and origin that address its target's panel."""
+    target = layout.owner[rows[start]]
+    stop = start + 1
+    while stop < rows.size and rows[stop] < layout.first[target + 1]:
+        stop += 1
+    first = layout.first[target]
+    return stop, layout.first[target + 1] - first, layout.panel_at[target] - first
+
+
+@kernel
+def factorise(layout: Supernodes, values: Floats, work: Floats) -> bool:
+    """Overwrite a matrix with its factor L. False means that it is not positive definite."""
+    for node in range(layout.eliminated):
+        width, rows, diagonal, lower = _open(layout, node, values)
+        height = rows.size
+        if width == 1:
+            if not diagonal[0] > 0:
+                return False
+            diagonal[0] = math.sqrt(diagonal[0])
+            for i in range(height):
+                lower[i] /= diagonal[0]
+        else:
+            if potrf((UPPER, width, diagonal, width)) != 0:
+                return False
+            if height > 0:
+                trsm((LEFT, UPPER, TRANSPOSED, NON_UNIT, width, height, 1.0, diagonal, width, lower, width))
+                syrk((UPPER, TRANSPOSED, height, width, 1.0, lower, width, 0.0, work, height))
+        start, relative = 0, layout.relative_at[node]
+        while start < height:
+            stop, pitch, origin = _segment(layout, rows, start)
+            for i in range(start, height):
+                at = origin + layout.relative[relative + i - start] * pitch
+                # A single column's update is an outer product, which is never formed.
+                scale, update = (lower[i], lower[start:]) if width == 1 else (1.0, work[i * height + start :])
+                cols = rows[start : min(stop, i + 1)]
+                for j in range(cols.size):
+                    values[at + cols[j]] -= scale * update[j]
+            relative += height - start
+            start = stop
+    return True
+
+
+@kernel
+def invert(layout: Supernodes, values: Floats, gathered: Floats, work: Floats) -> None:
+    """Overwrite L with the entries of (LLᵀ)⁻¹ on its pattern, by Takahashi's recursion.
+
+    With Y = L₂₁ L₁₁⁻¹, a supernode's panels are Σ₂₁ = -Σ₂₂ Y and Σ₁₁ = (L₁₁ L₁₁ᵀ)⁻¹ - Yᵀ Σ₂₁.
+    """
+    for node in range(layout.eliminated - 1, -1, -1):
+        width, rows, diagonal, lower = _open(layout, node, values)
+        height = rows.size
+        for i in range(height * width):
+            work[i], lower[i] = lower[i], 0.0
+        _gather_inverse(layout, node, rows, values, gathered)
+        if width == 1:
+            pivot, quadratic = diagonal[0], 0.0
+            for i in range(height):
+                row, total = gathered[i * height :], 0.0
+                for j in range(i):
+                    total += row[j] * work[j]
+                    lower[j] += row[j] * work[i]
+                lower[i] += total + row[i] * work[i]
+            for i in range(height):
+                quadratic += lower[i] * work[i]
+                lower[i] /= -pivot
+            diagonal[0] = (1 + quadratic) / (pivot * pivot)
+        else:
+            if height > 0:
+                trsm((LEFT, UPPER, PLAIN, NON_UNIT, width, height, 1.0, diagonal, width, work, width))
+                symm((RIGHT, UPPER, width, height, -1.0, gathered, height, work, width, 0.0, lower, width))
+            potri((UPPER, width, diagonal, width))
+            gemm((PLAIN, TRANSPOSED, width, width, height, -1.0, work, width, lower, width, 1.0, diagonal, width))
+
+
+@inlined
+def _gather_inverse(layout: Supernodes, node: int, rows: Ints, values: Floats, gathered: Floats) -> None:
+    """Copy the lower triangle of Σ₂₂ from the later supernodes, which already hold it."""
+    start, relative, height = 0, layout.relative_at[node], rows.size
+    while start < height:
+        stop, pitch, origin = _segment(layout, rows, start)
+        for i in range(start, height):
+            at = origin + layout.relative[relative + i - start] * pitch
+            cols, row = rows[start : min(stop, i + 1)], gathered[i * height + start :]
+            for j in range(cols.size):
+                row[j] = values[at + cols[j]]
+        relative += height - start
+        start = stop
+
+
+@kernel
+def solve_lower(layout: Supernodes, values: Floats, x: Floats, count: int, work: Floats) -> None:
+    """Overwrite x, a flat row-major matrix of `count` columns, with L⁻¹x."""
+    for node in range(layout.eliminated):
+        width, rows, diagonal, lower = _open(layout, node, values)
+        at = layout.first[node] * count
+        own = x[at:]
+        if width == 1:
+            for k in range(count):
+                own[k] /= diagonal[0]
+            for i in range(rows.size):
+                axpy(count, -lower[i], x, at, x, rows[i] * count)
+        else:
+            trsm((RIGHT, UPPER, PLAIN, NON_UNIT, count, width, 1.0, diagonal, width, own, count))
+            gemm((PLAIN, PLAIN, count, rows.size, width, 1.0, own, count, lower, width, 0.0, work, count))
+            for i in range(rows.size):
+                axpy(count, -1.0, work, i * count, x, rows[i] * count)
+
+
+@kernel
+def solve_upper(layout: Supernodes, values: Floats, x: Floats, count: int, work: Floats) -> None:
+    """Overwrite x, a flat row-major matrix of `count` columns, with L⁻ᵀx."""
+    for node in range(layout.eliminated - 1, -1, -1):
+        width, rows, diagonal, lower = _open(layout, node, values)
+        at = layout.first[node] * count
+        own = x[at:]
+        if width == 1:
+            for i in range(rows.size):
+                axpy(count, -lower[i], x, rows[i] * count, x, at)
+            for k in range(count):
+                own[k] /= diagonal[0]
+        else:
+            for i in range(rows.size):
+                source, target = x[rows[i] * count :], work[i * count :]
+                for k in range(count):
+                    target[k] = source[k]
+            gemm((PLAIN, TRANSPOSED, count, width, rows.size, -1.0, work, count, lower, width, 1.0, own, count))
+            trsm((RIGHT, UPPER, TRANSPOSED, NON_UNIT, count, width, 1.0, diagonal, width, own, count))

@@ -1,0 +1,71 @@
+"""What the marginal posteriors of single elements share."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Protocol, Self, runtime_checkable
+
+import numpy as np
+
+from nestla.errors import ModelValidationError
+from nestla.numerics.arrays import Floats, read_only
+
+
+@runtime_checkable
+class LatentMarginals(Protocol):
+    """Marginal posteriors. Every kind has `mean`, `variance`, `std` and `quantile`, with an entry per element."""
+
+    @property
+    def mean(self) -> Floats:
+        """The posterior means."""
+
+    @property
+    def variance(self) -> Floats:
+        """The posterior variances."""
+
+    @property
+    def std(self) -> Floats:
+        """The posterior standard deviations."""
+
+    def quantile(self, probability: float) -> Floats:
+        """The value below which each element lies with that probability."""
+
+
+@dataclass(frozen=True, eq=False)
+class Skewed:
+    """A subclass's fields are matrices of one shape."""
+
+    def __post_init__(self) -> None:
+        names = [field.name for field in fields(self)]
+        for name in names:
+            object.__setattr__(self, name, read_only(np.array(getattr(self, name), dtype=np.float64)))
+        arrays = [getattr(self, name) for name in names]
+        if not all(a.ndim == 2 and a.shape == arrays[0].shape and np.isfinite(a).all() for a in arrays):
+            raise ModelValidationError(f"{', '.join(names)} must be finite matrices of one shape, a row per element.")
+
+    @property
+    def _moments(self) -> tuple[Floats, Floats, Floats]:
+        """The mean, and the second and third moments around it."""
+        raise NotImplementedError
+
+    @property
+    def mean(self) -> Floats:
+        """The posterior means."""
+        return read_only(self._moments[0])
+
+    @property
+    def variance(self) -> Floats:
+        """The posterior variances."""
+        return read_only(self._moments[1])
+
+    @property
+    def std(self) -> Floats:
+        """The posterior standard deviations."""
+        return read_only(np.sqrt(self.variance))
+
+    @property
+    def skewness(self) -> Floats:
+        """The third central moments, over the cubes of the standard deviations."""
+        return read_only(self._moments[2] / np.where(self.variance > 0, self.std**3, 1))
+
+    def select(self, elements: slice) -> Self:
+        """The marginals of some of the elements."""
+        return replace(self, **{field.name: getattr(self, field.name)[elements] for field in fields(self)})

@@ -1,0 +1,86 @@
+"""The one decorator that compiles a kernel, and the cache of compiled code behind it."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.caching import FunctionCache
+
+from nestla import __version__
+from nestla.numerics.runtime.signals import postponed
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    # Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning.
+    "fastmath": {"reassoc", "contract"},
+    # Kernels allocate nothing, so their slices need no reference counts.
+    "_nrt": False,
+    "no_cfunc_wrapper": True,
+}
+
+
+@functools.cache
+def _source_digest() -> str:
+    """A digest of every file that holds compiled code."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py")))
+    compiled = (text for text in sources if b"numba" in text or b"runtime.kernel" in text)
+    return hashlib.sha256(b"".join(compiled)).hexdigest()
+
+
+class _KeyedFiles:
+    """Numba numbers its files, so two processes can give one name to different code. Ours holds its own key."""
+
+    def __init__(self, files: Any) -> None:
+        self._files, self.flush = files, files.flush
+
+    def save(self, key: Any, code: Any) -> None:
+        self._files.save(key, (key, code))
+
+    def load(self, key: Any) -> Any:
+        stored_key, code = self._files.load(key) or (None, None)
+        return code if stored_key == key else None
+
+
+class _Cache(FunctionCache):
+    """Numba's cache, made to notice changes in callees and never to be a reason to fail."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file: Any = _KeyedFiles(self._cache_file)
+
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        return super()._index_key(sig, codegen), __version__, _source_digest()
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # a damaged file can raise anything while it is unpickled
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(sig, data)
+
+
+def kernel(function: Function) -> Function:
+    """Compile plain loops over arrays that the caller has allocated and checked."""
+    compiled: Any = numba.njit(**_OPTIONS)(function)
+    # The compiler calls back into Python from C, where a KeyboardInterrupt would be printed and lost.
+    compiled.compile = postponed(fatal=False)(compiled.compile)
+    with suppress(RuntimeError):  # raised when no directory is writable
+        compiled._cache = _Cache(function)
+    return cast(Function, compiled)
+
+
+def inlined(function: Function) -> Function:
+    """Compile a part of a kernel. It is inlined, so constant arguments unroll its loops."""
+    return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))

@@ -1,0 +1,258 @@
+"""What the results of both front doors can do alike."""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import pandas as pd
+
+from nestla.arguments import as_names, optional_module
+from nestla.data.output import row_index
+from nestla.data.table import Table
+from nestla.engines.fitting.detached import fit_content
+from nestla.engines.fitting.fit import Fit
+from nestla.errors import UnknownNameError, listing, suggestion
+from nestla.numerics.marginals.base import LatentMarginals
+from nestla.numerics.runtime.threads import running
+from nestla.results.checking.check import Check, check
+from nestla.results.checking.criteria import ModelCriteria, model_criteria
+from nestla.results.checking.residuals import residuals
+from nestla.results.effects.contrast import contrast
+from nestla.results.effects.grid import Grid
+from nestla.results.effects.terms import (
+    Band,
+    as_frame,
+    chosen_pieces,
+    columns_read,
+    effect_in_rows,
+    effects_on,
+    pieces_of,
+    worth_showing,
+)
+from nestla.results.posterior.samples import PosteriorSamples
+from nestla.results.posterior.sampling import sample
+from nestla.results.prediction.given_rows import GivenRows, no_rows
+from nestla.storage.archive import PathLike, write_archive
+from nestla.terms.base import marked
+
+
+class Face:
+    _fit: Fit
+    _table: Table | None  # the columns that the fit read, unless it was loaded from a file
+    _index: pd.Index | None
+
+    @property
+    def log_marginal_likelihood(self) -> float:
+        """The log evidence, with every coefficient integrated out, and after integration every hyperparameter."""
+        return self._fit.log_evidence
+
+    @cached_property
+    def criteria(self) -> ModelCriteria:
+        """DIC, WAIC and leave-one-out checks."""
+        return model_criteria(self._fit, self._fit.problem)
+
+    def hyperparameter_marginals(self) -> Mapping[str, LatentMarginals]:
+        """After integration, a one-element marginal of each, on its own scale. Otherwise there are none."""
+        return MappingProxyType(self._fit.hyperparameter_marginals())
+
+    def sample(
+        self,
+        data: Any,
+        *,
+        samples: int | None = None,
+        warmup: int | None = None,
+        chains: int | None = None,
+        target_accept: float | None = None,
+        seed: int | None = None,
+        method: str = "auto",
+        hyperparameters: str | None = None,
+        threads: int | None = None,
+    ) -> PosteriorSamples:
+        """Draw the coefficients from their posterior.
+
+        Args:
+            data: The training table. Other rows are sampled as given, with the fitted bases.
+            samples: Kept draws per chain: from 500 to 10,000 by default, as the model grows.
+            warmup: Discarded iterations per chain; by default as many as `samples`.
+            chains: 2 for up to 50 coefficients, and otherwise 4.
+            target_accept: The acceptance rate that the step size aims for; 0.8 by default.
+            seed: 42 by default. Equal arguments give equal draws, at any number of threads.
+            method: "nuts" is exact, and "laplace" draws from the normal approximation.
+                "auto" is NUTS, except for the location-scale, latent, transformation-normal and Bernoulli
+                marginal-slope classes.
+            hyperparameters: "fixed" holds them at their estimates, and "integrate" draws them too.
+                The default follows the fit. An estimated Weibull shape is always drawn.
+            threads: The most cores to use.
+        """
+        settings = {
+            "samples": samples,
+            "warmup": warmup,
+            "chains": chains,
+            "target_accept": target_accept,
+            "seed": seed,
+        }
+        return sample(self._fit, data, method, hyperparameters, threads, **settings)
+
+    def term_effects(
+        self,
+        term: str,
+        *,
+        at: Any = None,
+        level: float = 0.95,
+        simultaneous: bool = False,
+        horizon: int | None = None,
+        data: Any = None,
+    ) -> pd.DataFrame:
+        """A term's part in its predictor, as `plot` draws it: `estimate`, `std_error`, `ci_lower` and `ci_upper`.
+
+        Args:
+            term: Its text in the formula, or its name.
+            at: A table of the term's columns, for a result in each row. By default there is a grid that suits the term.
+            level: The probability within the limits.
+            simultaneous: Whether the limits hold the whole term with that probability, and not each point.
+            horizon: How many steps a series is forecast; by default a tenth of its length.
+            data: The training table, from which a loaded model learns the range of a field or a linear term.
+        """
+        fit, band, rows = self._fit, Band(level, simultaneous), self._any_rows(data)
+        with running(fit.threads):
+            pieces = chosen_pieces(pieces_of(fit, rows, horizon), names := self._named(term))
+            if len(pieces) > 1:
+                raise UnknownNameError(f"'{term}' is several terms. Ask for one of {listing(names)}.")
+            if at is None:
+                return as_frame(fit, *effects_on(fit, [(pieces[0], Grid.of(pieces[0].view, rows))], rows, band))
+            table = fit.read(at, columns_read(fit, pieces[0]))
+            return effect_in_rows(fit, pieces[0], table, row_index(at, len(table)), band)
+
+    def plot(
+        self,
+        terms: Iterable[str] | str | None = None,
+        *,
+        level: float = 0.95,
+        simultaneous: bool = False,
+        horizon: int | None = None,
+        geometry: Any = None,
+        at: Any = None,
+        data: Any = None,
+    ) -> Any:
+        """A Matplotlib figure with a panel for each term, or for those named. The options are those of `term_effects`.
+
+        `geometry` draws effects of areas as maps. It maps each area to its outline, as points or a GeoJSON or Shapely
+        shape, or is a GeoDataFrame indexed by area.
+
+        A survival model begins with its standardised curves. `at` draws the curve of each row of a table instead.
+        """
+        pyplot = optional_module("matplotlib.pyplot", "plot")
+        from nestla.results.plots.style import figure_of
+        from nestla.results.plots.survival import row_curves
+        from nestla.results.plots.terms import term_panels
+        from nestla.results.plots.whole import whole_panels
+
+        fit, band, rows = self._fit, Band(level, simultaneous), self._any_rows(data)
+        with running(fit.threads):
+            pieces, names, panels = pieces_of(fit, rows, horizon), self._all_named(terms, "terms"), []
+            if at is not None:
+                table = fit.read(at, fit.covariate_names)
+                panels = [row_curves(fit, table, row_index(at, len(table)), rows, band)]
+            if names or panels:
+                pieces = chosen_pieces(pieces, names)
+            else:
+                pieces, panels = worth_showing(pieces), whole_panels(fit, rows, band)
+            return figure_of(pyplot.figure, panels + term_panels(fit, pieces, rows, band, geometry))
+
+    def residuals(self, kind: str = "quantile", *, data: Any = None, seed: int | None = None) -> pd.Series:
+        """A residual for each row of the training table, or of `data`. Rows that cannot be fitted have NaN.
+
+        "quantile" residuals are standard normal if the model is right, whatever its family: each response is ranked in
+        the distribution that the other rows predict for it, at random among ties. The other kinds are "deviance",
+        "pearson" and "response", or for survival "martingale" and "deviance".
+        """
+        with running(self._fit.threads):
+            return residuals(self._fit, self._rows(data, "a residual"), kind, seed)
+
+    def check(self, *, data: Any = None, seed: int | None = None) -> Check:
+        """Test the residuals, the dispersion and the size of each basis, and say what to try next.
+
+        Print the result, or call its `plot()`. `data` is the training table of a loaded model, or new rows.
+        """
+        with running(self._fit.threads):
+            return check(self._fit, self._rows(data, "a check"), seed)
+
+    def contrast(
+        self,
+        new_a: Any,
+        new_b: Any,
+        *,
+        kind: str = "difference",
+        level: float = 0.95,
+        weights: str | None = None,
+        times: Any = None,
+        exclude: Iterable[str] | str = (),
+    ) -> pd.DataFrame:
+        """The average predicted mean of `new_a` against that of `new_b`, with its interval.
+
+        Args:
+            new_a: A table, such as the training one with every row treated.
+            new_b: Another, such as the same with no row treated.
+            kind: "difference" is a - b, and "ratio" is a / b.
+            level: The probability within the limits.
+            weights: A column that weighs the averages; by default the model's `frequencies`, where a table has them.
+            times: Those at which a survival model compares the average chances of surviving.
+            exclude: Terms to leave out, as in `predict`.
+        """
+        with running(self._fit.threads):
+            return contrast(self._without(exclude), new_a, new_b, kind, level, weights, times)
+
+    def save(self, path: PathLike) -> Path:
+        """Write an `.npz` file that `nestla.load` opens, and return its path. It holds none of the rows."""
+        return write_archive(path, "model", {"fit": fit_content(self._fit), **self._also_saved()})
+
+    def _also_saved(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def _columns(self) -> dict[str, bool]:
+        """Those that it was fitted to, and for each whether it holds labels."""
+        predictors = self._fit.structure.description.predictors
+        return marked(self._fit.record.column_names, (term for predictor in predictors for term in predictor.terms))
+
+    @property
+    def _title(self) -> str:
+        structure = self._fit.structure
+        return f"{structure.description.response.text} ~ {' + '.join(p.block.name for p in structure.blocks)}"
+
+    @property
+    def _spellings(self) -> dict[str, list[str]]:
+        """Other texts for terms than their names."""
+        return {}
+
+    def _named(self, text: str) -> list[str]:
+        """The pieces that a term's text or short name stands for."""
+        pieces = (name for predictor in self._fit.structure.description.predictors for name in predictor.pieces())
+        known = {name: [name] for name in pieces} | self._spellings
+        for spelling, names in known.items():
+            if _plain(spelling) == _plain(text):
+                return names
+        raise UnknownNameError(f"The model has no term '{text}'. {suggestion(text, known)}")
+
+    def _all_named(self, texts: Iterable[str] | str | None, what: str) -> list[str]:
+        return [name for text in as_names(texts, what) for name in self._named(text)]
+
+    def _without(self, exclude: Iterable[str] | str) -> Fit:
+        return self._fit.without(self._all_named(exclude, "exclude"))
+
+    def _rows(self, data: Any, purpose: str) -> GivenRows:
+        if data is not None:
+            return GivenRows.read(self._fit, data)
+        if self._table is None:
+            raise no_rows(purpose)
+        return GivenRows.held_by(self._fit, self._table, self._index)
+
+    def _any_rows(self, data: Any) -> Table | None:
+        return None if data is None and self._table is None else self._rows(data, "").table
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"""[\s'"]""", "", str(text))

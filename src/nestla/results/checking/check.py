@@ -1,0 +1,224 @@
+"""What the residuals say of a model, and what to try next."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from nestla.arguments import optional_module
+from nestla.data.table import Table
+from nestla.engines.fitting.fit import Fit
+from nestla.errors import DataContractError, plural
+from nestla.families.base import Family
+from nestla.families.curves import Survival
+from nestla.formula.expressions import evaluate
+from nestla.model.response import observe
+from nestla.numerics.arrays import Floats, Ints
+from nestla.results.checking.hazards import drifts
+from nestla.results.checking.residuals import QuantileResiduals, Residuals, residual_stream
+from nestla.results.checking.statistics import Test, cells_of, distance_from_normal, excess_of, pattern_among, sizes_of
+from nestla.results.effects.terms import Piece, pieces_of
+from nestla.results.prediction.given_rows import GivenRows
+from nestla.results.summaries.summary import Section, Summary
+
+MOST_ROWS, _FEWEST_ROWS = 20_000, 5
+# A dozen tests are made, so each must be clear. Many rows make anything clear, so it must also be large.
+_CLEAR = 0.002
+_NOTABLE_DISTANCE, _NOTABLE_SHARE, _NOTABLE_EXCESS, _NOTABLE_OUTLIERS = 0.08, 0.002, 1.1, 2.0
+_FAR, _CELLS, _CELLS_PER_FUNCTION = 3.0, 10, 3
+
+
+class Finding(NamedTuple):
+    name: str
+    statistic: float
+    p_value: float
+    advice: str  # empty if the check is passed
+
+
+class Check(Summary):
+    """The checks of a model. It prints as tables, followed by what to try next."""
+
+    def __init__(self, fields: dict[str, Any], heading: list[str], sections: list[Section], axis: str) -> None:
+        super().__init__(fields, heading, sections, fields["advice"] or ["These checks find nothing wrong."])
+        self._axis = axis
+
+    def plot(self) -> Any:
+        """A Matplotlib figure of the quantile residuals: against normal ones, against the predictor, and in bins."""
+        return self._drawn_on(optional_module("matplotlib.pyplot", "plot").figure)
+
+    def _drawn_on(self, new_figure: Callable[..., Any]) -> Any:
+        from nestla.results.plots.residuals import residual_figure
+
+        return residual_figure(new_figure, self["residuals"], self["predictor"], self._axis)
+
+
+def check(fit: Fit, given: GivenRows, seed: int | None) -> Check:
+    rng, are_fitted = residual_stream(seed), given.are_fitted(fit)
+    chosen, total = _sample(fit, given.table, rng)
+    table = given.table.take(chosen)
+    residuals = Residuals(fit, table, given if are_fitted else None)
+    ranked = residuals.ranked(rng)
+    if (is_known := np.isfinite(ranked.scores)).sum() < _FEWEST_ROWS:
+        raise DataContractError(
+            f"A check needs {_FEWEST_ROWS} rows that the other rows can predict, and there are {is_known.sum()}."
+        )
+    ranked, seen = QuantileResiduals(*(values[is_known] for values in ranked)), are_fitted * is_known.sum() / total
+    findings = [
+        *_counts(fit, residuals, rng, ranked, residuals.rows.y[is_known], are_fitted * len(table) / total),
+        *_shape(fit.family, ranked.scores),
+        *_along_predictor(fit, ranked, rng),
+    ]
+    terms, over_time = list(_terms(fit, table.take(is_known), ranked.scores, seen)), list(_over_time(fit, table))
+    advice = [finding.advice for finding in findings + over_time] + [record["advice"] for record in terms]
+    heading = [f"Quantile residuals of {plural(ranked.scores.size, 'row')}" + ("" if are_fitted else " of new data")]
+    heading[0] += f", a sample of {total:,.0f}" * (total > MOST_ROWS)
+    censored = np.count_nonzero(np.asarray(residuals.rows.event)[is_known] == 0)
+    heading += [f"{censored:,} are censored, and are drawn from beyond their times."] * bool(censored)
+    heading += [f"{plural(int((~is_known).sum()), 'row')} that no others can predict had none."] * (not is_known.all())
+    # Where effects are shrunk, a row's fitted value leans towards its own residual.
+    is_shrunk = are_fitted and bool(fit.structure.in_role("random"))
+    fields = {
+        "residuals": ranked.scores,
+        "predictor": ranked.expected if is_shrunk else ranked.fitted,
+        "tests": {finding.name: finding._asdict() for finding in findings},
+        "terms": {record["name"]: record for record in terms},
+        "over_time": {finding.name: finding._asdict() for finding in over_time},
+        "advice": list(dict.fromkeys(filter(None, advice))),
+    }
+    patterns = [
+        [r["name"], r["size"], r["edf"], f"{r['statistic']:.1%}", r["p_value"], "!" * bool(r["advice"])] for r in terms
+    ]
+    sections = [
+        _section("Residuals", findings),
+        _section("Effects that change with time", over_time),
+        Section("Basis size and linearity", ["", "Coefficients", "edf", "Pattern left", "p-value", ""], patterns),
+    ]
+    return Check(fields, heading, sections, "Linear predictor" + ", without the row" * is_shrunk)
+
+
+def _section(title: str, findings: list[Finding]) -> Section:
+    rows = [[name, f"{statistic:.3f}", p_value, "!" * bool(advice)] for name, statistic, p_value, advice in findings]
+    return Section(title, ["", "Statistic", "p-value", ""], rows)
+
+
+def _sample(fit: Fit, table: Table, rng: np.random.Generator) -> tuple[Ints, float]:
+    """A row that counts several times is drawn as often. Also the total of those counts."""
+    ends = np.cumsum(np.broadcast_to(observe(fit.structure.description, table).copies, len(table)))
+    # Counts that are not whole are weights, and say nothing of how many rows there were.
+    count = int(min(ends[-1] if (ends == np.rint(ends)).all() else len(table), MOST_ROWS))
+    places = (np.arange(count) + rng.random(count)) * (ends[-1] / count)
+    return np.searchsorted(ends, places, side="right").clip(max=len(table) - 1), float(ends[-1])
+
+
+def _finding(name: str, test: Test, notable: float, advice: str) -> Finding:
+    return Finding(name, *test, advice * bool(test.p_value < _CLEAR and test.statistic > notable))
+
+
+def _counts(
+    fit: Fit, residuals: Residuals, rng: np.random.Generator, ranked: QuantileResiduals, y: Floats, seen: float
+) -> Iterator[Finding]:
+    """`seen` is the share of the fit's rows that these are."""
+    family, is_bounded = fit.family, fit.family.means[1] == 1
+    if (
+        not family.support.is_discrete
+        or family.scores is not None
+        or (is_bounded and np.max(residuals.rows.trials) <= 1)
+    ):
+        return
+    if not family.plain.dispersions:
+        squares = np.square(residuals.of_kind("pearson", rng))
+        squares = squares[np.isfinite(squares)]
+        freedom = max(squares.size - seen * fit.edf.sum(), 1.0)
+        ratio = float(squares.sum() / freedom)
+        error = np.sqrt(max((squares / ratio).var(), 2) / freedom)
+        remedy = "a random effect with a level for each row" if is_bounded else 'family="nbinomial"'
+        advice = f"The variance is {ratio:.3g} times what the family allows, so intervals are too narrow. Try {remedy}."
+        yield _finding("Overdispersion", Test(ratio, float(ndtr(-np.log(ratio) / error))), _NOTABLE_EXCESS, advice)
+    if not is_bounded:
+        found, chances = int((y == 0).sum()), ranked.chance_of_zero
+        remedy = "Try a zero-inflated family, or look for a missing term."
+        if not family.plain.dispersions:
+            remedy = 'If family="nbinomial" leaves too many, try a zero-inflated family.'
+        elif any(dispersion.keyword == "zero_formula" for dispersion in family.dispersions):
+            remedy = "Look for a missing term, in the formula or in a zero_formula."
+        advice = f"There are {found:,} zeros where the model expects {chances.sum():,.0f}. {remedy}"
+        test = excess_of(found, chances.sum(), float(chances @ (1 - chances)))
+        yield _finding("Zeros, over those expected", test, _NOTABLE_EXCESS, advice)
+
+
+def _shape(family: Family, z: Floats) -> Iterator[Finding]:
+    centred = (z - z.mean()) / z.std()
+    skewness, is_real = float(np.mean(centred**3)), family.support.limits[0] == -np.inf
+    remedy = "Try another family, or look for a missing term."
+    if family.shape_advice:
+        remedy = family.shape_advice
+    elif is_real and skewness > 0.5:
+        remedy = 'They are skewed to the right: for a positive response try family="gamma", or model its log.'
+    elif is_real and np.mean(centred**4) > 3.5:
+        remedy = 'Their tails are heavy: try family="student-t".'
+    elif z.std() < 0.9:
+        remedy = "They vary less than the family implies, so intervals may be too wide."
+    advice = f"The residuals do not have the shape that the {family.label} family implies. {remedy}"
+    yield _finding("Distance from normal", distance_from_normal(z), _NOTABLE_DISTANCE, advice)
+    found, expected = int((np.abs(z) > _FAR).sum()), 2 * ndtr(-_FAR) * z.size
+    advice = f"{found:,} residuals are beyond ±{_FAR:g}, where {expected:.1f} are expected. residuals() shows which."
+    advice += ' If they are no errors, try family="student-t".' * is_real
+    yield _finding("Outliers, over those expected", excess_of(found, expected, expected), _NOTABLE_OUTLIERS, advice)
+
+
+def _along_predictor(fit: Fit, ranked: QuantileResiduals, rng: np.random.Generator) -> Iterator[Finding]:
+    """Rows are ordered by a draw of the predictor without them. Its mean alone would fall as their response rose."""
+    z = ranked.scores
+    cells = cells_of([rng.normal(ranked.expected, ranked.doubt)], np.zeros(z.size, dtype=np.int64), _CELLS)
+    advice = "The residuals rise and fall with the predictor. Try another link, a smooth or an interaction."
+    yield _finding("Trend with the predictor", pattern_among(cells, z, 1), _NOTABLE_SHARE, advice)
+    can_vary = any(dispersion.keyword == "noise_formula" for dispersion in fit.family.dispersions)
+    usual = "The residuals' spread changes with the predictor. Try " + "a noise_formula, or " * can_vary
+    advice = fit.family.spread_advice or usual + "another family."
+    yield _finding("Spread with the predictor", pattern_among(cells, sizes_of(z), 1), _NOTABLE_SHARE, advice)
+
+
+def _over_time(fit: Fit, table: Table) -> Iterator[Finding]:
+    if not (isinstance(fit.family, Survival) and fit.family.knows_event_times):
+        return
+    for piece, test in drifts(fit, table):
+        name, (first, *others) = piece.view.name, piece.view.dimensions
+        remedy = "Split the rows into periods, with Surv(entry, exit, event), and let the term differ between them."
+        if fit.family.spline and first.kind == "level" and first.expression and not others:
+            remedy = f"Try timewiggle(by={first.expression.text})."
+        yield _finding(name, test, _NOTABLE_SHARE, f"The effect of {name} changes with time. {remedy}")
+
+
+def _terms(fit: Fit, table: Table, z: Floats, seen: float) -> Iterator[dict[str, Any]]:
+    """A basis that is too small, or a line that should bend, leaves a pattern along its covariates."""
+    for piece in pieces_of(fit, table, 0):
+        block, name = piece.placed.block, piece.view.name
+        numbers = [dimension for dimension in piece.view.dimensions if dimension.kind == "number"]
+        if not numbers or block.role == "random":
+            continue
+        edf = float(fit.edf[piece.placed.coefficients].sum()) if block.role == "smooth" else None
+        test = _pattern_along(piece, table, sizes_of(z) if piece.placed.predictor else z, seen * (edf or 1) + 1)
+        advice = f"The residuals bend along '{numbers[0].name}'. Try s({numbers[0].name}) in place of the term {name}."
+        if block.role == "smooth":
+            advice = f"The residuals have a pattern along {name}, whose basis of {block.basis_size} may be too small. "
+            advice += "Try twice the k, or look for a missing term."
+        finding = _finding(name, test, _NOTABLE_SHARE, advice)
+        yield finding._asdict() | {"size": None if edf is None else block.size, "edf": edf}
+
+
+def _pattern_along(piece: Piece, table: Table, z: Floats, used: float) -> Test:
+    coordinates, groups = [], np.zeros(len(table), dtype=np.int64)
+    loadings: Floats | float = 1.0
+    for dimension in piece.view.dimensions:
+        if dimension.expression is None:
+            continue
+        column = evaluate(dimension.expression, table)
+        if dimension.kind == "number":
+            coordinates.append(column.numbers())
+        elif dimension.kind == "multiplier":
+            loadings = column.numbers()
+        else:
+            groups = np.unique(column.values, return_inverse=True)[1]
+    wanted = max(_CELLS_PER_FUNCTION * piece.placed.block.basis_size, _CELLS)
+    return pattern_among(cells_of(coordinates, groups, wanted), z, used, loadings)

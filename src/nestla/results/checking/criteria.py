@@ -1,0 +1,125 @@
+"""Information criteria, and leave-one-out checks that take each row's own part out of the posterior."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nestla.engines.fitting.fit import Fit
+from nestla.engines.inla.conditional import sited
+from nestla.engines.inla.expectation_propagation import Sites
+from nestla.errors import DataContractError, NestlaError
+from nestla.families.base import Observations
+from nestla.model.problem import Chunk, Problem, System
+from nestla.model.response import Response
+from nestla.numerics.arrays import Floats, read_only
+from nestla.numerics.calculus.quadrature import normalised, product_rule, scattered_rule
+from nestla.results.checking.cavity import LEAST_SHARE, OwnPart
+from nestla.results.prediction.new_response import NewResponses
+
+# For each number of predictors, the nodes along each: in any row, and in one that hardly moves its own predictors.
+_NODES_PER_PREDICTOR = {1: (21, 5), 2: (7, 4), 3: (5, 3), 4: (None, 3)}
+_SCATTERED_NODES = 256  # in all, where those would be too many
+_MILD = 0.2  # such a row's spreads and pulls are all less than this
+_BATCH_NUMBERS = 2**17
+
+
+@dataclass(frozen=True, eq=False)
+class ModelCriteria:
+    """`cpo` is p(yᵢ | the other rows) and `pit` is P(Yᵢ ≤ yᵢ | the other rows). Rows that were not fitted have NaN."""
+
+    dic: float
+    dic_effective_parameters: float
+    waic: float
+    waic_effective_parameters: float
+    cpo: Floats
+    log_cpo_sum: float
+    pit: Floats
+    cpo_failures: int
+    _log_cpo: Floats = field(repr=False)  # of the fitted rows alone
+
+
+def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
+    """`problem` is the fit's own, or one made anew from the same rows."""
+    if not isinstance(problem, Problem):
+        raise DataContractError(
+            "A saved or distributed fit holds none of its rows, so it has no criteria. nestla.compare takes data=."
+        )
+    parts = np.stack(fit.each_component(lambda component: _row_criteria(problem, component)), axis=1)
+    at_mean, mean, variance, log_mean, log_cpo, pit, share = parts
+    count = np.concatenate(problem.each(lambda chunk: np.broadcast_to(chunk.observations.copies, len(chunk.rows))))
+    weights, log_weights = fit.weights, np.log(fit.weights)[:, None]
+    overall = weights @ mean
+    mean_deviance, waic_parameters = -2 * overall @ count, weights @ (variance + np.square(mean - overall)) @ count
+    dic_parameters = mean_deviance + 2 * weights @ at_mean @ count
+    # Leaving a row out also reweights the hyperparameters.
+    left_out, log_total = normalised(log_weights - log_cpo)
+    mixed, by_row = -log_total, np.full((2, max(fit.input_rows, problem.positions[-1] + 1)), np.nan)
+    by_row[:, problem.positions] = np.exp(mixed), (left_out * pit).sum(axis=0)
+    return ModelCriteria(
+        float(mean_deviance + dic_parameters),
+        float(dic_parameters),
+        float(-2 * (normalised(log_weights + log_mean)[1] @ count - waic_parameters)),
+        float(waic_parameters),
+        read_only(by_row[0]),
+        float(mixed @ count),
+        read_only(by_row[1]),
+        int(np.count_nonzero(~(weights @ share > LEAST_SHARE) | ~np.isfinite(mixed))),
+        mixed,
+    )
+
+
+def _row_criteria(problem: Problem, fit: Fit) -> Floats:
+    """At one θ."""
+    is_regular = fit.record.is_joint_mode and not fit.record.separation
+    mode, sites = sited(problem, fit.mode) if is_regular else (fit.mode, None)
+    design, response, theta = problem.design, problem.response, fit.theta
+    raw, spread, size = design.columns.to_raw(mode.x), design.at(mode.x).spread(mode.covariance), design.predictors
+    counts, unit = _NODES_PER_PREDICTOR.get(size, (None, None)), problem.structure.units.min()
+    rules = [product_rule(count, size) if count else scattered_rule(_SCATTERED_NODES, size) for count in counts]
+
+    def of_chunk(chunk: Chunk, own: Sites | None) -> Floats:
+        eta, rows = problem.predictors(chunk, raw), chunk.observations
+        local = response.log_density(rows, eta, theta, 2) * (rows.frequency / rows.copies)
+        slopes = [own.moved_to(eta[0]).slope] if own else [local[k] for k in range(size)]
+        curvature = [own.weight] if own else [-local[pair] for pair in design.predictor_pairs]
+        part = OwnPart.of(eta, list(design.quadratic_forms(chunk.rows, spread)), slopes, curvature)
+        rows, others = Observations(*(np.broadcast_to(column, eta.shape[1]) for column in rows)), part.removed()
+        is_mild, integrals = part.strength(unit) < _MILD, np.empty((5, eta.shape[1]))
+        for rule, places in zip(rules, map(np.flatnonzero, (~is_mild, is_mild)), strict=True):
+            step = max(_BATCH_NUMBERS // rule[0].size, 1)
+            for batch in (places[start : start + step] for start in range(0, places.size, step)):
+                some = Observations(*(np.take(column, batch) for column in rows))
+                integrals[:, batch] = _integrals(response, theta, some, part.take(batch), *rule)
+        at_mean, mean, variance, log_mean, log_scale = integrals
+        # Where a density is not concave, the stand-in can hold more than the whole posterior. WAIC's term serves there.
+        log_cpo = np.where(others.share < -LEAST_SHARE, log_mean - variance, log_scale + others.log_scale)
+        pit = np.full(mean.size, np.nan)
+        with suppress(NestlaError):  # a user's family may have no distribution function
+            pit = NewResponses.of(response, theta, rows, others.predictors).cdf(rows.y)
+        return np.array([at_mean, mean, variance, log_mean, log_cpo, pit, others.share])
+
+    return np.hstack(problem.each(of_chunk, sites) if sites else problem.each(lambda chunk: of_chunk(chunk, None)))
+
+
+def _integrals(
+    response: Response, theta: Floats, rows: Observations, part: OwnPart, nodes: Floats, log_weights: Floats
+) -> Floats:
+    """Each row's log density at its mean; the mean and variance of that; and the logs of two means of the density.
+
+    Those are under the posterior, and of its ratio to the stand-in.
+    """
+    constant, share = response.family.log_constant(rows), rows.frequency / rows.copies
+
+    def log_density(eta: Floats) -> Floats:
+        return (response.family.log_density(rows, eta[0], *response.dispersions(eta, theta)) + constant) * share
+
+    eta, root, a, b = part
+    # A mean that the family cannot have has no weight.
+    density = np.fmax(log_density(eta[:, None] + nodes @ root.transpose(1, 2, 0)), -1e100)
+    squares = (nodes[:, :, None] * nodes[:, None]).reshape(len(nodes), -1) @ b.reshape(len(b), -1).T
+    tilted = log_weights[:, None] + density - nodes @ a.T + 0.5 * squares
+    weights, log_scale = normalised(tilted)
+    mean = (weights * density).sum(axis=0)
+    variance = (weights * np.square(density - mean)).sum(axis=0)
+    return np.array([log_density(eta), mean, variance, normalised(tilted + density)[1] - log_scale, log_scale])

@@ -1,0 +1,144 @@
+"""Residuals of any family."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from nestla.arguments import resolve_seed
+from nestla.data.table import Table
+from nestla.engines.fitting.fit import Fit
+from nestla.engines.inla.conditional import Conditionals
+from nestla.engines.laplace.newton import gaussian_mode
+from nestla.engines.laplace.scales import likelihood_around
+from nestla.errors import ModelValidationError, listing
+from nestla.families.base import Observations
+from nestla.model.response import observe
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.calculus.jet import Jet
+from nestla.numerics.calculus.quadrature import normal_nodes
+from nestla.numerics.runtime.threads import parallel_map
+from nestla.results.checking.cavity import LEAST_SHARE, OwnPart
+from nestla.results.prediction.given_rows import GivenRows
+from nestla.results.prediction.new_response import NewResponses
+from nestla.results.prediction.predictors import Predictors, predict
+
+_SITE_NODES, _BATCH_ROWS = 5, 8192
+_NEGLIGIBLE_EDF = 0.002  # for each row
+_SMALLEST_TAIL = 1e-16  # below which 1 - P is lost to rounding
+
+
+class Residuals:
+    """Of some rows. If the fit saw them, each is set against what the others predict of it."""
+
+    def __init__(self, fit: Fit, table: Table, fitted: GivenRows | None) -> None:
+        """`fitted` is all of the fit's rows, if the table is some of them."""
+        self._fit, self._response, self._fitted = fit, fit.structure.response, fitted
+        self.rows = Observations(
+            *(np.broadcast_to(column, len(table)) for column in observe(fit.structure.description, table))
+        )
+        self._table = table
+
+    def of_kind(self, kind: str, rng: np.random.Generator) -> Floats:
+        if kind == "quantile":
+            return self.ranked(rng).scores
+        fit, family, rows = self._fit, self._fit.family, self.rows
+        eta = predict(fit, self._table, with_variance=False, is_observed=True).mean
+        dispersions = self._response.dispersions(eta, fit.theta)
+        if kind in (own := family.own_residuals(rows, eta[0], *dispersions)):
+            return own[kind]
+        mean = family.expectation(eta[0], *dispersions) * rows.trials
+        gap = (rows.y if family.scores is None else family.scores[rows.y.astype(np.int64)]) - mean
+        if kind == "response":
+            return gap
+        if kind == "deviance":
+            return np.sign(gap) * np.sqrt(np.maximum(family.deviance(rows, eta[0], *dispersions), 0) * rows.frequency)
+        # Where the score is linear in the response, its slope and the curvature at the mean give the variance.
+        plain, index = (
+            self._response.plain if family.plain is not family else self._response,
+            family.index(eta[0], *dispersions),
+        )
+        eta = np.vstack([index, eta[1 : plain.predictors]])
+        score = plain.log_density(rows, eta, fit.theta, 1)[0]
+        information = -plain.log_density(rows._replace(y=mean), eta, fit.theta, 2)[0, 0]
+        pace = family.link_function.mean(Jet.variable(index, 0, 1))[0] * rows.trials
+        pearson, standardised = gap * np.sqrt(information) / pace, score / np.sqrt(information)
+        if family.scores is not None or np.mean(np.abs(pearson - standardised) > 1e-4 * (1 + np.abs(pearson))) > 0.01:
+            raise ModelValidationError(f"The {family.key} family has no Pearson residuals. Use the quantile ones.")
+        return np.where(gap == 0, 0, pearson)
+
+    def ranked(self, rng: np.random.Generator) -> "QuantileResiduals":
+        (fit, is_at_mean), rows = self._centred(), self.rows
+        own = predict(fit, self._table, is_observed=True)
+        places = np.flatnonzero(np.isfinite(own.mean.sum(axis=0)))
+        values, shares = np.full((4, rows.y.size), np.nan), rng.random(rows.y.size)
+
+        def fill(batch: Ints) -> None:
+            some = Observations(*(np.asarray(column)[batch] for column in rows))
+            predictors = Predictors(own.mean[:, batch], {pair: form[batch] for pair, form in own.forms.items()})
+            is_known = np.ones(batch.size, dtype=bool)
+            if self._fitted:
+                predictors, _, share = self._own_part(some, predictors, is_at_mean).removed()
+                is_known = share > LEAST_SHARE
+            responses = NewResponses.of(self._response, fit.theta, some, predictors)
+            low, high = responses.bracket()
+            uniform = (low + shares[batch] * (high - low)).clip(_SMALLEST_TAIL, 1 - _SMALLEST_TAIL)
+            expected = fit.family.index(predictors.mean[0], *self._response.dispersions(predictors.mean, fit.theta))
+            lowest = responses.cdf(0 * some.y) if fit.family.support.is_discrete else 0 * some.y
+            values[:, batch] = np.where(is_known, [ndtri(uniform), expected, responses.main.sd, lowest], np.nan)
+
+        parallel_map(fill, [places[start : start + _BATCH_ROWS] for start in range(0, places.size, _BATCH_ROWS)])
+        dispersions = self._response.dispersions(own.mean, fit.theta)
+        return QuantileResiduals(fit.family.index(own.mean[0], *dispersions), *values)
+
+    def _centred(self) -> tuple[Fit, bool]:
+        """The fit at its own θ, and whether it is centred on the posterior mean.
+
+        With few rows to each effect the mode is well off that, and would tilt every residual the same way.
+        """
+        fit, record = self._fit, self._fit.record._replace(leeway=None)
+        is_skewed = not (fit.record.separation or self._response.is_least_squares)
+        if fit.structure.description.is_integrated or not (is_skewed and self._fitted):
+            return Fit(fit.mode, record, fit.threads), is_skewed and fit.structure.description.is_integrated
+        if fit.edf.sum() < _NEGLIGIBLE_EDF * fit.problem.totals.frequency:
+            return Fit(fit.mode, record, fit.threads), False
+        problem = self._fitted.problem(fit)
+        likelihood = likelihood_around(problem, fit.mode, fit.record.is_joint_mode)
+        center = Conditionals(problem, likelihood, replace(fit.mode, problem=problem), can_propagate=False).center
+        return Fit(gaussian_mode(problem, center.expansion, fit.theta), record, fit.threads), True
+
+    def _own_part(self, rows: Observations, predictors: Predictors, is_at_mean: bool) -> OwnPart:
+        """The derivatives at a mode, or else their averages around the mean."""
+        eta, forms = predictors
+        fit, step = self._fit, np.zeros_like(eta)
+        step[0] = np.sqrt(forms[0, 0])
+        nodes = zip(*normal_nodes(_SITE_NODES if is_at_mean else 1), strict=True)
+        local = sum(self._response.log_density(rows, eta + z * step, fit.theta, 2) * np.exp(log) for z, log in nodes)
+        local = local * (rows.frequency / rows.copies)
+        return OwnPart.of(eta, list(forms.values()), [local[k] for k in range(len(eta))], [-local[p] for p in forms])
+
+
+class QuantileResiduals(NamedTuple):
+    """The randomised quantile residuals of Dunn and Smyth (1996), and what they were set against."""
+
+    fitted: Floats  # the main predictor
+    scores: Floats
+    expected: Floats  # the main predictor, without the row
+    doubt: Floats  # its standard deviation
+    chance_of_zero: Floats
+
+
+def residuals(fit: Fit, given: GivenRows, kind: str, seed: int | None) -> pd.Series:
+    if str(kind) not in (kinds := fit.family.residual_kinds):
+        raise ModelValidationError(f"A {fit.family.label} model has no {kind!r} residuals. It has {listing(kinds)}.")
+    values, rng = np.full(len(given.index), np.nan), residual_stream(seed)
+    fitted = given if kind == "quantile" and given.are_fitted(fit) else None
+    values[given.table.positions] = Residuals(fit, given.table, fitted).of_kind(kind, rng)
+    return pd.Series(values, given.index, name=f"{kind}_residual")
+
+
+def residual_stream(seed: int | None) -> np.random.Generator:
+    """It must not be the stream that a user simulated the data from, which the plain seed would often give."""
+    return np.random.default_rng([resolve_seed(seed), 4])

@@ -1,0 +1,116 @@
+"""The difference or ratio of two tables' average predictions.
+
+Both averages are taken as jointly normal on the scale of the link, by the delta method. So the interval is exact for
+single rows, and respects the range of the mean.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import block_diag
+from scipy.special import ndtri
+
+from nestla.arguments import check_choice, check_name, check_number
+from nestla.data.table import Table, existing_columns, select
+from nestla.engines.fitting.fit import Fit
+from nestla.errors import DataContractError, ModelValidationError, plural, warn
+from nestla.formula.expressions import names_in
+from nestla.numerics.arrays import Floats, covariance_root
+from nestla.numerics.calculus.jet import Jet
+from nestla.results.effects.averages import Averages, averages
+from nestla.results.prediction.survival import read_times
+
+_KINDS = {"difference": np.subtract, "ratio": np.divide}
+_POINTS, _GOLDEN = 10_946, 6765  # neighbouring Fibonacci numbers give an even lattice
+
+
+def contrast(
+    fit: Fit, new_a: Any, new_b: Any, kind: str, level: float, weights: str | None, times: Any
+) -> pd.DataFrame:
+    check_choice(kind, "kind", _KINDS)
+    level, times = check_number(level, "level", 0, 1), None if times is None else read_times(times)
+    if times is not None and not times.size:
+        raise ModelValidationError("times must have at least one time.")
+    parts = averages(fit, *_stacked(fit, new_a, new_b, weights), times)
+
+    def of_one(pair: slice) -> dict[str, float]:
+        own = [part._replace(means=part.means[pair], covariance=part.covariance[pair, pair]) for part in parts]
+        return _compared(fit, own, kind, level)
+
+    records = [of_one(slice(2 * j, 2 * j + 2)) for j in range(len(parts[0].names))]
+    return pd.DataFrame(records, pd.Index(parts[0].names, name=None if times is None else "time"))
+
+
+def _stacked(fit: Fit, new_a: Any, new_b: Any, weights: str | None) -> tuple[Table, Floats]:
+    """Both tables as one, so that they share any new group or time, and each row's share in each average."""
+    names, frequencies = fit.covariate_names, fit.structure.description.frequencies
+    counted = names_in(frequencies) if frequencies else []
+    if weights is not None:
+        check_name(weights, "weights, the name of a column,")
+    optional = set() if weights else set(counted) - set(names)
+    counted = [weights] if weights else counted
+    selected = [select(data, existing_columns(data, names + counted, optional)) for data in (new_a, new_b)]
+    series = [columns for columns, _ in selected]
+    tables = [replace(Table.read(columns, columns), positions=np.arange(length)) for columns, length in selected]
+    lacking = [table.missing(table.columns) for table in tables]
+    if len(tables[0]) == len(tables[1]):  # the rows are paired
+        lacking = [lacking[0] | lacking[1]] * 2
+    if count := max(int(each.sum()) for each in lacking):
+        warn(f"{plural(count, 'row')} with a missing value will be left out of the averages.")
+    tables = [table.take(~each) for table, each in zip(tables, lacking, strict=True)]
+    own = [_shares(table, counted, label) for table, label in zip(tables, ("new_a", "new_b"), strict=True)]
+    joined = {
+        name: pd.concat([each[name].iloc[table.positions] for each, table in zip(series, tables, strict=True)])
+        for name in names
+    }
+    both = fit.read(joined, names)
+    positions = np.concatenate([table.positions for table in tables])
+    return replace(both, positions=positions), block_diag(*own)
+
+
+def _shares(table: Table, counted: list[str], label: str) -> Floats:
+    table.require_finite()
+    weights: Floats = np.ones(len(table))
+    for column in (table[name] for name in counted if name in table.columns):
+        table.require((weights := column.numbers()) >= 0, column, "Weights cannot be negative")
+    if not weights.sum():
+        raise DataContractError(f"{label} has no complete rows with any weight to average over.")
+    return weights / weights.sum()
+
+
+def _compared(fit: Fit, parts: list[Averages], kind: str, level: float) -> dict[str, float]:
+    a, b = fit.weights @ np.array([part.means for part in parts])
+    values = np.concatenate([_KINDS[kind](*_spread(part, kind)) for part in parts])
+    weights = fit.weights.repeat(_POINTS) / _POINTS
+    order = np.argsort(values)
+    lower, upper = np.interp(
+        [0.5 - level / 2, 0.5 + level / 2], (weights[order].cumsum() - weights[order] / 2), values[order]
+    )
+    error = np.sqrt(weights @ np.square(values - weights @ values))
+    return {
+        "mean_a": a,
+        "mean_b": b,
+        "estimate": _KINDS[kind](a, b),
+        "std_error": error,
+        "ci_lower": lower,
+        "ci_upper": upper,
+    }
+
+
+def _spread(averages: Averages, kind: str) -> Floats:
+    """Even points of the two averages' distribution. They are finest in the direction that moves the contrast."""
+    _, means, covariance, link, are_posterior_means = averages
+    centre = target = link.eta(means)
+    pace = np.broadcast_to(link.averaged_mean(Jet.variable(centre, 0, 1), None)[0], 2)
+    for _ in range(20 * are_posterior_means):  # to the normal whose inverse link has that mean and slope
+        mean = link.averaged_mean(Jet.variable(centre, 0, 1), np.sqrt(covariance.diagonal().clip(0)) / pace)
+        centre, pace = centre + target - link.eta(mean.value), np.broadcast_to(mean[0], 2)
+    root = covariance_root(np.nan_to_num(covariance / pace / pace[:, None], posinf=0, neginf=0))
+    x, y = (pace * [1, -1] / (means if kind == "ratio" else 1)) @ root
+    angle, steps = np.nan_to_num(np.arctan2(y, x)), np.arange(_POINTS)
+    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    return np.asarray(
+        link.mean(centre[:, None] + root @ turn @ ndtri((np.array([steps, steps * _GOLDEN % _POINTS]) + 0.5) / _POINTS))
+    )

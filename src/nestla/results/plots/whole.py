@@ -1,0 +1,49 @@
+"""Which panels show a model as a whole: its survival curves, or the link that it learned."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from nestla.data.table import Table
+from nestla.engines.fitting.fit import Fit
+from nestla.families.curves import Survival
+from nestla.numerics.arrays import scattered
+from nestla.results.effects.terms import Band
+from nestla.results.plots.panels import Scale, curves
+from nestla.results.plots.style import GREY, Panel
+from nestla.results.plots.survival import standardised_curves
+from nestla.results.prediction.predictors import Predictors, predict
+
+_MOST_ROWS = 1000
+
+
+def whole_panels(fit: Fit, rows: Table | None, band: Band) -> list[Panel]:
+    """They are averages or ranges over the rows, so without rows there are none."""
+    if rows is None:
+        return []
+    some = rows.take(scattered(len(rows), _MOST_ROWS))
+    if isinstance(fit.family, Survival):
+        return [standardised_curves(fit, some, rows, band)]
+    further = [nodes for own in fit.structure.description.predictors[1:] for nodes in own.pieces().values()]
+    return [partial(learned_link, fit, some, band)] if fit.family.plain is not fit.family and not any(further) else []
+
+
+_POINTS = 122
+
+
+def learned_link(fit: Fit, rows: Table, band: Band, axes: Axes) -> None:
+    """The further predictors are the same in every row. The dotted line is the link without its correction."""
+    own = predict(fit, rows)
+    grid = np.linspace(own.mean[0].min(), own.mean[0].max(), _POINTS)
+    eta = Predictors(np.vstack([grid, own.mean[1:, :1].repeat(grid.size, 1)]), {}).jets()
+    index = fit.family.index(eta[0], *fit.structure.response.dispersions(eta, fit.theta))
+    pairs = ((index[k], index[m], form[0]) for (k, m), form in own.forms.items() if k)
+    covariance = np.asarray(sum((np.outer(a, b) + np.outer(b, a)) * form / 2 for a, b, form in pairs))
+    sd = np.sqrt(covariance.diagonal().clip(0))
+    width = band.width(covariance) * sd
+    numbers = np.array([index.value, sd, index.value - width, index.value + width])
+    axes.plot(grid, grid, color=GREY, linewidth=0.8, linestyle=":")
+    curves(axes, Scale("Sum of the terms", pd.Index(grid), own.mean[0]), numbers[:, None], None)
+    axes.set(title="Learned link", ylabel=f"Mean, on the {fit.family.link} scale")

@@ -1,0 +1,180 @@
+"""Joint draws of the predictors in new rows, a batch of rows at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from scipy.special import logsumexp
+
+from nestla.data.table import Table
+from nestla.engines.fitting.fit import Fit
+from nestla.families.base import Family, Observations
+from nestla.families.curves import CurveFamily, Survival
+from nestla.formula.expressions import names_in
+from nestla.model.structure import offsets
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.calculus.jet import Value
+from nestla.numerics.runtime.progress import progress
+from nestla.numerics.runtime.threads import parallel_map
+from nestla.parameters.parameter import Parameter
+from nestla.parameters.scales import LogVariance
+from nestla.results.prediction.curves import BaselineSlopes, Curves, own_responses
+from nestla.results.prediction.predictors import complete_rows, unestimable, warn_unestimable
+from nestla.terms.base import Novelty
+
+Result = TypeVar("Result")
+
+BATCH_NUMBERS = 2**17  # what stays in a core's cache
+_ROWS_ENCODED_AT_ONCE, _BATCHES_AT_ONCE = 2**14, 256
+_MOST_STRATA = 32
+
+# From some rows' places and the draws of their predictors, to those of `eta` and `mean`
+Outcome = Callable[[Ints, Floats], tuple[Floats, Floats]]
+
+
+class _Stratum(NamedTuple):
+    """The draws that share one θ."""
+
+    theta: Floats
+    draws: Ints | slice
+    raw: Floats
+    novelties: list[tuple[int, Novelty]]
+
+
+class JointDraws:
+    """New groups and times have effects drawn from their prior, which rows share where they should.
+
+    Each such effect has a random stream of its own, so nothing depends on how the rows are batched.
+    """
+
+    def __init__(self, fit: Fit, table: Table, coefficients: Floats, seed: int, thetas: Floats | None = None) -> None:
+        """`coefficients` has a column per draw, and `thetas` a row, if they vary."""
+        self._fit, self._seed, self._count = fit, seed, coefficients.shape[1]
+        self._table, self._places = complete_rows(fit, table)
+        self.rows, self.theta = len(table), fit.theta if thetas is None else thetas.T
+        raw, novelties = fit.structure.columns.to_raw(coefficients), fit.structure.novelties(self._table, fit.theta)
+        self._strata = [_Stratum(fit.theta, slice(None), np.ascontiguousarray(raw), novelties)]
+        if novelties and thetas is not None:  # only new groups and times depend on θ
+            self._strata = [
+                _Stratum(theta, own, np.ascontiguousarray(raw[:, own]), fit.structure.novelties(self._table, theta))
+                for theta, own in _clusters(thetas, fit.problem.parameters)
+            ]
+
+    @staticmethod
+    def outcome_columns(fit: Fit) -> list[str]:
+        """Those that `outcome` reads, beyond the covariates."""
+        return []
+
+    def outcome(self, table: Table) -> Outcome:
+        def of_rows(places: Ints, eta: Floats) -> tuple[Floats, Floats]:
+            family, arguments = self._fit.family, (eta[0], *self._fit.structure.response.dispersions(eta, self.theta))
+            return family.index(*arguments), np.array(family.expectation(*arguments))
+
+        return of_rows
+
+    def responses(self, rng: np.random.Generator, rows: Observations, places: Ints, eta: Floats) -> Value:
+        """A new one for each row and draw of a batch."""
+        return self._fit.family.draw(rng, rows, eta[0], *self._fit.structure.response.dispersions(eta, self.theta))
+
+    def each_batch(
+        self, rows: int, function: Callable[[Ints, Floats], Result], then: Callable[[Result], None] = lambda _: None
+    ) -> None:
+        """Call a function, on any core, with some rows' places and their draws by predictor, row and draw.
+
+        `then` gets its results in order. Rows that cannot be predicted are passed over.
+        """
+        structure, lost = self._fit.structure, []
+        step = min(_ROWS_ENCODED_AT_ONCE, rows * _BATCHES_AT_ONCE)
+        with progress("Predicting", len(self._table)) as tick:
+            for start in range(0, len(self._table), step):
+                table = self._table.take(slice(start, start + step))
+                encoded = [structure.project(table, stratum.theta)[0] for stratum in self._strata]
+                predictors, width = range(structure.response.predictors), structure.columns.raw_size
+                designs = [[each.matrix(k, width) for k in predictors] for each in encoded]
+                is_lost = unestimable(self._fit, encoded[0]).any(axis=0)
+                kept = np.flatnonzero(~is_lost)
+                work = partial(self._batch, function, designs, offsets(structure.description, table), start)
+                for result in parallel_map(work, np.split(kept, range(rows, kept.size, rows)) if kept.size else []):
+                    then(result)
+                lost.append(table.positions[is_lost])
+                tick(len(table))
+        if lost:
+            warn_unestimable(self._fit, np.concatenate(lost))
+
+    def _batch(
+        self, function: Callable[[Ints, Floats], Result], designs: list[Any], offset: Floats, start: int, rows: Ints
+    ) -> Result:
+        eta = np.empty((len(offset), rows.size, self._count))
+        for stratum, own in zip(self._strata, designs, strict=True):
+            for k, design in enumerate(own):
+                eta[k][:, stratum.draws] = design[rows] @ stratum.raw + offset[k, rows, None]
+            for index, (k, novelty) in enumerate(stratum.novelties):
+                eta[k][:, stratum.draws] += self._novel_part(novelty, index, start + rows, stratum.draws)
+        return function(self._places[start + rows], eta)
+
+    def _novel_part(self, novelty: Novelty, index: int, rows: Ints, draws: Ints | slice) -> Any:
+        weights = novelty.loadings[rows] @ novelty.root
+        if not weights.nnz:
+            return 0.0
+        needed = np.unique(weights.indices)
+        streams = (np.random.default_rng([self._seed, 1, index, int(effect)]) for effect in needed)
+        effects = weights[:, needed]
+        effects.sort_indices()
+        return effects @ np.array([stream.standard_normal((self._count,))[draws] for stream in streams])
+
+
+def _clusters(thetas: Floats, parameters: Sequence[Parameter]) -> Iterator[tuple[Floats, Ints]]:
+    """A few groups of neighbouring draws, each with a θ that has their mean variances."""
+    centres = np.unique(thetas, axis=0)
+    if len(centres) > _MOST_STRATA:
+        centres = centres[np.linspace(0, len(centres) - 1, _MOST_STRATA).round().astype(int)]
+    scale = thetas.std(axis=0) + 1e-9
+    nearest = np.argmin([np.square((thetas - centre) / scale).sum(axis=1) for centre in centres], axis=0)
+    is_variance = [isinstance(parameter.scale, LogVariance) for parameter in parameters]
+    for index in np.unique(nearest):
+        own = thetas[draws := np.flatnonzero(nearest == index)]
+        yield np.where(is_variance, logsumexp(own, axis=0, b=1 / draws.size), own.mean(axis=0)), draws
+
+
+class JointCurves(JointDraws):
+    """A curve is read at each row's own response."""
+
+    def __init__(self, fit: Fit, table: Table, coefficients: Floats, seed: int, thetas: Floats | None = None) -> None:
+        super().__init__(fit, table, coefficients, seed, thetas)
+        self._baseline = BaselineSlopes.of(fit, table, coefficients)
+
+    def curves(self, places: Ints, eta: Floats) -> Curves:
+        """Those of a batch, by row and draw."""
+        return Curves(self._fit.structure.response, eta, self.theta, self._baseline and self._baseline.slopes(places))
+
+    @staticmethod
+    def outcome_columns(fit: Fit) -> list[str]:
+        return names_in(fit.structure.description.response)
+
+    def outcome(self, table: Table) -> Outcome:
+        y = own_responses(self._fit, table)
+
+        def of_curves(places: Ints, eta: Floats) -> tuple[Floats, Floats]:
+            curves, own = self.curves(places, eta), y[places, None]
+            index = curves.at(curves.family.linear_predictor, own)
+            return index, self._mean(curves, own, index)
+
+        return of_curves
+
+    def responses(self, rng: np.random.Generator, rows: Observations, places: Ints, eta: Floats) -> Value:
+        return self.curves(places, eta).quantile(rng.random(eta[0].shape))
+
+    def _mean(self, curves: Curves, y: Floats, index: Floats) -> Floats:
+        return index.copy()
+
+
+class JointSurvival(JointCurves):
+    def _mean(self, curves: Curves, y: Floats, index: Floats) -> Floats:
+        return np.exp(curves.log_survival(y))
+
+
+def draws_for(family: Family) -> type[JointDraws]:
+    if isinstance(family, Survival):
+        return JointSurvival
+    return JointCurves if isinstance(family, CurveFamily) else JointDraws

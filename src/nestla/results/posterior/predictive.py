@@ -1,0 +1,73 @@
+"""Draws of the predictor and the mean in new rows, and their summaries."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nestla.arguments import check_number
+from nestla.numerics.arrays import Floats, Ints
+from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, Outcome
+
+_FIELDS = ("eta_mean", "eta_lower", "eta_upper", "mean", "mean_lower", "mean_upper")
+_COPIES = 16  # of a batch, at most, among all temporaries
+
+
+@dataclass(frozen=True, eq=False)
+class PosteriorPredictive:
+    """Arrays by draw and row: `eta` on the link scale, and `mean` without observation noise."""
+
+    eta: Floats
+    mean: Floats
+    family_kind: str
+    model_class: str
+
+    def __repr__(self) -> str:
+        return f"PosteriorPredictive(n_draws={self.n_draws}, n_rows={self.n_rows}, family_kind={self.family_kind!r})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(n_draws, n_rows)`"""
+        return self.eta.shape
+
+    @property
+    def n_draws(self) -> int:
+        """The number of draws, over all chains."""
+        return self.shape[0]
+
+    @property
+    def n_rows(self) -> int:
+        """The number of rows predicted."""
+        return self.shape[1]
+
+    def summary(self, level: float = 0.95) -> dict[str, Floats]:
+        """Each row's mean and equal-tailed limits, on both scales."""
+        summaries = (mean_and_limits(np.array(draws.T, order="C"), level) for draws in (self.eta, self.mean))
+        return dict(zip(_FIELDS, np.vstack(list(summaries)), strict=True))
+
+
+def tails(level: float) -> Floats:
+    level = check_number(level, "level", 0, 1)
+    return np.array([1 - level, 1 + level]) / 2
+
+
+def mean_and_limits(draws: Floats, level: float) -> Floats:
+    """Of each row, which is left sorted. The limits are NumPy's quantiles, for a third of their cost."""
+    if not (draws[:, :-1] <= draws[:, 1:]).all():
+        draws.sort(axis=1)
+    places = tails(level) * (draws.shape[1] - 1)
+    below, above = draws[:, np.floor(places).astype(int)], draws[:, np.ceil(places).astype(int)]
+    return np.vstack([draws.mean(axis=1), np.where(above == below, below, below + (places % 1) * (above - below)).T])
+
+
+def summarise_rows(
+    joint: JointDraws, shape: tuple[int, int], outcome: Outcome, level: float, chunk_size: int | None
+) -> dict[str, Floats]:
+    """`shape` is the number of draws and of rows."""
+    summaries = np.full((len(_FIELDS), shape[1]), np.nan)
+
+    def reduce(places: Ints, eta: Floats) -> None:
+        index, mean = outcome(places, eta)
+        summaries[:, places] = np.vstack([mean_and_limits(index, level), mean_and_limits(mean, level)])
+
+    joint.each_batch(max(1, min(BATCH_NUMBERS // shape[0], (chunk_size or shape[1]) // _COPIES)), reduce)
+    return dict(zip(_FIELDS, summaries, strict=True))

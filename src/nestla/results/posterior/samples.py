@@ -1,0 +1,254 @@
+"""Draws of a model's coefficients."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from nestla.arguments import as_names, check_count, optional_module
+from nestla.data.table import Table
+from nestla.engines.fitting.detached import fit_content, restore_fit
+from nestla.engines.fitting.fit import Fit
+from nestla.engines.mcmc.config import SamplingConfig
+from nestla.errors import InferenceError, ModelValidationError, UnknownNameError, suggestion
+from nestla.numerics.arrays import Floats, Ints, read_only
+from nestla.numerics.runtime.memory import require_memory
+from nestla.numerics.runtime.threads import blas_threads, running
+from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, Outcome, draws_for
+from nestla.results.posterior.predictive import PosteriorPredictive, summarise_rows, tails
+from nestla.results.summaries.draws import summarise_draws
+from nestla.results.summaries.summary import Summary
+from nestla.storage.archive import PathLike, read_archive, write_archive
+
+Joint = TypeVar("Joint", bound=JointDraws)
+
+_IN_SUMMARY = (
+    "method", "model_class", "family_kind", "n_draws", "n_coeffs", "rhat", "ess", "n_divergent", "converged",
+    "pareto_k",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class PosteriorSamples:
+    """`samples` has a row per draw, chain after chain, and a column per coefficient.
+
+    Index it with a coefficient's name to get that column, or with anything else to select draws.
+    """
+
+    samples: Floats
+    coefficient_names: tuple[str, ...]
+    method: str
+    model_class: str
+    family_kind: str
+    config: SamplingConfig
+    rhat: float  # the largest of any coefficient
+    ess: float  # the smallest bulk effective sample size
+    n_divergent: int = 0
+    pareto_k: float | None = None
+    _statistics: Mapping[str, Any] = field(default_factory=dict)
+    _hidden: Floats | None = None  # the draws of those of the engine's coefficients that are no label's value
+    _fit: Fit | None = None
+    _thetas: Floats | None = None  # a row per draw, if the hyperparameters were drawn too
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "samples", read_only(self.samples))
+
+    @classmethod
+    def of(cls, fit: Fit, samples: Floats, hidden: Floats, **run: Any) -> "PosteriorSamples":
+        """For samplers: the draws of a fit, with the record of their run."""
+        names = tuple(name for placed in fit.structure.blocks for name in placed.block.coefficient_names())
+        described: dict[str, Any] = {"model_class": fit.structure.response.model_class, "family_kind": fit.family.link}
+        return cls(samples, names, _hidden=hidden, _fit=fit, **described, **run)
+
+    def __repr__(self) -> str:
+        return (
+            f"PosteriorSamples(n_draws={self.n_draws}, n_coeffs={self.n_coeffs}, method={self.method!r}, "
+            f"rhat={self.rhat:.4f}, ess={self.ess:.1f}, converged={self.converged})"
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(n_draws, n_coeffs)`"""
+        return self.samples.shape
+
+    @property
+    def n_draws(self) -> int:
+        """The number of draws, over all chains."""
+        return self.shape[0]
+
+    @property
+    def n_coeffs(self) -> int:
+        """The number of coefficients."""
+        return self.shape[1]
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the draws come from NUTS, and not from the normal approximation."""
+        return self.method == "nuts"
+
+    @property
+    def converged(self) -> bool:
+        """Whether R-hat is below 1.1, with at most 1% of the draws divergent."""
+        return self.rhat < 1.1 and self.n_divergent <= 0.01 * self.n_draws
+
+    @cached_property
+    def hyperparameters(self) -> Mapping[str, Floats]:
+        """The draws of each, on its own scale. There are none if they were held fixed."""
+        if self._thetas is None:
+            return {}
+        columns = zip(self._model().problem.parameters, self._thetas.T, strict=True)
+        return {p.name: read_only(p.scale.natural(theta)) for p, theta in columns if p.is_free and np.ptp(theta)}
+
+    @cached_property
+    def mean(self) -> Floats:
+        """Each coefficient's posterior mean."""
+        return read_only(self.samples.mean(axis=0))
+
+    @cached_property
+    def std(self) -> Floats:
+        """Each coefficient's posterior standard deviation."""
+        return read_only(self.samples.std(axis=0, ddof=int(self.n_draws > 1)))
+
+    def __len__(self) -> int:
+        return self.n_draws
+
+    def __iter__(self) -> Iterator[Floats]:
+        return iter(self.samples)
+
+    def __getitem__(self, key: Any) -> Floats:
+        return self.samples[:, self._column(key)] if isinstance(key, str) else self.samples[key]
+
+    def _column(self, key: str) -> int:
+        """A name, `beta_` and a position, or `beta_` and the name of a coefficient or of a one-column term."""
+        names, stem = self.coefficient_names, key.removeprefix("beta_")
+        if key in names:
+            return names.index(key)
+        if stem != key:
+            if stem.isdecimal() and int(stem) < len(names):
+                return int(stem)
+            if stem in names:
+                return names.index(stem)
+            terms = (re.sub(r"\[T\..*?\](?=:|$)", "", name) for name in names)
+            found = [
+                j
+                for j, term in enumerate(terms)
+                if stem in (term, re.sub(r"\b(?:C|factor)\(([^(),]*)[^()]*\)", r"\1", term))
+            ]
+            if len(found) == 1:
+                return found[0]
+        raise UnknownNameError(f"There is no one coefficient '{key}'. {suggestion(stem, names)}")
+
+    def interval(self, level: float = 0.95) -> Floats:
+        """Equal-tailed limits, a row for each coefficient."""
+        return np.quantile(self.samples, tails(level), axis=0).T
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """Tables of the means, limits and diagnostics."""
+        run = {name: getattr(self, name) for name in _IN_SUMMARY}
+        run |= {"credible_interval": level, "config": self.config.to_dict()}
+        numbers = (column.tolist() for column in (self.mean, self.std, *self.interval(level).T))
+        rows = list(zip(self.coefficient_names, *numbers, strict=True))
+        return summarise_draws(run, rows, self.hyperparameters, tails(level))
+
+    def to_numpy(self) -> Floats:
+        """`samples`, which is read-only."""
+        return self.samples
+
+    def to_pandas(self) -> pd.DataFrame:
+        """A copy of the draws, with a named column for each coefficient."""
+        return pd.DataFrame(self.samples, columns=list(self.coefficient_names), copy=True)
+
+    def to_arviz(self) -> Any:
+        """ArviZ's container, with a variable per coefficient and the sampler's statistics."""
+        arviz, chains = optional_module("arviz", "arviz"), self.config.n_chains
+        columns = [*zip(self.coefficient_names, self.samples.T, strict=True), *self.hyperparameters.items()]
+        # xarray reads a slash as a path, so it becomes the division slash.
+        groups = {"posterior": {name.replace("/", "∕"): draws.reshape(chains, -1) for name, draws in columns}}
+        if self._statistics:
+            groups["sample_stats"] = dict(self._statistics)
+        return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+
+    def plot_trace(self, *, coefficients: Sequence[str | int] | str | int | None = None, max_panels: int = 8) -> Any:
+        """A Matplotlib figure with a row per coefficient: its chains, and its histogram."""
+        if coefficients is None:
+            coefficients = range(min(check_count(max_panels, "max_panels", 1), self.n_coeffs))
+        keys = [coefficients] if isinstance(coefficients, int | np.integer) else as_names(coefficients, "coefficients")
+        last = self.n_coeffs - 1
+        columns = [
+            self._column(key) if isinstance(key, str) else check_count(key, "A coefficient's place", ~last, last)
+            for key in keys
+        ]
+        if not columns:
+            raise ModelValidationError("plot_trace needs at least one coefficient.")
+        optional_module("matplotlib.pyplot", "plot")
+        from nestla.results.plots.traces import trace_figure
+
+        return trace_figure([(self.coefficient_names[j], self.samples[:, j]) for j in columns], self.config.n_chains)
+
+    def predict(self, new_data: Any, *, chunk_size: int | None = 4096, level: float = 0.95) -> dict[str, Floats]:
+        """The posterior mean and limits of each row's `eta` and `mean`.
+
+        The draws of at most `chunk_size` rows are held.
+        """
+        tails(level)
+        chunk_size = chunk_size if chunk_size is None else check_count(chunk_size, "chunk_size", 1)
+        fit = self._model()
+        with running(fit.threads), blas_threads(1):
+            joint, outcome = self._predictive(new_data)
+            return summarise_rows(joint, (self.n_draws, joint.rows), outcome, level, chunk_size)
+
+    def predict_draws(self, new_data: Any) -> PosteriorPredictive:
+        """Every draw of every row, jointly."""
+        fit = self._model()
+        with running(fit.threads), blas_threads(1):
+            joint, outcome = self._predictive(new_data)
+            require_memory(2 * self.n_draws * joint.rows, f"Holding {self.n_draws:,} draws of {joint.rows:,} rows")
+            eta, mean = np.full((2, self.n_draws, joint.rows), np.nan)
+
+            def keep(places: Ints, draws: Floats) -> None:
+                eta.T[places], mean.T[places] = outcome(places, draws)
+
+            joint.each_batch(max(1, BATCH_NUMBERS // self.n_draws), keep)
+        return PosteriorPredictive(eta, mean, self.family_kind, self.model_class)
+
+    def _model(self) -> Fit:
+        if self._fit is None:
+            raise InferenceError("These draws come with no model, so they cannot predict.")
+        return self._fit
+
+    def _predictive(self, data: Any) -> tuple[JointDraws, Outcome]:
+        fit = self._model()
+        kind = draws_for(fit.family)
+        table = fit.read(data, [*fit.covariate_names, *kind.outcome_columns(fit)], copy=False)
+        joint = self._joint(table, kind)
+        return joint, joint.outcome(table)
+
+    def _joint(self, table: Table, kind: type[Joint]) -> Joint:
+        fit, start = self._model(), 0
+        x = np.empty((fit.x.size, self.n_draws))
+        for block, _, coefficients, _ in fit.structure.blocks:
+            if block.report is None:
+                x[coefficients] = self.samples[:, start : start + block.size].T
+            start += block.label_count
+        x[fit.structure.hidden] = np.transpose(self._hidden)  # type: ignore[arg-type]
+        return kind(fit, table, x, self.config.seed, self._thetas)
+
+    def save(self, path: PathLike) -> Path:
+        """Write an `.npz` file that `nestla.load_posterior` opens, and return its path."""
+        content = {item.name.removeprefix("_"): getattr(self, item.name) for item in fields(self)}
+        return write_archive(path, "posterior", content | {"fit": self._fit and fit_content(self._fit)})
+
+    @classmethod
+    def load(cls, path: PathLike) -> "PosteriorSamples":
+        """The same as `nestla.load_posterior`."""
+
+        def restore(saved: dict[str, Any]) -> "PosteriorSamples":
+            saved["fit"] = saved["fit"] and restore_fit(saved["fit"])
+            return cls(*(saved[item.name.removeprefix("_")] for item in fields(cls)))
+
+        return read_archive(path, "posterior", restore)

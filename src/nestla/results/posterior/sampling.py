@@ -1,0 +1,188 @@
+"""From a fit and a table to draws of its coefficients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nestla.arguments import check_choice
+from nestla.data.spark.reading import opened, within_reach
+from nestla.data.spark_frames import is_spark
+from nestla.engines.fitting.fit import Fit, approximate_draws
+from nestla.engines.fitting.integrating import integral_from, integrated, require_integrable
+from nestla.engines.fitting.stages import fit_model
+from nestla.engines.laplace.correction import find_leeway
+from nestla.engines.laplace.reml import mode_again
+from nestla.engines.mcmc.config import SamplingConfig
+from nestla.engines.mcmc.diagnostics import rhat_and_ess
+from nestla.engines.mcmc.joint_target import Guide, JointChain
+from nestla.engines.mcmc.nuts import run_alternating, run_chains
+from nestla.engines.mcmc.pareto import pareto_shape
+from nestla.engines.mcmc.target import WhitenedPosterior
+from nestla.errors import UnsupportedEngineError, warn
+from nestla.model.problem import Problem
+from nestla.model.reporting import reported
+from nestla.model.streamed import problem_of
+from nestla.model.usable_rows import rows_to_fit
+from nestla.numerics.arrays import Floats
+from nestla.numerics.runtime.memory import require_memory
+from nestla.numerics.runtime.threads import blas_threads, parallel_map, running
+from nestla.results.posterior.samples import PosteriorSamples
+
+_PARETO_DRAWS, _PARETO_LIMIT = 1000, 0.7
+_BATCH_NUMBERS = 2**18
+
+
+def sample(
+    fit: Fit,
+    data: Any,
+    method: str = "auto",
+    hyperparameters: str | None = None,
+    threads: int | None = None,
+    **settings: Any,
+) -> PosteriorSamples:
+    check_choice(method, "method", ("auto", "nuts", "laplace"))
+    check_choice(hyperparameters, "hyperparameters", (None, "fixed", "integrate"))
+    is_joint = hyperparameters == "integrate" if hyperparameters else fit.structure.description.is_integrated
+    is_joint &= any(parameter.is_free for parameter in fit.problem.parameters)
+    names = fit.record.column_names
+    data = within_reach(data, names, (), fit.max_driver_rows)
+    if method == "nuts" and is_spark(data):
+        raise UnsupportedEngineError(
+            f"NUTS needs thousands of passes over the rows, and this Spark frame has more than max_driver_rows="
+            f'{fit.max_driver_rows:,}, so each would be a job. Use method="laplace", or collect it with toArrow().'
+        )
+    if method == "auto":
+        method = "laplace" if is_spark(data) else "nuts" if is_joint else fit.structure.response.default_sampler
+    # BLAS would round differently on more threads, and a chain would magnify that.
+    with (
+        running(fit.threads if threads is None else threads),
+        blas_threads(1),
+        opened(data, names, (), fit.max_driver_rows) as table,
+    ):
+        if is_joint:
+            require_integrable(table, fit.family if fit.structure.response.is_least_squares else None)
+        observed = rows_to_fit(fit.structure.description, table)
+        config = SamplingConfig.resolve(fit.label_count, len(observed), **settings)
+        count = config.n_chains * config.n_samples
+        require_memory(2 * count * fit.x.size, f"{fit.structure.factor_purpose}, drawn {count:,} times,")
+        if is_joint and any(parameter.matrix for parameter in fit.problem.parameters):
+            # The entries of a covariance matrix have no priors, so it is learned anew as sds and correlations.
+            fit = fit_model(fit.structure.description, observed, observed, threads, "gaussian")
+        problem = problem_of(fit.structure, observed, fit.problem.aliasing)
+        mode = mode_again(problem, fit.theta, fit.mode.x, fit.record.is_joint_mode)
+        if is_joint:
+            estimate = Fit(mode, fit.record)
+            posterior = (_jointly if method == "nuts" else _from_mixture)(fit, estimate, problem, config)
+        else:
+            target = WhitenedPosterior(problem, mode, find_leeway(problem, mode, fit.record.at_boundary))
+            is_checked = not problem.is_streamed
+            posterior = (
+                _by_nuts(fit, target, config) if method == "nuts" else _by_laplace(fit, target, config, is_checked)
+            )
+    _warn_if_poor(posterior)
+    return posterior
+
+
+def _by_nuts(fit: Fit, target: WhitenedPosterior, config: SamplingConfig) -> PosteriorSamples:
+    target.recentre()
+    z, statistics = run_chains(target, target.size, config, target.chains_per_call)
+    thetas = target.thetas(z := z.reshape(-1, target.size))
+    return _diagnosed(fit, *_labelled(fit, target.coefficients, z, thetas), config, statistics, thetas)
+
+
+def _jointly(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig) -> PosteriorSamples:
+    guide = Guide(problem, integral_from(estimate, problem))
+    streams = np.random.default_rng([config.seed, 3]).spawn(config.n_chains)
+    chains = [JointChain(guide, stream, config.n_samples) for stream in streams]
+    x, statistics = run_alternating(chains, fit.x.size, config)
+    thetas = np.concatenate([chain.thetas for chain in chains])
+    return _diagnosed(fit, *_labelled(fit, np.transpose, x.reshape(-1, fit.x.size), thetas), config, statistics, thetas)
+
+
+def _from_mixture(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig) -> PosteriorSamples:
+    count = config.n_chains * config.n_samples
+    x, thetas = approximate_draws(integrated(estimate, problem, "simplified_laplace"), count, config.seed)
+    draws = _labelled(fit, np.transpose, x.T - fit.structure.center, thetas)
+    return PosteriorSamples.of(fit, *draws, method="laplace", config=config, rhat=1.0, ess=float(count), _thetas=thetas)
+
+
+def _diagnosed(
+    fit: Fit,
+    samples: Floats,
+    hidden: Floats,
+    config: SamplingConfig,
+    statistics: NDArray[Any],
+    thetas: Floats | None = None,
+) -> PosteriorSamples:
+    parts = [samples] if thetas is None else [samples, thetas[:, np.ptp(thetas, axis=0) > 0]]
+    rhat, ess = np.hstack([rhat_and_ess(part.reshape(*statistics.shape, -1)) for part in parts])
+    return PosteriorSamples.of(
+        fit,
+        samples,
+        hidden,
+        method="nuts",
+        config=config,
+        rhat=float(np.fmax.reduce(rhat)),
+        ess=float(np.fmin.reduce(ess)),
+        _thetas=thetas,
+        n_divergent=int(statistics["diverging"].sum()),
+        _statistics={name: statistics[name].copy() for name in statistics.dtype.names or ()},
+    )
+
+
+def _by_laplace(fit: Fit, target: WhitenedPosterior, config: SamplingConfig, is_checked: bool) -> PosteriorSamples:
+    """The check takes the likelihood of each of many draws."""
+    z = np.random.default_rng(config.seed).standard_normal((config.n_chains * config.n_samples, target.size))
+    thetas = target.thetas(z)
+    return PosteriorSamples.of(
+        fit,
+        *_labelled(fit, target.coefficients, z, thetas),
+        _thetas=thetas,
+        method="laplace",
+        config=config,
+        rhat=1.0,
+        ess=float(len(z)),
+        pareto_k=_pareto_k(target, z[:_PARETO_DRAWS]) if is_checked else None,
+    )
+
+
+def _pareto_k(target: WhitenedPosterior, z: Floats) -> float:
+    step = target.chains_per_call
+    ratios = parallel_map(
+        lambda rows: target(rows)[0] + 0.5 * np.vecdot(rows, rows), np.split(z, range(step, len(z), step))
+    )
+    return pareto_shape(np.concatenate(ratios)) if len(z) >= 25 else float("nan")
+
+
+def _labelled(
+    fit: Fit, coefficients: Callable[[Floats], Floats], z: Floats, thetas: Floats | None
+) -> tuple[Floats, Floats]:
+    """A row per draw: of the labels' values, and of the coefficients that differ from those."""
+    blocks, hidden = fit.structure.blocks, fit.structure.hidden
+    samples, others = np.empty((len(z), fit.label_count)), np.empty((len(z), hidden.size))
+
+    def fill(rows: slice) -> None:
+        x = coefficients(z[rows]) + fit.structure.center[:, None]
+        x[fit.problem.aliasing.coefficients] = 0
+        values = reported(fit.structure, x, fit.theta if thetas is None else thetas[rows].T)
+        samples[rows] = np.concatenate([placed.block.labelled(values[placed.coefficients]) for placed in blocks]).T
+        others[rows] = x[hidden].T
+
+    step = max(1, _BATCH_NUMBERS // fit.x.size)
+    parallel_map(fill, [slice(start, start + step) for start in range(0, len(z), step)])
+    return samples, others
+
+
+def _warn_if_poor(posterior: PosteriorSamples) -> None:
+    if posterior.pareto_k is not None and posterior.pareto_k > _PARETO_LIMIT:
+        warn(
+            f"The posterior is far from its Laplace approximation (Pareto k is {posterior.pareto_k:.2f}, above "
+            f'{_PARETO_LIMIT}), so these draws may mislead. Use method="nuts" for exact ones.'
+        )
+    if not posterior.converged:
+        warn(
+            f"The chains may not have converged: R-hat is {posterior.rhat:.3f}, and {posterior.n_divergent:,} of "
+            f"{posterior.n_draws:,} draws diverged. Try more warmup and samples, or target_accept=0.95."
+        )

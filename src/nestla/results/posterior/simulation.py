@@ -1,0 +1,56 @@
+"""Joint draws of new responses."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from nestla.arguments import check_count, check_name, resolve_seed
+from nestla.data.table import Table
+from nestla.engines.fitting.fit import Fit, approximate_draws
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.runtime.memory import require_memory
+from nestla.numerics.runtime.threads import blas_threads, running
+from nestla.results.posterior.joint import BATCH_NUMBERS, draws_for
+from nestla.results.prediction.predictors import read_with_trials, unobserved
+
+
+def simulate(fit: Fit, data: Any, draws: int, by: str | None, seed: int | None) -> Floats:
+    draws, seed = check_count(draws, "draws", 1), resolve_seed(seed)
+    if by is not None:
+        check_name(by, "by, the name of a column,")
+    with running(fit.threads), blas_threads(1):
+        table = read_with_trials(fit, data, filter(None, [by]))
+        groups, count = _groups(table, by)
+        require_memory(draws * (count + 3 * fit.x.size), f"Holding {draws:,} draws of {count:,} responses or totals")
+        rows = unobserved(fit, table)
+        coefficients, thetas = approximate_draws(fit, draws, seed)
+        joint = draws_for(fit.family)(fit, table, coefficients, seed, thetas)
+        totals, waiting = np.zeros((draws, count)), np.bincount(groups, minlength=count)
+
+        def draw(places: Ints, eta: Floats) -> tuple[Ints, Ints, Floats]:
+            own = type(rows)(*(np.broadcast_to(column, len(table))[places, None] for column in rows))
+            is_known = np.isfinite(own.trials * own.weight)[:, 0]
+            own, eta = type(rows)(*(column[is_known] for column in own)), eta[:, is_known]  # type: ignore[index]
+            stream = np.random.default_rng([seed, 2, int(places[0])])
+            values = joint.responses(stream, own, places[is_known], eta)
+            present, group, sizes = np.unique(groups[places[is_known]], return_inverse=True, return_counts=True)
+            return present, sizes, sparse.eye_array(present.size, format="csc")[:, group] @ values
+
+        def add(sums: tuple[Ints, Ints, Floats]) -> None:
+            present, sizes, values = sums
+            totals[:, present] += values.T
+            waiting[present] -= sizes
+
+        joint.each_batch(max(1, BATCH_NUMBERS // draws), draw, add)
+    totals[:, waiting > 0] = np.nan  # a total that lacks a row is unknown
+    return totals
+
+
+def _groups(table: Table, by: str | None) -> tuple[Ints, int]:
+    if by is None:
+        return np.arange(len(table)), len(table)
+    column = table[by]
+    table.require(~column.missing, column, "Totals need a group for every row")
+    levels = column.distinct()
+    return column.match(levels), len(levels)

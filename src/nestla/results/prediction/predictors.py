@@ -1,0 +1,164 @@
+"""The posterior mean and variance of the predictors, for any rows."""
+
+from collections.abc import Iterable
+from itertools import combinations_with_replacement
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nestla.data.table import Table
+from nestla.engines.fitting.fit import Fit
+from nestla.errors import listing, plural, warn
+from nestla.families.base import Family, Observations
+from nestla.formula.expressions import can_evaluate, evaluate, names_in
+from nestla.model.structure import offsets
+from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.calculus.jet import Jet
+from nestla.numerics.design.design import Design, Rows
+from nestla.numerics.runtime.memory import require_memory
+from nestla.numerics.runtime.threads import parallel_map
+
+# Rows are encoded this many at a time, so that memory does not grow with the table.
+_BATCH_ROWS = 2**19
+
+
+class Predictors(NamedTuple):
+    """Rows of the table that cannot be predicted hold NaN."""
+
+    mean: Floats  # a row for each predictor
+    forms: dict[tuple[int, int], Floats]  # the variance of each, and twice the covariance of each pair
+
+    def jets(self) -> list[Jet]:
+        return [Jet.variable(row, k, 1) for k, row in enumerate(self.mean)]
+
+    def standard_error(self, function: Jet) -> Floats:
+        """Of a function of the `jets`, by the delta method."""
+        involved = [(k, m) for k, m in self.forms if {(k,), (m,)} <= function.partials.keys()]
+        return np.sqrt(np.maximum(sum(self.forms[k, m] * function[k] * function[m] for k, m in involved), 0))
+
+
+def predict(fit: Fit, table: Table, with_variance: bool = True, is_observed: bool = False) -> Predictors:
+    """Rows that are observed also get the predictors that their responses enter."""
+    count = fit.structure.response.predictors
+    pairs = list(combinations_with_replacement(range(count), 2)) if with_variance else []
+    complete, places = complete_rows(fit, table)
+    complete = table.take(places) if is_observed else complete
+    result = np.full((count + len(pairs), len(table)), np.nan)
+    for start in range(0, places.size, _BATCH_ROWS):
+        batch = slice(start, start + _BATCH_ROWS)
+        result[:, batch if places.size == len(table) else places[batch]] = _predict_batch(
+            fit, complete.take(batch), pairs
+        )
+    if fit.problem.aliasing.probe is not None:
+        warn_unestimable(fit, complete.positions[np.isnan(result[:count]).any(axis=0)[places]])
+    _warn_if_impossible(fit.family, result[0], table.positions)
+    return Predictors(result[:count], dict(zip(pairs, result[count:], strict=True)))
+
+
+def _warn_if_impossible(family: Family, eta: Floats, positions: Ints) -> None:
+    if family.link != family.links[0] and family.link in ("identity", "log"):
+        mean, (low, high) = family.response_mean(eta), family.means
+        if (outside := positions[(mean < low) | (mean > high)]).size:
+            warn(
+                f"The {family.link} link gives {plural(outside.size, 'row')} a mean that no {family.key} response can "
+                f"have (first: row {outside[0]}). The {family.links[0]} link never does."
+            )
+
+
+def _predict_batch(fit: Fit, table: Table, pairs: list[tuple[int, int]]) -> Floats:
+    structure, tables = fit.structure, table.chunks()
+    encoded = parallel_map(lambda chunk: structure.project(chunk, fit.theta), tables)
+    design = Design(structure.columns, structure.response.predictors, [rows for rows, _ in encoded])
+    raw = structure.columns.to_raw(fit.x)
+    spread = design.at(fit.x).spread(fit.mode.factor.inverse(design.pattern)) if pairs else None
+    loadings: Iterable[Floats] = structure.columns.at(fit.x).to_raw(fit.leeway.x).T if fit.leeway else []
+
+    def moments(index: int) -> Floats:
+        rows, novel = encoded[index]
+        mean, is_lost = (
+            design.multiply(rows, raw, offsets(structure.description, tables[index])),
+            unestimable(fit, rows),
+        )
+        mean[is_lost] = np.nan
+        if spread is None:
+            return mean
+        forms = dict(zip(design.predictor_pairs, design.quadratic_forms(rows, spread), strict=True))
+        for moves in (design.multiply(rows, np.ascontiguousarray(each)) for each in loadings):
+            for k, m in pairs:
+                forms[k, m] += moves[k] * moves[m] * (1 + (m > k))
+        for k, variance in enumerate(novel):
+            forms[k, k] = np.where(is_lost[k], np.nan, variance + np.maximum(forms[k, k], 0))
+        return np.vstack([mean, *(forms[pair] for pair in pairs)])
+
+    return np.concatenate(parallel_map(moments, range(len(tables))), axis=1)
+
+
+def changes(fit: Fit, table: Table, directions: Floats) -> Floats:
+    """How the predictors move with each column of small changes in the coefficients, by column, predictor and row."""
+    structure, complete, places = fit.structure, *complete_rows(fit, table, is_quiet=True)
+    raw, rows = structure.columns.at(fit.x).to_raw(directions), structure.project(complete, fit.theta)[0]
+    moves = np.full((directions.shape[1], structure.response.predictors, len(table)), np.nan)
+    for k in range(structure.response.predictors):
+        moves[:, k, places] = (rows.matrix(k, len(raw)) @ raw).T
+    return moves
+
+
+def design_matrix(fit: Fit, table: Table) -> Floats:
+    """The main predictor's design, with a column for each label."""
+    structure, (complete, places) = fit.structure, complete_rows(fit, table)
+    labels = sum(placed.block.label_count for placed in structure.blocks)
+    require_memory(4 * len(table) * labels, f"A design matrix of {len(table):,} rows and {labels:,} columns")
+    raw = structure.project(complete, fit.theta)[0].matrix(0, structure.columns.raw_size)
+    own, design = structure.columns.linear.from_raw(raw.T.toarray()).T, np.full((len(table), labels), np.nan)
+    design[places] = np.hstack([placed.block.label_design(own[:, placed.coefficients]) for placed in structure.blocks])
+    return design
+
+
+def complete_rows(fit: Fit, table: Table, is_quiet: bool = False) -> tuple[Table, Ints]:
+    """The covariates of the rows that have them all, and those rows' places."""
+    names = fit.covariate_names
+    is_complete = ~table.missing(names)
+    complete = Table({name: table[name] for name in names}, table.positions).take(is_complete)
+    complete.require_finite()
+    if not is_quiet:
+        fit.structure.warn_about(complete)
+    return complete, np.flatnonzero(is_complete)
+
+
+def unestimable(fit: Fit, rows: Rows) -> Mask:
+    """For each predictor, the rows that break a relation among the training columns."""
+    probe, predictors = fit.problem.aliasing.probe, fit.structure.response.predictors
+    # With a term left out, what remains is by definition what the reported coefficients give.
+    if probe is None or fit.structure.lacks_fixed_effects:
+        return np.zeros((predictors, len(rows)), dtype=bool)
+    raw = fit.structure.columns.at(np.zeros(probe.size)).to_raw(probe)
+    designs = (rows.matrix(k, raw.size) for k in range(predictors))
+    return np.array([np.abs(design @ raw) > 1e-4 + 1e-8 * (abs(design) @ np.abs(raw)) for design in designs])
+
+
+def warn_unestimable(fit: Fit, positions: Ints) -> None:
+    if positions.size:
+        warn(
+            f"{plural(positions.size, 'row')} cannot be estimated and will be NaN (first: row {positions[0]}). In the "
+            f"training data {listing(fit.aliased_names())} followed from the other columns, and here it does not."
+        )
+
+
+def read_with_trials(fit: Fit, data: Any, others: Iterable[str] = ()) -> Table:
+    """The columns that a new response depends on. A precision weight that the table lacks is 1."""
+    weights = fit.structure.description.weights
+    optional = names_in(weights) if weights and fit.family.weights_divide_dispersion else []
+    needed = [*fit.covariate_names, *names_in(*fit.family.inputs), *others]
+    return fit.read(data, needed + optional, set(optional) - set(needed))
+
+
+def unobserved(fit: Fit, table: Table) -> Observations:
+    """The trials and weights of rows whose responses are yet to come. A missing one is NaN."""
+    family, weights = fit.family, fit.structure.description.weights
+    trials, counted = np.full(len(table), np.nan), ~table.missing(names_in(*family.inputs))
+    trials[counted] = family.read_trials(table.take(counted))
+    rows = Observations(np.full(len(table), np.nan), trials)
+    if not (weights and family.weights_divide_dispersion and can_evaluate(weights, table)):
+        return rows
+    column = evaluate(weights, table)
+    return rows._replace(weight=np.where(~column.missing & (column.numbers() > 0), column.numbers(), np.nan))

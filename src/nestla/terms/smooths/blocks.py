@@ -1,0 +1,62 @@
+"""What the blocks of smooths share."""
+
+import numpy as np
+
+from nestla.data.table import Table
+from nestla.errors import CompilationError
+from nestla.numerics.arrays import Ints, Mask
+from nestla.numerics.calculus.splines import MonotoneSpline
+from nestla.numerics.design.bounds import Bounds
+from nestla.terms.base import Block
+from nestla.terms.smooths.roughness import MAX_SLOPES, Roughness
+from nestla.terms.variables import Factor
+
+
+class PenalisedBlock(Block):
+    role = "smooth"
+
+    def boundary_notes(self, at_boundary: Mask) -> list[str]:
+        return []  # it is routine for a smooth, and the edf show it
+
+
+class CurvesBlock(PenalisedBlock):
+    """One curve, or one for each level of a factor. Each has a run of `_run` coefficients."""
+
+    _run: int
+
+    def __init__(self, name: str, factor: Factor | None) -> None:
+        self.name, self._factor, self.closed_factors = name, factor, [factor] if factor else []
+        self._curves = [f"{name}[{level}]" for level in factor.labels()] if factor else [name]
+
+    def labels(self) -> list[str]:
+        return [str(index) for index in range(1, self.size + 1)]
+
+    def coefficient_names(self) -> list[str]:
+        return [f"{curve}.{index + 1}" for curve in self._curves for index in range(self._run)]
+
+    def parts(self) -> dict[str, slice]:
+        return {curve: slice(index * self._run, (index + 1) * self._run) for index, curve in enumerate(self._curves)}
+
+
+class MonotoneBlock(CurvesBlock):
+    """Positive slopes, in a run for each level of a factor or in just one."""
+
+    is_testable = False
+
+    def __init__(
+        self, name: str, spline: MonotoneSpline, factor: Factor | None, roughness: Roughness, slope: float
+    ) -> None:
+        """`slope` is where the prior centres them."""
+        super().__init__(name, factor)
+        self._spline, self._run, self.parameters = spline, spline.size, roughness.parameters
+        self.size, self.basis_size = len(self._curves) * spline.size, spline.size + 1
+        if self.size > MAX_SLOPES:
+            raise CompilationError(
+                f"{name} would have {len(self._curves):,} × {spline.size} coefficients, and the limit is "
+                f"{MAX_SLOPES:,}. Give it fewer knots, or make the factor a random effect."
+            )
+        self.bounds = Bounds.multiples(np.kron(np.eye(len(self._curves)), roughness.rotation), slope)
+        self.precision, self.basis = roughness.precision(len(self._curves)), [np.eye(self.size)]
+
+    def _curve_of(self, table: Table) -> Ints | int:
+        return self._factor.codes(table) if self._factor else 0

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import sparse
+
+from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
+from nestla.numerics.linalg.elimination import Graph, eliminate
+from nestla.numerics.linalg.ordering import minimum_degree, nested_dissection
+
+
+def lattice(side):
+    path = sparse.diags_array([-1.0, 2.1, -1], offsets=[-1, 0, 1], shape=(side, side))
+    grid = sparse.kronsum(path, path)
+    return (grid @ grid).toarray()
+
+
+def crossed(rng, rows=3000):
+    design = np.hstack([np.eye(levels)[rng.integers(levels, size=rows)] for levels in (400, 120, 1)])
+    return design.T @ design + np.eye(design.shape[1])
+
+
+def factorised(matrix):
+    rows, cols = np.nonzero(np.tril(matrix))
+    return SparseCholesky(SparseAnalysis(len(matrix), rows, cols), matrix[rows, cols]), rows, cols
+
+
+def check_against_dense(matrix, rng):
+    (factor, rows, cols), inverse = factorised(matrix), np.linalg.inv(matrix)
+    close = {"rtol": 1e-8, "atol": 1e-10 * np.abs(inverse).max()}
+    assert_allclose(2 * np.log(factor.pivots).sum(), np.linalg.slogdet(matrix).logabsdet, atol=1e-9)
+    for right in (rng.normal(size=len(matrix)), rng.normal(size=(len(matrix), 7))):
+        assert_allclose(factor.solve(right), inverse @ right, **close)
+    assert_allclose(factor.inverse_on_pattern(), inverse[rows, cols], **close)
+    anywhere = rng.integers(len(matrix), size=(2, 200))
+    assert_allclose(factor.inverse_at(*anywhere), inverse[*anywhere], **close)
+
+
+@given(st.integers(1, 70), st.sampled_from([0, 0.02, 0.1, 0.4, 1]), st.integers(0, 999))
+def test_any_pattern_matches_dense_algebra(size, density, seed):
+    rng = np.random.default_rng(seed)
+    links = np.tril(rng.normal(size=(size, size)) * (rng.uniform(size=(size, size)) < density), -1)
+    links += links.T
+    check_against_dense(links + np.diag(np.abs(links).sum(axis=1) + 1), rng)
+
+
+def test_patterns_that_need_an_ordering_match_dense_algebra(rng):
+    check_against_dense(lattice(40), rng)
+    check_against_dense(crossed(rng), rng)
+
+
+@pytest.mark.parametrize("size", [2, 30])
+def test_an_indefinite_matrix_is_reported(size):
+    with pytest.raises(NotPositiveDefinite):
+        factorised(np.ones((size, size)) - 0.5 * np.eye(size))
+
+
+@pytest.mark.parametrize("reduce_fill", [minimum_degree, nested_dissection])
+def test_an_ordering_beats_the_band_of_a_lattice(reduce_fill):
+    graph = Graph.from_links(3600, *np.nonzero(np.tril(lattice(60))))
+    banded, ordered = (eliminate(graph, order).below.sum() for order in (np.arange(3600), reduce_fill(graph)))
+    assert ordered < 0.6 * banded
+
+
+def test_a_chain_with_a_dense_row_has_no_fill():
+    nodes = np.arange(1, 5000)
+    rows, cols = np.concatenate([nodes[1:], nodes]), np.concatenate([nodes[:-1], 0 * nodes])
+    assert SparseAnalysis(5000, rows, cols).layout.below.size <= rows.size

@@ -1,0 +1,200 @@
+import ctypes
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numba
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import simulated
+from threadpoolctl import threadpool_info
+
+import nestla
+from nestla.numerics.runtime import kernel, progress
+from nestla.numerics.runtime.threads import parallel_map, running
+
+LONG = simulated("poisson", rows=70_000)
+FORMULA = "y ~ s(x) + (1 | g)"
+
+
+@pytest.fixture(params=["short", "long", "long counts"])
+def predictions(request, wave):
+    """A function that fits and predicts. The long tables are split among threads."""
+    data = {"short": wave, "long": pd.concat([wave] * 2000, ignore_index=True), "long counts": LONG}[request.param]
+    family = "poisson" if data is LONG else "gaussian"
+    return lambda threads=None: (
+        nestla.fit(data, FORMULA, family=family, threads=threads).predict(data[:60], interval=0.9).to_numpy()
+    )
+
+
+def settings_of_the_process():
+    return threadpool_info(), multiprocessing.get_start_method(allow_none=True), dict(os.environ)
+
+
+def test_threads_change_neither_the_answer_nor_the_settings_of_the_process(predictions):
+    before, expected = settings_of_the_process(), predictions(threads=2)
+    assert_array_equal(predictions(threads=2), expected)
+    assert_array_equal(predictions(threads=1), expected)
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(predictions, [None] * 4))
+    assert_array_equal(together, together[:1] * 4)
+    assert_allclose(together[0], expected, rtol=0, atol=1e-10)  # off the main thread, rounding can differ by 1e-12
+    assert settings_of_the_process() == before
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_forked_workers_give_the_same_answer(predictions, tmp_path):
+    expected = predictions()
+    workers = [
+        multiprocessing.get_context("fork").Process(
+            target=lambda k=k: np.save(tmp_path / k, predictions()), daemon=True
+        )
+        for k in "ab"
+    ]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join(120)
+    assert_allclose([np.load(tmp_path / f"{k}.npy") for k in "ab"], [expected] * 2, rtol=0, atol=1e-10)
+
+
+def test_the_first_failure_of_a_parallel_map_is_raised():
+    with running(None), pytest.raises(ValueError, match="'x'"):
+        parallel_map(int, ["1", "x", "y", "2"])
+
+
+def fit_in_fresh_processes(count, wave, environment, **options):
+    """They start together, and each must give the ordinary fit and no warning."""
+    program = f"""
+import json, sys, nestla
+data = json.load(sys.stdin)
+print(nestla.fit(data, {FORMULA!r}).predict(data, interval=0.9, return_type="numpy").tolist())"""
+
+    def run(_):
+        given = {"input": json.dumps(wave.to_dict("list")), "env": environment, "capture_output": True, "text": True}
+        return subprocess.run([sys.executable, "-c", program], timeout=300, **given, **options)
+
+    expected = nestla.fit(wave, FORMULA).predict(wave, interval=0.9)
+    with ThreadPoolExecutor(count) as pool:
+        for done in pool.map(run, range(count)):
+            assert (done.returncode, done.stderr) == (0, "")
+            assert_allclose(json.loads(done.stdout), expected, rtol=0, atol=1e-10)
+
+
+def test_an_empty_cache_is_shared_and_a_damaged_one_only_costs_time(wave, tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    fit_in_fresh_processes(4, wave, environment)
+    sizes = {path: path.stat().st_size for path in tmp_path.rglob("*.nb?")}
+    for path, size in sizes.items():
+        os.truncate(path, size // 2)
+    fit_in_fresh_processes(1, wave, environment)
+    assert sum(path.stat().st_size for path in sizes) > 0.9 * sum(sizes.values()) > 0
+
+
+def test_a_fit_needs_nowhere_to_write(wave, tmp_path):
+    """A file stands where each cache directory would go, which stops even the superuser."""
+    package = shutil.copytree(Path(nestla.__file__).parent, tmp_path / "nestla", ignore=lambda *_: ["__pycache__"])
+    for directory in {path.parent for path in package.rglob("*.py")}:
+        (directory / "__pycache__").touch()
+    (home := tmp_path / "home").touch()
+    environment = os.environ | dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(home))
+    fit_in_fresh_processes(1, wave, environment, cwd=tmp_path)
+    assert not list(tmp_path.rglob("*.nb?"))
+
+
+@pytest.fixture
+def compile_anew(tmp_path, monkeypatch):
+    """Each call gives one kernel as a new process would have it."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def double(value):
+        return 2 * value
+
+    return lambda: kernel.kernel(double)
+
+
+@pytest.mark.parametrize(("name", "value"), [("__version__", "99"), ("_source_digest", lambda: "changed")])
+def test_an_upgrade_never_runs_cached_code(compile_anew, monkeypatch, name, value):
+    def is_loaded():
+        (compiled := compile_anew())(1)
+        return bool(compiled.stats.cache_hits)
+
+    assert [is_loaded(), is_loaded()] == [False, True]
+    monkeypatch.setattr(kernel, name, value)
+    assert not is_loaded()
+
+
+def test_code_that_a_race_filed_under_another_name_is_not_run(compile_anew, tmp_path):
+    assert [compile_anew()(value) for value in (1, 0.25)] == [2, 0.5]
+    whole, fractional = sorted(tmp_path.rglob("*.nbc"))
+    fractional.write_bytes(whole.read_bytes())
+    assert compile_anew()(0.25) == 0.5
+
+
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
+def test_an_interrupt_is_not_lost_in_the_compiler(compile_anew, monkeypatch):
+    interrupt_inside_c = ctypes.CFUNCTYPE(None)(lambda: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(kernel._Cache, "save_overload", lambda *_: interrupt_inside_c())
+    with pytest.raises(KeyboardInterrupt):
+        compile_anew()(1)
+
+
+@pytest.mark.usefixtures("interruptible")
+def test_an_interrupt_stops_the_other_threads_and_restores_the_settings():
+    before, started = settings_of_the_process(), []
+
+    def step(index):
+        started.append(index)
+        if index == 5:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.01)
+
+    with pytest.raises(KeyboardInterrupt), running(None):
+        parallel_map(step, range(10_000))
+    assert len(started) < 1000
+    assert settings_of_the_process() == before
+
+
+def test_a_factor_that_cannot_fit_in_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**26))
+    with pytest.raises(nestla.InferenceError, match=r"largest term is 'te\(x, z\)'.*GiB"):
+        nestla.fit(LONG[:500], "y ~ te(x, z, k=45)")
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_slow_work_shows_progress_only_on_a_terminal(is_terminal, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    nestla.fit(LONG[:200], "y ~ s(x)")
+    assert ("Fitting" in capsys.readouterr().err) == is_terminal
+
+
+def test_a_limit_on_threads_holds_within_an_inner_setting():
+    def thread(_):
+        time.sleep(0.01)
+        return threading.get_ident()
+
+    with running(1), running(None):
+        assert set(parallel_map(thread, range(4))) == {threading.get_ident()}
