@@ -48,7 +48,7 @@ def judge_optimum(model: nestla.Model, seed: int) -> Outcome:
             rival = estimate(fit.problem, other_start(fit.problem, rng), not fit.record.is_joint_mode)
             if rival.is_exact_optimum:
                 is_alike = rival.is_joint_mode == fit.record.is_joint_mode
-                leads[is_alike] = max(leads[is_alike], rival.mode.log_evidence - fit.log_evidence)
+                leads[is_alike] = max(leads[is_alike], rival.mode.log_marginal_likelihood - fit.log_marginal_likelihood)
     for verdict, lead in (("beaten", leads[True]), ("lower than in turns", leads[False])):
         if lead > TOLERANCE:
             return Outcome(verdict, f"by {lead:.2f}")

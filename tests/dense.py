@@ -24,8 +24,8 @@ def pseudo_inverse(structure, scale=False):
 
 
 def besag_covariance(weights, scale=True):
-    covariance, (count, piece) = np.eye(len(weights)), connected_components(weights)
-    for nodes in (np.ix_(piece == k, piece == k) for k in range(count) if (piece == k).sum() > 1):
+    covariance, (count, component) = np.eye(len(weights)), connected_components(weights)
+    for nodes in (np.ix_(component == k, component == k) for k in range(count) if (component == k).sum() > 1):
         covariance[nodes] = pseudo_inverse(np.diag(weights[nodes].sum(axis=1)) - weights[nodes], scale)
     return covariance
 

@@ -6,7 +6,7 @@ from dense import lattice
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
-from nestla.engines.laplace.derivatives import evidence_slopes
+from nestla.engines.laplace.derivatives import objective_derivatives
 from nestla.engines.laplace.likelihood import likelihood_of
 from nestla.engines.laplace.newton import Newton
 from nestla.engines.laplace.space import Chart, Space
@@ -68,13 +68,16 @@ def require_exact_gradient(fit):
         def mode_at(theta):
             return Newton(problem, likelihood, theta).converge(fit.mode.x, tolerance=1e-11)
 
-        slopes = evidence_slopes(mode_at(chart.theta), likelihood)
+        slopes = objective_derivatives(mode_at(chart.theta), likelihood)
         for direction, gradient, move in zip(
-            np.eye(space.start.size), slopes.gradient @ chart.slopes, (slopes.moves @ chart.slopes).T, strict=True
+            np.eye(space.start.size),
+            slopes.gradient @ chart.jacobian,
+            (slopes.dx_dtheta @ chart.jacobian).T,
+            strict=True,
         ):
 
             def evidence_and_mode(step, direction=direction):
                 mode = mode_at(chart.moved(step * direction))
-                return np.append(-mode.log_evidence, mode.x)
+                return np.append(-mode.log_marginal_likelihood, mode.x)
 
             assert_allclose([gradient, *move], central_difference(evidence_and_mode, 2e-3), rtol=1e-6, atol=2e-6)

@@ -189,8 +189,8 @@ def test_every_plain_keyword_of_fit_is_a_described_option():
 @pytest.mark.filterwarnings("ignore::nestla.NestlaWarning")
 @settings(max_examples=200)
 @given(st.lists(st.sampled_from([*'xy10,,;\t\n\n\r" .-/é\0', "NA", "1/2/03", "2020-01-13", "1e999"]), max_size=25))
-def test_any_text_gives_a_table_or_one_of_our_errors(tmp_path_factory, pieces):
-    (path := tmp_path_factory.getbasetemp() / "any.csv").write_bytes("".join(["x", *pieces]).encode())
+def test_any_text_gives_a_table_or_one_of_our_errors(tmp_path_factory, components):
+    (path := tmp_path_factory.getbasetemp() / "any.csv").write_bytes("".join(["x", *components]).encode())
     with suppress(nestla.NestlaError):
         assert read_table(path, {"x": False, "y": True}, Spelling()).shape[1] > 0
 

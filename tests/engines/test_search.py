@@ -30,7 +30,7 @@ def test_no_nearby_hyperparameters_are_better(family, terms, seed):
         for change in np.vstack([np.eye(fit.theta.size), -np.eye(fit.theta.size)]) * 0.05:
             step = np.array(list(map(step_of.py_func, change, chart.down, chart.up)))
             nearby = Newton(fit.problem, likelihood, chart.moved(step)).converge(fit.mode.x)
-            assert nearby.log_evidence < fit.mode.log_evidence + 1e-5
+            assert nearby.log_marginal_likelihood < fit.mode.log_marginal_likelihood + 1e-5
 
 
 @pytest.mark.parametrize(

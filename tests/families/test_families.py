@@ -85,8 +85,8 @@ def case(request):
 
 
 def test_draws_have_the_mean_and_the_distribution(case, rng):
-    family, rows, (eta, *dispersions), (_, below, mean) = case
-    draws = family.draw(rng, rows, np.tile(eta, (100_000, 1)), *dispersions)
+    family, rows, (eta, *auxiliaries), (_, below, mean) = case
+    draws = family.draw(rng, rows, np.tile(eta, (100_000, 1)), *auxiliaries)
     assert (np.abs(draws.mean(axis=0) - mean) < 4.5 * stats.sem(draws)).all()
     assert_allclose((draws <= rows.y).mean(axis=0), below, atol=0.007)
 
@@ -134,11 +134,11 @@ def test_derivatives_match_finite_differences(case):
 
 
 def test_deviance_is_not_negative_and_vanishes_at_a_perfect_fit(case):
-    family, rows, (eta, *dispersions), _ = case
-    assert (family.deviance(rows, eta, *dispersions) >= 0).all()
+    family, rows, (eta, *auxiliaries), _ = case
+    assert (family.deviance(rows, eta, *auxiliaries) >= 0).all()
     perfect = rows._replace(y=MEANS * rows.trials)
     if family.scores is None:  # no η makes a middle category certain
-        assert_allclose(family.deviance(perfect, eta, *dispersions), 0, atol=1e-10)
+        assert_allclose(family.deviance(perfect, eta, *auxiliaries), 0, atol=1e-10)
 
 
 def test_negative_binomial_reaches_the_poisson_without_losing_digits():

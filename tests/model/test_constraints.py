@@ -10,7 +10,7 @@ from support import central_difference, simulated
 
 import nestla
 from nestla import AR1, IID, LGM, RW1, RW2, CompilationError, Fixed, Gaussian, Hyperparameter, Poisson
-from nestla.engines.laplace.derivatives import evidence_slopes
+from nestla.engines.laplace.derivatives import objective_derivatives
 from nestla.engines.laplace.likelihood import likelihood_of
 from nestla.engines.laplace.newton import Newton
 from nestla.numerics.runtime.threads import running
@@ -52,13 +52,13 @@ def test_the_gradient_matches_finite_differences_and_vanishes_at_the_estimate(fa
 
         def evidence_and_mode(theta):
             mode = Newton(fit.problem, rows, theta).converge(fit.mode.x, tolerance=1e-11)
-            return np.append(-mode.log_evidence, mode.x)
+            return np.append(-mode.log_marginal_likelihood, mode.x)
 
-        slopes = evidence_slopes(Newton(fit.problem, rows, start).converge(fit.mode.x, tolerance=1e-11), rows)
-        for unit, gradient, move in zip(np.eye(start.size), slopes.gradient, slopes.moves.T, strict=True):
+        slopes = objective_derivatives(Newton(fit.problem, rows, start).converge(fit.mode.x, tolerance=1e-11), rows)
+        for unit, gradient, move in zip(np.eye(start.size), slopes.gradient, slopes.dx_dtheta.T, strict=True):
             expected = central_difference(lambda step, unit=unit: evidence_and_mode(start + step * unit), 2e-3)
             assert_allclose([gradient, *move], expected, rtol=1e-6, atol=2e-6)
-        assert_allclose(evidence_slopes(fit.mode, rows).gradient, 0, atol=1e-3)
+        assert_allclose(objective_derivatives(fit.mode, rows).gradient, 0, atol=1e-3)
 
 
 def test_a_saved_fit_and_its_draws_keep_the_constraints(tmp_path):

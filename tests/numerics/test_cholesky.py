@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
-from nestla.numerics.linalg.elimination import Graph, eliminate
+from nestla.numerics.linalg.elimination import Adjacency, eliminate
 from nestla.numerics.linalg.ordering import minimum_degree, nested_dissection
 
 
@@ -58,7 +58,7 @@ def test_an_indefinite_matrix_is_reported(size):
 
 @pytest.mark.parametrize("reduce_fill", [minimum_degree, nested_dissection])
 def test_an_ordering_beats_the_band_of_a_lattice(reduce_fill):
-    graph = Graph.from_links(3600, *np.nonzero(np.tril(lattice(60))))
+    graph = Adjacency.from_links(3600, *np.nonzero(np.tril(lattice(60))))
     banded, ordered = (eliminate(graph, order).below.sum() for order in (np.arange(3600), reduce_fill(graph)))
     assert ordered < 0.6 * banded
 

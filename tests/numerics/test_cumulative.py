@@ -20,6 +20,6 @@ def test_a_poisson_sum_of_gammas_matches_its_series(shape, rng):
 @pytest.mark.parametrize("phi", [0.01, 1, 30, 1e6, None])
 def test_counts_match_scipy_whether_or_not_they_are_summed(phi):
     y, mean = np.array([0, 1, 7, 100, 101, 5000.0]), np.geomspace(1e-6, 1e5, 60)[:, None]
-    family, dispersions = (nestla.NegativeBinomial(), [phi]) if phi else (nestla.Poisson(), [])
+    family, auxiliaries = (nestla.NegativeBinomial(), [phi]) if phi else (nestla.Poisson(), [])
     exact = stats.nbinom(phi, phi / (phi + mean)) if phi else stats.poisson(mean)
-    assert_allclose(family.cdf(Observations(y), np.log(mean), *dispersions), exact.cdf(y), rtol=1e-7, atol=1e-15)
+    assert_allclose(family.cdf(Observations(y), np.log(mean), *auxiliaries), exact.cdf(y), rtol=1e-7, atol=1e-15)

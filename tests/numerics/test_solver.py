@@ -63,7 +63,7 @@ def test_many_sparse_constraints_are_exact(border, seed):
     factor, basis = solver.factorise(on_pattern(pattern, matrix)), null_space(sums)
     assert solver.carries
 
-    covariance, root = basis @ np.linalg.inv(basis.T @ matrix @ basis) @ basis.T, factor.colour(np.eye(304))
+    covariance, root = basis @ np.linalg.inv(basis.T @ matrix @ basis) @ basis.T, factor.multiply_root(np.eye(304))
     assert_allclose(factor.log_det, np.linalg.slogdet(basis.T @ matrix @ basis).logabsdet, rtol=1e-9)
     assert_allclose(factor.solve(np.eye(304)), covariance, atol=1e-7)
     assert_allclose(root @ root.T, covariance, atol=1e-7)

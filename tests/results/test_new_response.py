@@ -37,10 +37,10 @@ def new_responses(family, main):
 )  # fmt: skip
 def test_quantiles_and_tails_match_a_fine_grid_however_uncertain_the_predictor(family, centre):
     responses = new_responses(family, Marginal(np.full(SDS.size, float(centre)), SDS))
-    dispersions = [family.setting(slot.name) for slot in family.dispersions]
+    auxiliaries = [family.setting(slot.name) for slot in family.auxiliaries]
 
     def exact(y):
-        inside = family.cdf(Observations(y), centre + SDS * Z, *dispersions)
+        inside = family.cdf(Observations(y), centre + SDS * Z, *auxiliaries)
         return np.average(inside, axis=0, weights=stats.norm.pdf(Z[:, 0])) * (y >= family.support.limits[0])
 
     with running(1):

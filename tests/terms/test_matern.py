@@ -87,7 +87,7 @@ def test_beyond_the_mesh_the_field_has_its_prior(model):
         predicted = model.predict(far, interval=0.9)
     assert_allclose(predicted.eta, fixed.mean[0])
     assert_allclose(predicted.effective_se**2, fixed.variance[0] + sd**2)
-    [(_, (loadings, root))] = model._fit.structure.novelties(Table.read(far, "uv"), model._fit.theta)
+    [(_, (loadings, root))] = model._fit.structure.new_level_covariances(Table.read(far, "uv"), model._fit.theta)
     assert_allclose((loadings @ root @ root.T @ loadings.T).toarray()[0] / sd**2, [1, 1, 0.1397], atol=1e-4)
 
 

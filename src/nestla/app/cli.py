@@ -43,6 +43,8 @@ def main(
 @app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def fit(context: typer.Context) -> None:
     """Fit a document's model or a formula to a table."""
+    # Its options are those of `nestla.fit`, so it is parsed once that is loaded.
+    from nestla.app import fit_command
 
     fit_command.app(context.args, prog_name=context.command_path)
 

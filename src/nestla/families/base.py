@@ -53,7 +53,7 @@ class Support(NamedTuple):
     is_discrete: bool = False
 
 
-class Dispersion(NamedTuple):
+class AuxiliaryParameter(NamedTuple):
     """A parameter beside the mean. It can be a number, a hyperparameter or a further predictor."""
 
     name: str
@@ -64,7 +64,7 @@ class Dispersion(NamedTuple):
     limits: tuple[float, float] | None = None  # of an estimate, if narrower than the scale's
     is_scale: bool = False  # if so, the variance of every row is about in proportion to its working variance
     trades_with_mean: bool = False  # if so it is estimated as a coefficient, so that intervals allow for it
-    is_carried: bool = False  # if so it stays a hyperparameter, whose uncertainty intervals and draws allow for
+    needs_correction: bool = False  # if so it stays a hyperparameter, whose uncertainty intervals and draws allow for
     prior_sd: float | None = None  # of one that can only be a predictor, if it is one coefficient with a normal prior
     unit: float = 1.0  # of that coefficient, in the user's terms
 
@@ -107,7 +107,7 @@ class Family(ABC):
     is_concave: ClassVar[bool] = True  # nearly enough, in η, for the posterior to have one mode
     is_jointly_concave: ClassVar[bool] = False  # in all of its predictors, if it has several
     has_intercept: ClassVar[bool] = True
-    cdf_reads_one_dispersion: ClassVar[bool] = False  # at any one response, so that their correlations do not matter
+    cdf_reads_one_auxiliary: ClassVar[bool] = False  # at any one response, so that their correlations do not matter
     model_class: ClassVar[str] = "standard"
     default_sampler: ClassVar[str] = "nuts"  # what method="auto" picks
     residual_kinds: ClassVar[tuple[str, ...]] = ("quantile", "deviance", "pearson", "response")
@@ -121,17 +121,17 @@ class Family(ABC):
             raise ModelValidationError(
                 f"The {self.key} family takes the links {listing(self.links)}, not {self.link!r}."
             )
-        for dispersion in self.dispersions:
-            if scale := dispersion.scale:
-                check_setting(self.setting(dispersion.name), self.field_of(dispersion.name), scale.low, scale.high)
+        for auxiliary in self.auxiliaries:
+            if scale := auxiliary.scale:
+                check_setting(self.setting(auxiliary.name), self.field_of(auxiliary.name), scale.low, scale.high)
 
     @property
-    def dispersions(self) -> tuple[Dispersion, ...]:
+    def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
         """In the order in which the other methods take them."""
         return ()
 
-    def field_of(self, dispersion: str) -> str:
-        return dispersion
+    def field_of(self, auxiliary: str) -> str:
+        return auxiliary
 
     def setting(self, name: str) -> Setting:
         setting: Setting = getattr(self, self.field_of(name))
@@ -139,7 +139,7 @@ class Family(ABC):
 
     def estimating(self, names: Iterable[str] | None = None) -> Self:
         """The same family with some of its dispersions estimated, or all."""
-        every = (dispersion.name for dispersion in self.dispersions if dispersion.scale)
+        every = (auxiliary.name for auxiliary in self.auxiliaries if auxiliary.scale)
         return replace(self, **dict.fromkeys(map(self.field_of, every if names is None else names), ESTIMATE))  # type: ignore[arg-type]
 
     def with_link(self, link: str) -> Self:
@@ -165,7 +165,7 @@ class Family(ABC):
         """Whether users see the intercept as `index` makes it."""
         return False
 
-    def index(self, eta: Value, /, *dispersions: Value) -> Value:
+    def index(self, eta: Value, /, *auxiliaries: Value) -> Value:
         """The `eta` that users see."""
         return eta
 
@@ -175,15 +175,15 @@ class Family(ABC):
         return self
 
     @abstractmethod
-    def log_density(self, rows: Observations, eta: Value, /, *dispersions: Value) -> Value:
+    def log_density(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:
         """Each row's log density, less `log_constant`."""
 
     @abstractmethod
-    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
         """A response for each η. Of the rows, only their trials and weights are read."""
 
     @abstractmethod
-    def cdf(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
+    def cdf(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
         """P(Y ≤ y), for a y that is within the support's limits, and that is whole if the support is discrete."""
 
     def bracket(self, rows: Observations, cdf: Callable[[Observations], Floats]) -> tuple[Floats, Floats]:
@@ -192,11 +192,11 @@ class Family(ABC):
         low = cdf(rows._replace(y=rows.y - ~is_lowest)) if self.support.is_discrete else high
         return np.where(is_lowest, 0, low), high
 
-    def turning_point(self, rows: Observations, /, *dispersions: Value) -> tuple[Value, Value]:
+    def turning_point(self, rows: Observations, /, *auxiliaries: Value) -> tuple[Value, Value]:
         """Roughly the η at which `cdf` falls fastest, and how far η must move to change it much."""
         rows = rows._replace(y=rows.y + 0.5 * self.support.is_discrete)
         eta = self.link_function.eta(self.perfect_mean(rows))
-        width = np.abs(self.log_density(rows, Jet.variable(eta, 0, 2), *dispersions)[0, 0]) ** -0.5
+        width = np.abs(self.log_density(rows, Jet.variable(eta, 0, 2), *auxiliaries)[0, 0]) ** -0.5
         # However wide the noise, a curved link gives one of its tails an edge.
         return eta, width if self.link == "identity" else np.fmin(width, 1)
 
@@ -209,32 +209,32 @@ class Family(ABC):
         """The part of the log density that no parameter changes, which is computed only once."""
         return 0.0
 
-    def rough_mean(self, rows: Observations) -> Floats:
+    def initial_mean(self, rows: Observations) -> Floats:
         """A mean near each response, and inside the range of every link, to start from."""
         return rows.y
 
-    def pilot(self, rows: Observations, /, *dispersions: Value) -> tuple[Value, Value]:
+    def pilot(self, rows: Observations, /, *auxiliaries: Value) -> tuple[Value, Value]:
         """The targets and weights of a least-squares problem whose solution is a good first guess at η."""
-        targets = self.link_function.eta(self.rough_mean(rows))
-        return targets, np.abs(self.log_density(rows, Jet.variable(targets, 0, 2), *dispersions)[0, 0])
+        targets = self.link_function.eta(self.initial_mean(rows))
+        return targets, np.abs(self.log_density(rows, Jet.variable(targets, 0, 2), *auxiliaries)[0, 0])
 
     def perfect_mean(self, rows: Observations) -> Floats:
         """The mean that fits each response exactly, as nearly as a link can reach it."""
         return np.maximum(rows.y, self.means[0] + 1e-300 if self.link == "identity" else 1e-300)
 
-    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
-        return tuple(float(LINKS[dispersion.link].mean(0.0)) for dispersion in self.dispersions)
+    def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
+        return tuple(float(LINKS[auxiliary.link].mean(0.0)) for auxiliary in self.auxiliaries)
 
-    def dispersion_from(self, dispersion: Dispersion, eta: Value, moments: Moments) -> Value:
+    def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
         """A dispersion that has a predictor."""
-        return LINKS[dispersion.link].mean(eta)
+        return LINKS[auxiliary.link].mean(eta)
 
-    def deviance(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
+    def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
         """Each row's deviance: twice the log density that a perfect mean would add."""
         perfect = self.link_function.eta(self.perfect_mean(rows))
-        return 2 * (self.log_density(rows, perfect, *dispersions) - self.log_density(rows, eta, *dispersions))
+        return 2 * (self.log_density(rows, perfect, *auxiliaries) - self.log_density(rows, eta, *auxiliaries))
 
-    def own_residuals(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> dict[str, Floats]:
+    def own_residuals(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> dict[str, Floats]:
         """Those of its kinds that do not set a response against its mean."""
         return {}
 
@@ -274,17 +274,17 @@ class Family(ABC):
     def read_trials(self, table: Table) -> Floats | float:
         return 1.0
 
-    def predictands(self, eta: Value, /, *dispersions: Value) -> dict[str, Value]:
+    def predictands(self, eta: Value, /, *auxiliaries: Value) -> dict[str, Value]:
         """What a prediction reports with limits, on the scale of the link."""
-        return {"mean": self.index(eta, *dispersions)}
+        return {"mean": self.index(eta, *auxiliaries)}
 
-    def expectation(self, eta: Floats, /, *dispersions: Value) -> Value:
+    def expectation(self, eta: Floats, /, *auxiliaries: Value) -> Value:
         """E[y], for one trial."""
-        return self.response_mean(self.predictands(eta, *dispersions)["mean"])
+        return self.response_mean(self.predictands(eta, *auxiliaries)["mean"])
 
-    def fitted_mean(self, eta: Floats, variance: Floats, /, *dispersions: Value) -> Value:
+    def fitted_mean(self, eta: Floats, variance: Floats, /, *auxiliaries: Value) -> Value:
         """The declarative API's `fitted_mean` of one trial, from the posterior mean and variance of η."""
-        return self.response_prediction(self.predictands(eta, *dispersions)["mean"], variance)
+        return self.response_prediction(self.predictands(eta, *auxiliaries)["mean"], variance)
 
     def response_mean(self, eta: ArrayLike) -> Value:
         """The inverse of the link."""

@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import betainc
 
-from nestla.families.base import PROPORTIONS, Dispersion, Family, Moments, Observations
+from nestla.families.base import PROPORTIONS, AuxiliaryParameter, Family, Moments, Observations
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Value
 from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, stirling_error
@@ -21,7 +21,7 @@ class Beta(Family):
     key = "beta"
     links = ("logit", "probit", "cloglog")
     support = PROPORTIONS
-    dispersions = (Dispersion("phi", PRECISION, "the terms account for all of the variation", is_scale=True),)
+    auxiliaries = (AuxiliaryParameter("phi", PRECISION, "the terms account for all of the variation", is_scale=True),)
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
         def side(log_share: Value, log_observed: Floats) -> Value:
@@ -41,10 +41,10 @@ class Beta(Family):
     def log_constant(self, rows: Observations) -> Value:
         return -np.log(rows.y) - np.log1p(-rows.y) - LOG_ROOT_TWO_PI
 
-    def rough_mean(self, rows: Observations) -> Floats:
+    def initial_mean(self, rows: Observations) -> Floats:
         return np.clip(rows.y, 1e-3, 1 - 1e-3)
 
-    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
+    def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
         return (max(moments.mean * (1 - moments.mean) / moments.variance - 1, 0.5),)
 
     def deviance(self, rows: Observations, eta: Floats, phi: Value) -> Value:

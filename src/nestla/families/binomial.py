@@ -36,7 +36,7 @@ class TrialFamily(Family):
         failures = rows.trials - rows.y
         return np.where(failures > 0, betainc(failures, rows.y + 1, 1 - self.response_mean(eta).clip(0, 1)), 1.0)
 
-    def rough_mean(self, rows: Observations) -> Floats:
+    def initial_mean(self, rows: Observations) -> Floats:
         return (rows.y + 0.15) / (rows.trials + 0.3)
 
     def perfect_mean(self, rows: Observations) -> Floats:

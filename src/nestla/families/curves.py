@@ -38,11 +38,11 @@ class CurveFamily(Family):
         """The inverse of `clock`."""
 
     @abstractmethod
-    def standardised(self, u: Floats, eta: Value, /, *dispersions: Value) -> Value:
+    def standardised(self, u: Floats, eta: Value, /, *auxiliaries: Value) -> Value:
         """The index that rises with u, is linear in η, and is near zero where the survivor function falls."""
 
     @abstractmethod
-    def log_likelihood(self, u: Floats, event: Value, exposure: Value, eta: Value, /, *dispersions: Value) -> Value:
+    def log_likelihood(self, u: Floats, event: Value, exposure: Value, eta: Value, /, *auxiliaries: Value) -> Value:
         """`event` times the log hazard per unit of u, plus `exposure` times the log survivor function."""
 
     @property
@@ -50,36 +50,36 @@ class CurveFamily(Family):
         """Roughly how far u moves while the survivor function falls."""
         return 1.0
 
-    def log_survival(self, u: Floats, eta: Value, /, *dispersions: Value) -> Value:
-        return self.log_likelihood(u, 0.0, 1.0, eta, *dispersions)
+    def log_survival(self, u: Floats, eta: Value, /, *auxiliaries: Value) -> Value:
+        return self.log_likelihood(u, 0.0, 1.0, eta, *auxiliaries)
 
-    def log_hazard(self, u: Floats, eta: Value, /, *dispersions: Value) -> Value:
-        return self.log_likelihood(u, 1.0, 0.0, eta, *dispersions)
+    def log_hazard(self, u: Floats, eta: Value, /, *auxiliaries: Value) -> Value:
+        return self.log_likelihood(u, 1.0, 0.0, eta, *auxiliaries)
 
-    def linear_predictor(self, u: Floats, eta: Value, /, *dispersions: Value) -> Value:
-        return self.standardised(u, eta, *dispersions)
+    def linear_predictor(self, u: Floats, eta: Value, /, *auxiliaries: Value) -> Value:
+        return self.standardised(u, eta, *auxiliaries)
 
-    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
         raise ModelValidationError("A new response depends on the whole curve. Use simulate().")
 
-    def expectation(self, eta: Floats, /, *dispersions: Value) -> Value:
+    def expectation(self, eta: Floats, /, *auxiliaries: Value) -> Value:
         raise ModelValidationError(f"A {self.label} model predicts a curve, and not a mean. Use predict().")
 
-    def cdf(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
-        return -np.expm1(self.log_survival(self.clock(rows.y), eta, *dispersions))
+    def cdf(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
+        return -np.expm1(self.log_survival(self.clock(rows.y), eta, *auxiliaries))
 
-    def turning_point(self, rows: Observations, /, *dispersions: Value) -> tuple[Value, Value]:
-        index = self.standardised(self.clock(rows.y), Jet.variable(0.0, 0, 1), *dispersions)
+    def turning_point(self, rows: Observations, /, *auxiliaries: Value) -> tuple[Value, Value]:
+        index = self.standardised(self.clock(rows.y), Jet.variable(0.0, 0, 1), *auxiliaries)
         return -index.value / index[0], np.ones(rows.y.shape) / np.abs(index[0])
 
-    def pilot(self, rows: Observations, /, *dispersions: Value) -> tuple[Value, Value]:
+    def pilot(self, rows: Observations, /, *auxiliaries: Value) -> tuple[Value, Value]:
         """A start near the share of rows that have an event."""
-        index = self.standardised(np.array(self.typical), Jet.variable(0.0, 0, 1), *dispersions)
+        index = self.standardised(np.array(self.typical), Jet.variable(0.0, 0, 1), *auxiliaries)
         share = 0.05 + 0.95 * rows.event
         return (np.log(share) - index.value) / index[0], share
 
-    def deviance(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
-        return -2 * (self.log_density(rows, eta, *dispersions) + self.log_constant(rows))
+    def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
+        return -2 * (self.log_density(rows, eta, *auxiliaries) + self.log_constant(rows))
 
 
 @dataclass(frozen=True)
@@ -166,38 +166,38 @@ class Survival(CurveFamily):
     def response_at(self, u: Floats) -> Floats:
         return np.exp(u)
 
-    def at_entry(self, *dispersions: Value) -> tuple[Value, ...]:
+    def at_entry(self, *auxiliaries: Value) -> tuple[Value, ...]:
         """The dispersions that give the curve at the time of entry."""
-        return dispersions
+        return auxiliaries
 
-    def log_density(self, rows: Observations, eta: Value, /, *dispersions: Value) -> Value:
-        density = self.log_likelihood(self.clock(rows.y), rows.event, _exposure(rows.y), eta, *dispersions)
+    def log_density(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:
+        density = self.log_likelihood(self.clock(rows.y), rows.event, _exposure(rows.y), eta, *auxiliaries)
         if self.entry is None:
             return density
         entry = np.asarray(rows.entry)
         return density - self.log_likelihood(
-            self.clock(entry), 0.0, _exposure(entry), eta, *self.at_entry(*dispersions)
+            self.clock(entry), 0.0, _exposure(entry), eta, *self.at_entry(*auxiliaries)
         )
 
     def log_constant(self, rows: Observations) -> Value:
         return -rows.event * self.clock(rows.y)
 
-    def log_survival_since_entry(self, rows: Observations, eta: Value, /, *dispersions: Value) -> Value:
-        return Survival.log_density(self, rows._replace(event=0.0), eta, *dispersions)
+    def log_survival_since_entry(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:
+        return Survival.log_density(self, rows._replace(event=0.0), eta, *auxiliaries)
 
-    def cdf(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
+    def cdf(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
         """Given entry. The time of a censored row is not known, so neither is this."""
-        return np.where(rows.event, -np.expm1(self.log_survival_since_entry(rows, eta, *dispersions)), np.nan)
+        return np.where(rows.event, -np.expm1(self.log_survival_since_entry(rows, eta, *auxiliaries)), np.nan)
 
     def bracket(self, rows: Observations, cdf: Callable[[Observations], Floats]) -> tuple[Floats, Floats]:
         low = cdf(rows._replace(event=np.ones_like(rows.y)))
         return low, np.where(rows.event, low, 1)
 
-    def expected_events(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
-        return -self.log_survival_since_entry(rows, eta, *dispersions)
+    def expected_events(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
+        return -self.log_survival_since_entry(rows, eta, *auxiliaries)
 
-    def own_residuals(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> dict[str, Floats]:
-        gap = rows.event - (expected := self.expected_events(rows, eta, *dispersions))
+    def own_residuals(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> dict[str, Floats]:
+        gap = rows.event - (expected := self.expected_events(rows, eta, *auxiliaries))
         squares = -2 * (gap + xlogy(rows.event, expected))
         return {"martingale": gap, "deviance": np.sign(gap) * np.sqrt(squares.clip(0))}
 

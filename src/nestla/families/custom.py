@@ -17,7 +17,7 @@ from nestla.families.base import (
     POSITIVE,
     PROPORTIONS,
     REALS,
-    Dispersion,
+    AuxiliaryParameter,
     Family,
     Moments,
     Observations,
@@ -100,12 +100,12 @@ class CustomFamily(Family):
         return _RANGES.get(self.link, (0, 1))
 
     @property
-    def dispersions(self) -> tuple[Dispersion, ...]:
+    def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
         """`noise_formula` describes the first that is positive."""
         return tuple(
-            Dispersion(name, Interval(*self.ranges[name]), "it is at its lower end", keyword=None)
+            AuxiliaryParameter(name, Interval(*self.ranges[name]), "it is at its lower end", keyword=None)
             if name in self.ranges
-            else Dispersion(name, LogVariance(1), "it tends to zero or to infinity")
+            else AuxiliaryParameter(name, LogVariance(1), "it tends to zero or to infinity")
             for name in self.estimate
         )
 
@@ -133,7 +133,7 @@ class CustomFamily(Family):
         """A mistake in the density is reported now, and not as a failure to converge."""
         rows = Observations(response.numbers())
         if self.support.holds(rows).all():
-            starts = (self.link_function.eta(self.rough_mean(rows)), *self._starts)
+            starts = (self.link_function.eta(self.initial_mean(rows)), *self._starts)
             density = self.log_density(rows, *(Jet.variable(start, k, 2) for k, start in enumerate(starts)))
             if not isinstance(density, Jet) or np.shape(density.value) != rows.y.shape or (0,) not in density.partials:
                 raise ModelValidationError(f"The {self.name} family needs a logpdf for each row that depends on eta.")
@@ -165,7 +165,7 @@ class CustomFamily(Family):
             raise ModelValidationError(f"For observation=True, give the {self.name} family a distribution=.")
         return self.distribution(rows.y, eta, *parameters)
 
-    def rough_mean(self, rows: Observations) -> Floats:
+    def initial_mean(self, rows: Observations) -> Floats:
         if self.link == "identity" and self.responses == "real":
             return rows.y
         low, high = (0.0, 1.0) if self.means == (0, 1) else (0.0, np.inf)
@@ -175,7 +175,7 @@ class CustomFamily(Family):
     def perfect_mean(self, rows: Observations) -> Floats:
         return rows.y.clip(self.means[0] + 1e-300, self.means[1] - 1e-15)
 
-    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
+    def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
         return tuple(map(float, self._starts))
 
     def deviance(self, rows: Observations, eta: Floats, *parameters: Value) -> Value:

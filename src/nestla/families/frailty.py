@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import wrightomega
 
-from nestla.families.base import Dispersion, Moments, Observations
+from nestla.families.base import AuxiliaryParameter, Moments, Observations
 from nestla.families.weibull import ProportionalHazards
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats
@@ -36,48 +36,50 @@ class Latent(ProportionalHazards):
     default_sampler = "laplace"
 
     @property
-    def dispersions(self) -> tuple[Dispersion, ...]:
+    def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
         """The likelihood levels off as the shape or σ vanishes, so they have proper priors."""
         unbounded = "the times do not bound it"
         of_baseline = {
-            "weibull": [Dispersion("baseline:log_shape", None, unbounded, None, "identity", prior_sd=10.0)],
-            "gompertz": [Dispersion("baseline:growth", None, unbounded, None, "identity", unit=np.exp(-self.typical))],
+            "weibull": [AuxiliaryParameter("baseline:log_shape", None, unbounded, None, "identity", prior_sd=10.0)],
+            "gompertz": [
+                AuxiliaryParameter("baseline:growth", None, unbounded, None, "identity", unit=np.exp(-self.typical))
+            ],
             "exponential": [],
         }
-        spread = [Dispersion("frailty:log_sd", None, unbounded, None, "identity", prior_sd=1.0)]
+        spread = [AuxiliaryParameter("frailty:log_sd", None, unbounded, None, "identity", prior_sd=1.0)]
         return *of_baseline[self.baseline], *spread * (self.frailty_sd is None)
 
     @property
     def has_free_shape(self) -> bool:
         return self.baseline != "exponential"
 
-    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
-        return tuple(np.log(_TYPICAL_SD) if slot.name.startswith("frailty") else 0.0 for slot in self.dispersions)
+    def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
+        return tuple(np.log(_TYPICAL_SD) if slot.name.startswith("frailty") else 0.0 for slot in self.auxiliaries)
 
-    def power(self, *dispersions: Value) -> Value:
-        return np.exp(dispersions[0]) if self.baseline == "weibull" else 1.0
+    def power(self, *auxiliaries: Value) -> Value:
+        return np.exp(auxiliaries[0]) if self.baseline == "weibull" else 1.0
 
-    def standardised(self, u: Floats, eta: Value, /, *dispersions: Value) -> Value:
-        level = super().standardised(u, eta, *dispersions)
-        return level + log_exprel(self._growth(u, dispersions[0])) if self.baseline == "gompertz" else level
+    def standardised(self, u: Floats, eta: Value, /, *auxiliaries: Value) -> Value:
+        level = super().standardised(u, eta, *auxiliaries)
+        return level + log_exprel(self._growth(u, auxiliaries[0])) if self.baseline == "gompertz" else level
 
-    def linear_predictor(self, u: Floats, eta: Value, /, *dispersions: Value) -> Value:
-        return self.index(eta, *dispersions) + np.zeros_like(u)
+    def linear_predictor(self, u: Floats, eta: Value, /, *auxiliaries: Value) -> Value:
+        return self.index(eta, *auxiliaries) + np.zeros_like(u)
 
-    def log_likelihood(self, u: Floats, event: Value, exposure: Value, eta: Value, /, *dispersions: Value) -> Value:
+    def log_likelihood(self, u: Floats, event: Value, exposure: Value, eta: Value, /, *auxiliaries: Value) -> Value:
         """Weighting V by exp(V) only shifts it, so an event needs no integral of its own. It must have exposure."""
-        level = self.standardised(u, eta, *dispersions)
-        sd = np.exp(dispersions[-1]) if self.frailty_sd is None else self.frailty_sd
+        level = self.standardised(u, eta, *auxiliaries)
+        sd = np.exp(auxiliaries[-1]) if self.frailty_sd is None else self.frailty_sd
         if not np.any(event):
             return log_mean_survival(level, sd) * exposure
-        rate = dispersions[0] if self.baseline == "weibull" else 0.0  # the log of d log B/du
+        rate = auxiliaries[0] if self.baseline == "weibull" else 0.0  # the log of d log B/du
         if self.baseline == "gompertz":
-            rate = -log_exprel(-self._growth(u, dispersions[0]))
+            rate = -log_exprel(-self._growth(u, auxiliaries[0]))
         shift = np.square(sd) * event
         return (level + rate) * event + 0.5 * shift + log_mean_survival(level + shift, sd) * exposure
 
-    def log_hazard(self, u: Floats, eta: Value, /, *dispersions: Value) -> Value:
-        return self.log_likelihood(u, 1.0, 1.0, eta, *dispersions) - self.log_survival(u, eta, *dispersions)
+    def log_hazard(self, u: Floats, eta: Value, /, *auxiliaries: Value) -> Value:
+        return self.log_likelihood(u, 1.0, 1.0, eta, *auxiliaries) - self.log_survival(u, eta, *auxiliaries)
 
     def _growth(self, u: Floats, per_typical_time: Value) -> Value:
         return per_typical_time * np.exp(u - self.typical)
@@ -95,24 +97,24 @@ class LatentBinary(Latent):
     model_class = "latent binary"
     knows_event_times = False
 
-    def log_density(self, rows: Observations, eta: Value, /, *dispersions: Value) -> Value:
-        spared, none = self.log_survival_since_entry(rows, eta, *dispersions), 1 - rows.event
+    def log_density(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:
+        spared, none = self.log_survival_since_entry(rows, eta, *auxiliaries), 1 - rows.event
         return np.log(np.expm1(spared) * -rows.event + none) + spared * none
 
     def log_constant(self, rows: Observations) -> Value:
         return 0.0
 
-    def cdf(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
+    def cdf(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
         """Of the event, as a yes-or-no outcome."""
-        return np.where(rows.event, 1.0, np.exp(self.log_survival_since_entry(rows, eta, *dispersions)))
+        return np.where(rows.event, 1.0, np.exp(self.log_survival_since_entry(rows, eta, *auxiliaries)))
 
     def bracket(self, rows: Observations, cdf: Callable[[Observations], Floats]) -> tuple[Floats, Floats]:
         """An event came sooner than a row that was spared would have had one."""
         failed = 1 - cdf(rows._replace(event=np.zeros_like(rows.y)))
         return np.where(rows.event, 0, failed), np.where(rows.event, failed, 1)
 
-    def expected_events(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
-        return -np.expm1(self.log_survival_since_entry(rows, eta, *dispersions))
+    def expected_events(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
+        return -np.expm1(self.log_survival_since_entry(rows, eta, *auxiliaries))
 
 
 def log_mean_survival(level: Value, sd: Value) -> Value:

@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import gammainc
 
-from nestla.families.base import POSITIVE, Dispersion, Family, Moments, Observations
+from nestla.families.base import POSITIVE, AuxiliaryParameter, Family, Moments, Observations
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Value
 from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, stirling_error
@@ -21,7 +21,7 @@ class Gamma(Family):
     key = "gamma"
     links = ("log", "identity")
     support = POSITIVE
-    dispersions = (Dispersion("phi", PRECISION, "the terms account for all of the variation", is_scale=True),)
+    auxiliaries = (AuxiliaryParameter("phi", PRECISION, "the terms account for all of the variation", is_scale=True),)
     weights_divide_dispersion = True
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
@@ -38,7 +38,7 @@ class Gamma(Family):
     def log_constant(self, rows: Observations) -> Value:
         return -np.log(rows.y) - LOG_ROOT_TWO_PI
 
-    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
+    def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
         return (max(moments.mean**2 / moments.variance, 0.5) / moments.weight,)
 
     def deviance(self, rows: Observations, eta: Floats, phi: Value) -> Value:

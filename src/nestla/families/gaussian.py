@@ -3,14 +3,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import ndtr
 
-from nestla.families.base import REALS, Dispersion, Family, Moments, Observations
+from nestla.families.base import REALS, AuxiliaryParameter, Family, Moments, Observations
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Value
 from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import STANDARD_DEVIATION
 
-SIGMA = Dispersion("sigma", STANDARD_DEVIATION, "the terms account for all of the variation", is_scale=True)
+SIGMA = AuxiliaryParameter("sigma", STANDARD_DEVIATION, "the terms account for all of the variation", is_scale=True)
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class LocationFamily(Family):
 
     support, means = REALS, (-np.inf, np.inf)
 
-    def dispersion_from(self, dispersion: Dispersion, eta: Value, moments: Moments) -> Value:
+    def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
         """A floor under sigma keeps the likelihood bounded where the mean can pass through a row."""
-        return np.exp(eta) + 0.01 * self.rough_dispersions(moments)[0]
+        return np.exp(eta) + 0.01 * self.initial_auxiliaries(moments)[0]
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Gaussian(LocationFamily):
 
     key = "gaussian"
     links = ("identity", "log")
-    dispersions = (SIGMA,)
+    auxiliaries = (SIGMA,)
     weights_divide_dispersion = True
     class_with_noise = "gaussian location-scale"
 
@@ -49,10 +49,10 @@ class Gaussian(LocationFamily):
     def log_constant(self, rows: Observations) -> Value:
         return 0.5 * np.log(rows.weight) - LOG_ROOT_TWO_PI
 
-    def rough_mean(self, rows: Observations) -> Floats:
+    def initial_mean(self, rows: Observations) -> Floats:
         return rows.y if self.link == "identity" else np.maximum(rows.y, 0.01 * np.abs(rows.y).mean())
 
-    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
+    def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
         return (np.sqrt(moments.variance * moments.weight),)
 
     def deviance(self, rows: Observations, eta: Floats, sigma: Value) -> Value:

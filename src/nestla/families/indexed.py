@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from nestla.data.table import Table
-from nestla.families.base import Dispersion, Family, Moments, Observations
+from nestla.families.base import AuxiliaryParameter, Family, Moments, Observations
 from nestla.families.links import LINKS
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet, Value, value_of
@@ -17,9 +17,9 @@ from nestla.numerics.calculus.special import normal_quantile_of_log
 from nestla.numerics.calculus.splines import MonotoneSpline
 from nestla.parameters.declared import Setting
 
-SCALE = Dispersion("sigma", None, "the responses do not bound it")
-SLOPE = Dispersion("slope", None, "the responses do not bound it", "logslope_formula", "identity")
-SCORE = Dispersion("score", None, "", None, "identity")  # a predictor that is all offset
+SCALE = AuxiliaryParameter("sigma", None, "the responses do not bound it")
+SLOPE = AuxiliaryParameter("slope", None, "the responses do not bound it", "logslope_formula", "identity")
+SCORE = AuxiliaryParameter("score", None, "", None, "identity")  # a predictor that is all offset
 
 
 def _of_base(attribute: str) -> Any:
@@ -39,12 +39,12 @@ class Indexed(Family):
     predictor_scale = "index"
 
     @property
-    def own(self) -> tuple[Dispersion, ...]:
+    def own(self) -> tuple[AuxiliaryParameter, ...]:
         raise NotImplementedError
 
     @property
-    def dispersions(self) -> tuple[Dispersion, ...]:
-        return *self.own, *self.base.dispersions
+    def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
+        return *self.own, *self.base.auxiliaries
 
     def setting(self, name: str) -> Setting:
         return self.base.setting(name)
@@ -52,20 +52,20 @@ class Indexed(Family):
     def estimating(self, names: Iterable[str] | None = None) -> Self:
         return replace(self, base=self.base.estimating(names))
 
-    def _plain(self, eta: Value, dispersions: tuple[Value, ...]) -> tuple[Value, ...]:
-        return self.index(eta, *dispersions), *dispersions[len(self.own) :]
+    def _plain(self, eta: Value, auxiliaries: tuple[Value, ...]) -> tuple[Value, ...]:
+        return self.index(eta, *auxiliaries), *auxiliaries[len(self.own) :]
 
-    def log_density(self, rows: Observations, eta: Value, /, *dispersions: Value) -> Value:
-        return self.base.log_density(rows, *self._plain(eta, dispersions))
+    def log_density(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:
+        return self.base.log_density(rows, *self._plain(eta, auxiliaries))
 
-    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
-        return self.base.draw(rng, rows, *self._plain(eta, dispersions))
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
+        return self.base.draw(rng, rows, *self._plain(eta, auxiliaries))
 
-    def cdf(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
-        return self.base.cdf(rows, *self._plain(eta, dispersions))
+    def cdf(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
+        return self.base.cdf(rows, *self._plain(eta, auxiliaries))
 
-    def deviance(self, rows: Observations, eta: Floats, /, *dispersions: Value) -> Value:
-        return self.base.deviance(rows, *self._plain(eta, dispersions))
+    def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
+        return self.base.deviance(rows, *self._plain(eta, auxiliaries))
 
     def log_constant(self, rows: Observations) -> Value:
         return self.base.log_constant(rows)
@@ -73,14 +73,14 @@ class Indexed(Family):
     def read_trials(self, table: Table) -> Floats | float:
         return self.base.read_trials(table)
 
-    def rough_mean(self, rows: Observations) -> Floats:
-        return self.base.rough_mean(rows)
+    def initial_mean(self, rows: Observations) -> Floats:
+        return self.base.initial_mean(rows)
 
-    def pilot(self, rows: Observations, /, *dispersions: Value) -> tuple[Value, Value]:
-        return self.base.pilot(rows, *dispersions[len(self.own) :])
+    def pilot(self, rows: Observations, /, *auxiliaries: Value) -> tuple[Value, Value]:
+        return self.base.pilot(rows, *auxiliaries[len(self.own) :])
 
-    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
-        return *super().rough_dispersions(moments)[: len(self.own)], *self.base.rough_dispersions(moments)
+    def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
+        return *super().initial_auxiliaries(moments)[: len(self.own)], *self.base.initial_auxiliaries(moments)
 
     @property
     def plain(self) -> Family:
@@ -94,8 +94,8 @@ class BinomialLocationScale(Indexed):
     own = (SCALE,)
     model_class, default_sampler = "binomial location-scale", "laplace"
 
-    def index(self, eta: Value, /, *dispersions: Value) -> Value:
-        return eta / dispersions[0]
+    def index(self, eta: Value, /, *auxiliaries: Value) -> Value:
+        return eta / auxiliaries[0]
 
 
 @dataclass(frozen=True)
@@ -108,12 +108,12 @@ class BernoulliMarginalSlope(Indexed):
     own = (SLOPE, SCORE)
     model_class, default_sampler = "bernoulli marginal-slope", "laplace"
 
-    def index(self, eta: Value, /, *dispersions: Value) -> Value:
+    def index(self, eta: Value, /, *auxiliaries: Value) -> Value:
         if self.marginal != "probit":  # each tail is taken from its own side, where it has digits
             link, is_low = LINKS[self.marginal], value_of(eta) < 0
             tail = normal_quantile_of_log(where(is_low, link.log_mean(eta), link.log_complement(eta)))
             eta = tail * np.where(is_low, 1.0, -1.0)
-        return conditional_on_score(eta, dispersions[0], dispersions[1], self.frailty_sd)[0]
+        return conditional_on_score(eta, auxiliaries[0], auxiliaries[1], self.frailty_sd)[0]
 
     @property
     def title(self) -> str:
@@ -138,12 +138,12 @@ class LinkWiggle(Indexed):
         return int(self.spline.functions(np.array(self.spline.anchor)).argmax())
 
     @property
-    def own(self) -> tuple[Dispersion, ...]:
-        slot = Dispersion("", None, "the responses do not bound it", None)
+    def own(self) -> tuple[AuxiliaryParameter, ...]:
+        slot = AuxiliaryParameter("", None, "the responses do not bound it", None)
         return tuple(slot._replace(name=f"the link's slope {j}") for j in range(1, self.spline.size))
 
-    def index(self, eta: Value, /, *dispersions: Value) -> Value:
-        slopes = list(dispersions[: self.spline.size - 1])
+    def index(self, eta: Value, /, *auxiliaries: Value) -> Value:
+        slopes = list(auxiliaries[: self.spline.size - 1])
         slopes.insert(self.pinned, 1.0)
         count = eta.order + 1 if isinstance(eta, Jet) else 1
         series = [np.moveaxis(part, -1, 0) for part in islice(self.spline.series(value_of(eta), 1), count)]

@@ -4,7 +4,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import betainc
 
-from nestla.families.base import Dispersion, Observations
+from nestla.families.base import AuxiliaryParameter, Observations
 from nestla.families.poisson import CountFamily, draw_counts
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.cumulative import count_cdf
@@ -13,7 +13,7 @@ from nestla.numerics.calculus.special import softplus, stirling_error
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import PRECISION
 
-SIZE = Dispersion("phi", PRECISION, "no extra dispersion was found, so the counts are Poisson")
+SIZE = AuxiliaryParameter("phi", PRECISION, "no extra dispersion was found, so the counts are Poisson")
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class NegativeBinomial(CountFamily):
     phi: Setting = 1.0
 
     key = "nbinomial"
-    dispersions: ClassVar[tuple[Dispersion, ...]] = (SIZE,)
+    auxiliaries: ClassVar[tuple[AuxiliaryParameter, ...]] = (SIZE,)
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
         y, log_mean = rows.y, self.link_function.log_mean(eta)

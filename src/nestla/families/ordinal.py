@@ -10,7 +10,7 @@ from scipy.special import expit, logit
 from nestla.data.column import Column
 from nestla.data.source import Source
 from nestla.errors import DataContractError, ModelValidationError, listing
-from nestla.families.base import Dispersion, Family, Moments, Observations, Support
+from nestla.families.base import AuxiliaryParameter, Family, Moments, Observations, Support
 from nestla.formula.expressions import evaluate
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats
@@ -36,7 +36,7 @@ class Ordinal(Family):
     support = Support(
         "one of the levels that it was given or fitted to", lambda rows: rows.y >= 0, "", (0, np.inf), True
     )
-    is_jointly_concave, has_intercept, cdf_reads_one_dispersion = True, False, True
+    is_jointly_concave, has_intercept, cdf_reads_one_auxiliary = True, False, True
 
     def __post_init__(self) -> None:
         if self.levels is not None:
@@ -46,9 +46,11 @@ class Ordinal(Family):
         super().__post_init__()
 
     @property
-    def dispersions(self) -> tuple[Dispersion, ...]:
+    def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
         names = (f"{low}|{high}" for low, high in pairwise(self._labels))
-        return tuple(Dispersion(name, None, "it is not bounded by the data", None, "identity") for name in names)
+        return tuple(
+            AuxiliaryParameter(name, None, "it is not bounded by the data", None, "identity") for name in names
+        )
 
     def learned_from(self, response: Node, observed: Source, frequencies: Node | None) -> Self:
         """A level that does not occur would have cuts that coincide, so it is left out."""
@@ -85,10 +87,10 @@ class Ordinal(Family):
     def turning_point(self, rows: Observations, *cuts: Value) -> tuple[Value, Value]:
         return np.select([rows.y == k for k in range(len(cuts))], cuts, np.inf), 1.0
 
-    def rough_mean(self, rows: Observations) -> Floats:
+    def initial_mean(self, rows: Observations) -> Floats:
         return np.full(rows.y.size, 0.5)
 
-    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
+    def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
         return tuple(logit(np.cumsum(self.counts)[:-1] / sum(self.counts)).tolist())
 
     def deviance(self, rows: Observations, eta: Floats, *cuts: Value) -> Value:

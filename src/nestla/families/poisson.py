@@ -22,7 +22,7 @@ class CountFamily(Family):
     def log_constant(self, rows: Observations) -> Value:
         return -gammaln(rows.y + 1)
 
-    def rough_mean(self, rows: Observations) -> Floats:
+    def initial_mean(self, rows: Observations) -> Floats:
         return rows.y + 0.3
 
 

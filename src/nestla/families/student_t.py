@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtr
 
-from nestla.families.base import Dispersion, Moments, Observations
+from nestla.families.base import AuxiliaryParameter, Moments, Observations
 from nestla.families.gaussian import SIGMA, LocationFamily
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Value
@@ -21,10 +21,12 @@ class StudentT(LocationFamily):
     key = "student-t"
     links = ("identity",)
     is_concave = False
-    dispersions = (
+    auxiliaries = (
         SIGMA,
         # Below 1 there is no mean, and a spike of no width at a few rows can beat any honest fit.
-        Dispersion("df", PRECISION, "the tails are no heavier than a Gaussian's", keyword=None, limits=(1, 1e8)),
+        AuxiliaryParameter(
+            "df", PRECISION, "the tails are no heavier than a Gaussian's", keyword=None, limits=(1, 1e8)
+        ),
     )
 
     def log_density(self, rows: Observations, eta: Value, sigma: Value, df: Value) -> Value:
@@ -42,7 +44,7 @@ class StudentT(LocationFamily):
     def log_constant(self, rows: Observations) -> Value:
         return -LOG_ROOT_TWO_PI
 
-    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
+    def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
         return np.sqrt(moments.variance), 6.0
 
     @property

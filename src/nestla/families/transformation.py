@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from nestla.families.base import REALS, Dispersion, Observations
+from nestla.families.base import REALS, AuxiliaryParameter, Observations
 from nestla.families.curves import CurveFamily, Survival
 from nestla.families.indexed import SCALE, SCORE, SLOPE, conditional_on_score
 from nestla.formula.tree import Node
@@ -16,7 +16,7 @@ from nestla.numerics.calculus.jet import Value
 from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, finite_exp, log_normal_cdf, softplus
 
 BASELINE, _RATE, _AT_ENTRY = (
-    Dispersion(name, None, "the responses do not bound it", None, "identity")
+    AuxiliaryParameter(name, None, "the responses do not bound it", None, "identity")
     for name in ("baseline", "baseline's slope", "baseline at entry")
 )
 
@@ -46,30 +46,30 @@ class Transformation(CurveFamily):
         """v, and the log of its stretch."""
 
     @property
-    def further(self) -> tuple[Dispersion, ...]:
+    def further(self) -> tuple[AuxiliaryParameter, ...]:
         """The dispersions that follow covariates."""
         return ()
 
     @property
-    def of_spline(self) -> tuple[Dispersion, ...]:
+    def of_spline(self) -> tuple[AuxiliaryParameter, ...]:
         return BASELINE, _RATE
 
     @property
-    def dispersions(self) -> tuple[Dispersion, ...]:
+    def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
         return *self.of_spline, *self.further
 
     @property
     def is_jointly_concave(self) -> bool:  # type: ignore[override]
         return not self.further
 
-    def standardised(self, u: Floats, eta: Value, /, *dispersions: Value) -> Value:
-        return self.error(dispersions[0], eta, *dispersions[len(self.of_spline) :])[0]
+    def standardised(self, u: Floats, eta: Value, /, *auxiliaries: Value) -> Value:
+        return self.error(auxiliaries[0], eta, *auxiliaries[len(self.of_spline) :])[0]
 
-    def log_likelihood(self, u: Floats, event: Value, exposure: Value, eta: Value, /, *dispersions: Value) -> Value:
-        v, log_stretch = self.error(dispersions[0], eta, *dispersions[len(self.of_spline) :])
+    def log_likelihood(self, u: Floats, event: Value, exposure: Value, eta: Value, /, *auxiliaries: Value) -> Value:
+        v, log_stretch = self.error(auxiliaries[0], eta, *auxiliaries[len(self.of_spline) :])
         density = LAWS[self.link](v, event, exposure)
         return (
-            density + np.log(dispersions[1] * event + (1 - event)) + log_stretch * event if np.any(event) else density
+            density + np.log(auxiliaries[1] * event + (1 - event)) + log_stretch * event if np.any(event) else density
         )
 
 
@@ -85,11 +85,11 @@ class RoystonParmar(Transformation, Survival):
     predictor_scale = "log hazard"
 
     @property
-    def of_spline(self) -> tuple[Dispersion, ...]:
+    def of_spline(self) -> tuple[AuxiliaryParameter, ...]:
         return (BASELINE, _RATE) if self.entry is None else (BASELINE, _RATE, _AT_ENTRY)
 
-    def at_entry(self, *dispersions: Value) -> tuple[Value, ...]:
-        return dispersions[2], *dispersions[1:]
+    def at_entry(self, *auxiliaries: Value) -> tuple[Value, ...]:
+        return auxiliaries[2], *auxiliaries[1:]
 
     def error(self, baseline: Value, eta: Value, *further: Value) -> tuple[Value, Value]:
         return baseline + eta, 0.0
@@ -105,7 +105,7 @@ class LocationScale(Transformation):
     predictor_scale = "location"
 
     @property
-    def further(self) -> tuple[Dispersion, ...]:
+    def further(self) -> tuple[AuxiliaryParameter, ...]:
         return (SCALE,) * self.has_scale
 
     def error(self, baseline: Value, eta: Value, *scale: Value) -> tuple[Value, Value]:
@@ -162,5 +162,5 @@ class TransformationNormal(LocationScale):
     def response_at(self, u: Floats) -> Floats:
         return u
 
-    def log_density(self, rows: Observations, eta: Value, /, *dispersions: Value) -> Value:
-        return self.log_likelihood(rows.y, 1.0, 1.0, eta, *dispersions)
+    def log_density(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:
+        return self.log_likelihood(rows.y, 1.0, 1.0, eta, *auxiliaries)

@@ -7,7 +7,7 @@ from scipy.special import ndtr
 
 from nestla.data.source import Source
 from nestla.data.table import Table
-from nestla.families.base import AMOUNTS, Dispersion, Family, Moments, Observations
+from nestla.families.base import AMOUNTS, AuxiliaryParameter, Family, Moments, Observations
 from nestla.families.poisson import draw_counts
 from nestla.formula.expressions import numbers
 from nestla.formula.tree import Node
@@ -18,10 +18,10 @@ from nestla.numerics.calculus.wright import log_wright
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import Interval, LogVariance
 
-_PHI = Dispersion(
+_PHI = AuxiliaryParameter(
     "phi", LogVariance(1, steps_in_logs=True), "the terms account for all of the variation", is_scale=True
 )
-_POWER = Dispersion("power", Interval(1, 2), "the amounts are much like counts", keyword=None)
+_POWER = AuxiliaryParameter("power", Interval(1, 2), "the amounts are much like counts", keyword=None)
 _LOWEST_POWER, _LOWEST_ON_GRID, _HIGHEST_POWER = 1.01, 1.05, 1.99
 # With Gamma amounts of a shape up to this many times j, the density's ripple near j amounts is under 2%.
 _SMOOTH_SHAPE = 4.0
@@ -42,7 +42,7 @@ class Tweedie(Family):
     weights_divide_dispersion = True
 
     @property
-    def dispersions(self) -> tuple[Dispersion, ...]:
+    def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
         return _PHI, _POWER._replace(limits=(self.lowest_power, _HIGHEST_POWER))
 
     def learned_from(self, response: Node, observed: Source, frequencies: Node | None) -> Self:
@@ -100,10 +100,10 @@ class Tweedie(Family):
     def log_constant(self, rows: Observations) -> Value:
         return -np.log(np.where(rows.y > 0, rows.y, 1))
 
-    def rough_mean(self, rows: Observations) -> Floats:
+    def initial_mean(self, rows: Observations) -> Floats:
         return np.asarray(0.5 * (rows.y + (rows.y.mean() or 1)))
 
-    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
+    def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
         return moments.weight * moments.variance / (moments.mean or 1) ** 1.5, 1.5
 
     def deviance(self, rows: Observations, eta: Floats, phi: Value, power: Value) -> Value:

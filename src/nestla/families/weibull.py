@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from scipy.special import gammaln
 
 from nestla.errors import ModelValidationError
-from nestla.families.base import Dispersion
+from nestla.families.base import AuxiliaryParameter
 from nestla.families.curves import Survival
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats
@@ -17,7 +17,9 @@ from nestla.numerics.calculus.special import finite_exp
 from nestla.parameters.declared import Estimate, Hyperparameter, Setting
 from nestla.parameters.scales import LogVariance
 
-_SHAPE = Dispersion("alpha", LogVariance(1), "the times say nothing of it", None, limits=(1e-3, 1e3), is_carried=True)
+_SHAPE = AuxiliaryParameter(
+    "alpha", LogVariance(1), "the times say nothing of it", None, limits=(1e-3, 1e3), needs_correction=True
+)
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,14 @@ class ProportionalHazards(Survival):
     def shifts_intercept(self) -> bool:
         return self.origin != 0
 
-    def power(self, *dispersions: Value) -> Value:
+    def power(self, *auxiliaries: Value) -> Value:
         return 1.0
 
-    def index(self, eta: Value, /, *dispersions: Value) -> Value:
-        return eta - self.power(*dispersions) * self.origin
+    def index(self, eta: Value, /, *auxiliaries: Value) -> Value:
+        return eta - self.power(*auxiliaries) * self.origin
 
-    def standardised(self, u: Floats, eta: Value, /, *dispersions: Value) -> Value:
-        return eta + self.power(*dispersions) * (u - self.origin)
+    def standardised(self, u: Floats, eta: Value, /, *auxiliaries: Value) -> Value:
+        return eta + self.power(*auxiliaries) * (u - self.origin)
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Weibull(ProportionalHazards):
 
     def response_mean(self, eta: ArrayLike) -> Value:
         """The expected time to the event, from time zero."""
-        shape = [self.setting(slot.name) for slot in self.dispersions]
+        shape = [self.setting(slot.name) for slot in self.auxiliaries]
         if any(isinstance(value, Hyperparameter | Estimate) for value in shape):
             raise ModelValidationError("The mean time needs a shape that is a number.")
         return replace(self, origin=0.0).expectation(np.asarray(eta, dtype=np.float64), *shape)
@@ -89,13 +91,13 @@ class WeibullSurv(Weibull):
     entry: str | Node | None = None
 
     key = "weibullsurv"
-    dispersions = (_SHAPE,)
+    auxiliaries = (_SHAPE,)
 
-    def field_of(self, dispersion: str) -> str:
+    def field_of(self, auxiliary: str) -> str:
         return "shape"
 
-    def power(self, *dispersions: Value) -> Value:
-        return dispersions[0]
+    def power(self, *auxiliaries: Value) -> Value:
+        return auxiliaries[0]
 
     @property
     def has_free_shape(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nestla.families.base import Dispersion, Moments, Observations
+from nestla.families.base import AuxiliaryParameter, Moments, Observations
 from nestla.families.negative_binomial import SIZE, NegativeBinomial
 from nestla.families.poisson import CountFamily, Poisson
 from nestla.numerics.arrays import Floats
@@ -15,7 +15,7 @@ from nestla.parameters.declared import Setting
 from nestla.parameters.scales import Interval
 
 _IMPOSSIBLE = -200.0  # a log probability that is nothing beside the least share of extra zeros
-_ZERO = Dispersion(
+_ZERO = AuxiliaryParameter(
     "zero", Interval(0, 1), "there are no extra zeros", "zero_formula", link="logit", trades_with_mean=True
 )
 
@@ -27,8 +27,8 @@ class ZeroInflation(CountFamily):
     links = ("log",)
     is_concave = False
 
-    def log_density(self, rows: Observations, eta: Value, *dispersions: Value) -> Value:
-        *own, zero = dispersions
+    def log_density(self, rows: Observations, eta: Value, *auxiliaries: Value) -> Value:
+        *own, zero = auxiliaries
         counted = super().log_density(rows, eta, *own) + np.log1p(-zero)  # type: ignore[safe-super]
         # A zero's own term cancels below, so one that is vast would take the digits of the extra zeros' with it.
         if (is_extra := (rows.y == 0) & (value_of(counted) < _IMPOSSIBLE)).any():
@@ -37,28 +37,28 @@ class ZeroInflation(CountFamily):
         gain = softplus(np.log(in_rows(zero, nil)) - in_rows(counted, nil))
         return counted + piecewise(rows.y.size, [(nil, gain)])
 
-    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, *dispersions: Value) -> Value:
-        *own, zero = dispersions
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, *auxiliaries: Value) -> Value:
+        *own, zero = auxiliaries
         return np.where(rng.random(eta.shape) < zero, 0.0, super().draw(rng, rows, eta, *own))  # type: ignore[safe-super]
 
-    def cdf(self, rows: Observations, eta: Floats, *dispersions: Value) -> Value:
-        *own, zero = dispersions
+    def cdf(self, rows: Observations, eta: Floats, *auxiliaries: Value) -> Value:
+        *own, zero = auxiliaries
         return zero + (1 - zero) * super().cdf(rows, eta, *own)  # type: ignore[safe-super]
 
     @property
     def label(self) -> str:
         return super().label.replace("Zero ", "Zero-")
 
-    def rough_dispersions(self, moments: Moments) -> tuple[float, ...]:
-        return *super().rough_dispersions(moments)[:-1], 0.2
+    def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
+        return *super().initial_auxiliaries(moments)[:-1], 0.2
 
-    def dispersion_from(self, dispersion: Dispersion, eta: Value, moments: Moments) -> Value:
+    def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
         """Under separation a share would round to 0 or 1, where the density has no derivatives."""
-        value = super().dispersion_from(dispersion, eta, moments)
-        return value * (1 - 1e-12) + 1e-30 if dispersion == _ZERO else value
+        value = super().auxiliary_from(auxiliary, eta, moments)
+        return value * (1 - 1e-12) + 1e-30 if auxiliary == _ZERO else value
 
-    def predictands(self, eta: Value, /, *dispersions: Value) -> dict[str, Value]:
-        return {"mean": eta + np.log1p(-dispersions[-1])}
+    def predictands(self, eta: Value, /, *auxiliaries: Value) -> dict[str, Value]:
+        return {"mean": eta + np.log1p(-auxiliaries[-1])}
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class ZeroInflatedPoisson(ZeroInflation, Poisson):
     zero: Setting = 0.1
 
     key = "zero-inflated-poisson"
-    dispersions = (_ZERO,)
+    auxiliaries = (_ZERO,)
 
 
 @dataclass(frozen=True)
@@ -78,4 +78,4 @@ class ZeroInflatedNegativeBinomial(ZeroInflation, NegativeBinomial):
     zero: Setting = 0.1
 
     key = "zero-inflated-nbinomial"
-    dispersions = (SIZE, _ZERO)
+    auxiliaries = (SIZE, _ZERO)

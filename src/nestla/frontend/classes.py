@@ -58,7 +58,7 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
     family = _survival_family(request, data) if request.left.event else _other_family(request, observed, notes)
     predictors = [request.main.predictor(observed.head, request.graphs, None)]
     for keyword, side in request.further.items():
-        slot = next((slot for slot in family.dispersions if slot.keyword == keyword), None)
+        slot = next((slot for slot in family.auxiliaries if slot.keyword == keyword), None)
         if slot is None and isinstance(family, Transformation):
             continue  # a constant scale is the spline's own slope
         if slot is None:
@@ -78,7 +78,7 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
         request.weights,
         request.frequencies,
         request.priors,
-        is_widened=True,
+        is_corrected=True,
     )
     if isinstance(family, Transformation):
         return with_baseline(description, request.main, data)

@@ -134,7 +134,7 @@ class RightSide:
         strata = [underlying(self.strata)] if self.strata else []
         return (*(node for term in self.all_terms for node in term.inputs), *self.offsets, *strata)
 
-    def predictor(self, table: Table, graphs: Mapping[str, Any] | None, dispersion: str | None) -> LinearPredictor:
+    def predictor(self, table: Table, graphs: Mapping[str, Any] | None, auxiliary: str | None) -> LinearPredictor:
         """A factor that a smooth is split by gets its means, unless some term gives them already."""
         parametric = list(self.parametric)
         groups = [term.group for term in self.terms if isinstance(term, RandomEffects) and () in term.effects]
@@ -146,4 +146,4 @@ class RightSide:
                 parametric.append((factor,))
         fixed = Fixed(tuple(sorted(parametric, key=len)), prefix=self.prefix)
         terms = [term.with_graphs({} if graphs is None else graphs) for term in self.terms]
-        return LinearPredictor(Predictor((fixed, *terms)).effects, tuple(self.offsets), dispersion)
+        return LinearPredictor(Predictor((fixed, *terms)).effects, tuple(self.offsets), auxiliary)

@@ -50,7 +50,7 @@ def with_baseline(description: Description, main: RightSide, data: Training) -> 
     # The slope starts low enough that no row's hazard is enormous.
     term = Baseline(family, times, 1 / max(spread, (last - anchor) / 3), wiggle, main.strata)
     first, *others = description.predictors
-    own = [LinearPredictor((term,) * (k == 0), (), family.dispersions[k].name) for k in range(len(times) + 1)]
+    own = [LinearPredictor((term,) * (k == 0), (), family.auxiliaries[k].name) for k in range(len(times) + 1)]
     return replace(description, family=family, predictors=(first, *own, *others))
 
 
@@ -75,7 +75,7 @@ def _quantiles(values: Floats, counts: Floats, shares: Floats) -> Floats:
 
 def with_flexible_link(description: Description, main: RightSide, observed: Table) -> Description:
     family, call = description.family, main.directives.get("linkwiggle")
-    is_plain = not any(slot.trades_with_mean for slot in family.dispersions) and not isinstance(family, CurveFamily)
+    is_plain = not any(slot.trades_with_mean for slot in family.auxiliaries) and not isinstance(family, CurveFamily)
     if len(description.predictors) > 1 or not (is_plain and family.has_intercept):
         raise ModelValidationError("A flexible link needs a standard model with one predictor and one mean.")
     wiggle = Wiggle(_OTHER_KNOTS, (0, 1, 2))

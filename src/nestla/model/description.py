@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from nestla.data.source import Source
-from nestla.families.base import Dispersion, Family
+from nestla.families.base import AuxiliaryParameter, Family
 from nestla.formula.expressions import names_in
 from nestla.formula.tree import Node
 from nestla.model.constraints import Equation
@@ -17,11 +17,11 @@ from nestla.terms.parametric.scalars import Scalar, intercept_of
 class LinearPredictor:
     terms: tuple[Term, ...]
     offsets: tuple[Node, ...] = ()
-    dispersion: str | None = None  # the one that it gives, unless it is the mean's
+    auxiliary: str | None = None  # the one that it gives, unless it is the mean's
 
-    def pieces(self) -> dict[str, tuple[Node, ...]]:
+    def components(self) -> dict[str, tuple[Node, ...]]:
         """All that a prediction can leave out, by name, with what each reads."""
-        of_terms = {name: nodes for term in self.terms for name, nodes in term.pieces().items()}
+        of_terms = {name: nodes for term in self.terms for name, nodes in term.components().items()}
         return of_terms | {offset_name(node): (node,) for node in self.offsets}
 
 
@@ -43,7 +43,7 @@ class Description:
     is_integrated: bool = False
     vanished: frozenset[str] = frozenset()  # the dispersions that stay at the lower end of their range
     constraints: tuple[Equation, ...] = ()
-    is_widened: bool = False  # standard errors allow for the dispersions that are carried
+    is_corrected: bool = False  # standard errors allow for the dispersions that are carried
 
     @property
     def response_names(self) -> list[str]:
@@ -53,16 +53,18 @@ class Description:
     @property
     def covariate_names(self) -> list[str]:
         """The columns that prediction needs."""
-        pieces = (piece for predictor in self.predictors for piece in predictor.pieces().items())
+        components = (component for predictor in self.predictors for component in predictor.components().items())
         return list(
-            dict.fromkeys(names_in(*(node for name, nodes in pieces if name not in self.excluded for node in nodes)))
+            dict.fromkeys(
+                names_in(*(node for name, nodes in components if name not in self.excluded for node in nodes))
+            )
         )
 
     @property
-    def predicted(self) -> list[Dispersion]:
+    def predicted(self) -> list[AuxiliaryParameter]:
         """The dispersions that the further predictors give."""
-        by_name = {dispersion.name: dispersion for dispersion in self.family.dispersions}
-        return [by_name[str(predictor.dispersion)] for predictor in self.predictors[1:]]
+        by_name = {auxiliary.name: auxiliary for auxiliary in self.family.auxiliaries}
+        return [by_name[str(predictor.auxiliary)] for predictor in self.predictors[1:]]
 
     def learned_from(self, rows: Source) -> "Description":
         """With what the family learns from the response, and a predictor for each dispersion that must have one."""
@@ -75,22 +77,22 @@ class Description:
             family = family.beside_free_intercept()
         others += [
             LinearPredictor((Scalar(d.name, d.prior_sd or Scalar.prior_sd, d.unit),), (), d.name)
-            for d in family.dispersions
+            for d in family.auxiliaries
             if not d.scale and d not in self.predicted
         ]
         return replace(self, family=family, predictors=(main, *others))
 
-    def with_constant_dispersions(self) -> "Description":
+    def with_constant_auxiliaries(self) -> "Description":
         """Each dispersion that can be a hyperparameter is one."""
-        names = [dispersion.name for dispersion in self.predicted if dispersion.scale]
-        kept = tuple(predictor for predictor in self.predictors if predictor.dispersion not in names)
+        names = [auxiliary.name for auxiliary in self.predicted if auxiliary.scale]
+        kept = tuple(predictor for predictor in self.predictors if predictor.auxiliary not in names)
         return replace(self, family=self.family.estimating(names), predictors=kept)
 
     def better_as_coefficients(self) -> list[str]:
         """The dispersions that trade off with the mean, and that the user has said nothing about."""
         if self.is_integrated:  # which allows for every hyperparameter
             return []
-        unsaid = (d for d in self.family.dispersions if d not in self.predicted and d.name not in self.priors)
+        unsaid = (d for d in self.family.auxiliaries if d not in self.predicted and d.name not in self.priors)
         return [d.name for d in unsaid if d.trades_with_mean and self.family.setting(d.name) is ESTIMATE]
 
     def with_intercepts_for(self, names: Iterable[str]) -> "Description":

@@ -35,7 +35,7 @@ class PriorPattern:
 
     def __init__(self, blocks: Sequence[Placed], columns: Columns, parameter_count: int) -> None:
         edge, size = columns.sparse_size, columns.size
-        self.pieces: list[PriorPart] = []
+        self.parts: list[PriorPart] = []
         parts = np.zeros((parameter_count, size - edge))
         for block, _, coefficients, parameters in blocks:
             precision = block.precision
@@ -43,15 +43,11 @@ class PriorPattern:
             if (own := precision.diagonal_parts) is not None and coefficients.start >= edge:
                 parts[parameters, coefficients.start - edge + precision.rows] = own
             else:
-                self.pieces.append(PriorPart(precision, coefficients, np.arange(parameters.start, parameters.stop)))
+                self.parts.append(PriorPart(precision, coefficients, np.arange(parameters.start, parameters.stop)))
         merged = np.flatnonzero(parts.any(axis=1))
         self.border = PriorPart(Diagonal(parts[merged]), slice(edge, size), merged)
-        self.pieces.append(self.border)
+        self.parts.append(self.border)
         self.flat = np.concatenate([placed.coefficients.start + placed.block.flat for placed in blocks])
-        self.rows = np.concatenate(
-            [piece.coefficients.start + piece.precision.rows for piece in self.pieces] + [self.flat]
-        )
-        self.cols = np.concatenate(
-            [piece.coefficients.start + piece.precision.cols for piece in self.pieces] + [self.flat]
-        )
+        self.rows = np.concatenate([part.coefficients.start + part.precision.rows for part in self.parts] + [self.flat])
+        self.cols = np.concatenate([part.coefficients.start + part.precision.cols for part in self.parts] + [self.flat])
         require_within(size, self.rows, self.cols)

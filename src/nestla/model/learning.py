@@ -32,11 +32,11 @@ def learn_structure(
     sample = observed.sample(1 + len(observed) // 50_000)  # the information only sets where the search starts
     information = len(observed) / len(sample) * response.pilot(observe(description, sample)).weights
     if response.is_least_squares:
-        information /= response.rough[response.estimated[0].name] ** 2
+        information /= response.initial[response.estimated[0].name] ** 2
     scales = [replace(data, information=float(weights.sum())) for weights in information]
     if share:
         scales[0] = replace(scales[0], center=share[0].mean, unit=_scale(share[0]) ** 0.5)
-    for k, center in enumerate(response.rough_predictors, 1):
+    for k, center in enumerate(response.initial_predictors, 1):
         scales[k] = replace(scales[k], center=center)
     bound = {(placed.predictor, placed.block.name): placed.block for placed in kept}
     blocks = [

@@ -34,7 +34,7 @@ class CoefficientPrior:
         return PriorValue(self, theta)
 
 
-class PriorSlopes(NamedTuple):
+class PriorDerivatives(NamedTuple):
     """With Qⱼ = ∂Q/∂θⱼ, for each hyperparameter j."""
 
     forces: Floats  # Qⱼx
@@ -50,9 +50,7 @@ class PriorValue:
 
     def __init__(self, prior: CoefficientPrior, theta: Floats) -> None:
         self._prior, self._layout, self._theta = prior, prior.layout, theta
-        self._values: list[PrecisionValue] = [
-            piece.precision.at(theta[piece.parameters]) for piece in prior.layout.pieces
-        ]
+        self._values: list[PrecisionValue] = [part.precision.at(theta[part.parameters]) for part in prior.layout.parts]
         self.entries = np.concatenate([value.entries for value in self._values] + [prior.vague]).reshape(
             prior.positions.size
         )
@@ -80,13 +78,13 @@ class PriorValue:
             np.bincount(rows, products, size) + np.bincount(cols, products * (rows != cols), size), dtype=np.float64
         )
 
-    def slopes(self, x: Floats, covariance: Floats) -> PriorSlopes:
+    def derivatives(self, x: Floats, covariance: Floats) -> PriorDerivatives:
         count, stop = self._theta.size, 0
         forces, (expected, surprise) = np.zeros((count, x.size)), np.zeros((2, count))
         information, fisher = np.zeros((2, count, count))
         posterior = covariance[self._prior.positions]
         paired = posterior * self._prior.multiplicity
-        for (precision, coefficients, parameters), value in zip(self._layout.pieces, self._values, strict=True):
+        for (precision, coefficients, parameters), value in zip(self._layout.parts, self._values, strict=True):
             entries, theta, own = (
                 slice(stop, stop := stop + value.entries.size),
                 self._theta[parameters],
@@ -95,8 +93,8 @@ class PriorValue:
             if not theta.size:
                 continue
             among = parameters[:, None], parameters
-            forces[parameters, coefficients] = pushes = precision.multiply(value.slopes, own)
-            expected[parameters] = due = 0.5 * (value.slopes @ paired[entries] - value.log_det_slopes)
+            forces[parameters, coefficients] = pushes = precision.multiply(value.derivatives, own)
+            expected[parameters] = due = 0.5 * (value.derivatives @ paired[entries] - value.log_det_gradient)
             information[among] = pushes @ precision.displacements(theta, value, own, pushes).T
             if (known := precision.information(value, posterior[entries])) is not None:
                 fisher[among] = known
@@ -105,7 +103,7 @@ class PriorValue:
                 surprise[parameters] = precision.surprise(value, own, -0.5 * (pushes @ own), due, shrunk)
         if (border := self._layout.border.parameters).size:
             fisher[border[:, None], border] = self._border_fisher(covariance)
-        return PriorSlopes(forces, -0.5 * (forces @ x), expected, information, surprise, fisher)
+        return PriorDerivatives(forces, -0.5 * (forces @ x), expected, information, surprise, fisher)
 
     def _border_fisher(self, covariance: Floats) -> Floats:
         """In the border Σ is dense, so the information about its diagonal piece is known exactly."""
@@ -114,7 +112,7 @@ class PriorValue:
         root = np.sqrt(value.entries)
         learned = corner.take(rows, axis=0).take(rows, axis=1) * root * -root[:, None]
         learned.ravel()[:: rows.size + 1] += 1
-        shares = value.slopes / value.entries
+        shares = value.derivatives / value.entries
         return 0.5 * shares @ np.square(learned) @ shares.T
 
 
@@ -147,17 +145,17 @@ class ConditionedValue(PriorValue):
     def penalty(self, x: Floats) -> tuple[Floats, Floats]:
         return super().penalty((x.T - self._mean).T)
 
-    def slopes(self, x: Floats, covariance: Floats) -> PriorSlopes:
+    def derivatives(self, x: Floats, covariance: Floats) -> PriorDerivatives:
         prior, stop = self._prior, 0
         learned = (covariance - self._factor.inverse(prior.pattern))[prior.positions] * prior.multiplicity
         (from_mean, of_mean), expected = np.zeros((2, self._theta.size, x.size)), np.zeros(self._theta.size)
         surprise, away = np.zeros(self._theta.size), x - self._mean
-        for (precision, own, parameters), value in zip(self._layout.pieces, self._values, strict=True):
+        for (precision, own, parameters), value in zip(self._layout.parts, self._values, strict=True):
             entries = slice(stop, stop := stop + value.entries.size)
             if parameters.size:
-                from_mean[parameters, own] = precision.multiply(value.slopes, away[own])
-                of_mean[parameters, own] = precision.multiply(value.slopes, (self._origin + self._mean)[own])
-                expected[parameters] = 0.5 * value.slopes @ learned[entries]
+                from_mean[parameters, own] = precision.multiply(value.derivatives, away[own])
+                of_mean[parameters, own] = precision.multiply(value.derivatives, (self._origin + self._mean)[own])
+                expected[parameters] = 0.5 * value.derivatives @ learned[entries]
         forces = from_mean + of_mean
         observed, information = -(0.5 * from_mean + of_mean) @ away, forces @ self._factor.solve(forces.T)
-        return PriorSlopes(forces, observed, expected, information, surprise, np.zeros_like(information))
+        return PriorDerivatives(forces, observed, expected, information, surprise, np.zeros_like(information))

@@ -22,7 +22,7 @@ def reported(structure: Structure, x: Floats, theta: Floats) -> Floats:
     return values
 
 
-def reported_slopes(structure: Structure, x: Floats, theta: Floats) -> tuple[sparse.csr_array, Floats]:
+def reported_jacobian(structure: Structure, x: Floats, theta: Floats) -> tuple[sparse.csr_array, Floats]:
     """The derivatives of `reported` in x, and those of the intercept in the family's own hyperparameters."""
     slopes, bounds = sparse.eye_array(x.size, format="csr"), structure.columns.bounds
     count = len(structure.response.parameters)
@@ -44,7 +44,7 @@ def reported_slopes(structure: Structure, x: Floats, theta: Floats) -> tuple[spa
 
 def _shift(structure: Structure, shared: Sequence[Value], theta: Sequence[Value]) -> Value:
     response = structure.response
-    return response.family.index(0.0, *response.dispersions([None, *shared], theta))
+    return response.family.index(0.0, *response.auxiliaries([None, *shared], theta))
 
 
 def _shared(structure: Structure) -> list[int]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.data.table import Table
-from nestla.families.base import Dispersion, Moments, Observations
+from nestla.families.base import AuxiliaryParameter, Moments, Observations
 from nestla.families.links import LINKS
 from nestla.formula.expressions import evaluate, numbers
 from nestla.model.description import Description
@@ -49,22 +49,24 @@ class Response:
         family = self.family = description.family
         self.predictors = len(description.predictors)
         self.moments = moments
-        typical = dict(zip(family.dispersions, family.rough_dispersions(moments), strict=True))
-        self.rough = {
-            slot.name: float(np.clip(slot.scale.natural(starts[slot.name]), rough / 100, rough * 100))
+        typical = dict(zip(family.auxiliaries, family.initial_auxiliaries(moments), strict=True))
+        self.initial = {
+            slot.name: float(np.clip(slot.scale.natural(starts[slot.name]), initial / 100, initial * 100))
             if slot.scale and slot.name in starts
-            else rough
-            for slot, rough in typical.items()
+            else initial
+            for slot, initial in typical.items()
         }
         self.predicted = tuple(description.predicted)
-        self.estimated = tuple(slot for slot in family.dispersions if slot not in self.predicted)
+        self.estimated = tuple(slot for slot in family.auxiliaries if slot not in self.predicted)
         self.parameters = tuple(self._bind(slot, typical[slot], settings, description) for slot in self.estimated)
         self.known = [
             k for k, predictor in enumerate(description.predictors) if predictor.offsets and not predictor.terms
         ]
         self.is_least_squares = family.is_least_squares and self.predictors == 1
 
-    def _bind(self, slot: Dispersion, typical: float, settings: Settings, description: Description) -> Parameter:
+    def _bind(
+        self, slot: AuxiliaryParameter, typical: float, settings: Settings, description: Description
+    ) -> Parameter:
         """`typical` sets its default prior, so it owes nothing to an earlier fit."""
         scale = slot.scale
         assert scale is not None
@@ -74,9 +76,9 @@ class Response:
         return parameter.within(*sorted(map(scale.working, slot.limits))) if slot.limits else parameter
 
     @property
-    def rough_predictors(self) -> list[float]:
+    def initial_predictors(self) -> list[float]:
         """A start for each predictor but the first."""
-        return [float(LINKS[slot.link].eta(np.array(self.rough[slot.name]))) for slot in self.predicted]
+        return [float(LINKS[slot.link].eta(np.array(self.initial[slot.name]))) for slot in self.predicted]
 
     @property
     def may_have_several_modes(self) -> bool:
@@ -112,18 +114,18 @@ class Response:
         plain = copy(self)
         plain.family, plain.predictors, plain.predicted = self.family.plain, 1, ()
         plain.known = []
-        plain.rough = {slot.name: self.rough[slot.name] for slot in self.estimated}
+        plain.initial = {slot.name: self.initial[slot.name] for slot in self.estimated}
         return plain
 
-    def dispersions(self, eta: Sequence[Value] | Floats, theta: Sequence[Value] | Floats) -> list[Value]:
+    def auxiliaries(self, eta: Sequence[Value] | Floats, theta: Sequence[Value] | Floats) -> list[Value]:
         """All of the family's, in its order."""
         family = self.family
         values = {
-            slot.name: family.dispersion_from(slot, row, self.moments)
+            slot.name: family.auxiliary_from(slot, row, self.moments)
             for slot, row in zip(self.predicted, eta[1:], strict=True)
         }
         values |= {slot.name: self.parameters[j].scale.natural(theta[j]) for j, slot in enumerate(self.estimated)}
-        return [values[name] for name in self.rough]
+        return [values[name] for name in self.initial]
 
     def log_density(
         self, rows: Observations, eta: Floats, theta: Floats, order: int, varying: Sequence[int] = ()
@@ -135,7 +137,7 @@ class Response:
         values: list[Value] = list(theta[: len(self.parameters)])
         for j in varying:
             values[j] = Jet.variable(values[j], ~j, order)
-        density: Jet = self.family.log_density(rows, predictors[0], *self.dispersions(predictors, values))
+        density: Jet = self.family.log_density(rows, predictors[0], *self.auxiliaries(predictors, values))
         return density
 
     def straightened_density(self, rows: Observations, eta: Floats, theta: Floats) -> Jet:
@@ -179,7 +181,7 @@ class Response:
 
     def _index(self, eta: Floats, theta: Floats, order: int) -> Jet:
         predictors = self._variables(eta, order)
-        index: Jet = self.family.index(predictors[0], *self.dispersions(predictors, theta))
+        index: Jet = self.family.index(predictors[0], *self.auxiliaries(predictors, theta))
         return index
 
     def pilot(self, rows: Observations) -> Pilot:
@@ -188,7 +190,7 @@ class Response:
         if self.is_least_squares:
             targets[0], weights[0] = rows.y, rows.weight
         else:
-            targets[0], weights[0] = self.family.pilot(rows, *self.rough.values())
-        targets[1:], weights[1:] = np.array(self.rough_predictors)[:, None], 1
+            targets[0], weights[0] = self.family.pilot(rows, *self.initial.values())
+        targets[1:], weights[1:] = np.array(self.initial_predictors)[:, None], 1
         weights *= rows.frequency
         return Pilot(targets, weights)

@@ -19,7 +19,7 @@ from nestla.numerics.design.columns import Columns
 from nestla.numerics.design.design import Rows
 from nestla.numerics.linalg.solver import Constraints
 from nestla.numerics.runtime.memory import require_memory
-from nestla.terms.base import Block, Novelty, Projection, Role
+from nestla.terms.base import Block, NewLevelCovariance, Projection, Role
 
 
 class Structure:
@@ -88,10 +88,14 @@ class Structure:
             variance[predictor] += projection.variance
         return Rows.pack(self.columns, len(table), strips).checked(self.columns, len(variance)), variance
 
-    def novelties(self, table: Table, theta: Floats) -> list[tuple[int, Novelty]]:
+    def new_level_covariances(self, table: Table, theta: Floats) -> list[tuple[int, NewLevelCovariance]]:
         """What new levels and times add to the predictors, each with the one that it belongs to."""
         kept = [placed for placed in self.blocks if placed.block.name not in self._reduced]
-        return [(k, found) for block, k, _, parameters in kept if (found := block.novelty(table, theta[parameters]))]
+        return [
+            (k, found)
+            for block, k, _, parameters in kept
+            if (found := block.new_level_covariance(table, theta[parameters]))
+        ]
 
     def warn_about(self, table: Table) -> None:
         """Give the blocks' warnings about some rows that are to be predicted."""
@@ -99,9 +103,9 @@ class Structure:
             for message in [] if block.name in self._reduced else block.cautions(table):
                 warn(message)
 
-    def without(self, pieces: Collection[str]) -> "Structure":
+    def without(self, components: Collection[str]) -> "Structure":
         reduced = copy(self)
-        reduced.description = replace(self.description, excluded=frozenset(pieces))
+        reduced.description = replace(self.description, excluded=frozenset(components))
         return reduced
 
     @property
@@ -109,7 +113,7 @@ class Structure:
         """The terms that have a piece left out."""
         terms = (term for predictor in self.description.predictors for term in predictor.terms)
         return (
-            [term.name for term in terms if self.description.excluded & term.pieces().keys()]
+            [term.name for term in terms if self.description.excluded & term.components().keys()]
             if self.description.excluded
             else []
         )

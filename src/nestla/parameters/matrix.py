@@ -24,7 +24,7 @@ class CovarianceEntry:
         """The row and column of each entry, in the lower triangle."""
         return _places(self.width)
 
-    def frame(self, theta: Floats) -> "Frame":
+    def frame(self, theta: Floats) -> "PivotedLDL":
         """Σ = LDLᵀ, taking the effect with the most variance left at each stage."""
         rows, cols = self.places
         left = np.empty((self.width, self.width))
@@ -39,7 +39,7 @@ class CovarianceEntry:
             loadings[pivot, stage], waiting[pivot] = 1, False
             left -= variances[stage] * np.outer(loadings[:, stage], loadings[:, stage])
         pairs = slice(self.width, None)
-        return Frame(loadings, variances, floors[order], np.array(order)[rows[pairs]], cols[pairs])
+        return PivotedLDL(loadings, variances, floors[order], np.array(order)[rows[pairs]], cols[pairs])
 
 
 @cache
@@ -48,7 +48,7 @@ def _places(width: int) -> tuple[Ints, Ints]:
     return np.concatenate([diagonal, rows]), np.concatenate([diagonal, cols])
 
 
-class Frame(NamedTuple):
+class PivotedLDL(NamedTuple):
     """Local coordinates: a relative change in each entry of D, and then a change in each of L.
 
     Σ is linear in D, so a singular matrix is just a variance of zero. Pivoting afresh at every
@@ -69,7 +69,7 @@ class Frame(NamedTuple):
             variances = variances * (1 + step[: variances.size])
         return loadings * variances @ loadings.T
 
-    def slopes(self) -> Floats:
+    def jacobian(self) -> Floats:
         """The derivative of Σ in each coordinate."""
         columns, scaled = self.loadings.T, (self.loadings * self.variances).T
         halves = np.concatenate([0.5 * columns, np.eye(len(columns))[self.effects]])[:, :, None]

@@ -30,7 +30,7 @@ class Parameter:
     prior: Prior | None = None
     prior_scale: Scale | None = None
     matrix: CovarianceEntry | None = None  # if θ is an entry of one, in place of the scale's θ
-    rough: float | None = None  # a second start, for a term whose evidence may have a second peak
+    undersmoothed: float | None = None  # a second start, for a term whose evidence may have a second peak
     is_range: bool = False  # of a field, which is rougher for a lower one
     lifts_intercepts: bool = False  # whether other variances must start as high, for that peak to be found
     is_marginal: bool = False  # the variance of a series, whose autocorrelation is the next parameter

@@ -25,11 +25,11 @@ from nestla.results.effects.grid import Grid
 from nestla.results.effects.terms import (
     Band,
     as_frame,
-    chosen_pieces,
+    chosen_components,
     columns_read,
+    components_of,
     effect_in_rows,
     effects_on,
-    pieces_of,
     worth_showing,
 )
 from nestla.results.posterior.samples import PosteriorSamples
@@ -39,7 +39,7 @@ from nestla.storage.archive import PathLike, write_archive
 from nestla.terms.base import marked
 
 
-class Face:
+class BaseResult:
     _fit: Fit
     _table: Table | None  # the columns that the fit read, unless it was loaded from a file
     _index: pd.Index | None
@@ -47,7 +47,7 @@ class Face:
     @property
     def log_marginal_likelihood(self) -> float:
         """The log evidence, with every coefficient integrated out, and after integration every hyperparameter."""
-        return self._fit.log_evidence
+        return self._fit.log_marginal_likelihood
 
     @cached_property
     def criteria(self) -> ModelCriteria:
@@ -118,13 +118,13 @@ class Face:
         """
         fit, band, rows = self._fit, Band(level, simultaneous), self._any_rows(data)
         with running(fit.threads):
-            pieces = chosen_pieces(pieces_of(fit, rows, horizon), names := self._named(term))
-            if len(pieces) > 1:
+            components = chosen_components(components_of(fit, rows, horizon), names := self._named(term))
+            if len(components) > 1:
                 raise UnknownNameError(f"'{term}' is several terms. Ask for one of {listing(names)}.")
             if at is None:
-                return as_frame(fit, *effects_on(fit, [(pieces[0], Grid.of(pieces[0].view, rows))], rows, band))
-            table = fit.read(at, columns_read(fit, pieces[0]))
-            return effect_in_rows(fit, pieces[0], table, row_index(at, len(table)), band)
+                return as_frame(fit, *effects_on(fit, [(components[0], Grid.of(components[0].view, rows))], rows, band))
+            table = fit.read(at, columns_read(fit, components[0]))
+            return effect_in_rows(fit, components[0], table, row_index(at, len(table)), band)
 
     def plot(
         self,
@@ -152,15 +152,15 @@ class Face:
 
         fit, band, rows = self._fit, Band(level, simultaneous), self._any_rows(data)
         with running(fit.threads):
-            pieces, names, panels = pieces_of(fit, rows, horizon), self._all_named(terms, "terms"), []
+            components, names, panels = components_of(fit, rows, horizon), self._all_named(terms, "terms"), []
             if at is not None:
                 table = fit.read(at, fit.covariate_names)
                 panels = [row_curves(fit, table, row_index(at, len(table)), rows, band)]
             if names or panels:
-                pieces = chosen_pieces(pieces, names)
+                components = chosen_components(components, names)
             else:
-                pieces, panels = worth_showing(pieces), whole_panels(fit, rows, band)
-            return figure_of(pyplot.figure, panels + term_panels(fit, pieces, rows, band, geometry))
+                components, panels = worth_showing(components), whole_panels(fit, rows, band)
+            return figure_of(pyplot.figure, panels + term_panels(fit, components, rows, band, geometry))
 
     def residuals(self, kind: str = "quantile", *, data: Any = None, seed: int | None = None) -> pd.Series:
         """A residual for each row of the training table, or of `data`. Rows that cannot be fitted have NaN.
@@ -230,8 +230,10 @@ class Face:
 
     def _named(self, text: str) -> list[str]:
         """The pieces that a term's text or short name stands for."""
-        pieces = (name for predictor in self._fit.structure.description.predictors for name in predictor.pieces())
-        known = {name: [name] for name in pieces} | self._spellings
+        components = (
+            name for predictor in self._fit.structure.description.predictors for name in predictor.components()
+        )
+        known = {name: [name] for name in components} | self._spellings
         for spelling, names in known.items():
             if _plain(spelling) == _plain(text):
                 return names

@@ -12,7 +12,7 @@ from nestla.errors import ArgumentTypeError, DataContractError, ModelValidationE
 from nestla.model.response import observe
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running
-from nestla.results.base import Face
+from nestla.results.base import BaseResult
 from nestla.results.checking.criteria import model_criteria
 from nestla.results.prediction.given_rows import GivenRows
 
@@ -24,7 +24,7 @@ class _WholeTable(pd.DataFrame):
         return str(self.to_string(float_format="{:.2f}".format))
 
 
-def compare(*models: Face | Mapping[str, Face], data: Any = None) -> pd.DataFrame:
+def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) -> pd.DataFrame:
     """A table of models, with the one that best predicts each row from the others first.
 
     `elpd_loo` is the sum of those log densities. `elpd_diff` is its shortfall from the best, and `diff_se` the standard
@@ -65,11 +65,11 @@ def compare(*models: Face | Mapping[str, Face], data: Any = None) -> pd.DataFram
     return _WholeTable(frame.sort_values("elpd_loo", ascending=False, kind="stable"))
 
 
-def _named(models: Sequence[Any]) -> dict[str, Face]:
+def _named(models: Sequence[Any]) -> dict[str, BaseResult]:
     """By their formulas, with as much more as tells them apart."""
     given = models[0] if len(models) == 1 and isinstance(models[0], Mapping) else None
     for model in (models := models if given is None else list(given.values())):
-        if not isinstance(model, Face):
+        if not isinstance(model, BaseResult):
             raise ArgumentTypeError(f"compare takes fitted models, as in compare(a, b), not a {type(model).__name__}.")
     if len(models) < 2:
         raise ModelValidationError("compare needs two or more models.")
@@ -81,7 +81,7 @@ def _named(models: Sequence[Any]) -> dict[str, Face]:
     return dict(zip(names if given is None else given, models, strict=True))
 
 
-def _fitted_rows(name: str, model: Face, data: Any) -> GivenRows:
+def _fitted_rows(name: str, model: BaseResult, data: Any) -> GivenRows:
     given = model._rows(data if model._table is None else None, "a comparison")
     if not given.are_fitted(model._fit):
         raise DataContractError(f"'{name}' was not fitted to the rows of data=, so it cannot be compared on them.")

@@ -24,7 +24,7 @@ from nestla.numerics.arrays import Floats, read_only
 from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.marginals.gaussian import GaussianMarginals, NormalMixture
 from nestla.numerics.runtime.threads import running
-from nestla.results.base import Face
+from nestla.results.base import BaseResult
 from nestla.results.prediction.predictors import predict, read_with_trials, unobserved
 from nestla.results.summaries.summarise import summarise
 from nestla.results.summaries.summary import Summary
@@ -50,7 +50,7 @@ class Prediction:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result(Face):
+class Result(BaseResult):
     """What `LGM.fit` returns. It is immutable, and each array is computed when it is first read."""
 
     _fit: Fit
@@ -198,16 +198,16 @@ class Result(Face):
     def _predict(self, table: Table, keys: pd.Index) -> Prediction:
         def moments(fit: Fit) -> tuple[Floats, Floats, Floats]:
             eta, forms = predict(fit, table)
-            dispersions = fit.structure.response.dispersions(eta, fit.theta)
+            auxiliaries = fit.structure.response.auxiliaries(eta, fit.theta)
             return (
-                fit.family.index(eta[0], *dispersions),
+                fit.family.index(eta[0], *auxiliaries),
                 forms[0, 0],
-                fit.family.fitted_mean(eta[0], forms[0, 0], *dispersions),
+                fit.family.fitted_mean(eta[0], forms[0, 0], *auxiliaries),
             )
 
         with running(self._fit.threads):
             trials = unobserved(self._fit, table).trials
-            means, variances, fitteds = np.stack(self._fit.each_component(moments), axis=1)
+            means, variances, fitteds = np.stack(self._fit.map_mixture(moments), axis=1)
             mixed = NormalMixture(self._fit.weights, means, np.sqrt(variances))
             mean, variance = mixed.mean, mixed.variance
             fitted = trials * (self._fit.weights @ fitteds)

@@ -18,7 +18,7 @@ from nestla.families.curves import CurveFamily, Survival
 from nestla.numerics.arrays import Floats
 from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.runtime.threads import running
-from nestla.results.base import Face
+from nestla.results.base import BaseResult
 from nestla.results.posterior.paired import PairedPosteriorSamples, sample_paired
 from nestla.results.posterior.simulation import simulate
 from nestla.results.prediction.columns import prediction_columns
@@ -30,7 +30,7 @@ from nestla.results.summaries.summarise import summarise
 from nestla.results.summaries.summary import Summary
 
 
-class Model(Face):
+class Model(BaseResult):
     """A model that `nestla.fit` has fitted, or that `nestla.load` has opened."""
 
     _table = _index = None

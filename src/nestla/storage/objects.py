@@ -25,8 +25,8 @@ from scipy import sparse
 from nestla.engines.fitting.fit import Record
 from nestla.engines.fitting.integrated import HyperMixture
 from nestla.engines.fitting.separation import Separation
-from nestla.engines.laplace.correction import Leeway
-from nestla.engines.laplace.likelihood import Expansion
+from nestla.engines.laplace.correction import ThetaCorrection
+from nestla.engines.laplace.likelihood import QuadraticApproximation
 from nestla.engines.mcmc.config import SamplingConfig
 from nestla.errors import ConfigurationError, ModelValidationError
 from nestla.formula.tree import Node
@@ -49,10 +49,22 @@ MOST_OBJECTS = 5_000_000
 
 _PACKAGES = ("families", "parameters", "terms")
 _OTHERS = (
-    Aliasing, ArrowPattern, Columns, Constraints, Description, Equation, Expansion, GaussianPrior, LinearPredictor,
+    Aliasing, ArrowPattern, Columns, Constraints, Description, Equation, QuadraticApproximation, GaussianPrior,
+    LinearPredictor,
     HyperMixture, Node, PCBYM2Phi, PCPrecision, Placed, Record, Response, SamplingConfig, Separation, Structure, Totals,
-    Bounds, Leeway, MonotoneSpline,
+    Bounds, ThetaCorrection, MonotoneSpline,
 )  # fmt: skip
+# The names that format 1 has for classes and attributes
+_STORED_NAMES = {
+    "AuxiliaryParameter": "Dispersion", "ThetaCorrection": "Leeway", "QuadraticApproximation": "Expansion",
+    "correction": "leeway", "needs_correction": "is_carried", "is_corrected": "is_widened", "auxiliary": "dispersion",
+    "log_marginal_likelihood": "log_evidence", "quadratics": "expansions", "undersmoothed": "rough",
+}  # fmt: skip
+_LIVE_NAMES = {stored: live for live, stored in _STORED_NAMES.items()}
+_OWN_NAMES = {
+    "Response": {"rough": "initial"},
+    "PrecisionValue": {"slopes": "derivatives", "log_det_slopes": "log_det_gradient"},
+}
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "set": set}
 
 
@@ -113,10 +125,13 @@ class Encoder:
             return {"same": self._seen[id(value)][0]}
         kind, state = type(value), value._asdict() if hasattr(value, "_asdict") else value.__getstate__() or {}
         if isinstance(state, dict):
+            names = _STORED_NAMES | {live: stored for stored, live in _OWN_NAMES.get(kind.__name__, {}).items()}
             state = {
-                key: item for key, item in state.items() if not isinstance(getattr(kind, key, None), cached_property)
+                names.get(key, key): item
+                for key, item in state.items()
+                if not isinstance(getattr(kind, key, None), cached_property)
             }
-        encoded = {"object": [kind.__name__, self.encode(state)]}
+        encoded = {"object": [_STORED_NAMES.get(kind.__name__, kind.__name__), self.encode(state)]}
         self._seen[id(value)] = len(self._seen), value
         return encoded
 
@@ -171,7 +186,12 @@ class Decoder:
         match kind:
             case "object":
                 self._count += 1
-                self._seen.append((_restored(saved_classes()[content[0]], content[1]), self._count - before))
+                self._seen.append(
+                    (
+                        _restored(saved_classes()[_LIVE_NAMES.get(content[0], content[0])], content[1]),
+                        self._count - before,
+                    )
+                )
                 return self._seen[-1][0]
             case "same":
                 shared, count = self._seen[content]
@@ -190,6 +210,9 @@ class Decoder:
 
 
 def _restored(kind: Any, state: Any) -> object:
+    if isinstance(state, dict):
+        names = _LIVE_NAMES | _OWN_NAMES.get(kind.__name__, {})
+        state = {names.get(key, key): value for key, value in state.items()}
     if issubclass(kind, tuple):
         return kind(**state)
     restored = object.__new__(kind)

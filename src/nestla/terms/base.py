@@ -79,7 +79,7 @@ class Term(ABC):
         """What to warn of, given all the terms of its predictor."""
         return []
 
-    def pieces(self) -> dict[str, tuple[Node, ...]]:
+    def components(self) -> dict[str, tuple[Node, ...]]:
         """The parts that a prediction can leave out one by one, with what each reads."""
         return {self.name: self.inputs}
 
@@ -127,7 +127,7 @@ class Projection(NamedTuple):
     variance: Floats | float = 0.0
 
 
-class Novelty(NamedTuple):
+class NewLevelCovariance(NamedTuple):
     """The part of new rows' predictor that no coefficient describes: `loadings @ root @ ξ`, for standard normal ξ."""
 
     loadings: sparse.csr_array
@@ -166,7 +166,7 @@ class Block(ABC):
         """The design of any rows, at the working values of this block's parameters."""
         return Projection(self.encode(table))
 
-    def novelty(self, table: Table, theta: Floats) -> Novelty | None:
+    def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
         """How the variances of `project` are shared between rows."""
         return None
 
@@ -184,7 +184,7 @@ class Block(ABC):
 
         return design if self.report is None else splu(self.report.T.tocsc()).solve(np.asfortranarray(design.T)).T
 
-    def project_without(self, table: Table, pieces: Collection[str]) -> list[Strip]:
+    def project_without(self, table: Table, components: Collection[str]) -> list[Strip]:
         """The design of any rows, with some of the term's pieces left out."""
         return []
 

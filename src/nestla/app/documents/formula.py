@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
-from nestla.app.documents.reader import Section
+from nestla.app.documents.reader import DocumentSection
 from nestla.app.documents.vocabulary import read_family, read_graph_file, read_prior
 from nestla.formula.expressions import names_in
 from nestla.frontend.fit import fit
@@ -58,7 +58,7 @@ class FormulaModel:
         return Request.read(**self.keywords)
 
 
-def read_formula_model(document: Section) -> FormulaModel:
+def read_formula_model(document: DocumentSection) -> FormulaModel:
     document.expect(["formula"], [*KEYWORDS, "priors", "graphs", "likelihood"])
     priors, graphs = document.section("priors"), document.section("graphs")
     given = {key: document.get(key, keyword.kind) for key, keyword in KEYWORDS.items()}

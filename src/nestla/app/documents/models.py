@@ -5,7 +5,7 @@ from os import PathLike
 from typing import Any
 
 from nestla.app.documents.formula import FormulaModel, read_formula_model
-from nestla.app.documents.reader import Section
+from nestla.app.documents.reader import DocumentSection
 from nestla.app.documents.vocabulary import read_effect, read_family, with_defaults
 from nestla.app.runs.directory import write_run
 from nestla.arguments import as_path
@@ -33,10 +33,10 @@ class IntegratedLGM(LGM):
 
 def load_model(path: str | PathLike[str]) -> LGM | FormulaModel:
     """The model that a YAML document describes. Call its `fit` with a table."""
-    return read_model(Section.read(path))[0]
+    return read_model(DocumentSection.read(path))[0]
 
 
-def read_model(document: Section) -> tuple[LGM | FormulaModel, dict[str, Any]]:
+def read_model(document: DocumentSection) -> tuple[LGM | FormulaModel, dict[str, Any]]:
     """The model of a model or run document, and the document with its defaults filled in."""
     if "formula" in document:
         return read_formula_model(document), {"hyperparameters": "optimize"} | document.content
@@ -57,12 +57,14 @@ def read_model(document: Section) -> tuple[LGM | FormulaModel, dict[str, Any]]:
     return model, {"hyperparameters": "optimize"} | document.content | filled
 
 
-def require_version(document: Section, version: int, kind: str) -> None:
+def require_version(document: DocumentSection, version: int, kind: str) -> None:
     if document.get("schema_version", int) != version:
         raise document.error(f"{kind} documents need 'schema_version: {version}' (a run has 1, and an experiment 2).")
 
 
-def read_run_model(document: Section, data: Section, section: Section) -> tuple[LGM, dict[str, Any]]:
+def read_run_model(
+    document: DocumentSection, data: DocumentSection, section: DocumentSection
+) -> tuple[LGM, dict[str, Any]]:
     section.expect([], [*PREDICTOR_KEYS, "likelihood", "sigma", "offset"])
     beside = {"sigma": section.content["sigma"]} if "sigma" in section else {}
     columns = {"response": data.get("response", str), "offset": section.get("offset", str)}
@@ -72,7 +74,11 @@ def read_run_model(document: Section, data: Section, section: Section) -> tuple[
 
 
 def _assemble(
-    document: Section, data: Section, predictor: Section, family: Family, columns: dict[str, Any]
+    document: DocumentSection,
+    data: DocumentSection,
+    predictor: DocumentSection,
+    family: Family,
+    columns: dict[str, Any],
 ) -> tuple[LGM, dict[str, Any]]:
     """Also the predictor's section with its defaults."""
     is_integrated = document.word("hyperparameters", "optimize", "integrate") == "integrate"
@@ -88,7 +94,7 @@ def _assemble(
     return model, predictor.content | {"fixed": formula, "fixed_prior_precision": precision, "effects": filled}
 
 
-def _resolved_family(parent: Section, model: LGM) -> dict[str, Any]:
+def _resolved_family(parent: DocumentSection, model: LGM) -> dict[str, Any]:
     given = parent.content.get("likelihood")
     content = given if isinstance(given, dict) else {"family": given or model.likelihood.key}
     return with_defaults(content, model.likelihood)
@@ -104,7 +110,7 @@ class Pipeline:
     @classmethod
     def from_yaml(cls, path: str | PathLike[str]) -> "Pipeline":
         """Read a run document or a model document."""
-        return cls(*read_model(Section.read(path)))
+        return cls(*read_model(DocumentSection.read(path)))
 
     def run(self, frame: Any, output: str | PathLike[str], *, threads: int | None = None) -> Model | Result:
         """Fit the model, and write the results to the new directory `output`."""

@@ -19,7 +19,7 @@ _KINDS = {str: "text", bool: "true or false", int: "a whole number", float: "a n
 
 
 @dataclass(frozen=True)
-class Section:
+class DocumentSection:
     content: Any
     file: Path
     place: str = ""
@@ -30,7 +30,7 @@ class Section:
             raise self.error(f"expected keys and their values, but found {found:.60}.")
 
     @classmethod
-    def read(cls, path: str | PathLike[str]) -> "Section":
+    def read(cls, path: str | PathLike[str]) -> "DocumentSection":
         return cls(read_yaml(as_path(path)), as_path(path))
 
     def __contains__(self, key: str) -> bool:
@@ -47,7 +47,7 @@ class Section:
         except (NestlaError, OSError, TypeError) as error:
             raise self.error(str(error)) from None
 
-    def expect(self, required: Collection[str], optional: Collection[str] = ()) -> "Section":
+    def expect(self, required: Collection[str], optional: Collection[str] = ()) -> "DocumentSection":
         known = [*required, *optional]
         for key in (key for key in self.content if key not in known):
             raise self.error(f"unknown key '{key}'. {suggestion(key, known)}")
@@ -75,15 +75,15 @@ class Section:
         """One of some words, of which the first is the default."""
         return self.choice(key, {word: word for word in words}, words[0])
 
-    def section(self, key: str) -> "Section":
+    def section(self, key: str) -> "DocumentSection":
         content = self.content.get(key)
         return self.inner(key, {} if content is None else content)
 
-    def sections(self, key: str) -> list["Section"]:
+    def sections(self, key: str) -> list["DocumentSection"]:
         return [self.inner(f"{key}[{index}]", item) for index, item in enumerate(self.get(key, list, []))]
 
-    def inner(self, key: str, content: Any) -> "Section":
-        return Section(content, self.file, f"{self.place}.{key}" if self.place else str(key))
+    def inner(self, key: str, content: Any) -> "DocumentSection":
+        return DocumentSection(content, self.file, f"{self.place}.{key}" if self.place else str(key))
 
 
 MOST_BYTES, MOST_VALUES, MOST_ALIASES, MOST_DEPTH = 1_000_000, 200_000, 100, 20

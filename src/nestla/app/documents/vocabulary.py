@@ -7,7 +7,7 @@ from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from nestla import priors, terms
-from nestla.app.documents.reader import Section
+from nestla.app.documents.reader import DocumentSection
 from nestla.data.files.graphs import load_graph_file
 from nestla.families import FAMILIES, SURVIVAL_FAMILIES, Gaussian
 from nestla.families.base import Family
@@ -35,7 +35,7 @@ PRIOR_TYPES = {
 }
 
 
-def read_family(parent: Section, **beside: Any) -> Family:
+def read_family(parent: DocumentSection, **beside: Any) -> Family:
     """`likelihood` is a mapping or a family's name. A run document gives `sigma` beside it."""
     given = parent.content.get("likelihood") or Gaussian.key
     section = parent.inner("likelihood", {"family": given} if isinstance(given, str) else given)
@@ -46,7 +46,7 @@ def read_family(parent: Section, **beside: Any) -> Family:
     return _build(kind, section, ["family", "sigma"] if kind is Gaussian else ["family"])
 
 
-def read_effect(section: Section) -> Term:
+def read_effect(section: DocumentSection) -> Term:
     kind = section.choice("type", EFFECT_TYPES)
     if (name := section.get("name", str)) == "fixed":
         raise section.error("the name 'fixed' is reserved for the fixed effects.")
@@ -54,17 +54,19 @@ def read_effect(section: Section) -> Term:
         if "graph" in section:
             raise section.error("give 'graph' or 'graph_file', not both.")
         content = {key: value for key, value in section.content.items() if key != "graph_file"}
-        section = Section(content | {"graph": read_graph_file(section, "graph_file")}, section.file, section.place)
+        section = DocumentSection(
+            content | {"graph": read_graph_file(section, "graph_file")}, section.file, section.place
+        )
     return _build(kind, section, ["type"], f"{name}.")
 
 
-def read_graph_file(section: Section, key: str) -> dict[str, Any]:
+def read_graph_file(section: DocumentSection, key: str) -> dict[str, Any]:
     path = section.file.parent / section.get(key, str, "")
     with section.blamed():
         return load_graph_file(path)
 
 
-def read_prior(section: Section) -> Prior:
+def read_prior(section: DocumentSection) -> Prior:
     return _build(section.choice("type", PRIOR_TYPES), section, ["type"])
 
 
@@ -74,7 +76,7 @@ def with_defaults(content: dict[str, Any], kind: Any) -> dict[str, Any]:
     return {item.name: item.default for item in plain} | {k: v for k, v in content.items() if v is not None}
 
 
-def _build(kind: Any, section: Section, also_required: Collection[str] = (), prefix: str = "") -> Any:
+def _build(kind: Any, section: DocumentSection, also_required: Collection[str] = (), prefix: str = "") -> Any:
     hints = get_type_hints(kind)
     slots = {item.name: item for item in fields(kind) if item.init and item.repr}  # fitting fills in the others
     required = [key for key, item in slots.items() if item.default is MISSING and item.default_factory is MISSING]
@@ -84,7 +86,7 @@ def _build(kind: Any, section: Section, also_required: Collection[str] = (), pre
         return kind(**given)
 
 
-def _value(section: Section, key: str, hint: Any, prefix: str) -> Any:
+def _value(section: DocumentSection, key: str, hint: Any, prefix: str) -> Any:
     value, options = section.content[key], get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     if Hyperparameter in options:
         if isinstance(value, dict):

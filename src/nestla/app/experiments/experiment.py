@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nestla.app.documents.reader import Section
+from nestla.app.documents.reader import DocumentSection
 from nestla.app.experiments.forecasts import decide, forecast, metrics_of, persistence
 from nestla.app.experiments.plan import BENCHMARK, Plan, read_plan
 from nestla.app.runs.directory import write_records
@@ -44,7 +44,7 @@ class Experiment:
     @classmethod
     def from_yaml(cls, path: str | PathLike[str]) -> "Experiment":
         """Read an experiment document."""
-        return cls(read_plan(Section.read(path)))
+        return cls(read_plan(DocumentSection.read(path)))
 
     def columns(self) -> dict[str, bool]:
         """The columns that it reads, and for each whether it holds labels."""

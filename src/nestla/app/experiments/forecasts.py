@@ -35,21 +35,21 @@ def forecast(result: Result, targets: pd.DataFrame, actual: Floats, levels: Sequ
         raise DataContractError(f"The {family.key} family has no mean response to score.")
     with running(fit.threads):
         table = Table.read(targets, fit.record.column_names)
-        rows, dispersions = (
+        rows, auxiliaries = (
             observe(fit.structure.description, table),
-            fit.structure.response.dispersions([eta], fit.theta),
+            fit.structure.response.auxiliaries([eta], fit.theta),
         )
         # Either the predictor's density or the likelihood may be the narrower, so each brings its own nodes.
-        peak, width = family.turning_point(rows, *dispersions)
+        peak, width = family.turning_point(rows, *auxiliaries)
         near = np.nan_to_num(peak + 2 * width * _SCORES).clip(eta - 40 * sd, eta + 40 * sd)
         nodes = np.sort(np.vstack([eta + sd * _SCORES, near]), axis=0)
-        joint = family.log_density(rows, nodes, *dispersions) + scipy.stats.norm.logpdf(nodes, eta, sd)
+        joint = family.log_density(rows, nodes, *auxiliaries) + scipy.stats.norm.logpdf(nodes, eta, sd)
         log_density = logsumexp(np.fmax(joint, -np.inf), b=np.gradient(nodes, axis=0), axis=0)
         scores, log_weights = normal_nodes(21)
         rng = np.random.default_rng(DEFAULT_SEED)
-        draws = family.draw(rng, rows, rng.normal(eta, sd, (_DRAWS, eta.size)), *dispersions)
+        draws = family.draw(rng, rows, rng.normal(eta, sd, (_DRAWS, eta.size)), *auxiliaries)
         columns = {
-            "mean": rows.trials * (np.exp(log_weights) @ family.expectation(eta + sd * scores[:, None], *dispersions)),
+            "mean": rows.trials * (np.exp(log_weights) @ family.expectation(eta + sd * scores[:, None], *auxiliaries)),
             "variance": np.var(draws, axis=0),
             "log_predictive_density": log_density + family.log_constant(rows),
         }

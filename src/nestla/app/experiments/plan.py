@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nestla.app.documents.models import PREDICTOR_KEYS, read_run_model, require_version
-from nestla.app.documents.reader import Section
+from nestla.app.documents.reader import DocumentSection
 from nestla.errors import suggestion
 from nestla.formula.expressions import CONSTANTS, names_in
 from nestla.frontend.lgm import LGM
@@ -35,7 +35,7 @@ class Plan:
     config: dict[str, Any]
 
 
-def read_plan(document: Section) -> Plan:
+def read_plan(document: DocumentSection) -> Plan:
     require_version(document, 2, "experiment")
     document.expect(["schema_version", "data", "model", "candidates", "evaluation"], ["inference"])
     data = document.section("data").expect(["time", "response"], ["panel", "covariates"])
@@ -63,7 +63,7 @@ def read_plan(document: Section) -> Plan:
     return Plan(candidates, _foresight(data.section("covariates"), candidates), evaluation, document.content | filled)
 
 
-def _estimating(model: LGM, optimize: Section, candidate: str) -> LGM:
+def _estimating(model: LGM, optimize: DocumentSection, candidate: str) -> LGM:
     parts: list[Any] = [model.likelihood, *model._effects]
     slots = {f"{part.name}.precision": place for place, part in enumerate(parts) if hasattr(part, "precision")}
     slots |= {"sigma": 0} if hasattr(model.likelihood, "sigma") else {}
@@ -83,7 +83,7 @@ def _estimating(model: LGM, optimize: Section, candidate: str) -> LGM:
     return replace(model, likelihood=parts[0], predictor=Predictor(tuple(parts[1:])))
 
 
-def _foresight(covariates: Section, candidates: dict[str, LGM]) -> dict[str, float]:
+def _foresight(covariates: DocumentSection, candidates: dict[str, LGM]) -> dict[str, float]:
     declared = {}
     for name in covariates.content:
         section = covariates.section(name)
@@ -107,7 +107,7 @@ def _foresight(covariates: Section, candidates: dict[str, LGM]) -> dict[str, flo
     return {name: declared[name] for name in read if name in declared}
 
 
-def _read_evaluation(section: Section) -> Evaluation:
+def _read_evaluation(section: DocumentSection) -> Evaluation:
     section.expect(["horizons", "origins"], Evaluation.__dataclass_fields__)
     horizons, levels = section.get("horizons", list), section.get("interval_levels", list, [0.5, 0.8, 0.95])
     origins, window = section.section("origins").expect([], ["last", "values"]), section.section("window")

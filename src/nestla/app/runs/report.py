@@ -10,8 +10,8 @@ from typing import Any
 
 from nestla.errors import NestlaError
 from nestla.numerics.runtime.threads import running
-from nestla.results.base import Face
-from nestla.results.effects.terms import Band, pieces_of, worth_showing
+from nestla.results.base import BaseResult
+from nestla.results.effects.terms import Band, components_of, worth_showing
 from nestla.results.summaries.summary import Summary
 
 _MOST_TERMS = 24
@@ -28,7 +28,7 @@ th:first-child, td:first-child { text-align: left; padding-left: 0 }
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
-def report_html(model: Face, summary: Summary) -> str:
+def report_html(model: BaseResult, summary: Summary) -> str:
     """A part that cannot be made says why, since a report must never cost a user the fit."""
     parts = {"Summary": summary._repr_html_(), "Terms": _part(_terms, model), "Checks": _part(_checks, model)}
     title = html.escape(model._title)
@@ -42,7 +42,7 @@ def report_html(model: Face, summary: Summary) -> str:
     )
 
 
-def _part(make: Callable[[Face], str], model: Face) -> str:
+def _part(make: Callable[[BaseResult], str], model: BaseResult) -> str:
     try:
         return make(model)
     except Exception as error:
@@ -50,7 +50,7 @@ def _part(make: Callable[[Face], str], model: Face) -> str:
         return f"<p>{html.escape(reason)}</p>"
 
 
-def _terms(model: Face) -> str:
+def _terms(model: BaseResult) -> str:
     if not find_spec("matplotlib"):
         return "<p>Pictures need Matplotlib, which nestla's extra [plot] installs.</p>"
     from matplotlib.figure import Figure
@@ -61,15 +61,17 @@ def _terms(model: Face) -> str:
 
     rows = model._rows(None, "a report").table
     with running(model._fit.threads):
-        pieces = worth_showing(pieces_of(model._fit, rows))
-        panels = whole_panels(model._fit, rows, Band()) + term_panels(model._fit, pieces[:_MOST_TERMS], rows, Band())
+        components = worth_showing(components_of(model._fit, rows))
+        panels = whole_panels(model._fit, rows, Band()) + term_panels(
+            model._fit, components[:_MOST_TERMS], rows, Band()
+        )
         figure = figure_of(Figure, panels)
     caption = "Each term's part in its linear predictor, with pointwise 95% intervals."
-    caption += f" These are the first {_MOST_TERMS} of {len(pieces):,} terms." * (len(pieces) > _MOST_TERMS)
+    caption += f" These are the first {_MOST_TERMS} of {len(components):,} terms." * (len(components) > _MOST_TERMS)
     return f"<p>{caption}</p>{_picture(figure, 'The effect of each term')}"
 
 
-def _checks(model: Face) -> str:
+def _checks(model: BaseResult) -> str:
     check = model.check()
     if not find_spec("matplotlib"):
         return check._repr_html_()

@@ -21,7 +21,7 @@ def fit_content(fit: Fit) -> dict[str, Any]:
         "aliasing": system.aliasing,
         "totals": system.totals,
         "theta": fit.theta,
-        "expansion": fit.mode.point.expansion,
+        "expansion": fit.mode.point.quadratic,
         "iterations": fit.mode.iterations,
         "record": fit.record,
         "deviance": fit.deviance,
@@ -30,12 +30,12 @@ def fit_content(fit: Fit) -> dict[str, Any]:
 
 def restore_fit(content: dict[str, Any]) -> Fit:
     """The factor is computed afresh, so the file does not depend on how it is stored."""
-    structure, pattern, expansion = content["structure"], content["pattern"], content["expansion"]
+    structure, pattern, quadratic = content["structure"], content["pattern"], content["expansion"]
     require_within(pattern.sparse_size, pattern.rows, pattern.cols.reshape(pattern.rows.shape))
     require_within(len(structure.description.predictors) + 1, structure.response.predictors)
     with running(None):
         system = System(structure, pattern, content["aliasing"], content["totals"])
-        mode = gaussian_mode(system, expansion, content["theta"])
+        mode = gaussian_mode(system, quadratic, content["theta"])
         mode = replace(mode, iterations=content["iterations"])
     fit = Fit(mode, content["record"])
     if "mixture" in content:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from nestla.engines.fitting.fit import Fit
-from nestla.engines.inla.conditional import sited
-from nestla.engines.laplace.derivatives import evidence_slopes
+from nestla.engines.inla.conditional import with_sites
+from nestla.engines.laplace.derivatives import objective_derivatives
 from nestla.engines.laplace.likelihood import WorkingModel
 from nestla.errors import listing
 from nestla.model.problem import Problem
@@ -73,8 +73,8 @@ def too_small(fit: Fit, problem: Problem) -> Iterator[str]:
                 f"bias '{problem.parameters[j].name}'. To check, fit some whole groups in memory."
             )
         return
-    mode, sites = sited(problem, fit.mode)
-    slopes = evidence_slopes(mode, WorkingModel(problem, mode.point.expansion))
+    mode, sites = with_sites(problem, fit.mode)
+    slopes = objective_derivatives(mode, WorkingModel(problem, mode.point.quadratic))
     for block, j in suspects if sites else ():
         if abs(slopes.gradient[j]) > _TELLING_SHIFT * abs(slopes.information[j, j]):
             yield (

@@ -12,12 +12,12 @@ from scipy import sparse
 from nestla.data.spark_frames import MAX_DRIVER_ROWS
 from nestla.data.table import Table
 from nestla.engines.fitting.separation import Separation
-from nestla.engines.laplace.correction import Leeway
+from nestla.engines.laplace.correction import ThetaCorrection
 from nestla.engines.laplace.newton import Mode
 from nestla.errors import DenseReferenceLimitError, UnknownNameError, suggestion
 from nestla.model.layout import Placed
 from nestla.model.problem import Chunk, Problem, total
-from nestla.model.reporting import reported, reported_slopes
+from nestla.model.reporting import reported, reported_jacobian
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.linalg.arrow import ArrowPattern, pairs_within_rows
 from nestla.numerics.marginals.base import LatentMarginals
@@ -40,7 +40,7 @@ class Record(NamedTuple):
     is_exact_optimum: bool
     separation: Separation | None = None
     cautions: tuple[str, ...] = ()  # each was a warning, and is a note in the summary
-    leeway: Leeway | None = None
+    correction: ThetaCorrection | None = None
     is_joint_mode: bool = True
 
 
@@ -62,25 +62,25 @@ class Fit:
             return self.mode.edf
 
     @property
-    def leeway(self) -> Leeway | None:
+    def correction(self) -> ThetaCorrection | None:
         """That which standard errors allow for."""
-        return self.record.leeway if self.structure.description.is_widened else None
+        return self.record.correction if self.structure.description.is_corrected else None
 
     @cached_property
-    def _reported_slopes(self) -> tuple[sparse.csr_array, Floats]:
-        return reported_slopes(self.structure, self.x, self.theta)
+    def _reported_jacobian(self) -> tuple[sparse.csr_array, Floats]:
+        return reported_jacobian(self.structure, self.x, self.theta)
 
     @property
     def _loadings(self) -> Floats:
         """L, where labels see Σ + LLᵀ as the coefficients' covariance."""
-        if self.leeway is None:
+        if self.correction is None:
             return np.zeros((self.x.size, 0))
-        in_theta = self._reported_slopes[1]
-        return self.leeway.x + in_theta @ self.leeway.theta[: in_theta.shape[1]]
+        in_theta = self._reported_jacobian[1]
+        return self.correction.x + in_theta @ self.correction.theta[: in_theta.shape[1]]
 
     @property
-    def log_evidence(self) -> float:
-        return self.mode.log_evidence
+    def log_marginal_likelihood(self) -> float:
+        return self.mode.log_marginal_likelihood
 
     @property
     def weights(self) -> Floats:
@@ -91,12 +91,12 @@ class Fit:
     def thetas(self) -> Floats:
         return self.theta[None]
 
-    def component(self, index: int) -> "Fit":
+    def mixture_component(self, index: int) -> "Fit":
         return self
 
-    def each_component(self, function: Callable[["Fit"], Result]) -> list[Result]:
+    def map_mixture(self, function: Callable[["Fit"], Result]) -> list[Result]:
         with running(self.threads):
-            return parallel_map(lambda index: function(self.component(index)), range(self.weights.size))
+            return parallel_map(lambda index: function(self.mixture_component(index)), range(self.weights.size))
 
     @property
     def label_count(self) -> int:
@@ -127,10 +127,10 @@ class Fit:
             values += block.estimates(theta[parameters])
         return {parameter.name: value for parameter, value in zip(self.problem.parameters, values, strict=True)}
 
-    def without(self, pieces: Collection[str]) -> "Fit":
+    def without(self, components: Collection[str]) -> "Fit":
         """The same fit, for predictions that leave out some terms."""
         reduced = copy(self)
-        reduced.structure = self.structure.without(pieces)
+        reduced.structure = self.structure.without(components)
         return reduced
 
     def find(self, name: str) -> Placed:
@@ -153,7 +153,7 @@ class Fit:
 
     def report(self, blocks: Sequence[Placed]) -> sparse.csr_array:
         """The matrix that takes all coefficients to the labels of some blocks, or small changes in them if it must."""
-        slopes = self._reported_slopes[0]
+        slopes = self._reported_jacobian[0]
         parts = [
             slopes[p.coefficients] if p.block.report is None else p.block.report @ slopes[p.coefficients]
             for p in blocks
@@ -228,9 +228,9 @@ class Fit:
 
     @property
     def log_likelihood(self) -> float:
-        expansion, bounds = self.mode.point.expansion, self.structure.columns.bounds
+        quadratic, bounds = self.mode.point.quadratic, self.structure.columns.bounds
         return float(
-            expansion.value - (bounds.log_prior(expansion.x) if bounds else 0) + self.problem.totals.log_constant
+            quadratic.value - (bounds.log_prior(quadratic.x) if bounds else 0) + self.problem.totals.log_constant
         )
 
     @cached_property
@@ -240,8 +240,8 @@ class Fit:
 
         def sums(chunk: Chunk) -> list[Any]:
             eta = problem.predictors(chunk, raw)
-            dispersions = problem.response.dispersions(eta, self.theta)
-            return [total(chunk, self.family.deviance(chunk.observations, eta[0], *dispersions))]
+            auxiliaries = problem.response.auxiliaries(eta, self.theta)
+            return [total(chunk, self.family.deviance(chunk.observations, eta[0], *auxiliaries))]
 
         with running(self.threads):
             return float(problem.sum(sums)[0])
@@ -252,9 +252,9 @@ def approximate_draws(fit: Fit, count: int, seed: int) -> tuple[Floats, Floats]:
     rng = np.random.default_rng(seed)
     x, chosen = rng.standard_normal((fit.x.size, count)), rng.choice(fit.weights.size, count, p=fit.weights)
     for index in np.unique(chosen):
-        component, own = fit.component(index), chosen == index
-        x[:, own] = component.x[:, None] + component.mode.factor.colour(x[:, own])
-    if leeway := fit.record.leeway:
-        z = rng.standard_normal((leeway.x.shape[1], count))
-        return x + leeway.x @ z, fit.theta + (leeway.theta @ z).T
+        component, own = fit.mixture_component(index), chosen == index
+        x[:, own] = component.x[:, None] + component.mode.factor.multiply_root(x[:, own])
+    if correction := fit.record.correction:
+        z = rng.standard_normal((correction.x.shape[1], count))
+        return x + correction.x @ z, fit.theta + (correction.theta @ z).T
     return x, fit.thetas[chosen]

@@ -36,9 +36,13 @@ class Attempt(NamedTuple):
 
 
 def attempt(
-    problem: Problem, observed: Source, starts: Mapping[str, float], settings: Settings, avoid_poles: bool = False
+    problem: Problem,
+    observed: Source,
+    starts: Mapping[str, float],
+    settings: Settings,
+    avoid_singularities: bool = False,
 ) -> Attempt:
-    mode, at_boundary, information, evaluations, is_exact, is_joint = estimate(problem, starts, avoid_poles)
+    mode, at_boundary, information, evaluations, is_exact, is_joint = estimate(problem, starts, avoid_singularities)
     head = observed.head
     fit = Fit(mode, Record(list(head.columns), head.zones, at_boundary, evaluations, is_exact, is_joint_mode=is_joint))
     return Attempt(fit, problem, information, settings)
@@ -63,7 +67,11 @@ def grown(
             if best is None:
                 raise
             break
-        if best is None or is_refined or latest.fit.mode.log_evidence > best.fit.mode.log_evidence + WORTH_KEEPING:
+        if (
+            best is None
+            or is_refined
+            or latest.fit.mode.log_marginal_likelihood > best.fit.mode.log_marginal_likelihood + WORTH_KEEPING
+        ):
             best = latest
         if not (larger := _larger_terms(latest.fit, latest.problem, observed)):
             break

@@ -8,12 +8,12 @@ import numpy as np
 from scipy import sparse
 
 from nestla.engines.fitting.fit import Fit, Record
-from nestla.engines.inla.conditional import sited
+from nestla.engines.inla.conditional import with_sites
 from nestla.engines.inla.expectation_propagation import Sites
 from nestla.engines.inla.full_laplace import log_densities
 from nestla.engines.inla.integration import SCORES
 from nestla.engines.inla.skewness import third_cumulants
-from nestla.engines.laplace.likelihood import Expansion
+from nestla.engines.laplace.likelihood import QuadraticApproximation
 from nestla.engines.laplace.newton import Mode, gaussian_mode
 from nestla.errors import DataContractError
 from nestla.model.layout import Placed
@@ -41,8 +41,8 @@ class HyperMixture(NamedTuple):
 
     weights: Floats
     thetas: Floats
-    expansions: list[Expansion]
-    log_evidence: float
+    quadratics: list[QuadraticApproximation]
+    log_marginal_likelihood: float
     quantiles: Floats  # of θ, at the normal `SCORES`
     strategy: str
     priors: dict[str, str]  # as the summary lists them
@@ -60,8 +60,8 @@ class IntegratedFit(Fit):
         self.mixture, self._sites = mixture, sites
 
     @property
-    def log_evidence(self) -> float:
-        return self.mixture.log_evidence
+    def log_marginal_likelihood(self) -> float:
+        return self.mixture.log_marginal_likelihood
 
     @property
     def weights(self) -> Floats:
@@ -71,13 +71,13 @@ class IntegratedFit(Fit):
     def thetas(self) -> Floats:
         return self.mixture.thetas
 
-    def each_component(self, function: Callable[[Fit], Result]) -> list[Result]:
+    def map_mixture(self, function: Callable[[Fit], Result]) -> list[Result]:
         with running(1 if is_tiny(self.problem) else self.threads):
-            return parallel_map(lambda index: function(self.component(index)), range(self.weights.size))
+            return parallel_map(lambda index: function(self.mixture_component(index)), range(self.weights.size))
 
-    def component(self, index: int) -> Fit:
+    def mixture_component(self, index: int) -> Fit:
         with running(self.threads):
-            mode = gaussian_mode(self.problem, self.mixture.expansions[index], self.thetas[index])
+            mode = gaussian_mode(self.problem, self.mixture.quadratics[index], self.thetas[index])
         component = Fit(mode, self.record, self.threads)
         component.structure = self.structure  # which may leave terms out
         return component
@@ -96,7 +96,7 @@ class IntegratedFit(Fit):
         """The mean and the variance, by label and component."""
         blocks = self.structure.blocks
         report = self.report(blocks)
-        return np.stack(self.each_component(lambda fit: (fit.means(blocks), fit.variances(report))), axis=-1)
+        return np.stack(self.map_mixture(lambda fit: (fit.means(blocks), fit.variances(report))), axis=-1)
 
     @cached_property
     def label_thirds(self) -> Floats:
@@ -112,7 +112,7 @@ class IntegratedFit(Fit):
 
     def marginals(self, name: str | None = None, is_quick: bool = False) -> LatentMarginals:
         if name is not None and self.hidden_part(name) is not None:
-            parts = self.each_component(lambda fit: fit.marginals(name))
+            parts = self.map_mixture(lambda fit: fit.marginals(name))
             means, variances = np.transpose([(part.mean, part.variance) for part in parts], (1, 2, 0))
             return SkewNormalMarginals.with_moments(self.weights, means, variances, np.zeros_like(means))
         labels = self.labels_of(name)
@@ -136,14 +136,14 @@ class IntegratedFit(Fit):
 
     def variances(self, weights: sparse.csr_array) -> Floats:
         means, variances = np.stack(
-            self.each_component(lambda fit: (weights @ self._place(fit), fit.variances(weights))), axis=1
+            self.map_mixture(lambda fit: (weights @ self._place(fit), fit.variances(weights))), axis=1
         )
         return NormalMixture(self.weights, means, np.sqrt(variances)).variance
 
     def covariance(self, weights: sparse.csr_array, allow_large: bool = False) -> Floats:
         means, total = np.empty((self.weights.size, weights.shape[0])), 0.0
         for index, share in enumerate(self.weights):  # in turn, so that one dense matrix is held at a time
-            fit = self.component(index)
+            fit = self.mixture_component(index)
             means[index], total = weights @ self._place(fit), total + share * fit.covariance(weights, allow_large)
         gaps = (means - self.weights @ means) * np.sqrt(self.weights)[:, None]
         return np.asarray(total + gaps.T @ gaps)
@@ -161,24 +161,24 @@ def tabulated(values: Floats) -> TabulatedMarginals:
 _POINTS, _BATCH_NUMBERS = 301, 2**20
 
 
-def tabulate(fit: Fit, elements: sparse.csr_array, rough: SkewNormalMarginals) -> TabulatedMarginals:
-    """`rough` has the same components, places the grid, and stands in where the rows cannot improve on it."""
+def tabulate(fit: Fit, elements: sparse.csr_array, initial: SkewNormalMarginals) -> TabulatedMarginals:
+    """`initial` has the same components, places the grid, and stands in where the rows cannot improve on it."""
     problem = fit.problem
     if not isinstance(problem, Problem):
         raise DataContractError(
             'latent_strategy="laplace" needs the rows, and a saved result holds none. Fit it again.'
         )
-    low, middle, high = (rough.quantile(p)[:, None] for p in (1e-6, 0.5, 1 - 1e-6))
+    low, middle, high = (initial.quantile(p)[:, None] for p in (1e-6, 0.5, 1 - 1e-6))
     # The grid is finest at the middle, where a component with a tiny variance makes a spike.
     steps = np.sinh(np.linspace(-3, 3, _POINTS)) / np.sinh(3)
     grid = middle + steps * np.maximum(np.where(steps < 0, middle - low, high - middle), 1e-12 * abs(middle) + 1e-100)
 
     def density(index: int) -> Floats:
         alone = SkewNormalMarginals(
-            np.ones_like(middle), *(a[:, index, None] for a in (rough.location, rough.scale, rough.shape))
+            np.ones_like(middle), *(a[:, index, None] for a in (initial.location, initial.scale, initial.shape))
         )
         values = np.array([alone.pdf(column) for column in grid.T]).T
-        mode, sites = sited(problem, fit.component(index).mode)
+        mode, sites = with_sites(problem, fit.mixture_component(index).mode)
         varying = np.flatnonzero(alone.std > 1e-12 * abs(alone.mean) + 1e-25) if sites else np.zeros(0, np.int64)
         for batch in np.array_split(varying, 1 + varying.size * fit.x.size // _BATCH_NUMBERS) if varying.size else ():
             weights = elements[batch].toarray()

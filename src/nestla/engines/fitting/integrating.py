@@ -44,15 +44,15 @@ def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
     with running(1) if is_tiny(problem) else nullcontext():
         integral = integral_from(estimate, problem)
     conditionals, components = integral.conditionals, integral.components
-    expansions = [component.expansion for component in components]
+    quadratics = [component.quadratic for component in components]
     if strategy == "gaussian":
-        expansions = [conditionals.laplace(component.theta).point.expansion for component in components]
+        quadratics = [conditionals.laplace(component.theta).point.quadratic for component in components]
     names = [problem.parameters[j].name for j in integral.prior.free]
     mixture = HyperMixture(
         integral.surface.weights,
         np.array([component.theta for component in components]),
-        expansions,
-        integral.log_evidence,
+        quadratics,
+        integral.log_marginal_likelihood,
         quantiles(integral),
         strategy,
         {name: density.text for name, density in zip(names, integral.prior.densities, strict=True)},
@@ -61,8 +61,8 @@ def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
     )
     center = conditionals.center
     record = estimate.record._replace(at_boundary=np.zeros(center.theta.size, dtype=bool), is_exact_optimum=True)
-    expansion = center.expansion._replace(value=conditionals.mode.point.expansion.value)  # a true log-likelihood
-    return IntegratedFit(gaussian_mode(problem, expansion, center.theta), record, mixture, center.sites)
+    quadratic = center.quadratic._replace(value=conditionals.mode.point.quadratic.value)  # a true log-likelihood
+    return IntegratedFit(gaussian_mode(problem, quadratic, center.theta), record, mixture, center.sites)
 
 
 def _active_bounds(problem: Problem, integral: Integral) -> list[str]:

@@ -61,8 +61,8 @@ def find_separation(problem: Problem, mode: Mode, observed: Source) -> Separatio
     verdict = f"So there is no finite estimate of {culprits}, and no valid interval or p-value."
     if not lost[0]:
         worst = int(lost.argmax())
-        dispersion, rows = problem.response.predicted[worst - 1], plural(int(lost[worst]), "row")
-        return Separation(names, f"'{dispersion.name}' is at its limit in {rows}: {dispersion.at_zero}. {verdict}")
+        auxiliary, rows = problem.response.predicted[worst - 1], plural(int(lost[worst]), "row")
+        return Separation(names, f"'{auxiliary.name}' is at its limit in {rows}: {auxiliary.at_zero}. {verdict}")
     factors = [factor for placed in fixed for factor in placed.block.closed_factors]
 
     def keys(part: Table) -> list[Ints]:

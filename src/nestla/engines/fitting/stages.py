@@ -14,7 +14,7 @@ from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, attempt, grown
 from nestla.engines.fitting.integrating import bounds_that_shape, integrated
 from nestla.engines.fitting.separation import find_separation
-from nestla.engines.laplace.correction import find_leeway
+from nestla.engines.laplace.correction import find_correction
 from nestla.errors import InferenceError, warn
 from nestla.model.description import Description
 
@@ -31,7 +31,7 @@ def fit_model(
         fit = integrated(fit, problem, strategy)
         cautions += (*bounds_that_shape(fit),)
     else:
-        fit.record = fit.record._replace(leeway=find_leeway(problem, fit.mode, fit.record.at_boundary))
+        fit.record = fit.record._replace(correction=find_correction(problem, fit.mode, fit.record.at_boundary))
         cautions += (*unidentified(fit.structure, fit.theta, fit.edf, information, fit.record.at_boundary),)
         cautions += (*bounds_reached(fit), *too_small(fit, problem))
     for message in cautions:
@@ -46,7 +46,7 @@ def fit_model(
 def _without_rows(fit: Fit) -> Fit:
     """What a saved file would hold, since the rows are about to be released."""
     if fit.structure.response.is_least_squares:  # its likelihood holds the sum of squares, so that needs no pass
-        half_squares = -fit.mode.point.expansion.value - 0.5 * fit.problem.totals.frequency * fit.theta[0]
+        half_squares = -fit.mode.point.quadratic.value - 0.5 * fit.problem.totals.frequency * fit.theta[0]
         fit.deviance = max(float(2 * np.exp(fit.theta[0]) * half_squares), 0.0)
     return detached(fit, fit.threads)
 
@@ -68,7 +68,7 @@ def bounds_reached(fit: Fit) -> Iterator[str]:
 
 def in_stages(description: Description, observed: Source, with_targets: Source) -> Attempt:
     """Constant dispersions go first, or the mean could come to pass through every row with a dispersion of nothing."""
-    constant, promoted = description.with_constant_dispersions(), description.better_as_coefficients()
+    constant, promoted = description.with_constant_auxiliaries(), description.better_as_coefficients()
     is_constant = len(constant.predictors) == len(description.predictors)
     simpler = grown(constant, observed, with_targets, {}, is_whole=is_constant)
     parameters = {parameter.name: j for j, parameter in enumerate(simpler.problem.parameters)}
@@ -96,7 +96,7 @@ def in_stages(description: Description, observed: Source, with_targets: Source) 
         if vanished:
             lowest = {name: simpler.problem.parameters[parameters[name]].limits[0] for name in vanished}
             without = whole(replace(description, vanished=frozenset(vanished)), **lowest)
-            if plain.fit.mode.log_evidence < without.fit.mode.log_evidence + WORTH_KEEPING:
+            if plain.fit.mode.log_marginal_likelihood < without.fit.mode.log_marginal_likelihood + WORTH_KEEPING:
                 return without
     return plain
 
@@ -109,7 +109,7 @@ def _off_the_limit(found: Attempt, observed: Source, starts: Mapping[str, float]
     problem = found.problem
     if found.separation and any(parameter.is_free for parameter in problem.response.parameters):
         with suppress(InferenceError):
-            rival = attempt(problem, observed, starts, found.settings, avoid_poles=True)
-            if not find_separation(problem, rival.fit.mode, observed):
-                return rival
+            restart = attempt(problem, observed, starts, found.settings, avoid_singularities=True)
+            if not find_separation(problem, restart.fit.mode, observed):
+                return restart
     return found

@@ -6,8 +6,8 @@ from copy import copy
 from typing import NamedTuple
 
 from nestla.engines.inla.expectation_propagation import Propagated, Sites, propagate, sites_at
-from nestla.engines.laplace.derivatives import pull_to_mean
-from nestla.engines.laplace.likelihood import Expansion, Likelihood, likelihood_of, settled
+from nestla.engines.laplace.derivatives import mean_shift
+from nestla.engines.laplace.likelihood import Likelihood, QuadraticApproximation, likelihood_of, settled
 from nestla.engines.laplace.newton import Mode, Newton, gaussian_mode
 from nestla.errors import InferenceError
 from nestla.model.problem import Problem
@@ -19,16 +19,16 @@ _TOLERANCE, _CENTRAL_TOLERANCE = 0.04, 1e-4
 
 class Conditional(NamedTuple):
     theta: Floats
-    log_evidence: float
-    expansion: Expansion  # a Gaussian likelihood that gives the conditional mean and covariance
+    log_marginal_likelihood: float
+    quadratic: QuadraticApproximation  # a Gaussian likelihood that gives the conditional mean and covariance
     sites: list[Sites] | None = None  # its part in each row, where propagation found it
 
 
-def sited(problem: Problem, near: Mode) -> tuple[Mode, list[Sites] | None]:
+def with_sites(problem: Problem, near: Mode) -> tuple[Mode, list[Sites] | None]:
     """The Gaussian at the θ of another, with its sites if propagation finds any."""
     mode = Newton(problem, likelihood_of(problem), near.theta).approach(near.x, _CENTRAL_TOLERANCE)
     center = Conditionals(problem, likelihood_of(problem), mode).center
-    return (gaussian_mode(problem, center.expansion, center.theta) if center.sites else mode), center.sites
+    return (gaussian_mode(problem, center.quadratic, center.theta) if center.sites else mode), center.sites
 
 
 class Conditionals:
@@ -46,19 +46,22 @@ class Conditionals:
         if can_propagate and is_linear and not self._likelihood.is_quadratic:
             with suppress(InferenceError):
                 self._start = self._from_mode(mode, _CENTRAL_TOLERANCE)
-                self._offset = self._start.log_evidence - mode.log_evidence
+                self._offset = self._start.log_marginal_likelihood - mode.log_marginal_likelihood
         self.center = Conditional(mode.theta, *self._start) if self._start else self.at(mode.theta)
 
     def freeze_if_alike(self, thetas: Iterable[Floats]) -> None:
         """With many rows to each effect, θ hardly moves the sites. Then the central ones serve, with no more passes."""
         if self._start and not any(parameter.is_free for parameter in self._problem.response.parameters):
             with suppress(InferenceError):
-                gaps = (self.at(theta).log_evidence - self._frozen(theta).log_evidence for theta in thetas)
+                gaps = (
+                    self.at(theta).log_marginal_likelihood - self._frozen(theta).log_marginal_likelihood
+                    for theta in thetas
+                )
                 self._is_frozen = all(abs(gap) < _TOLERANCE for gap in gaps)
 
     def _frozen(self, theta: Floats) -> Conditional:
-        expansion = self.center.expansion
-        return Conditional(theta, gaussian_mode(self._problem, expansion, theta).log_evidence, expansion)
+        quadratic = self.center.quadratic
+        return Conditional(theta, gaussian_mode(self._problem, quadratic, theta).log_marginal_likelihood, quadratic)
 
     def at(self, theta: Floats) -> Conditional:
         if self._is_frozen:
@@ -70,18 +73,20 @@ class Conditionals:
         if self._start:
             with suppress(InferenceError):
                 return Conditional(theta, *self._from_mode(mode, _TOLERANCE))
-        expansion = mode.point.expansion
+        quadratic = mode.point.quadratic
         if likelihood.is_quadratic:
-            return Conditional(theta, mode.log_evidence, expansion)
-        pull, is_sound = pull_to_mean(mode, likelihood)
-        log_evidence = mode.log_evidence - float(pull @ mode.step) + self._offset
-        return Conditional(theta, log_evidence, expansion._replace(gradient=expansion.gradient - is_sound * pull))
+            return Conditional(theta, mode.log_marginal_likelihood, quadratic)
+        pull, is_sound = mean_shift(mode, likelihood)
+        log_marginal_likelihood = mode.log_marginal_likelihood - float(pull @ mode.step) + self._offset
+        return Conditional(
+            theta, log_marginal_likelihood, quadratic._replace(gradient=quadratic.gradient - is_sound * pull)
+        )
 
     def laplace(self, theta: Floats) -> Mode:
         """A likelihood remembers its last pass, so each search has its own."""
         return Newton(self._problem, copy(self._likelihood), theta).approach(self.mode.x, _CENTRAL_TOLERANCE)
 
     def _from_mode(self, mode: Mode, tolerance: float) -> Propagated:
-        expansion = mode.point.expansion
-        start = Propagated(mode.log_evidence, expansion, sites_at(self._problem, expansion.x, mode.theta))
+        quadratic = mode.point.quadratic
+        start = Propagated(mode.log_marginal_likelihood, quadratic, sites_at(self._problem, quadratic.x, mode.theta))
         return propagate(self._problem, mode.theta, start, tolerance)

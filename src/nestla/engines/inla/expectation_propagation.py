@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.likelihood import Expansion
+from nestla.engines.laplace.likelihood import QuadraticApproximation
 from nestla.engines.laplace.newton import Mode, gaussian_mode
 from nestla.errors import InferenceConvergenceError
 from nestla.families.base import Observations
@@ -33,8 +33,8 @@ class Sites(NamedTuple):
 
 
 class Propagated(NamedTuple):
-    log_evidence: float
-    expansion: Expansion  # of all the sites together
+    log_marginal_likelihood: float
+    quadratic: QuadraticApproximation  # of all the sites together
     sites: list[Sites]
 
 
@@ -62,7 +62,7 @@ def propagate(problem: Problem, theta: Floats, start: Propagated, tolerance: flo
     """Stop when a sweep changes the approximation by less than `tolerance`, as a divergence."""
     damping, previous = 1.0, np.inf
     for _ in range(_MOST_SWEEPS):
-        start, change = _sweep(problem, gaussian_mode(problem, start.expansion, theta), start.sites, damping)
+        start, change = _sweep(problem, gaussian_mode(problem, start.quadratic, theta), start.sites, damping)
         if change < tolerance:
             return start
         if not np.isfinite(change):
@@ -97,12 +97,14 @@ def _sweep(problem: Problem, mode: Mode, sites: list[Sites], damping: float) -> 
 
     updated = problem.each(update, sites)
     level, change, gradient, products = totals([sums for _, sums in updated])
-    expansion = Expansion(x, level, design.columns.from_raw(gradient), design.assemble(products))
+    quadratic = QuadraticApproximation(x, level, design.columns.from_raw(gradient), design.assemble(products))
     penalty, force = mode.prior.penalty(x)
-    push = problem.solver.project(expansion.gradient - force) / damping
-    log_evidence = level - penalty + problem.totals.log_constant + 0.5 * (mode.prior.log_det - mode.factor.log_det)
+    push = problem.solver.project(quadratic.gradient - force) / damping
+    log_marginal_likelihood = (
+        level - penalty + problem.totals.log_constant + 0.5 * (mode.prior.log_det - mode.factor.log_det)
+    )
     change += 0.5 * abs(push @ mode.factor.solve(push))
-    return Propagated(float(log_evidence), expansion, [new for new, _ in updated]), float(change)
+    return Propagated(float(log_marginal_likelihood), quadratic, [new for new, _ in updated]), float(change)
 
 
 def tilt(problem: Problem, rows: Observations, theta: Floats, sites: Sites, sd: Floats) -> Tilted:
@@ -110,8 +112,8 @@ def tilt(problem: Problem, rows: Observations, theta: Floats, sites: Sites, sd: 
     response, widest = problem.response, sd.max() / problem.structure.units.min()
     nodes, log_weights = normal_nodes(5 if widest < 0.25 else 9 if widest < 0.7 else 19)
     steps = nodes[:, None] * sd
-    dispersions = response.dispersions([0.0], theta)
-    density = response.family.log_density(rows, sites.eta + steps, *dispersions) * _share(rows)
+    auxiliaries = response.auxiliaries([0.0], theta)
+    density = response.family.log_density(rows, sites.eta + steps, *auxiliaries) * _share(rows)
     weights = density - steps * (sites.slope - 0.5 * sites.weight * steps) + log_weights[:, None]
     np.fmax(weights, -np.inf, out=weights)  # a mean that the family cannot have has no weight
     return Tilted(nodes, *normalised(weights))

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from nestla.engines.inla.hyperprior import Hyperprior
-from nestla.engines.laplace.derivatives import evidence_slopes
+from nestla.engines.laplace.derivatives import objective_derivatives
 from nestla.engines.laplace.likelihood import Likelihood, settled
 from nestla.engines.laplace.newton import Mode, Newton
 from nestla.errors import InferenceError
@@ -31,11 +31,11 @@ class Place(NamedTuple):
     value: float
     gradient: Floats
     curvature: Floats
-    moves: Floats  # ∂x/∂u
+    dx_dtheta: Floats  # ∂x/∂u
 
     def foresee(self, step: Floats) -> tuple[Floats, Floats]:
         """A new u, and a start for its mode. Over a long step the coefficients level off."""
-        return self.u + step, self.mode.x + self.moves @ (np.sign(step) * -np.expm1(-abs(step)))
+        return self.u + step, self.mode.x + self.dx_dtheta @ (np.sign(step) * -np.expm1(-abs(step)))
 
 
 class Axes(NamedTuple):
@@ -77,13 +77,13 @@ def find_peak(
     def visit(u: Floats, x: Floats, gap: float = 1e-4) -> Place:
         likelihood = copy(shared)
         mode = Newton(problem, likelihood, prior.theta(u)).approach(x, gap)
-        slopes, stretch = evidence_slopes(mode, likelihood), prior.stretch(u)
+        slopes, stretch = objective_derivatives(mode, likelihood), prior.stretch(u)
         log_prior, rise, bend = differenced(prior.log_densities, u)
         gradient = slopes.gradient[prior.free] * stretch
         curvature = slopes.curvature[np.ix_(prior.free, prior.free)] * stretch * stretch[:, None]
         curvature += np.diag(np.maximum(-bend, 0) + np.maximum(gradient, 0))
-        gradient, moves = gradient - rise, slopes.moves[:, prior.free] * stretch
-        return Place(u, mode, slopes.value - log_prior.sum(), gradient, _positive(curvature), moves)
+        gradient, dx_dtheta = gradient - rise, slopes.dx_dtheta[:, prior.free] * stretch
+        return Place(u, mode, slopes.value - log_prior.sum(), gradient, _positive(curvature), dx_dtheta)
 
     typical = np.array([parameter.start for parameter in problem.parameters])
     start = np.where(at_boundary, estimate.theta.clip(typical - _FARTHEST_START, typical + 2), estimate.theta)

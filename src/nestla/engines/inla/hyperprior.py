@@ -15,7 +15,7 @@ from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import STANDARD_DEVIATION, Interval, LogVariance, Scale
 
 _PC_RATE = -math.log(0.01)
-_DISPERSION_SD = 10.0  # of the log
+_AUXILIARY_SD = 10.0  # of the log
 
 
 class Density(NamedTuple):
@@ -98,9 +98,9 @@ def _density(parameter: Parameter, upper: float) -> Density:
         sd = math.exp(upper / 2) * math.sqrt(share) * scale.unit
         subject = "" if share == 1 and scale.power == 2 else " on its term's typical sd"
         return Density(f"PCPrecision({sd:.4g}, 0.01){subject}", exponential_sd, limits)
-    center, spread = scale.working(1), _DISPERSION_SD * abs(scale.power)
+    center, spread = scale.working(1), _AUXILIARY_SD * abs(scale.power)
     return Density(
-        f"log-normal with median 1 and log sd {_DISPERSION_SD:g}",
+        f"log-normal with median 1 and log sd {_AUXILIARY_SD:g}",
         lambda theta: -0.5 * ((theta - center) / spread) ** 2 - math.log(spread) - LOG_ROOT_TWO_PI,
         limits,
     )

@@ -9,7 +9,7 @@ from scipy.special import ndtr
 from nestla.engines.inla.conditional import Conditional, Conditionals
 from nestla.engines.inla.hypermode import Axes, find_peak
 from nestla.engines.inla.hyperprior import Hyperprior
-from nestla.engines.inla.surrogate import Surface, explore
+from nestla.engines.inla.surrogate import IntegrationDesign, explore
 from nestla.engines.laplace.likelihood import Likelihood
 from nestla.engines.laplace.newton import Mode
 from nestla.errors import InferenceError
@@ -25,8 +25,8 @@ class Integral(NamedTuple):
     prior: Hyperprior
     conditionals: Conditionals
     axes: Axes
-    surface: Surface
-    log_evidence: float
+    surface: IntegrationDesign
+    log_marginal_likelihood: float
     components: list[Conditional]  # at the surface's points
 
     @property
@@ -44,12 +44,15 @@ def integrate(
         if not prior.free.size:
             conditionals = Conditionals(problem, likelihood, estimate, can_propagate)
             center, point, one = conditionals.center, np.zeros((1, 0)), np.ones(1)
-            axes, surface = Axes(point[0], point[0], point[:0], point[0] > 0), Surface(0.0, point, one, point, one)
-            return Integral(prior, conditionals, axes, surface, center.log_evidence, [center])
+            axes, surface = (
+                Axes(point[0], point[0], point[:0], point[0] > 0),
+                IntegrationDesign(0.0, point, one, point, one),
+            )
+            return Integral(prior, conditionals, axes, surface, center.log_marginal_likelihood, [center])
         peak, axes = find_peak(problem, likelihood, prior, estimate, at_boundary)
         conditionals = Conditionals(problem, likelihood, peak, can_propagate)
         conditionals.freeze_if_alike(prior.theta(axes.u(np.full(axes.sds.size, side))) for side in (-2, 2))
-        top = conditionals.center.log_evidence + prior.log_densities(axes.origin).sum()
+        top = conditionals.center.log_marginal_likelihood + prior.log_densities(axes.origin).sum()
         kept = {(0.0,) * axes.sds.size: conditionals.center}
 
         def at(place: Floats) -> Conditional:
@@ -63,14 +66,14 @@ def integrate(
                 return -np.inf
             if len(kept) * problem.pattern.length < _MOST_KEPT:
                 kept[tuple(place)] = found
-            return float(found.log_evidence + prior.log_densities(axes.u(place)).sum() - top)
+            return float(found.log_marginal_likelihood + prior.log_densities(axes.u(place)).sum() - top)
 
         # However narrow, a shape that shifts the intercept moves it by many of its sds.
         shifts = problem.response.family.shifts_intercept & (prior.free < len(problem.response.parameters))
         surface = explore(log_density, np.maximum(axes.sds, 0.15 * shifts), axes.warp)
         components = parallel_map(at, list(surface.points))
-    log_evidence = float(top + surface.log_mass + axes.log_volume)
-    return Integral(prior, conditionals, axes, surface, log_evidence, components)
+    log_marginal_likelihood = float(top + surface.log_mass + axes.log_volume)
+    return Integral(prior, conditionals, axes, surface, log_marginal_likelihood, components)
 
 
 SCORES = np.linspace(-4.5, 4.5, 361)

@@ -82,7 +82,7 @@ _NARROW, _VAGUE = 0.12, 0.2  # widths
 _NOISE = 1e-4
 
 
-class Surface(NamedTuple):
+class IntegrationDesign(NamedTuple):
     log_mass: float
     sample: Floats  # many points, a row each, that with their weights follow the density
     sample_weights: Floats
@@ -90,7 +90,9 @@ class Surface(NamedTuple):
     weights: Floats
 
 
-def explore(log_density: Callable[[Floats], float], widths: Floats, warp: Callable[[Floats], Floats]) -> Surface:
+def explore(
+    log_density: Callable[[Floats], float], widths: Floats, warp: Callable[[Floats], Floats]
+) -> IntegrationDesign:
     """The density is roughly standard normal, and its log is 0 at the origin. It may be -inf anywhere else.
 
     `widths` say how much one unit of each axis changes things: along a narrow one all is nearly linear, so fewer
@@ -122,7 +124,7 @@ def explore(log_density: Callable[[Floats], float], widths: Floats, warp: Callab
     weights = special.softmax(copy.log_weights)
     chosen, shares = _matching_moments(warp(copy.places), copy.values, warp(copy.sample), weights, is_wide)
     log_mass = special.logsumexp(copy.log_weights) + sum(profile.log_mass for profile in profiles)
-    return Surface(float(log_mass), copy.sample, weights, copy.places[chosen], shares)
+    return IntegrationDesign(float(log_mass), copy.sample, weights, copy.places[chosen], shares)
 
 
 class _Copy:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.derivatives import evidence_slopes
+from nestla.engines.laplace.derivatives import objective_derivatives
 from nestla.engines.laplace.likelihood import RowLikelihood
 from nestla.engines.laplace.newton import Mode, Newton
 from nestla.model.problem import Problem
@@ -15,25 +15,27 @@ _SPACING = 1e-4
 _WIDEST_SD = 3.0  # on a plateau, the curvature says nothing of the spread
 
 
-class Leeway(NamedTuple):
+class ThetaCorrection(NamedTuple):
     """How θ and the mode move together, by one standard error of each carried hyperparameter: a column for each."""
 
     theta: Floats
     x: Floats
 
 
-def find_leeway(problem: Problem, mode: Mode, at_boundary: Mask) -> Leeway | None:
+def find_correction(problem: Problem, mode: Mode, at_boundary: Mask) -> ThetaCorrection | None:
     slots = zip(problem.response.estimated, problem.response.parameters, at_boundary, strict=False)
-    carried = [j for j, (slot, own, is_stuck) in enumerate(slots) if slot.is_carried and own.is_free and not is_stuck]
+    carried = [
+        j for j, (slot, own, is_stuck) in enumerate(slots) if slot.needs_correction and own.is_free and not is_stuck
+    ]
     if not carried:
         return None
     likelihood = RowLikelihood(problem)
-    here, steps = evidence_slopes(mode, likelihood), np.eye(mode.theta.size)[:, carried]
+    here, steps = objective_derivatives(mode, likelihood), np.eye(mode.theta.size)[:, carried]
     for j, step in zip(carried, steps.T, strict=True):
         beside = Newton(problem, likelihood, mode.theta + _SPACING * step)
-        there = evidence_slopes(beside.approach(mode.x + _SPACING * here.moves[:, j], np.inf), likelihood)
+        there = objective_derivatives(beside.approach(mode.x + _SPACING * here.dx_dtheta[:, j], np.inf), likelihood)
         curvature = (there.gradient[j] - here.gradient[j]) / _SPACING
         if (parameter := problem.parameters[j]).prior:
             curvature -= differenced(parameter.log_prior, mode.theta[j])[2]
         step /= np.sqrt(max(curvature, _WIDEST_SD**-2))
-    return Leeway(steps, here.moves @ steps)
+    return ThetaCorrection(steps, here.dx_dtheta @ steps)

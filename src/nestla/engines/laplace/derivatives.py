@@ -19,22 +19,22 @@ from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.runtime.kernel import kernel
 
 
-class Slopes(NamedTuple):
+class Derivatives(NamedTuple):
     value: float  # F, corrected to first order for the Newton step that was not taken
     gradient: Floats
     curvature: Floats  # positive, but for rounding and approximation
     information: Floats  # the average information alone
-    moves: Floats  # ∂x/∂θ, a column per parameter
+    dx_dtheta: Floats  # ∂x/∂θ, a column per parameter
 
 
-def evidence_slopes(mode: Mode, likelihood: Likelihood) -> Slopes:
+def objective_derivatives(mode: Mode, likelihood: Likelihood) -> Derivatives:
     x, covariance = mode.x, mode.covariance
-    rows = likelihood.sensitivity(mode.point.expansion._replace(x=x), mode.theta, covariance)
-    forces, observed, expected, information, surprise, fisher = mode.prior.slopes(x, covariance)
+    rows = likelihood.sensitivity(mode.point.quadratic._replace(x=x), mode.theta, covariance)
+    forces, observed, expected, information, surprise, fisher = mode.prior.derivatives(x, covariance)
     own = slice(count := rows.observed.size)
     forces[own], observed[own], expected[own] = rows.forces, rows.observed, rows.expected
-    moves = -mode.factor.solve(forces.T)
-    gradient = expected - observed + rows.pull @ moves
+    dx_dtheta = -mode.factor.solve(forces.T)
+    gradient = expected - observed + rows.pull @ dx_dtheta
     if count and rows.score_products is None:
         # Were the data as large as expected, AI would be Fisher's information. Scoring with that lands
         # on a balanced design's variance in one step, from anywhere, and also when it is zero.
@@ -42,14 +42,16 @@ def evidence_slopes(mode: Mode, likelihood: Likelihood) -> Slopes:
     elif count:
         is_scale = np.array([slot.is_scale for slot in mode.problem.response.estimated])
         _inform_from_scores(rows.score_products, rows.curvature, gradient, is_scale, np.empty(count), information)
-    average, curvature = 0.5 * (information + forces @ moves), np.empty(information.shape)
+    average, curvature = 0.5 * (information + forces @ dx_dtheta), np.empty(information.shape)
     _blend(average, fisher, surprise, gradient, np.empty(gradient.size), curvature)
-    return Slopes(float(rows.pull @ mode.step) - mode.log_evidence, gradient, curvature, average, moves)
+    return Derivatives(
+        float(rows.pull @ mode.step) - mode.log_marginal_likelihood, gradient, curvature, average, dx_dtheta
+    )
 
 
-def pull_to_mean(mode: Mode, likelihood: Likelihood) -> tuple[Floats, bool]:
+def mean_shift(mode: Mode, likelihood: Likelihood) -> tuple[Floats, bool]:
     """The p for which the mean is the mode less Σp, and whether it holds: not if that is longer than a typical draw."""
-    pull = likelihood.sensitivity(mode.point.expansion, mode.theta, mode.covariance).pull
+    pull = likelihood.sensitivity(mode.point.quadratic, mode.theta, mode.covariance).pull
     return pull, bool(mode.factor.solve(pull) @ pull < pull.size)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.derivatives import Slopes, evidence_slopes
+from nestla.engines.laplace.derivatives import Derivatives, objective_derivatives
 from nestla.engines.laplace.likelihood import Likelihood, WorkingModel
 from nestla.engines.laplace.newton import MAX_ITERATIONS, Mode, Newton
 from nestla.engines.laplace.space import Space
@@ -17,7 +17,7 @@ from nestla.numerics.arrays import Floats, Mask
 from nestla.parameters.parameter import Parameter
 
 
-class Estimate(NamedTuple):
+class SearchResult(NamedTuple):
     mode: Mode
     at_boundary: Mask
     information: Floats  # the average information about θ
@@ -60,21 +60,21 @@ class Descent:
     ) -> None:
         self.problem, self.likelihood, self.tolerance, self._tick = problem, likelihood, tolerance, tick
         self.parameters: Sequence[Parameter] = problem.parameters
-        self.evaluations, self.dispersions = 0, len(problem.response.parameters)
-        self.watches_for_poles = problem.response.may_have_several_modes or bool(problem.structure.columns.bounds)
+        self.evaluations, self.auxiliaries = 0, len(problem.response.parameters)
+        self.may_be_singular = problem.response.may_have_several_modes or bool(problem.structure.columns.bounds)
         self.of_link = _link_parameters(problem)
         self._patience = _STEPS_TO_JOINT_MODE if problem.response.scales else MAX_ITERATIONS
         pass_flops = problem.totals.rows * (problem.design.row_cost + 100)
-        self.passes_are_dear = not (likelihood.is_quadratic or is_near) and (
+        self.passes_are_expensive = not (likelihood.is_quadratic or is_near) and (
             problem.is_streamed or pass_flops > problem.solver.flops + _OVERHEAD_FLOPS
         )
 
     def descend(self, theta: Floats, x: Floats, known: float = np.inf) -> Optimum:
         """It ends early if it is about to arrive at the value of a `known` optimum."""
-        if self.passes_are_dear:
+        if self.passes_are_expensive:
             rested, has_settled = self.settle_on_working_models(theta, x, rounds=8, enough=1.0)
             # Among several modes, rounds that do not settle can wander far from any good one.
-            if rested and (has_settled or not self.watches_for_poles):
+            if rested and (has_settled or not self.may_be_singular):
                 theta, x = rested.theta, rested.x
         return self.minimise(self.likelihood, theta, x, self.tolerance, known=known)
 
@@ -84,29 +84,29 @@ class Descent:
             return newton.converge(x)
         return newton.approach(x, max(self.tolerance**2, _LAST_GAP))
 
-    def finish(self, optimum: Optimum) -> Estimate:
+    def finish(self, optimum: Optimum) -> SearchResult:
         mode = self.mode(optimum.theta, optimum.x)
-        return Estimate(mode, optimum.at_boundary, optimum.last.information, self.evaluations)
+        return SearchResult(mode, optimum.at_boundary, optimum.last.information, self.evaluations)
 
     def minimise(
         self, likelihood: Likelihood, theta: Floats, x: Floats, tolerance: float, hold: int = 0, known: float = np.inf
     ) -> Optimum:
         # Where the Hessian changes fast with the coefficients, the slopes need a closer mode.
-        is_bent, misses = self.watches_for_poles and not likelihood.is_quadratic, 0
+        is_bent, misses = self.may_be_singular and not likelihood.is_quadratic, 0
 
-        def objective(theta: Floats, x: Floats, gap: float) -> tuple[Floats, Slopes]:
+        def objective(theta: Floats, x: Floats, gap: float) -> tuple[Floats, Derivatives]:
             nonlocal misses
             self.evaluations += likelihood is self.likelihood
             self._tick()
             if is_bent and misses > _MOST_MISSES:
-                raise _Pole
+                raise _SingularHessian
             misses += 1
             newton = Newton(self.problem, likelihood, theta)
             mode = newton.approach(x, max(gap / 100, 1e-14), self._patience) if is_bent else newton.approach(x, gap)
             if is_bent and least_edf(mode) < _LEAST_EDF:
                 raise OptimizationError("The posterior has several modes, so its Laplace approximation breaks down.")
-            if _is_overcorrected(mode, slopes := evidence_slopes(mode, likelihood)):
-                slopes = evidence_slopes(mode := newton.approach(mode.x, _LAST_GAP), likelihood)
+            if _is_overcorrected(mode, slopes := objective_derivatives(mode, likelihood)):
+                slopes = objective_derivatives(mode := newton.approach(mode.x, _LAST_GAP), likelihood)
             misses -= 1
             return mode.x, slopes
 
@@ -121,19 +121,19 @@ class Descent:
         It has settled when a Newton step promises no more than `enough`. It also ends at the first sign of trouble.
         """
         problem, best, convex = self.problem, None, convex or settles_convex(self.problem)
-        here = self.likelihood.expand(x, theta, convex)
+        here = self.likelihood.quadratic_at(x, theta, convex)
         tolerance = max(min(1e-2 * enough, _LONG_TOLERANCE if _is_faithful(problem) else np.inf), TOLERANCE)
         with suppress(InferenceError):
             for _ in range(rounds):
                 working = WorkingModel(problem, here)
-                found = self.minimise(working, theta, here.x, tolerance, self.dispersions)
+                found = self.minimise(working, theta, here.x, tolerance, self.auxiliaries)
                 newton = Newton(problem, self.likelihood, found.theta, convex)
                 mode = newton.mode_from(here)
                 if mode.decrement < enough:
                     return found._replace(x=mode.x), True
                 if (ahead := newton.line_search(mode)) is None:
                     break
-                theta, here, best = found.theta, ahead.expansion, found._replace(x=ahead.expansion.x)
+                theta, here, best = found.theta, ahead.quadratic, found._replace(x=ahead.quadratic.x)
         return best, False
 
 
@@ -143,12 +143,12 @@ def least_edf(mode: Mode) -> float:
     return min(float(edf[placed.coefficients].sum()) for placed in mode.problem.structure.blocks)
 
 
-def _is_overcorrected(mode: Mode, slopes: Slopes) -> bool:
+def _is_overcorrected(mode: Mode, slopes: Derivatives) -> bool:
     """Whether the step that was not taken would change the Hessian too much for a correction of the first order."""
-    return (slopes.value + mode.log_evidence) ** 2 > max(2 * mode.decrement * mode.step.size, 1)
+    return (slopes.value + mode.log_marginal_likelihood) ** 2 > max(2 * mode.decrement * mode.step.size, 1)
 
 
-class _Pole(InferenceError):
+class _SingularHessian(InferenceError):
     """The search is being drawn to where the Hessian is singular."""
 
 

@@ -13,7 +13,7 @@ _MOST_CANCELLATION = 1e7
 _HELD = 1e30
 
 
-class Expansion(NamedTuple):
+class QuadraticApproximation(NamedTuple):
     """The log-likelihood at x to second order, without its constant."""
 
     x: Floats
@@ -36,10 +36,10 @@ class Sensitivity(NamedTuple):
 class Likelihood(Protocol):
     is_quadratic: bool
 
-    def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
+    def quadratic_at(self, x: Floats, theta: Floats, convex: bool = False) -> QuadraticApproximation:
         """With `convex`, the Hessian is replaced by one that is never indefinite."""
 
-    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity: ...
+    def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity: ...
 
 
 def likelihood_of(problem: Problem) -> Likelihood:
@@ -49,7 +49,7 @@ def likelihood_of(problem: Problem) -> Likelihood:
 def settled(likelihood: Likelihood, x: Floats, theta: Floats) -> Likelihood:
     """One for threads to take copies of. Least squares may take its sums afresh near x, which is done here once."""
     shared = copy(likelihood)
-    shared.expand(x, theta)
+    shared.quadratic_at(x, theta)
     return shared
 
 
@@ -62,16 +62,16 @@ class RowLikelihood:
         self._problem, self._design = problem, problem.design
         self._varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
         self._bounds = problem.design.columns.bounds
-        self._latest: tuple[Expansion, Any] | None = None
+        self._latest: tuple[QuadraticApproximation, Any] | None = None
 
-    def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
+    def quadratic_at(self, x: Floats, theta: Floats, convex: bool = False) -> QuadraticApproximation:
         """One stage of a search often begins where another has just looked."""
         setting = theta[: len(self._problem.response.parameters)].tolist(), convex
         if not (self._latest and self._latest[0].x is x and self._latest[1] == setting):
             self._latest = self._pass(x, theta, convex), setting
         return self._latest[0]
 
-    def _pass(self, x: Floats, theta: Floats, convex: bool) -> Expansion:
+    def _pass(self, x: Floats, theta: Floats, convex: bool) -> QuadraticApproximation:
         problem, design = self._problem, self._design.at(x)
         raw = self._design.columns.to_raw(x)
 
@@ -97,7 +97,7 @@ class RowLikelihood:
         if bounds := self._bounds:
             value += float(bounds.log_prior(x))
             hessian[_among(problem, bounds.places)] += bounds.bend(x, gradient, convex)
-        return Expansion(x, value, gradient, hessian)
+        return QuadraticApproximation(x, value, gradient, hessian)
 
     def _in_x(self, x: Floats, gradients: Floats) -> Floats:
         """From gradients in the raw coefficients."""
@@ -115,7 +115,7 @@ class RowLikelihood:
 
         return np.hstack(problem.each(of_chunk))
 
-    def slopes(self, xs: Floats, theta: Floats) -> tuple[Floats, Floats, Floats]:
+    def values_and_gradients(self, xs: Floats, theta: Floats) -> tuple[Floats, Floats, Floats]:
         """The value and the gradient at each column of a matrix, in one pass.
 
         If θ has a column for each too, the last result is the gradient in the family's free parameters.
@@ -139,7 +139,7 @@ class RowLikelihood:
         values, gradients, in_theta = problem.sum(sums)
         return values + self._bounds.log_prior(xs) if self._bounds else values, self._in_x(xs, gradients.T), in_theta
 
-    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity:
+    def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity:
         problem, design = self._problem, self._design.at(at.x)
         raw, spread = self._design.columns.to_raw(at.x), design.spread(covariance)
         predictors, count = range(design.predictors), len(problem.response.parameters)
@@ -180,16 +180,16 @@ class WorkingModel:
 
     is_quadratic = True
 
-    def __init__(self, problem: System, anchor: Expansion) -> None:
+    def __init__(self, problem: System, anchor: QuadraticApproximation) -> None:
         self._problem, self.anchor = problem, anchor
 
-    def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
+    def quadratic_at(self, x: Floats, theta: Floats, convex: bool = False) -> QuadraticApproximation:
         step = x - self.anchor.x
         gradient = self.anchor.gradient - self._problem.pattern.multiply(self.anchor.hessian, step)
         value = self.anchor.value + 0.5 * float((self.anchor.gradient + gradient) @ step)
-        return Expansion(x, value, gradient, self.anchor.hessian)
+        return QuadraticApproximation(x, value, gradient, self.anchor.hessian)
 
-    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity:
+    def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity:
         count = len(self._problem.response.parameters)
         return Sensitivity(np.zeros(at.x.size), np.zeros((count, at.x.size)), *np.zeros((3, count)))
 
@@ -200,28 +200,28 @@ class LeastSquares(WorkingModel):
     _problem: Problem
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem, pilot_expansion(problem, np.zeros(problem.pattern.size)))
+        super().__init__(problem, pilot_quadratic(problem, np.zeros(problem.pattern.size)))
 
-    def expand(self, x: Floats, theta: Floats, convex: bool = False) -> Expansion:
-        precision, unit = float(np.exp(-theta[0])), super().expand(x, theta)
+    def quadratic_at(self, x: Floats, theta: Floats, convex: bool = False) -> QuadraticApproximation:
+        precision, unit = float(np.exp(-theta[0])), super().quadratic_at(x, theta)
         lost = abs(unit.value - self.anchor.value)
         if lost * precision > _MOST_CANCELLATION and lost > abs(unit.value):
-            self.anchor = unit = pilot_expansion(self._problem, x, self.anchor.hessian)
+            self.anchor = unit = pilot_quadratic(self._problem, x, self.anchor.hessian)
         value = precision * unit.value - 0.5 * self._problem.totals.frequency * theta[0]
-        return Expansion(x, value, precision * unit.gradient, precision * unit.hessian)
+        return QuadraticApproximation(x, value, precision * unit.gradient, precision * unit.hessian)
 
-    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity:
+    def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity:
         count = self._problem.totals.frequency
-        half_squares = -np.exp(-theta[:1]) * super().expand(at.x, theta).value
+        half_squares = -np.exp(-theta[:1]) * super().quadratic_at(at.x, theta).value
         residual_df = count - self._problem.pattern.trace(covariance, at.hessian)
         return Sensitivity(
             np.zeros(at.x.size), at.gradient[None], half_squares, np.array([residual_df / 2]), half_squares
         )
 
 
-def pilot_expansion(
+def pilot_quadratic(
     problem: Problem, x: Floats, hessian: Floats | None = None, level: float | None = None
-) -> Expansion:
+) -> QuadraticApproximation:
     """The family's least-squares pilot at x, or with `level` the same aimed at one value of η.
 
     Bounded coefficients are not linear, so it holds them where they are.
@@ -246,7 +246,7 @@ def pilot_expansion(
     gradient, hessian = design.columns.from_raw(gradient), design.assemble(*products) if hessian is None else hessian
     if bounds := problem.design.columns.bounds:
         hessian[_among(problem, bounds.places).diagonal()] += _HELD
-    return Expansion(x, value, gradient, hessian)
+    return QuadraticApproximation(x, value, gradient, hessian)
 
 
 def _among(problem: Problem, places: Ints) -> Ints:

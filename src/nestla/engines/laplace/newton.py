@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from nestla.engines.laplace.likelihood import Expansion, Likelihood, WorkingModel
+from nestla.engines.laplace.likelihood import Likelihood, QuadraticApproximation, WorkingModel
 from nestla.errors import InferenceConvergenceError
 from nestla.model.prior import PriorValue
 from nestla.model.problem import System
 from nestla.numerics.arrays import Floats
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite
-from nestla.numerics.linalg.solver import Factor
+from nestla.numerics.linalg.solver import Factorisation
 
 MAX_ITERATIONS, TOLERANCE = 100, 1e-8
 _SHORTEST_STEP = 1e-10
@@ -23,15 +23,15 @@ _CONVEX_SHARES = (0.02, 0.1, 0.4, 1.0)
 class Point:
     """The log posterior at some coefficients, up to a constant."""
 
-    expansion: Expansion
+    quadratic: QuadraticApproximation
     value: float
     gradient: Floats  # within the constraint set
 
     @classmethod
-    def at(cls, problem: System, prior: PriorValue, expansion: Expansion) -> "Point":
-        penalty, force = prior.penalty(expansion.x)
-        value = expansion.value - float(penalty)
-        return cls(expansion, value, problem.solver.project(expansion.gradient - force))
+    def at(cls, problem: System, prior: PriorValue, quadratic: QuadraticApproximation) -> "Point":
+        penalty, force = prior.penalty(quadratic.x)
+        value = quadratic.value - float(penalty)
+        return cls(quadratic, value, problem.solver.project(quadratic.gradient - force))
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Mode:
     theta: Floats
     prior: PriorValue
     point: Point
-    factor: Factor
+    factor: Factorisation
     step: Floats
     decrement: float
     iterations: int
@@ -50,10 +50,10 @@ class Mode:
     @cached_property
     def x(self) -> Floats:
         """Always the same array, by which a likelihood knows a point that it has just expanded."""
-        return self.point.expansion.x + self.step
+        return self.point.quadratic.x + self.step
 
     @property
-    def log_evidence(self) -> float:
+    def log_marginal_likelihood(self) -> float:
         peak = self.point.value + self.decrement + self.problem.totals.log_constant
         return float(peak + 0.5 * (self.prior.log_det - self.factor.log_det))
 
@@ -74,9 +74,9 @@ class Mode:
         return np.asarray(1 - shrinkage - self.problem.solver.normals.shares())
 
 
-def gaussian_mode(system: System, expansion: Expansion, theta: Floats) -> Mode:
+def gaussian_mode(system: System, quadratic: QuadraticApproximation, theta: Floats) -> Mode:
     """The posterior under the Gaussian likelihood that an expansion describes."""
-    return Newton(system, WorkingModel(system, expansion), theta).mode_from(expansion)
+    return Newton(system, WorkingModel(system, quadratic), theta).mode_from(quadratic)
 
 
 class Newton:
@@ -134,37 +134,37 @@ class Newton:
         )
 
     def _point(self, x: Floats) -> Point:
-        return Point.at(self._problem, self._prior, self._likelihood.expand(x, self._theta, self._convex))
+        return Point.at(self._problem, self._prior, self._likelihood.quadratic_at(x, self._theta, self._convex))
 
     def _first(self, start: Floats) -> Mode:
-        return self.mode_from(self._likelihood.expand(start, self._theta, self._convex))
+        return self.mode_from(self._likelihood.quadratic_at(start, self._theta, self._convex))
 
-    def mode_from(self, expansion: Expansion) -> Mode:
+    def mode_from(self, quadratic: QuadraticApproximation) -> Mode:
         """The Newton step from an expansion that is already at hand."""
-        point = Point.at(self._problem, self._prior, expansion)
+        point = Point.at(self._problem, self._prior, quadratic)
         if not np.isfinite(point.value):
             raise self._failure("no starting point gives every row a valid mean")
         return self._mode(point, self._factorise(point), 0)
 
-    def _factorise(self, point: Point) -> Factor:
+    def _factorise(self, point: Point) -> Factorisation:
         """Away from the mode the Hessian may be indefinite. A convex one still points uphill."""
         solver, prior = self._problem.solver, self._prior
         try:
             self._is_exact = True
-            return solver.factorise(prior.added_to(point.expansion.hessian))
+            return solver.factorise(prior.added_to(point.quadratic.hessian))
         except NotPositiveDefinite:
             self._is_exact = False
         if not self._likelihood.is_quadratic:
             exact, convex = (
-                point.expansion.hessian,
-                self._likelihood.expand(point.expansion.x, self._theta, True).hessian,
+                point.quadratic.hessian,
+                self._likelihood.quadratic_at(point.quadratic.x, self._theta, True).hessian,
             )
             for share in _CONVEX_SHARES:
                 with suppress(NotPositiveDefinite):
                     return solver.factorise(prior.added_to(convex if share == 1 else exact + share * (convex - exact)))
         raise self._failure("its terms overlap so much, or differ so much in precision, that rounding hides the answer")
 
-    def _mode(self, point: Point, factor: Factor, iterations: int) -> Mode:
+    def _mode(self, point: Point, factor: Factorisation, iterations: int) -> Mode:
         step = self._problem.solver.project(factor.solve(point.gradient))
         decrement = abs(0.5 * float(step @ point.gradient))
         if not np.isfinite(decrement):
@@ -182,7 +182,7 @@ class Newton:
         """A better point along the Newton step, if there is one."""
         here, length = mode.point, 1.0
         while length > _SHORTEST_STEP:
-            trial = self._point(here.expansion.x + length * mode.step)
+            trial = self._point(here.quadratic.x + length * mode.step)
             gain, promised = trial.value - here.value, 2 * length * mode.decrement
             # Where rounding hides the gain, the slopes at the two ends still measure it.
             hidden = abs(gain) < 1e-3 + 1e-13 * abs(here.value)

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from nestla.engines.laplace.alternating import Turns, holding
-from nestla.engines.laplace.descent import Estimate, settles_convex, tolerance_for
-from nestla.engines.laplace.likelihood import Likelihood, WorkingModel, likelihood_of, pilot_expansion
+from nestla.engines.laplace.alternating import AlternatingSearch, holding
+from nestla.engines.laplace.descent import SearchResult, settles_convex, tolerance_for
+from nestla.engines.laplace.likelihood import Likelihood, WorkingModel, likelihood_of, pilot_quadratic
 from nestla.engines.laplace.newton import Mode, Newton
 from nestla.engines.laplace.scales import is_crowded, starts_crowded
 from nestla.engines.laplace.search import Search
@@ -21,22 +21,22 @@ from nestla.numerics.runtime.progress import progress
 _SAMPLE_TOLERANCE = 1.0
 
 
-def estimate(problem: Problem, starts: Mapping[str, float], avoid_poles: bool = False) -> Estimate:
+def estimate(problem: Problem, starts: Mapping[str, float], avoid_singularities: bool = False) -> SearchResult:
     """The mode at the best hyperparameters. Free ones begin at any working values in `starts`."""
     space = Space(problem.parameters, np.array([starts.get(p.name, p.start) for p in problem.parameters]))
     theta, likelihood = space.start.clip(*space.limits), likelihood_of(problem)
     with problem.solver.threads(), progress("Fitting") as tick:
-        theta = _with_dispersions_of_sample(problem, theta, starts.keys())
+        theta = _with_auxiliaries_of_sample(problem, theta, starts.keys())
         search = Search(problem, likelihood, tick, tolerance_for(problem, likelihood))
         x = first_guess(problem, likelihood, theta)
         try:
             if not problem.response.scales:
                 return search.run(theta, x)
-            if not (avoid_poles or starts_crowded(problem, likelihood, theta, x)):
+            if not (avoid_singularities or starts_crowded(problem, likelihood, theta, x)):
                 with suppress(InferenceError):
                     if not is_crowded((joint := search.exactly(theta, x)).mode):
                         return joint
-            return Turns(problem, tick).run(theta, x)
+            return AlternatingSearch(problem, tick).run(theta, x)
         except InferenceError:
             if not problem.structure.description.is_integrated:
                 raise
@@ -44,7 +44,7 @@ def estimate(problem: Problem, starts: Mapping[str, float], avoid_poles: bool = 
             return search.held_at(theta, x)
 
 
-def _with_dispersions_of_sample(problem: Problem, theta: Floats, known: Collection[str]) -> Floats:
+def _with_auxiliaries_of_sample(problem: Problem, theta: Floats, known: Collection[str]) -> Floats:
     """No working model can move a dispersion, so each step in one costs a long table several passes."""
     sought = [p.name for p in problem.response.parameters if p.is_free and p.name not in known]
     if sought and (thinned := problem.thinned()):
@@ -61,7 +61,7 @@ def mode_again(problem: Problem, theta: Floats, x: Floats, is_joint_mode: bool) 
     if is_joint_mode:
         return Newton(problem, likelihood_of(problem), theta).converge(x)
     fixed = holding(problem, np.ones(theta.size, dtype=bool))
-    return replace(Turns(fixed, lambda: None).run(theta, x).mode, problem=problem)
+    return replace(AlternatingSearch(fixed, lambda: None).run(theta, x).mode, problem=problem)
 
 
 _EXACT_STEPS = 15
@@ -81,19 +81,19 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
             if convex and not problem.response.is_indexed:  # uncoupled predictors crawl along any ridge between them
                 with suppress(InferenceError):
                     mode = Newton(thinned, on_sample, theta).approach(mode.x, origin.size, _EXACT_STEPS)
-            x, foreseen = mode.x, mode.point.expansion.value
+            x, foreseen = mode.x, mode.point.quadratic.value
             # An outlying row that the sample missed can make its mode a very bad start.
-            if likelihood.expand(x, theta, settles_convex(problem)).value > foreseen - 0.2 * (
+            if likelihood.quadratic_at(x, theta, settles_convex(problem)).value > foreseen - 0.2 * (
                 abs(foreseen) + problem.totals.frequency
             ):
                 return x
 
     def solution(level: float | None) -> Floats:
-        pilot = WorkingModel(problem, pilot_expansion(problem, origin, level=level))
+        pilot = WorkingModel(problem, pilot_quadratic(problem, origin, level=level))
         return Newton(problem, pilot, theta).approach(origin, np.inf).x
 
     x, family = solution(None), problem.response.family
-    if np.isfinite(likelihood.expand(x, theta, convex).value):
+    if np.isfinite(likelihood.quadratic_at(x, theta, convex).value):
         return x
-    totals = problem.sum(lambda chunk: [family.rough_mean(chunk.observations).sum(), len(chunk.rows)])
+    totals = problem.sum(lambda chunk: [family.initial_mean(chunk.observations).sum(), len(chunk.rows)])
     return solution(float(family.link_function.eta(totals[0] / totals[1])))

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from nestla.engines.laplace.derivatives import evidence_slopes
+from nestla.engines.laplace.derivatives import objective_derivatives
 from nestla.engines.laplace.likelihood import Likelihood
 from nestla.engines.laplace.newton import Mode, Newton
 from nestla.engines.laplace.space import Space
@@ -23,36 +23,43 @@ _SLACK = 0.5  # what a descent may regain, in log evidence
 _FAINT, _LEAST_GAIN = 4.0, 0.03  # a faint variance is within two standard errors of zero
 
 
-def rough_start(parameters: Sequence[Parameter], theta: Floats, dispersions: int) -> Floats | None:
+def undersmoothed_start(parameters: Sequence[Parameter], theta: Floats, auxiliaries: int) -> Floats | None:
     """θ with every term that has a rough optimum next to unpenalised, or None if there is no such term."""
-    rough = theta.copy()
+    undersmoothed = theta.copy()
     for j, parameter in enumerate(parameters):
-        if parameter.is_free and parameter.rough is not None:
-            rough[j] = (min if parameter.is_range else max)(theta[j], np.clip(parameter.rough, *parameter.limits))
-    if not (np.abs(rough - theta) > 1).any():
+        if parameter.is_free and parameter.undersmoothed is not None:
+            undersmoothed[j] = (min if parameter.is_range else max)(
+                theta[j], np.clip(parameter.undersmoothed, *parameter.limits)
+            )
+    if not (np.abs(undersmoothed - theta) > 1).any():
         return None
     # Slopes that pivot far outside the data need their intercepts to be as free.
-    lifted = max((p.rough for p in parameters if p.rough is not None and p.lifts_intercepts), default=-np.inf)
-    for j, parameter in enumerate(parameters[dispersions:], dispersions):
+    lifted = max(
+        (p.undersmoothed for p in parameters if p.undersmoothed is not None and p.lifts_intercepts), default=-np.inf
+    )
+    for j, parameter in enumerate(parameters[auxiliaries:], auxiliaries):
         if parameter.is_free and isinstance(parameter.scale, LogVariance) and not parameter.matrix:
-            rough[j] = max(rough[j], min(lifted, parameter.limits[1]))
-    return rough
+            undersmoothed[j] = max(undersmoothed[j], min(lifted, parameter.limits[1]))
+    return undersmoothed
 
 
-def mixed_start(problem: System, likelihood: Likelihood, rough: Optimum, smooth: Floats) -> Floats | None:
+def mixed_start(problem: System, likelihood: Likelihood, undersmoothed: Optimum, smooth: Floats) -> Floats | None:
     """The θ of a rough optimum with some terms put back as they were, or None if none is better so.
 
     All terms start rough together, and one can stay there only because its way back leads uphill.
     """
     vanished = np.array([parameter.start for parameter in problem.parameters]) + _VANISHED
-    is_apart = np.abs(np.maximum(rough.theta, vanished) - np.maximum(smooth, vanished)) > _APART
+    is_apart = np.abs(np.maximum(undersmoothed.theta, vanished) - np.maximum(smooth, vanished)) > _APART
     moved = [placed.parameters for placed in problem.structure.blocks if is_apart[placed.parameters].any()]
-    start, returned = rough.theta.copy(), 0
+    start, returned = undersmoothed.theta.copy(), 0
     for own in moved if len(moved) > 1 else ():
-        probe = rough.theta.copy()
+        probe = undersmoothed.theta.copy()
         probe[own] = smooth[own]
         with suppress(InferenceError):
-            if Newton(problem, likelihood, probe).approach(rough.x, 0.1).log_evidence > -rough.last.value - _SLACK:
+            if (
+                Newton(problem, likelihood, probe).approach(undersmoothed.x, 0.1).log_marginal_likelihood
+                > -undersmoothed.last.value - _SLACK
+            ):
                 start[own], returned = smooth[own], returned + 1
     return start if 0 < returned < len(moved) else None
 
@@ -78,7 +85,7 @@ def revived_start(
         for j, shapes in faint.items():
             probe[j], probe[shapes] = typical[j] + _VANISHED, typical[shapes] + change
         probe = probe.clip(*Space(parameters, mode.theta).limits)
-        slopes = evidence_slopes(Newton(mode.problem, working, probe).approach(mode.x, 0.0), working)
+        slopes = objective_derivatives(Newton(mode.problem, working, probe).approach(mode.x, 0.0), working)
         for j, shapes in faint.items():
             step = -slopes.gradient[j] / abs(slopes.curvature[j, j])
             if step > 0 and (gain := -0.5 * step * slopes.gradient[j]) > gains[j]:

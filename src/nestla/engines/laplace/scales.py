@@ -8,7 +8,13 @@ from copy import copy
 
 import numpy as np
 
-from nestla.engines.laplace.likelihood import Expansion, Likelihood, RowLikelihood, Sensitivity, likelihood_of
+from nestla.engines.laplace.likelihood import (
+    Likelihood,
+    QuadraticApproximation,
+    RowLikelihood,
+    Sensitivity,
+    likelihood_of,
+)
 from nestla.engines.laplace.newton import Mode, gaussian_mode
 from nestla.model.problem import Problem, System
 from nestla.numerics.arrays import Floats, Mask
@@ -36,7 +42,7 @@ def is_crowded(mode: Mode) -> bool:
 def starts_crowded(problem: Problem, likelihood: Likelihood, theta: Floats, x: Floats) -> bool:
     if (~scale_masks(problem)[0]).sum() <= _most_edf(problem):
         return False
-    return is_crowded(gaussian_mode(problem, likelihood.expand(x, theta, convex=True), theta))
+    return is_crowded(gaussian_mode(problem, likelihood.quadratic_at(x, theta, convex=True), theta))
 
 
 def _most_edf(problem: System) -> float:
@@ -47,7 +53,7 @@ def _most_edf(problem: System) -> float:
 
 def likelihood_around(problem: Problem, mode: Mode, is_joint_mode: bool) -> Likelihood:
     """One of which an estimate's mode is the mode."""
-    return likelihood_of(problem) if is_joint_mode else NearScales(problem, mode.point.expansion)
+    return likelihood_of(problem) if is_joint_mode else NearScales(problem, mode.point.quadratic)
 
 
 class AtScales(RowLikelihood):
@@ -62,25 +68,27 @@ class AtScales(RowLikelihood):
     def whole(self, x: Floats) -> Floats:
         return np.where(self._is_scale, self._held, x)
 
-    def _pass(self, x: Floats, theta: Floats, convex: bool) -> Expansion:
+    def _pass(self, x: Floats, theta: Floats, convex: bool) -> QuadraticApproximation:
         found, own = super()._pass(self.whole(x), theta, convex), np.flatnonzero(self._is_scale)
         found.hessian[self._problem.pattern.locate(own, own)] = 1  # which only adds a constant to the evidence
         return found._replace(x=x, gradient=found.gradient * ~self._is_scale)
 
-    def sensitivity(self, at: Expansion, theta: Floats, covariance: Floats) -> Sensitivity:
+    def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity:
         return super().sensitivity(at._replace(x=self.whole(at.x)), theta, covariance)
 
 
 class NearScales(AtScales):
     """Exact in the other coefficients and in the dispersions. In the scales it is the Gaussian of a fit's `anchor`."""
 
-    def __init__(self, problem: Problem, anchor: Expansion) -> None:
+    def __init__(self, problem: Problem, anchor: QuadraticApproximation) -> None:
         super().__init__(problem, anchor.x)
         self._anchor, self._is_among_others = anchor, entries_among(problem, ~self._is_scale)
 
-    def _pass(self, x: Floats, theta: Floats, convex: bool) -> Expansion:
+    def _pass(self, x: Floats, theta: Floats, convex: bool) -> QuadraticApproximation:
         found, anchor = super()._pass(x, theta, convex), self._anchor
         step, slope = x - anchor.x, anchor.gradient * self._is_scale
         fall = self._problem.pattern.multiply(anchor.hessian * ~self._is_among_others, step)
         hessian = np.where(self._is_among_others, found.hessian, anchor.hessian)
-        return Expansion(x, found.value + float((slope - 0.5 * fall) @ step), found.gradient + slope - fall, hessian)
+        return QuadraticApproximation(
+            x, found.value + float((slope - 0.5 * fall) @ step), found.gradient + slope - fall, hessian
+        )

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from nestla.engines.laplace.descent import Descent, Estimate, least_edf
+from nestla.engines.laplace.descent import Descent, SearchResult, least_edf
 from nestla.engines.laplace.likelihood import Likelihood, WorkingModel
 from nestla.engines.laplace.newton import Mode, Newton
-from nestla.engines.laplace.restarts import mixed_start, revived_start, rough_start
+from nestla.engines.laplace.restarts import mixed_start, revived_start, undersmoothed_start
 from nestla.engines.laplace.singular import among_several_modes, loosening_link
 from nestla.engines.laplace.trust_region import Optimum
 from nestla.errors import InferenceError, OptimizationError
@@ -35,22 +35,22 @@ class Search:
         self._problem, self._likelihood, self._is_near = problem, likelihood, is_near
         self._descent = Descent(problem, likelihood, tick, tolerance, is_near)
 
-    def held_at(self, theta: Floats, x: Floats) -> Estimate:
+    def held_at(self, theta: Floats, x: Floats) -> SearchResult:
         mode = self._descent.mode(theta, x)
-        return Estimate(mode, np.zeros(theta.size, dtype=bool), np.zeros((theta.size, theta.size)), 0)
+        return SearchResult(mode, np.zeros(theta.size, dtype=bool), np.zeros((theta.size, theta.size)), 0)
 
-    def run(self, theta: Floats, x: Floats) -> Estimate:
+    def run(self, theta: Floats, x: Floats) -> SearchResult:
         descent = self._descent
         try:
             return self.exactly(theta, x)
         except InferenceError:
-            has_one_mode = self._problem.response.family.is_concave and not descent.watches_for_poles
+            has_one_mode = self._problem.response.family.is_concave and not descent.may_be_singular
             if has_one_mode or not any(parameter.is_free for parameter in descent.parameters):
                 raise
             descent.parameters = self._problem.parameters
             return (loosening_link if descent.of_link.any() else among_several_modes)(descent, theta, x)
 
-    def exactly(self, theta: Floats, x: Floats) -> Estimate:
+    def exactly(self, theta: Floats, x: Floats) -> SearchResult:
         descent, has_noise = self._descent, any(slot.is_scale for slot in self._problem.response.estimated[:1])
         if not any(parameter.is_free for parameter in descent.parameters):
             return self.held_at(theta, x)
@@ -58,46 +58,48 @@ class Search:
             noise, *others = descent.parameters
             descent.parameters = [noise.within(low=noise.start - _QUIETEST_NOISE), *others]
         best = descent.finish(optimum := descent.descend(theta, x))
-        for challenge in () if self._is_near else (self._rougher, self._revived, self._looser):
+        for restart_from in () if self._is_near else (self._from_undersmoothed, self._revived, self._looser):
             with suppress(InferenceError):
-                if (rival := challenge(optimum, best.mode)) and rival.last.value < optimum.last.value - 1e-3:
-                    best, optimum = descent.finish(rival), rival
+                if (restart := restart_from(optimum, best.mode)) and restart.last.value < optimum.last.value - 1e-3:
+                    best, optimum = descent.finish(restart), restart
         if has_noise and optimum.at_boundary[0] and optimum.last.gradient[0] > 0.1:
             with suppress(InferenceError):
                 best = self._quieter(optimum)
         return best._replace(evaluations=descent.evaluations)
 
-    def _rougher(self, found: Optimum, mode: Mode) -> Optimum | None:
+    def _from_undersmoothed(self, found: Optimum, mode: Mode) -> Optimum | None:
         """A term with many scales has a second optimum where it follows what the first calls noise.
 
         That can only be better if freeing the terms explains more than chance would.
         """
         descent, likelihood, known = self._descent, self._likelihood, found.last.value
 
-        def partly_rough(likelihood: Likelihood, theta: Floats, x: Floats, tolerance: float, hold: int) -> Optimum:
-            rough = descent.minimise(likelihood, theta, x, tolerance, hold, known)
+        def partly_undersmoothed(
+            likelihood: Likelihood, theta: Floats, x: Floats, tolerance: float, hold: int
+        ) -> Optimum:
+            undersmoothed = descent.minimise(likelihood, theta, x, tolerance, hold, known)
             with suppress(InferenceError):
-                if (theta_mixed := mixed_start(self._problem, likelihood, rough, found.theta)) is not None:
-                    mixed = descent.minimise(likelihood, theta_mixed, rough.x, tolerance, hold, known)
-                    return mixed if mixed.last.value < rough.last.value else rough
-            return rough
+                if (theta_mixed := mixed_start(self._problem, likelihood, undersmoothed, found.theta)) is not None:
+                    mixed = descent.minimise(likelihood, theta_mixed, undersmoothed.x, tolerance, hold, known)
+                    return mixed if mixed.last.value < undersmoothed.last.value else undersmoothed
+            return undersmoothed
 
-        if (theta := rough_start(descent.parameters, found.theta, descent.dispersions)) is None:
+        if (theta := undersmoothed_start(descent.parameters, found.theta, descent.auxiliaries)) is None:
             return None
         working = self._working(mode)
         freed = Newton(self._problem, working, theta).approach(mode.x, 0.0)
-        gained = 2 * (freed.point.expansion.value - mode.point.expansion.value)
+        gained = 2 * (freed.point.quadratic.value - mode.point.quadratic.value)
         spent = float(mode.prior.shrinkage(mode.covariance).sum() - freed.prior.shrinkage(freed.covariance).sum())
         if gained < spent + 2 * np.sqrt(2 * max(spent, 1)) and 4 * spent < self._problem.totals.frequency:
             return None
-        if likelihood.is_quadratic or (descent.dispersions and not descent.passes_are_dear):
+        if likelihood.is_quadratic or (descent.auxiliaries and not descent.passes_are_expensive):
             start = freed.x if likelihood.is_quadratic else mode.x
-            return partly_rough(likelihood, theta, start, descent.tolerance, 0)
+            return partly_undersmoothed(likelihood, theta, start, descent.tolerance, 0)
         try:
-            rival = partly_rough(working, theta, freed.x, 0.01, descent.dispersions)
+            restart = partly_undersmoothed(working, theta, freed.x, 0.01, descent.auxiliaries)
         except OptimizationError:  # the working model was only to spare a search that cannot win
             return descent.descend(theta, mode.x, known)
-        return descent.descend(rival.theta, mode.x, known) if rival.last.value < known - 0.5 else None
+        return descent.descend(restart.theta, mode.x, known) if restart.last.value < known - 0.5 else None
 
     def _revived(self, found: Optimum, mode: Mode) -> Optimum | None:
         theta = revived_start(self._descent.parameters, mode, found.last.information, self._working(mode))
@@ -112,13 +114,13 @@ class Search:
             return None
         loose = [np.clip(_LOOSE_LINK, *parameter.limits) for parameter in descent.parameters]
         theta = np.where(is_loosened, loose, found.theta)
-        rival = descent.minimise(self._likelihood, theta, mode.x, descent.tolerance, known=found.last.value)
-        return rival if least_edf(descent.mode(rival.theta, rival.x)) > _LEAST_SOUND_EDF else None
+        restart = descent.minimise(self._likelihood, theta, mode.x, descent.tolerance, known=found.last.value)
+        return restart if least_edf(descent.mode(restart.theta, restart.x)) > _LEAST_SOUND_EDF else None
 
     def _working(self, mode: Mode) -> Likelihood:
-        return self._likelihood if self._likelihood.is_quadratic else WorkingModel(self._problem, mode.point.expansion)
+        return self._likelihood if self._likelihood.is_quadratic else WorkingModel(self._problem, mode.point.quadratic)
 
-    def _quieter(self, found: Optimum) -> Estimate:
+    def _quieter(self, found: Optimum) -> SearchResult:
         """The noise is truly tiny, so it may fall for as long as rounding allows."""
         self._descent.parameters = self._problem.parameters
         further = self._descent.descend(found.theta, found.x)

@@ -32,13 +32,16 @@ class Chart:
         _fill_chart(theta, *kinds, self.down, self.up, self.straight, self.stretch, self.shrink)
         self._frames = [(entries, matrix, matrix.frame(theta[entries])) for matrix, entries in space.matrices.items()]
         for entries, matrix, frame in self._frames:
-            self.straight[entries], self.stretch[entries, entries] = theta[entries], frame.slopes()[:, *matrix.places].T
+            self.straight[entries], self.stretch[entries, entries] = (
+                theta[entries],
+                frame.jacobian()[:, *matrix.places].T,
+            )
             self.shrink[entries, entries] = np.linalg.inv(self.stretch[entries, entries])
             self.down[entries] = np.arange(entries.stop - entries.start) < matrix.width
             self.room[0, entries][: matrix.width] = np.log(frame.floors / frame.variances)
 
     @property
-    def slopes(self) -> Floats:
+    def jacobian(self) -> Floats:
         """Of θ in the step."""
         slopes, series = np.eye(self.theta.size), self._space.series
         slopes[series, series + 1] = self.up[series + 1] - self.down[series + 1]

@@ -31,7 +31,7 @@ class Visit(NamedTuple):
     straight_gradient: Floats  # in the coordinates that all charts share
     curvature: Floats
     information: Floats
-    moves: Floats
+    dx_dtheta: Floats
 
 
 class Proposal(NamedTuple):
@@ -42,7 +42,7 @@ class Proposal(NamedTuple):
     reach: float  # the smallest radius that allows the step
 
 
-class Quadratic:
+class Subproblem:
     def __init__(self, path: Sequence[Visit], space: Space) -> None:
         """The model at the end of a path, corrected by what its last steps saw."""
         self.here, self._space = path[-1], space
@@ -59,7 +59,7 @@ class Quadratic:
         _fill_box(*model, chart.room, radius, may_leap, low, high, nearby)
         _descend_by_coordinates(self._curvature, here.gradient.copy(), low, high, step)
         verdict = _weigh(*model, nearby, step, felt)
-        return Proposal(chart.moved(step), here.x + here.moves @ felt, *verdict)
+        return Proposal(chart.moved(step), here.x + here.dx_dtheta @ felt, *verdict)
 
     def at_boundary(self, final: Floats) -> Mask:
         """The `final` θ is at a limit, or a Newton step would reach one, or the end of the domain."""

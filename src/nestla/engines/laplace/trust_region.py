@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.derivatives import Slopes
+from nestla.engines.laplace.derivatives import Derivatives
 from nestla.engines.laplace.space import Chart, Space
-from nestla.engines.laplace.subproblem import Proposal, Quadratic, Visit, made_positive
+from nestla.engines.laplace.subproblem import Proposal, Subproblem, Visit, made_positive
 from nestla.errors import InferenceConvergenceError, OptimizationError
 from nestla.numerics.arrays import Floats, Mask
 
@@ -19,7 +19,7 @@ _MOST_ROUNDING = 0.3
 _SECANTS, _WIDEST_GAP, _CRAWL, _NEAR = 3, 0.1, 0.05, 0.1
 
 # Called with θ, a start for the coefficients, and how near their mode must be.
-Objective = Callable[[Floats, Floats, float], tuple[Floats, Slopes]]
+Objective = Callable[[Floats, Floats, float], tuple[Floats, Derivatives]]
 
 
 class Optimum(NamedTuple):
@@ -41,7 +41,7 @@ def minimise(
     path, radius = [_visit(objective, space, space.start, x, _WIDEST_GAP)], _FIRST_RADIUS
     steepest, refusals = 0.0, 0  # the most that any step from here has changed the evidence, and how many have failed
     for _ in range(MAX_STEPS):
-        model = Quadratic(path, space)
+        model = Subproblem(path, space)
         here, proposal = model.here, model.propose(radius, may_leap=refusals < 2)
         is_full = proposal.reach < 0.9 * radius
         if proposal.promised < tolerance and is_full:
@@ -76,24 +76,24 @@ def minimise(
     raise _unsettled(path[-1], space)
 
 
-def _resting(model: Quadratic) -> Optimum:
+def _resting(model: Subproblem) -> Optimum:
     here = model.here
     return Optimum(here.chart.theta, here.x, model.at_boundary(here.chart.theta), here)
 
 
 def _visit(objective: Objective, space: Space, theta: Floats, x: Floats, gap: float) -> Visit:
-    x, (value, gradient, curvature, information, moves) = objective(theta, x, gap)
+    x, (value, gradient, curvature, information, dx_dtheta) = objective(theta, x, gap)
     chart = Chart(space, theta)
     value += space.add_priors(chart, gradient, curvature)
     if space.series.size:
-        slopes = chart.slopes
-        gradient, moves = gradient @ slopes, moves @ slopes
+        slopes = chart.jacobian
+        gradient, dx_dtheta = gradient @ slopes, dx_dtheta @ slopes
         curvature, information = (slopes.T @ matrix @ slopes for matrix in (curvature, information))
     gradient = np.where(space.is_free, gradient, 0)
     if not math.isfinite(value + gradient.sum() + curvature.sum()):
         raise OptimizationError("The marginal likelihood, or a prior, is not finite at the initial hyperparameters.")
     curvature = made_positive(curvature, space.is_free)
-    return Visit(chart, x, value, gradient, gradient @ chart.shrink, curvature, information, moves)
+    return Visit(chart, x, value, gradient, gradient @ chart.shrink, curvature, information, dx_dtheta)
 
 
 def _try(objective: Objective, space: Space, proposal: Proposal, here: Visit) -> Visit | None:

@@ -34,20 +34,20 @@ class Guide:
             [np.interp(t, own, KNOTS) for t, own in zip(surface.points.T, self._places, strict=True)]
         ).T
         first, is_exact = self._components[0], problem.response.is_least_squares
-        self._exact = settled(likelihood_of(problem), first.expansion.x, first.theta) if is_exact else None
+        self._exact = settled(likelihood_of(problem), first.quadratic.x, first.theta) if is_exact else None
 
-    def frame(self, score: Floats) -> "Frame":
+    def frame(self, score: Floats) -> "Whitening":
         """It depends on nothing but the score, as Metropolis's rule needs."""
         piece = np.arange(self.size), np.searchsorted(KNOTS[1:-1], score)
         u = self._axes.u(self._places[piece] + self._slopes[piece] * (score - KNOTS[piece[1]]))
-        near = self._components[np.square(self._scores - score).sum(axis=1).argmin()].expansion
+        near = self._components[np.square(self._scores - score).sum(axis=1).argmin()].quadratic
         likelihood: Likelihood = copy(self._exact) or WorkingModel(self.problem, near)
         mode = Newton(self.problem, likelihood, self.prior.theta(u)).approach(near.x, 0.0)
-        level = mode.log_evidence + self.prior.log_densities(u).sum() + np.log(self._slopes[piece]).sum()
-        return Frame(score, mode.theta, WhitenedPosterior(self.problem, mode), float(level))
+        level = mode.log_marginal_likelihood + self.prior.log_densities(u).sum() + np.log(self._slopes[piece]).sum()
+        return Whitening(score, mode.theta, WhitenedPosterior(self.problem, mode), float(level))
 
 
-class Frame(NamedTuple):
+class Whitening(NamedTuple):
     score: Floats  # the hyperparameters, in coordinates that make them roughly standard normal
     theta: Floats
     target: WhitenedPosterior

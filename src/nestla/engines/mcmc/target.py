@@ -3,8 +3,8 @@
 import numpy as np
 
 from nestla.engines.inla.hyperprior import Density, Hyperprior
-from nestla.engines.laplace.correction import Leeway
-from nestla.engines.laplace.derivatives import pull_to_mean
+from nestla.engines.laplace.correction import ThetaCorrection
+from nestla.engines.laplace.derivatives import mean_shift
 from nestla.engines.laplace.likelihood import RowLikelihood
 from nestla.engines.laplace.newton import Mode
 from nestla.model.problem import Problem
@@ -18,34 +18,34 @@ _ROWS_PER_CALL = 16_000
 class WhitenedPosterior:
     """x = mode + Rz. Constraints leave some directions of z idle, and those are standard normal.
 
-    With a `leeway`, further entries of z move the carried hyperparameters, and the mode along with them.
+    With a `correction`, further entries of z move the carried hyperparameters, and the mode along with them.
     """
 
-    def __init__(self, problem: Problem, mode: Mode, leeway: Leeway | None = None) -> None:
-        self._mode, self._center, self._idle, self._leeway = mode, mode.x[:, None], mode.factor.idle, leeway
+    def __init__(self, problem: Problem, mode: Mode, correction: ThetaCorrection | None = None) -> None:
+        self._mode, self._center, self._idle, self._correction = mode, mode.x[:, None], mode.factor.idle, correction
         self._likelihood = None if problem.response.is_least_squares else RowLikelihood(problem)
         self.size = self._count = mode.x.size
-        if leeway:
-            self.size += leeway.x.shape[1]
+        if correction:
+            self.size += correction.x.shape[1]
             prior = Hyperprior(problem.structure)
             self._carried = {
-                j: own for j, own in zip(prior.free, prior.densities, strict=True) if leeway.theta[j].any()
+                j: own for j, own in zip(prior.free, prior.densities, strict=True) if correction.theta[j].any()
             }
         self.chains_per_call = max(1, _ROWS_PER_CALL // (problem.totals.rows if self._likelihood else self.size))
 
     def coefficients(self, z: Floats) -> Floats:
         """A column of coefficients for each row of z."""
-        x = self._center + self._mode.factor.colour(z[:, : self._count].T)
-        return x + self._leeway.x @ z[:, self._count :].T if self._leeway else x
+        x = self._center + self._mode.factor.multiply_root(z[:, : self._count].T)
+        return x + self._correction.x @ z[:, self._count :].T if self._correction else x
 
     def thetas(self, z: Floats) -> Floats | None:
         """A row of θ for each row of z, if any of it varies."""
-        return self._mode.theta + z[:, self._count :] @ self._leeway.theta.T if self._leeway else None
+        return self._mode.theta + z[:, self._count :] @ self._correction.theta.T if self._correction else None
 
     def recentre(self) -> None:
         """Move the origin from the mode towards the mean, which spares the sampler a steady push."""
         if self._likelihood:
-            pull, is_sound = pull_to_mean(self._mode, self._likelihood)
+            pull, is_sound = mean_shift(self._mode, self._likelihood)
             self._center = self._center - is_sound * self._mode.factor.solve(pull)[:, None]
 
     def __call__(self, z: Floats) -> tuple[Floats, Floats]:
@@ -53,7 +53,9 @@ class WhitenedPosterior:
         if self._likelihood is None:
             return -0.5 * np.vecdot(z, z), -z
         mode, x, thetas = self._mode, self.coefficients(z), self.thetas(z)
-        values, gradients, in_theta = self._likelihood.slopes(x, mode.theta if thetas is None else thetas.T)
+        values, gradients, in_theta = self._likelihood.values_and_gradients(
+            x, mode.theta if thetas is None else thetas.T
+        )
         penalties, forces = mode.prior.penalty(x)
         values, gradients = values - penalties - mode.point.value, gradients - forces
         slopes = np.ascontiguousarray(mode.factor.whiten(gradients).T)
@@ -61,13 +63,13 @@ class WhitenedPosterior:
             idle = z[:, : self._count] @ self._idle
             values -= 0.5 * np.vecdot(idle, idle)
             slopes -= idle @ self._idle.T
-        if self._leeway is None or thetas is None:
+        if self._correction is None or thetas is None:
             return values, slopes
         for slope, (j, density) in zip(in_theta, self._carried.items(), strict=True):
             level, rise = _log_prior(density, thetas[:, j])
             values += level
             slope += rise
-        further = gradients.T @ self._leeway.x + in_theta.T @ self._leeway.theta[list(self._carried)]
+        further = gradients.T @ self._correction.x + in_theta.T @ self._correction.theta[list(self._carried)]
         return values, np.hstack([slopes, further])
 
 

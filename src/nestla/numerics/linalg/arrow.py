@@ -137,7 +137,7 @@ class ArrowCholesky:
         half = self._sparse.forward(right[:edge])
         return np.concatenate([half, self._corner_root @ (right[edge:] - self._border.T @ half)])
 
-    def colour(self, right: Floats) -> Floats:
+    def multiply_root(self, right: Floats) -> Floats:
         """R times a matrix."""
         edge = self.pattern.sparse_size
         tail = self._corner_root.T @ right[edge:]

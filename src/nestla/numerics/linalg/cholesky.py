@@ -9,7 +9,7 @@ from scipy import sparse
 
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.linalg import supernodal
-from nestla.numerics.linalg.elimination import Graph, inverse_permutation
+from nestla.numerics.linalg.elimination import Adjacency, inverse_permutation
 from nestla.numerics.linalg.ordering import elimination_before
 from nestla.numerics.linalg.symbolic import Supernodes
 from nestla.numerics.runtime.memory import require_memory
@@ -40,7 +40,7 @@ class SparseAnalysis:
             extra = carried.tocoo()
             outer = np.stack([extra.row, size + extra.col]).astype(np.int64)
             links = np.hstack([links, outer, size + np.array(np.tril_indices(self.held))])
-        graph = Graph.from_links(size + self.held, *links)
+        graph = Adjacency.from_links(size + self.held, *links)
         elimination = elimination_before(graph, self.held).postordered()
         # Two factors and an inverse are alive at once, each with the padding of its panels.
         require_memory(6 * float(elimination.below.sum()), purpose)

@@ -8,14 +8,14 @@ from nestla.numerics.arrays import Ints
 from nestla.numerics.runtime.kernel import kernel
 
 
-class Graph(NamedTuple):
+class Adjacency(NamedTuple):
     """The neighbours of each node, in compressed form."""
 
     indptr: Ints
     neighbours: Ints
 
     @classmethod
-    def from_links(cls, size: int, rows: Ints, cols: Ints) -> "Graph":
+    def from_links(cls, size: int, rows: Ints, cols: Ints) -> "Adjacency":
         """The graph of one triangle of a symmetric pattern, whose diagonal is ignored."""
         linked = rows != cols
         ends = np.concatenate([rows[linked], cols[linked]])
@@ -45,7 +45,7 @@ class Elimination(NamedTuple):
         return Elimination(self.order[old], np.where(parent < 0, -1, place[parent]), self.below[old])
 
 
-def eliminate(graph: Graph, order: Ints, budget: int = 2**62) -> Elimination | None:
+def eliminate(graph: Adjacency, order: Ints, budget: int = 2**62) -> Elimination | None:
     """Count the factor's entries, or give up as soon as they pass the budget."""
     parent, below, seen = np.full(order.size, -1), np.zeros_like(order), np.full(order.size, -1)
     fits = _count_entries(*graph, order, inverse_permutation(order), budget, parent, below, seen)

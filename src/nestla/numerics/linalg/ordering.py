@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from nestla.numerics.arrays import Ints, Mask
-from nestla.numerics.linalg.elimination import Elimination, Graph, eliminate, offsets
+from nestla.numerics.linalg.elimination import Adjacency, Elimination, eliminate, offsets
 
 # An order that at most triples the entries cannot be improved by enough to repay the search.
 _TOLERATED_FILL = 3
@@ -13,7 +13,7 @@ _ALWAYS_TOLERATED = 5_000
 _WORTH_A_SECOND_SEARCH = 5e9  # flops
 
 
-def sparse_elimination(graph: Graph) -> Elimination:
+def sparse_elimination(graph: Adjacency) -> Elimination:
     """The given order if it is cheap, as for banded and nested patterns, or else a library's."""
     degree = np.diff(graph.indptr)
     crowded = degree > max(16, 10 * np.sqrt(degree.size))
@@ -32,7 +32,7 @@ def sparse_elimination(graph: Graph) -> Elimination:
     return best
 
 
-def elimination_before(graph: Graph, held: int) -> Elimination:
+def elimination_before(graph: Adjacency, held: int) -> Elimination:
     """One that leaves the last `held` nodes last."""
     if not held:
         return sparse_elimination(graph)
@@ -40,20 +40,20 @@ def elimination_before(graph: Graph, held: int) -> Elimination:
     return _in_order(graph, sparse_elimination(_subgraph(graph, others)).order, last)
 
 
-def _searched(graph: Graph, is_last: Mask) -> Elimination:
+def _searched(graph: Adjacency, is_last: Mask) -> Elimination:
     kept = np.flatnonzero(~is_last)
     reduce_fill = minimum_degree if sys.platform == "win32" else nested_dissection
     inner = _subgraph(graph, kept)
     return _in_order(graph, kept[reduce_fill(inner)] if inner.neighbours.size else kept, np.flatnonzero(is_last))
 
 
-def _in_order(graph: Graph, first: Ints, last: Ints) -> Elimination:
+def _in_order(graph: Adjacency, first: Ints, last: Ints) -> Elimination:
     elimination = eliminate(graph, np.concatenate([first, last]))
     assert elimination is not None
     return elimination
 
 
-def nested_dissection(graph: Graph) -> Ints:
+def nested_dissection(graph: Adjacency) -> Ints:
     """The order of METIS, which has no wheel for Windows."""
     import pymetis
 
@@ -61,7 +61,7 @@ def nested_dissection(graph: Graph) -> Ints:
     return np.asarray(order, dtype=np.int64)
 
 
-def minimum_degree(graph: Graph) -> Ints:
+def minimum_degree(graph: Adjacency) -> Ints:
     """The order of SuperLU, taken from an incomplete factorisation that keeps next to nothing."""
     from scipy import sparse
     from scipy.sparse.linalg import spilu
@@ -72,9 +72,9 @@ def minimum_degree(graph: Graph) -> Ints:
     return np.argsort(spilu(dominant, drop_tol=1.0, fill_factor=1, permc_spec="MMD_AT_PLUS_A").perm_c)
 
 
-def _subgraph(graph: Graph, kept: Ints) -> Graph:
+def _subgraph(graph: Adjacency, kept: Ints) -> Adjacency:
     renamed = np.full(graph.indptr.size - 1, -1)
     renamed[kept] = np.arange(kept.size)
     ends, others = np.repeat(renamed, np.diff(graph.indptr)), renamed[graph.neighbours]
     inside = (ends >= 0) & (others >= 0)
-    return Graph(offsets(np.bincount(ends[inside], minlength=kept.size)), others[inside])
+    return Adjacency(offsets(np.bincount(ends[inside], minlength=kept.size)), others[inside])

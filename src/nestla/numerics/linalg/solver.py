@@ -128,10 +128,10 @@ class Solver:
         self.flops = (self.analysis.flops if self.analysis else 0) + (edge + border / 3) * border**2
         self.pinned_entries = pattern.locate(self.pins, self.pins)
 
-    def factorise(self, values: Floats) -> "Factor":
+    def factorise(self, values: Floats) -> "Factorisation":
         """Factorise a matrix, which is overwritten. Raises `NotPositiveDefinite`."""
         with self.threads():
-            return (CarryingFactor if self.carries else Factor)(self, values)
+            return (BorderedFactorisation if self.carries else Factorisation)(self, values)
 
     def threads(self) -> AbstractContextManager[None]:
         """BLAS's setting. Rounding depends on it, so a factor made again from a file must get the same."""
@@ -142,7 +142,7 @@ class Solver:
         return x - self.normals.part_of(x) if self.constraint_count else x
 
 
-class Factor:
+class Factorisation:
     """Σ = B(BᵀHB)⁻¹Bᵀ and log|BᵀHB|, where B is an orthonormal basis of the constraint set.
 
     The pinned matrix H̃ = H + UKUᵀ is factorised, for unit vectors U and their stiffness K. With C = [Aᵀ U],
@@ -181,9 +181,9 @@ class Factor:
             solved += left @ (signed.T @ right)
         return solved
 
-    def colour(self, z: Floats) -> Floats:
+    def multiply_root(self, z: Floats) -> Floats:
         """R times a matrix, where RRᵀ = Σ. So standard normal columns become draws from N(0, Σ)."""
-        return self._pinned.colour(self._stretch(z))
+        return self._pinned.multiply_root(self._stretch(z))
 
     def whiten(self, gradients: Floats) -> Floats:
         """Rᵀ times a matrix."""
@@ -221,7 +221,7 @@ class Factor:
         return values
 
 
-class CarryingFactor(Factor):
+class BorderedFactorisation(Factorisation):
     """For many sparse constraints. The sparse factor carries C along, and W is never formed."""
 
     def _gram(self) -> Floats:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.numerics.arrays import Ints
-from nestla.numerics.linalg.elimination import Elimination, Graph, inverse_permutation, offsets
+from nestla.numerics.linalg.elimination import Adjacency, Elimination, inverse_permutation, offsets
 from nestla.numerics.runtime.kernel import kernel
 
 # Narrower supernodes are split into single columns, for which plain loops beat BLAS.
@@ -31,7 +31,7 @@ class Supernodes(NamedTuple):
     eliminated: int  # all supernodes, or all but a last one that only gathers its Schur complement
 
     @classmethod
-    def from_elimination(cls, graph: Graph, elimination: Elimination, held: int = 0) -> "Supernodes":
+    def from_elimination(cls, graph: Adjacency, elimination: Elimination, held: int = 0) -> "Supernodes":
         """Lay out the factor of a postordered elimination, whose last `held` nodes are a clique and stay."""
         order, parent, lengths = elimination
         begins = np.ones(order.size + 1, dtype=bool)

@@ -13,7 +13,7 @@ from nestla.results.prediction.predictors import Predictors
 LEAST_SHARE = 1e-4
 
 
-class Others(NamedTuple):
+class Cavity(NamedTuple):
     """What the other rows say of each."""
 
     predictors: Predictors
@@ -21,7 +21,7 @@ class Others(NamedTuple):
     share: Floats
 
 
-class OwnPart(NamedTuple):
+class Site(NamedTuple):
     """A row's predictors are η + root · ξ for standard normal ξ, and its density has the stand-in exp(aᵀξ - ½ξᵀbξ)."""
 
     eta: Floats
@@ -30,7 +30,7 @@ class OwnPart(NamedTuple):
     b: Floats
 
     @classmethod
-    def of(cls, eta: Floats, forms: Sequence[Floats], slopes: Sequence[Floats], weights: Sequence[Floats]) -> "OwnPart":
+    def of(cls, eta: Floats, forms: Sequence[Floats], slopes: Sequence[Floats], weights: Sequence[Floats]) -> "Site":
         """`forms` and the curvature's `weights` have an entry for each pair of predictors."""
         size, count = eta.shape
 
@@ -45,15 +45,15 @@ class OwnPart(NamedTuple):
         a = np.einsum("rkm,kr->rm", root, [np.broadcast_to(slope, count) for slope in slopes])
         return cls(eta, root, a, root.mT @ symmetric(weights) @ root)
 
-    def take(self, rows: Ints) -> "OwnPart":
-        return OwnPart(self.eta[:, rows], self.root[rows], self.a[rows], self.b[rows])
+    def take(self, rows: Ints) -> "Site":
+        return Site(self.eta[:, rows], self.root[rows], self.a[rows], self.b[rows])
 
     def strength(self, unit: float) -> Floats:
         """How far each row's integrands are from constant: the largest of its predictors' spread and its pulls."""
         spread, pull, bend = (np.linalg.norm(each.reshape(len(each), -1), axis=1) for each in self[1:])
         return np.maximum(spread / unit, np.maximum(pull, np.sqrt(bend)))
 
-    def removed(self) -> Others:
+    def removed(self) -> Cavity:
         size = len(self.eta)
         rest, turn = _eigh(np.eye(size) - self.b)  # the precision without the row
         kept, pull = rest.clip(1e-12), np.einsum("rkm,rk->rm", turn, self.a)
@@ -61,7 +61,7 @@ class OwnPart(NamedTuple):
         covariance = without @ without.mT
         forms = {(k, m): covariance[:, k, m] * (1 + (m > k)) for k, m in _pairs(size)}
         predictors = Predictors(self.eta - np.einsum("rkm,rm->kr", without, pull / np.sqrt(kept)), forms)
-        return Others(predictors, 0.5 * (np.log(kept) - pull**2 / kept).sum(axis=1), rest[:, 0])
+        return Cavity(predictors, 0.5 * (np.log(kept) - pull**2 / kept).sum(axis=1), rest[:, 0])
 
 
 def _pairs(size: int) -> list[tuple[int, int]]:

@@ -18,7 +18,7 @@ from nestla.numerics.arrays import Floats, Ints
 from nestla.results.checking.hazards import drifts
 from nestla.results.checking.residuals import QuantileResiduals, Residuals, residual_stream
 from nestla.results.checking.statistics import Test, cells_of, distance_from_normal, excess_of, pattern_among, sizes_of
-from nestla.results.effects.terms import Piece, pieces_of
+from nestla.results.effects.terms import Component, components_of
 from nestla.results.prediction.given_rows import GivenRows
 from nestla.results.summaries.summary import Section, Summary
 
@@ -126,7 +126,7 @@ def _counts(
         or (is_bounded and np.max(residuals.rows.trials) <= 1)
     ):
         return
-    if not family.plain.dispersions:
+    if not family.plain.auxiliaries:
         squares = np.square(residuals.of_kind("pearson", rng))
         squares = squares[np.isfinite(squares)]
         freedom = max(squares.size - seen * fit.edf.sum(), 1.0)
@@ -138,9 +138,9 @@ def _counts(
     if not is_bounded:
         found, chances = int((y == 0).sum()), ranked.chance_of_zero
         remedy = "Try a zero-inflated family, or look for a missing term."
-        if not family.plain.dispersions:
+        if not family.plain.auxiliaries:
             remedy = 'If family="nbinomial" leaves too many, try a zero-inflated family.'
-        elif any(dispersion.keyword == "zero_formula" for dispersion in family.dispersions):
+        elif any(auxiliary.keyword == "zero_formula" for auxiliary in family.auxiliaries):
             remedy = "Look for a missing term, in the formula or in a zero_formula."
         advice = f"There are {found:,} zeros where the model expects {chances.sum():,.0f}. {remedy}"
         test = excess_of(found, chances.sum(), float(chances @ (1 - chances)))
@@ -173,7 +173,7 @@ def _along_predictor(fit: Fit, ranked: QuantileResiduals, rng: np.random.Generat
     cells = cells_of([rng.normal(ranked.expected, ranked.doubt)], np.zeros(z.size, dtype=np.int64), _CELLS)
     advice = "The residuals rise and fall with the predictor. Try another link, a smooth or an interaction."
     yield _finding("Trend with the predictor", pattern_among(cells, z, 1), _NOTABLE_SHARE, advice)
-    can_vary = any(dispersion.keyword == "noise_formula" for dispersion in fit.family.dispersions)
+    can_vary = any(auxiliary.keyword == "noise_formula" for auxiliary in fit.family.auxiliaries)
     usual = "The residuals' spread changes with the predictor. Try " + "a noise_formula, or " * can_vary
     advice = fit.family.spread_advice or usual + "another family."
     yield _finding("Spread with the predictor", pattern_among(cells, sizes_of(z), 1), _NOTABLE_SHARE, advice)
@@ -182,8 +182,8 @@ def _along_predictor(fit: Fit, ranked: QuantileResiduals, rng: np.random.Generat
 def _over_time(fit: Fit, table: Table) -> Iterator[Finding]:
     if not (isinstance(fit.family, Survival) and fit.family.knows_event_times):
         return
-    for piece, test in drifts(fit, table):
-        name, (first, *others) = piece.view.name, piece.view.dimensions
+    for component, test in drifts(fit, table):
+        name, (first, *others) = component.view.name, component.view.dimensions
         remedy = "Split the rows into periods, with Surv(entry, exit, event), and let the term differ between them."
         if fit.family.spline and first.kind == "level" and first.expression and not others:
             remedy = f"Try timewiggle(by={first.expression.text})."
@@ -192,13 +192,13 @@ def _over_time(fit: Fit, table: Table) -> Iterator[Finding]:
 
 def _terms(fit: Fit, table: Table, z: Floats, seen: float) -> Iterator[dict[str, Any]]:
     """A basis that is too small, or a line that should bend, leaves a pattern along its covariates."""
-    for piece in pieces_of(fit, table, 0):
-        block, name = piece.placed.block, piece.view.name
-        numbers = [dimension for dimension in piece.view.dimensions if dimension.kind == "number"]
+    for component in components_of(fit, table, 0):
+        block, name = component.placed.block, component.view.name
+        numbers = [dimension for dimension in component.view.dimensions if dimension.kind == "number"]
         if not numbers or block.role == "random":
             continue
-        edf = float(fit.edf[piece.placed.coefficients].sum()) if block.role == "smooth" else None
-        test = _pattern_along(piece, table, sizes_of(z) if piece.placed.predictor else z, seen * (edf or 1) + 1)
+        edf = float(fit.edf[component.placed.coefficients].sum()) if block.role == "smooth" else None
+        test = _pattern_along(component, table, sizes_of(z) if component.placed.predictor else z, seen * (edf or 1) + 1)
         advice = f"The residuals bend along '{numbers[0].name}'. Try s({numbers[0].name}) in place of the term {name}."
         if block.role == "smooth":
             advice = f"The residuals have a pattern along {name}, whose basis of {block.basis_size} may be too small. "
@@ -207,10 +207,10 @@ def _terms(fit: Fit, table: Table, z: Floats, seen: float) -> Iterator[dict[str,
         yield finding._asdict() | {"size": None if edf is None else block.size, "edf": edf}
 
 
-def _pattern_along(piece: Piece, table: Table, z: Floats, used: float) -> Test:
+def _pattern_along(component: Component, table: Table, z: Floats, used: float) -> Test:
     coordinates, groups = [], np.zeros(len(table), dtype=np.int64)
     loadings: Floats | float = 1.0
-    for dimension in piece.view.dimensions:
+    for dimension in component.view.dimensions:
         if dimension.expression is None:
             continue
         column = evaluate(dimension.expression, table)
@@ -220,5 +220,5 @@ def _pattern_along(piece: Piece, table: Table, z: Floats, used: float) -> Test:
             loadings = column.numbers()
         else:
             groups = np.unique(column.values, return_inverse=True)[1]
-    wanted = max(_CELLS_PER_FUNCTION * piece.placed.block.basis_size, _CELLS)
+    wanted = max(_CELLS_PER_FUNCTION * component.placed.block.basis_size, _CELLS)
     return pattern_among(cells_of(coordinates, groups, wanted), z, used, loadings)

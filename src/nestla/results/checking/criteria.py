@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nestla.engines.fitting.fit import Fit
-from nestla.engines.inla.conditional import sited
+from nestla.engines.inla.conditional import with_sites
 from nestla.engines.inla.expectation_propagation import Sites
 from nestla.errors import DataContractError, NestlaError
 from nestla.families.base import Observations
@@ -14,7 +14,7 @@ from nestla.model.problem import Chunk, Problem, System
 from nestla.model.response import Response
 from nestla.numerics.arrays import Floats, read_only
 from nestla.numerics.calculus.quadrature import normalised, product_rule, scattered_rule
-from nestla.results.checking.cavity import LEAST_SHARE, OwnPart
+from nestla.results.checking.cavity import LEAST_SHARE, Site
 from nestla.results.prediction.new_response import NewResponses
 
 # For each number of predictors, the nodes along each: in any row, and in one that hardly moves its own predictors.
@@ -45,7 +45,7 @@ def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
         raise DataContractError(
             "A saved or distributed fit holds none of its rows, so it has no criteria. nestla.compare takes data=."
         )
-    parts = np.stack(fit.each_component(lambda component: _row_criteria(problem, component)), axis=1)
+    parts = np.stack(fit.map_mixture(lambda component: _row_criteria(problem, component)), axis=1)
     at_mean, mean, variance, log_mean, log_cpo, pit, share = parts
     count = np.concatenate(problem.each(lambda chunk: np.broadcast_to(chunk.observations.copies, len(chunk.rows))))
     weights, log_weights = fit.weights, np.log(fit.weights)[:, None]
@@ -72,7 +72,7 @@ def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
 def _row_criteria(problem: Problem, fit: Fit) -> Floats:
     """At one θ."""
     is_regular = fit.record.is_joint_mode and not fit.record.separation
-    mode, sites = sited(problem, fit.mode) if is_regular else (fit.mode, None)
+    mode, sites = with_sites(problem, fit.mode) if is_regular else (fit.mode, None)
     design, response, theta = problem.design, problem.response, fit.theta
     raw, spread, size = design.columns.to_raw(mode.x), design.at(mode.x).spread(mode.covariance), design.predictors
     counts, unit = _NODES_PER_PREDICTOR.get(size, (None, None)), problem.structure.units.min()
@@ -83,7 +83,7 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
         local = response.log_density(rows, eta, theta, 2) * (rows.frequency / rows.copies)
         slopes = [own.moved_to(eta[0]).slope] if own else [local[k] for k in range(size)]
         curvature = [own.weight] if own else [-local[pair] for pair in design.predictor_pairs]
-        part = OwnPart.of(eta, list(design.quadratic_forms(chunk.rows, spread)), slopes, curvature)
+        part = Site.of(eta, list(design.quadratic_forms(chunk.rows, spread)), slopes, curvature)
         rows, others = Observations(*(np.broadcast_to(column, eta.shape[1]) for column in rows)), part.removed()
         is_mild, integrals = part.strength(unit) < _MILD, np.empty((5, eta.shape[1]))
         for rule, places in zip(rules, map(np.flatnonzero, (~is_mild, is_mild)), strict=True):
@@ -103,7 +103,7 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
 
 
 def _integrals(
-    response: Response, theta: Floats, rows: Observations, part: OwnPart, nodes: Floats, log_weights: Floats
+    response: Response, theta: Floats, rows: Observations, part: Site, nodes: Floats, log_weights: Floats
 ) -> Floats:
     """Each row's log density at its mean; the mean and variance of that; and the logs of two means of the density.
 
@@ -112,7 +112,7 @@ def _integrals(
     constant, share = response.family.log_constant(rows), rows.frequency / rows.copies
 
     def log_density(eta: Floats) -> Floats:
-        return (response.family.log_density(rows, eta[0], *response.dispersions(eta, theta)) + constant) * share
+        return (response.family.log_density(rows, eta[0], *response.auxiliaries(eta, theta)) + constant) * share
 
     eta, root, a, b = part
     # A mean that the family cannot have has no weight.

@@ -13,7 +13,7 @@ from nestla.families.base import Observations
 from nestla.model.response import observe
 from nestla.numerics.arrays import Floats
 from nestla.results.checking.statistics import Test
-from nestla.results.effects.terms import Piece, columns_in_rows, pieces_of
+from nestla.results.effects.terms import Component, columns_in_rows, components_of
 from nestla.results.prediction.curves import FittedCurves
 
 _PERIODS, _MOST_COLUMNS, _LEAST_INFORMATION = 20, 20, 1e-8
@@ -26,22 +26,22 @@ class _Periods(NamedTuple):
     expected: Floats
 
 
-def drifts(fit: Fit, table: Table) -> Iterator[tuple[Piece, Test]]:
+def drifts(fit: Fit, table: Table) -> Iterator[tuple[Component, Test]]:
     """For each term, a score test that its effect on the log hazard drifts with the rank of the time.
 
     As in Grambsch and Therneau (1994), the baseline and all constant effects are allowed for. The statistic is the
     χ² beyond its degrees of freedom, for each event.
     """
-    pieces = [
-        piece
-        for piece in pieces_of(fit, table, 0)
-        if piece.inputs and not piece.placed.predictor and piece.placed.block.role != "random"
+    components = [
+        component
+        for component in components_of(fit, table, 0)
+        if component.inputs and not component.placed.predictor and component.placed.block.role != "random"
     ]
     rows = observe(fit.structure.description, table)
-    if not pieces or np.unique(rows.y[rows.event == 1]).size < 2:
+    if not components or np.unique(rows.y[rows.event == 1]).size < 2:
         return
     found, expected = _periods(fit, table, rows)
-    parts = [_covariates(fit, piece, table) for piece in pieces]
+    parts = [_covariates(fit, component, table) for component in components]
     z, totals = np.hstack(parts), found.sum(axis=1)
     means = expected @ z / totals[:, None]
     rank = (np.cumsum(totals) - totals / 2) / totals.sum() - 0.5
@@ -54,12 +54,12 @@ def drifts(fit: Fit, table: Table) -> Iterator[tuple[Piece, Test]]:
     adjustment = shared @ pinvh(information(np.ones_like(rank)), least)
     score, variance = rank @ scores - adjustment @ scores.sum(axis=0), information(rank**2) - adjustment @ shared
     owners = np.arange(len(parts)).repeat([part.shape[1] for part in parts])
-    for index, piece in enumerate(pieces):
+    for index, component in enumerate(components):
         own = np.flatnonzero(owners == index)
         inverse, freedom = pinvh(variance[np.ix_(own, own)], least, return_rank=True)
         if freedom:
             squares = float(score[own] @ inverse @ score[own])
-            yield piece, Test(max(squares - freedom, 0) / totals.sum(), float(chdtrc(freedom, squares)))
+            yield component, Test(max(squares - freedom, 0) / totals.sum(), float(chdtrc(freedom, squares)))
 
 
 def _periods(fit: Fit, table: Table, rows: Observations) -> _Periods:
@@ -74,11 +74,11 @@ def _periods(fit: Fit, table: Table, rows: Observations) -> _Periods:
     return _Periods(found, expected * (found.sum(axis=1) / expected.sum(axis=1))[:, None])
 
 
-def _covariates(fit: Fit, piece: Piece, table: Table) -> Floats:
+def _covariates(fit: Fit, component: Component, table: Table) -> Floats:
     """A small parametric term is tested in each of its columns, and any other in its fitted shape."""
-    matrix = columns_in_rows(fit, piece, table)
+    matrix = columns_in_rows(fit, component, table)
     used = np.unique(matrix.nonzero()[1])
-    if piece.placed.block.role == "fixed" and used.size <= _MOST_COLUMNS:
+    if component.placed.block.role == "fixed" and used.size <= _MOST_COLUMNS:
         values = matrix[:, used].toarray()
     else:
         values = (matrix @ fit.structure.columns.to_raw(fit.x))[:, None]

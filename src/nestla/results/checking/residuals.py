@@ -20,7 +20,7 @@ from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.calculus.jet import Jet
 from nestla.numerics.calculus.quadrature import normal_nodes
 from nestla.numerics.runtime.threads import parallel_map
-from nestla.results.checking.cavity import LEAST_SHARE, OwnPart
+from nestla.results.checking.cavity import LEAST_SHARE, Site
 from nestla.results.prediction.given_rows import GivenRows
 from nestla.results.prediction.new_response import NewResponses
 from nestla.results.prediction.predictors import Predictors, predict
@@ -46,19 +46,19 @@ class Residuals:
             return self.ranked(rng).scores
         fit, family, rows = self._fit, self._fit.family, self.rows
         eta = predict(fit, self._table, with_variance=False, is_observed=True).mean
-        dispersions = self._response.dispersions(eta, fit.theta)
-        if kind in (own := family.own_residuals(rows, eta[0], *dispersions)):
+        auxiliaries = self._response.auxiliaries(eta, fit.theta)
+        if kind in (own := family.own_residuals(rows, eta[0], *auxiliaries)):
             return own[kind]
-        mean = family.expectation(eta[0], *dispersions) * rows.trials
+        mean = family.expectation(eta[0], *auxiliaries) * rows.trials
         gap = (rows.y if family.scores is None else family.scores[rows.y.astype(np.int64)]) - mean
         if kind == "response":
             return gap
         if kind == "deviance":
-            return np.sign(gap) * np.sqrt(np.maximum(family.deviance(rows, eta[0], *dispersions), 0) * rows.frequency)
+            return np.sign(gap) * np.sqrt(np.maximum(family.deviance(rows, eta[0], *auxiliaries), 0) * rows.frequency)
         # Where the score is linear in the response, its slope and the curvature at the mean give the variance.
         plain, index = (
             self._response.plain if family.plain is not family else self._response,
-            family.index(eta[0], *dispersions),
+            family.index(eta[0], *auxiliaries),
         )
         eta = np.vstack([index, eta[1 : plain.predictors]])
         score = plain.log_density(rows, eta, fit.theta, 1)[0]
@@ -80,25 +80,25 @@ class Residuals:
             predictors = Predictors(own.mean[:, batch], {pair: form[batch] for pair, form in own.forms.items()})
             is_known = np.ones(batch.size, dtype=bool)
             if self._fitted:
-                predictors, _, share = self._own_part(some, predictors, is_at_mean).removed()
+                predictors, _, share = self._site(some, predictors, is_at_mean).removed()
                 is_known = share > LEAST_SHARE
             responses = NewResponses.of(self._response, fit.theta, some, predictors)
             low, high = responses.bracket()
             uniform = (low + shares[batch] * (high - low)).clip(_SMALLEST_TAIL, 1 - _SMALLEST_TAIL)
-            expected = fit.family.index(predictors.mean[0], *self._response.dispersions(predictors.mean, fit.theta))
+            expected = fit.family.index(predictors.mean[0], *self._response.auxiliaries(predictors.mean, fit.theta))
             lowest = responses.cdf(0 * some.y) if fit.family.support.is_discrete else 0 * some.y
             values[:, batch] = np.where(is_known, [ndtri(uniform), expected, responses.main.sd, lowest], np.nan)
 
         parallel_map(fill, [places[start : start + _BATCH_ROWS] for start in range(0, places.size, _BATCH_ROWS)])
-        dispersions = self._response.dispersions(own.mean, fit.theta)
-        return QuantileResiduals(fit.family.index(own.mean[0], *dispersions), *values)
+        auxiliaries = self._response.auxiliaries(own.mean, fit.theta)
+        return QuantileResiduals(fit.family.index(own.mean[0], *auxiliaries), *values)
 
     def _centred(self) -> tuple[Fit, bool]:
         """The fit at its own θ, and whether it is centred on the posterior mean.
 
         With few rows to each effect the mode is well off that, and would tilt every residual the same way.
         """
-        fit, record = self._fit, self._fit.record._replace(leeway=None)
+        fit, record = self._fit, self._fit.record._replace(correction=None)
         is_skewed = not (fit.record.separation or self._response.is_least_squares)
         if fit.structure.description.is_integrated or not (is_skewed and self._fitted):
             return Fit(fit.mode, record, fit.threads), is_skewed and fit.structure.description.is_integrated
@@ -107,9 +107,9 @@ class Residuals:
         problem = self._fitted.problem(fit)
         likelihood = likelihood_around(problem, fit.mode, fit.record.is_joint_mode)
         center = Conditionals(problem, likelihood, replace(fit.mode, problem=problem), can_propagate=False).center
-        return Fit(gaussian_mode(problem, center.expansion, fit.theta), record, fit.threads), True
+        return Fit(gaussian_mode(problem, center.quadratic, fit.theta), record, fit.threads), True
 
-    def _own_part(self, rows: Observations, predictors: Predictors, is_at_mean: bool) -> OwnPart:
+    def _site(self, rows: Observations, predictors: Predictors, is_at_mean: bool) -> Site:
         """The derivatives at a mode, or else their averages around the mean."""
         eta, forms = predictors
         fit, step = self._fit, np.zeros_like(eta)
@@ -117,7 +117,7 @@ class Residuals:
         nodes = zip(*normal_nodes(_SITE_NODES if is_at_mean else 1), strict=True)
         local = sum(self._response.log_density(rows, eta + z * step, fit.theta, 2) * np.exp(log) for z, log in nodes)
         local = local * (rows.frequency / rows.copies)
-        return OwnPart.of(eta, list(forms.values()), [local[k] for k in range(len(eta))], [-local[p] for p in forms])
+        return Site.of(eta, list(forms.values()), [local[k] for k in range(len(eta))], [-local[p] for p in forms])
 
 
 class QuantileResiduals(NamedTuple):

@@ -16,7 +16,7 @@ from nestla.families.links import LINKS, Link
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet, Value
 from nestla.numerics.runtime.threads import parallel_map
-from nestla.results.prediction.curves import BaselineSlopes, Curves, carried_theta
+from nestla.results.prediction.curves import BaselineSlopes, Curves, uncertain_theta
 from nestla.results.prediction.predictors import Predictors, predict
 
 
@@ -66,15 +66,18 @@ def averages(fit: Fit, table: Table, shares: Floats, times: Floats | None) -> li
         reading = _Reading(partial(_of_curves, times), link, is_averaged=False)
     else:
         reading = _Reading(_of_means, fit.family.link_function, fit.structure.description.is_integrated)
-    return fit.each_component(lambda component: _averages(component, table, shares, reading))
+    return fit.map_mixture(lambda component: _averages(component, table, shares, reading))
 
 
 def _averages(fit: Fit, table: Table, shares: Floats, reading: _Reading) -> Averages:
     structure, columns, is_averaged = fit.structure, fit.structure.columns, reading.is_averaged
-    predictors, novelties = predict(fit, table, is_averaged), structure.novelties(table, fit.theta)
+    predictors, new_level_covariances = (
+        predict(fit, table, is_averaged),
+        structure.new_level_covariances(table, fit.theta),
+    )
     if (lost := table.positions[np.isnan(predictors.mean).any(axis=0)]).size:
         raise DataContractError(f"Row {lost[0]} cannot be estimated, so neither can an average that holds it.")
-    size, carried = len(predictors.mean), fit.leeway.x.shape[1] if fit.leeway else 0
+    size, carried = len(predictors.mean), fit.correction.x.shape[1] if fit.correction else 0
 
     def sums(rows: Table) -> tuple[list[Hashable], list[Any]]:
         places, design = rows.positions, structure.project(rows, fit.theta)[0]
@@ -92,7 +95,7 @@ def _averages(fit: Fit, table: Table, shares: Floats, reading: _Reading) -> Aver
                 weights @ values.value,
                 raw,
                 in_theta,
-                *(new.loadings[places].T @ slopes[k] for k, new in novelties),
+                *(new.loadings[places].T @ slopes[k] for k, new in new_level_covariances),
             ]
 
         return list(found), [
@@ -100,17 +103,17 @@ def _averages(fit: Fit, table: Table, shares: Floats, reading: _Reading) -> Aver
         ]
 
     names, parts = zip(*parallel_map(sums, replace(table, positions=np.arange(len(table))).chunks()), strict=True)
-    means, raw, in_theta, *in_novelties = reduce(added, parts)
+    means, raw, in_theta, *in_new_levels = reduce(added, parts)
     gradients = columns.at(fit.x).from_raw(raw)
-    loadings = [new.root.T @ each for (_, new), each in zip(novelties, in_novelties, strict=True)]
-    loadings += [fit.leeway.x.T @ gradients + in_theta] if fit.leeway else []
+    loadings = [new.root.T @ each for (_, new), each in zip(new_level_covariances, in_new_levels, strict=True)]
+    loadings += [fit.correction.x.T @ gradients + in_theta] if fit.correction else []
     covariance = gradients.T @ fit.mode.factor.solve(gradients) + sum(each.T @ each for each in loadings)
     return Averages(names[0], means, covariance, reading.link, is_averaged)
 
 
 def _of_means(fit: Fit, rows: Table, predictors: Predictors) -> dict[Hashable, _Predicted]:
     eta, link = predictors.jets(), fit.family.link_function
-    linked = fit.family.predictands(eta[0], *fit.structure.response.dispersions(eta, fit.theta))
+    linked = fit.family.predictands(eta[0], *fit.structure.response.auxiliaries(eta, fit.theta))
     return {
         name: _Predicted(link.averaged_mean(each, predictors.standard_error(each) if predictors.forms else None))
         for name, each in linked.items()
@@ -121,11 +124,11 @@ def _of_curves(times: Floats | None, fit: Fit, rows: Table, predictors: Predicto
     """Survival at each time, or else the median."""
     (size, count), baseline = predictors.mean.shape, BaselineSlopes.of(fit, rows, fit.x)
     curves = Curves(fit.structure.response, predictors.mean, fit.theta, baseline and baseline.slopes(slice(None)))
-    theta = carried_theta(fit, size)
+    theta = uncertain_theta(fit, size)
 
     def at(function: Any, u: Floats) -> Value:
         eta = [Jet.variable(np.broadcast_to(row, count), k, 1) for k, row in enumerate(curves.predictors(u))]
-        return function(u, eta[0], *curves.response.dispersions(eta, theta))
+        return function(u, eta[0], *curves.response.auxiliaries(eta, theta))
 
     def read_at(u: Floats, values: Jet) -> _Predicted:
         return _Predicted(values, baseline and partial(_add_spline, curves, fit, baseline, u))

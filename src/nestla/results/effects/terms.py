@@ -52,7 +52,7 @@ class Band:
         return max(float(np.quantile(np.abs(draws).max(axis=0), self.level)), pointwise)
 
 
-class Piece(NamedTuple):
+class Component(NamedTuple):
     """A term as users name it. The parametric ones share a block."""
 
     placed: Placed
@@ -62,45 +62,54 @@ class Piece(NamedTuple):
 
 
 class Effect(NamedTuple):
-    piece: Piece
+    component: Component
     grid: Grid
     numbers: Floats  # the estimate, its standard error and its limits, a row each
 
 
-def pieces_of(fit: Fit, rows: Table | None, horizon: int | None = None) -> list[Piece]:
+def components_of(fit: Fit, rows: Table | None, horizon: int | None = None) -> list[Component]:
     if horizon is not None:
         horizon = check_count(horizon, "horizon", 0)
         require_memory(40 * horizon, f"A forecast of {horizon:,} steps")
-    terms = {term.name: term.pieces() for predictor in fit.structure.description.predictors for term in predictor.terms}
+    terms = {
+        term.name: term.components() for predictor in fit.structure.description.predictors for term in predictor.terms
+    }
     return [
-        Piece(placed, view, own.get(view.name, ()), frozenset(own) - {view.name})
+        Component(placed, view, own.get(view.name, ()), frozenset(own) - {view.name})
         for placed in fit.structure.blocks
         for own in [terms.get(placed.block.name, {})]
         for view in placed.block.views(horizon, rows)
     ]
 
 
-def worth_showing(pieces: Sequence[Piece]) -> list[Piece]:
+def worth_showing(components: Sequence[Component]) -> list[Component]:
     """Those that vary between rows, with the parametric ones last."""
-    return sorted((piece for piece in pieces if piece.inputs), key=lambda piece: piece.placed.block.role == "fixed")
+    return sorted(
+        (component for component in components if component.inputs),
+        key=lambda component: component.placed.block.role == "fixed",
+    )
 
 
-def chosen_pieces(pieces: Sequence[Piece], names: Sequence[str]) -> list[Piece]:
-    by_name = {piece.view.name: piece for piece in pieces}
+def chosen_components(components: Sequence[Component], names: Sequence[str]) -> list[Component]:
+    by_name = {component.view.name: component for component in components}
     for name in names:
         if name not in by_name:
             raise ModelValidationError(f"'{name}' adds no effect of its own to a predictor, so there is none to show.")
     return [by_name[name] for name in names]
 
 
-def effects_on(fit: Fit, laid_out: Sequence[tuple[Piece, Grid]], rows: Table | None, band: Band) -> list[Effect]:
-    projected = [_Projected(piece, grid.table(), rows) for piece, grid in laid_out if piece.view.labels is None]
+def effects_on(fit: Fit, laid_out: Sequence[tuple[Component, Grid]], rows: Table | None, band: Band) -> list[Effect]:
+    projected = [
+        _Projected(component, grid.table(), rows) for component, grid in laid_out if component.view.labels is None
+    ]
     numbers = _projected_numbers(fit, projected, band)
     return [
         Effect(
-            piece, grid, next(numbers) if piece.view.labels is None else _labelled(fit, piece, piece.view.labels, band)
+            component,
+            grid,
+            next(numbers) if component.view.labels is None else _labelled(fit, component, component.view.labels, band),
         )
-        for piece, grid in laid_out
+        for component, grid in laid_out
     ]
 
 
@@ -112,45 +121,47 @@ def as_frame(fit: Fit, effect: Effect) -> pd.DataFrame:
     return pd.DataFrame({name + "_" * (name in numbers): values for name, values in places.items()} | numbers)
 
 
-def columns_read(fit: Fit, piece: Piece) -> list[str]:
-    return [name for name in names_in(*piece.inputs) if name in fit.record.column_names]
+def columns_read(fit: Fit, component: Component) -> list[str]:
+    return [name for name in names_in(*component.inputs) if name in fit.record.column_names]
 
 
-def effect_in_rows(fit: Fit, piece: Piece, table: Table, index: pd.Index, band: Band) -> pd.DataFrame:
+def effect_in_rows(fit: Fit, component: Component, table: Table, index: pd.Index, band: Band) -> pd.DataFrame:
     complete, numbers = table.take(~table.missing(table.columns)), np.full((len(_COLUMNS), len(table)), np.nan)
     complete.require_finite()
-    for message in piece.placed.block.cautions(complete):
+    for message in component.placed.block.cautions(complete):
         warn(message)
-    if not piece.inputs and piece.view.labels is not None:  # an intercept, which a family may report in its own way
-        numbers[:] = _labelled(fit, piece, piece.view.labels, band)
+    if (
+        not component.inputs and component.view.labels is not None
+    ):  # an intercept, which a family may report in its own way
+        numbers[:] = _labelled(fit, component, component.view.labels, band)
     elif len(complete):
-        [numbers[:, complete.positions]] = _projected_numbers(fit, [_Projected(piece, complete, None)], band)
+        [numbers[:, complete.positions]] = _projected_numbers(fit, [_Projected(component, complete, None)], band)
     return pd.DataFrame(numbers.T, index, _COLUMNS)
 
 
-def columns_in_rows(fit: Fit, piece: Piece, table: Table) -> sparse.csr_array:
+def columns_in_rows(fit: Fit, component: Component, table: Table) -> sparse.csr_array:
     """The model's raw design, with zeros in the columns of all other terms."""
-    return _Projected(piece, table, None).design(fit)[0].matrix(0, fit.structure.columns.raw_size)
+    return _Projected(component, table, None).design(fit)[0].matrix(0, fit.structure.columns.raw_size)
 
 
 class _Projected(NamedTuple):
     """A term in some rows, less its value in the median training row if it is relative and those are given."""
 
-    piece: Piece
+    component: Component
     table: Table
     training: Table | None
 
     def design(self, fit: Fit) -> tuple[Rows, Floats | float]:
         """As if it were the whole of a model with one predictor."""
         strips, variance = self._project(fit, self.table)
-        if self.piece.view.is_relative and self.training is not None:
+        if self.component.view.is_relative and self.training is not None:
             [name] = self.table.columns
             values = self.training[name].values
             middle = np.full(len(self.table), np.argpartition(values, values.size // 2)[values.size // 2])
             there = self._project(fit, Table({name: self.training[name].take(middle)}, self.table.positions)).strips
             strips = [Strip(a.first, a.values - b.values) for a, b in zip(strips, there, strict=True)]
         blocks = [
-            (range(1), strips if placed.block is self.piece.placed.block else []) for placed in fit.structure.blocks
+            (range(1), strips if placed.block is self.component.placed.block else []) for placed in fit.structure.blocks
         ]
         columns = fit.structure.columns
         return Rows.pack(columns, len(self.table), blocks).checked(columns, 1), variance
@@ -159,20 +170,22 @@ class _Projected(NamedTuple):
         (rows, novel), columns = self.design(fit), fit.structure.columns
         design = Design(columns, 1, [rows])
         [variance] = design.quadratic_forms(rows, design.at(fit.x).spread(fit.mode.factor.inverse(design.pattern)))
-        if fit.leeway:
-            variance += np.square(rows.matrix(0, columns.raw_size) @ columns.at(fit.x).to_raw(fit.leeway.x)).sum(axis=1)
+        if fit.correction:
+            variance += np.square(rows.matrix(0, columns.raw_size) @ columns.at(fit.x).to_raw(fit.correction.x)).sum(
+                axis=1
+            )
         return np.array([design.multiply(rows, columns.to_raw(fit.x))[0], np.maximum(variance, 0) + novel])
 
     def _project(self, fit: Fit, table: Table) -> Projection:
-        placed = self.piece.placed
-        if self.piece.siblings:
-            return Projection(placed.block.project_without(table, self.piece.siblings))
+        placed = self.component.placed
+        if self.component.siblings:
+            return Projection(placed.block.project_without(table, self.component.siblings))
         return placed.block.project(table, fit.theta[placed.parameters])
 
     def drawn(self, fit: Fit) -> _Drawn:
-        columns, placed = fit.structure.columns, self.piece.placed
+        columns, placed = fit.structure.columns, self.component.placed
         matrix = self.design(fit)[0].matrix(0, columns.raw_size)
-        new = placed.block.novelty(self.table, fit.theta[placed.parameters])
+        new = placed.block.new_level_covariance(self.table, fit.theta[placed.parameters])
 
         def values(x: Floats, rng: np.random.Generator) -> Floats:
             novel = new.loadings @ (new.root @ rng.standard_normal((new.root.shape[1], x.shape[1]))) if new else 0
@@ -183,18 +196,18 @@ class _Projected(NamedTuple):
 
 def _projected_numbers(fit: Fit, terms: Sequence[_Projected], band: Band) -> Iterator[Floats]:
     """All terms share each component's factor."""
-    parts = fit.each_component(lambda own: [term.moments(own) for term in terms])
+    parts = fit.map_mixture(lambda own: [term.moments(own) for term in terms])
     for term, *moments in zip(terms, *parts, strict=True):
         means, variances = np.stack(moments, axis=1)
         mixture = NormalMixture(fit.weights, means, np.sqrt(variances))
         limits = _limits(fit, mixture.mean, np.sqrt(mixture.variance), mixture.quantile, term.drawn, band)
         # A line has no doubt at all only if it is aliased, and so held at zero.
-        is_certain = limits[1].max() < 1e-10 * fit.structure.units[term.piece.placed.coefficients.start]
-        yield np.where(term.piece.view.is_relative and term.training is not None and is_certain, np.nan, limits)
+        is_certain = limits[1].max() < 1e-10 * fit.structure.units[term.component.placed.coefficients.start]
+        yield np.where(term.component.view.is_relative and term.training is not None and is_certain, np.nan, limits)
 
 
-def _labelled(fit: Fit, piece: Piece, labels: Ints, band: Band) -> Floats:
-    placed, marginals = piece.placed, fit.marginals(piece.placed.block.name, is_quick=True)
+def _labelled(fit: Fit, component: Component, labels: Ints, band: Band) -> Floats:
+    placed, marginals = component.placed, fit.marginals(component.placed.block.name, is_quick=True)
 
     def picked(values: Floats) -> Floats:
         return np.concatenate([values, np.zeros_like(values[:1])])[labels]
@@ -216,7 +229,7 @@ def _limits(
     # The band is as many standard errors wide as hold that share of whole draws (Ruppert, Wand and Carroll 2003).
     values, rng, scale = drawn(fit), np.random.default_rng(0), np.where(sd > 1e-8 * sd.max(), sd, np.inf)[:, None]
     count = min(_BAND_DRAWS, 1 + _BATCH_NUMBERS // max(mean.size, fit.x.size))
-    centre = (fit.weights @ np.array(fit.each_component(lambda own: own.x)))[:, None]
+    centre = (fit.weights @ np.array(fit.map_mixture(lambda own: own.x)))[:, None]
     batches = (approximate_draws(fit, count, seed)[0] - centre for seed in range(1, 1 + _BAND_DRAWS // count))
     farthest = np.concatenate([(np.abs(values(x, rng)) / scale).max(axis=0) for x in batches])
     width = max(np.quantile(farthest, band.level), ndtri(0.5 + band.level / 2)) * sd

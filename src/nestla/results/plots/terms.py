@@ -15,7 +15,7 @@ from nestla.errors import ModelValidationError, listing
 from nestla.formula.expressions import evaluate
 from nestla.numerics.arrays import scattered
 from nestla.results.effects.grid import Grid
-from nestla.results.effects.terms import Band, Effect, Piece, effects_on
+from nestla.results.effects.terms import Band, Component, Effect, effects_on
 from nestla.results.plots.geometry import Outlines
 from nestla.results.plots.panels import Key, Scale, caterpillar, cells, choropleth, curves, surface
 from nestla.results.plots.style import GREY, Panel, text
@@ -23,13 +23,15 @@ from nestla.results.plots.style import GREY, Panel, text
 _MOST_ROWS, _NO_EDF = 2000, 0.005
 
 
-def term_panels(fit: Fit, pieces: Sequence[Piece], rows: Table | None, band: Band, geometry: Any = None) -> list[Panel]:
+def term_panels(
+    fit: Fit, components: Sequence[Component], rows: Table | None, band: Band, geometry: Any = None
+) -> list[Panel]:
     outlines = None if geometry is None else Outlines(geometry)
-    grids = [Grid.of(piece.view, rows) for piece in pieces]
+    grids = [Grid.of(component.view, rows) for component in components]
     mapped = _mapped(grids, outlines) if outlines else [None] * len(grids)
     laid_out = [
-        (piece, grid.for_picture(axis) if piece.view.labels is None else grid)
-        for piece, grid, axis in zip(pieces, grids, mapped, strict=True)
+        (component, grid.for_picture(axis) if component.view.labels is None else grid)
+        for component, grid, axis in zip(components, grids, mapped, strict=True)
     ]
     sample = rows and rows.take(scattered(len(rows), _MOST_ROWS))
     effects = zip(effects_on(fit, laid_out, rows, band), mapped, strict=True)
@@ -57,7 +59,7 @@ def _panels(
     fit: Fit, effect: Effect, rows: Table | None, outlines: Outlines | None, mapped: int | None
 ) -> Iterator[Panel]:
     """A panel for each combination of the dimensions that one panel cannot show."""
-    grid, view = effect.grid, effect.piece.view
+    grid, view = effect.grid, effect.component.view
     levels = grid.of_kind("level", "area", "time")
     along = grid.shown_along(mapped)
     is_curve = mapped is None and len(along) == 1
@@ -66,7 +68,7 @@ def _panels(
     numbers = effect.numbers.reshape(-1, *grid.shape).transpose(*np.add(apart, 1).astype(int), 0, *np.add(shown, 1))
     scales = [_scale(grid, axis, rows) for axis in shown]
     # What is left of a term that has shrunk away must not be magnified to look like a finding.
-    placed = effect.piece.placed
+    placed = effect.component.placed
     has_vanished = (
         placed.block.role != "fixed" and placed.block.is_testable and bool(fit.edf[placed.coefficients].sum() < _NO_EDF)
     )
@@ -117,8 +119,8 @@ def _levels_only(coefficient: str) -> str:
 def _predictor_scale(fit: Fit, predictor: int) -> str:
     if predictor == 0:
         return fit.family.predictor_scale
-    dispersion = fit.structure.description.predicted[predictor - 1]
-    return f"{dispersion.link} {dispersion.name}".removeprefix("identity ")
+    auxiliary = fit.structure.description.predicted[predictor - 1]
+    return f"{auxiliary.link} {auxiliary.name}".removeprefix("identity ")
 
 
 def _scale(grid: Grid, axis: int, rows: Table | None) -> Scale:

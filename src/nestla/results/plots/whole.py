@@ -26,7 +26,7 @@ def whole_panels(fit: Fit, rows: Table | None, band: Band) -> list[Panel]:
     some = rows.take(scattered(len(rows), _MOST_ROWS))
     if isinstance(fit.family, Survival):
         return [standardised_curves(fit, some, rows, band)]
-    further = [nodes for own in fit.structure.description.predictors[1:] for nodes in own.pieces().values()]
+    further = [nodes for own in fit.structure.description.predictors[1:] for nodes in own.components().values()]
     return [partial(learned_link, fit, some, band)] if fit.family.plain is not fit.family and not any(further) else []
 
 
@@ -38,7 +38,7 @@ def learned_link(fit: Fit, rows: Table, band: Band, axes: Axes) -> None:
     own = predict(fit, rows)
     grid = np.linspace(own.mean[0].min(), own.mean[0].max(), _POINTS)
     eta = Predictors(np.vstack([grid, own.mean[1:, :1].repeat(grid.size, 1)]), {}).jets()
-    index = fit.family.index(eta[0], *fit.structure.response.dispersions(eta, fit.theta))
+    index = fit.family.index(eta[0], *fit.structure.response.auxiliaries(eta, fit.theta))
     pairs = ((index[k], index[m], form[0]) for (k, m), form in own.forms.items() if k)
     covariance = np.asarray(sum((np.outer(a, b) + np.outer(b, a)) * form / 2 for a, b, form in pairs))
     sd = np.sqrt(covariance.diagonal().clip(0))

@@ -21,7 +21,7 @@ from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import LogVariance
 from nestla.results.prediction.curves import BaselineSlopes, Curves, own_responses
 from nestla.results.prediction.predictors import complete_rows, unestimable, warn_unestimable
-from nestla.terms.base import Novelty
+from nestla.terms.base import NewLevelCovariance
 
 Result = TypeVar("Result")
 
@@ -39,7 +39,7 @@ class _Stratum(NamedTuple):
     theta: Floats
     draws: Ints | slice
     raw: Floats
-    novelties: list[tuple[int, Novelty]]
+    new_level_covariances: list[tuple[int, NewLevelCovariance]]
 
 
 class JointDraws:
@@ -53,11 +53,19 @@ class JointDraws:
         self._fit, self._seed, self._count = fit, seed, coefficients.shape[1]
         self._table, self._places = complete_rows(fit, table)
         self.rows, self.theta = len(table), fit.theta if thetas is None else thetas.T
-        raw, novelties = fit.structure.columns.to_raw(coefficients), fit.structure.novelties(self._table, fit.theta)
-        self._strata = [_Stratum(fit.theta, slice(None), np.ascontiguousarray(raw), novelties)]
-        if novelties and thetas is not None:  # only new groups and times depend on θ
+        raw, new_level_covariances = (
+            fit.structure.columns.to_raw(coefficients),
+            fit.structure.new_level_covariances(self._table, fit.theta),
+        )
+        self._strata = [_Stratum(fit.theta, slice(None), np.ascontiguousarray(raw), new_level_covariances)]
+        if new_level_covariances and thetas is not None:  # only new groups and times depend on θ
             self._strata = [
-                _Stratum(theta, own, np.ascontiguousarray(raw[:, own]), fit.structure.novelties(self._table, theta))
+                _Stratum(
+                    theta,
+                    own,
+                    np.ascontiguousarray(raw[:, own]),
+                    fit.structure.new_level_covariances(self._table, theta),
+                )
                 for theta, own in _clusters(thetas, fit.problem.parameters)
             ]
 
@@ -68,14 +76,14 @@ class JointDraws:
 
     def outcome(self, table: Table) -> Outcome:
         def of_rows(places: Ints, eta: Floats) -> tuple[Floats, Floats]:
-            family, arguments = self._fit.family, (eta[0], *self._fit.structure.response.dispersions(eta, self.theta))
+            family, arguments = self._fit.family, (eta[0], *self._fit.structure.response.auxiliaries(eta, self.theta))
             return family.index(*arguments), np.array(family.expectation(*arguments))
 
         return of_rows
 
     def responses(self, rng: np.random.Generator, rows: Observations, places: Ints, eta: Floats) -> Value:
         """A new one for each row and draw of a batch."""
-        return self._fit.family.draw(rng, rows, eta[0], *self._fit.structure.response.dispersions(eta, self.theta))
+        return self._fit.family.draw(rng, rows, eta[0], *self._fit.structure.response.auxiliaries(eta, self.theta))
 
     def each_batch(
         self, rows: int, function: Callable[[Ints, Floats], Result], then: Callable[[Result], None] = lambda _: None
@@ -109,12 +117,12 @@ class JointDraws:
         for stratum, own in zip(self._strata, designs, strict=True):
             for k, design in enumerate(own):
                 eta[k][:, stratum.draws] = design[rows] @ stratum.raw + offset[k, rows, None]
-            for index, (k, novelty) in enumerate(stratum.novelties):
-                eta[k][:, stratum.draws] += self._novel_part(novelty, index, start + rows, stratum.draws)
+            for index, (k, new_level_covariance) in enumerate(stratum.new_level_covariances):
+                eta[k][:, stratum.draws] += self._novel_part(new_level_covariance, index, start + rows, stratum.draws)
         return function(self._places[start + rows], eta)
 
-    def _novel_part(self, novelty: Novelty, index: int, rows: Ints, draws: Ints | slice) -> Any:
-        weights = novelty.loadings[rows] @ novelty.root
+    def _novel_part(self, new_level_covariance: NewLevelCovariance, index: int, rows: Ints, draws: Ints | slice) -> Any:
+        weights = new_level_covariance.loadings[rows] @ new_level_covariance.root
         if not weights.nnz:
             return 0.0
         needed = np.unique(weights.indices)

@@ -12,7 +12,7 @@ from nestla.data.spark_frames import is_spark
 from nestla.engines.fitting.fit import Fit, approximate_draws
 from nestla.engines.fitting.integrating import integral_from, integrated, require_integrable
 from nestla.engines.fitting.stages import fit_model
-from nestla.engines.laplace.correction import find_leeway
+from nestla.engines.laplace.correction import find_correction
 from nestla.engines.laplace.reml import mode_again
 from nestla.engines.mcmc.config import SamplingConfig
 from nestla.engines.mcmc.diagnostics import rhat_and_ess
@@ -76,7 +76,7 @@ def sample(
             estimate = Fit(mode, fit.record)
             posterior = (_jointly if method == "nuts" else _from_mixture)(fit, estimate, problem, config)
         else:
-            target = WhitenedPosterior(problem, mode, find_leeway(problem, mode, fit.record.at_boundary))
+            target = WhitenedPosterior(problem, mode, find_correction(problem, mode, fit.record.at_boundary))
             is_checked = not problem.is_streamed
             posterior = (
                 _by_nuts(fit, target, config) if method == "nuts" else _by_laplace(fit, target, config, is_checked)

@@ -25,7 +25,7 @@ class _Part(NamedTuple):
 
     predictors: Predictors
     eta: Value
-    dispersions: list[Value]
+    auxiliaries: list[Value]
     predictands: dict[str, Value]
 
 
@@ -35,7 +35,7 @@ def prediction_columns(
     exceed = exceed if exceed is None else check_number(exceed, "exceed")
     family, response, is_integrated = fit.family, fit.structure.response, fit.structure.description.is_integrated
     with_variance = interval is not None or observation or exceed is not None or is_integrated
-    parts = fit.each_component(lambda component: _part(component, table, with_variance))
+    parts = fit.map_mixture(lambda component: _part(component, table, with_variance))
 
     def mixture(functions: list[Value]) -> NormalMixture:
         errors = [part.predictors.standard_error(f) for part, f in zip(parts, functions, strict=True) if with_variance]
@@ -55,7 +55,7 @@ def prediction_columns(
         columns |= _of_new_responses(fit, table, parts, interval or DEFAULT_LEVEL, exceed)
     elif exceed is not None:
         columns["p_exceed"] = _mean_exceeds(family, linked.get("mean"), exceed)
-    for slot, *values in zip(family.dispersions, *(part.dispersions for part in parts), strict=True):
+    for slot, *values in zip(family.auxiliaries, *(part.auxiliaries for part in parts), strict=True):
         has_formula = slot.keyword and slot.link != "identity" and slot in response.predicted
         if has_formula and interval is not None and slot.link == "log":
             columns[f"log_{slot.name}_se"] = np.sqrt(mixture(list(map(np.log, values))).variance)
@@ -67,9 +67,9 @@ def prediction_columns(
 def _part(fit: Fit, table: Table, with_variance: bool) -> _Part:
     predictors = predict(fit, table, with_variance)
     eta = predictors.jets() if with_variance else list(predictors.mean)
-    dispersions = fit.structure.response.dispersions(eta, fit.theta)
+    auxiliaries = fit.structure.response.auxiliaries(eta, fit.theta)
     return _Part(
-        predictors, fit.family.index(eta[0], *dispersions), dispersions, fit.family.predictands(eta[0], *dispersions)
+        predictors, fit.family.index(eta[0], *auxiliaries), auxiliaries, fit.family.predictands(eta[0], *auxiliaries)
     )
 
 

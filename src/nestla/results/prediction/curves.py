@@ -13,7 +13,7 @@ from nestla.engines.fitting.fit import Fit
 from nestla.families.curves import CurveFamily
 from nestla.formula.expressions import can_evaluate, evaluate, names_in
 from nestla.model.layout import Placed
-from nestla.model.reporting import reported, reported_slopes
+from nestla.model.reporting import reported, reported_jacobian
 from nestla.model.response import Response
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.calculus.jet import Jet, Value
@@ -78,7 +78,7 @@ class Curves:
     def at(self, function: Callable[..., Value], y: Floats, with_rate: bool = False) -> Floats:
         """One of the family's functions of u, η and the dispersions."""
         eta = self.predictors(u := self.clock(y), with_rate)
-        return np.asarray(function(u, eta[0], *self.response.dispersions(eta, self.theta)))
+        return np.asarray(function(u, eta[0], *self.response.auxiliaries(eta, self.theta)))
 
     def log_survival(self, y: Floats) -> Floats:
         return np.minimum(self.at(self.family.log_survival, y), 0) * (y > self.family.support.limits[0])
@@ -91,10 +91,10 @@ class Curves:
         return solve_for_share(self.family, lambda y: (self.log_survival(y), self.log_hazard(y)), share)
 
 
-def carried_theta(fit: Fit, first: int) -> list[Value]:
+def uncertain_theta(fit: Fit, first: int) -> list[Value]:
     """θ as a function of a standard normal for each carried hyperparameter. Those are numbered from `first`."""
     theta: list[Value] = list(fit.theta)
-    for j, moves in enumerate(fit.leeway.theta.T if fit.leeway else (), first):
+    for j, moves in enumerate(fit.correction.theta.T if fit.correction else (), first):
         theta = [value + Jet.variable(0.0, j, 1) * move for value, move in zip(theta, moves, strict=True)]
     return theta
 
@@ -161,7 +161,7 @@ class FittedCurves:
 
     def __init__(self, fit: Fit, table: Table) -> None:
         self._weights, self.rows = fit.weights, len(table)
-        self._parts = fit.each_component(lambda component: _Component(component, table))
+        self._parts = fit.map_mixture(lambda component: _Component(component, table))
         self.family, self.clock = self._parts[0].curves.family, self._parts[0].curves.clock
 
     def log_survival(self, y: Floats) -> Floats:
@@ -198,16 +198,16 @@ class _Component:
 
     def linearised(self, function: Callable[..., Value], y: Floats) -> tuple[Floats, Floats]:
         """The spline's value and any carried hyperparameters are variables beside the predictors of covariates."""
-        curves, u, leeway = self.curves, self.curves.clock(y), self._fit.leeway
+        curves, u, correction = self.curves, self.curves.clock(y), self._fit.correction
         eta = [Jet.variable(row, k, 1) for k, row in enumerate(curves.predictors(u))]
-        forms, theta = dict(self._predictors.forms), carried_theta(self._fit, len(eta))
+        forms, theta = dict(self._predictors.forms), uncertain_theta(self._fit, len(eta))
         if curves.family.spline:
             functions, (among, across) = curves.family.spline.functions(u, 1), self._of_baseline
             forms[1, 1] = np.vecdot((functions[..., None, :] @ among)[..., 0, :], functions)
             forms |= {(min(k, 1), max(k, 1)): 2 * np.vecdot(own, functions) for k, own in across.items()}
-        for j, own in enumerate(self._carried if leeway else (), len(eta)):
+        for j, own in enumerate(self._carried if correction else (), len(eta)):
             forms |= {(j, j): np.ones(1)} | {(k, j): 2 * row for k, row in enumerate(own)}
-        found = function(u, eta[0], *curves.response.dispersions(eta, theta))
+        found = function(u, eta[0], *curves.response.auxiliaries(eta, theta))
         mean, error = np.broadcast_arrays(found.value, Predictors(curves.eta, forms).standard_error(found))
         return mean, error
 
@@ -217,15 +217,15 @@ class _Component:
 
     @cached_property
     def _carried(self) -> Floats:
-        assert self._fit.leeway is not None
-        return changes(self._fit, self._table, self._fit.leeway.x)
+        assert self._fit.correction is not None
+        return changes(self._fit, self._table, self._fit.correction.x)
 
     @cached_property
     def _of_baseline(self) -> tuple[Floats, dict[int, Floats]]:
         """The covariance of each row's slopes among themselves, and with each predictor of covariates."""
         fit, baseline = self._fit, self._baseline
         assert baseline is not None
-        jacobian = reported_slopes(fit.structure, fit.x, fit.theta)[0][baseline.placed.coefficients]
+        jacobian = reported_jacobian(fit.structure, fit.x, fit.theta)[0][baseline.placed.coefficients]
         levels, size = baseline.values.shape
         with_slopes = fit.mode.factor.solve(jacobian.T.toarray())
         among = np.einsum("lilj->lij", (jacobian @ with_slopes).reshape(levels, size, levels, size))

@@ -59,7 +59,7 @@ class NewResponses:
     def of(cls, response: Response, theta: Floats, rows: Observations, predictors: Predictors) -> "NewResponses":
         if response.family.plain is not response.family:
             eta = predictors.jets()
-            index = response.family.index(eta[0], *response.dispersions(eta, theta))
+            index = response.family.index(eta[0], *response.auxiliaries(eta, theta))
             response, predictors = (
                 response.plain,
                 Predictors(index.value[None], {(0, 0): predictors.standard_error(index) ** 2}),
@@ -67,9 +67,7 @@ class NewResponses:
         count, size = predictors.mean.shape
         forms, further = predictors.forms, range(1, count)
         slopes = np.reshape([forms[0, k] / 2 for k in further], (count - 1, size)) / np.sqrt(forms[0, 0] + 1e-300)
-        roots = np.zeros(
-            (count - 1, min(count - 1, 1) if response.family.cdf_reads_one_dispersion else count - 1, size)
-        )
+        roots = np.zeros((count - 1, min(count - 1, 1) if response.family.cdf_reads_one_auxiliary else count - 1, size))
         if roots.shape[1] == 1:
             roots[:, 0] = np.sqrt(np.maximum([forms[k, k] for k in further] - np.square(slopes), 0))
         else:  # Cholesky's method, in all rows at once
@@ -119,15 +117,15 @@ class NewResponses:
         if family.scores is not None:
             return np.full(middle.size, family.scores.size // 2 - 1), np.full(middle.size, family.scores.size // 2)
         typical = self.rows._replace(y=family.response_mean(middle) * self.rows.trials)
-        noise = family.turning_point(typical, *self._dispersions(0.0))[1]
+        noise = family.turning_point(typical, *self._auxiliaries(0.0))[1]
         spread = np.hypot(self.main.sd, noise)
         first, second = (family.response_mean(middle + spread * z) * self.rows.trials for z in (score, score + 0.1))
         return first, second
 
-    def _dispersions(self, z: Floats | float, shifts: Floats | None = None) -> list[Value]:
+    def _auxiliaries(self, z: Floats | float, shifts: Floats | None = None) -> list[Value]:
         means = self.means if shifts is None else self.means + shifts
         further = (mean + slope * z for mean, slope in zip(means, self.slopes, strict=True))
-        return self.response.dispersions([None, *further], self.theta)
+        return self.response.auxiliaries([None, *further], self.theta)
 
     def cdf(self, y: Floats) -> Floats:
         if self.parts:
@@ -149,7 +147,7 @@ class NewResponses:
         eta, family = self.main.quantile(z), self.response.family
 
         def at(u: Floats) -> list[Value]:
-            return self._dispersions(z, np.einsum("kmr,m->kr", self.roots, u))
+            return self._auxiliaries(z, np.einsum("kmr,m->kr", self.roots, u))
 
         def with_last_averaged(u: Floats) -> list[Value]:
             each = [(at(np.append(u, last)), weight) for last, weight in _grid(count, 1)]
@@ -157,14 +155,14 @@ class NewResponses:
 
         # A probability is linear in a share of extra zeros, so the mean share serves for all of its nodes.
         is_linear = any(slot.trades_with_mean for slot in self.response.predicted[-1:])
-        dispersions, nodes = with_last_averaged if is_linear else at, _grid(count, self.roots.shape[1] - is_linear)
-        return np.asarray(sum(weight * family.cdf(self.rows, eta, *dispersions(u)) for u, weight in nodes))
+        auxiliaries, nodes = with_last_averaged if is_linear else at, _grid(count, self.roots.shape[1] - is_linear)
+        return np.asarray(sum(weight * family.cdf(self.rows, eta, *auxiliaries(u)) for u, weight in nodes))
 
     def _sigmoid(self) -> tuple[Floats, Floats]:
         """Its centre and its width, in z. Further predictors can move the turning point as z does."""
         family = self.response.family
-        turning, noise = family.turning_point(self.rows, *self._dispersions(0.0))
-        drift = family.turning_point(self.rows, *self._dispersions(1.0))[0] - turning if self.slopes.size else 0.0
+        turning, noise = family.turning_point(self.rows, *self._auxiliaries(0.0))
+        drift = family.turning_point(self.rows, *self._auxiliaries(1.0))[0] - turning if self.slopes.size else 0.0
         pace = self.main.sd - drift
         target = (turning - self.main.mean) / pace
         centre = np.nan_to_num(target).clip(-_FARTHEST_SCORE, _FARTHEST_SCORE)

@@ -71,7 +71,7 @@ def _predict_batch(fit: Fit, table: Table, pairs: list[tuple[int, int]]) -> Floa
     design = Design(structure.columns, structure.response.predictors, [rows for rows, _ in encoded])
     raw = structure.columns.to_raw(fit.x)
     spread = design.at(fit.x).spread(fit.mode.factor.inverse(design.pattern)) if pairs else None
-    loadings: Iterable[Floats] = structure.columns.at(fit.x).to_raw(fit.leeway.x).T if fit.leeway else []
+    loadings: Iterable[Floats] = structure.columns.at(fit.x).to_raw(fit.correction.x).T if fit.correction else []
 
     def moments(index: int) -> Floats:
         rows, novel = encoded[index]

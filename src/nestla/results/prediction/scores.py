@@ -45,7 +45,7 @@ def score_columns(
             columns["p_exceed"] = curves.normal(score, y).above(threshold)
         else:
             columns["p_exceed"] = ndtr(-curves.mean(score, threshold) / np.sqrt(observation + variance(threshold)))
-    for place, slot in enumerate(curves.family.dispersions):
+    for place, slot in enumerate(curves.family.auxiliaries):
         if slot.keyword:
             log_scale = curves.normal(lambda u, eta, *rest, place=place: np.log(rest[place]), np.zeros(1))
             columns |= {f"log_{slot.name}_se": np.sqrt(log_scale.variance)} if interval else {}

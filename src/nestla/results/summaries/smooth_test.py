@@ -41,25 +41,25 @@ def _variance_test(fit: Fit, own: Ints, penalties: Floats, residual_df: float) -
 
     The term's own smoothing parameters play no part in the p-value. The statistic shown is Wald's.
     """
-    mode, pattern, expansion = fit.mode, fit.problem.pattern, fit.mode.point.expansion
+    mode, pattern, quadratic = fit.mode, fit.problem.pattern, fit.mode.point.quadratic
     covariance, learned = np.empty((2, own.size, own.size))
     for batch in np.array_split(np.arange(own.size), min(1 + own.size * pattern.size // _BATCH_NUMBERS, own.size)):
         units = np.zeros((pattern.size, batch.size))
         units[own[batch], np.arange(batch.size)] = 1
         for row, column in zip(batch, np.ascontiguousarray(mode.factor.solve(units).T), strict=True):
-            covariance[row], learned[row] = column[own], pattern.multiply(expansion.hessian, column)[own]
+            covariance[row], learned[row] = column[own], pattern.multiply(quadratic.hessian, column)[own]
     # With the other terms integrated out, the data's information is Σ⁻¹ - Q over these coefficients. That
     # difference is lost to rounding once a term has shrunk away, so it is taken as Σ⁻¹(ΣXᵀWX).
     scale = np.sqrt(covariance.diagonal())
     correlation = covariance / scale / scale[:, None]
     information = np.linalg.solve(correlation, learned / scale[:, None]) / scale[:, None]
-    score = information @ mode.x[own] + (expansion.gradient - pattern.multiply(expansion.hessian, mode.step))[own]
+    score = information @ mode.x[own] + (quadratic.gradient - pattern.multiply(quadratic.hessian, mode.step))[own]
 
     root = penalties**-0.5
     signals, directions = np.linalg.eigh(root * (information + information.T) / 2 * root[:, None])
     spread = np.zeros(pattern.size)
     spread[own] = root
-    alone = pattern.multiply(expansion.hessian, spread)[own] @ root  # the scale of rounding errors
+    alone = pattern.multiply(quadratic.hessian, spread)[own] @ root  # the scale of rounding errors
     usable = signals > 1e-10 * max(signals[-1], 1e-2 * alone)
     if not usable.any():
         return SmoothTest(1.0, 0.0, 1.0)
@@ -104,7 +104,7 @@ def _wald_test(fit: Fit, own: Ints, residual_df: float) -> SmoothTest:
     squares = [column @ mode.prior.multiply(column) for column in np.ascontiguousarray(columns.T)]
     rank = float(np.clip(own.size - penalties @ squares, 1, own.size))
 
-    weights, vectors = np.linalg.eigh(pattern.split(mode.point.expansion.hessian)[1][own][:, border])
+    weights, vectors = np.linalg.eigh(pattern.split(mode.point.quadratic.hessian)[1][own][:, border])
     root = (vectors * np.sqrt(np.maximum(weights, 0))).T
     variances, directions = np.linalg.eigh(root @ columns[own] @ root.T)
     usable = np.flatnonzero(variances > 1e-13 * variances.max())[::-1]

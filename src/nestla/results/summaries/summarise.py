@@ -33,7 +33,7 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
         "n_rows": fit.problem.totals.rows,
         "deviance": fit.deviance,
         "log_likelihood": fit.log_likelihood,
-        "reml_score": -fit.log_evidence,
+        "reml_score": -fit.log_marginal_likelihood,
         "iterations": fit.record.evaluations or fit.mode.iterations,
         "edf_total": edf,
         "lambdas": [fit.hyperparameters[name] for name in _smoothing_parameters(fit)],
@@ -43,9 +43,12 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
         "smooth_terms": smooths,
         "notes": [*notes, *_notes(fit)],
     }
-    score, sections = f"REML score: {-fit.log_evidence:,.2f}", _sections(fit, fixed, smooths, has_variance)
+    score, sections = f"REML score: {-fit.log_marginal_likelihood:,.2f}", _sections(fit, fixed, smooths, has_variance)
     if isinstance(fit, IntegratedFit):
-        score, sections = f"Log marginal likelihood: {fit.log_evidence:,.2f}", posterior_sections(fit, fixed, smooths)
+        score, sections = (
+            f"Log marginal likelihood: {fit.log_marginal_likelihood:,.2f}",
+            posterior_sections(fit, fixed, smooths),
+        )
     heading = [
         f"Formula: {formula}",
         f"Family: {fit.family.title}" + ("" if response.model_class == "standard" else f" ({response.model_class})"),
@@ -146,11 +149,11 @@ def _notes(fit: Fit) -> Iterator[str]:
         yield f"{listing(aliased)}: aliased with earlier columns, and left out."
     yield from fit.record.cautions
     response = fit.structure.response
-    for j, (parameter, dispersion) in enumerate(zip(response.parameters, response.estimated, strict=True)):
+    for j, (parameter, auxiliary) in enumerate(zip(response.parameters, response.estimated, strict=True)):
         if fit.record.at_boundary[j]:
             vanished = fit.theta[j] < parameter.start and not parameter.given_limits
             yield f"'{parameter.name}' is on the boundary of its range" + (
-                f": {dispersion.at_zero}." if vanished else "."
+                f": {auxiliary.at_zero}." if vanished else "."
             )
     for block, _, _, parameters in fit.structure.blocks:
         yield from block.notes

@@ -74,7 +74,7 @@ class Fixed(Term):
         products = ((), *filter(None, self.products))
         return Slopes(products, self.prior_precision, prefix=self.prefix, keeps_origins=keeps_origins)
 
-    def pieces(self) -> dict[str, tuple[Node, ...]]:
+    def components(self) -> dict[str, tuple[Node, ...]]:
         return {self.prefix + term_name(product): tuple(map(underlying, product)) for product in self.products}
 
     def bind(self, data: Training) -> Block | None:
@@ -164,10 +164,10 @@ class FixedBlock(Block):
     def encode(self, table: Table) -> list[Strip]:
         return self._coding.strips(table)
 
-    def project_without(self, table: Table, pieces: Collection[str]) -> list[Strip]:
+    def project_without(self, table: Table, components: Collection[str]) -> list[Strip]:
         """It is the user's coefficients that are left out, and centring has spread those over ours."""
         [(_, design)] = self._coding.strips(table, all_dense=True)
-        is_kept = [self._prefix + term not in pieces for term in self._coding.terms]
+        is_kept = [self._prefix + term not in components for term in self._coding.terms]
         return [Strip(0, self.label_design(design) * is_kept @ self.report)]
 
     def labels(self) -> list[str]:
@@ -229,8 +229,8 @@ class SlopesBlock(Block):
     def encode(self, table: Table) -> list[Strip]:
         return self._whole.encode(table)
 
-    def project_without(self, table: Table, pieces: Collection[str]) -> list[Strip]:
-        return self._whole.project_without(table, pieces)
+    def project_without(self, table: Table, components: Collection[str]) -> list[Strip]:
+        return self._whole.project_without(table, components)
 
     def label_design(self, design: Floats) -> Floats:
         return self._whole.label_design(design)[:, 1:]

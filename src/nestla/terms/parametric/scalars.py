@@ -46,7 +46,7 @@ class ScalarBlock(Block):
     def encode(self, table: Table) -> list[Strip]:
         return [Strip(0, np.ones((len(table), 1)))]
 
-    def project_without(self, table: Table, pieces: Collection[str]) -> list[Strip]:
+    def project_without(self, table: Table, components: Collection[str]) -> list[Strip]:
         raise ModelValidationError(f"'{self.name}' belongs to the family, so a prediction cannot leave it out.")
 
     def labels(self) -> list[str]:
@@ -56,5 +56,5 @@ class ScalarBlock(Block):
         return self.labels()
 
 
-def intercept_of(dispersion: str) -> Term:
-    return Fixed("1", prefix=f"{dispersion}:")
+def intercept_of(auxiliary: str) -> Term:
+    return Fixed("1", prefix=f"{auxiliary}:")

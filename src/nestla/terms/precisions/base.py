@@ -13,9 +13,9 @@ from nestla.numerics.linalg.arrow import symmetric_product
 
 class PrecisionValue(NamedTuple):
     entries: Floats
-    slopes: Floats  # ∂entries/∂θ, a row per parameter
+    derivatives: Floats  # ∂entries/∂θ, a row per parameter
     log_det: float  # on the block's constraint set, without its flat coefficients
-    log_det_slopes: Floats
+    log_det_gradient: Floats
     workings: Any = None  # what the precision keeps for its own `displacements` and `information`
 
 
@@ -62,9 +62,9 @@ class Diagonal(Precision):
         self.parts, self.rank = parts[:, self.rows], self.rows.size
 
     def at(self, theta: Floats) -> PrecisionValue:
-        slopes = self.parts * -np.exp(-theta)[:, None]
-        entries = -slopes.sum(axis=0)
-        return PrecisionValue(entries, slopes, np.log(entries).sum(), slopes @ (1 / entries))
+        derivatives = self.parts * -np.exp(-theta)[:, None]
+        entries = -derivatives.sum(axis=0)
+        return PrecisionValue(entries, derivatives, np.log(entries).sum(), derivatives @ (1 / entries))
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         inverse = np.zeros(x.size)
@@ -126,23 +126,23 @@ class Summed(Precision):
         self._fixed, self._parts, self.rank = fixed, parts, len(fixed)
 
     def at(self, theta: Floats) -> PrecisionValue:
-        slopes = self._parts * -np.exp(-theta)[:, None, None]
-        matrix = self._fixed - slopes.sum(axis=0)
+        derivatives = self._parts * -np.exp(-theta)[:, None, None]
+        matrix = self._fixed - derivatives.sum(axis=0)
         scale = matrix.diagonal() ** -0.5
         balanced = matrix * scale * scale[:, None]
         inverse = np.linalg.inv(balanced) * scale * scale[:, None]
         log_det = np.linalg.slogdet(balanced)[1] - 2 * np.log(scale).sum()
-        own, traces = (self.rows, self.cols), (slopes * inverse).sum(axis=(1, 2))
-        return PrecisionValue(matrix[own], slopes[:, *own], log_det, traces, (inverse, slopes))
+        own, traces = (self.rows, self.cols), (derivatives * inverse).sum(axis=(1, 2))
+        return PrecisionValue(matrix[own], derivatives[:, *own], log_det, traces, (inverse, derivatives))
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         return np.pad(forces[:, : self.rank] @ value.workings[0], ((0, 0), (0, x.size - self.rank)))
 
     def information(self, value: PrecisionValue, posterior: Floats) -> Floats:
-        inverse, slopes = value.workings
+        inverse, derivatives = value.workings
         learned = inverse.copy()
         learned[self.rows, self.cols] = learned[self.cols, self.rows] = inverse[self.rows, self.cols] - posterior
-        products = learned @ slopes
+        products = learned @ derivatives
         return np.asarray(0.5 * np.einsum("jab,kba->jk", products, products))
 
 
@@ -167,14 +167,16 @@ class Stacked(Precision):
 
     def log_variances(self, theta: Floats) -> tuple[Floats, Floats]:
         """That of each run, and its derivatives with a row per parameter."""
-        slopes = np.eye(1, self._ranks.size)
-        return theta @ slopes, slopes
+        derivatives = np.eye(1, self._ranks.size)
+        return theta @ derivatives, derivatives
 
     def at(self, theta: Floats) -> PrecisionValue:
-        logs, slopes = self.log_variances(theta)
+        logs, derivatives = self.log_variances(theta)
         entries = self._entries * np.exp(-logs)[self._run_of_entry]
         log_det = self._log_det - float(logs @ self._ranks)
-        return PrecisionValue(entries, -slopes[:, self._run_of_entry] * entries, log_det, -slopes @ self._ranks)
+        return PrecisionValue(
+            entries, -derivatives[:, self._run_of_entry] * entries, log_det, -derivatives @ self._ranks
+        )
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         return np.array([(-slope[self._run_of] * x.T).T for slope in self.log_variances(theta)[1]])

@@ -30,21 +30,21 @@ class Correlated(Precision):
 
     def covariance(self, theta: Floats) -> tuple[Floats, Floats]:
         """Σ, and its derivative in each parameter."""
-        covariance, slopes = self._exact_covariance(theta)
-        return _raised(covariance), _raised(slopes)
+        covariance, derivatives = self._exact_covariance(theta)
+        return _raised(covariance), _raised(derivatives)
 
     def at(self, theta: Floats) -> PrecisionValue:
         """The workings are Σ, a W with WΣWᵀ = I, and the derivatives of Σ in W's coordinates, where little cancels."""
-        covariance, slopes = self.covariance(theta)
+        covariance, derivatives = self.covariance(theta)
         sds = np.sqrt(covariance.diagonal())
         whitening = np.linalg.inv(np.linalg.cholesky(covariance / sds / sds[:, None])) / sds
-        slopes = whitening @ slopes @ whitening.T
+        derivatives = whitening @ derivatives @ whitening.T
         return PrecisionValue(
             np.tile((whitening.T @ whitening)[self._triangle], self._groups),
-            np.tile((-whitening.T @ slopes @ whitening)[:, *self._triangle], self._groups),
+            np.tile((-whitening.T @ derivatives @ whitening)[:, *self._triangle], self._groups),
             2 * self._groups * np.log(whitening.diagonal()).sum(),
-            -self._groups * np.trace(slopes, axis1=1, axis2=2),
-            (covariance, whitening, slopes),
+            -self._groups * np.trace(derivatives, axis1=1, axis2=2),
+            (covariance, whitening, derivatives),
         )
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
@@ -52,12 +52,12 @@ class Correlated(Precision):
 
     def information(self, value: PrecisionValue, posterior: Floats) -> Floats:
         """As if the groups' posteriors were independent."""
-        (_, whitening, slopes), width = value.workings, self._width
+        (_, whitening, derivatives), width = value.workings, self._width
         spreads = np.empty((self._groups, width, width))
         spreads[:, *self._triangle] = spreads.mT[:, *self._triangle] = posterior.reshape(self._groups, -1)
         learned = np.eye(width).ravel() - spreads.reshape(self._groups, -1) @ np.kron(whitening, whitening).T
         products = (learned.T @ learned).reshape((width,) * 4).transpose(1, 2, 3, 0).reshape(width**2, -1)
-        flat = slopes.reshape(len(slopes), -1)
+        flat = derivatives.reshape(len(derivatives), -1)
         return 0.5 * flat @ products @ flat.T
 
 
@@ -70,7 +70,7 @@ class Unstructured(Correlated):
 
     def _exact_covariance(self, theta: Floats) -> tuple[Floats, Floats]:
         frame = self._entry.frame(theta)
-        return frame.moved(), frame.slopes()
+        return frame.moved(), frame.jacobian()
 
 
 class PartialCorrelations(Correlated):
@@ -89,11 +89,11 @@ class PartialCorrelations(Correlated):
             entries[row, col] = unexplained[row] * partial
             unexplained[row] = unexplained[row] * np.sqrt(1 - partial * partial)
         entries |= {(row, row): unexplained[row] for row in range(width)}
-        root, slopes = np.zeros((width, width)), np.zeros((theta.size, width, width))
+        root, derivatives = np.zeros((width, width)), np.zeros((theta.size, width, width))
         for (row, col), entry in entries.items():
             root[row, col] = entry.value
-            slopes[:, row, col] = [entry[index] for index in range(theta.size)]
-        return root @ root.T, slopes @ root.T + root @ slopes.mT
+            derivatives[:, row, col] = [entry[index] for index in range(theta.size)]
+        return root @ root.T, derivatives @ root.T + root @ derivatives.mT
 
 
 def _raised(matrices: Floats) -> Floats:

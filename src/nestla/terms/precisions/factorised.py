@@ -55,8 +55,8 @@ class PowerSeries(Precision):
     def at(self, theta: Floats) -> PrecisionValue:
         entries, slope = np.exp(-theta[0]) * self._weights(theta[1]) @ self._matrices.entries
         log_det, rise, solve = self._factorised(theta[1])
-        slopes = np.stack([-entries, slope])
-        return PrecisionValue(entries, slopes, log_det - self.rank * theta[0], np.array([-self.rank, rise]), solve)
+        derivatives = np.stack([-entries, slope])
+        return PrecisionValue(entries, derivatives, log_det - self.rank * theta[0], np.array([-self.rank, rise]), solve)
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         return np.stack([-x, np.exp(theta[0]) * value.workings(forces[1])])

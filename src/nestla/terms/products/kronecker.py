@@ -9,7 +9,7 @@ from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import FEW_CONSTRAINTS, Constraints, require_room_for_constraints
 from nestla.numerics.runtime.memory import require_memory
-from nestla.terms.base import Block, Novelty, Projection
+from nestla.terms.base import Block, NewLevelCovariance, Projection
 from nestla.terms.precisions.base import Precision, PrecisionValue
 from nestla.terms.prior_covariance import PriorCovariance
 from nestla.terms.products.rebased import without_constraints
@@ -44,9 +44,9 @@ class Kronecker(Precision):
         left, right = a.entries[self._left], b.entries[self._right]
         return PrecisionValue(
             left * right,
-            np.vstack([left * b.slopes[:, self._right], a.slopes[1:, self._left] * right]),
+            np.vstack([left * b.derivatives[:, self._right], a.derivatives[1:, self._left] * right]),
             copies * b.log_det + levels * a.log_det,
-            np.append(copies * b.log_det_slopes, levels * a.log_det_slopes[1:]),
+            np.append(copies * b.log_det_gradient, levels * a.log_det_gradient[1:]),
             (a, b),
         )
 
@@ -54,7 +54,7 @@ class Kronecker(Precision):
         """Each parameter acts along one side of the table of coefficients."""
         table = x.reshape(self._shape)
         outer, inner = (
-            precision.displacements(own, part, side, precision.multiply(part.slopes, side))
+            precision.displacements(own, part, side, precision.multiply(part.derivatives, side))
             for precision, own, part, side in zip(
                 (self._outer, self._inner), self.split(theta), value.workings, (table, table.T.copy()), strict=True
             )
@@ -131,19 +131,19 @@ class ProductBlock(Block):
                 "has a free slope, so a new one cannot be predicted."
             )
 
-    def novelty(self, table: Table, theta: Floats) -> Novelty | None:
+    def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
         sides = list(zip((self._outer, self._inner), self.precision.split(theta), strict=True))
-        a, b = (block.novelty(table, own) for block, own in sides)
+        a, b = (block.new_level_covariance(table, own) for block, own in sides)
         purpose = f"Drawing new groups or times of '{self.name}' jointly"
         products = [_product(a, b, purpose)] if a and b else []
         for (block, own), new in zip(sides, (b, a), strict=True):
             if new:
                 known = PriorCovariance.of(block, own).root(block.project(table, own).strips, purpose)
-                products.append(_product(Novelty(*known), new, purpose))
+                products.append(_product(NewLevelCovariance(*known), new, purpose))
         if not products:
             return None
         loadings, roots = zip(*products, strict=True)
-        return Novelty(sparse.csr_array(sparse.hstack(loadings)), sparse.csr_array(sparse.block_diag(roots)))
+        return NewLevelCovariance(sparse.csr_array(sparse.hstack(loadings)), sparse.csr_array(sparse.block_diag(roots)))
 
     def cautions(self, table: Table) -> list[str]:
         return self._inner.cautions(table)
@@ -170,7 +170,7 @@ def _report(block: Block) -> sparse.csr_array:
     return sparse.eye_array(block.size, format="csr") if block.report is None else block.report
 
 
-def _product(first: Novelty, second: Novelty, purpose: str) -> Novelty:
+def _product(first: NewLevelCovariance, second: NewLevelCovariance, purpose: str) -> NewLevelCovariance:
     """The field whose covariance is the product of two."""
     left, right = first.loadings, sparse.csr_array(second.loadings @ second.root)
     width, left_counts, right_counts = right.shape[1], np.diff(left.indptr), np.diff(right.indptr)
@@ -181,4 +181,6 @@ def _product(first: Novelty, second: Novelty, purpose: str) -> Novelty:
     i, j = left.indptr[rows] + i, right.indptr[rows] + j
     cols = left.indices[i].astype(np.int64) * width + right.indices[j]
     loadings = sparse.csr_array((left.data[i] * right.data[j], (rows, cols)), (counts.size, left.shape[1] * width))
-    return Novelty(loadings, sparse.csr_array(sparse.kron(first.root, sparse.eye_array(width), format="csr")))
+    return NewLevelCovariance(
+        loadings, sparse.csr_array(sparse.kron(first.root, sparse.eye_array(width), format="csr"))
+    )

@@ -9,7 +9,7 @@ from nestla.errors import DataContractError
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import FEW_CONSTRAINTS
-from nestla.terms.base import Block, Novelty, Projection
+from nestla.terms.base import Block, NewLevelCovariance, Projection
 from nestla.terms.precisions.base import Precision, PrecisionValue
 from nestla.terms.view import Dimension
 
@@ -66,13 +66,13 @@ class Congruent(Precision):
     def at(self, theta: Floats) -> PrecisionValue:
         own = self._precision.at(theta)
         both = np.array(
-            [self._transformed(each, self._basis)[self.rows, self.cols] for each in (own.entries, *own.slopes)]
+            [self._transformed(each, self._basis)[self.rows, self.cols] for each in (own.entries, *own.derivatives)]
         )
-        return PrecisionValue(both[0], both[1:], own.log_det + self._log_volume, own.log_det_slopes, own)
+        return PrecisionValue(both[0], both[1:], own.log_det + self._log_volume, own.log_det_gradient, own)
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         own, original = value.workings, self._basis @ x
-        moves = self._precision.displacements(theta, own, original, self._precision.multiply(own.slopes, original))
+        moves = self._precision.displacements(theta, own, original, self._precision.multiply(own.derivatives, original))
         return np.array([self._inverse @ move for move in moves])
 
 
@@ -110,8 +110,8 @@ class RebasedBlock(Block):
         strips, variance = self._block.project(table, theta)
         return Projection(self._rebased(strips), variance)
 
-    def novelty(self, table: Table, theta: Floats) -> Novelty | None:
-        return self._block.novelty(table, theta)
+    def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
+        return self._block.new_level_covariance(table, theta)
 
     def hidden_part(self, name: str, theta: Floats) -> sparse.csr_array | None:
         found = self._block.hidden_part(name, theta)

@@ -12,7 +12,7 @@ from nestla.data.table import Table
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.design.strips import Strip
 from nestla.parameters.parameter import Parameter
-from nestla.terms.base import Block, Novelty, Projection
+from nestla.terms.base import Block, NewLevelCovariance, Projection
 from nestla.terms.parametric.coding import Coding
 from nestla.terms.precisions.base import Precision
 from nestla.terms.precisions.covariance import Correlated
@@ -50,8 +50,8 @@ class GroupBlock(Block):
     def project(self, table: Table, theta: Floats) -> Projection:
         return random_projection(self.encode(table)[0], self._covariance(theta))
 
-    def novelty(self, table: Table, theta: Floats) -> Novelty | None:
-        return self._grouping.novelty(
+    def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
+        return self._grouping.new_level_covariance(
             table, lambda rows: self._effects(rows) @ np.linalg.cholesky(self._covariance(theta))
         )
 

@@ -15,7 +15,7 @@ from nestla.formula.expressions import evaluate
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.design.strips import Strip
-from nestla.terms.base import Novelty, Projection
+from nestla.terms.base import NewLevelCovariance, Projection
 from nestla.terms.training import Training
 from nestla.terms.variables import Factor
 from nestla.terms.view import Dimension
@@ -51,7 +51,7 @@ class Grouping:
         values = pd.DataFrame({index: evaluate(f.expression, table).values for index, f in enumerate(self._factors)})
         return values.groupby(list(values)).ngroup().to_numpy()
 
-    def novelty(self, table: Table, loadings: Callable[[Table], Floats]) -> Novelty | None:
+    def new_level_covariance(self, table: Table, loadings: Callable[[Table], Floats]) -> NewLevelCovariance | None:
         """What new groups add, given how some rows load on their group's standard normal effects."""
         new = np.flatnonzero(self.match(table) < 0)
         if not new.size:
@@ -60,7 +60,7 @@ class Grouping:
         width = values.shape[1]
         places = width * self.number(rows)[:, None] + np.arange(width)
         matrix = sparse.csr_array((values.ravel(), (new.repeat(width), places.ravel())), (len(table), places.max() + 1))
-        return Novelty(matrix, sparse.eye_array(matrix.shape[1], format="csr"))
+        return NewLevelCovariance(matrix, sparse.eye_array(matrix.shape[1], format="csr"))
 
     def dimension(self) -> Dimension:
         """No one expression gives the cells of several factors."""

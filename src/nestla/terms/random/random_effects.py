@@ -110,8 +110,10 @@ class RandomEffects(Term):
             for sd, unit in zip(sds, units, strict=True)
         ]
         if coding.remoteness > 10:
-            rough = math.log(coding.remoteness * data.unit**2)
-            parameters = [replace(parameter, rough=rough, lifts_intercepts=True) for parameter in parameters]
+            undersmoothed = math.log(coding.remoteness * data.unit**2)
+            parameters = [
+                replace(parameter, undersmoothed=undersmoothed, lifts_intercepts=True) for parameter in parameters
+            ]
         if not pairs:
             return GroupBlock(self.name, grouping, coding, _independent(grouping, coding.size), parameters, self.prefix)
         parameters += [data.settings.bind(ESTIMATE, name, CORRELATION, 0.0) for name in correlations]

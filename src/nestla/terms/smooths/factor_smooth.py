@@ -10,7 +10,7 @@ from nestla.formula.options import Options
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats
 from nestla.numerics.design.strips import Strip
-from nestla.terms.base import Block, Novelty, Projection, Term
+from nestla.terms.base import Block, NewLevelCovariance, Projection, Term
 from nestla.terms.precisions.base import Diagonal
 from nestla.terms.random.grouping import Grouping, random_projection
 from nestla.terms.smooths.axis import Axis, learn_axis
@@ -85,8 +85,10 @@ class FactorSmoothBlock(PenalisedBlock):
     def project(self, table: Table, theta: Floats) -> Projection:
         return random_projection(self.encode(table)[0], np.diag(self._variances(theta)))
 
-    def novelty(self, table: Table, theta: Floats) -> Novelty | None:
-        return self._grouping.novelty(table, lambda rows: self._functions(rows) * np.sqrt(self._variances(theta)))
+    def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
+        return self._grouping.new_level_covariance(
+            table, lambda rows: self._functions(rows) * np.sqrt(self._variances(theta))
+        )
 
     def _functions(self, table: Table) -> Floats:
         values = self._axis.evaluate(table).times(self._vectors)

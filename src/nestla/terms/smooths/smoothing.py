@@ -46,7 +46,9 @@ class Multiplier:
 
     def with_second_start(self, null: Parameter) -> Parameter:
         """Far from zero it is nearly an intercept, so its own slope needs a vast variance, or goes unseen."""
-        return replace(null, rough=null.start + math.log(self.remoteness)) if self.remoteness > _REMOTE else null
+        return (
+            replace(null, undersmoothed=null.start + math.log(self.remoteness)) if self.remoteness > _REMOTE else null
+        )
 
     def values(self, table: Table) -> Floats:
         return self.covariate.values(table) / self.typical
@@ -60,11 +62,14 @@ def smoothing_parameter(name: str, penalty: Floats, is_null: bool, curves: int, 
 
     It never gets vaguer there than the prior of a fixed effect, which keeps H well conditioned.
     """
-    rough = np.sort(penalty[penalty > 0])
-    middle = rough[rough.size // 3]
+    undersmoothed = np.sort(penalty[penalty > 0])
+    middle = undersmoothed[undersmoothed.size // 3]
     typical = 0.25 * data.unit**2 if is_null else middle * curves / data.information
     parameter = data.settings.bind(ESTIMATE, name, PRECISION, math.log(typical))
-    parameter = replace(parameter, marginal_share=float((1 / rough).sum() / penalty.size))
+    parameter = replace(parameter, marginal_share=float((1 / undersmoothed).sum() / penalty.size))
     if not is_null:
-        parameter = replace(parameter, rough=math.log(rough[int(0.9 * rough.size)] * data.unit**2 / rough.size))
+        parameter = replace(
+            parameter,
+            undersmoothed=math.log(undersmoothed[int(0.9 * undersmoothed.size)] * data.unit**2 / undersmoothed.size),
+        )
     return parameter.within(high=math.log(middle * (VAGUE_SD * data.unit) ** 2))

@@ -24,7 +24,7 @@ from nestla.numerics.runtime.memory import require_memory
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import STANDARD_DEVIATION, LogVariance
-from nestla.terms.base import Block, Novelty, Projection, Term
+from nestla.terms.base import Block, NewLevelCovariance, Projection, Term
 from nestla.terms.precisions.factorised import SquaredSeries
 from nestla.terms.spatial.mesh import Mesh
 from nestla.terms.spatial.plane import Plane
@@ -53,7 +53,7 @@ class PCRange:
 # An estimated range stays within so many widths of the data, and so many edges: the prior's condition grows as the
 # fourth power of the second.
 _LONGEST_IN_WIDTHS, _LONGEST_IN_EDGES = 5, 1_000
-_ROUGH_IN_EDGES = 5  # the range of the second start
+_SHORT_RANGE_IN_EDGES = 5  # the range of the second start
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,8 @@ class MaternBlock(Block):
         reach = bind(term.range or ESTIMATE, f"range({term.name})", scale, scale.working(0.3 * width))
         reach = replace(reach, default_prior=PCRange(0.1 * float(width), 0.05, self._dimension))
         if not isinstance(term.mesh, DefaultMesh):  # a refined mesh starts from the optimum that a coarser one chose
-            sd = replace(sd, rough=typical)
-            reach = replace(reach, rough=scale.working(_ROUGH_IN_EDGES * edge), is_range=True)
+            sd = replace(sd, undersmoothed=typical)
+            reach = replace(reach, undersmoothed=scale.working(_SHORT_RANGE_IN_EDGES * edge), is_range=True)
         longest = max(min(_LONGEST_IN_WIDTHS * width, _LONGEST_IN_EDGES * edge), 2 * edge)
         self.parameters = (sd, reach.within(scale.working(edge), scale.working(longest)))
         self.precision = self._precision(reach)
@@ -190,7 +190,7 @@ class MaternBlock(Block):
         strips = self.encode(table)
         return Projection(strips, np.exp(theta[0]) * _is_outside(strips))
 
-    def novelty(self, table: Table, theta: Floats) -> Novelty | None:
+    def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
         """Beyond the mesh is an independent copy of the exact field."""
         if not (new := np.flatnonzero(_is_outside(self.encode(table)))).size:
             return None
@@ -200,7 +200,7 @@ class MaternBlock(Block):
         apart = np.maximum(math.sqrt(8 * nu) * cdist(places, places) / reach, 1e-12)
         root = covariance_root(2 ** (1 - nu) / math.gamma(nu) * apart**nu * kv(nu, apart))
         loadings = sparse.csr_array((np.ones(new.size), (new, place_of.ravel())), (len(table), len(places)))
-        return Novelty(loadings, sparse.csr_array(sd * root))
+        return NewLevelCovariance(loadings, sparse.csr_array(sd * root))
 
     def cautions(self, table: Table) -> list[str]:
         if not (outside := table.positions[_is_outside(self.encode(table))]).size:

@@ -16,7 +16,7 @@ from nestla.numerics.design.strips import Strip
 from nestla.numerics.runtime.memory import require_memory
 from nestla.parameters.declared import Setting
 from nestla.parameters.parameter import Parameter
-from nestla.terms.base import Block, Novelty, Projection
+from nestla.terms.base import Block, NewLevelCovariance, Projection
 from nestla.terms.structured import GroupableTerm
 from nestla.terms.temporal.timeline import Timeline
 from nestla.terms.training import Training
@@ -71,7 +71,7 @@ class OrderedBlock(Block):
 
     def _variance(self, precision: Setting, data: Training, share: float) -> Parameter:
         """It starts smooth, at that share of the predictor's variance, and is also tried with each step free."""
-        return replace(data.variance(precision, self.name, share), rough=2 * math.log(data.unit))
+        return replace(data.variance(precision, self.name, share), undersmoothed=2 * math.log(data.unit))
 
     @abstractmethod
     def _interpolation(self, positions: Floats, theta: Floats) -> list[Strip]:
@@ -97,7 +97,7 @@ class OrderedBlock(Block):
         first = (self._locate(positions)[0] - 1).clip(0, nodes.size - 2)
         return first, (positions - nodes[first]) / (nodes[first + 1] - nodes[first])
 
-    def novelty(self, table: Table, theta: Floats) -> Novelty | None:
+    def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
         positions = self._times.positions_of(table)
         new = np.flatnonzero(~np.isin(positions, self._nodes))
         if not new.size:
@@ -110,7 +110,7 @@ class OrderedBlock(Block):
             covariance = self._covariance(self._locate(early)[1], self._locate(late)[1], late - early, theta)
             roots.append(covariance_root(np.exp(theta[0]) * covariance))
         loadings = sparse.csr_array((np.ones(new.size), (new, time_of)), shape=(len(table), times.size))
-        return Novelty(loadings, sparse.block_diag([sparse.coo_array(root) for root in roots], "csr"))
+        return NewLevelCovariance(loadings, sparse.block_diag([sparse.coo_array(root) for root in roots], "csr"))
 
     def _locate(self, positions: Floats) -> tuple[Ints, Gap]:
         """How many nodes each position has reached, and its gap."""
