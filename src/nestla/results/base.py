@@ -17,6 +17,7 @@ from nestla.engines.fitting.fit import Fit
 from nestla.errors import UnknownNameError, listing, suggestion
 from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.runtime.threads import running
+from nestla.numerics.runtime.trace import Event
 from nestla.results.checking.check import Check, check
 from nestla.results.checking.criteria import ModelCriteria, model_criteria
 from nestla.results.checking.residuals import residuals
@@ -48,6 +49,14 @@ class BaseResult:
     def log_marginal_likelihood(self) -> float:
         """The log evidence, with every coefficient integrated out, and after integration every hyperparameter."""
         return self._fit.log_marginal_likelihood
+
+    @property
+    def trace(self) -> pd.DataFrame:
+        """What the fit did, in order: each `step`, `restart`, `fit` of a set of terms, and `failure` that it got past.
+
+        The columns are `kind`, `message` and `log_marginal_likelihood`. The logger `nestla` gets the same events.
+        """
+        return pd.DataFrame(self._fit.trace, columns=Event._fields)
 
     @cached_property
     def criteria(self) -> ModelCriteria:

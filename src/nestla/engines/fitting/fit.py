@@ -23,6 +23,7 @@ from nestla.numerics.linalg.arrow import ArrowPattern, pairs_within_rows
 from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.marginals.gaussian import GaussianMarginals
 from nestla.numerics.runtime.threads import parallel_map, running
+from nestla.numerics.runtime.trace import Event
 from nestla.parameters.parameter import squeezed
 
 Result = TypeVar("Result")
@@ -49,6 +50,7 @@ class Fit:
 
     input_rows = 0  # in the table that the user gave, with those that were not fitted
     max_driver_rows = MAX_DRIVER_ROWS
+    trace: tuple[Event, ...] = ()
 
     def __init__(self, mode: Mode, record: Record, threads: int | None = None) -> None:
         self.mode, self.record, self.threads = mode, record, threads

@@ -18,6 +18,7 @@ from nestla.model.problem import Problem
 from nestla.model.streamed import problem_of
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import parallel_map
+from nestla.numerics.runtime.trace import record
 from nestla.parameters.parameter import Settings
 from nestla.terms.base import Term
 
@@ -43,6 +44,8 @@ def attempt(
     avoid_singularities: bool = False,
 ) -> Attempt:
     mode, at_boundary, information, evaluations, is_exact, is_joint = estimate(problem, starts, avoid_singularities)
+    sizes = ", ".join(f"{placed.block.name} ({placed.block.size:,})" for placed in problem.structure.blocks)
+    record("fit", f"of {sizes}", mode.log_marginal_likelihood)
     head = observed.head
     fit = Fit(mode, Record(list(head.columns), head.zones, at_boundary, evaluations, is_exact, is_joint_mode=is_joint))
     return Attempt(fit, problem, information, settings)
@@ -63,9 +66,10 @@ def grown(
             settings.require_all_claimed()
         try:
             latest = attempt(problem_of(structure, observed), observed, starts, settings)
-        except OptimizationError:  # nobody asked for this larger basis, which may reproduce the response
+        except OptimizationError as error:  # nobody asked for this larger basis, which may reproduce the response
             if best is None:
                 raise
+            record("failure", f"The fit with larger bases failed. {error}")
             break
         if (
             best is None

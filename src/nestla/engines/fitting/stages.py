@@ -1,7 +1,6 @@
 """From a description and its rows to a fit."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,20 +14,29 @@ from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, attempt, grown
 from nestla.engines.fitting.integrating import bounds_that_shape, integrated
 from nestla.engines.fitting.separation import find_separation
 from nestla.engines.laplace.correction import find_correction
-from nestla.errors import InferenceError, warn
+from nestla.errors import plural, warn
 from nestla.model.description import Description
+from nestla.numerics.runtime.trace import record, tolerating, tracing
 
 
 def fit_model(
     description: Description, observed: Source, with_targets: Source, threads: int | None, strategy: str | None = None
 ) -> Fit:
     """With a `strategy` for the latent marginals, the hyperparameters are integrated out."""
+    with tracing() as events:
+        fit = _fit_model(description, observed, with_targets, strategy)
+    fit.threads, fit.trace = threads, tuple(events)
+    return fit
+
+
+def _fit_model(description: Description, observed: Source, with_targets: Source, strategy: str | None) -> Fit:
     description = replace(description, is_integrated=strategy is not None).learned_from(observed)
     fit, problem, information, settings, separation = in_stages(description, observed, with_targets)
     cautions = (*dict.fromkeys(settings.cautions), *([separation.message] if separation else []))
     fit.record = fit.record._replace(separation=separation)
     if strategy:
         fit = integrated(fit, problem, strategy)
+        record("fit", f"integrated over {plural(fit.weights.size, 'point')}", fit.log_marginal_likelihood)
         cautions += (*bounds_that_shape(fit),)
     else:
         fit.record = fit.record._replace(correction=find_correction(problem, fit.mode, fit.record.at_boundary))
@@ -37,10 +45,7 @@ def fit_model(
     for message in cautions:
         warn(message)
     fit.record = fit.record._replace(cautions=cautions)
-    if problem.is_streamed:
-        fit = _without_rows(fit)
-    fit.threads = threads
-    return fit
+    return _without_rows(fit) if problem.is_streamed else fit
 
 
 def _without_rows(fit: Fit) -> Fit:
@@ -83,7 +88,7 @@ def in_stages(description: Description, observed: Source, with_targets: Source) 
 
     # The user did not ask for these intercepts, so any trouble with them leaves their dispersions hyperparameters.
     vanished = []
-    with suppress(InferenceError):
+    with tolerating("Estimating auxiliary parameters as coefficients"):
         if promoted:
             fuller = whole(description.with_intercepts_for(promoted))
             vanished = [
@@ -92,7 +97,7 @@ def in_stages(description: Description, observed: Source, with_targets: Source) 
             if not vanished and (fuller.fit.record.is_exact_optimum or not is_constant):
                 return fuller
     plain = simpler if is_constant else _off_the_limit(whole(description), observed, starts)
-    with suppress(InferenceError):
+    with tolerating("The fit with auxiliary parameters at their limit"):
         if vanished:
             lowest = {name: simpler.problem.parameters[parameters[name]].limits[0] for name in vanished}
             without = whole(replace(description, vanished=frozenset(vanished)), **lowest)
@@ -108,7 +113,7 @@ def _off_the_limit(found: Attempt, observed: Source, starts: Mapping[str, float]
     """
     problem = found.problem
     if found.separation and any(parameter.is_free for parameter in problem.response.parameters):
-        with suppress(InferenceError):
+        with tolerating("The restart away from the limit"):
             restart = attempt(problem, observed, starts, found.settings, avoid_singularities=True)
             if not find_separation(problem, restart.fit.mode, observed):
                 return restart

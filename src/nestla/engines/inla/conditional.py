@@ -1,7 +1,6 @@
 """The evidence, and a Gaussian for the coefficients, at any θ near a central one."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from copy import copy
 from typing import NamedTuple
 
@@ -9,9 +8,9 @@ from nestla.engines.inla.expectation_propagation import Propagated, Sites, propa
 from nestla.engines.laplace.derivatives import mean_shift
 from nestla.engines.laplace.likelihood import Likelihood, QuadraticApproximation, likelihood_of, settled
 from nestla.engines.laplace.newton import Mode, Newton, gaussian_mode
-from nestla.errors import InferenceError
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
+from nestla.numerics.runtime.trace import tolerating
 
 # What is left to gain when the search stops, in log evidence. The centre is where all others start.
 _TOLERANCE, _CENTRAL_TOLERANCE = 0.04, 1e-4
@@ -44,7 +43,7 @@ class Conditionals:
         self._is_frozen = False
         is_linear = problem.response.predictors == 1 and not problem.structure.columns.bounds
         if can_propagate and is_linear and not self._likelihood.is_quadratic:
-            with suppress(InferenceError):
+            with tolerating("Expectation propagation at the mode"):
                 self._start = self._from_mode(mode, _CENTRAL_TOLERANCE)
                 self._offset = self._start.log_marginal_likelihood - mode.log_marginal_likelihood
         self.center = Conditional(mode.theta, *self._start) if self._start else self.at(mode.theta)
@@ -52,7 +51,7 @@ class Conditionals:
     def freeze_if_alike(self, thetas: Iterable[Floats]) -> None:
         """With many rows to each effect, θ hardly moves the sites. Then the central ones serve, with no more passes."""
         if self._start and not any(parameter.is_free for parameter in self._problem.response.parameters):
-            with suppress(InferenceError):
+            with tolerating("Comparing the sites at other hyperparameters"):
                 gaps = (
                     self.at(theta).log_marginal_likelihood - self._frozen(theta).log_marginal_likelihood
                     for theta in thetas
@@ -67,11 +66,11 @@ class Conditionals:
         if self._is_frozen:
             return self._frozen(theta)
         if self._start:
-            with suppress(InferenceError):
+            with tolerating("Expectation propagation from the central sites"):
                 return Conditional(theta, *propagate(self._problem, theta, self._start, _TOLERANCE))
         mode, likelihood = self.laplace(theta), self._likelihood
         if self._start:
-            with suppress(InferenceError):
+            with tolerating("Expectation propagation from Laplace's sites"):
                 return Conditional(theta, *self._from_mode(mode, _TOLERANCE))
         quadratic = mode.point.quadratic
         if likelihood.is_quadratic:

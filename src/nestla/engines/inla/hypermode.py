@@ -1,6 +1,5 @@
 """The mode of the hyperparameters' posterior, and its spread there, by the Laplace evidence."""
 
-from contextlib import suppress
 from copy import copy
 from typing import NamedTuple
 
@@ -11,11 +10,11 @@ from nestla.engines.inla.hyperprior import Hyperprior
 from nestla.engines.laplace.derivatives import objective_derivatives
 from nestla.engines.laplace.likelihood import Likelihood, settled
 from nestla.engines.laplace.newton import Mode, Newton
-from nestla.errors import InferenceError
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.calculus.differences import differenced
 from nestla.numerics.runtime.threads import parallel_map
+from nestla.numerics.runtime.trace import tolerating
 from nestla.parameters.scales import Interval
 
 _MOST_STEPS, _LONGEST_STEP, _NEAR_ENOUGH = 50, 2.0, 0.03
@@ -93,7 +92,7 @@ def find_peak(
         if -0.5 * step @ here.gradient < _NEAR_ENOUGH:
             break
         for length in min(1, _LONGEST_STEP / np.abs(step).max()) * 0.3 ** np.arange(4):
-            with suppress(InferenceError):
+            with tolerating("A step towards the hyperparameters' mode"):
                 if (there := visit(*here.foresee(length * step))).value < here.value:
                     break
         if not there.value < here.value:
@@ -102,7 +101,7 @@ def find_peak(
 
     def curvatures_along(j: int) -> Floats:
         step = min(0.2 / np.sqrt(here.curvature[j, j]), 0.2)
-        with suppress(InferenceError):
+        with tolerating("Differencing the hyperparameters' gradient"):
             return (visit(*here.foresee(step * np.eye(here.u.size)[j])).gradient - here.gradient) / step
         return np.asarray(here.curvature[j])
 

@@ -17,6 +17,7 @@ from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.runtime.progress import progress
 from nestla.numerics.runtime.threads import parallel_map
+from nestla.numerics.runtime.trace import record
 
 _MOST_KEPT = 2**25  # numbers, in Hessians that may turn out not to be needed
 
@@ -62,7 +63,8 @@ def integrate(
             tick()
             try:
                 found = at(place)
-            except InferenceError:
+            except InferenceError as error:
+                record("failure", f"A point of the integration failed, and gets no weight. {error}")
                 return -np.inf
             if len(kept) * problem.pattern.length < _MOST_KEPT:
                 kept[tuple(place)] = found

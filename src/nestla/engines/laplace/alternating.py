@@ -17,10 +17,10 @@ from nestla.engines.laplace.likelihood import QuadraticApproximation, RowLikelih
 from nestla.engines.laplace.newton import Mode, gaussian_mode
 from nestla.engines.laplace.scales import AtScales, entries_among, scale_masks
 from nestla.engines.laplace.search import Search
-from nestla.errors import InferenceError
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite
+from nestla.numerics.runtime.trace import tolerating
 
 _ENOUGH, _TOLERANCE = 1e-3, 1e-5  # the log evidence left to gain at the end, and within a turn
 _STALLED = 0.05  # turns that end with more than this still promised have found no optimum
@@ -121,7 +121,7 @@ class AlternatingSearch:
             )
 
         for length in _LENGTHS:
-            with suppress(InferenceError):
+            with tolerating("A step in the further predictors"):
                 there = self._others(mode.theta, here.x + length * step, is_near=True)
                 if height(there) > height(here) + 0.1 * length * step @ mode.point.gradient:
                     return there

@@ -1,7 +1,6 @@
 """From one start to the nearest optimum of the hyperparameters, by exact steps and by those of working models."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from nestla.engines.laplace.trust_region import Optimum, minimise
 from nestla.errors import InferenceError, OptimizationError
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.runtime.trace import record, tolerating
 from nestla.parameters.parameter import Parameter
 
 
@@ -108,6 +108,7 @@ class Descent:
             if _is_overcorrected(mode, slopes := objective_derivatives(mode, likelihood)):
                 slopes = objective_derivatives(mode := newton.approach(mode.x, _LAST_GAP), likelihood)
             misses -= 1
+            record("step", "exact" if likelihood is self.likelihood else "on a working model", -slopes.value)
             return mode.x, slopes
 
         space = Space(self.parameters, theta, hold)
@@ -123,7 +124,7 @@ class Descent:
         problem, best, convex = self.problem, None, convex or settles_convex(self.problem)
         here = self.likelihood.quadratic_at(x, theta, convex)
         tolerance = max(min(1e-2 * enough, _LONG_TOLERANCE if _is_faithful(problem) else np.inf), TOLERANCE)
-        with suppress(InferenceError):
+        with tolerating("Penalised quasi-likelihood"):
             for _ in range(rounds):
                 working = WorkingModel(problem, here)
                 found = self.minimise(working, theta, here.x, tolerance, self.auxiliaries)

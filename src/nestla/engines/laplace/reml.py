@@ -1,7 +1,6 @@
 """REML: maximise the Laplace evidence, with every coefficient integrated out."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +16,7 @@ from nestla.errors import InferenceError
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.progress import progress
+from nestla.numerics.runtime.trace import record, tolerating
 
 _SAMPLE_TOLERANCE = 1.0
 
@@ -33,13 +33,14 @@ def estimate(problem: Problem, starts: Mapping[str, float], avoid_singularities:
             if not problem.response.scales:
                 return search.run(theta, x)
             if not (avoid_singularities or starts_crowded(problem, likelihood, theta, x)):
-                with suppress(InferenceError):
+                with tolerating("The search at the joint mode"):
                     if not is_crowded((joint := search.exactly(theta, x)).mode):
                         return joint
             return AlternatingSearch(problem, tick).run(theta, x)
-        except InferenceError:
+        except InferenceError as error:
             if not problem.structure.description.is_integrated:
                 raise
+            record("failure", f"The search for a start of the integration failed. {error}")
             # Integration only needs a start, and its priors can give an optimum where the evidence alone has none.
             return search.held_at(theta, x)
 
@@ -49,7 +50,7 @@ def _with_auxiliaries_of_sample(problem: Problem, theta: Floats, known: Collecti
     sought = [p.name for p in problem.response.parameters if p.is_free and p.name not in known]
     if sought and (thinned := problem.thinned()):
         sample = holding(thinned, np.array([p.name not in sought for p in problem.parameters]))
-        with suppress(InferenceError):
+        with tolerating("The search on a sample of the rows"):
             search = Search(sample, likelihood := likelihood_of(sample), lambda: None, _SAMPLE_TOLERANCE, is_near=True)
             found = search.exactly(theta, first_guess(sample, likelihood, theta))
             return np.where(found.at_boundary, theta, found.mode.theta)
@@ -73,13 +74,13 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
     if likelihood.is_quadratic:
         return origin
     if thinned := problem.thinned():
-        with suppress(InferenceError):
+        with tolerating("Starting from a sample of the rows"):
             on_sample = likelihood_of(thinned)
             mode = Newton(thinned, on_sample, theta, convex).approach(
                 first_guess(thinned, on_sample, theta), origin.size
             )
             if convex and not problem.response.is_indexed:  # uncoupled predictors crawl along any ridge between them
-                with suppress(InferenceError):
+                with tolerating("Newton's method on a sample of the rows"):
                     mode = Newton(thinned, on_sample, theta).approach(mode.x, origin.size, _EXACT_STEPS)
             x, foreseen = mode.x, mode.point.quadratic.value
             # An outlying row that the sample missed can make its mode a very bad start.

@@ -1,7 +1,6 @@
 """Second starts, from which the search may find a better optimum than its first."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 
@@ -10,9 +9,9 @@ from nestla.engines.laplace.likelihood import Likelihood
 from nestla.engines.laplace.newton import Mode, Newton
 from nestla.engines.laplace.space import Space
 from nestla.engines.laplace.trust_region import Optimum
-from nestla.errors import InferenceError
 from nestla.model.problem import System
 from nestla.numerics.arrays import Floats
+from nestla.numerics.runtime.trace import tolerating
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import LogVariance
 
@@ -55,7 +54,7 @@ def mixed_start(problem: System, likelihood: Likelihood, undersmoothed: Optimum,
     for own in moved if len(moved) > 1 else ():
         probe = undersmoothed.theta.copy()
         probe[own] = smooth[own]
-        with suppress(InferenceError):
+        with tolerating("Smoothing one term again"):
             if (
                 Newton(problem, likelihood, probe).approach(undersmoothed.x, 0.1).log_marginal_likelihood
                 > -undersmoothed.last.value - _SLACK

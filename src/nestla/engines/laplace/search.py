@@ -1,7 +1,6 @@
 """The search for the hyperparameters under one likelihood: a first descent, and others that may beat it."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from nestla.engines.laplace.trust_region import Optimum
 from nestla.errors import InferenceError, OptimizationError
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
+from nestla.numerics.runtime.trace import record, tolerating
 
 # How far the log of the noise variance first may fall. Below that, overlapping terms lose it to rounding.
 _QUIETEST_NOISE = 16.0
@@ -43,10 +43,11 @@ class Search:
         descent = self._descent
         try:
             return self.exactly(theta, x)
-        except InferenceError:
+        except InferenceError as error:
             has_one_mode = self._problem.response.family.is_concave and not descent.may_be_singular
             if has_one_mode or not any(parameter.is_free for parameter in descent.parameters):
                 raise
+            record("failure", f"The exact search failed, so one that avoids a singular Hessian follows. {error}")
             descent.parameters = self._problem.parameters
             return (loosening_link if descent.of_link.any() else among_several_modes)(descent, theta, x)
 
@@ -59,11 +60,11 @@ class Search:
             descent.parameters = [noise.within(low=noise.start - _QUIETEST_NOISE), *others]
         best = descent.finish(optimum := descent.descend(theta, x))
         for restart_from in () if self._is_near else (self._from_undersmoothed, self._revived, self._looser):
-            with suppress(InferenceError):
+            with tolerating("A restart"):
                 if (restart := restart_from(optimum, best.mode)) and restart.last.value < optimum.last.value - 1e-3:
                     best, optimum = descent.finish(restart), restart
         if has_noise and optimum.at_boundary[0] and optimum.last.gradient[0] > 0.1:
-            with suppress(InferenceError):
+            with tolerating("The search for a smaller noise variance"):
                 best = self._quieter(optimum)
         return best._replace(evaluations=descent.evaluations)
 
@@ -78,7 +79,7 @@ class Search:
             likelihood: Likelihood, theta: Floats, x: Floats, tolerance: float, hold: int
         ) -> Optimum:
             undersmoothed = descent.minimise(likelihood, theta, x, tolerance, hold, known)
-            with suppress(InferenceError):
+            with tolerating("A restart with some terms smooth again"):
                 if (theta_mixed := mixed_start(self._problem, likelihood, undersmoothed, found.theta)) is not None:
                     mixed = descent.minimise(likelihood, theta_mixed, undersmoothed.x, tolerance, hold, known)
                     return mixed if mixed.last.value < undersmoothed.last.value else undersmoothed
@@ -92,18 +93,24 @@ class Search:
         spent = float(mode.prior.shrinkage(mode.covariance).sum() - freed.prior.shrinkage(freed.covariance).sum())
         if gained < spent + 2 * np.sqrt(2 * max(spent, 1)) and 4 * spent < self._problem.totals.frequency:
             return None
+        record("restart", "from undersmoothed terms")
         if likelihood.is_quadratic or (descent.auxiliaries and not descent.passes_are_expensive):
             start = freed.x if likelihood.is_quadratic else mode.x
             return partly_undersmoothed(likelihood, theta, start, descent.tolerance, 0)
-        try:
+        # The working model only spares a search that cannot win.
+        with tolerating("The restart on a working model", (OptimizationError,)):
             restart = partly_undersmoothed(working, theta, freed.x, 0.01, descent.auxiliaries)
-        except OptimizationError:  # the working model was only to spare a search that cannot win
-            return descent.descend(theta, mode.x, known)
-        return descent.descend(restart.theta, mode.x, known) if restart.last.value < known - 0.5 else None
+            if not restart.last.value < known - 0.5:
+                return None
+            theta = restart.theta
+        return descent.descend(theta, mode.x, known)
 
     def _revived(self, found: Optimum, mode: Mode) -> Optimum | None:
         theta = revived_start(self._descent.parameters, mode, found.last.information, self._working(mode))
-        return None if theta is None else self._descent.descend(theta, mode.x, found.last.value)
+        if theta is None:
+            return None
+        record("restart", "of near-zero variances at other correlations or ranges")
+        return self._descent.descend(theta, mode.x, found.last.value)
 
     def _looser(self, found: Optimum, mode: Mode) -> Optimum | None:
         """A link that levels off needs log slopes far from zero, of which a nearly plain one gives no hint."""
@@ -112,6 +119,7 @@ class Search:
         own = [p.coefficients for p in self._problem.structure.blocks if is_loosened[p.parameters].any()]
         if not own or self._problem.totals.rows > _TELLING_ROWS or mode.edf[own[0]].sum() > _BENT_LINK_EDF:
             return None
+        record("restart", "from a strongly bent link")
         loose = [np.clip(_LOOSE_LINK, *parameter.limits) for parameter in descent.parameters]
         theta = np.where(is_loosened, loose, found.theta)
         restart = descent.minimise(self._likelihood, theta, mode.x, descent.tolerance, known=found.last.value)

@@ -1,7 +1,5 @@
 """Ways to an estimate when the exact descent is drawn into a pole of the Laplace evidence."""
 
-from contextlib import suppress
-
 import numpy as np
 
 from nestla.engines.laplace.derivatives import objective_derivatives
@@ -10,6 +8,7 @@ from nestla.engines.laplace.newton import Newton
 from nestla.engines.laplace.trust_region import Optimum
 from nestla.errors import InferenceError, OptimizationError, listing
 from nestla.numerics.arrays import Floats
+from nestla.numerics.runtime.trace import record, tolerating
 
 _AUXILIARY_ROUNDS, _LEAST_AUXILIARY_GAIN, _SETTLED = 60, 1e-4, 1e-6
 _PLAIN_LINK, _LINK_LOG_VARIANCES = -20.0, (-6.0, -3.5, -1.0, 1.0, 3.0)
@@ -31,10 +30,11 @@ def loosening_link(descent: Descent, theta: Floats, x: Floats) -> SearchResult:
     descent.passes_are_expensive, theta = False, loosened(theta, _PLAIN_LINK)
     try:
         best = descent.finish(descent.descend(theta, x))
-    except InferenceError:
+    except InferenceError as error:
+        record("failure", f"The search with the plain link failed. {error}")
         best = among_several_modes(descent, theta, x)
     for most in _LINK_LOG_VARIANCES:
-        with suppress(InferenceError):
+        with tolerating("Letting the link bend further"):
             found = descent.finish(descent.descend(loosened(best.mode.theta, most), best.mode.x))
             best = max(best, found, key=lambda estimate: estimate.mode.log_marginal_likelihood)
     return best._replace(evaluations=descent.evaluations, is_exact_optimum=False)

@@ -11,6 +11,7 @@ from nestla.engines.laplace.space import Chart, Space
 from nestla.engines.laplace.subproblem import Proposal, Subproblem, Visit, made_positive
 from nestla.errors import InferenceConvergenceError, OptimizationError
 from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.runtime.trace import tolerating
 
 MAX_STEPS = 200
 _FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 2.5, 4.0, 1e-4
@@ -100,10 +101,8 @@ def _try(objective: Objective, space: Space, proposal: Proposal, here: Visit) ->
     """The nearer the optimum, the more exact the mode must be."""
     gap = min(max(0.02 * proposal.promised, 1e-14), _WIDEST_GAP)
     for start in (proposal.x, here.x):
-        try:
+        with tolerating("A trial step", (InferenceConvergenceError, OptimizationError)):
             return _visit(objective, space, proposal.theta, start, gap)
-        except (InferenceConvergenceError, OptimizationError):
-            continue
     return None
 
 

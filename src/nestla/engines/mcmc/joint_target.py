@@ -4,7 +4,6 @@ The coefficients are whitened afresh at each θ, and θ moves with the whitened 
 grow and shrink with their variance, and there is no funnel.
 """
 
-from contextlib import suppress
 from copy import copy
 from typing import NamedTuple
 
@@ -14,9 +13,9 @@ from nestla.engines.inla.integration import KNOTS, Integral, knot_quantiles
 from nestla.engines.laplace.likelihood import Likelihood, WorkingModel, likelihood_of, settled
 from nestla.engines.laplace.newton import Newton
 from nestla.engines.mcmc.target import WhitenedPosterior
-from nestla.errors import InferenceError
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
+from nestla.numerics.runtime.trace import tolerating
 
 _PROPOSAL_DF = 8
 
@@ -76,7 +75,7 @@ class JointChain:
         else:
             score, odds = here.score + stream.standard_normal(size) * 1.7 / np.sqrt(size), 0.0
         needed = here.level + log_density - odds - stream.exponential()
-        with suppress(InferenceError):
+        with tolerating("Whitening at the proposed hyperparameters"):
             there = self._guide.frame(score)
             if there.level + there.target(z[None])[0][0] > needed:
                 self._frame = there

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -134,8 +134,14 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
                 except BaseException as error:
                     failures[index] = error
 
+    def help_out() -> None:
+        _allowed.set(1)  # in a copy of the caller's context, which holds its trace
+        work()
+
     with blas_threads(1):
-        helpers = [_shared.pool.submit(work) for _ in range(min(_allowed.get() or 1, len(items)) - 1)]
+        helpers = [
+            _shared.pool.submit(copy_context().run, help_out) for _ in range(min(_allowed.get() or 1, len(items)) - 1)
+        ]
         work()
         for helper in helpers:
             if not helper.cancel():  # one that never started may be queued behind its caller
