@@ -1,4 +1,4 @@
-"""One column, in a form that no longer depends on how it was stored."""
+"""This module holds one column of a table, in a form that does not depend on how it was stored."""
 
 from dataclasses import dataclass
 from datetime import tzinfo
@@ -26,18 +26,24 @@ _OBJECT_STORAGE = {
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Values, or for a factor the codes of its `levels`. Those marked missing are arbitrary."""
+    """A column holds n values and marks those that are missing.
+
+    For a factor, `values` holds each row's position in `levels`. Where `missing` is true, the value is arbitrary.
+    """
 
     name: str
     kind: Kind
     values: NDArray[Any]
     missing: Mask
     levels: pd.Index | None = None
-    zone: tzinfo | None = None  # of dates, which are held in UTC
+    zone: tzinfo | None = None  # Dates that have a time zone are held in UTC.
 
     @classmethod
     def from_series(cls, name: str, series: pd.Series, copy: bool = True) -> "Column":
-        """Without `copy` the values may be the user's own, so no result may read them later."""
+        """Convert a pandas Series.
+
+        Without `copy` the column may share the user's memory, so it must not be kept in a result.
+        """
         if series.dtype == object:
             series = _unbox(series)
         dtype = series.dtype
@@ -61,7 +67,7 @@ class Column:
         storage = {"b": np.bool_, "i": np.int64, "u": np.uint64, "f": np.float64}[dtype.kind]
         values = (series.fillna(storage(0).item()) if missing.any() else series).to_numpy(storage, copy=copy)
         if dtype.kind == "f" and not isinstance(dtype, np.dtype):
-            missing = missing | np.isnan(values)  # nullable storage holds NaN apart from null
+            missing = missing | np.isnan(values)  # Nullable storage tells NaN from null.
         return cls(name, "boolean" if dtype.kind == "b" else "number", values, missing)
 
     @property
@@ -69,10 +75,10 @@ class Column:
         return self.levels is not None or self.kind == "boolean"
 
     def numbers(self) -> Floats:
-        """The values as floats. Dates and durations are counted in days."""
+        """Return the values as floats, shape (n,). Dates and durations are counted in days."""
         if self.levels is not None:
             numerals = self.levels_as_numbers()
-            if self.kind == "text" and np.isfinite(numerals).all():  # such as the months 01 to 12 of a file
+            if self.kind == "text" and np.isfinite(numerals).all():  # A file may write months as 01 to 12.
                 return np.append(numerals, np.nan)[self.values]
             words = self.levels[~np.isfinite(numerals)]
             found = f"text such as {listing(words, 3)}" if len(words) else "labels; convert it to numbers"
@@ -82,19 +88,19 @@ class Column:
         return self.values.astype(np.float64, copy=False)
 
     def levels_as_numbers(self) -> Floats:
-        """Each level read as a number, or NaN."""
+        """Return each level read as a number, or NaN where it is not one."""
         assert self.levels is not None
         return np.asarray(pd.to_numeric(self.levels.astype(str), errors="coerce"), dtype=np.float64)
 
     def distinct(self) -> pd.Index:
-        """The values that occur: in a factor's own order, and otherwise sorted."""
+        """Return the values that occur: in the order of the levels for a factor, and otherwise sorted."""
         if self.levels is None:
             return pd.Index(np.sort(pd.unique(self.values)))
         used = np.bincount(self.values, minlength=len(self.levels)) > 0
         return self.levels if used.all() else self.levels[used]
 
     def match(self, known: pd.Index) -> Ints:
-        """Each value's place among the known levels, or -1."""
+        """Return each row's position among the known levels, or -1 for a new level, shape (n,)."""
         if self.levels is known:
             return self.values
         if self.levels is None:
@@ -104,11 +110,14 @@ class Column:
         return _places(self.levels, known)[self.values]
 
     def labels(self) -> pd.Index:
-        """Each row's value as the user wrote it."""
+        """Return each row's value as the user wrote it."""
         return pd.Index(self.values) if self.levels is None else self.levels[self.values]
 
     def read_as_in(self, zone: tzinfo | None) -> "Column":
-        """If only one of these dates and some others has a time zone, the clock on the wall is what they share."""
+        """Return these dates in a form that can be compared with dates in `zone`.
+
+        If only one of the two sides has a time zone, local clock times are matched.
+        """
         if self.kind != "date" or (zone is None) == (self.zone is None):
             return self
         times = pd.DatetimeIndex(self.values)
@@ -123,9 +132,10 @@ class Column:
 
 
 def from_arrow(array: Any) -> pd.Series:
+    """Convert an Arrow array to a pandas Series, keeping integers exact beside nulls."""
     import pyarrow as pa
 
-    if pa.types.is_dictionary(array.type):  # polars numbers levels without a sign, which pyarrow 18 cannot convert
+    if pa.types.is_dictionary(array.type):  # pyarrow 18 cannot convert the unsigned codes that Polars uses.
         array = array.cast(pa.dictionary(pa.int32(), array.type.value_type, array.type.ordered))
     return array.to_pandas(date_as_object=False, integer_object_nulls=True)
 
@@ -138,7 +148,7 @@ def _unbox(series: pd.Series) -> pd.Series:
     if contents in _OBJECT_STORAGE:
         try:
             return series.where(series.notna(), None).astype(_OBJECT_STORAGE[contents])
-        except (OverflowError, TypeError):  # integers past 64 bits can only be labels
+        except (OverflowError, TypeError):  # Integers of more than 64 bits can only be labels.
             return series.map(str, na_action="ignore")
     if contents in ("date", "datetime", "datetime64"):
         return pd.to_datetime(series, utc=True)
@@ -148,13 +158,16 @@ def _unbox(series: pd.Series) -> pd.Series:
 
 
 def looked_up(values: Any, known: pd.Index) -> Ints:
-    """Each value's place, or -1. pandas fills its table on first use, and another thread could read half of it."""
+    """Return each value's position in `known`, or -1.
+
+    The lock is needed because pandas fills its hash table on first use, and another thread could read half of it.
+    """
     with one_at_a_time():
         return known.get_indexer(values)
 
 
 def _places(values: pd.Index, known: pd.Index) -> Ints:
-    """Match by value. Where the two sides are of different types, '3', 3.0 and 3 still meet."""
+    """Return each value's position in `known`, or -1. Across types, '3', 3.0 and 3 all match."""
     places = looked_up(values, known)
     unmatched = places < 0
     if unmatched.any() and _type_of(values) != _type_of(known):

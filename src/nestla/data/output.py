@@ -1,4 +1,4 @@
-"""Giving per-row results back in the kind of table that the user works with."""
+"""This module returns per-row results in the kind of table that the user works with."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ _RETURN_TYPES = ("dict", "numpy", "pandas", "polars", "pyarrow")
 
 
 def table_type(data: Any) -> str | None:
-    """The return type that matches a table, or None for a list of records."""
+    """Return the `return_type` that matches a table, or None for a list of records."""
     if isinstance(data, list | tuple):
         return None
     if isinstance(data, Mapping):
@@ -27,6 +27,7 @@ def row_index(data: Any, length: int) -> pd.Index:
 
 
 def as_table(columns: dict[str, Any], return_type: str, index: pd.Index) -> Any:
+    """Return columns of shape (n,) as a table of the given type. Only pandas uses the index."""
     match return_type:
         case "dict":
             return {name: np.asarray(values) for name, values in columns.items()}
@@ -46,5 +47,5 @@ def as_table(columns: dict[str, Any], return_type: str, index: pd.Index) -> Any:
 
 
 def frame_of(data: Any, names: list[str]) -> pd.DataFrame:
-    """Some columns of a table of any kind, with its rows numbered from 0."""
+    """Return the named columns of any kind of table as a DataFrame, with its rows numbered from 0."""
     return pd.DataFrame({name: column.array for name, column in select(data, names)[0].items()})

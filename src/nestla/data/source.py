@@ -1,4 +1,4 @@
-"""Training rows, wherever they lie. A `Table` is a source of one part, and a Spark frame one of many."""
+"""A source gives access to training rows wherever they are. A `Table` has one part, and a Spark frame has many."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -11,14 +11,18 @@ from nestla.numerics.arrays import Floats
 
 
 class Spread(NamedTuple):
-    """A constant has exactly its value as the mean, and no variance."""
+    """A spread holds a variable's weighted mean and sum of squares, in a form that can be merged across parts."""
 
-    total: float  # of the counts
+    total: float  # This is the sum of the counts.
     mean: float
-    squares: float  # about the mean
+    squares: float  # This is the sum of squared deviations from the mean.
 
     @classmethod
     def of(cls, values: Floats, counts: Floats | float) -> "Spread":
+        """Summarise values of shape (n,), with one count for all or for each.
+
+        The values are shifted by the first, so that a constant has exactly its value as the mean, and zero variance.
+        """
         shifted = values - values[0]
         if isinstance(counts, np.ndarray):
             total, first, second = counts.sum(), counts @ shifted, (counts * shifted) @ shifted
@@ -27,6 +31,7 @@ class Spread(NamedTuple):
         return cls(float(total), float(values[0] + first / total), float(max(second - first * first / total, 0)))
 
     def merged(self, other: "Spread") -> "Spread":
+        """Return the spread of both sets of rows together (Chan, Golub and LeVeque 1983)."""
         total, gap = self.total + other.total, other.mean - self.mean
         share = other.total / total
         return Spread(total, self.mean + gap * share, self.squares + other.squares + gap * gap * self.total * share)
@@ -44,7 +49,7 @@ Result = TypeVar("Result")
 
 
 class Ranked(Protocol):
-    """Sorted points, which may be too many to hold. An array is such a thing."""
+    """Sorted points are read by their ranks, because they may be too many to hold. A sorted array qualifies."""
 
     def __len__(self) -> int: ...
 
@@ -52,30 +57,33 @@ class Ranked(Protocol):
 
 
 class Source(Protocol):
-    """Nothing that it returns grows with the number of rows, unless the rows are in memory already."""
+    """A source answers questions about n rows. No answer grows with n, unless the rows are already in memory."""
 
     def __len__(self) -> int: ...
 
     @property
     def head(self) -> Table:
-        """One row, which shows the columns and their kinds."""
+        """Return one row, which shows the columns and their kinds."""
 
     def gather(self, function: Callable[[Table], Result], combine: Callable[[Any, Any], Any]) -> Result:
-        """A function's values for the parts, combined in the order of the rows. No part is empty."""
+        """Apply a function to each part, and combine the results in the order of the rows. No part is empty."""
 
     def narrowed(self, select: Callable[[Table], Table], count: int) -> "Source":
-        """The rows that a function keeps, which are known to be so many."""
+        """Return the rows that `select` keeps. The caller has already found their `count`."""
 
     def sample(self, stride: int) -> Table:
-        """One row from each run of `stride`, or of a longer run if those would be too many to hold."""
+        """Return one row from each run of `stride` rows, or of a longer run if those would be too many to hold."""
 
     def representatives(self, keys: Callable[[Table], Sequence[NDArray[Any]]]) -> Table:
-        """Some of the rows, among them the first to have each value, or row of values, of each of the keys."""
+        """Return a subset of the rows that includes the first row with each distinct value of each key.
+
+        Each key has shape (n,) or (n, d).
+        """
 
     def distinct(self, points: Callable[[Table], Floats]) -> Ranked:
-        """The distinct values of a function that gives a number, or a row of numbers, for each row."""
+        """Return the sorted distinct values of `points`, a function whose result has shape (n,) or (n, d)."""
 
 
 def added(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
-    """The way to combine lists of numbers and arrays that are sums over rows."""
+    """Add two lists of sums over rows, element by element. This is a `combine` function for `gather`."""
     return [left + right for left, right in zip(first, second, strict=True)]

@@ -1,4 +1,4 @@
-"""The columns that a model reads, taken from any kind of table."""
+"""This module takes the columns that a model reads from any kind of table."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,23 +14,24 @@ from nestla.data.spark_frames import is_spark, on_driver
 from nestla.errors import DataContractError, plural, suggestion
 from nestla.numerics.arrays import Floats, Ints, Mask
 
-_CHUNK_ROWS, _FEWEST_TO_SPLIT = 32_768, 12_000
+_CHUNK_ROWS = 32_768  # Larger chunks need fewer Python calls, and smaller ones stay in the cache.
+_FEWEST_TO_SPLIT = 12_000  # With fewer rows, handing chunks to threads costs more than it saves.
 
 Result = TypeVar("Result")
 
 
 class Breach(NamedTuple):
-    """Some values that break a rule."""
+    """A breach records how many values of a column break a rule, and which is the first."""
 
     need: str
     column: str
     found: int
-    value: object  # the first
+    value: object  # This is the first bad value, and `row` is where it stands.
     row: int
     advice: str
 
     def error(self, kind: type[DataContractError]) -> DataContractError:
-        """It keeps the breach, so that those of several parts of a table can be counted together."""
+        """Return the error to raise. It keeps the breach, so that counts from parts of a table can be added up."""
         error = kind(
             f"{self.need}, but '{self.column}' has {plural(self.found, 'other value')} "
             f"(first: {self.value} in row {self.row}). {self.advice}".rstrip()
@@ -41,7 +42,7 @@ class Breach(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Some rows of a user's table. `positions` are their places in it, counted from 0."""
+    """A table holds n rows of a user's data. `positions`, shape (n,), gives their row numbers there, from 0."""
 
     columns: Mapping[str, Column]
     positions: Ints
@@ -65,7 +66,7 @@ class Table:
         return Table({name: column.take(rows) for name, column in self.columns.items()}, self.positions[rows])
 
     def chunks(self, at_least: int = 0) -> list["Table"]:
-        """Equal runs of rows that suit the cache. They never depend on the number of threads."""
+        """Split the rows into equal chunks that fit the cache. The split never depends on the number of threads."""
         if len(self) < max(_FEWEST_TO_SPLIT, 2 * at_least):
             return [self]
         count = 2 * -(-len(self) // (2 * max(_CHUNK_ROWS, at_least)))
@@ -77,14 +78,14 @@ class Table:
         return self.take(slice(1))
 
     def gather(self, function: Callable[["Table"], Result], combine: object) -> Result:
-        """This method and the next four make a table a `Source`, whose only part is itself."""
+        """Apply the function to the table. This method and the next four implement `Source`, with a single part."""
         return function(self)
 
     def narrowed(self, select: Callable[["Table"], "Table"], count: int) -> "Table":
         return self if count == len(self) else select(self)
 
     def sample(self, stride: int) -> "Table":
-        """Each is chosen at random within its run, so that neither order nor a cycle in the table biases them."""
+        """Return one random row from each run of `stride` rows, so that no order or cycle biases the sample."""
         if stride == 1:
             return self
         starts = np.arange(0, len(self) - stride + 1, stride)
@@ -98,11 +99,11 @@ class Table:
 
     @property
     def zones(self) -> dict[str, tzinfo | None]:
-        """Those of the columns of dates."""
+        """Return the time zone of each column of dates."""
         return {name: column.zone for name, column in self.columns.items() if column.kind == "date"}
 
     def missing(self, names: Iterable[str]) -> Mask:
-        """The rows that lack any of these columns' values."""
+        """Return whether each row lacks a value in any of the named columns, shape (n,)."""
         lacking = np.zeros(len(self), dtype=bool)
         for name in names:
             lacking |= self.columns[name].missing
@@ -131,19 +132,19 @@ class Table:
 
 
 def sorted_distinct(points: Floats) -> Floats:
-    """The distinct numbers, or rows of numbers, in order."""
+    """Return the sorted distinct values of an (n,) array, or the sorted distinct rows of an (n, d) array."""
     if points.ndim == 1:
         points = np.sort(points)
         return points[np.concatenate([[True], points[1:] != points[:-1]])]
     order = np.argsort(points[:, 0])
-    if not np.diff(points[order, 0]).all():  # the full sort is several times slower, and only ties need it
+    if not np.diff(points[order, 0]).all():  # The full sort is several times slower, and only ties need it.
         order = np.lexsort(points.T[::-1])
     points = points[order]
     return points[np.concatenate([[True], (points[1:] != points[:-1]).any(axis=1)])]
 
 
 def existing_columns(data: Any, names: Iterable[str], optional: Collection[str] = ()) -> list[str]:
-    """The names, once each and without the optional ones that the table lacks."""
+    """Return each name once, leaving out optional ones that the table lacks. Any other must be in the table."""
     available = column_names(data)
     wanted = [name for name in dict.fromkeys(names) if name in available or name not in optional]
     for name in wanted:
@@ -163,7 +164,7 @@ def column_names(data: Any) -> list[str]:
 
 
 def select(data: Any, names: Sequence[str]) -> tuple[dict[str, pd.Series], int]:
-    """Some columns of a table as pandas Series, and its number of rows."""
+    """Return the named columns of any kind of table as pandas Series, and the number of rows."""
     if is_spark(data):
         data = on_driver(data, names)
     if _is_records(data):
@@ -182,7 +183,7 @@ def select(data: Any, names: Sequence[str]) -> tuple[dict[str, pd.Series], int]:
 
     frame = _other_frame(data)
     columns = {name: frame[name] for name in names}
-    if frame.implementation.is_polars():  # whose Categorical, unlike its Enum, declares no order
+    if frame.implementation.is_polars():  # A Polars Categorical, unlike an Enum, declares no order.
         columns = {n: c.cast(nw.String) if c.dtype == nw.Categorical else c for n, c in columns.items()}
     series = {name: from_arrow(column.to_arrow()) for name, column in columns.items()}
     return {n: s.cat.as_ordered() if columns[n].dtype == nw.Enum else s for n, s in series.items()}, len(frame)

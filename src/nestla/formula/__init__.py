@@ -1,1 +1,1 @@
-"""The formula language: its parser, its algebra of terms, and arithmetic on columns."""
+"""This package parses formulas, expands their terms, and evaluates arithmetic on columns."""

@@ -1,27 +1,27 @@
-"""Wilkinson's algebra: a right-hand side expands to a list of products of factors."""
+"""This module expands a right-hand side to a list of products of factors (Wilkinson and Rogers 1973)."""
 
 from collections.abc import Iterable
 
 from nestla.formula.tree import Node
 
-Product = tuple[Node, ...]  # the intercept is the empty product
+Product = tuple[Node, ...]  # The intercept is the empty product.
 
-MAX_PRODUCTS = 10_000
-_MOST_FORMED = 100_000
+MAX_PRODUCTS = 10_000  # A higher limit admits larger models, but lets a mistaken power exhaust the memory.
+_MOST_FORMED = 100_000  # A higher limit admits more terms that cancel, but lets expansion take seconds.
 
 
 def expand(side: Node) -> list[Product]:
-    """The terms of a right-hand side, lower orders first, with the intercept unless it is dropped."""
+    """Return the terms of a right-hand side, lower orders first, with the intercept unless it is dropped."""
     return sorted(_Expansion().sum(side.args if side.kind == "+" else (side,), [()]), key=len)
 
 
 def products(node: Node) -> list[Product]:
-    """The terms of a part of a formula, which has no implicit intercept."""
+    """Return the terms of a part of a formula, which has no implicit intercept."""
     return _Expansion().products(node)
 
 
 class _Expansion:
-    """Counts the products that it forms, since terms that repeat or cancel cost time as well."""
+    """An expansion counts the products that it forms, since terms that repeat or cancel cost time as well."""
 
     def __init__(self) -> None:
         self.formed = 0

@@ -1,4 +1,4 @@
-"""Arithmetic on columns: the closed list of functions, and their evaluation."""
+"""This module checks and evaluates arithmetic on columns, which may use only a fixed list of functions."""
 
 import operator
 import re
@@ -21,11 +21,11 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq, "!=": operator.ne, "<": operator.lt,
     "<=": operator.le, ">": operator.gt, ">=": operator.ge,
 }  # fmt: skip
-_ISO_DATE = re.compile(r"\d{4}-\d\d")  # such text is in order of time
+_ISO_DATE = re.compile(r"\d{4}-\d\d")  # Alphabetical order is also the order in time for such text.
 
 
 def compare(node: Node, left: Column | str, right: Column | str) -> Mask:
-    """Labels and dates are compared as such, and everything else as numbers."""
+    """Evaluate a comparison for each row. Labels and dates are compared as such, and all else as numbers."""
     try:
         sides = _comparable(node, left, right), _comparable(node, right, left)
         return np.asarray(COMPARISONS[node.kind](*sides), dtype=bool)
@@ -37,7 +37,7 @@ def compare(node: Node, left: Column | str, right: Column | str) -> Mask:
 
 
 def _comparable(node: Node, side: Column | str, other: Column | str) -> Any:
-    """One side, in the form in which it can meet the other."""
+    """Return one side of a comparison, converted so that it can be compared with the other."""
     if isinstance(side, str):
         is_numeric = isinstance(other, Column) and other.take(slice(0)).labels().dtype.kind in "iuf"
         return float(side) if is_numeric else side
@@ -51,7 +51,7 @@ def _comparable(node: Node, side: Column | str, other: Column | str) -> Any:
         return side.labels()
     if side.kind == "ordered":
         return pd.Categorical.from_codes(side.values, side.levels, ordered=True)
-    # The alphabet would do silently for new rows what the order of the levels did in the fit.
+    # New rows given as plain text would silently be compared alphabetically, not in the fitted order of the levels.
     if not all(_ISO_DATE.match(str(level)) for level in side.levels):
         raise DataContractError(
             f"In '{node.text}', '{side.name}' holds labels with no order. Make it an ordered categorical, or use ==."
@@ -77,7 +77,7 @@ _ARITHMETIC: dict[str, Any] = {
 
 
 def checked(expression: Node, other_functions: Iterable[str] = ()) -> Node:
-    """The expression, once it is known to use nothing outside the closed list."""
+    """Return the expression, or raise if it uses an operator or a function that is not allowed."""
     for node in expression.walk():
         if node.function is not None:
             known = [*FUNCTIONS, *LEARNING, "I"]
@@ -105,7 +105,10 @@ def names_in(*expressions: Node) -> list[str]:
 
 
 def constants_among(*expressions: Node) -> set[str]:
-    """The names that need no column. One that stands alone does, so that a mistyped `tau` is never taken for 2π."""
+    """Return the names of constants that these expressions may use without a column of that name.
+
+    A name that stands alone needs a column, so that a mistyped `tau` is never taken for 2π.
+    """
     return CONSTANTS.keys() - {str(expression.value) for expression in expressions if expression.kind == "name"}
 
 
@@ -114,12 +117,12 @@ def can_evaluate(expression: Node, table: Table) -> bool:
 
 
 def standing_for(expression: Node) -> str:
-    """The name of a column that gives an expression's values outright. No formula can spell it."""
+    """Return the name under which a table can supply an expression's values directly. No formula can spell it."""
     return f"`{expression.text}`"
 
 
 def evaluate(expression: Node, table: Table) -> Column:
-    """The column that an expression gives, on rows that lack none of its inputs."""
+    """Return the column that an expression gives. No row may lack any of its inputs."""
     if expression.kind == "name" and expression.value in table.columns:
         return table[str(expression.value)]
     if standing_for(expression) in table.columns:
@@ -147,7 +150,7 @@ def _without_learning(node: Node) -> Node:
 
 
 def constant(expression: Node) -> float:
-    """The value of an expression such as `5/2` or `2*pi`."""
+    """Return the value of an expression that uses no column, such as `5/2` or `2*pi`."""
     if not set(names_in(checked(expression))) <= CONSTANTS.keys() or any(
         node.kind == "string" or node.function in LEARNING for node in expression.walk()
     ):

@@ -1,4 +1,4 @@
-"""Reading the options of a call such as `s(x, k=10, bs="cc")`."""
+"""This module reads the options of a call such as `s(x, k=10, bs="cc")`."""
 
 from collections.abc import Callable, Collection
 from typing import TypeVar
@@ -12,7 +12,7 @@ Value = TypeVar("Value")
 
 
 class Options:
-    """The keyword arguments of a call, which may hold only those that are allowed."""
+    """This class holds the keyword arguments of a call, and refuses any that are not allowed."""
 
     def __init__(self, call: Node, allowed: Collection[str]) -> None:
         self.call = call
@@ -31,7 +31,7 @@ class Options:
         return read(self.given[option]) if option in self.given else default
 
     def each(self, option: str, read: Callable[[Node], Value], count: int) -> list[Value | None]:
-        """An option that takes one value for all of a call's variables, or a list with one for each."""
+        """Return an option's value for each of `count` variables. It is given once for all, or as a list."""
         if option not in self.given:
             return [None] * count
         node = self.given[option]
@@ -47,7 +47,7 @@ class Options:
 
 
 def items(node: Node) -> tuple[Node, ...]:
-    """The members of `[a, b]` or `c(a, b)`. Anything else is a list of itself."""
+    """Return the members of `[a, b]` or `c(a, b)`. Any other node is its own only member."""
     return node.args if node.kind == "list" or node.function == "c" else (node,)
 
 

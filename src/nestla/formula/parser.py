@@ -1,4 +1,4 @@
-"""Reading a formula's text into a tree, by precedence climbing."""
+"""This module parses a formula's text into a tree, by precedence climbing."""
 
 import re
 from dataclasses import replace
@@ -7,7 +7,8 @@ from functools import partial
 from nestla.errors import FormulaError
 from nestla.formula.tree import NAME, Node
 
-MAX_LENGTH, MAX_DEPTH = 100_000, 50
+MAX_LENGTH = 100_000  # A higher limit admits longer formulas, which take longer to parse or refuse.
+MAX_DEPTH = 50  # A higher limit admits deeper nesting, but comes nearer to Python's recursion limit.
 
 _TOKEN = re.compile(
     rf"""(?P<number> (?> \d+\.?\d* | \.\d+ ) (?:[eE][+-]?\d+)? ) (?![\w.])
@@ -39,7 +40,7 @@ def parse(text: str) -> Node:
 
 
 def parse_right_side(text: str) -> Node:
-    """A formula with no response, with or without its `~`."""
+    """Parse a formula that has no response, with or without its `~`."""
     tree = parse(re.sub(r"^(\s*)~", r"\1 ", text) if isinstance(text, str) else text)
     if tree.kind == "~":
         raise tree.error("Give only the right-hand side here, with no response.")

@@ -1,4 +1,4 @@
-"""The syntax tree of a formula."""
+"""This module defines the syntax tree of a formula."""
 
 import re
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ from functools import cached_property
 from nestla.errors import FormulaError
 
 NAME = r"(?:[^\W\d]|\.(?!\d))[\w.]*"
-_SHOWN = 60  # characters on each side of the place of an error
+_SHOWN = 60  # An error shows this many characters on each side. More give context, but wrap in a terminal.
 
 
 @dataclass(frozen=True)
 class Node:
-    """A name, number, string, call, keyword, list, bracket or operator, and where it was written.
+    """A node is a name, number, string, call, keyword, list, bracket or operator, with its place in the text.
 
     A `+` holds any number of operands, among which a `minus` marks one that is subtracted. A `learned` node holds the
     arithmetic that stands for a call such as `scale(x)`, and keeps that call's text as its value.
@@ -26,7 +26,7 @@ class Node:
     position: int = field(default=0, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, object]:
-        """Its place in the text serves only the errors of reading a formula."""
+        """Leave out the node's place in the text, which is needed only for errors while a formula is read."""
         return {"kind": self.kind, "args": self.args, "value": self.value}
 
     def __hash__(self) -> int:
@@ -42,7 +42,7 @@ class Node:
 
     @cached_property
     def text(self) -> str:
-        """The node spelled as formulaic spells it, which is how coefficients are named."""
+        """Return the node as formulaic spells it, which is how coefficients are named."""
         return str(self.value) if self.kind == "name" else self._code
 
     @cached_property
@@ -76,7 +76,7 @@ class Node:
 
     @property
     def function(self) -> str | None:
-        """The name of the function called, without any `np.` before it."""
+        """Return the name of the function called, without any `np.` before it, or None if this is not a call."""
         return str(self.value).removeprefix("np.").removeprefix("numpy.") if self.kind == "call" else None
 
     @property
@@ -89,7 +89,7 @@ class Node:
             yield from arg.walk()
 
     def error(self, message: str) -> FormulaError:
-        """An error that points at this node's place in its formula."""
+        """Return an error that points at this node's place in its formula."""
         start = max(self.position - _SHOWN, 0)
         shown = re.sub(r"\s", " ", self.source[start : self.position + _SHOWN])
         return FormulaError(f"{message}\n  {shown}\n  {' ' * (self.position - start)}^" if shown else message)

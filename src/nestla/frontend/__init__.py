@@ -1,1 +1,1 @@
-"""The two ways to state a model: `fit` with a formula, and the declarative `LGM`."""
+"""This package holds the two ways to state a model: `fit` with a formula, and the declarative `LGM`."""

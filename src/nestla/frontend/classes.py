@@ -1,4 +1,4 @@
-"""From a request and its rows to a description: each class of model is a family and some predictors."""
+"""This module builds a model's description from a request. Each class of model is a family and some predictors."""
 
 from dataclasses import replace
 
@@ -34,7 +34,8 @@ from nestla.terms.training import Training
 
 _LAWS = {"gaussian": "probit", "logistic": "logit", "gumbel": "cloglog"}
 _LAWS |= {link: link for link in _LAWS.values()}
-# A scale's covariates keep their own origins, as other packages' do, until one is this many sds from its values.
+# A covariate of a relative scale is centred if its mean is more than this many standard deviations from zero.
+# A higher limit agrees with other packages more often, and a lower one keeps the scale better conditioned.
 _FARTHEST_ORIGIN = 3.0
 
 
@@ -52,7 +53,7 @@ def require_within_reach(request: Request, rows: Source) -> None:
 
 
 def describe(request: Request, observed: Source, notes: list[str]) -> Description:
-    """Remarks for the summary are added to `notes`."""
+    """Return the description of the requested model, and append any remarks for the summary to `notes`."""
     data = Training(observed, observed, request.frequencies, Settings({}))
     request = request.settled(data)
     family = _survival_family(request, data) if request.left.event else _other_family(request, observed, notes)
@@ -60,7 +61,7 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
     for keyword, side in request.further.items():
         slot = next((slot for slot in family.auxiliaries if slot.keyword == keyword), None)
         if slot is None and isinstance(family, Transformation):
-            continue  # a constant scale is the spline's own slope
+            continue  # The spline's own slope already gives a constant scale.
         if slot is None:
             raise ModelValidationError(f"The {family.key} family has no dispersion for {keyword} to describe.")
         predictor = side.predictor(observed.head, request.graphs, slot.name)
@@ -103,7 +104,7 @@ def _survival_family(request: Request, data: Training) -> CurveFamily:
             return SurvivalMarginalSlope(event, entry, options.get("frailty_sd", 0.0))
         case "latent":
             return Latent(event, entry, options.get("baseline_target", "weibull"), options.get("frailty_sd"))
-        case "latent-binary":  # one window says nothing of how the hazard changes
+        case "latent-binary":  # A single window says nothing about how the hazard changes.
             has_one_window = all(len(data.distinct(node)) == 1 for node in (exit, entry) if node)
             baseline = "exponential" if has_one_window else options.get("baseline_target", "weibull")
             return LatentBinary(event, entry, baseline, options["frailty_sd"])
@@ -142,7 +143,10 @@ def _on_whole_line(family: Family, kind: str) -> Family:
 
 
 def _relative(scale: LinearPredictor, family: Family) -> LinearPredictor:
-    """A scale that only compares rows has no intercept. A binomial one is too weakly known to go unpenalised."""
+    """Return the predictor of a relative scale, which has no intercept.
+
+    The data say little about a binomial scale, so the linear parts of its smooths are penalised too.
+    """
     has_spline = isinstance(family, Transformation)
     terms = (term.without_intercept(_FARTHEST_ORIGIN) for term in scale.terms)
     return replace(
@@ -165,7 +169,7 @@ _BY_KEY: dict[str, type[Family]] = {family.key: family for family in FAMILIES}
 
 
 def choose_family(family: object, link: str | None, trials: Node | str | None) -> Family:
-    """A name gives a family whose dispersions are estimated. An object is taken as it is."""
+    """Return the family with its link and trials. A family given by name has its auxiliary parameters estimated."""
     if link is not None and link not in LINKS:
         raise ModelValidationError(f"Unknown link '{link}'. {suggestion(link, LINKS)}")
     if not isinstance(family, Family):
@@ -182,7 +186,7 @@ def choose_family(family: object, link: str | None, trials: Node | str | None) -
 
 
 def guess_family(response: Node, rows: Source, link: str | None, has_offset: bool, has_trials: bool) -> str:
-    """The choice of `family="auto"`."""
+    """Return the name of the family that `family="auto"` chooses."""
     if has_trials:
         return Binomial.key
 

@@ -1,4 +1,4 @@
-"""`nestla.fit`."""
+"""This module defines `nestla.fit`, which fits a model given by a formula."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

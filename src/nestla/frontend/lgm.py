@@ -1,4 +1,4 @@
-"""The declarative front door."""
+"""This module defines `LGM`, which states a model as objects rather than as a formula."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ from nestla.terms.base import Predictor, Term, marked
 
 
 class MissingIndexError(CompilationError, DataContractError):
-    """A table without an effect's column breaks its contract, and leaves the effect unbuildable."""
+    """The table lacks a column that an effect needs. Callers may catch this as either of its base classes."""
 
 
 @dataclass(frozen=True)
@@ -90,13 +90,13 @@ class LGM:
 
     @property
     def _inputs(self) -> list[Node]:
-        """All that the model reads from a table, but for its keys."""
+        """Return every expression that the model evaluates on a table, apart from its keys."""
         family, covariates = self.likelihood, (node for effect in self._effects for node in effect.inputs)
         return [name(self.response), *family.outcomes, *covariates, *self._offsets, *family.inputs]
 
     @property
     def _columns(self) -> dict[str, bool]:
-        """Those to read from a file, and for each whether it holds labels."""
+        """Return the columns to read from a file, and for each whether it holds labels."""
         return marked(names_in(*self._inputs) + self._keys, self._effects) | dict.fromkeys(self.panel, True)
 
     @property
@@ -148,9 +148,7 @@ class LGM:
         return result_class(fit)(fit, table, index, prediction_keys=keys)
 
     def compile(self, frame: Any) -> CompiledModel:
-        """The model bound to a table, with each `Hyperparameter` held at `initial`: for `fit_gaussian` or
-        `fit_laplace`.
-        """
+        """Bind the model to a table for `fit_gaussian` or `fit_laplace`, holding each `Hyperparameter` at `initial`."""
         held = replace(self, likelihood=_held(self.likelihood), predictor=Predictor(tuple(map(_held, self._effects))))
         with running(None):
             observed, with_targets = self._usable(frame, table := Table.read(frame, self._columns_in(frame)))
@@ -159,7 +157,7 @@ class LGM:
             return CompiledModel(Problem(structure, observed), table, row_index(frame, len(table)))
 
     def _usable(self, frame: Any, table: Source) -> tuple[Source, Source]:
-        """The rows that can be fitted, and those together with the targets."""
+        """Return the rows that can be fitted, and those rows together with the ones that are only predicted."""
         self._check_keys(frame)
         observed, with_targets = usable_rows(table, [self.response, *names_in(*self.likelihood.outcomes)])
         if (family := self.likelihood).inputs:
@@ -167,7 +165,7 @@ class LGM:
         return observed, with_targets
 
     def _columns_in(self, frame: Any) -> list[str]:
-        """The columns that the `_inputs` read, once a table is known to have them."""
+        """Return the columns that the model reads, or raise if the table lacks one."""
         available, constants = column_names(frame), constants_among(*self._inputs)
         for effect in self._effects:
             for column in names_in(*effect.inputs):

@@ -1,4 +1,4 @@
-"""What a call to `fit` asks for: its formulas, the class of model that it selects, and the options of that class."""
+"""This module reads the arguments of `fit`: its formulas, the class of model, and the options of that class."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,9 +16,10 @@ from nestla.frontend.sides import LeftSide, RightSide, read_link, reused
 from nestla.terms.base import Term
 from nestla.terms.training import Training
 
-_OF_SCALE, _OF_SLOPE = ("noise_formula", "noise_offset"), ("z_column", "logslope_formula", "noise_offset", "frailty_sd")
+_OF_SCALE = ("noise_formula", "noise_offset")
+_OF_SLOPE = ("z_column", "logslope_formula", "noise_offset", "frailty_sd")
 _OF_FRAILTY = ("baseline_target", "frailty_sd")
-# The keywords and directives that each class takes, beyond those that all do
+# Each class takes these keywords and directives, besides those that all classes take.
 SURVIVAL_CLASSES = {
     "transformation": ("timewiggle()",),
     "weibull": ("timewiggle()",),
@@ -33,24 +34,26 @@ _CLASSES = {key: (*own, "survival_likelihood") for key, own in SURVIVAL_CLASSES.
     "bernoulli-marginal-slope": ("family", "link", "link()", "trials", *_OF_SLOPE),
     "transformation-normal": ("transformation_normal", *_OF_SCALE, "timewiggle()"),
 }
-# What marks the terms of each further formula
+# The names of the terms of each further formula start with these prefixes.
 PREFIXES = {"noise_formula": "scale:", "zero_formula": "zero:", "logslope_formula": "slope:"}
 
 
 @dataclass
 class Request:
-    kind: str  # a key of _CLASSES
+    """A request holds the parsed and checked arguments of `fit`, before any data are read."""
+
+    kind: str  # This is a key of _CLASSES.
     left: LeftSide
     main: RightSide
-    further: dict[str, RightSide]  # by keyword
-    options: Mapping[str, Any]  # those that were given
+    further: dict[str, RightSide]  # The keys are keywords such as "noise_formula".
+    options: Mapping[str, Any]  # Only options that the user gave are here.
     link: str | None
     is_flexible: bool
     weights: Node | None
     frequencies: Node | None
     priors: Mapping[str, object]
     graphs: Mapping[str, Any] | None
-    strategy: str | None  # None if the hyperparameters are optimised
+    strategy: str | None  # This is None if the hyperparameters are optimised.
 
     @classmethod
     def read(
@@ -66,7 +69,7 @@ class Request:
         hyperparameters: str | None = None,
         **keywords: Any,
     ) -> "Request":
-        """From the arguments of `fit` that describe the model. The `keywords` are those that depend on its class."""
+        """Read the arguments of `fit` that describe the model. The `keywords` are those that depend on its class."""
         strategy = choose_strategy("optimize" if hyperparameters is None else hyperparameters)
         if not isinstance(priors, Mapping | None):
             raise ModelValidationError("priors must map names to priors, as in {'x': GaussianPrior(0, 1)}.")
@@ -112,13 +115,13 @@ class Request:
 
     @property
     def outcomes(self) -> list[Node]:
-        """A row that lacks any of these is only to be predicted."""
+        """Return the expressions that make up the response. A row that lacks any of them is only predicted."""
         family = self.options.get("family")
         return [*filter(None, self.left), *(family.outcomes if isinstance(family, Family) else ())]
 
     @property
     def inputs(self) -> list[Node]:
-        """All that the model reads from a table."""
+        """Return every expression that the model evaluates on a table."""
         family, named = self.options.get("family"), (column(self.options.get("trials"), "trials"), self.score)
         covariates = (node for side in self.sides for node in side.inputs)
         of_family = family.inputs if isinstance(family, Family) else ()
@@ -129,7 +132,10 @@ class Request:
         return [term for side in self.sides for term in side.all_terms]
 
     def settled(self, data: Training) -> "Request":
-        """With what `scale` and `center` learn in the response and the offsets. Terms learn for themselves."""
+        """Return the request with `scale` and `center` in the response and offsets replaced by learned arithmetic.
+
+        Terms learn their own transformations when they are bound to the data.
+        """
 
         def of_side(side: RightSide) -> RightSide:
             return replace(side, offsets=list(map(data.settled, side.offsets)))
@@ -163,7 +169,10 @@ def column(given: object, keyword: str) -> Node | None:
 
 
 def _further_sides(kind: str, options: Mapping[str, Any], main: Node) -> dict[str, RightSide]:
-    """Some classes give a further predictor the main formula, unless it has one of its own."""
+    """Return the right side of each further predictor, by keyword.
+
+    Some classes reuse the main formula for a predictor that has no formula of its own.
+    """
     trees = {keyword: parse_right_side(options[keyword]) for keyword in PREFIXES if keyword in options}
     if "z_column" in _CLASSES[kind]:
         trees.setdefault("logslope_formula", reused(main))

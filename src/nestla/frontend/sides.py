@@ -1,4 +1,4 @@
-"""From the two sides of a formula to a response, terms and offsets."""
+"""This module turns the two sides of a formula into a response, terms and offsets."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -30,7 +30,7 @@ class LeftSide(NamedTuple):
 
     @classmethod
     def read(cls, node: Node) -> "LeftSide":
-        """A column, `cbind(successes, failures)`, `Surv(time, event)` or `Surv(entry, exit, event)`."""
+        """Read an expression, `cbind(successes, failures)`, `Surv(time, event)` or `Surv(entry, exit, event)`."""
         if node.function == "cbind":
             if len(node.args) != 2:
                 raise node.error("cbind() takes the successes and the failures.")
@@ -44,13 +44,13 @@ class LeftSide(NamedTuple):
 
 
 def read_link(link: str | None) -> tuple[str | None, bool]:
-    """Its name, and whether it is written as `flexible(name)`."""
+    """Return the link's name, and whether it is written as `flexible(name)`."""
     flexible = re.fullmatch(r"""flexible\(\s*['"]?(\w+)['"]?\s*\)""", str(link))
     return (flexible[1], True) if flexible else (link, False)
 
 
 def reused(side: Node) -> Node:
-    """A main right side for another predictor, without what only the main one can mean."""
+    """Return the main right side for use in another predictor, without its offsets, directives and constraints."""
     if side.function in ("offset", *_DIRECTIVES):
         return number(1)
     kept = (arg for arg in side.args if not (arg.kind == "keyword" and arg.value in ("shape", "min", "max")))
@@ -64,7 +64,7 @@ class RightSide:
     terms: list[Term] = field(default_factory=list)
     offsets: list[Node] = field(default_factory=list)
     directives: dict[str, Node] = field(default_factory=dict)
-    names: dict[str, list[str]] = field(default_factory=dict)  # each term's text, to the short names that it gives
+    names: dict[str, list[str]] = field(default_factory=dict)  # This maps a term's text to its short names.
 
     @classmethod
     def read(cls, tree: Node, prefix: str = "") -> "RightSide":
@@ -83,7 +83,7 @@ class RightSide:
         return side
 
     def _tell_apart(self) -> None:
-        """Terms that differ only in their options go by their whole text."""
+        """Name terms by their whole text where they differ only in their options."""
         short = [term.name for term in self.terms]
         texts = [text for text, names in self.names.items() for _ in names]
         for index, text in enumerate(texts):
@@ -110,7 +110,7 @@ class RightSide:
             self.names[self.prefix + node.text] = [term.name for term in terms]
 
     def choice(self, directive: str, option: str, known: Collection[str]) -> str | None:
-        """The one argument of a directive such as `link(type=probit)`."""
+        """Return the one argument of a directive such as `link(type=probit)`, or None if the directive is absent."""
         if (node := self.directives.get(directive)) is None:
             return None
         Options(node, (option,))
@@ -121,7 +121,7 @@ class RightSide:
 
     @property
     def strata(self) -> Node | None:
-        """The factor of `timewiggle(by=)`."""
+        """Return the factor in `timewiggle(by=)`, if there is one."""
         call = self.directives.get("timewiggle")
         return call and read_by(Options(call, (*WIGGLE_OPTIONS, "by")))
 
@@ -135,7 +135,7 @@ class RightSide:
         return (*(node for term in self.all_terms for node in term.inputs), *self.offsets, *strata)
 
     def predictor(self, table: Table, graphs: Mapping[str, Any] | None, auxiliary: str | None) -> LinearPredictor:
-        """A factor that a smooth is split by gets its means, unless some term gives them already."""
+        """Return the linear predictor. A smooth's `by` factor is added as a main effect, unless a term has it."""
         parametric = list(self.parametric)
         groups = [term.group for term in self.terms if isinstance(term, RandomEffects) and () in term.effects]
         strata = self.strata

@@ -1,4 +1,4 @@
-"""Placing the knots of a family's own spline, and giving it the predictors that hold its slopes."""
+"""This module places the knots of a baseline or flexible link, and adds the predictors that hold its slopes."""
 
 from dataclasses import replace
 
@@ -22,11 +22,14 @@ from nestla.terms.smooths.link_slopes import LinkSlopes
 from nestla.terms.smooths.roughness import WIGGLE_OPTIONS, Wiggle
 from nestla.terms.training import Training
 
-_BASELINE_KNOTS, _EVENTS_PER_KNOT, _OTHER_KNOTS = 8, 10, 10
-_MOST_TALLIED = 8192  # distinct responses: beyond these, quantiles are to the nearest of as many
+_BASELINE_KNOTS = 8  # More knots follow a sharper hazard, but each adds a coefficient that every row touches.
+_EVENTS_PER_KNOT = 10  # Fewer events for each knot give a small sample a more flexible but noisier baseline.
+_OTHER_KNOTS = 10  # More knots let a link or a transformation bend more sharply, and slow the fit.
+_MOST_TALLIED = 8192  # Tallying more distinct responses places the knots more exactly, and takes more memory.
 
 
 def with_baseline(description: Description, main: RightSide, data: Training) -> Description:
+    """Return the description with a monotone spline baseline, whose knots are at quantiles of the events."""
     family, call = (
         description.family.learned_from(description.response, data.observed, description.frequencies),
         main.directives.get("timewiggle"),
@@ -55,7 +58,7 @@ def with_baseline(description: Description, main: RightSide, data: Training) -> 
 
 
 def _tallied(description: Description, data: Training) -> tuple[Floats, Floats]:
-    """Distinct responses, and how many events each has."""
+    """Return the sorted distinct responses and the number of events at each, as two arrays of one length."""
     distinct = data.distinct(description.response)
     values = distinct[np.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_TALLIED)).round().astype(np.int64)]
 
@@ -67,13 +70,17 @@ def _tallied(description: Description, data: Training) -> tuple[Floats, Floats]:
 
 
 def _quantiles(values: Floats, counts: Floats, shares: Floats) -> Floats:
-    """Those of the sorted values, each repeated as often as it is counted, by NumPy's and R's usual rule."""
+    """Return quantiles of sorted values, each repeated `counts` times, by NumPy's and R's default rule.
+
+    `values` and `counts` have shape (n,), and the result has the shape of `shares`.
+    """
     counts = counts / min(counts.min(), 1)
     last = counts.cumsum() - 1
     return np.interp(shares * last[-1], np.column_stack([last - counts + 1, last]).ravel(), values.repeat(2))
 
 
 def with_flexible_link(description: Description, main: RightSide, observed: Table) -> Description:
+    """Return the description with a monotone spline in its link. A pilot fit gives the range of the knots."""
     family, call = description.family, main.directives.get("linkwiggle")
     is_plain = not any(slot.trades_with_mean for slot in family.auxiliaries) and not isinstance(family, CurveFamily)
     if len(description.predictors) > 1 or not (is_plain and family.has_intercept):
