@@ -24,9 +24,10 @@ optional_module("sklearn", "sklearn")
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
 from sklearn.utils import multiclass, validation  # noqa: E402
 
-# Of the default formula: a smooth needs this many values, and this many rows for each column.
-_VALUES_FOR_A_SMOOTH, _ROWS_FOR_A_SMOOTH = 10, 25
-_SLOPE_SD = 2.5  # on the standardised scale
+# These constants shape the default formula.
+_VALUES_FOR_A_SMOOTH = 10  # A column with fewer distinct values enters linearly, as it cannot support a basis.
+_ROWS_FOR_A_SMOOTH = 25  # With fewer rows per column, all terms are linear: more bias, but less variance.
+_SLOPE_SD = 2.5  # This prior on a standardised slope shrinks more if smaller, and guards less if larger.
 
 
 class _Estimator(BaseEstimator):
@@ -34,7 +35,7 @@ class _Estimator(BaseEstimator):
     options: dict[str, Any] | None
 
     def _columns(self, X: Any, reset: bool) -> dict[str, Any]:
-        """A frame keeps its names, text and dates. The columns of an array are x0, x1 and so on."""
+        """Validate `X` and return its columns by name. Those of an array are named x0, x1 and so on."""
         if hasattr(X, "columns") and not isinstance(X, pd.DataFrame):
             X = X.to_pandas()
         if isinstance(X, pd.DataFrame):
@@ -73,7 +74,7 @@ class _Estimator(BaseEstimator):
 
 
 class NestlaRegressor(RegressorMixin, _Estimator):
-    """An additive mixed model of a number. The fitted `nestla.Model` is `model_`.
+    """An additive mixed model for a numeric response. The fitted `nestla.Model` is `model_`.
 
     Args:
         formula: A right-hand side, such as "s(age) + sex + (1|site)". By default each column has a term of its own.
@@ -95,14 +96,16 @@ class NestlaRegressor(RegressorMixin, _Estimator):
         return self
 
     def predict(self, X: Any) -> Floats:
-        """Each row's mean response."""
+        """Return each row's mean response."""
         validation.check_is_fitted(self)
         return self._means([self.model_], X)[:, 0]
 
 
 class NestlaClassifier(ClassifierMixin, _Estimator):
-    """An additive mixed model of a class. `models_` has one for the second of two classes, or else one for each
-    against the rest.
+    """An additive mixed model for classification.
+
+    With two classes, `models_` holds one `nestla.Model`, for the second class. With more it holds a one-vs-rest model
+    for each class.
 
     Args:
         formula: A right-hand side, such as "s(age) + sex + (1|site)". By default each column has a term of its own.
@@ -132,20 +135,24 @@ class NestlaClassifier(ClassifierMixin, _Estimator):
         return self
 
     def predict_proba(self, X: Any) -> Floats:
-        """Each row's probability of each of `classes_`."""
+        """Return each row's probability of each of `classes_`."""
         validation.check_is_fitted(self)
-        chances = self._means(self.models_, X)
-        chances = np.column_stack([1 - chances, chances]) if len(self.models_) == 1 else np.maximum(chances, 1e-300)
-        return chances / chances.sum(axis=1, keepdims=True)
+        probabilities = self._means(self.models_, X)
+        probabilities = (
+            np.column_stack([1 - probabilities, probabilities])
+            if len(self.models_) == 1
+            else np.maximum(probabilities, 1e-300)
+        )
+        return probabilities / probabilities.sum(axis=1, keepdims=True)
 
     def predict(self, X: Any) -> Any:
-        """Each row's likeliest class."""
+        """Return each row's most probable class."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
 
 def _require_complete(columns: dict[str, Any], needed: Iterable[str]) -> None:
-    """A score cannot be had from predictions that are NaN."""
+    """Raise if a needed column has a missing value, since scikit-learn cannot score a prediction of NaN."""
     for key in needed:
         if key in columns and (missing := np.flatnonzero(pd.isna(columns[key]))).size:
             raise DataContractError(
@@ -159,9 +166,10 @@ def _unused(stem: str, columns: dict[str, Any]) -> str:
 
 
 def _default_terms(columns: dict[str, Any], counts: Floats, y: Floats | None) -> tuple[str, dict[str, GaussianPrior]]:
-    """A formula and priors that can predict any fold. `y` is given if it is on the scale of the predictor.
+    """Return a default right-hand side and priors, chosen so that any cross-validation fold can be predicted.
 
-    Text gets a random effect, for the levels that a fold lacks. A slope gets a weak prior, so that none is aliased.
+    A text column gets a random effect, which covers the levels that a fold lacks. A linear term gets a weak prior, so
+    that none is aliased. `y` is given only under the identity link, where it sets the scale of those priors.
     """
 
     def variance(values: Any) -> float:

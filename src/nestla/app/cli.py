@@ -37,13 +37,13 @@ def main(
     _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
     """Bayesian additive, mixed, spatial and survival models."""
-    atexit.register(gc.freeze)  # or the interpreter would spend half a second collecting garbage on its way out
+    atexit.register(gc.freeze)  # This saves the half second that Python spends collecting garbage at exit.
 
 
 @app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def fit(context: typer.Context) -> None:
     """Fit a document's model or a formula to a table."""
-    # Its options are those of `nestla.fit`, so it is parsed once that is loaded.
+    # The options come from the signature of `nestla.fit`, so they are parsed only after that slow import.
     from nestla.app import fit_command
 
     fit_command.app(context.args, prog_name=context.command_path)
@@ -77,7 +77,7 @@ def predict(
         if output is not None:
             require_new(output)
         fitted, frame = _open(model, data, reading)
-        Table.read(frame, keep or [])  # which names a column that is not there
+        Table.read(frame, keep or [])  # This raises if a column to keep is absent.
         with running(None):
             content = as_csv(frame, keep or [], predicted(fitted, frame, interval, moments))
         if output is None:
@@ -101,7 +101,7 @@ def sample(
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Draw from a saved model's posterior, given its table."""
+    """Draw from a saved model's posterior, given the table that it was fitted to."""
     from nestla.data.files.atomic import require_new
 
     if output.suffix != ".npz":
@@ -137,7 +137,7 @@ def compare(
 
 
 def _open(model: Path, data: Path, reading: dict[str, Any]) -> tuple[Any, Any]:
-    """A saved model, and a table whose columns are typed for it."""
+    """Return a saved model, and the table of a file with its columns typed for that model."""
     from nestla.results.loading import load
 
     fitted = load(model / "model.npz" if model.is_dir() else model)

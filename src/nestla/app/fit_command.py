@@ -1,4 +1,4 @@
-"""`nestla fit`, whose options are read off `nestla.fit`."""
+"""The command `nestla fit`, which takes its options from the signature of `nestla.fit`."""
 
 from pathlib import Path
 from typing import Annotated, Any

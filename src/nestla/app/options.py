@@ -1,4 +1,4 @@
-"""The arguments and the manners that the commands share. Nothing heavy is imported until a table is read."""
+"""The options and the error handling that the commands share. Slow imports wait until a table is read."""
 
 import functools
 import inspect
@@ -66,7 +66,7 @@ reads_a_table = gathered(
 
 @contextmanager
 def as_usage(option: str | None = None) -> Iterator[None]:
-    """A value that is wrong whatever the files hold is a mistake in the command, which exits with 2."""
+    """Report our errors as usage errors, which exit with 2. Use it for values that are wrong for any data."""
     try:
         yield
     except NestlaError as error:
@@ -84,7 +84,7 @@ def table_from(path: Path, wanted: Mapping[str, bool], reading: dict[str, Any]) 
 
 @contextmanager
 def plain_messages() -> Iterator[None]:
-    """A user's mistake is a sentence on standard error, with no traceback."""
+    """Print warnings and errors as sentences on standard error, with no traceback, and exit with 1 on an error."""
     with warnings.catch_warnings(action="default"), _abrupt_interrupt():
         warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
         try:
@@ -102,7 +102,7 @@ def _sentence(error: Exception) -> str:
 
 @contextmanager
 def _abrupt_interrupt() -> Iterator[None]:
-    """Ctrl-C ends the process at once, even inside a long factorisation. Only a write is left to finish."""
+    """Let Ctrl-C end the process at once, even inside a long factorisation. A write under way still finishes."""
     before = signal.getsignal(signal.SIGINT)
     signal.signal(signal.SIGINT, signal.SIG_DFL if callable(before) else before)
     try:

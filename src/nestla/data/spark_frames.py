@@ -1,24 +1,24 @@
-"""What is done to a Spark frame in Spark's own terms: choosing columns, collecting rows and checking keys."""
+"""Operations on Spark frames through Spark's own API: selecting columns, collecting rows and checking keys."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from nestla.errors import DataContractError, listing
 
-MAX_DRIVER_ROWS = 100_000
+MAX_DRIVER_ROWS = 100_000  # Collecting more rows makes a fit faster, and takes more of the driver's memory.
 
 
 def is_spark(data: Any) -> bool:
-    """Frames of the classic session and of Spark Connect have this one base."""
+    """Return whether a table is a Spark frame, classic or Spark Connect, without importing PySpark."""
     return any(
         (kind.__module__, kind.__name__) == ("pyspark.sql.dataframe", "DataFrame") for kind in type(data).__mro__
     )
 
 
 def selected(frame: Any, names: Sequence[str], as_given: Collection[str] = ()) -> Any:
-    """Some columns, named by their places, since Spark's Arrow functions cannot read a name with a dot.
+    """Select columns and rename them by position, since Spark's Arrow functions cannot read a name with a dot.
 
-    Decimals become floats here, where that is cheap, unless they are to stay as given.
+    Decimals are cast to floats here, where that is cheap, unless they are listed in `as_given`.
     """
     kinds, columns = dict(frame.dtypes), []
     for place, name in enumerate(names):
@@ -29,24 +29,24 @@ def selected(frame: Any, names: Sequence[str], as_given: Collection[str] = ()) -
 
 
 def without_rows(frame: Any) -> Any:
-    """The frame's columns as an empty Arrow table. No row is computed."""
+    """Return the frame's schema as an empty Arrow table. No row is computed."""
     return frame.limit(0).toArrow()
 
 
 def collected(frame: Any, names: Sequence[str], most: int) -> Any:
-    """Some columns as an Arrow table, or None if there are too many rows. Finding that out moves none of them."""
+    """Return the named columns as an Arrow table, or None, without moving any row, if there are over `most`."""
     import pyarrow
 
     if frame.limit(min(most + 1, 2**31 - 1)).count() > most:
         return None
     table, zone = selected(frame, names).toArrow(), frame.sparkSession.conf.get("spark.sql.session.timeZone")
-    # The executors see instants in the session's zone, and its days are the user's.
+    # `toArrow` gives UTC, but the executors see the session's time zone, which defines the user's days.
     zoned = (f.with_type(pyarrow.timestamp("us", zone)) if getattr(f.type, "tz", None) else f for f in table.schema)
     return table.cast(pyarrow.schema(zoned)).rename_columns(list(names)) if names else table
 
 
 def on_driver(frame: Any, names: Sequence[str]) -> Any:
-    """For work that cannot be done on the executors."""
+    """Collect the named columns for work that cannot run on the executors. Raise if there are too many rows."""
     if (table := collected(frame, names, MAX_DRIVER_ROWS)) is None:
         raise DataContractError(
             f"This needs its rows on the driver, and the Spark frame has more than {MAX_DRIVER_ROWS:,}. "
@@ -58,7 +58,7 @@ def on_driver(frame: Any, names: Sequence[str]) -> Any:
 def per_group(
     frame: Any, names: Sequence[str], keys: Sequence[str], record: Callable[[Any], dict[str, Any]], schema: Any
 ) -> Any:
-    """A lazy frame of each group's keys, and of the record that a function makes of its rows as an Arrow table."""
+    """Return a lazy frame with a row for each group: its keys, and the `record` of its rows as an Arrow table."""
     import pyarrow
     from pyspark.sql.pandas.types import from_arrow_schema
     from pyspark.sql.types import StructType
@@ -71,7 +71,7 @@ def per_group(
     inputs = selected(frame, names, keys)
     grouping = [inputs.columns[names.index(key)] for key in keys]
     fields = [frame.schema[key] for key in keys] + from_arrow_schema(schema).fields
-    # Left to itself, Spark would merge small partitions, however long their groups take to fit.
+    # Without an explicit count, Spark would merge small partitions, however long their groups take to fit.
     tasks = int(frame.sparkSession.conf.get("spark.sql.shuffle.partitions").replace("auto", "200"))
     return inputs.repartition(tasks, *grouping).groupBy(grouping).applyInArrow(task, StructType(fields))
 

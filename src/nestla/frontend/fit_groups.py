@@ -1,4 +1,4 @@
-"""`nestla.fit_groups`."""
+"""Fitting one model to each group of rows, on the local cores or on Spark's executors."""
 
 import inspect
 import tempfile
@@ -30,7 +30,7 @@ _FROM_SUMMARY = {"family_name": "string", "n_rows": "int64"} | dict.fromkeys(
 _SCHEMA = pyarrow.schema(
     {"error": "string", "warnings": "string", **_FROM_SUMMARY, "summary": "string", "model": "binary"}
 )
-_SECONDS_TO_START_WORKERS = 3.0
+_SECONDS_TO_START_WORKERS = 3.0  # Workers start only if they would save more than this, which is about their cost.
 
 
 def fit_groups(data: Any, formula: str, *, by: str | Sequence[str], threads: int | None = None, **options: Any) -> Any:
@@ -67,26 +67,29 @@ def fit_groups(data: Any, formula: str, *, by: str | Sequence[str], threads: int
 
 
 def _fitted(formula: str, options: Mapping[str, Any], threads: int | None, rows: Any) -> dict[str, Any]:
-    """A group's row of the result."""
+    """Fit one group, and return its row of the result, with any error and warnings as text."""
     with warnings.catch_warnings(record=True) as caught, tempfile.TemporaryDirectory() as folder:
         warnings.simplefilter("always", NestlaWarning)
         try:
             model = fit(rows, formula, threads=threads, **options)
             summary, saved = model.summary(), model.save(Path(folder, "model")).read_bytes()
             row = {name: summary[name] for name in _FROM_SUMMARY} | {"summary": str(summary), "model": saved}
-        except Exception as error:  # even one from the user's own code must not stop the other groups
+        except Exception as error:  # Even an error in the user's own code must not stop the other groups.
             row = {"error": f"{type(error).__name__}: {error}"}
     return row | {"warnings": "\n".join(str(warning.message) for warning in caught) or None}
 
 
 def _on_cores(fitted: Callable[..., Any], groups: Sequence[Any], threads: int | None) -> Iterator[Any]:
-    """Small fits hold Python's lock, so they need processes. Those are started once they will repay it."""
+    """Yield each group's result in order, moving to worker processes once the remaining work justifies their start.
+
+    Threads would not help, because small fits hold the GIL.
+    """
     import joblib
 
     workers, begun = min(threads or joblib.cpu_count(), joblib.cpu_count()), 0.0
     with progress("Fitting groups", len(groups)) as tick:
         for done, group in enumerate(groups):
-            # The first fit loads the kernels, so the pace is that of the later ones.
+            # The first fit also loads the compiled kernels, so only the later ones are timed.
             begun = time.perf_counter() if done <= 1 else begun
             left = (time.perf_counter() - begun) / max(done - 1, 1) * (len(groups) - done)
             if left * (1 - 1 / workers) > _SECONDS_TO_START_WORKERS:

@@ -1,1 +1,1 @@
-"""YAML documents: models, runs and experiments, in one vocabulary."""
+"""Reading the YAML documents that describe models, runs and experiments."""

@@ -21,7 +21,7 @@ class Keyword(NamedTuple):
 
 
 def _plain_keywords() -> dict[str, Keyword]:
-    """The keywords of `fit` that take a word, a number or a flag, as its signature and docstring give them."""
+    """Return the type and description of each keyword of `fit` that takes a word, a number or a flag."""
     described = dict(re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(fit) or "", re.MULTILINE))
     keywords = {}
     for name, hint in get_type_hints(fit).items():
@@ -38,7 +38,7 @@ KEYWORDS = _plain_keywords()
 
 @dataclass(frozen=True)
 class FormulaModel:
-    """A call of `nestla.fit` that waits for its table."""
+    """A formula with the other keywords of `nestla.fit`, ready to be fitted to a table."""
 
     keywords: dict[str, Any]
 
@@ -79,5 +79,5 @@ def read_formula_model(document: DocumentSection) -> FormulaModel:
         keywords["family"] = read_family(document)
     model = FormulaModel(keywords)
     with document.blamed():
-        model.request()  # which checks all that needs no table
+        model.request()  # This raises for any mistake that can be found without the data.
     return model

@@ -23,7 +23,7 @@ PREDICTOR_KEYS = ("fixed", "fixed_prior_precision", "effects")
 
 
 class IntegratedLGM(LGM):
-    """The model of a document that says `hyperparameters: integrate`, which becomes the default of `fit`."""
+    """An `LGM` that integrates over its hyperparameters by default, as `hyperparameters: integrate` asks."""
 
     def fit(
         self, frame: Any, engine: str | None = None, *, hyperparameters: str = "integrate", **options: Any
@@ -32,12 +32,12 @@ class IntegratedLGM(LGM):
 
 
 def load_model(path: str | PathLike[str]) -> LGM | FormulaModel:
-    """The model that a YAML document describes. Call its `fit` with a table."""
+    """Return the model that a YAML document describes. Call its `fit` with a table."""
     return read_model(DocumentSection.read(path))[0]
 
 
 def read_model(document: DocumentSection) -> tuple[LGM | FormulaModel, dict[str, Any]]:
-    """The model of a model or run document, and the document with its defaults filled in."""
+    """Return the model of a model or run document, and the document with its defaults filled in."""
     if "formula" in document:
         return read_formula_model(document), {"hyperparameters": "optimize"} | document.content
     if "schema_version" in document or "model" in document:
@@ -80,7 +80,7 @@ def _assemble(
     family: Family,
     columns: dict[str, Any],
 ) -> tuple[LGM, dict[str, Any]]:
-    """Also the predictor's section with its defaults."""
+    """Return the model that these sections describe, and the predictor's section with its defaults filled in."""
     is_integrated = document.word("hyperparameters", "optimize", "integrate") == "integrate"
     formula, precision = str(predictor.get("fixed", (str, int), "1")), predictor.get("fixed_prior_precision", float)
     sections = predictor.sections("effects")
@@ -102,7 +102,7 @@ def _resolved_family(parent: DocumentSection, model: LGM) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A model, and the `config` that its runs record."""
+    """A model, with the configuration that is recorded in the directory of each of its runs."""
 
     model: LGM | FormulaModel
     config: dict[str, Any]

@@ -1,4 +1,4 @@
-"""Reading a YAML file into mappings that know where in the file they are."""
+"""Reading a YAML file into sections whose errors name their place in the file."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -41,7 +41,7 @@ class DocumentSection:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """What a part of the model says of its arguments becomes an error at this place."""
+        """Re-raise an error from a constructor as a `ConfigurationError` that names this section."""
         try:
             yield
         except (NestlaError, OSError, TypeError) as error:
@@ -56,7 +56,7 @@ class DocumentSection:
         return self
 
     def get(self, key: str, kinds: type | tuple[type, ...], default: Any = None) -> Any:
-        """An empty value is an absent one."""
+        """Return the value of a key after checking its type, or `default` if the key is absent or empty."""
         value, kinds = self.content.get(key), kinds if isinstance(kinds, tuple) else (kinds,)
         if value is None:
             return default
@@ -72,7 +72,7 @@ class DocumentSection:
         return choices[name]
 
     def word(self, key: str, *words: str) -> str:
-        """One of some words, of which the first is the default."""
+        """Return the value of a key, which must be one of `words`. The first of them is the default."""
         return self.choice(key, {word: word for word in words}, words[0])
 
     def section(self, key: str) -> "DocumentSection":
@@ -86,7 +86,11 @@ class DocumentSection:
         return DocumentSection(content, self.file, f"{self.place}.{key}" if self.place else str(key))
 
 
-MOST_BYTES, MOST_VALUES, MOST_ALIASES, MOST_DEPTH = 1_000_000, 200_000, 100, 20
+# Higher limits admit larger documents, and let a small file take more time and memory.
+MOST_BYTES = 1_000_000  # the size of the file
+MOST_VALUES = 200_000  # the number of values, once aliases are expanded
+MOST_ALIASES = 100  # the number of aliases, each of which can multiply the size
+MOST_DEPTH = 20  # the depth of nesting, which the loader follows by recursion
 
 # YAML 1.1 would read the codes 010 and NO as 8 and False, and 1e-6 as text.
 _SCALARS = {
@@ -113,7 +117,7 @@ class _Loader(yaml.CSafeLoader):
 
 @dataclass
 class _Extent:
-    """The size of a value, with its aliases written out."""
+    """The number of values and the depth of a YAML node, once its aliases are expanded."""
 
     anchor: str | None
     values: int = 1
@@ -127,7 +131,7 @@ def read_yaml(path: Path) -> Any:
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        # Quoting shows a tab or a no-break space for what it is.
+        # The line is shown by `repr`, which makes a tab or a no-break space visible.
         quoted = "".join(f" The line is {text!r:.100}." for text in content.splitlines()[line : line + 1])
         raise ConfigurationError(f"'{path}' cannot be read at line {line + 1}: {error.problem}.{quoted}") from None
     except (yaml.YAMLError, UnicodeError):
@@ -135,7 +139,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def _check_limits(content: str) -> None:
-    """Walk the parser's events, so that nothing is built before its size is known."""
+    """Raise if the document is too large or too deep. Only the parser's events are read, so nothing is built."""
     enclosing, aliases = [_Extent(None)], 0
     anchored: dict[str | None, _Extent] = {}
     for event in yaml.parse(content, _Loader):

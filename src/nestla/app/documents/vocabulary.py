@@ -1,4 +1,4 @@
-"""Families, effects and priors in a document. Their keys are the fields of their dataclasses."""
+"""Building families, effects and priors from a document, whose keys are the fields of their dataclasses."""
 
 import re
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from nestla.parameters.declared import ESTIMATE, Hyperparameter
 from nestla.priors import Prior
 from nestla.terms.base import Term
 
-_FORMULA_ONLY = (terms.Fixed, terms.RandomEffects, terms.Smooth)  # their fields are parsed formulas
+_FORMULA_ONLY = (terms.Fixed, terms.RandomEffects, terms.Smooth)  # Their fields are parsed formulas.
 
 
 def _exported(module: Any) -> list[type]:
@@ -36,7 +36,7 @@ PRIOR_TYPES = {
 
 
 def read_family(parent: DocumentSection, **beside: Any) -> Family:
-    """`likelihood` is a mapping or a family's name. A run document gives `sigma` beside it."""
+    """Return the family that `likelihood` names or describes. `beside` holds keys given next to it, such as `sigma`."""
     given = parent.content.get("likelihood") or Gaussian.key
     section = parent.inner("likelihood", {"family": given} if isinstance(given, str) else given)
     for key in beside.keys() & section.content.keys():
@@ -71,14 +71,14 @@ def read_prior(section: DocumentSection) -> Prior:
 
 
 def with_defaults(content: dict[str, Any], kind: Any) -> dict[str, Any]:
-    """A part as its document gave it, and the defaults of the keys that it left out."""
+    """Return a section's content with the defaults of the dataclass `kind` for the keys that it left out."""
     plain = (item for item in fields(kind) if item.repr and isinstance(item.default, str | int | float))
     return {item.name: item.default for item in plain} | {k: v for k, v in content.items() if v is not None}
 
 
 def _build(kind: Any, section: DocumentSection, also_required: Collection[str] = (), prefix: str = "") -> Any:
     hints = get_type_hints(kind)
-    slots = {item.name: item for item in fields(kind) if item.init and item.repr}  # fitting fills in the others
+    slots = {item.name: item for item in fields(kind) if item.init and item.repr}  # A fit sets the other fields.
     required = [key for key, item in slots.items() if item.default is MISSING and item.default_factory is MISSING]
     section.expect([*also_required, *required], [*slots, *(["graph_file"] if "graph" in slots else [])])
     given = {key: _value(section, key, hints[key], prefix) for key in slots if section.content.get(key) is not None}

@@ -1,4 +1,4 @@
-"""Fitting every candidate at every origin."""
+"""Running an experiment: each candidate model is fitted and scored at each forecast origin."""
 
 from dataclasses import dataclass
 from os import PathLike
@@ -47,7 +47,7 @@ class Experiment:
         return cls(read_plan(DocumentSection.read(path)))
 
     def columns(self) -> dict[str, bool]:
-        """The columns that it reads, and for each whether it holds labels."""
+        """Return the columns that the candidates read, each mapped to whether it holds group labels."""
         each = [model._columns for model in self.plan.candidates.values()]
         return {name: any(other.get(name) for other in each) for columns in each for name in columns}
 
@@ -134,7 +134,7 @@ class Experiment:
 
 
 def _times(column: Column) -> pd.Index:
-    """The distinct times in order. Numbers that are held as text sort by value."""
+    """Return the distinct times in order. Numbers that are held as text sort by value."""
     times = column.distinct()
     numbers = pd.Index(pd.to_numeric(times, errors="coerce")) if column.kind == "text" else None
     return times if numbers is None or numbers.hasnans else times[numbers.argsort()]

@@ -19,11 +19,13 @@ from nestla.numerics.runtime.threads import running
 from nestla.results.declarative import Result
 from nestla.results.prediction.columns import prediction_columns
 
-_LEAST_VARIANCE, _DRAWS = 1e-12, 4000
-_SCORES = np.linspace(-8, 8, 161)[:, None]
+_LEAST_VARIANCE = 1e-12  # This floor keeps a log density finite, and overstates any smaller variance.
+_DRAWS = 4000  # More draws make the predictive variance less noisy, and take longer.
+_Z_GRID = np.linspace(-8, 8, 161)[:, None]  # A finer grid makes the predictive density more accurate, and slower.
 
 
 def forecast(result: Result, targets: pd.DataFrame, actual: Floats, levels: Sequence[float]) -> dict[str, Floats]:
+    """Return the predictive mean, variance, log density of `actual` and interval limits of each target row."""
     fit, prediction = result._fit, result.predict(targets)
     eta, variance = prediction.predictive_mean, prediction.predictive_variance
     if np.isnan(eta).any():
@@ -39,17 +41,17 @@ def forecast(result: Result, targets: pd.DataFrame, actual: Floats, levels: Sequ
             observe(fit.structure.description, table),
             fit.structure.response.auxiliaries([eta], fit.theta),
         )
-        # Either the predictor's density or the likelihood may be the narrower, so each brings its own nodes.
+        # Either the posterior of η or the likelihood may be the narrower, so the quadrature has nodes for both.
         peak, width = family.turning_point(rows, *auxiliaries)
-        near = np.nan_to_num(peak + 2 * width * _SCORES).clip(eta - 40 * sd, eta + 40 * sd)
-        nodes = np.sort(np.vstack([eta + sd * _SCORES, near]), axis=0)
+        near = np.nan_to_num(peak + 2 * width * _Z_GRID).clip(eta - 40 * sd, eta + 40 * sd)
+        nodes = np.sort(np.vstack([eta + sd * _Z_GRID, near]), axis=0)
         joint = family.log_density(rows, nodes, *auxiliaries) + scipy.stats.norm.logpdf(nodes, eta, sd)
         log_density = logsumexp(np.fmax(joint, -np.inf), b=np.gradient(nodes, axis=0), axis=0)
-        scores, log_weights = normal_nodes(21)
+        z, log_weights = normal_nodes(21)
         rng = np.random.default_rng(DEFAULT_SEED)
         draws = family.draw(rng, rows, rng.normal(eta, sd, (_DRAWS, eta.size)), *auxiliaries)
         columns = {
-            "mean": rows.trials * (np.exp(log_weights) @ family.expectation(eta + sd * scores[:, None], *auxiliaries)),
+            "mean": rows.trials * (np.exp(log_weights) @ family.expectation(eta + sd * z[:, None], *auxiliaries)),
             "variance": np.var(draws, axis=0),
             "log_predictive_density": log_density + family.log_constant(rows),
         }
@@ -62,7 +64,10 @@ def forecast(result: Result, targets: pd.DataFrame, actual: Floats, levels: Sequ
 def persistence(
     history: pd.Series, units: Ints, actual: Floats, horizon: int, levels: Sequence[float]
 ) -> dict[str, Floats]:
-    """`history` holds the observed responses, indexed by unit and step. A unit with none gets NaN."""
+    """Return the scores of the naive forecast, which repeats each unit's last observed response.
+
+    `history` holds the observed responses, indexed by unit and step. A unit with no history gets NaN.
+    """
     wide = history.unstack()
     changes = (wide - wide.rename(columns=lambda step: step + horizon)).to_numpy()
     known = changes[~np.isnan(changes)]
@@ -80,7 +85,7 @@ def _normal(actual: Floats, mean: Floats, variance: Floats, levels: Sequence[flo
 
 
 def metrics_of(predictions: pd.DataFrame, levels: Sequence[float]) -> pd.DataFrame:
-    """A row per candidate and horizon, and then one per candidate, whose horizon is missing."""
+    """Return the mean scores for each candidate and horizon, then for each candidate over all horizons."""
     actual = predictions["actual"]
     error = predictions["mean"] - actual
     scores = {"rmse": error**2, "mae": error.abs(), "bias": error}
@@ -99,7 +104,7 @@ def metrics_of(predictions: pd.DataFrame, levels: Sequence[float]) -> pd.DataFra
 def decide(
     metrics: pd.DataFrame, candidates: Iterable[str], failures: Sequence[dict[str, Any]], evaluation: Evaluation
 ) -> dict[str, Any]:
-    """The eligible candidates from best to worst, and the reasons against each of the others."""
+    """Rank the eligible candidates from best to worst, and give the reasons why each of the others is not eligible."""
     overall = metrics[metrics["horizon"].isna()].set_index("candidate")
     reasons: dict[str, list[str]] = {name: [] for name in candidates}
     for failure in failures:

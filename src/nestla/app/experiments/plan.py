@@ -1,4 +1,4 @@
-"""What an experiment document asks for."""
+"""Reading an experiment document into its candidate models and its rules of evaluation."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -64,6 +64,7 @@ def read_plan(document: DocumentSection) -> Plan:
 
 
 def _estimating(model: LGM, optimize: DocumentSection, candidate: str) -> LGM:
+    """Return the model with the parameters under `optimize` turned into bounded hyperparameters."""
     parts: list[Any] = [model.likelihood, *model._effects]
     slots = {f"{part.name}.precision": place for place, part in enumerate(parts) if hasattr(part, "precision")}
     slots |= {"sigma": 0} if hasattr(model.likelihood, "sigma") else {}
@@ -84,6 +85,7 @@ def _estimating(model: LGM, optimize: DocumentSection, candidate: str) -> LGM:
 
 
 def _foresight(covariates: DocumentSection, candidates: dict[str, LGM]) -> dict[str, float]:
+    """Return, for each declared covariate in use, how many steps ahead its value is known."""
     declared = {}
     for name in covariates.content:
         section = covariates.section(name)
@@ -100,7 +102,7 @@ def _foresight(covariates: DocumentSection, candidates: dict[str, LGM]) -> dict[
     ]
     for name in (name for name in used if name not in declared):
         raise covariates.error(f"declare '{name}', as in '{name}: {{availability: known_future}}'.")
-    # Only the fixed effects' must be declared, but a declaration binds any effect that reads the column.
+    # Only the covariates of fixed effects must be declared, but a declaration applies to any effect that reads one.
     read = [
         name for model in candidates.values() for name in model._columns if name not in (model.response, *model._keys)
     ]

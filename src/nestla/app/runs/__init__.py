@@ -1,1 +1,1 @@
-"""The directory that a run leaves behind."""
+"""The outputs of a run: its directory, its predictions and its report."""

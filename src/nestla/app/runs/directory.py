@@ -1,4 +1,4 @@
-"""The directory that a run leaves behind."""
+"""Writing the directory of results of a run."""
 
 import hashlib
 import json
@@ -42,7 +42,7 @@ def write_run(output: Path, model: Model | Result, data: Any, config: dict[str, 
     }
     # A row that the fit left out may be one that it cannot predict either.
     predictions = predicted(model, frame[fit.structure.can_predict(table)])
-    # Drawing holds the interpreter and spelling out numbers does not, so they go well together.
+    # Plotting holds the GIL and Arrow's CSV writer releases it, so the two run well in parallel.
     jobs: list[Callable[[], Any]] = [lambda: report_html(model, summary), lambda: as_csv(frame, keys, predictions)]
     posterior, (report, lines) = _posterior(fit), parallel_map(operator.call, jobs)
     with staged(output) as draft:
@@ -76,7 +76,7 @@ def _posterior(fit: Fit) -> dict[str, Any]:
 
 
 def _fingerprint(table: Table) -> str:
-    """A digest of the values that the model read, however they were stored."""
+    """Return a SHA-256 digest of the values that the model read, which does not depend on how they were stored."""
     digest = hashlib.sha256()
     for name, column in sorted(table.columns.items()):
         present = column.take(~column.missing)
@@ -88,7 +88,7 @@ def _fingerprint(table: Table) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, and its keys are text."""
+    """Return a value in a form that JSON can hold, with None for NaN and infinity, and with text for keys."""
     if isinstance(value, dict):
         return {str(key): _finite(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -13,14 +13,17 @@ from nestla.results.declarative import Result
 from nestla.results.model import Model
 from nestla.results.prediction.survival import SurvivalPrediction
 
-_ROWS_AT_ONCE = 50_000
+_ROWS_AT_ONCE = 50_000  # Smaller batches share the threads more evenly, and add overhead.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def predicted(
     model: Model | Result, frame: pd.DataFrame, level: float = 0.95, times: Sequence[float] = ()
 ) -> pd.DataFrame:
-    """With the frame's index. `times` asks a survival model for its curves, and repeats each row for each time."""
+    """Return the predictions as a frame with the index of `frame`.
+
+    `times` asks a survival model for its curves, and repeats each row for each time.
+    """
     found = model.predict(frame, interval=level) if isinstance(model, Model) else model.predict(frame).to_frame()
     if not isinstance(found, SurvivalPrediction):
         if times:
@@ -34,11 +37,11 @@ def predicted(
 
 
 def as_csv(frame: pd.DataFrame, keys: Sequence[str], predictions: pd.DataFrame) -> bytes:
-    """Each row's number, its keys and its prediction. A key named `row` takes the place of the number."""
+    """Return CSV with each row's number, its keys and its prediction. A key named `row` replaces the number."""
     for key in (key for key in keys if key in predictions):
         raise DataContractError(f"The column '{key}' has the name of a column of the predictions. Rename it.")
-    labels = pd.DataFrame({"row": frame.index} | {_inert(key): _inert_cells(frame[key]) for key in keys})
-    table = pa.Table.from_pandas(labels.join(predictions.rename(columns=_inert)), preserve_index=False)
+    labels = pd.DataFrame({"row": frame.index} | {_escaped(key): _escaped_cells(frame[key]) for key in keys})
+    table = pa.Table.from_pandas(labels.join(predictions.rename(columns=_escaped)), preserve_index=False)
 
     def lines(start: int) -> pa.Buffer:
         sink = pa.BufferOutputStream()
@@ -48,14 +51,14 @@ def as_csv(frame: pd.DataFrame, keys: Sequence[str], predictions: pd.DataFrame) 
     return b"".join(parallel_map(lines, range(0, max(len(table), 1), _ROWS_AT_ONCE)))
 
 
-def _inert_cells(column: pd.Series) -> pd.Series:
+def _escaped_cells(column: pd.Series) -> pd.Series:
     if column.dtype.kind in "biuf":
         return column
     if column.dtype.kind == "M":
         column = column.dt.date if (column == column.dt.normalize()).all() else column
-    return column.astype("string").map(_inert, na_action="ignore")
+    return column.astype("string").map(_escaped, na_action="ignore")
 
 
-def _inert(text: Any) -> str:
-    """A spreadsheet would run text that starts like a formula."""
+def _escaped(text: Any) -> str:
+    """Prefix an apostrophe to text that a spreadsheet would otherwise run as a formula."""
     return f"'{text}" if text.startswith(_FORMULA_STARTS) else text

@@ -14,7 +14,7 @@ from nestla.results.base import BaseResult
 from nestla.results.effects.terms import Band, components_of, worth_showing
 from nestla.results.summaries.summary import Summary
 
-_MOST_TERMS = 24
+_MOST_TERMS = 24  # Plotting more terms makes the report more complete, but slower and larger.
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 68rem; margin: 2rem auto;
        padding: 0 1rem; overflow-wrap: anywhere }
@@ -29,7 +29,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 def report_html(model: BaseResult, summary: Summary) -> str:
-    """A part that cannot be made says why, since a report must never cost a user the fit."""
+    """Return the report as HTML. A section that fails shows its error instead, so that the fit is never lost."""
     parts = {"Summary": summary._repr_html_(), "Terms": _part(_terms, model), "Checks": _part(_checks, model)}
     title = html.escape(model._title)
     return (
@@ -81,7 +81,7 @@ def _checks(model: BaseResult) -> str:
 
 
 def _picture(figure: Any, description: str) -> str:
-    """The browser sets the text, so it has the glyphs that Matplotlib's font lacks."""
+    """Return a figure as an inline SVG image. Its text stays text, so a browser shows glyphs that Matplotlib lacks."""
     from matplotlib import rc_context
 
     drawing = io.BytesIO()

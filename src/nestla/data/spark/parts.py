@@ -1,4 +1,4 @@
-"""A frame's columns, cached on the executors in the form that the engine reads, and the passes over them."""
+"""Caching a Spark frame's columns on the executors, and making passes over them."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,26 +15,29 @@ from nestla.data.table import Table
 from nestla.errors import DataContractError, NestlaError
 from nestla.numerics.runtime.threads import running
 
-# Batches of this size stay in the processor's cache on their way from the JVM, and so come three times as fast.
+# Batches of this size fit in the CPU cache, and so move from the JVM three times as fast as larger ones.
 _SETTINGS = {
     "spark.sql.execution.arrow.maxRecordsPerBatch": "32767",
     "spark.sql.execution.arrow.maxBytesPerBatch": "2097151",
 }
-_FAN_IN = 32  # the most results that any one process receives
+_FAN_IN = 32  # Combining more results in one process saves shuffles, and takes more of its memory.
 _OUTCOMES = "partition long, rows long, outcome binary"
 
 Combine = Callable[[Any, Any], Any]
 
 
 class Parts:
-    """A part is one batch of a partition. Closing `resources` releases all that was cached."""
+    """A frame cached on the executors as pickled `Table`s, called parts: one for each Arrow batch.
+
+    Closing `resources` releases the cache and restores the session's settings.
+    """
 
     def __init__(self, frame: Any, names: Sequence[str], resources: ExitStack) -> None:
         self._resources = resources
-        self._lengths: dict[int, int] | None = None  # of the partitions that have rows, once a pass has counted them
+        self._lengths: dict[int, int] | None = None  # The first pass counts the rows of each non-empty partition.
         settings = frame.sparkSession.conf
         for key, value in _SETTINGS.items():
-            if (former := settings.get(key, None)) != value:  # or else a fit in another thread will restore it
+            if (former := settings.get(key, None)) != value:  # If equal, a concurrent fit has set it.
                 resources.callback(
                     partial(settings.unset, key) if former is None else partial(settings.set, key, former)
                 )
@@ -51,7 +54,7 @@ class Parts:
         return frame.persist()
 
     def mapped(self, function: Callable[["Partition"], Iterable[Any]], schema: str) -> Any:
-        """The lazy frame of the Arrow batches that a function makes of each partition."""
+        """Return a lazy frame of the Arrow batches that `function` yields for each partition."""
         lengths = self._lengths or {}
         starts = dict(zip(lengths, accumulate(lengths.values(), initial=0), strict=False))
 
@@ -62,7 +65,10 @@ class Parts:
         return self._frame.mapInArrow(task, schema)
 
     def gather(self, values: Callable[[Iterable[Table]], Iterable[Any]], combine: Combine) -> Any:
-        """One pass. The first counts the rows, so its parts do not yet know their positions."""
+        """Make one pass over the rows, and return the results of `values` reduced by `combine` in row order.
+
+        The first pass also counts the rows of each partition, so its parts do not yet know their row numbers.
+        """
         combine, is_first = partial(_combined, combine), self._lengths is None
 
         def task(partition: Partition) -> Iterator[Any]:
@@ -83,14 +89,14 @@ class Parts:
                 "The Spark frame gave other rows when it was computed again. Write it to a file or checkpoint it first."
             )
         if isinstance(outcome, NestlaError):
-            if is_first:  # now the message can name the row
+            if is_first:  # The row numbers are now known, so a second pass can name the row.
                 return self.gather(values, combine)
             raise outcome
         return outcome
 
 
 class Partition:
-    """The parts of one partition, on an executor. They can be read once."""
+    """An iterator over the parts of one partition, on an executor. It can be read only once."""
 
     def __init__(self, batches: Iterator[Any], starts: dict[int, int]) -> None:
         from pyspark import TaskContext
@@ -107,7 +113,7 @@ class Partition:
 
 
 class _Nothing:
-    """The outcome of no rows. A class is still itself after pickling."""
+    """The sentinel for the result of no rows. It is a class, so that it keeps its identity through pickling."""
 
 
 def _packed(names: Sequence[str], batches: Iterator[Any]) -> Iterator[Any]:
@@ -121,7 +127,7 @@ def _outcome(partition: int, rows: int, outcome: Any) -> Any:
 
 
 def _folded(outcomes: Any, width: int, combine: Combine) -> Any:
-    """Neighbouring partitions' outcomes, combined on the executors."""
+    """Combine the results of neighbouring partitions on the executors, as one level of a tree reduction."""
 
     def fold(table: Any) -> Any:
         ordered = (pickle.loads(each.as_buffer()) for each in table.sort_by("partition")["outcome"])
@@ -133,7 +139,10 @@ def _folded(outcomes: Any, width: int, combine: Combine) -> Any:
 
 
 def attempted(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The user's mistakes travel to the driver as values, so Spark neither retries them nor buries their message."""
+    """Call a function, and return any `NestlaError` instead of raising it.
+
+    The error then reaches the driver as a value, so Spark neither retries the task nor buries the message.
+    """
     try:
         return function(*arguments)
     except NestlaError as error:
@@ -141,7 +150,7 @@ def attempted(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _combined(combine: Combine, first: Any, second: Any) -> Any:
-    """The first error wins, and counts the later breaches of its rule."""
+    """Combine two results, or return the first error. Errors that break the same rule add up their counts."""
     if first is _Nothing or second is _Nothing:
         return second if first is _Nothing else first
     if not isinstance(first, NestlaError):

@@ -1,4 +1,4 @@
-"""Predictions as further columns of a Spark frame."""
+"""Adding predictions to a Spark frame as new columns."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,18 +9,18 @@ from nestla.data.spark_frames import selected, without_rows
 from nestla.data.table import existing_columns
 from nestla.errors import ModelValidationError, NestlaError, listing
 
-# Each call inverts the factor for its own rows, so it should have many.
+# Each batch pays for one selected inversion, so larger batches are faster, but take more memory.
 _BATCH_ROWS = 2**17
 
 
 def with_columns(frame: Any, inputs: list[str], predict: Callable[[Any], Mapping[str, Any]], kept: list[str]) -> Any:
-    """A lazy frame of the kept columns and of those that a function makes of an Arrow table of any `inputs`."""
+    """Return a lazy frame with the `kept` columns, and those that `predict` computes from a table of `inputs`."""
     import pyarrow
     from pyspark.sql.types import DoubleType, StructField, StructType
 
     read = existing_columns(frame, kept + inputs, set(inputs) - set(kept))
     chosen = selected(frame, read, kept)
-    # A trial on no rows names the new columns, and raises now whatever can be known now.
+    # Predicting an empty table gives the names of the new columns, and raises any error that needs no rows.
     added = list(predict(without_rows(chosen).rename_columns(read)))
     if taken := [name for name in kept if name.lower() in map(str.lower, added)]:
         raise ModelValidationError(
@@ -44,6 +44,7 @@ def with_columns(frame: Any, inputs: list[str], predict: Callable[[Any], Mapping
 
 
 def _tables(batches: Iterator[Any]) -> Iterator[Any]:
+    """Join Arrow batches into tables of at least `_BATCH_ROWS` rows. The last table may be shorter."""
     import pyarrow
 
     waiting: list[Any] = []

@@ -1,4 +1,4 @@
-"""The distinct values of a covariate, sorted on the executors, from which knots are taken by rank."""
+"""Sorting a covariate's distinct values on the executors, so that knots can be taken by rank."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,17 +10,21 @@ from nestla.data.spark.parts import Parts
 from nestla.data.table import Table, sorted_distinct
 from nestla.numerics.arrays import Floats
 
-_BUCKET_ROWS, _FAILED = 500_000, -1
+_BUCKET_ROWS = 500_000  # Larger buckets need fewer tasks, and more memory in each.
+_FAILED = -1  # This bucket records that some part gave an error.
 _BUCKETS = "bucket long, size long, points binary"
 
 
 class RankedPoints:
-    """Each bucket holds a range of the first coordinate."""
+    """Sorted distinct points, cached on the executors in buckets that each cover a range of the first coordinate."""
 
     def __init__(
         self, parts: Parts, values: Callable[[Iterable[Table]], Iterator[Any]], guide: Floats, rows: int
     ) -> None:
-        """`values` gives the points of each part, or an error. `guide` is a sample of them, to cut the ranges by."""
+        """Sort the points, which `values` yields for each part with shape (n,) or (n, d), or else yields an error.
+
+        `guide` is a sample of the points, whose quantiles bound the buckets.
+        """
         shape = self._shape = (-1, *guide.shape[1:])
         leading, count = np.unique(guide.reshape(len(guide), -1)[:, 0]), 2 + rows // _BUCKET_ROWS
         cuts = leading[leading.size * np.arange(1, count) // count]
@@ -31,23 +35,23 @@ class RankedPoints:
                     yield _buckets({_FAILED: np.zeros(shape[1:]).reshape(shape)})
                     continue
                 points = sorted_distinct(points)
-                pieces = np.split(points, np.searchsorted(points.reshape(len(points), -1)[:, 0], cuts))
-                yield _buckets({bucket: piece for bucket, piece in enumerate(pieces) if len(piece)})
+                slices = np.split(points, np.searchsorted(points.reshape(len(points), -1)[:, 0], cuts))
+                yield _buckets({bucket: chunk for bucket, chunk in enumerate(slices) if len(chunk)})
 
         def merge(table: Any) -> Any:
-            points = np.concatenate([np.frombuffer(piece.as_buffer()) for piece in table["points"]]).reshape(shape)
+            points = np.concatenate([np.frombuffer(chunk.as_buffer()) for chunk in table["points"]]).reshape(shape)
             return pyarrow.table(_buckets({table["bucket"][0].as_py(): sorted_distinct(points)}))
 
         scattered = parts.mapped(scatter, _BUCKETS).repartition(count, "bucket")
         self._frame = parts.cached(scattered.groupBy("bucket").applyInArrow(merge, _BUCKETS))
         self._buckets, sizes = np.array(sorted(self._frame.select("bucket", "size").collect())).T
-        self._starts, self.is_whole = np.append(0, sizes.cumsum()), _FAILED not in self._buckets
+        self._starts, self.is_complete = np.append(0, sizes.cumsum()), _FAILED not in self._buckets
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def __getitem__(self, ranks: Any) -> Any:
-        """One job, which reads only the buckets that hold the ranks."""
+        """Return the points at these ranks. One Spark job reads only the buckets that hold them."""
         wanted, order = np.unique(np.asarray(ranks) % len(self), return_inverse=True)
         homes, shape = np.searchsorted(self._starts, wanted, "right") - 1, self._shape
         places = {int(self._buckets[home]): wanted[homes == home] - self._starts[home] for home in np.unique(homes)}

@@ -1,4 +1,4 @@
-"""From a table of any kind to its training rows, in memory or on Spark's executors."""
+"""Opening a table of any kind as a source of training rows, in memory or on Spark's executors."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,7 +13,7 @@ from nestla.data.table import Table, existing_columns
 def within_reach(
     data: Any, names: Iterable[str], optional: Collection[str], max_driver_rows: int, order: Sequence[str] = ()
 ) -> Any:
-    """A small Spark frame's named columns as an Arrow table, sorted by some of them. Any other table as it is."""
+    """Collect the named columns of a small Spark frame, sorted by `order`. Return any other table unchanged."""
     most = check_count(max_driver_rows, "max_driver_rows", 1)
     table = collected(data, existing_columns(data, names, optional), most) if is_spark(data) else None
     if table is None:
@@ -23,7 +23,7 @@ def within_reach(
 
 @contextmanager
 def opened(data: Any, names: Iterable[str], optional: Collection[str], max_driver_rows: int) -> Iterator[Source]:
-    """A Spark frame's rows stay where they are, and are cached there from the first pass until the end."""
+    """Yield a table as a `Source`. A Spark frame stays on the executors, cached there until the context ends."""
     if not is_spark(data):
         yield Table.read(data, names, optional)
         return

@@ -18,12 +18,12 @@ from nestla.data.table import Table
 from nestla.errors import DataContractError
 from nestla.numerics.arrays import Floats
 
-MAX_LEVELS = 5_000_000
+MAX_LEVELS = 5_000_000  # The driver holds a row for each level, so a higher limit risks its memory.
 
 
 @dataclass(frozen=True, eq=False)
 class SparkTable:
-    """It implements `Source`, where the methods are described."""
+    """The rows of a Spark frame, behind the interface `Source`, which documents the methods."""
 
     parts: Parts
     max_driver_rows: int
@@ -31,7 +31,7 @@ class SparkTable:
     count: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A function that is sent to the executors may belong to something that holds the rows. They stay behind."""
+        """Pickle as None, so that a closure can be sent to the executors even if it refers to this table."""
         return type(None), ()
 
     def __len__(self) -> int:
@@ -58,12 +58,12 @@ class SparkTable:
         return self._sample.head
 
     def sample(self, stride: int) -> Table:
-        """There is one sample, however many are asked for."""
+        """Return about one row in `stride`, taken from the one sample that is collected to the driver."""
         return self._sample.sample(max(1, stride * len(self._sample) // len(self)))
 
     @cached_property
     def _sample(self) -> Table:
-        """A row's position alone decides whether it is taken, so the partitions do not."""
+        """Collect at most `max_driver_rows` rows. They are chosen by row number, so partitioning has no effect."""
         stride = -(-len(self.parts) // self.max_driver_rows)
 
         def taken(part: Table) -> list[Table]:
@@ -90,21 +90,22 @@ class SparkTable:
         guide = attempted(points, self._sample)
         if isinstance(guide, np.ndarray):
             ranked = RankedPoints(self.parts, self._applying(points), guide, len(self))
-            if ranked.is_whole:
+            if ranked.is_complete:
                 return ranked[np.arange(len(ranked))] if len(ranked) <= self.max_driver_rows else ranked
-        self.gather(lambda part: len(points(part)), max)  # which raises the error with its full count
+        self.gather(lambda part: len(points(part)), max)  # This pass raises the error, counted over all rows.
         raise AssertionError
 
 
 def _joined(tables: Sequence[Table]) -> Table:
-    """One table after another, with no levels but those that occur."""
+    """Concatenate tables, keeping only the factor levels that occur."""
     columns = {name: _joined_column([table[name] for table in tables]) for name in tables[0].columns}
     return Table(columns, np.concatenate([table.positions for table in tables]))
 
 
 def _joined_column(columns: Sequence[Column]) -> Column:
     missing = np.concatenate([column.missing for column in columns])
-    texts = [column for column in columns if column.levels is not None]  # a part with only nulls does not show its kind
+    # A part with only nulls is typed as numbers, so any part with levels makes the column a factor.
+    texts = [column for column in columns if column.levels is not None]
     if not texts:
         return replace(columns[0], values=np.concatenate([column.values for column in columns]), missing=missing)
     first, *others = (column.take(~column.missing).labels() for column in texts)

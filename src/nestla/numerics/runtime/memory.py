@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nestla.errors import InferenceError
 
-_ALWAYS_AVAILABLE = 2**27
+_ALWAYS_AVAILABLE = 2**27  # Requests for fewer bytes skip the check, which would cost more than it protects.
 
 
 def require_memory(numbers: float, purpose: str) -> None:
@@ -21,12 +21,12 @@ def require_memory(numbers: float, purpose: str) -> None:
 
 
 def _free_bytes() -> float:
-    """Within the limits of the machine, of a container and of `ulimit -v`."""
+    """Return the bytes that can still be allocated under the limits of the machine, a container and `ulimit -v`."""
     import psutil
 
     process = psutil.Process()
     used, free = process.memory_info(), psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+    with suppress(OSError, ValueError):  # The file is absent, or it says "max".
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - used.rss)
     if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
         free = min(free, cap - used.vms)

@@ -1,4 +1,4 @@
-"""The thread pool, and the guard on the thread count of BLAS."""
+"""The thread pool, and the limits on the number of BLAS threads."""
 
 import os
 import threading
@@ -24,7 +24,7 @@ _allowed: ContextVar[int | None] = ContextVar("threads", default=None)
 
 
 class _Shared:
-    """What the threads of one process share. A forked child starts with a new one."""
+    """The thread pool and BLAS limits that all threads of a process share. A forked child gets new ones."""
 
     def __init__(self) -> None:
         self.pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="nestla")
@@ -36,7 +36,10 @@ class _Shared:
         self.applied: int | None = None
 
     def find_blas(self) -> None:
-        """Idle BLAS threads spin, so two pools slow each other down. Ours is SciPy's."""
+        """Find the loaded BLAS libraries, and mark NumPy's as spare if SciPy has its own.
+
+        Idle BLAS threads spin, so two pools would slow each other down. A spare one is held to a single thread.
+        """
         self.blas = ThreadpoolController().select(user_api="blas").lib_controllers
         self.is_spare = [len(self.blas) > 1 and "numpy" in Path(each.filepath).parent.name for each in self.blas]
 
@@ -67,7 +70,7 @@ _shared = _Shared()
 
 def _reset_after_fork() -> None:
     global _shared
-    if _shared.limits:  # held by threads that the child does not have
+    if _shared.limits:  # The threads that hold these limits do not exist in the child.
         _shared.limits = []
         _shared.apply_limits()
     _shared = _Shared()
@@ -78,7 +81,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def one_at_a_time() -> AbstractContextManager[Any]:
-    """For a short call into a library that is not safe under threads."""
+    """Return a process-wide lock, to hold during a short call into a library that is not thread-safe."""
     return _shared.turn
 
 
@@ -101,9 +104,9 @@ def blas_threads(limit: int) -> AbstractContextManager[None]:
 
 @contextmanager
 def running(threads: int | None) -> Iterator[None]:
-    """The setting of all numerical work: a limit on cores, and none of NumPy's warnings.
+    """Run numerical work on at most `threads` cores, with NumPy's floating-point warnings off.
 
-    Within another such setting, the lower limit holds.
+    When these contexts are nested, the lowest limit holds.
     """
     threads = threads if threads is None else check_count(threads, "threads", 1)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -144,7 +147,7 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
         ]
         work()
         for helper in helpers:
-            if not helper.cancel():  # one that never started may be queued behind its caller
+            if not helper.cancel():  # Waiting for a helper that is still queued could deadlock.
                 helper.result()
     if failures:
         raise failures[min(failures)]
