@@ -1,4 +1,4 @@
-"""What the results of both front doors can do alike."""
+"""This module holds the methods that results of the formula API and of the declarative API share."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -47,7 +47,7 @@ class BaseResult:
 
     @property
     def log_marginal_likelihood(self) -> float:
-        """The log evidence, with every coefficient integrated out, and after integration every hyperparameter."""
+        """Return the log likelihood with the coefficients integrated out, and after integration the hyperparameters."""
         return self._fit.log_marginal_likelihood
 
     @property
@@ -60,11 +60,11 @@ class BaseResult:
 
     @cached_property
     def criteria(self) -> ModelCriteria:
-        """DIC, WAIC and leave-one-out checks."""
+        """Return DIC, WAIC and leave-one-out checks."""
         return model_criteria(self._fit, self._fit.problem)
 
     def hyperparameter_marginals(self) -> Mapping[str, LatentMarginals]:
-        """After integration, a one-element marginal of each, on its own scale. Otherwise there are none."""
+        """Return a one-element marginal of each hyperparameter, on its own scale. It is empty without integration."""
         return MappingProxyType(self._fit.hyperparameter_marginals())
 
     def sample(
@@ -115,7 +115,7 @@ class BaseResult:
         horizon: int | None = None,
         data: Any = None,
     ) -> pd.DataFrame:
-        """A term's part in its predictor, as `plot` draws it: `estimate`, `std_error`, `ci_lower` and `ci_upper`.
+        """Return a term's part in its predictor, as `plot` draws it: `estimate`, `std_error`, `ci_lower`, `ci_upper`.
 
         Args:
             term: Its text in the formula, or its name.
@@ -146,7 +146,7 @@ class BaseResult:
         at: Any = None,
         data: Any = None,
     ) -> Any:
-        """A Matplotlib figure with a panel for each term, or for those named. The options are those of `term_effects`.
+        """Return a Matplotlib figure with a panel for each term, or for those named. Options are as in `term_effects`.
 
         `geometry` draws effects of areas as maps. It maps each area to its outline, as points or a GeoJSON or Shapely
         shape, or is a GeoDataFrame indexed by area.
@@ -172,7 +172,7 @@ class BaseResult:
             return figure_of(pyplot.figure, panels + term_panels(fit, components, rows, band, geometry))
 
     def residuals(self, kind: str = "quantile", *, data: Any = None, seed: int | None = None) -> pd.Series:
-        """A residual for each row of the training table, or of `data`. Rows that cannot be fitted have NaN.
+        """Return a residual for each row of the training table, or of `data`. Rows that cannot be fitted have NaN.
 
         "quantile" residuals are standard normal if the model is right, whatever its family: each response is ranked in
         the distribution that the other rows predict for it, at random among ties. The other kinds are "deviance",
@@ -200,7 +200,7 @@ class BaseResult:
         times: Any = None,
         exclude: Iterable[str] | str = (),
     ) -> pd.DataFrame:
-        """The average predicted mean of `new_a` against that of `new_b`, with its interval.
+        """Compare the average predicted mean of `new_a` with that of `new_b`, and give an interval.
 
         Args:
             new_a: A table, such as the training one with every row treated.
@@ -223,7 +223,7 @@ class BaseResult:
 
     @property
     def _columns(self) -> dict[str, bool]:
-        """Those that it was fitted to, and for each whether it holds labels."""
+        """Map each column that the model was fitted to, to whether it holds labels."""
         predictors = self._fit.structure.description.predictors
         return marked(self._fit.record.column_names, (term for predictor in predictors for term in predictor.terms))
 
@@ -234,11 +234,11 @@ class BaseResult:
 
     @property
     def _spellings(self) -> dict[str, list[str]]:
-        """Other texts for terms than their names."""
+        """Map other spellings of terms to the names of their components."""
         return {}
 
     def _named(self, text: str) -> list[str]:
-        """The pieces that a term's text or short name stands for."""
+        """Return the names of the components that a term's text or short name stands for."""
         components = (
             name for predictor in self._fit.structure.description.predictors for name in predictor.components()
         )

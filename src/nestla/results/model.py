@@ -1,4 +1,4 @@
-"""The fitted model of the formula API."""
+"""This module defines the fitted model of the formula API."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -31,7 +31,7 @@ from nestla.results.summaries.summary import Summary
 
 
 class Model(BaseResult):
-    """A model that `nestla.fit` has fitted, or that `nestla.load` has opened."""
+    """This is a model that `nestla.fit` has fitted, or that `nestla.load` has opened."""
 
     _table = _index = None
 
@@ -48,22 +48,25 @@ class Model(BaseResult):
 
     @property
     def formula(self) -> str:
-        """The formula, as it was given."""
+        """Return the formula, as it was given."""
         return self._formula
 
     @property
     def family_name(self) -> str:
-        """The family and its link, such as "Poisson Log"."""
+        """Return the family and its link, such as "Poisson Log"."""
         return self._fit.family.title
 
     @property
     def model_class(self) -> str:
-        """The class, such as "standard" or "survival", which sets the default sampler."""
+        """Return the class, such as "standard" or "survival", which sets the default sampler."""
         return self._fit.structure.response.model_class
 
     @property
     def hyperparameters(self) -> dict[str, float]:
-        """Dispersions, standard deviations, correlations and smoothing parameters: estimates, or posterior medians."""
+        """Return the dispersions, standard deviations, correlations and smoothing parameters.
+
+        They are estimates, or after integration posterior medians.
+        """
         return dict(self._fit.hyperparameters)
 
     def _also_saved(self) -> dict[str, Any]:
@@ -85,23 +88,23 @@ class Model(BaseResult):
         return self._terms
 
     def summary(self) -> Summary:
-        """Tables of the fixed effects, smooths, random effects and dispersions, with notes on the fit."""
+        """Return tables of the fixed effects, smooths, random effects and dispersions, with notes on the fit."""
         return summarise(self._fit, self.formula, self._notes)
 
     def covariance(self) -> pd.DataFrame:
-        """The posterior covariance of the fixed effects."""
+        """Return the covariance matrix of the fixed effects."""
         fixed = self._fit.structure.in_role("fixed")
         names = [name for placed in fixed for name in placed.block.coefficient_names()]
         return pd.DataFrame(self._fit.covariance(self._fit.report(fixed)) if fixed else None, names, names)
 
     def latent_marginals(self, term: str | None = None) -> LatentMarginals:
-        """The marginals of one term's coefficients, or of all. The fixed effects are "fixed"."""
+        """Return the marginals of one term's coefficients, or of all. The fixed effects are "fixed"."""
         fixed = [placed.block.name for placed in self._fit.structure.in_role("fixed")]
         is_plain = term is None or str(term) in fixed or self._fit.hidden_part(str(term)) is not None
         return self._fit.marginals(term if is_plain else self._named(str(term))[0])
 
     def random_effects(self, group: str) -> pd.DataFrame:
-        """The estimated effects of a grouping: a row for each level and a column for each effect."""
+        """Return the estimated effects of a grouping, with a row for each level and a column for each effect."""
         check_name(group, "group")
         random = self._fit.structure.in_role("random")
         chosen = [placed for placed in random if placed.block.grouping == group]
@@ -121,8 +124,7 @@ class Model(BaseResult):
         exclude: Iterable[str] | str = (),
         exceed: float | None = None,
     ) -> Any:
-        """A table of the linear predictor `eta` and the `mean`, which for a binomial is a
-        probability.
+        """Return a table of the linear predictor `eta` and the `mean`, which for a binomial is a probability.
 
         `interval` adds the standard error of `eta` and limits for the mean at that level. The table
         is of the same kind as `data` unless `return_type` names another, and `id_column` is copied
@@ -180,7 +182,7 @@ class Model(BaseResult):
     def sample_paired(
         self, competing: "Model", data: Any, competing_data: Any = None, **options: Any
     ) -> PairedPosteriorSamples:
-        """Matched draws of this cause-specific survival model and of the one for all `competing` causes.
+        """Return matched draws of this cause-specific survival model and of the one for all `competing` causes.
 
         Each treats the other's events as censoring. `competing_data` defaults to `data`, and `options` are those of
         `sample`.
@@ -199,14 +201,13 @@ class Model(BaseResult):
         exclude: Iterable[str] | str = (),
         seed: int | None = None,
     ) -> Floats:
-        """Joint draws of new responses, a row per draw, with the coefficients' uncertainty by the Laplace
-        approximation.
+        """Return joint draws of new responses, a row per draw, with coefficients from the Laplace approximation.
 
         There is a column for each row of `data`, or with `by` for the total of each of that column's levels, in order.
         """
         return simulate(self._without(exclude), data, draws, by, seed)
 
     def design_matrix(self, data: Any) -> Floats:
-        """The matrix X for which `posterior.samples @ X.T` is the linear predictor, without its offset."""
+        """Return the matrix X for which `posterior.samples @ X.T` is the linear predictor, without its offset."""
         with running(self._fit.threads):
             return design_matrix(self._fit, self._fit.read(data, self._fit.covariate_names))

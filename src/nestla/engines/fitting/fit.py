@@ -1,4 +1,4 @@
-"""The one result: a Gaussian approximation to the posterior, at the estimated hyperparameters."""
+"""A fit is a Gaussian approximation to the coefficients' posterior, at the estimated hyperparameters."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
@@ -28,11 +28,11 @@ from nestla.parameters.parameter import squeezed
 
 Result = TypeVar("Result")
 
-MAX_DENSE_SIZE = 4096
+MAX_DENSE_SIZE = 4096  # a larger dense covariance would serve more models, and take over 128 MiB
 
 
 class Record(NamedTuple):
-    """What happened in a fit, beyond the posterior that it found."""
+    """This records what happened in a fit, beyond the posterior that it found."""
 
     column_names: list[str]
     zones: dict[str, tzinfo | None]
@@ -46,7 +46,7 @@ class Record(NamedTuple):
 
 
 class Fit:
-    """Everything is reported for the blocks' labels, in the order of the model's terms."""
+    """A fit reports means and variances for the blocks' labels, in the order of the model's terms."""
 
     input_rows = 0  # in the table that the user gave, with those that were not fitted
     max_driver_rows = MAX_DRIVER_ROWS
@@ -65,7 +65,7 @@ class Fit:
 
     @property
     def correction(self) -> ThetaCorrection | None:
-        """That which standard errors allow for."""
+        """Return the correction for hyperparameter uncertainty that standard errors include, if any."""
         return self.record.correction if self.structure.description.is_corrected else None
 
     @cached_property
@@ -74,7 +74,7 @@ class Fit:
 
     @property
     def _loadings(self) -> Floats:
-        """L, where labels see Σ + LLᵀ as the coefficients' covariance."""
+        """Return the L, of shape (p, r), for which Σ + LLᵀ is the covariance of the reported coefficients."""
         if self.correction is None:
             return np.zeros((self.x.size, 0))
         in_theta = self._reported_jacobian[1]
@@ -86,7 +86,7 @@ class Fit:
 
     @property
     def weights(self) -> Floats:
-        """A fit is a mixture of components with fixed hyperparameters, and this one is its only component."""
+        """Return the weights of the mixture components. A fit at one θ is its own only component."""
         return np.ones(1)
 
     @property
@@ -97,6 +97,7 @@ class Fit:
         return self
 
     def map_mixture(self, function: Callable[["Fit"], Result]) -> list[Result]:
+        """Return the value of a function for each mixture component, computed in parallel."""
         with running(self.threads):
             return parallel_map(lambda index: function(self.mixture_component(index)), range(self.weights.size))
 
@@ -105,38 +106,39 @@ class Fit:
         return sum(placed.block.label_count for placed in self.structure.blocks)
 
     def read(self, data: Any, names: Iterable[str], optional: Collection[str] = (), copy: bool = True) -> Table:
-        """Some columns of a user's table, with dates on the clock of the fitted ones."""
+        """Read some columns of a user's table, converting dates to the time zones of the training columns."""
         table, zones = Table.read(data, names, optional, copy), self.record.zones
         columns = {name: own.read_as_in(zones.get(name, own.zone)) for name, own in table.columns.items()}
         return Table(columns, table.positions)
 
     @property
     def covariate_names(self) -> list[str]:
-        """The columns that prediction needs."""
+        """Return the names of the columns that prediction needs."""
         return [name for name in self.structure.description.covariate_names if name in self.record.column_names]
 
     @cached_property
     def hyperparameters(self) -> dict[str, float]:
-        """Every parameter as users read it, fixed ones too."""
+        """Return every hyperparameter on its natural scale, fixed ones included."""
         return self.read_theta(self.theta)
 
     def hyperparameter_marginals(self) -> Mapping[str, LatentMarginals]:
         return {}
 
     def read_theta(self, theta: Floats) -> dict[str, float]:
+        """Convert θ, of shape (m,), to named hyperparameters on their natural scales."""
         values = [float(p.scale.natural(theta[j])) for j, p in enumerate(self.structure.response.parameters)]
         for block, _, _, parameters in self.structure.blocks:
             values += block.estimates(theta[parameters])
         return {parameter.name: value for parameter, value in zip(self.problem.parameters, values, strict=True)}
 
     def without(self, components: Collection[str]) -> "Fit":
-        """The same fit, for predictions that leave out some terms."""
+        """Return a copy of the fit whose predictions leave out some components of terms."""
         reduced = copy(self)
         reduced.structure = self.structure.without(components)
         return reduced
 
     def find(self, name: str) -> Placed:
-        """A block by its name, whatever its spacing."""
+        """Return the block with this name, ignoring spaces."""
         blocks = {squeezed(placed.block.name): placed for placed in self.structure.blocks}
         if (placed := blocks.get(squeezed(name))) is None:
             raise UnknownNameError(
@@ -145,7 +147,7 @@ class Fit:
         return placed
 
     def hidden_part(self, name: str) -> sparse.csr_array | None:
-        """The matrix that takes all coefficients to a hidden part of a block, if `name` is `<block>.<part>`."""
+        """Return the matrix that maps x to a hidden part of a block, if `name` is `<block>.<part>`."""
         owner, _, part = squeezed(name).rpartition(".")
         for block, _, coefficients, parameters in self.structure.blocks:
             own = block.hidden_part(part, self.theta[parameters]) if squeezed(block.name) == owner else None
@@ -154,7 +156,7 @@ class Fit:
         return None
 
     def report(self, blocks: Sequence[Placed]) -> sparse.csr_array:
-        """The matrix that takes all coefficients to the labels of some blocks, or small changes in them if it must."""
+        """Return the Jacobian of some blocks' labelled values in x, of shape (labels, p)."""
         slopes = self._reported_jacobian[0]
         parts = [
             slopes[p.coefficients] if p.block.report is None else p.block.report @ slopes[p.coefficients]
@@ -163,7 +165,7 @@ class Fit:
         return sparse.csr_array(sparse.vstack(parts))
 
     def labels_of(self, name: str | None) -> slice:
-        """Where one block's labels lie among all."""
+        """Return the positions of one block's labels among all labels."""
         if name is None:
             return slice(None)
         block, blocks = self.find(name).block, [placed.block for placed in self.structure.blocks]
@@ -171,18 +173,22 @@ class Fit:
         return slice(start, start + block.label_count)
 
     def marginals(self, name: str | None = None, is_quick: bool = False) -> LatentMarginals:
-        """Of one block's labels, or of all. Those that are quick never need the rows."""
+        """Return the marginals of one block's labels, or of all.
+
+        With `is_quick`, skip the full-Laplace marginals, which need the training data.
+        """
         if name is not None and (weights := self.hidden_part(name)) is not None:
             return GaussianMarginals(weights @ self.x, self.variances(weights))
         blocks = self.structure.blocks if name is None else [self.find(name)]
         return GaussianMarginals(self.means(blocks), self.variances(self.report(blocks)))
 
     def means(self, blocks: Sequence[Placed]) -> Floats:
+        """Return the estimates of some blocks' labelled values."""
         values = reported(self.structure, self.x, self.theta)
         return np.concatenate([placed.block.labelled(values[placed.coefficients]) for placed in blocks])
 
     def variances(self, weights: sparse.csr_array) -> Floats:
-        """The variance of each row of `weights @ x`, with no dense matrix of the model's size."""
+        """Return the variance of each entry of `weights @ x`, for weights of shape (q, p), without forming Σ."""
         own, lengths = self.problem.pattern, np.diff(weights.indptr)
         variances, is_long = np.square(weights @ self._loadings).sum(axis=1), lengths > 32
         with running(self.threads):
@@ -199,6 +205,7 @@ class Fit:
         )
 
     def covariance(self, weights: sparse.csr_array, allow_large: bool = False) -> Floats:
+        """Return the dense covariance of `weights @ x`, for weights of shape (q, p)."""
         count = weights.shape[0]
         if not allow_large and (count > MAX_DENSE_SIZE or count * self.x.size > 2**26):
             raise DenseReferenceLimitError(
@@ -212,7 +219,7 @@ class Fit:
         return np.asarray((covariance + covariance.T) / 2 + loadings @ loadings.T)
 
     def is_aliased(self, placed: Placed) -> Mask:
-        """The labels of a block that depend on nothing but coefficients held at zero."""
+        """Mark the labels of a block that depend only on aliased coefficients, which are held at zero."""
         estimated = np.ones(self.x.size)
         estimated[self.problem.aliasing.coefficients] = 0
         report, own = placed.block.report, estimated[placed.coefficients]
@@ -250,7 +257,7 @@ class Fit:
 
 
 def approximate_draws(fit: Fit, count: int, seed: int) -> tuple[Floats, Floats]:
-    """A column of coefficients for each draw, and a row of θ."""
+    """Draw from the Gaussian approximation. Return x, of shape (p, count), and θ, of shape (count, m)."""
     rng = np.random.default_rng(seed)
     x, chosen = rng.standard_normal((fit.x.size, count)), rng.choice(fit.weights.size, count, p=fit.weights)
     for index in np.unique(chosen):

@@ -1,4 +1,4 @@
-"""The uncertainty of a family's hyperparameters, where that is carried into the coefficients'."""
+"""This module corrects the coefficients' covariance for the uncertainty of a family's auxiliary parameters."""
 
 from typing import NamedTuple
 
@@ -11,18 +11,19 @@ from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.calculus.differences import differenced
 
-_SPACING = 1e-4
+_SPACING = 1e-4  # a longer difference suffers less from rounding, and more from truncation
 _WIDEST_SD = 3.0  # on a plateau, the curvature says nothing of the spread
 
 
 class ThetaCorrection(NamedTuple):
-    """How θ and the mode move together, by one standard error of each carried hyperparameter: a column for each."""
+    """Each of r columns is a change of one standard error in θ, of shape (m, r), and in x, of shape (p, r)."""
 
     theta: Floats
     x: Floats
 
 
 def find_correction(problem: Problem, mode: Mode, at_boundary: Mask) -> ThetaCorrection | None:
+    """Return the first-order correction of Kass and Steffey (1989), or None if no parameter needs it."""
     slots = zip(problem.response.estimated, problem.response.parameters, at_boundary, strict=False)
     carried = [
         j for j, (slot, own, is_stuck) in enumerate(slots) if slot.needs_correction and own.is_free and not is_stuck

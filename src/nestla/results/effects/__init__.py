@@ -1,1 +1,1 @@
-"""What a model says: the effect of each term, and contrasts between predictions."""
+"""This package estimates the effect of each term, and contrasts between predictions."""

@@ -1,4 +1,4 @@
-"""Weighted averages of rows' predictions, and their covariance by the delta method. It costs one pass over the rows."""
+"""This module computes weighted averages of predictions and their delta-method covariance, in one pass."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -21,7 +21,7 @@ from nestla.results.prediction.predictors import Predictors, predict
 
 
 class _LogCumulativeHazard(Link):
-    """From a probability of surviving."""
+    """This link maps a probability of surviving to the log cumulative hazard."""
 
     def eta(self, mean: Floats) -> Floats:
         return np.log(-np.log(np.minimum(mean, 1)))
@@ -31,7 +31,7 @@ class _LogCumulativeHazard(Link):
 
 
 class Averages(NamedTuple):
-    """At one θ. The averages of one thing that is predicted are neighbours."""
+    """These are averages at one θ. All averages of one predicted quantity are adjacent."""
 
     names: list[Hashable]  # of those things: "mean", a level's probability, or a time
     means: Floats
@@ -46,7 +46,7 @@ class _Predicted(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """What is predicted of each row. As in predictions, only an integrated mean is averaged over its posterior."""
+    """This says what is predicted for each row. Only the mean of an integrated fit is averaged over its posterior."""
 
     of: Callable[[Fit, Table, Predictors], dict[Hashable, _Predicted]]
     link: Link
@@ -54,7 +54,7 @@ class _Reading(NamedTuple):
 
 
 def averages(fit: Fit, table: Table, shares: Floats, times: Floats | None) -> list[Averages]:
-    """For each component of the fit. `shares` has a row for each average, and a column for each row of the table."""
+    """Return the averages under each mixture component. `shares` has the shape (averages, n)."""
     if isinstance(fit.family, Survival) != (times is not None):
         raise ModelValidationError(
             "A survival model predicts curves, so give the times= at which to compare them."
@@ -121,7 +121,7 @@ def _of_means(fit: Fit, rows: Table, predictors: Predictors) -> dict[Hashable, _
 
 
 def _of_curves(times: Floats | None, fit: Fit, rows: Table, predictors: Predictors) -> dict[Hashable, _Predicted]:
-    """Survival at each time, or else the median."""
+    """Return survival at each time, or the median response if there are no times."""
     (size, count), baseline = predictors.mean.shape, BaselineSlopes.of(fit, rows, fit.x)
     curves = Curves(fit.structure.response, predictors.mean, fit.theta, baseline and baseline.slopes(slice(None)))
     theta = uncertain_theta(fit, size)
@@ -142,7 +142,7 @@ def _of_curves(times: Floats | None, fit: Fit, rows: Table, predictors: Predicto
 
 
 def _add_spline(curves: Curves, fit: Fit, baseline: BaselineSlopes, clock: Floats, slopes: Floats, raw: Floats) -> None:
-    """The design of a prediction lacks the spline, since that is read at no row's own response."""
+    """Add the spline's part of a gradient to `raw`. A prediction's design lacks it, since the rows have no response."""
     spline = curves.family.spline
     assert spline is not None
     functions = np.broadcast_to(spline.functions(clock, 1), (len(slopes), spline.size))

@@ -1,4 +1,4 @@
-"""The difference or ratio of two tables' average predictions.
+"""This module estimates the difference or ratio of two tables' average predictions.
 
 Both averages are taken as jointly normal on the scale of the link, by the delta method. So the interval is exact for
 single rows, and respects the range of the mean.
@@ -23,7 +23,8 @@ from nestla.results.effects.averages import Averages, averages
 from nestla.results.prediction.survival import read_times
 
 _KINDS = {"difference": np.subtract, "ratio": np.divide}
-_POINTS, _GOLDEN = 10_946, 6765  # neighbouring Fibonacci numbers give an even lattice
+_POINTS = 10_946  # more give limits with more digits, and take longer to sort
+_GOLDEN = 6765  # the Fibonacci number before `_POINTS`, which makes the lattice even
 
 
 def contrast(
@@ -44,7 +45,7 @@ def contrast(
 
 
 def _stacked(fit: Fit, new_a: Any, new_b: Any, weights: str | None) -> tuple[Table, Floats]:
-    """Both tables as one, so that they share any new group or time, and each row's share in each average."""
+    """Return both tables as one, so that they share any new group or time, and weights of shape (2, rows)."""
     names, frequencies = fit.covariate_names, fit.structure.description.frequencies
     counted = names_in(frequencies) if frequencies else []
     if weights is not None:
@@ -100,7 +101,7 @@ def _compared(fit: Fit, parts: list[Averages], kind: str, level: float) -> dict[
 
 
 def _spread(averages: Averages, kind: str) -> Floats:
-    """Even points of the two averages' distribution. They are finest in the direction that moves the contrast."""
+    """Return lattice points of the two averages' distribution, finest in the direction that moves the contrast."""
     _, means, covariance, link, are_posterior_means = averages
     centre = target = link.eta(means)
     pace = np.broadcast_to(link.averaged_mean(Jet.variable(centre, 0, 1), None)[0], 2)

@@ -1,4 +1,4 @@
-"""The points at which a view is evaluated."""
+"""This module lays out the points at which a term is evaluated."""
 
 import math
 from collections.abc import Mapping
@@ -16,13 +16,19 @@ from nestla.numerics.runtime.memory import require_memory
 from nestla.results.prediction.given_rows import no_rows
 from nestla.terms.view import Dimension, View
 
-_CURVE_POINTS, _POINTS_PER_LANDMARK, _SURFACE_POINTS, _SLICES = 200, 4, 50, 3
-# A picture has no use for more than this.
-_MOST_TIMES, _MOST_CURVES, _MOST_PANELS = 3000, 60, 6
+# More points give a smoother picture, and a longer table.
+_CURVE_POINTS = 200
+_POINTS_PER_LANDMARK = 4  # of a curve that has many knots
+_SURFACE_POINTS = 50  # along each side
+_SLICES = 3  # of each dimension beyond a surface's two
+# Higher limits show more of a term, until the parts of its picture cannot be told apart.
+_MOST_TIMES = 3000
+_MOST_CURVES = 60
+_MOST_PANELS = 6
 
 
 class Grid(NamedTuple):
-    """Every combination of some dimensions' values. The last varies fastest."""
+    """A grid holds every combination of some dimensions' values. The last dimension varies fastest."""
 
     dimensions: list[Dimension]
     values: list[pd.Index]
@@ -55,7 +61,7 @@ class Grid(NamedTuple):
         return [axis for axis, dimension in enumerate(self.dimensions) if dimension.kind in kinds]
 
     def table(self) -> Table:
-        """A multiplier that is also a covariate varies as the covariate."""
+        """Return the grid as a table of covariates. A multiplier that is also a covariate varies as the covariate."""
         size, columns = math.prod(self.shape), {}
         require_memory(40 * size, f"A term at {size:,} points")
         for dimension, values, codes in zip(self.dimensions, self.values, self._codes, strict=True):
@@ -67,7 +73,7 @@ class Grid(NamedTuple):
         return Table(columns, np.arange(size))
 
     def columns(self, zones: Mapping[str, tzinfo | None]) -> dict[str, pd.Index]:
-        """Dates are held in UTC, and shown in the zone of the column that they come from."""
+        """Return the columns that label the points, with dates converted from UTC to their column's time zone."""
         columns = {}
         for dimension, values, codes in zip(self.dimensions, self.values, self._codes, strict=True):
             zone = zones.get(str(dimension.expression.value)) if dimension.expression else None
@@ -78,7 +84,7 @@ class Grid(NamedTuple):
         return columns
 
     def observed(self, axis: int) -> int:
-        """How many of a dimension's values come before any forecast."""
+        """Return how many of a dimension's values come before any forecast."""
         last = self.dimensions[axis].last_observed
         return self.shape[axis] if last is None else last + 1
 
@@ -86,11 +92,11 @@ class Grid(NamedTuple):
         return np.any([codes >= self.observed(axis) for axis, codes in enumerate(self._codes)], axis=0)
 
     def shown_along(self, mapped: int | None) -> list[int]:
-        """The dimensions that a panel's own axes show: a map's areas, a surface's two, or a curve's one."""
+        """Return the dimensions that a panel's own axes show: a map's areas, a surface's two, or a curve's one."""
         return [mapped] if mapped is not None else self.of_kind("number")[:2] or self.of_kind("time")[-1:]
 
     def for_picture(self, mapped: int | None) -> "Grid":
-        """With no more curves, panels or times than can be told apart."""
+        """Return the grid thinned to as many curves, panels and times as a picture can show."""
         along, thinned = self.shown_along(mapped), Grid(list(self.dimensions), list(self.values))
         most = _MOST_CURVES if len(along) == 1 and mapped is None else _MOST_PANELS
         for axis, dimension in enumerate(self.dimensions):
@@ -119,7 +125,7 @@ def _range_in(rows: Table | None, dimension: Dimension, term: str) -> pd.Index:
 
 
 def _between(landmarks: pd.Index, count: int) -> pd.Index:
-    """As many points between each landmark and the next."""
+    """Return `count` points, with equally many between each landmark and the next."""
     ends = landmarks.to_numpy()
     lengths: Floats = (ends - ends[0]) / (ends[-1] - ends[0])
     shares = np.interp(np.linspace(0, 1, count), np.linspace(0, 1, ends.size), lengths)

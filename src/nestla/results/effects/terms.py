@@ -1,4 +1,4 @@
-"""A term's part in its predictor, with its band."""
+"""This module estimates a term's part in its predictor, with its band."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,8 @@ from nestla.terms.base import Projection
 from nestla.terms.view import View
 
 _COLUMNS = ("estimate", "std_error", "ci_lower", "ci_upper")
-_BAND_DRAWS, _BATCH_NUMBERS = 4000, 2**23
+_BAND_DRAWS = 4000  # more make a simultaneous band's width more precise, and take longer
+_BATCH_NUMBERS = 2**23  # larger batches of draws are quicker, and take more memory
 
 # How far the term moves at each point, for a column of small changes in the coefficients per draw
 _Drawn = Callable[[Floats, np.random.Generator], Floats]
@@ -42,7 +43,7 @@ class Band:
         check_flag(self.simultaneous, "simultaneous")
 
     def width(self, covariance: Floats) -> float:
-        """In standard errors, for jointly normal points."""
+        """Return the band's half-width in standard errors, for normal points with a covariance of shape (q, q)."""
         pointwise, varies = float(ndtri(0.5 + self.level / 2)), covariance.diagonal() > 0
         if not self.simultaneous or not varies.any():
             return pointwise
@@ -53,7 +54,7 @@ class Band:
 
 
 class Component(NamedTuple):
-    """A term as users name it. The parametric ones share a block."""
+    """A component is a term as users name it. All parametric terms of a predictor share one block."""
 
     placed: Placed
     view: View
@@ -83,7 +84,7 @@ def components_of(fit: Fit, rows: Table | None, horizon: int | None = None) -> l
 
 
 def worth_showing(components: Sequence[Component]) -> list[Component]:
-    """Those that vary between rows, with the parametric ones last."""
+    """Return the components that vary between rows, with the parametric ones last."""
     return sorted(
         (component for component in components if component.inputs),
         key=lambda component: component.placed.block.role == "fixed",
@@ -140,19 +141,19 @@ def effect_in_rows(fit: Fit, component: Component, table: Table, index: pd.Index
 
 
 def columns_in_rows(fit: Fit, component: Component, table: Table) -> sparse.csr_array:
-    """The model's raw design, with zeros in the columns of all other terms."""
+    """Return the model's raw design for these rows, with zeros in the columns of all other terms."""
     return _Projected(component, table, None).design(fit)[0].matrix(0, fit.structure.columns.raw_size)
 
 
 class _Projected(NamedTuple):
-    """A term in some rows, less its value in the median training row if it is relative and those are given."""
+    """This is a term in some rows. A relative term is measured from the median `training` row, if those are given."""
 
     component: Component
     table: Table
     training: Table | None
 
     def design(self, fit: Fit) -> tuple[Rows, Floats | float]:
-        """As if it were the whole of a model with one predictor."""
+        """Return the term's rows as the design of a model with one predictor, and the variance of new levels."""
         strips, variance = self._project(fit, self.table)
         if self.component.view.is_relative and self.training is not None:
             [name] = self.table.columns
@@ -195,7 +196,7 @@ class _Projected(NamedTuple):
 
 
 def _projected_numbers(fit: Fit, terms: Sequence[_Projected], band: Band) -> Iterator[Floats]:
-    """All terms share each component's factor."""
+    """Yield an array of shape (4, points) for each term, factorising each mixture component only once."""
     parts = fit.map_mixture(lambda own: [term.moments(own) for term in terms])
     for term, *moments in zip(terms, *parts, strict=True):
         means, variances = np.stack(moments, axis=1)

@@ -1,1 +1,1 @@
-"""What a fit says of rows: predictors, means, new responses and survival curves."""
+"""This package predicts for rows of a table: linear predictors, means, new responses and survival curves."""

@@ -1,4 +1,4 @@
-"""The table that `Model.predict` returns."""
+"""This module builds the table that `Model.predict` returns."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,11 +17,12 @@ from nestla.numerics.runtime.threads import parallel_map
 from nestla.results.prediction.new_response import NewResponses
 from nestla.results.prediction.predictors import Predictors, predict, unobserved
 
-DEFAULT_LEVEL, _BATCH_ROWS = 0.95, 4096
+DEFAULT_LEVEL = 0.95
+_BATCH_ROWS = 4096  # larger batches of new responses spend less time in Python, and leave the cache
 
 
 class _Part(NamedTuple):
-    """What one component of a fit predicts. With variances, the functions of the predictors are Jets."""
+    """This is the prediction of one mixture component. If variances are wanted, functions of η are Jets."""
 
     predictors: Predictors
     eta: Value

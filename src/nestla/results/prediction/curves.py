@@ -1,4 +1,4 @@
-"""Survivor functions for given predictors: those of one fit's rows, or of their draws."""
+"""This module evaluates survivor functions, for the rows of one fit or for their posterior draws."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -22,11 +22,12 @@ from nestla.numerics.marginals.gaussian import NormalMixture
 from nestla.results.prediction.predictors import Predictors, changes, predict
 
 _EARLIEST = 1e-300  # stands for time zero
-_FARTHEST, _TOLERANCE = 690.0, 1e-9  # of a search, in the clock's units
+_FARTHEST = 690.0  # in the clock's units: a search for a quantile any further out would overflow exp
+_TOLERANCE = 1e-9  # in the clock's units: a smaller one costs more Newton steps
 
 
 class BaselineSlopes(NamedTuple):
-    """The slopes of a family's spline."""
+    """These are the coefficients of a family's monotone spline, which are its slopes at the knots."""
 
     placed: Placed
     values: Floats  # by stratum, any draws, and slope
@@ -34,7 +35,7 @@ class BaselineSlopes(NamedTuple):
 
     @classmethod
     def of(cls, fit: Fit, table: Table, x: Floats) -> "BaselineSlopes | None":
-        """`x` is the coefficients, or has a column of them for each draw."""
+        """Return the slopes at coefficients x of shape (p,) or (p, draws), or None if the family has no spline."""
         assert isinstance(fit.family, CurveFamily)
         if fit.family.spline is None:
             return None
@@ -52,7 +53,7 @@ class BaselineSlopes(NamedTuple):
 
 @dataclass(frozen=True)
 class Curves:
-    """Each predictor has an axis for rows, and may have one for draws. Responses broadcast against those."""
+    """These are survivor functions at predictors of shape (K, n) or (K, n, draws). Responses broadcast against η[0]."""
 
     response: Response
     eta: Floats
@@ -76,7 +77,7 @@ class Curves:
         return eta
 
     def at(self, function: Callable[..., Value], y: Floats, with_rate: bool = False) -> Floats:
-        """One of the family's functions of u, η and the dispersions."""
+        """Evaluate one of the family's functions of the clock u, η and the auxiliary parameters, at responses y."""
         eta = self.predictors(u := self.clock(y), with_rate)
         return np.asarray(function(u, eta[0], *self.response.auxiliaries(eta, self.theta)))
 
@@ -84,7 +85,7 @@ class Curves:
         return np.minimum(self.at(self.family.log_survival, y), 0) * (y > self.family.support.limits[0])
 
     def log_hazard(self, y: Floats) -> Floats:
-        """Per unit of the clock."""
+        """Return the log hazard per unit of the family's clock."""
         return self.at(self.family.log_hazard, y, with_rate=True)
 
     def quantile(self, share: Floats) -> Floats:
@@ -92,7 +93,7 @@ class Curves:
 
 
 def uncertain_theta(fit: Fit, first: int) -> list[Value]:
-    """θ as a function of a standard normal for each carried hyperparameter. Those are numbered from `first`."""
+    """Return θ as Jets in the standard normal variables of the fit's correction, which are numbered from `first`."""
     theta: list[Value] = list(fit.theta)
     for j, moves in enumerate(fit.correction.theta.T if fit.correction else (), first):
         theta = [value + Jet.variable(0.0, j, 1) * move for value, move in zip(theta, moves, strict=True)]
@@ -100,7 +101,7 @@ def uncertain_theta(fit: Fit, first: int) -> list[Value]:
 
 
 def solve_for_share(family: CurveFamily, curve: Callable[[Floats], tuple[Floats, Floats]], share: Floats) -> Floats:
-    """The response below which lies that share, given the log survivor function and log hazard. It may be infinite.
+    """Return the quantile at each share, which may be infinite. `curve` gives log survival and log hazard.
 
     The log cumulative hazard is nearly straight on the clock, so Newton's method is used, within a bracket.
     """
@@ -112,7 +113,7 @@ def solve_for_share(family: CurveFamily, curve: Callable[[Floats], tuple[Floats,
         return level - target, unit * np.exp(log_hazard - level)
 
     def between(low: Floats, high: Floats) -> Floats:
-        """The bracket is vast, and the answer most often near zero."""
+        """Bisect on the arcsinh scale, because the bracket is vast and the answer is most often near zero."""
         return np.sinh(0.5 * (np.arcsinh(low) + np.arcsinh(high)))
 
     place = bracketed_newton(gap_and_slope, np.zeros(target.shape), (-_FARTHEST, _FARTHEST), _TOLERANCE, between)
@@ -124,10 +125,11 @@ def knot_times(family: CurveFamily) -> Floats:
 
 
 def bounded_by_knots(limits: Floats, times: Floats, at_knots: Floats, knots: Floats) -> Floats:
-    """Survival never rises, so a lower limit holds at all earlier times too, and an upper one at all later times.
+    """Tighten survival limits so that they never rise with time.
 
-    Where a slope of the spline is little known, the delta method's own limits turn back. Limits are by end, time and
-    curve, and `times` by time and curve.
+    Where a slope of the spline is poorly determined, the delta method's limits turn back. But a lower limit at a knot
+    holds at all earlier times too, and an upper one at all later times. `limits` has the shape (2, T, n), `times` (T,
+    n) or (T, 1), and `at_knots` (2, knots, n).
     """
     places, zeros = np.broadcast_to(np.searchsorted(knots, times), limits[0].shape), np.zeros((1, limits.shape[-1]))
     floors = np.maximum.accumulate(np.vstack([at_knots[0], zeros])[::-1])[::-1]
@@ -136,7 +138,7 @@ def bounded_by_knots(limits: Floats, times: Floats, at_knots: Floats, knots: Flo
 
 
 def read_with_response(fit: Fit, data: Any, others: Iterable[str] = ()) -> Table:
-    """The covariates, and the response if the table has it."""
+    """Read the covariates, and the response if the table has it."""
     needed, optional = [*fit.covariate_names, *others], names_in(fit.structure.description.response)
     return fit.read(data, needed + optional, set(optional) - set(needed))
 
@@ -146,7 +148,7 @@ def has_responses(fit: Fit, table: Table) -> bool:
 
 
 def own_responses(fit: Fit, table: Table) -> Floats:
-    """NaN where they are missing."""
+    """Return each row's response, or NaN where it is missing."""
     node, family = fit.structure.description.response, fit.family
     is_known = ~table.missing(name for name in names_in(node) if name in table.columns)
     known, y = table.take(is_known), np.full(len(table), np.nan)
@@ -157,7 +159,7 @@ def own_responses(fit: Fit, table: Table) -> Floats:
 
 
 class FittedCurves:
-    """Responses have the rows along their last axis, or one value there for all. The components are mixed."""
+    """These are the curves of n rows, mixed over a fit's components. Responses have the shape (..., n) or (..., 1)."""
 
     def __init__(self, fit: Fit, table: Table) -> None:
         self._weights, self.rows = fit.weights, len(table)
@@ -169,7 +171,7 @@ class FittedCurves:
         return each[0] if len(each) == 1 else np.minimum(logsumexp(each, axis=0), 0)
 
     def log_hazard(self, y: Floats) -> Floats:
-        """Per unit of the clock."""
+        """Return the log hazard per unit of the family's clock."""
         each = np.array([part.curves.log_hazard(y) for part in self._parts])
         return each[0] if len(each) == 1 else logsumexp(each, axis=0, b=softmax(self._weighted(y), axis=0))
 
@@ -181,11 +183,11 @@ class FittedCurves:
         return solve_for_share(self.family, lambda y: (self.log_survival(y), self.log_hazard(y)), share)
 
     def mean(self, function: Callable[..., Value], y: Floats) -> Floats:
-        """Of one of the family's functions of u, η and the dispersions."""
+        """Return the mixture's average of one of the family's functions of u, η and the auxiliary parameters."""
         return np.tensordot(self._weights, [part.curves.at(function, y) for part in self._parts], 1)
 
     def normal(self, function: Callable[..., Value], y: Floats) -> NormalMixture:
-        """The distribution of such a function by the delta method, flattened."""
+        """Return the delta-method distribution of such a function, with its elements flattened."""
         means, errors = np.stack([part.linearised(function, y) for part in self._parts], axis=1)
         return NormalMixture(self._weights, *(each.reshape(len(each), -1) for each in (means, errors)))
 
@@ -197,7 +199,7 @@ class _Component:
         self.curves = Curves(fit.structure.response, predict(fit, table, with_variance=False).mean, fit.theta, slopes)
 
     def linearised(self, function: Callable[..., Value], y: Floats) -> tuple[Floats, Floats]:
-        """The spline's value and any carried hyperparameters are variables beside the predictors of covariates."""
+        """Return a function's value and standard error, allowing for the predictors, the spline and θ."""
         curves, u, correction = self.curves, self.curves.clock(y), self._fit.correction
         eta = [Jet.variable(row, k, 1) for k, row in enumerate(curves.predictors(u))]
         forms, theta = dict(self._predictors.forms), uncertain_theta(self._fit, len(eta))
@@ -222,7 +224,7 @@ class _Component:
 
     @cached_property
     def _of_baseline(self) -> tuple[Floats, dict[int, Floats]]:
-        """The covariance of each row's slopes among themselves, and with each predictor of covariates."""
+        """Return the covariance of each row's spline slopes among themselves, and with each other predictor."""
         fit, baseline = self._fit, self._baseline
         assert baseline is not None
         jacobian = reported_jacobian(fit.structure, fit.x, fit.theta)[0][baseline.placed.coefficients]

@@ -1,4 +1,4 @@
-"""The rows that a fit is looked at with: its own, or those that the user passes."""
+"""This module supplies the rows for checks and plots: the training rows, or a table that the user passes."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from nestla.model.usable_rows import rows_to_fit
 
 
 class GivenRows(NamedTuple):
-    """Those rows of a table that could be fitted, and the index of the whole table."""
+    """This holds the usable rows of a table, and the index of the whole table."""
 
     table: Table
     index: pd.Index
@@ -35,7 +35,7 @@ class GivenRows(NamedTuple):
         return cls(usable, row_index(data, len(table)), False)
 
     def are_fitted(self, fit: Fit) -> bool:
-        """A saved fit knows its rows by their number and their deviance."""
+        """Return whether these are the training rows. A loaded fit compares their number and their deviance."""
         if self.are_held or len(self.table) != fit.problem.totals.rows:
             return self.are_held
         try:

@@ -1,4 +1,4 @@
-"""The distribution of a new response, averaged over the uncertainty of its predictors.
+"""This module averages the distribution of a new response over the uncertainty of its predictors.
 
 P(Y ≤ y) is the family's own distribution function, integrated along the normal score z of the main predictor. That
 is a sigmoid in z. A gentle one needs only a few Gauss-Hermite nodes. Where the predictor's spread dwarfs the noise it
@@ -21,16 +21,21 @@ from nestla.numerics.calculus.quadrature import normal_nodes, product_rule, scat
 from nestla.results.prediction.predictors import Predictors
 
 # A sigmoid at least this wide, in standard deviations of the predictor, gets that many Gauss-Hermite nodes.
-_WIDTHS, _HERMITE_NODES = (1.0, 2.5, 6.0), (12, 5, 3)
-_CROWDED_NODES, _FARTHEST_SCORE = 48, 6.5
+# Here and below, more nodes give more digits and take longer.
+_WIDTHS = (1.0, 2.5, 6.0)
+_HERMITE_NODES = (12, 5, 3)
+_CROWDED_NODES = 48  # for any narrower sigmoid
+_FARTHEST_SCORE = 6.5  # a wider range of z holds more of the tails, and spreads the nodes more thinly
 # Further predictors whose standard deviations are below these get that many nodes each, and any others the last.
-_SPREADS, _FURTHER_NODES = (0.05, 0.2, 0.6), (2, 3, 7, 21)
+_SPREADS = (0.05, 0.2, 0.6)
+_FURTHER_NODES = (2, 3, 7, 21)
 _SCATTERED_NODES = 32  # in all, for more than two of them
-_TOLERANCE, _MAX_STEPS = 1e-5, 200
+_TOLERANCE = 1e-5  # of a quantile's normal score: a smaller one costs more evaluations of the distribution function
+_MAX_STEPS = 200  # enough to bisect the whole range of floating-point numbers
 
 
 class Marginal(NamedTuple):
-    """The main predictor in some rows. Those are along the last axis of every array."""
+    """This is the distribution of the main predictor in some rows, which lie along the last axis of every array."""
 
     mean: Floats
     sd: Floats
@@ -44,7 +49,11 @@ class Marginal(NamedTuple):
 
 @dataclass(frozen=True)
 class NewResponses:
-    """One for each of some rows. Further predictors are `means + slopes · z + roots @ u`, for standard normal u."""
+    """This is the predictive distribution of a new response in each of n rows.
+
+    The K - 1 further predictors are `means + slopes · z + roots @ u`, where z is the normal score of the main one and u
+    is standard normal. `means` and `slopes` have the shape (K - 1, n), and `roots` (K - 1, size of u, n).
+    """
 
     response: Response
     theta: Floats
@@ -85,11 +94,11 @@ class NewResponses:
         return replace(self, rows=own, main=self.main.take(rows), parts=parts, **arrays)
 
     def bracket(self) -> tuple[Floats, Floats]:
-        """The probabilities between which each row's own observation lies."""
+        """Return P(Y < y) and P(Y ≤ y) at each row's own observation."""
         return self.response.family.bracket(self.rows, lambda rows: replace(self, rows=rows).cdf(rows.y))
 
     def exceedance(self, threshold: float) -> Floats:
-        """P(Y > threshold)"""
+        """Return P(Y > threshold) for each row."""
         family, size = self.response.family, self.rows.y.size
         if family.scores is not None:
             threshold = np.count_nonzero(family.scores <= threshold) - 1.0
@@ -99,7 +108,7 @@ class NewResponses:
         return 1 - self.cdf(np.full(size, np.floor(threshold) if family.support.is_discrete else threshold))
 
     def quantile(self, probability: float) -> Floats:
-        """The least response at or below which lies that probability."""
+        """Return, for each row, the least y for which P(Y ≤ y) reaches the probability."""
         family, score = self.response.family, float(ndtri(probability))
         support, found = family.support, np.zeros(self.rows.y.size)
         open_rows = np.arange(found.size)
@@ -112,7 +121,7 @@ class NewResponses:
         return found if family.scores is None else family.scores[found.astype(np.int64)]
 
     def _guess(self, score: float) -> tuple[Floats, Floats]:
-        """The quantile, and the one at a slightly higher score, if the noise were normal on the scale of the link."""
+        """Approximate the quantiles at this normal score and just above, as if the noise were normal in η."""
         family, middle = self.response.family, self.main.mean
         if family.scores is not None:
             return np.full(middle.size, family.scores.size // 2 - 1), np.full(middle.size, family.scores.size // 2)
@@ -128,6 +137,7 @@ class NewResponses:
         return self.response.auxiliaries([None, *further], self.theta)
 
     def cdf(self, y: Floats) -> Floats:
+        """Return P(Y ≤ y) for responses of shape (n,)."""
         if self.parts:
             return np.minimum(sum(weight * part.cdf(y) for weight, part in self.parts), 1.0)
         whole, total = replace(self, rows=self.rows._replace(y=y)), np.empty(y.size)
@@ -143,7 +153,7 @@ class NewResponses:
         return total.clip(0, 1)
 
     def _given(self, z: Floats, count: int) -> Floats:
-        """P(Y ≤ y) at each z, with `count` nodes for each further predictor."""
+        """Return P(Y ≤ y) given each z, integrating each further predictor with `count` nodes."""
         eta, family = self.main.quantile(z), self.response.family
 
         def at(u: Floats) -> list[Value]:
@@ -159,7 +169,7 @@ class NewResponses:
         return np.asarray(sum(weight * family.cdf(self.rows, eta, *auxiliaries(u)) for u, weight in nodes))
 
     def _sigmoid(self) -> tuple[Floats, Floats]:
-        """Its centre and its width, in z. Further predictors can move the turning point as z does."""
+        """Return the centre and width in z of P(Y ≤ y | z), allowing for further predictors that move with z."""
         family = self.response.family
         turning, noise = family.turning_point(self.rows, *self._auxiliaries(0.0))
         drift = family.turning_point(self.rows, *self._auxiliaries(1.0))[0] - turning if self.slopes.size else 0.0
@@ -183,7 +193,7 @@ def _grid(count: int, dimensions: int) -> Iterator[tuple[Floats, float]]:
 
 
 def _crowded(centre: Floats, width: Floats) -> tuple[Floats, Floats]:
-    """The trapezoid rule in t, where z = centre + width · sinh t."""
+    """Return the nodes and weights, of shape (nodes, n), of the trapezoid rule in t for z = centre + width · sinh t."""
     ends = np.arcsinh((np.array([[-_FARTHEST_SCORE], [_FARTHEST_SCORE]]) - centre) / width)
     t = np.linspace(ends[0], ends[1], _CROWDED_NODES)
     z = centre + width * np.sinh(t)
@@ -198,7 +208,7 @@ def _crowded(centre: Floats, width: Floats) -> tuple[Floats, Floats]:
 
 
 class _Axis(NamedTuple):
-    """A map of the responses to the whole line, and back."""
+    """This maps the responses to the whole real line, and back."""
 
     place: Callable[[Floats], Floats]
     response: Callable[[Floats], Floats]
@@ -217,7 +227,7 @@ def _axis(support: Support) -> _Axis:
 def _solve(
     excess: Callable[[Ints, Floats], Floats], axis: _Axis, guess: Floats, beside: Floats, support: Support
 ) -> Floats:
-    """The least y in each row at which a rising function is not negative: by secants, within a bracket."""
+    """Return the least y in each row at which an increasing function is not negative, by bracketed secant steps."""
     place = np.nan_to_num(axis.place(guess))
     scale = 10 * (axis.place(beside) - place)
     scale = np.where((scale > 0) & (scale < np.inf), scale, 1.0)

@@ -1,4 +1,4 @@
-"""The posterior mean and variance of the predictors, for any rows."""
+"""This module computes the posterior means and covariances of the linear predictors, for any rows."""
 
 from collections.abc import Iterable
 from itertools import combinations_with_replacement
@@ -23,7 +23,7 @@ _BATCH_ROWS = 2**19
 
 
 class Predictors(NamedTuple):
-    """Rows of the table that cannot be predicted hold NaN."""
+    """These are the moments of K predictors in n rows. Rows that cannot be predicted hold NaN."""
 
     mean: Floats  # a row for each predictor
     forms: dict[tuple[int, int], Floats]  # the variance of each, and twice the covariance of each pair
@@ -32,13 +32,13 @@ class Predictors(NamedTuple):
         return [Jet.variable(row, k, 1) for k, row in enumerate(self.mean)]
 
     def standard_error(self, function: Jet) -> Floats:
-        """Of a function of the `jets`, by the delta method."""
+        """Return the delta-method standard error, of shape (n,), of a function of the `jets`."""
         involved = [(k, m) for k, m in self.forms if {(k,), (m,)} <= function.partials.keys()]
         return np.sqrt(np.maximum(sum(self.forms[k, m] * function[k] * function[m] for k, m in involved), 0))
 
 
 def predict(fit: Fit, table: Table, with_variance: bool = True, is_observed: bool = False) -> Predictors:
-    """Rows that are observed also get the predictors that their responses enter."""
+    """Return the predictors of a table's rows. With `is_observed`, include those that depend on the response."""
     count = fit.structure.response.predictors
     pairs = list(combinations_with_replacement(range(count), 2)) if with_variance else []
     complete, places = complete_rows(fit, table)
@@ -94,7 +94,7 @@ def _predict_batch(fit: Fit, table: Table, pairs: list[tuple[int, int]]) -> Floa
 
 
 def changes(fit: Fit, table: Table, directions: Floats) -> Floats:
-    """How the predictors move with each column of small changes in the coefficients, by column, predictor and row."""
+    """Return the predictors' derivatives, of shape (r, K, n), along directions in x of shape (p, r)."""
     structure, complete, places = fit.structure, *complete_rows(fit, table, is_quiet=True)
     raw, rows = structure.columns.at(fit.x).to_raw(directions), structure.project(complete, fit.theta)[0]
     moves = np.full((directions.shape[1], structure.response.predictors, len(table)), np.nan)
@@ -104,7 +104,7 @@ def changes(fit: Fit, table: Table, directions: Floats) -> Floats:
 
 
 def design_matrix(fit: Fit, table: Table) -> Floats:
-    """The main predictor's design, with a column for each label."""
+    """Return the main predictor's dense design matrix, of shape (n, labels)."""
     structure, (complete, places) = fit.structure, complete_rows(fit, table)
     labels = sum(placed.block.label_count for placed in structure.blocks)
     require_memory(4 * len(table) * labels, f"A design matrix of {len(table):,} rows and {labels:,} columns")
@@ -115,7 +115,7 @@ def design_matrix(fit: Fit, table: Table) -> Floats:
 
 
 def complete_rows(fit: Fit, table: Table, is_quiet: bool = False) -> tuple[Table, Ints]:
-    """The covariates of the rows that have them all, and those rows' places."""
+    """Return the covariates of the rows that have no missing value, and the positions of those rows."""
     names = fit.covariate_names
     is_complete = ~table.missing(names)
     complete = Table({name: table[name] for name in names}, table.positions).take(is_complete)
@@ -126,7 +126,7 @@ def complete_rows(fit: Fit, table: Table, is_quiet: bool = False) -> tuple[Table
 
 
 def unestimable(fit: Fit, rows: Rows) -> Mask:
-    """For each predictor, the rows that break a relation among the training columns."""
+    """Mark, in shape (K, n), the rows that break a linear relation which held among the training columns."""
     probe, predictors = fit.problem.aliasing.probe, fit.structure.response.predictors
     # With a term left out, what remains is by definition what the reported coefficients give.
     if probe is None or fit.structure.lacks_fixed_effects:
@@ -145,7 +145,7 @@ def warn_unestimable(fit: Fit, positions: Ints) -> None:
 
 
 def read_with_trials(fit: Fit, data: Any, others: Iterable[str] = ()) -> Table:
-    """The columns that a new response depends on. A precision weight that the table lacks is 1."""
+    """Read the columns that a new response depends on. Precision weights are optional, and default to 1."""
     weights = fit.structure.description.weights
     optional = names_in(weights) if weights and fit.family.weights_divide_dispersion else []
     needed = [*fit.covariate_names, *names_in(*fit.family.inputs), *others]
@@ -153,7 +153,7 @@ def read_with_trials(fit: Fit, data: Any, others: Iterable[str] = ()) -> Table:
 
 
 def unobserved(fit: Fit, table: Table) -> Observations:
-    """The trials and weights of rows whose responses are yet to come. A missing one is NaN."""
+    """Return the trials and weights of rows whose responses are not yet observed. Missing ones are NaN."""
     family, weights = fit.family, fit.structure.description.weights
     trials, counted = np.full(len(table), np.nan), ~table.missing(names_in(*family.inputs))
     trials[counted] = family.read_trials(table.take(counted))

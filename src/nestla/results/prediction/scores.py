@@ -1,4 +1,4 @@
-"""The table that a transformation-normal model predicts."""
+"""This module builds the table that a transformation-normal model predicts."""
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -14,7 +14,7 @@ from nestla.results.prediction.curves import FittedCurves, has_responses, own_re
 def score_columns(
     fit: Fit, table: Table, interval: float | None, observation: bool = False, exceed: float | None = None
 ) -> dict[str, Floats]:
-    """Each response's normal score or, if the table has no responses, their median."""
+    """Return columns for each response's normal score or, if the table has no responses, for their median."""
     curves, is_scored = FittedCurves(fit, table), has_responses(fit, table)
     score, level = curves.family.standardised, interval or DEFAULT_LEVEL
     reach = ndtri([[0.5 - level / 2], [0.5 + level / 2]])
@@ -23,7 +23,7 @@ def score_columns(
         return curves.normal(score, y).variance
 
     def limits(noise: float) -> Floats:
-        """The responses whose scores are that many of their own standard deviations from zero."""
+        """Return the responses whose scores lie `reach` standard deviations from zero, given this noise variance."""
         ends = curves.quantile(np.full((2, 1), 0.5))
         for _ in range(3):
             ends = curves.quantile(ndtr((reach * np.sqrt(noise + variance(ends).reshape(2, -1))).clip(-8, 8)))

@@ -1,4 +1,4 @@
-"""What a survival model predicts."""
+"""This module defines the curves that a survival model predicts."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
@@ -21,14 +21,14 @@ from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import running
 from nestla.results.prediction.curves import FittedCurves, bounded_by_knots, has_responses, knot_times, own_responses
 
-_BATCH_NUMBERS = 2**17
+_BATCH_NUMBERS = 2**17  # larger batches of times spend less time in Python, and leave the cache
 # A restricted mean is integrated between the times by which these shares have failed, and takes each piece in log time.
 _LANDMARKS = -np.expm1(-np.exp([-24, -12, -6, -3, -1.5, -0.5, 0.25, 1, 2, 3.4]))
-_NODES = 10
+_NODES = 10  # more Gauss-Legendre nodes in each piece give more digits, and take longer
 
 
 class SurvivalPrediction:
-    """A curve for each row, from time zero. Arrays have a row for each, and a column for each time."""
+    """This holds a curve for each row of a table, from time zero. Results have the shape (rows, times)."""
 
     def __init__(self, fit: Fit, table: Table, interval: float | None, kind: str, keys: Mapping[str, Any]) -> None:
         self._curves, self._threads = FittedCurves(fit, table), fit.threads
@@ -42,23 +42,23 @@ class SurvivalPrediction:
         return self._curves.rows
 
     def survival_at(self, times: ArrayLike) -> Floats:
-        """The probability of no event by each time."""
+        """Return the probability of no event by each time."""
         return self._at(times, lambda t: np.exp(self._curves.log_survival(t)))
 
     def failure_at(self, times: ArrayLike) -> Floats:
-        """The probability of an event by each time."""
+        """Return the probability of an event by each time."""
         return self._at(times, lambda t: 0 - np.expm1(self._curves.log_survival(t)))
 
     def cumulative_hazard_at(self, times: ArrayLike) -> Floats:
-        """Minus the log of survival."""
+        """Return minus the log of survival at each time."""
         return self._at(times, lambda t: 0 - self._curves.log_survival(t))
 
     def hazard_at(self, times: ArrayLike) -> Floats:
-        """The rate of events among survivors, for each unit of time."""
+        """Return the rate of events among survivors, per unit of time."""
         return self._at(times, lambda t: np.exp(self._curves.log_hazard(t) - self._curves.clock(t)))
 
     def survival_se_at(self, times: ArrayLike) -> Floats:
-        """The standard errors of survival, by the delta method."""
+        """Return the standard errors of survival, by the delta method."""
 
         def survival(*arguments: Value) -> Value:
             return np.exp(self._curves.family.log_survival(*arguments))
@@ -66,7 +66,7 @@ class SurvivalPrediction:
         return self._at(times, lambda t: self._shaped(self._curves.normal(survival, t).variance, t) ** 0.5 * (t > 0))
 
     def survival_limits_at(self, times: ArrayLike, level: float = 0.95) -> tuple[Floats, Floats]:
-        """Pointwise limits, which are symmetric in the log cumulative hazard and so stay within 0 and 1."""
+        """Return pointwise limits, which are symmetric in the log cumulative hazard and so stay within 0 and 1."""
         level = check_number(level, "level", 0, 1)
         lower, upper = self._at(times, self._limits(level))
         return lower, upper
@@ -87,13 +87,13 @@ class SurvivalPrediction:
         return np.exp(-np.exp(ends) * (t > 0))
 
     def quantile(self, p: ArrayLike) -> Floats:
-        """The time by which a share `p` has failed, which is infinite if it never does. One `p` gives a vector."""
+        """Return the time by which a share `p` has failed, or infinity if it never does. One `p` gives a vector."""
         shares = read_times(p, "p", below=1)
         found = self._at(shares, lambda share: self._curves.quantile(share) * (share > 0))
         return found if np.ndim(p) else found[:, 0]
 
     def restricted_mean(self, t: ArrayLike) -> Floats:
-        """The mean time lived up to `t`. One `t` gives a vector."""
+        """Return the mean time lived up to `t`. One `t` gives a vector."""
         landmarks, (nodes, weights) = self.quantile(_LANDMARKS).T, np.polynomial.legendre.leggauss(_NODES)
 
         def area(horizon: float) -> Floats:
@@ -111,7 +111,7 @@ class SurvivalPrediction:
         return found if np.ndim(t) else found[:, 0]
 
     def to_frame(self, times: ArrayLike) -> Any:
-        """A long table, with limits if `predict` was given an `interval`. `row` counts the rows from 0."""
+        """Return a long table, with limits if `predict` was given an `interval`. `row` counts the rows from 0."""
         times = read_times(times)
         curves = {"survival": self.survival_at(times)}
         if self._interval is not None:
@@ -126,7 +126,7 @@ class SurvivalPrediction:
         return as_table(keys | columns, self._kind, pd.RangeIndex(rows.size))
 
     def at_own_times(self) -> dict[str, Any]:
-        """Columns of each row's index and survival at its own exit time, with limits if there is an `interval`."""
+        """Return each row's linear predictor and survival at its exit time, with limits if there is an `interval`."""
         if self._exit is None:
             raise DataContractError("The table needs the column of exit times, which says when each row is predicted.")
         with running(self._threads):
@@ -139,7 +139,7 @@ class SurvivalPrediction:
 
     @cached_property
     def linear_predictor(self) -> Floats | None:
-        """The index at each row's own exit time, if the table has those."""
+        """Return the linear predictor at each row's own exit time, if the table has those."""
         if self._exit is None:
             return None
         with running(self._threads):
@@ -147,7 +147,7 @@ class SurvivalPrediction:
 
     @cached_property
     def eta_se(self) -> Floats | None:
-        """The standard error of `linear_predictor`."""
+        """Return the standard error of `linear_predictor`."""
         if self._exit is None:
             return None
         with running(self._threads):
@@ -157,7 +157,7 @@ class SurvivalPrediction:
         return values.reshape(len(t), len(self))
 
     def _at(self, times: ArrayLike, function: Callable[[Floats], Floats]) -> Floats:
-        """A function of a column of times, taken a few at a time."""
+        """Evaluate a function of times of shape (T, 1) in batches. Return an array of shape (..., rows, T)."""
         column = read_times(times)[:, None]
         require_memory(4 * column.size * len(self), f"Holding {len(self):,} curves at {column.size:,} times")
         step = max(1, _BATCH_NUMBERS // max(len(self), 1))
@@ -167,7 +167,7 @@ class SurvivalPrediction:
 
 
 def read_times(given: ArrayLike, what: str = "times", below: float = np.inf) -> Floats:
-    """Durations are counted in days, as they are in a table."""
+    """Check a number or a list of them, and return a vector. Durations are converted to days, as in a table."""
     column = Column.from_series(what, pd.Series(np.atleast_1d(given))) if np.ndim(given) <= 1 else None
     values = column.numbers() if column and column.kind in ("number", "duration") else None
     if column is None or values is None or column.missing.any() or not ((values >= 0) & (values < below)).all():

@@ -1,1 +1,1 @@
-"""Summaries as fields, text and HTML."""
+"""This package builds summaries as fields, text and HTML."""

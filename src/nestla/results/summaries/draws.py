@@ -1,4 +1,4 @@
-"""What the summary of some draws says."""
+"""This module summarises posterior draws."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,13 +9,13 @@ from nestla.numerics.arrays import Floats
 from nestla.results.summaries.summary import Section, Summary
 
 _COLUMNS = ("name", "estimate", "std_error", "ci_lower", "ci_upper")
-_MOST_SHOWN = 60
+_MOST_SHOWN = 60  # more printed coefficients would push the diagnostics off the screen
 
 
 def summarise_draws(
     run: dict[str, Any], rows: Sequence[Sequence[Any]], hyperparameters: Mapping[str, Floats], tails: Floats
 ) -> Summary:
-    """`run` is the fields that describe the sampler's work. Each of the `rows` has a coefficient's `_COLUMNS`."""
+    """Return the summary of some draws. `run` describes the sampler's work, and each row has the `_COLUMNS`."""
     records = [{"index": index, **dict(zip(_COLUMNS, row, strict=True))} for index, row in enumerate(rows)]
     sampler = "NUTS" if run["method"] == "nuts" else "the Laplace approximation"
     checks = (

@@ -1,4 +1,4 @@
-"""The test that a smooth is zero everywhere."""
+"""This module tests whether a smooth is zero everywhere."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ from nestla.numerics.arrays import Floats, Ints
 _MOST_TESTED = 600
 # Relative to the smoothest function, no other is penalised more, or rounding would hide it from the test.
 _STIFFEST = 1e7
-_NULL_DRAWS, _BATCH_NUMBERS = 4000, 2**20
+_NULL_DRAWS = 4000  # more make a p-value more precise, and a summary slower
+_BATCH_NUMBERS = 2**20  # larger batches of solves are quicker, and take more memory
 
 
 class SmoothTest(NamedTuple):
@@ -22,7 +23,11 @@ class SmoothTest(NamedTuple):
 
 
 def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest:
-    """A term that can shrink to zero is a variance on its boundary, where a Wald test rejects far too seldom."""
+    """Test the smooth with these coefficients.
+
+    A term that can shrink to zero is a variance on its boundary, where a Wald test rejects far too seldom. So it gets a
+    likelihood ratio test.
+    """
     own = np.arange(coefficients.start, coefficients.stop)
     placed = next(p for p in fit.structure.blocks if p.coefficients.start <= own[0] < p.coefficients.stop)
     precision = placed.block.precision
@@ -37,7 +42,7 @@ def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest
 
 
 def _variance_test(fit: Fit, own: Ints, penalties: Floats, residual_df: float) -> SmoothTest:
-    """The restricted likelihood ratio test of Crainiceanu and Ruppert (2004), in the working Gaussian model.
+    """Apply the restricted likelihood ratio test of Crainiceanu and Ruppert (2004) to the working Gaussian model.
 
     The term's own smoothing parameters play no part in the p-value. The statistic shown is Wald's.
     """
@@ -69,7 +74,7 @@ def _variance_test(fit: Fit, own: Ints, penalties: Floats, residual_df: float) -
 
 
 def _ratio_tail(signals: Floats, squares: Floats, residual_df: float) -> float:
-    """The p-value for τ = 0, given the squares of independent scores whose variances are 1 + τ · signals.
+    """Return the p-value for τ = 0, given the squares of independent scores whose variances are 1 + τ · signals.
 
     Directions are drawn from a mixture of alternatives and reweighted, so that small p-values are resolved too.
     """
@@ -95,7 +100,7 @@ def _ratio_tail(signals: Floats, squares: Floats, residual_df: float) -> float:
 
 
 def _wald_test(fit: Fit, own: Ints, residual_df: float) -> SmoothTest:
-    """The curve at the data, with its covariance cut to the rank that the fit uses (Wood 2013, Biometrika 100)."""
+    """Apply the Wald test of Wood (2013, Biometrika 100) to the curve at the data, at the rank that the fit uses."""
     mode, pattern = fit.mode, fit.problem.pattern
     border = own - pattern.sparse_size
     columns = pattern.split(mode.covariance)[1][:, border]

@@ -1,4 +1,4 @@
-"""What the summary of a fit says."""
+"""This module collects the fields, tables and notes of a fit's summary."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -60,7 +60,7 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
 
 
 def _coefficients(fit: Fit, residual_df: float) -> tuple[list[Fields], list[Fields]]:
-    """A record for every coefficient, and a fuller one for each fixed effect."""
+    """Return a record for every coefficient, and a fuller one for each fixed effect."""
     every: list[Fields] = []
     marginals, fixed = fit.marginals(is_quick=True), []
     pairs = zip(marginals.mean.tolist(), marginals.std.tolist(), strict=True)
@@ -182,7 +182,7 @@ _LEVELS = (0.5, 0.025, 0.975)
 
 
 def with_posterior_limits(fit: IntegratedFit, fixed: list[Fields]) -> list[Fields]:
-    """Quantiles take the place of Wald limits."""
+    """Return the fixed effects' records with posterior quantiles in place of Wald limits."""
     blocks = [placed.block for placed in fit.structure.in_role("fixed")]
     marginals = [fit.marginals(block.name, is_quick=True) for block in blocks]
     limits = [

@@ -1,4 +1,4 @@
-"""A summary: named fields, and the same as text or HTML."""
+"""This module defines a summary, which has named fields and prints as text or HTML."""
 
 import html
 import math
@@ -13,7 +13,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 class Section(NamedTuple):
-    """A table whose first column names its rows. Numbers are formatted when it is shown."""
+    """A section is a table whose first column names its rows. Numbers are formatted when it is shown."""
 
     title: str
     headings: Sequence[str]
@@ -21,7 +21,7 @@ class Section(NamedTuple):
 
 
 class Summary(Mapping[str, Any]):
-    """Tables that print as text, or in a notebook as HTML. Fields can be read as attributes or as keys."""
+    """A summary prints as text, or in a notebook as HTML. Its fields can be read as attributes or as keys."""
 
     def __init__(
         self, fields: dict[str, Any], heading: Sequence[str], sections: Sequence[Section], notes: Sequence[str]
@@ -47,11 +47,11 @@ class Summary(Mapping[str, Any]):
         return [*super().__dir__(), *self._fields]
 
     def to_dict(self) -> dict[str, Any]:
-        """A copy of the fields."""
+        """Return a copy of the fields."""
         return deepcopy(self._fields)
 
     def coefficients_frame(self) -> pd.DataFrame:
-        """The field `coefficients`, with a row for each."""
+        """Return the field `coefficients` as a table, with a row for each coefficient."""
         return pd.DataFrame(self._fields["coefficients"])
 
     def __repr__(self) -> str:
@@ -67,7 +67,7 @@ class Summary(Mapping[str, Any]):
 
 
 def _printable(text: str) -> str:
-    """A line break or an escape code in a level must not act on the terminal."""
+    """Escape control characters, so that a line break or an escape code in a level cannot act on the terminal."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
