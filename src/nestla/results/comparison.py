@@ -1,4 +1,4 @@
-"""`nestla.compare`."""
+"""`nestla.compare` ranks models by how well they predict each row from the others."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,17 +18,17 @@ from nestla.results.prediction.given_rows import GivenRows
 
 
 class _WholeTable(pd.DataFrame):
-    """A table that prints whole. pandas would hide its middle columns, which are those that decide."""
+    """A table that prints all its columns. pandas would hide the middle ones, which matter most here."""
 
     def __repr__(self) -> str:
         return str(self.to_string(float_format="{:.2f}".format))
 
 
 def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) -> pd.DataFrame:
-    """A table of models, with the one that best predicts each row from the others first.
+    """Return a table of the models, best first by leave-one-out prediction (Vehtari, Gelman and Gabry 2017).
 
-    `elpd_loo` is the sum of those log densities. `elpd_diff` is its shortfall from the best, and `diff_se` the standard
-    error of that. A lower `waic` is better, and a higher `log_marginal_likelihood`.
+    `elpd_loo` sums the log density of each row given the others. `elpd_diff` is its shortfall from the best, and
+    `diff_se` is the standard error of that. A lower `waic` is better, and so is a higher `log_marginal_likelihood`.
 
     Args:
         models: Two or more that were fitted to the same responses, or one mapping from their names to them.
@@ -66,7 +66,7 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) ->
 
 
 def _named(models: Sequence[Any]) -> dict[str, BaseResult]:
-    """By their formulas, with as much more as tells them apart."""
+    """Name the models by their formulas, adding the family and then the position where two names are equal."""
     given = models[0] if len(models) == 1 and isinstance(models[0], Mapping) else None
     for model in (models := models if given is None else list(given.values())):
         if not isinstance(model, BaseResult):
@@ -89,7 +89,7 @@ def _fitted_rows(name: str, model: BaseResult, data: Any) -> GivenRows:
 
 
 def _shared_counts(fits: Mapping[str, tuple[Fit, GivenRows]]) -> Floats:
-    """How often each row counts, once every model is known to score the same responses in the same way."""
+    """Check that all models were fitted to the same responses, and return each row's frequency (n,)."""
     (first, (fit, given)), *others = fits.items()
     responses = _responses(fit, given)
     for name, (other, own) in others:
@@ -113,11 +113,13 @@ def _shared_counts(fits: Mapping[str, tuple[Fit, GivenRows]]) -> Floats:
 
 
 def _responses(fit: Fit, given: GivenRows) -> Floats:
+    """Return each row's response, trials, frequency, event and entry time (5, n)."""
     rows, scores = observe(fit.structure.description, given.table), fit.family.scores
     y = rows.y if scores is None else scores[rows.y.astype(np.int64)]
     return np.array(np.broadcast_arrays(y, rows.trials, rows.frequency, rows.event, rows.entry))
 
 
 def _error_of_sum(values: Floats, count: Floats) -> float:
+    """Return the standard error of the sum of `values` (n,), each of which occurs `count` (n,) times."""
     total = count.sum()
     return float(np.sqrt(count @ np.square(values - count @ values / total) * total / max(total - 1, 1)))

@@ -1,4 +1,4 @@
-"""The results of the declarative API: thin, immutable faces of one fit."""
+"""The results of the declarative API are immutable views of one fit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Prediction:
     keys: pd.Index
 
     def to_frame(self) -> pd.DataFrame:
-        """A table of `predictive_mean`, `predictive_sd` and `fitted_mean`, with the index of the rows."""
+        """Return a table of `predictive_mean`, `predictive_sd` and `fitted_mean`, with the index of the rows."""
         columns = {
             "predictive_mean": self.predictive_mean,
             "predictive_sd": np.sqrt(self.predictive_variance),
@@ -93,7 +93,7 @@ class Result(BaseResult):
 
     @cached_property
     def covariance(self) -> Floats:
-        """The dense posterior covariance of the elements, of which there can be 4,096."""
+        """The dense posterior covariance of the latent elements. By default it is refused for more than 4,096."""
         return read_only(self._fit.covariance(self._fit.report(self._fit.structure.blocks), self._allows_large_dense))
 
     @cached_property
@@ -111,7 +111,7 @@ class Result(BaseResult):
 
     @property
     def predictive_variance(self) -> Floats:
-        """Its variance, without observation noise."""
+        """The posterior variance of the linear predictor in every row, without observation noise."""
         return self._fitted.predictive_variance
 
     @property
@@ -131,7 +131,7 @@ class Result(BaseResult):
 
     @property
     def hyperparameters(self) -> Mapping[str, float] | None:
-        """The estimates, or None if the model declares nothing to estimate."""
+        """The estimated hyperparameters by name, or None if the model declares none to estimate."""
         free = [parameter.name for parameter in self._fit.problem.parameters if parameter.is_free]
         return MappingProxyType({name: self._fit.hyperparameters[name] for name in free}) if free else None
 
@@ -158,11 +158,11 @@ class Result(BaseResult):
         return MappingProxyType(found)
 
     def latent_marginals(self, block: str | None = None) -> LatentMarginals:
-        """The marginals of one effect, or of all elements."""
+        """Return the posterior marginals of one effect, or of all latent elements."""
         return self._fit.marginals(block)
 
     def linear_combinations(self, weights: Any) -> GaussianMarginals:
-        """The marginals of `weights @ x`, for an array or sparse matrix with a column per label."""
+        """Return the marginals of `weights @ x`, for an array or sparse matrix (combinations, labels)."""
         try:
             matrix = weights if sparse.issparse(weights) else np.asarray(weights, dtype=np.float64)
         except (TypeError, ValueError):
@@ -179,13 +179,13 @@ class Result(BaseResult):
         )
 
     def summary(self) -> Summary:
-        """Tables of the effects and hyperparameters, with notes on the fit."""
+        """Return tables of the effects and hyperparameters, with notes on the fit."""
         return summarise(self._fit, self._title)
 
     def predict(self, new_data: Any) -> Any:
-        """Score any rows, new groups and future times included, without refitting, as a `Prediction`.
+        """Return a `Prediction` for any rows, new groups and future times included, without refitting.
 
-        A Spark frame gives a lazy one instead, which has its own columns and those of `Prediction.to_frame`.
+        For a Spark frame, return a lazy Spark frame with its own columns and those of `Prediction.to_frame`.
         """
         if is_spark(new_data):
             light = type(self)(detached(self._fit, threads=1))
@@ -229,14 +229,14 @@ class GaussianResult(Result):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LaplaceResult(Result):
-    """The Laplace approximation, given the hyperparameters. Its `mean` is the mode."""
+    """The Laplace approximation (Tierney and Kadane 1986), given the hyperparameters. Its `mean` is the mode."""
 
     engine = "laplace"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class INLAResult(Result):
-    """The posterior with the hyperparameters integrated out."""
+    """The posterior with the hyperparameters integrated out, by INLA (Rue, Martino and Chopin 2009)."""
 
     _fit: IntegratedFit
 
@@ -244,7 +244,7 @@ class INLAResult(Result):
 
     @property
     def hyperparameters(self) -> None:
-        """None, since they have no one value. See `hyperparameter_marginals()`."""
+        """This is None, since integrated hyperparameters have no single value. See `hyperparameter_marginals()`."""
         return None
 
     @property
@@ -262,6 +262,7 @@ class INLAResult(Result):
 
 
 def conditional_engine(family: Family) -> str:
+    """Return the name of the engine that fits this family at fixed hyperparameters."""
     return (GaussianResult if family.is_least_squares else LaplaceResult).engine
 
 

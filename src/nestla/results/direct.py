@@ -1,4 +1,4 @@
-"""Fitting a compiled model, whose hyperparameters are all fixed."""
+"""These functions fit a compiled model, whose hyperparameters are all fixed."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from nestla.results.declarative import GaussianResult, LaplaceResult
 
 
 class CompiledModel(NamedTuple):
-    """What `LGM.compile` returns."""
+    """A model bound to its rows, as `LGM.compile` returns it."""
 
     problem: Problem
     table: Table
@@ -26,7 +26,7 @@ class CompiledModel(NamedTuple):
 
 
 def fit_gaussian(model: CompiledModel, *, allow_large_dense: bool = False) -> GaussianResult:
-    """The exact posterior. `allow_large_dense` lifts the limit on the size of its `covariance`."""
+    """Return the exact posterior. `allow_large_dense` lifts the limit on the size of its `covariance`."""
     _check(model, allow_large_dense)
     if not model.problem.response.is_least_squares:
         raise UnsupportedEngineError(f"A {model.problem.response.family.title} model needs fit_laplace.")
@@ -40,7 +40,7 @@ def fit_laplace(
     max_iterations: int = MAX_ITERATIONS,
     tolerance: float = TOLERANCE,
 ) -> LaplaceResult:
-    """The Laplace approximation, for any likelihood. The last two arguments govern Newton's method."""
+    """Return the Laplace approximation, for any likelihood. The last two arguments govern Newton's method."""
     _check(model, allow_large_dense)
     fit = _fit(model, check_count(max_iterations, "max_iterations", 1), check_number(tolerance, "tolerance", 0))
     return LaplaceResult(fit, model.table, model.keys, allow_large_dense)

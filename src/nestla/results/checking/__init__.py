@@ -1,1 +1,1 @@
-"""How well a model fits: residuals, checks and comparisons."""
+"""This package measures how well a model fits, by residuals, tests and information criteria."""

@@ -1,4 +1,4 @@
-"""Taking each row's own part out of the posterior of its predictors."""
+"""Cavity distributions approximate the leave-one-out posterior of each row's predictors (Vehtari et al. 2016)."""
 
 from collections.abc import Sequence
 from itertools import combinations_with_replacement
@@ -9,29 +9,37 @@ import numpy as np
 from nestla.numerics.arrays import Floats, Ints
 from nestla.results.prediction.predictors import Predictors
 
-# If the other rows give less than this share of what is known of a row's predictor, they cannot predict it.
+# A row whose cavity keeps less than this share of the posterior precision counts as unpredictable from the other rows.
+# A lower value scores more rows, but with cavities that are mostly rounding error.
 LEAST_SHARE = 1e-4
 
 
 class Cavity(NamedTuple):
-    """What the other rows say of each."""
+    """The posterior of each row's predictors with that row's site divided out."""
 
     predictors: Predictors
-    log_scale: Floats  # minus the log of the stand-in's mean under that
-    share: Floats
+    log_scale: Floats  # (n,) minus the log of the site's mean under the cavity
+    share: Floats  # (n,) the cavity's precision over the posterior's, in the direction where that is least
 
 
 class Site(NamedTuple):
-    """A row's predictors are η + root · ξ for standard normal ξ, and its density has the stand-in exp(aᵀξ - ½ξᵀbξ)."""
+    """The Gaussian factor that approximates each row's likelihood, in whitened coordinates.
 
-    eta: Floats
-    root: Floats
-    a: Floats
-    b: Floats
+    Under the posterior a row's predictors are η + root · ξ for standard normal ξ, and its site is exp(aᵀξ - ½ξᵀbξ).
+    """
+
+    eta: Floats  # (K, n)
+    root: Floats  # (n, K, K)
+    a: Floats  # (n, K)
+    b: Floats  # (n, K, K)
 
     @classmethod
-    def of(cls, eta: Floats, forms: Sequence[Floats], slopes: Sequence[Floats], weights: Sequence[Floats]) -> "Site":
-        """`forms` and the curvature's `weights` have an entry for each pair of predictors."""
+    def of(cls, eta: Floats, forms: Sequence[Floats], gradients: Sequence[Floats], weights: Sequence[Floats]) -> "Site":
+        """Return the sites at `eta` (K, n), from the K gradients (n,) of the log density.
+
+        `forms` and `weights` hold an array (n,) for each pair k ≤ m of predictors: the posterior covariance, doubled
+        where k < m, and the negative Hessian of the log density.
+        """
         size, count = eta.shape
 
         def symmetric(entries: Sequence[Floats]) -> Floats:
@@ -42,26 +50,30 @@ class Site(NamedTuple):
 
         variances, axes = _eigh(symmetric(forms) * (1 + np.eye(size)) / 2)
         root = axes * np.sqrt(variances.clip(0))[:, None]
-        a = np.einsum("rkm,kr->rm", root, [np.broadcast_to(slope, count) for slope in slopes])
+        a = np.einsum("rkm,kr->rm", root, [np.broadcast_to(gradient, count) for gradient in gradients])
         return cls(eta, root, a, root.mT @ symmetric(weights) @ root)
 
     def take(self, rows: Ints) -> "Site":
         return Site(self.eta[:, rows], self.root[rows], self.a[rows], self.b[rows])
 
     def strength(self, unit: float) -> Floats:
-        """How far each row's integrands are from constant: the largest of its predictors' spread and its pulls."""
-        spread, pull, bend = (np.linalg.norm(each.reshape(len(each), -1), axis=1) for each in self[1:])
-        return np.maximum(spread / unit, np.maximum(pull, np.sqrt(bend)))
+        """Return how far each row's integrands are from constant (n,).
 
-    def removed(self) -> Cavity:
+        That is the largest of the posterior sd in multiples of `unit`, the norm of a, and the root of b's norm.
+        """
+        sd, gradient, curvature = (np.linalg.norm(each.reshape(len(each), -1), axis=1) for each in self[1:])
+        return np.maximum(sd / unit, np.maximum(gradient, np.sqrt(curvature)))
+
+    def cavity(self) -> Cavity:
+        """Return the cavity distributions, which are the posterior divided by each site."""
         size = len(self.eta)
-        rest, turn = _eigh(np.eye(size) - self.b)  # the precision without the row
-        kept, pull = rest.clip(1e-12), np.einsum("rkm,rk->rm", turn, self.a)
-        without = self.root @ turn / np.sqrt(kept)[:, None]
-        covariance = without @ without.mT
+        precisions, axes = _eigh(np.eye(size) - self.b)  # the cavity's precision matrix of ξ
+        kept, shift = precisions.clip(1e-12), np.einsum("rkm,rk->rm", axes, self.a)
+        cavity_root = self.root @ axes / np.sqrt(kept)[:, None]
+        covariance = cavity_root @ cavity_root.mT
         forms = {(k, m): covariance[:, k, m] * (1 + (m > k)) for k, m in _pairs(size)}
-        predictors = Predictors(self.eta - np.einsum("rkm,rm->kr", without, pull / np.sqrt(kept)), forms)
-        return Cavity(predictors, 0.5 * (np.log(kept) - pull**2 / kept).sum(axis=1), rest[:, 0])
+        predictors = Predictors(self.eta - np.einsum("rkm,rm->kr", cavity_root, shift / np.sqrt(kept)), forms)
+        return Cavity(predictors, 0.5 * (np.log(kept) - shift**2 / kept).sum(axis=1), precisions[:, 0])
 
 
 def _pairs(size: int) -> list[tuple[int, int]]:
@@ -69,5 +81,5 @@ def _pairs(size: int) -> list[tuple[int, int]]:
 
 
 def _eigh(matrices: Floats) -> tuple[Floats, Floats]:
-    """LAPACK is slow to be called on a million single numbers."""
+    """Return the eigenvalues and eigenvectors of matrices (n, K, K). For K = 1, skip LAPACK, whose calls are slow."""
     return (matrices[:, 0], np.ones_like(matrices)) if matrices.shape[1] == 1 else np.linalg.eigh(matrices)

@@ -1,4 +1,4 @@
-"""What the residuals say of a model, and what to try next."""
+"""`Model.check` tests the residuals of a model, and suggests what to try next."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -22,11 +22,18 @@ from nestla.results.effects.terms import Component, components_of
 from nestla.results.prediction.given_rows import GivenRows
 from nestla.results.summaries.summary import Section, Summary
 
-MOST_ROWS, _FEWEST_ROWS = 20_000, 5
-# A dozen tests are made, so each must be clear. Many rows make anything clear, so it must also be large.
-_CLEAR = 0.002
-_NOTABLE_DISTANCE, _NOTABLE_SHARE, _NOTABLE_EXCESS, _NOTABLE_OUTLIERS = 0.08, 0.002, 1.1, 2.0
-_FAR, _CELLS, _CELLS_PER_FUNCTION = 3.0, 10, 3
+MOST_ROWS = 20_000  # A larger sample finds fainter faults, and takes longer.
+_FEWEST_ROWS = 5  # With fewer residuals the tests mean nothing, so the check is refused.
+_SIGNIFICANCE = 0.002  # A dozen tests are made, so a higher level would give false advice often.
+# With many rows any fault is significant, so advice also needs a statistic above these. Lower values flag trivial
+# faults, and higher ones miss real faults.
+_NOTABLE_DISTANCE = 0.08  # from the normal distribution
+_NOTABLE_SHARE = 0.002  # of the residual variance that a pattern explains
+_NOTABLE_EXCESS = 1.1  # the ratio of the variance, or the zeros, to what is expected
+_NOTABLE_OUTLIERS = 2.0  # the ratio of the outliers to those expected
+_OUTLIER = 3.0  # A higher cut-off tests further into the tails, where there are fewer residuals to count.
+_CELLS = 10  # More cells along the predictor find finer patterns, with less power for broad ones.
+_CELLS_PER_FUNCTION = 3  # The same holds along a smooth, whose cells must be finer than its basis.
 
 
 class Finding(NamedTuple):
@@ -44,7 +51,7 @@ class Check(Summary):
         self._axis = axis
 
     def plot(self) -> Any:
-        """A Matplotlib figure of the quantile residuals: against normal ones, against the predictor, and in bins."""
+        """Return a Matplotlib figure of the quantile residuals: a Q-Q plot, a scatter plot and a histogram."""
         return self._drawn_on(optional_module("matplotlib.pyplot", "plot").figure)
 
     def _drawn_on(self, new_figure: Callable[..., Any]) -> Any:
@@ -54,33 +61,34 @@ class Check(Summary):
 
 
 def check(fit: Fit, given: GivenRows, seed: int | None) -> Check:
+    """Run every test that applies to the model, on at most `MOST_ROWS` of the given rows."""
     rng, are_fitted = residual_stream(seed), given.are_fitted(fit)
     chosen, total = _sample(fit, given.table, rng)
     table = given.table.take(chosen)
     residuals = Residuals(fit, table, given if are_fitted else None)
-    ranked = residuals.ranked(rng)
-    if (is_known := np.isfinite(ranked.scores)).sum() < _FEWEST_ROWS:
+    scored = residuals.quantile_residuals(rng)
+    if (is_known := np.isfinite(scored.scores)).sum() < _FEWEST_ROWS:
         raise DataContractError(
             f"A check needs {_FEWEST_ROWS} rows that the other rows can predict, and there are {is_known.sum()}."
         )
-    ranked, seen = QuantileResiduals(*(values[is_known] for values in ranked)), are_fitted * is_known.sum() / total
+    scored, seen = (QuantileResiduals(*(values[is_known] for values in scored)), are_fitted * is_known.sum() / total)
     findings = [
-        *_counts(fit, residuals, rng, ranked, residuals.rows.y[is_known], are_fitted * len(table) / total),
-        *_shape(fit.family, ranked.scores),
-        *_along_predictor(fit, ranked, rng),
+        *_counts(fit, residuals, rng, scored, residuals.rows.y[is_known], are_fitted * len(table) / total),
+        *_shape(fit.family, scored.scores),
+        *_along_predictor(fit, scored, rng),
     ]
-    terms, over_time = list(_terms(fit, table.take(is_known), ranked.scores, seen)), list(_over_time(fit, table))
+    terms, over_time = list(_terms(fit, table.take(is_known), scored.scores, seen)), list(_over_time(fit, table))
     advice = [finding.advice for finding in findings + over_time] + [record["advice"] for record in terms]
-    heading = [f"Quantile residuals of {plural(ranked.scores.size, 'row')}" + ("" if are_fitted else " of new data")]
+    heading = [f"Quantile residuals of {plural(scored.scores.size, 'row')}" + ("" if are_fitted else " of new data")]
     heading[0] += f", a sample of {total:,.0f}" * (total > MOST_ROWS)
     censored = np.count_nonzero(np.asarray(residuals.rows.event)[is_known] == 0)
     heading += [f"{censored:,} are censored, and are drawn from beyond their times."] * bool(censored)
     heading += [f"{plural(int((~is_known).sum()), 'row')} that no others can predict had none."] * (not is_known.all())
-    # Where effects are shrunk, a row's fitted value leans towards its own residual.
+    # With random effects a fitted value is correlated with its residual, so the plot uses the cavity's mean.
     is_shrunk = are_fitted and bool(fit.structure.in_role("random"))
     fields = {
-        "residuals": ranked.scores,
-        "predictor": ranked.expected if is_shrunk else ranked.fitted,
+        "residuals": scored.scores,
+        "predictor": scored.cavity_mean if is_shrunk else scored.fitted,
         "tests": {finding.name: finding._asdict() for finding in findings},
         "terms": {record["name"]: record for record in terms},
         "over_time": {finding.name: finding._asdict() for finding in over_time},
@@ -103,22 +111,23 @@ def _section(title: str, findings: list[Finding]) -> Section:
 
 
 def _sample(fit: Fit, table: Table, rng: np.random.Generator) -> tuple[Ints, float]:
-    """A row that counts several times is drawn as often. Also the total of those counts."""
+    """Return a systematic sample of the rows, in proportion to their frequencies, and the total frequency."""
     ends = np.cumsum(np.broadcast_to(observe(fit.structure.description, table).copies, len(table)))
-    # Counts that are not whole are weights, and say nothing of how many rows there were.
+    # Fractional frequencies are weights, so their total is not a number of rows.
     count = int(min(ends[-1] if (ends == np.rint(ends)).all() else len(table), MOST_ROWS))
     places = (np.arange(count) + rng.random(count)) * (ends[-1] / count)
     return np.searchsorted(ends, places, side="right").clip(max=len(table) - 1), float(ends[-1])
 
 
 def _finding(name: str, test: Test, notable: float, advice: str) -> Finding:
-    return Finding(name, *test, advice * bool(test.p_value < _CLEAR and test.statistic > notable))
+    """Return a test's result, with the advice only if the p-value is small and the statistic exceeds `notable`."""
+    return Finding(name, *test, advice * bool(test.p_value < _SIGNIFICANCE and test.statistic > notable))
 
 
 def _counts(
-    fit: Fit, residuals: Residuals, rng: np.random.Generator, ranked: QuantileResiduals, y: Floats, seen: float
+    fit: Fit, residuals: Residuals, rng: np.random.Generator, scored: QuantileResiduals, y: Floats, seen: float
 ) -> Iterator[Finding]:
-    """`seen` is the share of the fit's rows that these are."""
+    """Test counts `y` (n,) for overdispersion and excess zeros. `seen` is the share of the training rows among them."""
     family, is_bounded = fit.family, fit.family.means[1] == 1
     if (
         not family.support.is_discrete
@@ -136,7 +145,7 @@ def _counts(
         advice = f"The variance is {ratio:.3g} times what the family allows, so intervals are too narrow. Try {remedy}."
         yield _finding("Overdispersion", Test(ratio, float(ndtr(-np.log(ratio) / error))), _NOTABLE_EXCESS, advice)
     if not is_bounded:
-        found, chances = int((y == 0).sum()), ranked.chance_of_zero
+        found, chances = int((y == 0).sum()), scored.chance_of_zero
         remedy = "Try a zero-inflated family, or look for a missing term."
         if not family.plain.auxiliaries:
             remedy = 'If family="nbinomial" leaves too many, try a zero-inflated family.'
@@ -148,6 +157,7 @@ def _counts(
 
 
 def _shape(family: Family, z: Floats) -> Iterator[Finding]:
+    """Test the quantile residuals `z` (n,) for normality and for outliers."""
     centred = (z - z.mean()) / z.std()
     skewness, is_real = float(np.mean(centred**3)), family.support.limits[0] == -np.inf
     remedy = "Try another family, or look for a missing term."
@@ -161,16 +171,22 @@ def _shape(family: Family, z: Floats) -> Iterator[Finding]:
         remedy = "They vary less than the family implies, so intervals may be too wide."
     advice = f"The residuals do not have the shape that the {family.label} family implies. {remedy}"
     yield _finding("Distance from normal", distance_from_normal(z), _NOTABLE_DISTANCE, advice)
-    found, expected = int((np.abs(z) > _FAR).sum()), 2 * ndtr(-_FAR) * z.size
-    advice = f"{found:,} residuals are beyond ±{_FAR:g}, where {expected:.1f} are expected. residuals() shows which."
+    found, expected = int((np.abs(z) > _OUTLIER).sum()), 2 * ndtr(-_OUTLIER) * z.size
+    advice = (
+        f"{found:,} residuals are beyond ±{_OUTLIER:g}, where {expected:.1f} are expected. residuals() shows which."
+    )
     advice += ' If they are no errors, try family="student-t".' * is_real
     yield _finding("Outliers, over those expected", excess_of(found, expected, expected), _NOTABLE_OUTLIERS, advice)
 
 
-def _along_predictor(fit: Fit, ranked: QuantileResiduals, rng: np.random.Generator) -> Iterator[Finding]:
-    """Rows are ordered by a draw of the predictor without them. Its mean alone would fall as their response rose."""
-    z = ranked.scores
-    cells = cells_of([rng.normal(ranked.expected, ranked.doubt)], np.zeros(z.size, dtype=np.int64), _CELLS)
+def _along_predictor(fit: Fit, scored: QuantileResiduals, rng: np.random.Generator) -> Iterator[Finding]:
+    """Test whether the mean or the spread of the residuals changes with the predictor.
+
+    Rows are ordered by a draw from their cavity. The cavity's mean alone is negatively correlated with the response,
+    and would show a false trend.
+    """
+    z = scored.scores
+    cells = cells_of([rng.normal(scored.cavity_mean, scored.cavity_sd)], np.zeros(z.size, dtype=np.int64), _CELLS)
     advice = "The residuals rise and fall with the predictor. Try another link, a smooth or an interaction."
     yield _finding("Trend with the predictor", pattern_among(cells, z, 1), _NOTABLE_SHARE, advice)
     can_vary = any(auxiliary.keyword == "noise_formula" for auxiliary in fit.family.auxiliaries)
@@ -180,6 +196,7 @@ def _along_predictor(fit: Fit, ranked: QuantileResiduals, rng: np.random.Generat
 
 
 def _over_time(fit: Fit, table: Table) -> Iterator[Finding]:
+    """Test each term of a survival model for an effect that changes with time."""
     if not (isinstance(fit.family, Survival) and fit.family.knows_event_times):
         return
     for component, test in drifts(fit, table):
@@ -191,7 +208,7 @@ def _over_time(fit: Fit, table: Table) -> Iterator[Finding]:
 
 
 def _terms(fit: Fit, table: Table, z: Floats, seen: float) -> Iterator[dict[str, Any]]:
-    """A basis that is too small, or a line that should bend, leaves a pattern along its covariates."""
+    """Test the residuals `z` (n,) along each term's covariates, for a basis too small or a line that should bend."""
     for component in components_of(fit, table, 0):
         block, name = component.placed.block, component.view.name
         numbers = [dimension for dimension in component.view.dimensions if dimension.kind == "number"]
@@ -208,6 +225,7 @@ def _terms(fit: Fit, table: Table, z: Floats, seen: float) -> Iterator[dict[str,
 
 
 def _pattern_along(component: Component, table: Table, z: Floats, used: float) -> Test:
+    """Test the residuals `z` (n,) in cells of a component's covariates. The fit took `used` degrees of freedom."""
     coordinates, groups = [], np.zeros(len(table), dtype=np.int64)
     loadings: Floats | float = 1.0
     for dimension in component.view.dimensions:

@@ -1,4 +1,7 @@
-"""Information criteria, and leave-one-out checks that take each row's own part out of the posterior."""
+"""Information criteria and leave-one-out scores are computed from one fit, by quadrature in each row.
+
+DIC follows Spiegelhalter et al. (2002), WAIC follows Watanabe (2010), and CPO and PIT use the cavity distributions.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,11 +20,12 @@ from nestla.numerics.calculus.quadrature import normalised, product_rule, scatte
 from nestla.results.checking.cavity import LEAST_SHARE, Site
 from nestla.results.prediction.new_response import NewResponses
 
-# For each number of predictors, the nodes along each: in any row, and in one that hardly moves its own predictors.
+# For K predictors, these are the quadrature nodes along each: in an ordinary row, and in one with a weak site.
+# More nodes are more accurate, at a cost that grows as their Kth power.
 _NODES_PER_PREDICTOR = {1: (21, 5), 2: (7, 4), 3: (5, 3), 4: (None, 3)}
-_SCATTERED_NODES = 256  # in all, where those would be too many
-_MILD = 0.2  # such a row's spreads and pulls are all less than this
-_BATCH_NUMBERS = 2**17
+_SCATTERED_NODES = 256  # This many in all replace a product rule that would be too large. More are slower.
+_WEAK_SITE = 0.2  # A site of less strength gets the smaller rule. A higher value is faster and less accurate.
+_BATCH_NUMBERS = 2**17  # Larger batches make fewer calls, but leave the cache.
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +44,7 @@ class ModelCriteria:
 
 
 def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
-    """`problem` is the fit's own, or one made anew from the same rows."""
+    """Return the criteria of a fit. `problem` is the fit's own, or one built again from the same rows."""
     if not isinstance(problem, Problem):
         raise DataContractError(
             "A saved or distributed fit holds none of its rows, so it has no criteria. nestla.compare takes data=."
@@ -70,7 +74,10 @@ def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
 
 
 def _row_criteria(problem: Problem, fit: Fit) -> Floats:
-    """At one θ."""
+    """Return each row's terms of the criteria at one θ (7, n).
+
+    They are the first four of `_integrals`, the log CPO, the PIT and the cavity's share of the precision.
+    """
     is_regular = fit.record.is_joint_mode and not fit.record.separation
     mode, sites = with_sites(problem, fit.mode) if is_regular else (fit.mode, None)
     design, response, theta = problem.design, problem.response, fit.theta
@@ -81,41 +88,43 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
     def of_chunk(chunk: Chunk, own: Sites | None) -> Floats:
         eta, rows = problem.predictors(chunk, raw), chunk.observations
         local = response.log_density(rows, eta, theta, 2) * (rows.frequency / rows.copies)
-        slopes = [own.moved_to(eta[0]).slope] if own else [local[k] for k in range(size)]
+        gradients = [own.moved_to(eta[0]).slope] if own else [local[k] for k in range(size)]
         curvature = [own.weight] if own else [-local[pair] for pair in design.predictor_pairs]
-        part = Site.of(eta, list(design.quadratic_forms(chunk.rows, spread)), slopes, curvature)
-        rows, others = Observations(*(np.broadcast_to(column, eta.shape[1]) for column in rows)), part.removed()
-        is_mild, integrals = part.strength(unit) < _MILD, np.empty((5, eta.shape[1]))
-        for rule, places in zip(rules, map(np.flatnonzero, (~is_mild, is_mild)), strict=True):
+        site = Site.of(eta, list(design.quadratic_forms(chunk.rows, spread)), gradients, curvature)
+        rows, cavity = Observations(*(np.broadcast_to(column, eta.shape[1]) for column in rows)), site.cavity()
+        is_weak, integrals = site.strength(unit) < _WEAK_SITE, np.empty((5, eta.shape[1]))
+        for rule, places in zip(rules, map(np.flatnonzero, (~is_weak, is_weak)), strict=True):
             step = max(_BATCH_NUMBERS // rule[0].size, 1)
             for batch in (places[start : start + step] for start in range(0, places.size, step)):
                 some = Observations(*(np.take(column, batch) for column in rows))
-                integrals[:, batch] = _integrals(response, theta, some, part.take(batch), *rule)
+                integrals[:, batch] = _integrals(response, theta, some, site.take(batch), *rule)
         at_mean, mean, variance, log_mean, log_scale = integrals
-        # Where a density is not concave, the stand-in can hold more than the whole posterior. WAIC's term serves there.
-        log_cpo = np.where(others.share < -LEAST_SHARE, log_mean - variance, log_scale + others.log_scale)
+        # If the log density is not concave, a cavity can have negative precision. WAIC's term replaces the CPO there.
+        log_cpo = np.where(cavity.share < -LEAST_SHARE, log_mean - variance, log_scale + cavity.log_scale)
         pit = np.full(mean.size, np.nan)
         with suppress(NestlaError):  # a user's family may have no distribution function
-            pit = NewResponses.of(response, theta, rows, others.predictors).cdf(rows.y)
-        return np.array([at_mean, mean, variance, log_mean, log_cpo, pit, others.share])
+            pit = NewResponses.of(response, theta, rows, cavity.predictors).cdf(rows.y)
+        return np.array([at_mean, mean, variance, log_mean, log_cpo, pit, cavity.share])
 
     return np.hstack(problem.each(of_chunk, sites) if sites else problem.each(lambda chunk: of_chunk(chunk, None)))
 
 
 def _integrals(
-    response: Response, theta: Floats, rows: Observations, part: Site, nodes: Floats, log_weights: Floats
+    response: Response, theta: Floats, rows: Observations, site: Site, nodes: Floats, log_weights: Floats
 ) -> Floats:
-    """Each row's log density at its mean; the mean and variance of that; and the logs of two means of the density.
+    """Return five quantities for each row (5, n), by quadrature with `nodes` (q, K) and `log_weights` (q,).
 
-    Those are under the posterior, and of its ratio to the stand-in.
+    They are the log density at the posterior mean; the mean and variance of the log density, and the log of the mean
+    density, under the tilted distribution (the cavity times the likelihood); and the log of the posterior mean of the
+    density over the site.
     """
     constant, share = response.family.log_constant(rows), rows.frequency / rows.copies
 
     def log_density(eta: Floats) -> Floats:
         return (response.family.log_density(rows, eta[0], *response.auxiliaries(eta, theta)) + constant) * share
 
-    eta, root, a, b = part
-    # A mean that the family cannot have has no weight.
+    eta, root, a, b = site
+    # A node whose mean is outside the family's range gives NaN, and gets no weight.
     density = np.fmax(log_density(eta[:, None] + nodes @ root.transpose(1, 2, 0)), -1e100)
     squares = (nodes[:, :, None] * nodes[:, None]).reshape(len(nodes), -1) @ b.reshape(len(b), -1).T
     tilted = log_weights[:, None] + density - nodes @ a.T + 0.5 * squares

@@ -1,4 +1,4 @@
-"""Whether the effects on a hazard stay as the model says over time."""
+"""Score tests show whether the effects on a hazard change over time in a way that the model lacks."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,21 +16,23 @@ from nestla.results.checking.statistics import Test
 from nestla.results.effects.terms import Component, columns_in_rows, components_of
 from nestla.results.prediction.curves import FittedCurves
 
-_PERIODS, _MOST_COLUMNS, _LEAST_INFORMATION = 20, 20, 1e-8
+_PERIODS = 20  # More periods follow the event times more closely, and take more memory.
+_MOST_COLUMNS = 20  # A wider term is tested as one column, since each degree of freedom costs power.
+_LEAST_INFORMATION = 1e-8  # Directions with less for each event are dropped. A lower value would test rounding error.
 
 
 class _Periods(NamedTuple):
-    """Numbers of events, by period and row."""
+    """The observed and expected numbers of events, each of shape (periods, n)."""
 
     found: Floats
     expected: Floats
 
 
 def drifts(fit: Fit, table: Table) -> Iterator[tuple[Component, Test]]:
-    """For each term, a score test that its effect on the log hazard drifts with the rank of the time.
+    """Yield each term with a score test of whether its effect on the log hazard drifts with the rank of the time.
 
-    As in Grambsch and Therneau (1994), the baseline and all constant effects are allowed for. The statistic is the
-    χ² beyond its degrees of freedom, for each event.
+    As in Grambsch and Therneau (1994), the test allows for the estimated baseline and constant effects. The statistic
+    is χ² minus its degrees of freedom, divided by the number of events.
     """
     components = [
         component
@@ -63,19 +65,19 @@ def drifts(fit: Fit, table: Table) -> Iterator[tuple[Component, Test]]:
 
 
 def _periods(fit: Fit, table: Table, rows: Observations) -> _Periods:
-    """They hold about as many events each. The baseline is rescaled to expect just those."""
+    """Split time into periods with about equal numbers of events, and rescale the baseline to expect those numbers."""
     entry, event_times = np.broadcast_to(rows.entry, rows.y.shape), rows.y[rows.event == 1]
     ends = np.unique(np.quantile(event_times, np.arange(1, _PERIODS + 1) / _PERIODS, method="lower"))
     found = (np.searchsorted(ends, rows.y) == np.arange(ends.size)[:, None]) * rows.event
     times = np.vstack([entry, ends[:, None].clip(entry, rows.y)])
     expected = -np.diff(FittedCurves(fit, table).log_survival(times), axis=0)
-    is_exposed = expected.sum(axis=1) > 0  # as time zero is not
+    is_exposed = expected.sum(axis=1) > 0  # a period that ends at time zero has no exposure
     found, expected = found[is_exposed], expected[is_exposed]
     return _Periods(found, expected * (found.sum(axis=1) / expected.sum(axis=1))[:, None])
 
 
 def _covariates(fit: Fit, component: Component, table: Table) -> Floats:
-    """A small parametric term is tested in each of its columns, and any other in its fitted shape."""
+    """Return the standardised columns (n, c) to test: a small parametric term's own, or else the fitted effect."""
     matrix = columns_in_rows(fit, component, table)
     used = np.unique(matrix.nonzero()[1])
     if component.placed.block.role == "fixed" and used.size <= _MOST_COLUMNS:

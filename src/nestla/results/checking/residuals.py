@@ -1,4 +1,4 @@
-"""Residuals of any family."""
+"""This module computes response, deviance, Pearson and quantile residuals for any family."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -25,16 +25,17 @@ from nestla.results.prediction.given_rows import GivenRows
 from nestla.results.prediction.new_response import NewResponses
 from nestla.results.prediction.predictors import Predictors, predict
 
-_SITE_NODES, _BATCH_ROWS = 5, 8192
-_NEGLIGIBLE_EDF = 0.002  # for each row
-_SMALLEST_TAIL = 1e-16  # below which 1 - P is lost to rounding
+_SITE_NODES = 5  # More nodes average a site's derivatives more exactly, at one pass over the rows each.
+_BATCH_ROWS = 8192  # Larger batches make fewer calls, but take more memory.
+_NEGLIGIBLE_EDF = 0.002  # With less edf for each row the mode serves as the mean. A higher value is faster but biased.
+_SMALLEST_TAIL = 1e-16  # Below this, 1 - P is lost to rounding.
 
 
 class Residuals:
-    """Of some rows. If the fit saw them, each is set against what the others predict of it."""
+    """The residuals of a table. The quantile residual of a training row compares it with its cavity's prediction."""
 
     def __init__(self, fit: Fit, table: Table, fitted: GivenRows | None) -> None:
-        """`fitted` is all of the fit's rows, if the table is some of them."""
+        """`fitted` holds all the training rows if `table` is taken from them, and is None for new data."""
         self._fit, self._response, self._fitted = fit, fit.structure.response, fitted
         self.rows = Observations(
             *(np.broadcast_to(column, len(table)) for column in observe(fit.structure.description, table))
@@ -42,8 +43,9 @@ class Residuals:
         self._table = table
 
     def of_kind(self, kind: str, rng: np.random.Generator) -> Floats:
+        """Return the residuals (n,) of the named kind."""
         if kind == "quantile":
-            return self.ranked(rng).scores
+            return self.quantile_residuals(rng).scores
         fit, family, rows = self._fit, self._fit.family, self.rows
         eta = predict(fit, self._table, with_variance=False, is_observed=True).mean
         auxiliaries = self._response.auxiliaries(eta, fit.theta)
@@ -55,7 +57,7 @@ class Residuals:
             return gap
         if kind == "deviance":
             return np.sign(gap) * np.sqrt(np.maximum(family.deviance(rows, eta[0], *auxiliaries), 0) * rows.frequency)
-        # Where the score is linear in the response, its slope and the curvature at the mean give the variance.
+        # If the score is linear in the response, the variance is (dμ/dη)² over the information.
         plain, index = (
             self._response.plain if family.plain is not family else self._response,
             family.index(eta[0], *auxiliaries),
@@ -63,13 +65,14 @@ class Residuals:
         eta = np.vstack([index, eta[1 : plain.predictors]])
         score = plain.log_density(rows, eta, fit.theta, 1)[0]
         information = -plain.log_density(rows._replace(y=mean), eta, fit.theta, 2)[0, 0]
-        pace = family.link_function.mean(Jet.variable(index, 0, 1))[0] * rows.trials
-        pearson, standardised = gap * np.sqrt(information) / pace, score / np.sqrt(information)
+        dmean_deta = family.link_function.mean(Jet.variable(index, 0, 1))[0] * rows.trials
+        pearson, standardised = gap * np.sqrt(information) / dmean_deta, score / np.sqrt(information)
         if family.scores is not None or np.mean(np.abs(pearson - standardised) > 1e-4 * (1 + np.abs(pearson))) > 0.01:
             raise ModelValidationError(f"The {family.key} family has no Pearson residuals. Use the quantile ones.")
         return np.where(gap == 0, 0, pearson)
 
-    def ranked(self, rng: np.random.Generator) -> "QuantileResiduals":
+    def quantile_residuals(self, rng: np.random.Generator) -> "QuantileResiduals":
+        """Return the quantile residuals, which are NaN in rows that the other rows cannot predict."""
         (fit, is_at_mean), rows = self._centred(), self.rows
         own = predict(fit, self._table, is_observed=True)
         places = np.flatnonzero(np.isfinite(own.mean.sum(axis=0)))
@@ -80,7 +83,7 @@ class Residuals:
             predictors = Predictors(own.mean[:, batch], {pair: form[batch] for pair, form in own.forms.items()})
             is_known = np.ones(batch.size, dtype=bool)
             if self._fitted:
-                predictors, _, share = self._site(some, predictors, is_at_mean).removed()
+                predictors, _, share = self._site(some, predictors, is_at_mean).cavity()
                 is_known = share > LEAST_SHARE
             responses = NewResponses.of(self._response, fit.theta, some, predictors)
             low, high = responses.bracket()
@@ -94,9 +97,9 @@ class Residuals:
         return QuantileResiduals(fit.family.index(own.mean[0], *auxiliaries), *values)
 
     def _centred(self) -> tuple[Fit, bool]:
-        """The fit at its own θ, and whether it is centred on the posterior mean.
+        """Return the fit conditional on its estimate of θ, and whether it is centred on the posterior mean.
 
-        With few rows to each effect the mode is well off that, and would tilt every residual the same way.
+        With few rows for each effect the mode is far from the mean, and would bias all residuals in one direction.
         """
         fit, record = self._fit, self._fit.record._replace(correction=None)
         is_skewed = not (fit.record.separation or self._response.is_least_squares)
@@ -110,7 +113,7 @@ class Residuals:
         return Fit(gaussian_mode(problem, center.quadratic, fit.theta), record, fit.threads), True
 
     def _site(self, rows: Observations, predictors: Predictors, is_at_mean: bool) -> Site:
-        """The derivatives at a mode, or else their averages around the mean."""
+        """Return the rows' sites, from the derivatives at the mode or from their averages around the mean."""
         eta, forms = predictors
         fit, step = self._fit, np.zeros_like(eta)
         step[0] = np.sqrt(forms[0, 0])
@@ -121,16 +124,17 @@ class Residuals:
 
 
 class QuantileResiduals(NamedTuple):
-    """The randomised quantile residuals of Dunn and Smyth (1996), and what they were set against."""
+    """The randomised quantile residuals of Dunn and Smyth (1996), with the predictions behind them. Each is (n,)."""
 
     fitted: Floats  # the main predictor
-    scores: Floats
-    expected: Floats  # the main predictor, without the row
-    doubt: Floats  # its standard deviation
+    scores: Floats  # the residuals
+    cavity_mean: Floats  # of the main predictor
+    cavity_sd: Floats
     chance_of_zero: Floats
 
 
 def residuals(fit: Fit, given: GivenRows, kind: str, seed: int | None) -> pd.Series:
+    """Return the residuals with the index of the given rows, and NaN where a row is incomplete."""
     if str(kind) not in (kinds := fit.family.residual_kinds):
         raise ModelValidationError(f"A {fit.family.label} model has no {kind!r} residuals. It has {listing(kinds)}.")
     values, rng = np.full(len(given.index), np.nan), residual_stream(seed)
@@ -140,5 +144,5 @@ def residuals(fit: Fit, given: GivenRows, kind: str, seed: int | None) -> pd.Ser
 
 
 def residual_stream(seed: int | None) -> np.random.Generator:
-    """It must not be the stream that a user simulated the data from, which the plain seed would often give."""
+    """Return a generator that differs from `default_rng(seed)`, which a user may have simulated the data from."""
     return np.random.default_rng([resolve_seed(seed), 4])

@@ -1,4 +1,4 @@
-"""Tests on residuals that should be independent standard normals."""
+"""These tests take residuals that are independent standard normals if the model is right."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,8 +8,9 @@ from scipy.special import chdtrc, ndtr, ndtri
 
 from nestla.numerics.arrays import Floats, Ints
 
-_FEWEST_IN_A_CELL, _ROWS_FOR_A_SPREAD = 3, 20
-_SHAPES = 6
+_FEWEST_IN_A_CELL = 3  # Smaller cells find finer patterns, but make the χ² approximation worse.
+_ROWS_FOR_A_SPREAD = 20  # The pooled variance counts as this many rows of a cell. More is steadier, and less robust.
+_POLYNOMIALS = 6  # More Legendre polynomials find more kinds of departure, each with less power.
 
 
 class Test(NamedTuple):
@@ -18,27 +19,33 @@ class Test(NamedTuple):
 
 
 def distance_from_normal(z: Floats) -> Test:
-    """Neyman's smooth test. The distance is the root mean square of the probabilities' density around 1."""
-    orders = np.arange(_SHAPES + 1)
-    shapes = np.polynomial.legendre.legvander(2 * ndtr(z) - 1, _SHAPES).mean(axis=0)
+    """Return the smooth test of Neyman (1937) for the residuals `z` (n,).
+
+    The statistic is the root mean square distance between the density of Φ(z) and the uniform density.
+    """
+    orders = np.arange(_POLYNOMIALS + 1)
+    shapes = np.polynomial.legendre.legvander(2 * ndtr(z) - 1, _POLYNOMIALS).mean(axis=0)
     squares = float((np.square(shapes) * (2 * orders + 1))[1:].sum())
-    return Test(squares**0.5, float(chdtrc(_SHAPES, squares * z.size)))
+    return Test(squares**0.5, float(chdtrc(_POLYNOMIALS, squares * z.size)))
 
 
 def excess_of(found: float, expected: float, variance: float) -> Test:
-    """The ratio of two counts, and the chance of one so large if it is Poisson in shape but has this variance."""
+    """Return the ratio of two counts, with its upper tail probability under a Poisson law scaled to this variance."""
     scale = max(variance, 1e-12) / max(expected, 1e-12)
     at_least = 1 - chdtrc(2 * found / scale, 2 * expected / scale) if found else 1.0
     return Test(found / max(expected, 1e-12), float(at_least))
 
 
 def sizes_of(z: Floats) -> Floats:
-    """The size of each residual, as a standard normal again."""
+    """Return |z| (n,), transformed to be standard normal again."""
     return -ndtri((2 * ndtr(-np.abs(z))).clip(1e-16, 1 - 1e-6))
 
 
 def cells_of(coordinates: Sequence[Floats], groups: Ints, wanted: float) -> Ints:
-    """About so many boxes in each group, cut at the quantiles of each coordinate."""
+    """Return each row's cell (n,), after cutting each of the `groups` (n,) into about `wanted` cells.
+
+    The cuts are at the quantiles of each of the `coordinates` (n,).
+    """
     wanted = min(wanted, groups.size / (groups.max() + 1) / _FEWEST_IN_A_CELL)
     cuts, cells = max(round(wanted ** (1 / len(coordinates))), 2), groups
     for values in coordinates:
@@ -47,9 +54,10 @@ def cells_of(coordinates: Sequence[Floats], groups: Ints, wanted: float) -> Ints
 
 
 def pattern_among(cells: Ints, z: Floats, used: float, loadings: Floats | float = 1.0) -> Test:
-    """The share of the variance that lies between cells beyond chance, given the degrees of freedom already `used`.
+    """Test whether the mean of `z` (n,), times `loadings` (n,), differs between `cells` (n,).
 
-    A full cell is measured by its own spread, so that a changing spread is not taken for a pattern.
+    The statistic is the share of the variance that lies between cells beyond chance, after the fit took `used` degrees
+    of freedom. A large cell is scaled by its own variance, so that unequal variances do not look like a pattern.
     """
     z = z - z.mean()
     squares = np.bincount(cells, np.square(loadings * z))

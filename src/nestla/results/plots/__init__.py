@@ -1,1 +1,1 @@
-"""Figures. Nothing here is imported until one is asked for, since Matplotlib is optional."""
+"""This package draws figures. It is imported only when one is asked for, since Matplotlib is optional."""

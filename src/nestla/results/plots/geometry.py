@@ -1,4 +1,4 @@
-"""The outlines of areas, from any of the forms that users have them in."""
+"""This module reads the outlines of areas from mappings, GeoPandas objects or GeoJSON."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ _FORMS = (
 
 
 class Outlines:
-    """The largest comes first, so that none hides an enclave."""
+    """The areas' outlines as Matplotlib paths, largest first, so that none is drawn over an enclave."""
 
     def __init__(self, geometry: Any) -> None:
         if isinstance(geometry, Mapping) and geometry.get("type") == "FeatureCollection":
@@ -34,12 +34,15 @@ class Outlines:
         self.paths = [path for _, path in shapes]
 
     def places_among(self, levels: pd.Index) -> Ints:
-        """Each outline's level, or -1."""
+        """Return the position of each outline's area in `levels`, or -1 if it is absent."""
         return self.areas.match(levels)
 
     @property
     def aspect(self) -> float:
-        """Coordinates that can be degrees are taken for those, unless they begin at the origin as a drawing does."""
+        """Return the map's aspect ratio.
+
+        Coordinates within the range of longitude and latitude are taken as degrees, unless they start at the origin.
+        """
         points = np.concatenate([np.asarray(path.vertices) for path in self.paths])
         low, high = points.min(axis=0), points.max(axis=0)
         are_degrees = (np.abs([low, high]) <= (360, 90)).all() and np.abs(low).max() > 1
@@ -59,6 +62,7 @@ def _path(area: object, shape: Any) -> Path:
 
 
 def _rings(shape: Any) -> Iterator[Floats]:
+    """Yield each ring of a shape as its points (points, 2)."""
     shape = getattr(shape, "__geo_interface__", shape)
     if isinstance(shape, Mapping):
         yield from _rings(shape.get("geometry") or shape.get("geometries") or shape["coordinates"])

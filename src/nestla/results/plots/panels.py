@@ -1,4 +1,4 @@
-"""The ways of drawing one term."""
+"""Each function here draws a term in one panel: as curves, intervals, a surface, a heat map or a map."""
 
 import textwrap
 from typing import Any, NamedTuple
@@ -18,8 +18,14 @@ from nestla.results.plots.style import COLOURS, GREY, INK, text
 
 dates: Any = matplotlib.dates  # which has no type annotations
 
-_MOST_WRAPPED, _MOST_NAMED, _MOST_RANKED, _MOST_TICKS, _MOST_MARKS = 8, 25, 400, 6, 800
-_TOO_FAR = 0.1  # from any row for a surface to be drawn, as a share of its width
+# Each of these limits trades detail for a panel that is legible and quick to draw.
+_MOST_WRAPPED = 8  # levels whose names may take two lines
+_MOST_NAMED = 25  # levels that are shown by name
+_MOST_RANKED = 400  # intervals in a caterpillar plot
+_MOST_TICKS = 6  # on an axis of dates or levels
+_MOST_MARKS = 800  # training rows that are marked
+# A surface is blank this far from any row, as a share of its width. A larger value shows more extrapolation.
+_TOO_FAR = 0.1
 _DIVERGING = colormaps["RdBu_r"].with_extremes(bad="0.85")
 
 
@@ -54,14 +60,14 @@ class Scale(NamedTuple):
 
 
 class Key(NamedTuple):
-    """What colours mean, and how far they reach on each side of zero."""
+    """A colour bar, with its label and its limit on each side of zero."""
 
     meaning: str
-    reach: float
+    limit: float
 
     @property
     def norm(self) -> Normalize:
-        return Normalize(-self.reach, self.reach)
+        return Normalize(-self.limit, self.limit)
 
     def draw(self, axes: Axes, coloured: Any) -> None:
         place, ticks = axes.inset_axes((1.03, 0.1, 0.035, 0.8)), ticker.MaxNLocator(5, symmetric=True)
@@ -69,7 +75,10 @@ class Key(NamedTuple):
 
 
 def curves(axes: Axes, x: Scale, numbers: Floats, groups: Scale | None) -> None:
-    """`numbers` are by kind, curve and point. A few curves get their bands and names."""
+    """Draw curves from `numbers` (4, curves, points): the estimate, its sd, and its lower and upper limits.
+
+    Bands and a legend are drawn only if each curve can have its own colour.
+    """
     places, (estimate, _, lower, upper), observed = x.places, numbers, x.observed or len(x.values)
     if len(estimate) > len(COLOURS):
         lines = np.stack(np.broadcast_arrays(places, estimate), axis=-1)
@@ -87,7 +96,7 @@ def curves(axes: Axes, x: Scale, numbers: Floats, groups: Scale | None) -> None:
         if groups:
             legend = axes.legend(drawn, ["-"] * len(drawn), title=text(groups.name, 20), handlelength=1.2)
             for entry, value in zip(legend.get_texts(), groups.values, strict=True):
-                entry.set_text(text(value, 20))  # a label given outright is dropped if it begins with "_"
+                entry.set_text(text(value, 20))  # legend() would drop a label that begins with "_"
     if observed < places.size:
         axes.axvline(places[observed - 1], color=GREY, linewidth=0.6, linestyle=":")
     if x.rows is not None:
@@ -108,7 +117,10 @@ def curves(axes: Axes, x: Scale, numbers: Floats, groups: Scale | None) -> None:
 
 
 def caterpillar(axes: Axes, levels: Scale, numbers: Floats, is_ranked: bool) -> None:
-    """Many levels are shown by their rank, and very many by an even sample of the ranks."""
+    """Draw an interval for each level, from `numbers` (4, levels) as in `curves`.
+
+    Many levels are shown by rank and not by name, and very many by an even sample of the ranks.
+    """
     count = len(levels.values)
     is_ranked |= count > _MOST_NAMED
     order = np.argsort(-numbers[0], kind="stable") if is_ranked else np.arange(count)
@@ -134,7 +146,7 @@ def caterpillar(axes: Axes, levels: Scale, numbers: Floats, is_ranked: bool) -> 
 
 
 def surface(axes: Axes, x: Scale, y: Scale, estimate: Floats, key: Key) -> None:
-    """It is blank where no row is near."""
+    """Draw filled contours of `estimate` (x values, y values), left blank where no training row is near."""
     xs, ys = x.places, y.places
     if x.rows is not None and y.rows is not None:
         rows, widths = np.column_stack([x.placed(x.rows), y.placed(y.rows)]), (np.ptp(xs), np.ptp(ys))
@@ -149,7 +161,7 @@ def surface(axes: Axes, x: Scale, y: Scale, estimate: Floats, key: Key) -> None:
             alpha=0.5,
             zorder=3,
         )
-    levels = ticker.MaxNLocator(14, symmetric=True).tick_values(-key.reach, key.reach)
+    levels = ticker.MaxNLocator(14, symmetric=True).tick_values(-key.limit, key.limit)
     filled = axes.contourf(xs, ys, estimate.T, levels, cmap=_DIVERGING)
     axes.set(xlim=xs[[0, -1]], ylim=ys[[0, -1]])
     x.label(axes.xaxis)
@@ -158,14 +170,14 @@ def surface(axes: Axes, x: Scale, y: Scale, estimate: Floats, key: Key) -> None:
 
 
 def cells(axes: Axes, x: Scale, y: Scale, estimate: Floats, key: Key) -> None:
-    """A colour for each pair of levels."""
+    """Draw `estimate` (x levels, y levels) as a heat map."""
     key.draw(axes, axes.imshow(estimate.T, _DIVERGING, key.norm, aspect="auto", interpolation="nearest"))
     for own, axis in ((x, axes.xaxis), (y, axes.yaxis)):
         own._replace(values=own.values.map(text)).label(axis)
 
 
 def choropleth(axes: Axes, outlines: Outlines, areas: Scale, estimate: Floats, key: Key) -> None:
-    """An area that the term lacks is grey."""
+    """Colour each outline by `estimate` (areas,). An area that the term lacks is grey."""
     values = np.ma.masked_invalid(np.append(estimate, np.nan)[outlines.places_among(areas.values)])
     edge = 0.3 if len(values) < 1000 else 0
     shapes = PathCollection(outlines.paths, array=values, cmap=_DIVERGING, norm=key.norm)

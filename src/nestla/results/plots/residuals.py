@@ -1,4 +1,4 @@
-"""The pictures of a check."""
+"""This module draws the quantile residuals of a check."""
 
 from functools import partial
 
@@ -10,16 +10,19 @@ from scipy.special import betaincinv, ndtr, ndtri
 from nestla.numerics.arrays import Floats, evenly, scattered
 from nestla.results.plots.style import ACCENT, GREY, INK, NewFigure, figure_of
 
-_MOST_POINTS, _TAIL_POINTS, _MOST_BINS = 1500, 100, 20
+_MOST_POINTS = 1500  # More points show more of the data, but overlap and are slower to draw.
+_TAIL_POINTS = 100  # The Q-Q plot draws this many at each end, and thins the rest to stay quick.
+_MOST_BINS = 20  # More bins show finer detail, with more noise.
 
 
 def residual_figure(new_figure: NewFigure, z: Floats, predictor: Floats, label: str) -> Figure:
+    """Return three panels of the residuals `z` (n,), one of them against `predictor` (n,)."""
     along = partial(_along_predictor, z, predictor, label)
     return figure_of(new_figure, [partial(_against_normal, z), along, partial(_histogram, z)])
 
 
 def _against_normal(z: Floats, axes: Axes) -> None:
-    """The band holds each ordered residual 95% of the time."""
+    """Draw a Q-Q plot, with a band that holds each ordered residual 95% of the time."""
     count, tail = z.size, np.arange(min(_TAIL_POINTS, z.size))
     ranks = np.unique(np.concatenate([tail, evenly(count, 4 * _TAIL_POINTS), count - 1 - tail]))
     low, middle, high = ndtri(betaincinv(ranks + 1, count - ranks, [[0.025], [0.5], [0.975]]))
@@ -30,7 +33,7 @@ def _against_normal(z: Floats, axes: Axes) -> None:
 
 
 def _along_predictor(z: Floats, predictor: Floats, label: str, axes: Axes) -> None:
-    """The lines are the quartiles of neighbouring rows, which should keep to the dotted ones."""
+    """Draw the residuals against the predictor, with their binned quartiles and, dotted, the normal quartiles."""
     shown, quartiles = scattered(z.size, _MOST_POINTS), (0.25, 0.5, 0.75)
     axes.plot(
         predictor[shown],
@@ -52,6 +55,7 @@ def _along_predictor(z: Floats, predictor: Floats, label: str, axes: Axes) -> No
 
 
 def _histogram(z: Floats, axes: Axes) -> None:
+    """Draw a histogram of Φ(z), which is flat if the model is right."""
     count = int(np.clip(z.size // 20, 4, _MOST_BINS))
     heights, edges = np.histogram(ndtr(z), count, (0, 1), density=True)
     error = 1.96 * np.sqrt((count - 1) / z.size)

@@ -1,4 +1,4 @@
-"""What all figures share."""
+"""All figures share these colours, settings and layout."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,11 +14,11 @@ NewFigure = Callable[..., Figure]
 Panel = Callable[[Axes], None]
 
 INK, GREY, ACCENT = "#1f4e79", "0.45", "#c8501e"
-# Okabe and Ito's, which readers with any colour vision can tell apart
+# Colour-blind readers can tell apart these colours of Okabe and Ito.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _PANEL_INCHES = (3.7, 2.9)
 _SETTINGS: dict[Any, Any] = {
-    # Names and levels are text, whatever signs they hold.
+    # A dollar sign in a name or level must not start mathematical text.
     "text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False,
     "font.size": 9, "axes.titlesize": 10, "axes.titley": 1.0, "axes.linewidth": 0.6,
     "axes.spines.top": False, "axes.spines.right": False, "xtick.labelsize": 8, "ytick.labelsize": 8,
@@ -29,6 +29,7 @@ _SETTINGS: dict[Any, Any] = {
 
 
 def figure_of(new_figure: NewFigure, panels: Sequence[Panel]) -> Figure:
+    """Return a figure with the panels in a grid of up to three columns."""
     if not panels:
         raise ModelValidationError("The model has no terms to plot but its intercept.")
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
@@ -43,7 +44,7 @@ def figure_of(new_figure: NewFigure, panels: Sequence[Panel]) -> Figure:
 
 
 def text(value: object, most: int = 44) -> str:
-    """A name or level, on one line and short enough to leave room for the picture."""
+    """Return a name or level on one line, shortened in the middle to `most` characters."""
     spelled = f"{value:.4g}" if isinstance(value, float) and not value.is_integer() else str(value)
     spelled = spelled.removesuffix(".0" if isinstance(value, float) else " 00:00:00")
     spelled = "".join(character if character.isprintable() else " " for character in spelled)

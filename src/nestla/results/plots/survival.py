@@ -1,4 +1,4 @@
-"""Panels of survival curves."""
+"""This module draws survival curves, for given rows or averaged over the training rows."""
 
 from dataclasses import replace
 
@@ -19,10 +19,12 @@ from nestla.results.plots.panels import Scale, curves
 from nestla.results.plots.style import COLOURS, Panel
 from nestla.results.prediction.curves import bounded_by_knots, knot_times
 
-_MOST_CURVES, _TIMES = 20, 61
+_MOST_CURVES = 20  # More curves in one panel could not be told apart.
+_TIMES = 61  # More times give a smoother curve, and a larger covariance matrix to compute.
 
 
 def row_curves(fit: Fit, table: Table, index: pd.Index, rows: Table | None, band: Band) -> Panel:
+    """Return a panel with a survival curve for each row of `table`."""
     if not isinstance(fit.family, Survival):
         raise ModelValidationError("plot(at=) draws survival curves. For a term in given rows use term_effects(at=).")
     if not 1 <= len(table) <= _MOST_CURVES:
@@ -32,16 +34,16 @@ def row_curves(fit: Fit, table: Table, index: pd.Index, rows: Table | None, band
 
 
 def _times(fit: Fit, rows: Table | None) -> Floats:
-    """They are densest early, where a curve can be steepest."""
+    """Return the times to draw, which are densest near zero, where a curve can be steepest."""
     assert isinstance(fit.family, Survival)
     last = 2 * np.exp(fit.family.typical) if rows is None else observe(fit.structure.description, rows).y.max()
     return last * np.linspace(0, 1, _TIMES) ** 1.5
 
 
 def standardised_curves(fit: Fit, rows: Table, every: Table, band: Band) -> Panel:
-    """The rows' average curve, with all of them put in each level of the first small factor.
+    """Return a panel of the average survival of `rows`, with all of them set to each level of the first small factor.
 
-    They are a sample of `every` row.
+    `rows` is a sample of `every`, the training table, which sets the range of the times.
     """
     times = _times(fit, every)
     shares = np.broadcast_to(observe(fit.structure.description, rows).frequency, (1, len(rows)))
@@ -51,7 +53,7 @@ def standardised_curves(fit: Fit, rows: Table, every: Table, band: Band) -> Pane
             copies, key = rows.take(np.tile(np.arange(len(rows)), count)), factor.expression.text
             levels = Column.from_series(key, pd.Series(factor.levels)).take(np.arange(count).repeat(len(rows)))
             table = replace(copies, columns={**copies.columns, key: levels})
-            if fit.problem.aliasing.probe is None:  # or some rows may have no prediction in another level
+            if fit.problem.aliasing.probe is None:  # with aliased columns, a row may be inestimable at another level
                 groups = Scale(key, factor.levels)
                 return _survival(
                     fit, table, np.kron(np.eye(count), shares), times, band, groups, "Standardised survival"
@@ -62,7 +64,10 @@ def standardised_curves(fit: Fit, rows: Table, every: Table, band: Band) -> Pane
 def _survival(
     fit: Fit, table: Table, shares: Floats, times: Floats, band: Band, groups: Scale | None, title: str
 ) -> Panel:
-    """The band is symmetric in the log cumulative hazard."""
+    """Return a panel of the rows' curves at `times` (t,), averaged with the weights `shares` (curves, n).
+
+    The band is symmetric in the log cumulative hazard.
+    """
     assert isinstance(fit.family, Survival)
     knots = knot_times(fit.family)
     parts = averages(fit, table, shares, np.concatenate([times, knots]))

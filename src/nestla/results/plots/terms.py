@@ -1,4 +1,4 @@
-"""A panel for each term, chosen by the dimensions that the term varies along."""
+"""This module chooses the panels for each term, by the dimensions that the term varies along."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -20,12 +20,14 @@ from nestla.results.plots.geometry import Outlines
 from nestla.results.plots.panels import Key, Scale, caterpillar, cells, choropleth, curves, surface
 from nestla.results.plots.style import GREY, Panel, text
 
-_MOST_ROWS, _NO_EDF = 2000, 0.005
+_MOST_ROWS = 2000  # A larger sample marks where the data lie more fully, and is slower.
+_NO_EDF = 0.005  # A term with less edf is labelled as shrunk to zero. A higher value could hide a faint effect.
 
 
 def term_panels(
     fit: Fit, components: Sequence[Component], rows: Table | None, band: Band, geometry: Any = None
 ) -> list[Panel]:
+    """Return the panels of the components, as maps where `geometry` outlines their areas."""
     outlines = None if geometry is None else Outlines(geometry)
     grids = [Grid.of(component.view, rows) for component in components]
     mapped = _mapped(grids, outlines) if outlines else [None] * len(grids)
@@ -39,7 +41,10 @@ def term_panels(
 
 
 def _mapped(grids: Sequence[Grid], outlines: Outlines) -> list[int | None]:
-    """The dimension of each term that is mapped: its areas, or if no term has any, levels that all have outlines."""
+    """Return the dimension of each term to draw as a map, or None.
+
+    That is its areas or, if no term has areas, a factor whose levels all have outlines.
+    """
     kind = "area" if any(grid.of_kind("area") for grid in grids) else "level"
 
     def is_outlined(levels: pd.Index) -> bool:
@@ -58,7 +63,7 @@ def _mapped(grids: Sequence[Grid], outlines: Outlines) -> list[int | None]:
 def _panels(
     fit: Fit, effect: Effect, rows: Table | None, outlines: Outlines | None, mapped: int | None
 ) -> Iterator[Panel]:
-    """A panel for each combination of the dimensions that one panel cannot show."""
+    """Yield a panel for each combination of the dimensions that one panel cannot show."""
     grid, view = effect.grid, effect.component.view
     levels = grid.of_kind("level", "area", "time")
     along = grid.shown_along(mapped)
@@ -67,7 +72,7 @@ def _panels(
     apart = [axis for axis in range(len(grid.shape)) if axis not in shown]
     numbers = effect.numbers.reshape(-1, *grid.shape).transpose(*np.add(apart, 1).astype(int), 0, *np.add(shown, 1))
     scales = [_scale(grid, axis, rows) for axis in shown]
-    # What is left of a term that has shrunk away must not be magnified to look like a finding.
+    # A term that is shrunk to zero gets a minimum axis range, so that its remainder does not look like an effect.
     placed = effect.component.placed
     has_vanished = (
         placed.block.role != "fixed" and placed.block.is_testable and bool(fit.edf[placed.coefficients].sum() < _NO_EDF)
@@ -112,7 +117,7 @@ def _panels(
 
 
 def _levels_only(coefficient: str) -> str:
-    """The title names the factors, so `race[T.Black]:job[T.Clerk]` can be `Black:Clerk`."""
+    """Shorten `race[T.Black]:job[T.Clerk]` to `Black:Clerk`, since the title names the factors."""
     return re.sub(r"[^:]*\[T\.(.*?)\](?=:|$)", r"\1", coefficient)
 
 

@@ -1,4 +1,4 @@
-"""The chains and the histogram of some coefficients' draws."""
+"""This module draws trace plots of posterior draws."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from nestla.numerics.arrays import Floats
 
 
 def trace_figure(named: Sequence[tuple[str, Floats]], chains: int) -> Figure:
+    """Return a trace and a histogram for each name and its draws (draws,), which run chain after chain."""
     size = (9, 0.5 + 1.4 * len(named))
     figure, panels = pyplot.subplots(
         len(named), 2, figsize=size, width_ratios=(3, 1), squeeze=False, layout="constrained"

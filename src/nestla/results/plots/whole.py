@@ -1,4 +1,4 @@
-"""Which panels show a model as a whole: its survival curves, or the link that it learned."""
+"""These panels show a model as a whole: its survival curves, or its learned link."""
 
 from functools import partial
 
@@ -16,11 +16,12 @@ from nestla.results.plots.style import GREY, Panel
 from nestla.results.plots.survival import standardised_curves
 from nestla.results.prediction.predictors import Predictors, predict
 
-_MOST_ROWS = 1000
+_MOST_ROWS = 1000  # A larger sample gives a more exact average curve, and is slower.
+_POINTS = 122  # More points give a smoother link, and a larger covariance matrix to compute.
 
 
 def whole_panels(fit: Fit, rows: Table | None, band: Band) -> list[Panel]:
-    """They are averages or ranges over the rows, so without rows there are none."""
+    """Return the panels that apply to the model. They need the training rows, so without those return none."""
     if rows is None:
         return []
     some = rows.take(scattered(len(rows), _MOST_ROWS))
@@ -30,11 +31,8 @@ def whole_panels(fit: Fit, rows: Table | None, band: Band) -> list[Panel]:
     return [partial(learned_link, fit, some, band)] if fit.family.plain is not fit.family and not any(further) else []
 
 
-_POINTS = 122
-
-
 def learned_link(fit: Fit, rows: Table, band: Band, axes: Axes) -> None:
-    """The further predictors are the same in every row. The dotted line is the link without its correction."""
+    """Draw the learned link, with the plain link dotted. The further predictors must be constant over the rows."""
     own = predict(fit, rows)
     grid = np.linspace(own.mean[0].min(), own.mean[0].max(), _POINTS)
     eta = Predictors(np.vstack([grid, own.mean[1:, :1].repeat(grid.size, 1)]), {}).jets()

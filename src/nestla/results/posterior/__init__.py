@@ -1,1 +1,1 @@
-"""Draws from a fitted model, and what can be made of them."""
+"""This package draws from a fitted model's posterior, and predicts and simulates from the draws."""

@@ -1,4 +1,4 @@
-"""Joint draws of the predictors in new rows, a batch of rows at a time."""
+"""This module draws the predictors of new rows jointly, a batch of rows at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -25,11 +25,12 @@ from nestla.terms.base import NewLevelCovariance
 
 Result = TypeVar("Result")
 
-BATCH_NUMBERS = 2**17  # what stays in a core's cache
-_ROWS_ENCODED_AT_ONCE, _BATCHES_AT_ONCE = 2**14, 256
-_MOST_STRATA = 32
+BATCH_NUMBERS = 2**17  # Larger batches make fewer calls, but leave a core's cache.
+_ROWS_ENCODED_AT_ONCE = 2**14  # More rows share the fixed cost of building a design matrix, but take more memory.
+_BATCHES_AT_ONCE = 256  # More batches keep the cores busier, but more of their results wait in memory.
+_MOST_STRATA = 32  # More clusters of θ give new levels a more exact prior, at one design matrix each.
 
-# From some rows' places and the draws of their predictors, to those of `eta` and `mean`
+# An outcome maps row positions and their predictors (K, rows, draws) to `eta` and `mean`, each (rows, draws).
 Outcome = Callable[[Ints, Floats], tuple[Floats, Floats]]
 
 
@@ -43,20 +44,19 @@ class _Stratum(NamedTuple):
 
 
 class JointDraws:
-    """New groups and times have effects drawn from their prior, which rows share where they should.
+    """Joint draws of the predictors in the rows of a table.
 
-    Each such effect has a random stream of its own, so nothing depends on how the rows are batched.
+    The effects of new groups and times are drawn from their prior, and shared by the rows that have them. Each such
+    effect has its own random stream, so nothing depends on how the rows are batched.
     """
 
     def __init__(self, fit: Fit, table: Table, coefficients: Floats, seed: int, thetas: Floats | None = None) -> None:
-        """`coefficients` has a column per draw, and `thetas` a row, if they vary."""
+        """`coefficients` is (p, draws). `thetas` is (draws, m), or None if θ is fixed."""
         self._fit, self._seed, self._count = fit, seed, coefficients.shape[1]
         self._table, self._places = complete_rows(fit, table)
         self.rows, self.theta = len(table), fit.theta if thetas is None else thetas.T
-        raw, new_level_covariances = (
-            fit.structure.columns.to_raw(coefficients),
-            fit.structure.new_level_covariances(self._table, fit.theta),
-        )
+        raw = fit.structure.columns.to_raw(coefficients)
+        new_level_covariances = fit.structure.new_level_covariances(self._table, fit.theta)
         self._strata = [_Stratum(fit.theta, slice(None), np.ascontiguousarray(raw), new_level_covariances)]
         if new_level_covariances and thetas is not None:  # only new groups and times depend on θ
             self._strata = [
@@ -71,10 +71,12 @@ class JointDraws:
 
     @staticmethod
     def outcome_columns(fit: Fit) -> list[str]:
-        """Those that `outcome` reads, beyond the covariates."""
+        """Return the names of the columns that `outcome` reads, beyond the covariates."""
         return []
 
     def outcome(self, table: Table) -> Outcome:
+        """Return the function that turns a batch's predictors into draws of `eta` and `mean`."""
+
         def of_rows(places: Ints, eta: Floats) -> tuple[Floats, Floats]:
             family, arguments = self._fit.family, (eta[0], *self._fit.structure.response.auxiliaries(eta, self.theta))
             return family.index(*arguments), np.array(family.expectation(*arguments))
@@ -82,15 +84,15 @@ class JointDraws:
         return of_rows
 
     def responses(self, rng: np.random.Generator, rows: Observations, places: Ints, eta: Floats) -> Value:
-        """A new one for each row and draw of a batch."""
+        """Draw new responses (rows, draws) for the rows at `places`, given their `eta` (K, rows, draws)."""
         return self._fit.family.draw(rng, rows, eta[0], *self._fit.structure.response.auxiliaries(eta, self.theta))
 
     def each_batch(
         self, rows: int, function: Callable[[Ints, Floats], Result], then: Callable[[Result], None] = lambda _: None
     ) -> None:
-        """Call a function, on any core, with some rows' places and their draws by predictor, row and draw.
+        """Call `function` in parallel on each batch's row positions and predictors (K, rows, draws).
 
-        `then` gets its results in order. Rows that cannot be predicted are passed over.
+        `then` receives the results in order. Rows that cannot be predicted are skipped.
         """
         structure, lost = self._fit.structure, []
         step = min(_ROWS_ENCODED_AT_ONCE, rows * _BATCHES_AT_ONCE)
@@ -117,12 +119,13 @@ class JointDraws:
         for stratum, own in zip(self._strata, designs, strict=True):
             for k, design in enumerate(own):
                 eta[k][:, stratum.draws] = design[rows] @ stratum.raw + offset[k, rows, None]
-            for index, (k, new_level_covariance) in enumerate(stratum.new_level_covariances):
-                eta[k][:, stratum.draws] += self._novel_part(new_level_covariance, index, start + rows, stratum.draws)
+            for index, (k, covariance) in enumerate(stratum.new_level_covariances):
+                eta[k][:, stratum.draws] += self._new_level_effects(covariance, index, start + rows, stratum.draws)
         return function(self._places[start + rows], eta)
 
-    def _novel_part(self, new_level_covariance: NewLevelCovariance, index: int, rows: Ints, draws: Ints | slice) -> Any:
-        weights = new_level_covariance.loadings[rows] @ new_level_covariance.root
+    def _new_level_effects(self, covariance: NewLevelCovariance, index: int, rows: Ints, draws: Ints | slice) -> Any:
+        """Return the draws (rows, draws) of one term's effects at new levels, or zero if the rows have none."""
+        weights = covariance.loadings[rows] @ covariance.root
         if not weights.nnz:
             return 0.0
         needed = np.unique(weights.indices)
@@ -133,7 +136,10 @@ class JointDraws:
 
 
 def _clusters(thetas: Floats, parameters: Sequence[Parameter]) -> Iterator[tuple[Floats, Ints]]:
-    """A few groups of neighbouring draws, each with a θ that has their mean variances."""
+    """Cluster `thetas` (draws, m), and yield each cluster's mean θ and its draws' positions.
+
+    Variances are averaged on their natural scale, and not as logs.
+    """
     centres = np.unique(thetas, axis=0)
     if len(centres) > _MOST_STRATA:
         centres = centres[np.linspace(0, len(centres) - 1, _MOST_STRATA).round().astype(int)]
@@ -146,14 +152,14 @@ def _clusters(thetas: Floats, parameters: Sequence[Parameter]) -> Iterator[tuple
 
 
 class JointCurves(JointDraws):
-    """A curve is read at each row's own response."""
+    """Joint draws for a family that models a whole curve, which is evaluated at each row's own response."""
 
     def __init__(self, fit: Fit, table: Table, coefficients: Floats, seed: int, thetas: Floats | None = None) -> None:
         super().__init__(fit, table, coefficients, seed, thetas)
         self._baseline = BaselineSlopes.of(fit, table, coefficients)
 
     def curves(self, places: Ints, eta: Floats) -> Curves:
-        """Those of a batch, by row and draw."""
+        """Return a curve for each row and draw of a batch, given its `eta` (K, rows, draws)."""
         return Curves(self._fit.structure.response, eta, self.theta, self._baseline and self._baseline.slopes(places))
 
     @staticmethod
@@ -178,6 +184,8 @@ class JointCurves(JointDraws):
 
 
 class JointSurvival(JointCurves):
+    """Joint draws whose `mean` is the probability of surviving to each row's own time."""
+
     def _mean(self, curves: Curves, y: Floats, index: Floats) -> Floats:
         return np.exp(curves.log_survival(y))
 

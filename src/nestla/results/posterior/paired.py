@@ -1,4 +1,4 @@
-"""Competing risks: matched draws of two cause-specific models, and the cumulative incidence of the first."""
+"""For competing risks, matched draws of two cause-specific models give the cumulative incidence of the first."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,13 +20,16 @@ from nestla.results.posterior.samples import PosteriorSamples
 from nestla.results.posterior.sampling import sample
 from nestla.results.prediction.survival import read_times
 
-_STEPS = 200
+_STEPS = 200  # The hazards' ratio is taken as constant within a step. More steps are more accurate, and slower.
 _SETTINGS = ("samples", "warmup", "chains", "target_accept", "seed")
 
 
 @dataclass(frozen=True, eq=False)
 class CumulativeIncidenceDraws:
-    """The chance of having failed from the target cause: `draws` by draw, row and time, and summaries of those."""
+    """The probability of having failed from the target cause.
+
+    `draws` has the shape `(n_draws, n_rows, n_times)`. `mean`, `lower` and `upper` have `(n_rows, n_times)`.
+    """
 
     draws: Floats
     times: Floats
@@ -40,7 +43,7 @@ class CumulativeIncidenceDraws:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """`(n_draws, n_rows, n_times)`"""
+        """The shape of `draws`, which is `(n_draws, n_rows, n_times)`."""
         return self.draws.shape
 
     @property
@@ -61,7 +64,7 @@ class CumulativeIncidenceDraws:
 
 @dataclass(frozen=True, eq=False)
 class PairedPosteriorSamples:
-    """Two independent posteriors, matched row by row."""
+    """Two independent posteriors, matched draw by draw."""
 
     target: PosteriorSamples
     competing: PosteriorSamples
@@ -72,7 +75,7 @@ class PairedPosteriorSamples:
         return self.target.n_draws
 
     def cumulative_incidence(self, new_data: Any, times: ArrayLike, level: float = 0.95) -> CumulativeIncidenceDraws:
-        """∫ h₁ exp(-H₁ - H₂) from time zero, for each pair of draws, with the target as cause 1."""
+        """Return ∫ h₁ exp(-H₁ - H₂) from zero to each time, for each pair of draws, with the target as cause 1."""
         shares, times, posteriors = tails(level), read_times(times), (self.target, self.competing)
         # The ratio of the hazards changes fastest near zero, so the steps are shortest there.
         grid, places = np.unique(
@@ -106,6 +109,7 @@ class PairedPosteriorSamples:
 
 
 def _predictors(joint: JointDraws, posterior: PosteriorSamples) -> Floats:
+    """Return all the draws of the predictors (K, n, draws)."""
     eta = np.full((posterior._model().structure.response.predictors, joint.rows, posterior.n_draws), np.nan)
     joint.each_batch(
         max(1, BATCH_NUMBERS // posterior.n_draws), lambda rows, own: eta.__setitem__((..., rows, slice(None)), own)
@@ -114,6 +118,7 @@ def _predictors(joint: JointDraws, posterior: PosteriorSamples) -> Floats:
 
 
 def sample_paired(fits: tuple[Fit, Fit], tables: tuple[Any, Any], **options: Any) -> PairedPosteriorSamples:
+    """Sample two survival models with the same settings and independent seeds."""
     for fit, role in zip(fits, ("target", "competing"), strict=True):
         if not isinstance(fit.family, Survival):
             raise ModelValidationError(

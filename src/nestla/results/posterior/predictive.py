@@ -1,4 +1,4 @@
-"""Draws of the predictor and the mean in new rows, and their summaries."""
+"""This module holds and summarises the draws of the predictor and the mean in new rows."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,12 @@ from nestla.numerics.arrays import Floats, Ints
 from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, Outcome
 
 _FIELDS = ("eta_mean", "eta_lower", "eta_upper", "mean", "mean_lower", "mean_upper")
-_COPIES = 16  # of a batch, at most, among all temporaries
+_COPIES = 16  # Temporaries hold up to this many copies of a batch, so batches shrink to keep within chunk_size.
 
 
 @dataclass(frozen=True, eq=False)
 class PosteriorPredictive:
-    """Arrays by draw and row: `eta` on the link scale, and `mean` without observation noise."""
+    """Draws of `eta` on the link scale, and of `mean` without observation noise. Each is `(n_draws, n_rows)`."""
 
     eta: Floats
     mean: Floats
@@ -26,7 +26,7 @@ class PosteriorPredictive:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """`(n_draws, n_rows)`"""
+        """The shape of `eta` and `mean`, which is `(n_draws, n_rows)`."""
         return self.eta.shape
 
     @property
@@ -40,18 +40,22 @@ class PosteriorPredictive:
         return self.shape[1]
 
     def summary(self, level: float = 0.95) -> dict[str, Floats]:
-        """Each row's mean and equal-tailed limits, on both scales."""
+        """Return each row's mean and equal-tailed limits, on both scales."""
         summaries = (mean_and_limits(np.array(draws.T, order="C"), level) for draws in (self.eta, self.mean))
         return dict(zip(_FIELDS, np.vstack(list(summaries)), strict=True))
 
 
 def tails(level: float) -> Floats:
+    """Return the probabilities of the lower and upper limits of an equal-tailed interval."""
     level = check_number(level, "level", 0, 1)
     return np.array([1 - level, 1 + level]) / 2
 
 
 def mean_and_limits(draws: Floats, level: float) -> Floats:
-    """Of each row, which is left sorted. The limits are NumPy's quantiles, for a third of their cost."""
+    """Return the mean, lower and upper limits (3, n) of `draws` (n, draws), which is sorted in place.
+
+    The limits equal those of `np.quantile`, at a third of the cost.
+    """
     if not (draws[:, :-1] <= draws[:, 1:]).all():
         draws.sort(axis=1)
     places = tails(level) * (draws.shape[1] - 1)
@@ -62,7 +66,7 @@ def mean_and_limits(draws: Floats, level: float) -> Floats:
 def summarise_rows(
     joint: JointDraws, shape: tuple[int, int], outcome: Outcome, level: float, chunk_size: int | None
 ) -> dict[str, Floats]:
-    """`shape` is the number of draws and of rows."""
+    """Return each row's mean and limits, computed in batches. `shape` is the number of draws and of rows."""
     summaries = np.full((len(_FIELDS), shape[1]), np.nan)
 
     def reduce(places: Ints, eta: Floats) -> None:

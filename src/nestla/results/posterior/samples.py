@@ -1,4 +1,4 @@
-"""Draws of a model's coefficients."""
+"""`PosteriorSamples` holds the draws of a model's coefficients, and summarises and predicts from them."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,16 +51,16 @@ class PosteriorSamples:
     n_divergent: int = 0
     pareto_k: float | None = None
     _statistics: Mapping[str, Any] = field(default_factory=dict)
-    _hidden: Floats | None = None  # the draws of those of the engine's coefficients that are no label's value
+    _hidden: Floats | None = None  # (draws, hidden) the coefficients that prediction needs but no label reports
     _fit: Fit | None = None
-    _thetas: Floats | None = None  # a row per draw, if the hyperparameters were drawn too
+    _thetas: Floats | None = None  # (draws, m), if the hyperparameters were drawn too
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "samples", read_only(self.samples))
 
     @classmethod
     def of(cls, fit: Fit, samples: Floats, hidden: Floats, **run: Any) -> "PosteriorSamples":
-        """For samplers: the draws of a fit, with the record of their run."""
+        """Return a fit's `samples` (draws, labels) and `hidden` draws (draws, hidden), with the sampler's record."""
         names = tuple(name for placed in fit.structure.blocks for name in placed.block.coefficient_names())
         described: dict[str, Any] = {"model_class": fit.structure.response.model_class, "family_kind": fit.family.link}
         return cls(samples, names, _hidden=hidden, _fit=fit, **described, **run)
@@ -73,7 +73,7 @@ class PosteriorSamples:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """`(n_draws, n_coeffs)`"""
+        """The shape of `samples`, which is `(n_draws, n_coeffs)`."""
         return self.samples.shape
 
     @property
@@ -98,7 +98,7 @@ class PosteriorSamples:
 
     @cached_property
     def hyperparameters(self) -> Mapping[str, Floats]:
-        """The draws of each, on its own scale. There are none if they were held fixed."""
+        """The draws of each hyperparameter, on its natural scale. There are none if they were held fixed."""
         if self._thetas is None:
             return {}
         columns = zip(self._model().problem.parameters, self._thetas.T, strict=True)
@@ -124,7 +124,7 @@ class PosteriorSamples:
         return self.samples[:, self._column(key)] if isinstance(key, str) else self.samples[key]
 
     def _column(self, key: str) -> int:
-        """A name, `beta_` and a position, or `beta_` and the name of a coefficient or of a one-column term."""
+        """Return a coefficient's column, from its name or from `beta_` and a position, name or one-column term."""
         names, stem = self.coefficient_names, key.removeprefix("beta_")
         if key in names:
             return names.index(key)
@@ -144,11 +144,11 @@ class PosteriorSamples:
         raise UnknownNameError(f"There is no one coefficient '{key}'. {suggestion(stem, names)}")
 
     def interval(self, level: float = 0.95) -> Floats:
-        """Equal-tailed limits, a row for each coefficient."""
+        """Return equal-tailed credible limits, of shape `(n_coeffs, 2)`."""
         return np.quantile(self.samples, tails(level), axis=0).T
 
     def summary(self, level: float = 0.95) -> Summary:
-        """Tables of the means, limits and diagnostics."""
+        """Return tables of the means, limits and diagnostics."""
         run = {name: getattr(self, name) for name in _IN_SUMMARY}
         run |= {"credible_interval": level, "config": self.config.to_dict()}
         numbers = (column.tolist() for column in (self.mean, self.std, *self.interval(level).T))
@@ -156,15 +156,15 @@ class PosteriorSamples:
         return summarise_draws(run, rows, self.hyperparameters, tails(level))
 
     def to_numpy(self) -> Floats:
-        """`samples`, which is read-only."""
+        """Return `samples`, which is read-only."""
         return self.samples
 
     def to_pandas(self) -> pd.DataFrame:
-        """A copy of the draws, with a named column for each coefficient."""
+        """Return a copy of the draws, with a named column for each coefficient."""
         return pd.DataFrame(self.samples, columns=list(self.coefficient_names), copy=True)
 
     def to_arviz(self) -> Any:
-        """ArviZ's container, with a variable per coefficient and the sampler's statistics."""
+        """Return ArviZ's container, with a variable for each coefficient and the sampler's statistics."""
         arviz, chains = optional_module("arviz", "arviz"), self.config.n_chains
         columns = [*zip(self.coefficient_names, self.samples.T, strict=True), *self.hyperparameters.items()]
         # xarray reads a slash as a path, so it becomes the division slash.
@@ -174,7 +174,7 @@ class PosteriorSamples:
         return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
 
     def plot_trace(self, *, coefficients: Sequence[str | int] | str | int | None = None, max_panels: int = 8) -> Any:
-        """A Matplotlib figure with a row per coefficient: its chains, and its histogram."""
+        """Return a Matplotlib figure with the chains and the histogram of each coefficient."""
         if coefficients is None:
             coefficients = range(min(check_count(max_panels, "max_panels", 1), self.n_coeffs))
         keys = [coefficients] if isinstance(coefficients, int | np.integer) else as_names(coefficients, "coefficients")
@@ -191,9 +191,9 @@ class PosteriorSamples:
         return trace_figure([(self.coefficient_names[j], self.samples[:, j]) for j in columns], self.config.n_chains)
 
     def predict(self, new_data: Any, *, chunk_size: int | None = 4096, level: float = 0.95) -> dict[str, Floats]:
-        """The posterior mean and limits of each row's `eta` and `mean`.
+        """Return the posterior mean and limits of each row's `eta` and `mean`.
 
-        The draws of at most `chunk_size` rows are held.
+        The draws of at most `chunk_size` rows are in memory at once.
         """
         tails(level)
         chunk_size = chunk_size if chunk_size is None else check_count(chunk_size, "chunk_size", 1)
@@ -203,7 +203,7 @@ class PosteriorSamples:
             return summarise_rows(joint, (self.n_draws, joint.rows), outcome, level, chunk_size)
 
     def predict_draws(self, new_data: Any) -> PosteriorPredictive:
-        """Every draw of every row, jointly."""
+        """Return joint draws of `eta` and `mean` for all the rows."""
         fit = self._model()
         with running(fit.threads), blas_threads(1):
             joint, outcome = self._predictive(new_data)
@@ -245,7 +245,7 @@ class PosteriorSamples:
 
     @classmethod
     def load(cls, path: PathLike) -> "PosteriorSamples":
-        """The same as `nestla.load_posterior`."""
+        """Open saved draws, as `nestla.load_posterior` does."""
 
         def restore(saved: dict[str, Any]) -> "PosteriorSamples":
             saved["fit"] = saved["fit"] and restore_fit(saved["fit"])

@@ -1,4 +1,4 @@
-"""From a fit and a table to draws of its coefficients."""
+"""This module chooses a sampler for a fit, runs it, and labels and diagnoses the draws."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,8 +30,9 @@ from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import blas_threads, parallel_map, running
 from nestla.results.posterior.samples import PosteriorSamples
 
-_PARETO_DRAWS, _PARETO_LIMIT = 1000, 0.7
-_BATCH_NUMBERS = 2**18
+_PARETO_DRAWS = 1000  # More draws steady the estimate of Pareto k, at one pass over the rows each.
+_PARETO_LIMIT = 0.7  # This is the usual threshold for a warning. A lower one would also flag usable draws.
+_BATCH_NUMBERS = 2**18  # Larger batches make fewer calls, but take more memory.
 
 
 def sample(
@@ -42,6 +43,7 @@ def sample(
     threads: int | None = None,
     **settings: Any,
 ) -> PosteriorSamples:
+    """Return posterior draws given the rows of `data`, and warn if their diagnostics are poor."""
     check_choice(method, "method", ("auto", "nuts", "laplace"))
     check_choice(hyperparameters, "hyperparameters", (None, "fixed", "integrate"))
     is_joint = hyperparameters == "integrate" if hyperparameters else fit.structure.description.is_integrated
@@ -68,7 +70,7 @@ def sample(
         count = config.n_chains * config.n_samples
         require_memory(2 * count * fit.x.size, f"{fit.structure.factor_purpose}, drawn {count:,} times,")
         if is_joint and any(parameter.matrix for parameter in fit.problem.parameters):
-            # The entries of a covariance matrix have no priors, so it is learned anew as sds and correlations.
+            # Priors are on sds and correlations, not on a covariance matrix's entries, so refit in those terms.
             fit = fit_model(fit.structure.description, observed, observed, threads, "gaussian")
         problem = problem_of(fit.structure, observed, fit.problem.aliasing)
         mode = mode_again(problem, fit.theta, fit.mode.x, fit.record.is_joint_mode)
@@ -86,6 +88,7 @@ def sample(
 
 
 def _by_nuts(fit: Fit, target: WhitenedPosterior, config: SamplingConfig) -> PosteriorSamples:
+    """Draw by NUTS (Hoffman and Gelman 2014) from the whitened posterior."""
     target.recentre()
     z, statistics = run_chains(target, target.size, config, target.chains_per_call)
     thetas = target.thetas(z := z.reshape(-1, target.size))
@@ -93,6 +96,7 @@ def _by_nuts(fit: Fit, target: WhitenedPosterior, config: SamplingConfig) -> Pos
 
 
 def _jointly(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig) -> PosteriorSamples:
+    """Draw the coefficients and the hyperparameters together, by chains that update them alternately."""
     guide = Guide(problem, integral_from(estimate, problem))
     streams = np.random.default_rng([config.seed, 3]).spawn(config.n_chains)
     chains = [JointChain(guide, stream, config.n_samples) for stream in streams]
@@ -102,6 +106,7 @@ def _jointly(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig) 
 
 
 def _from_mixture(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig) -> PosteriorSamples:
+    """Draw independently from the mixture that integration over the hyperparameters gives."""
     count = config.n_chains * config.n_samples
     x, thetas = approximate_draws(integrated(estimate, problem, "simplified_laplace"), count, config.seed)
     draws = _labelled(fit, np.transpose, x.T - fit.structure.center, thetas)
@@ -116,6 +121,10 @@ def _diagnosed(
     statistics: NDArray[Any],
     thetas: Floats | None = None,
 ) -> PosteriorSamples:
+    """Return NUTS draws with their largest R-hat and smallest effective sample size.
+
+    `samples` and `hidden` come from `_labelled`. `statistics` is (chains, draws in each), and `thetas` is (draws, m).
+    """
     parts = [samples] if thetas is None else [samples, thetas[:, np.ptp(thetas, axis=0) > 0]]
     rhat, ess = np.hstack([rhat_and_ess(part.reshape(*statistics.shape, -1)) for part in parts])
     return PosteriorSamples.of(
@@ -133,7 +142,7 @@ def _diagnosed(
 
 
 def _by_laplace(fit: Fit, target: WhitenedPosterior, config: SamplingConfig, is_checked: bool) -> PosteriorSamples:
-    """The check takes the likelihood of each of many draws."""
+    """Draw from the Laplace approximation. `is_checked` adds Pareto k, which evaluates the likelihood many times."""
     z = np.random.default_rng(config.seed).standard_normal((config.n_chains * config.n_samples, target.size))
     thetas = target.thetas(z)
     return PosteriorSamples.of(
@@ -149,6 +158,7 @@ def _by_laplace(fit: Fit, target: WhitenedPosterior, config: SamplingConfig, is_
 
 
 def _pareto_k(target: WhitenedPosterior, z: Floats) -> float:
+    """Return the Pareto shape of the importance ratios (Vehtari et al. 2024) of whitened draws `z` (draws, size)."""
     step = target.chains_per_call
     ratios = parallel_map(
         lambda rows: target(rows)[0] + 0.5 * np.vecdot(rows, rows), np.split(z, range(step, len(z), step))
@@ -159,20 +169,24 @@ def _pareto_k(target: WhitenedPosterior, z: Floats) -> float:
 def _labelled(
     fit: Fit, coefficients: Callable[[Floats], Floats], z: Floats, thetas: Floats | None
 ) -> tuple[Floats, Floats]:
-    """A row per draw: of the labels' values, and of the coefficients that differ from those."""
+    """Return the draws of the reported values (draws, labels), and of the hidden coefficients (draws, hidden).
+
+    `coefficients` maps `z` (draws, size) to x (p, draws), and `thetas` is (draws, m). A hidden coefficient is one that
+    no label reports directly, but that prediction needs.
+    """
     blocks, hidden = fit.structure.blocks, fit.structure.hidden
-    samples, others = np.empty((len(z), fit.label_count)), np.empty((len(z), hidden.size))
+    samples, hidden_draws = np.empty((len(z), fit.label_count)), np.empty((len(z), hidden.size))
 
     def fill(rows: slice) -> None:
         x = coefficients(z[rows]) + fit.structure.center[:, None]
         x[fit.problem.aliasing.coefficients] = 0
         values = reported(fit.structure, x, fit.theta if thetas is None else thetas[rows].T)
         samples[rows] = np.concatenate([placed.block.labelled(values[placed.coefficients]) for placed in blocks]).T
-        others[rows] = x[hidden].T
+        hidden_draws[rows] = x[hidden].T
 
     step = max(1, _BATCH_NUMBERS // fit.x.size)
     parallel_map(fill, [slice(start, start + step) for start in range(0, len(z), step)])
-    return samples, others
+    return samples, hidden_draws
 
 
 def _warn_if_poor(posterior: PosteriorSamples) -> None:

@@ -1,4 +1,4 @@
-"""Joint draws of new responses."""
+"""This module draws new responses jointly from the approximate posterior predictive distribution."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ from nestla.results.prediction.predictors import read_with_trials, unobserved
 
 
 def simulate(fit: Fit, data: Any, draws: int, by: str | None, seed: int | None) -> Floats:
+    """Return new responses (draws, n), or their totals (draws, groups) within each level of the column `by`."""
     draws, seed = check_count(draws, "draws", 1), resolve_seed(seed)
     if by is not None:
         check_name(by, "by, the name of a column,")
@@ -48,6 +49,7 @@ def simulate(fit: Fit, data: Any, draws: int, by: str | None, seed: int | None) 
 
 
 def _groups(table: Table, by: str | None) -> tuple[Ints, int]:
+    """Return each row's group (n,) and the number of groups. Without `by`, each row is its own group."""
     if by is None:
         return np.arange(len(table)), len(table)
     column = table[by]
