@@ -1,4 +1,4 @@
-"""Priors. Any object with `logpdf(value)` on its parameter's own scale is one too."""
+"""Priors on hyperparameters. Any object with `logpdf(value)` on its parameter's own scale can serve as one."""
 
 import math
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class GaussianPrior:
         check_number(self.precision, "precision", 0)
 
     def logpdf(self, value: float) -> float:
-        """The log density at a value."""
+        """Return the log density at a value."""
         return 0.5 * (math.log(self.precision / (2 * math.pi)) - self.precision * (value - self.mean) ** 2)
 
 
@@ -48,7 +48,7 @@ class PCPrecision:
         check_number(self.alpha, "alpha", 0, 1)
 
     def logpdf(self, value: float) -> float:
-        """The log density at a precision."""
+        """Return the log density at a precision."""
         if value <= 0:
             return -math.inf
         rate = -math.log(self.alpha) / self.upper_sd
@@ -70,7 +70,7 @@ class PCBYM2Phi:
         check_number(self.alpha, "alpha", 0, 1)
 
     def logpdf(self, value: float) -> float:
-        """An error, since without its effect the prior has no graph."""
+        """Raise an error, since the density is defined only with the graph of a BYM2 effect."""
         raise ModelValidationError(
             "PCBYM2Phi takes its graph from a BYM2 effect, so it can only be the prior of its phi."
         )

@@ -1,4 +1,4 @@
-"""Families: the density of one row, given its linear predictor."""
+"""A family gives the density of one row's response, given its linear predictor."""
 
 from nestla.families.beta import Beta
 from nestla.families.binomial import Bernoulli, Binomial
@@ -12,13 +12,13 @@ from nestla.families.tweedie import Tweedie
 from nestla.families.weibull import ExponentialSurv, WeibullSurv
 from nestla.families.zero_inflated import ZeroInflatedNegativeBinomial, ZeroInflatedPoisson
 
-# Those that `family=` can name.
+# These are the families that `family=` can name.
 FAMILIES = (
     Gaussian, Bernoulli, Binomial, Poisson, NegativeBinomial, Gamma, Beta, StudentT, Tweedie, ZeroInflatedPoisson,
     ZeroInflatedNegativeBinomial, Ordinal,
 )  # fmt: skip
 
-# Those that also name their columns of events and entry times.
+# These families also name their columns of events and entry times.
 SURVIVAL_FAMILIES = (WeibullSurv, ExponentialSurv)
 
 __all__ = [

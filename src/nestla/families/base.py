@@ -1,4 +1,8 @@
-"""What every family has in common."""
+"""The base class of all families.
+
+Unless a method says otherwise, it works elementwise. The response, `eta` and each auxiliary parameter are numbers or
+arrays that broadcast against (n,), and the result has their common shape. A `Value` may also be a `Jet`.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -22,18 +26,18 @@ from nestla.parameters.scales import Scale
 
 
 class Observations(NamedTuple):
-    """The response of some rows. A value that is the same in all of them is a plain number."""
+    """The responses of n rows. Each field has shape (n,), or is a number if it is the same in every row."""
 
     y: Floats
     trials: Floats | float = 1.0
     weight: Floats | float = 1.0  # divides the dispersion
     frequency: Floats | float = 1.0  # multiplies the log density
     event: Floats | float = 1.0  # 0 if the response is censored on the right
-    entry: Floats | float = 0.0  # the response was seen only because it is above this
+    entry: Floats | float = 0.0  # the point of left truncation
 
     @property
     def copies(self) -> Value:
-        """A row that counts several times is as many copies. One that counts for less than a row is one."""
+        """Return how many observations each row stands for: its frequency, but at least one."""
         return np.maximum(self.frequency, 1.0)
 
 
@@ -46,6 +50,8 @@ class Moments(NamedTuple):
 
 
 class Support(NamedTuple):
+    """The values that a family's response can take, and the advice to give for any others."""
+
     description: str
     holds: Callable[[Observations], Mask]
     advice: str = ""
@@ -54,19 +60,22 @@ class Support(NamedTuple):
 
 
 class AuxiliaryParameter(NamedTuple):
-    """A parameter beside the mean. It can be a number, a hyperparameter or a further predictor."""
+    """A parameter beside the mean, such as a dispersion, a shape or a cutpoint.
+
+    It can be a fixed number, a hyperparameter or a further predictor.
+    """
 
     name: str
     scale: Scale | None  # None if it can only be a predictor
-    at_zero: str = ""  # what the summary says if there turns out to be none
-    keyword: str | None = "noise_formula"  # that which can give it a predictor
-    link: str = "log"  # from it to that predictor
-    limits: tuple[float, float] | None = None  # of an estimate, if narrower than the scale's
-    is_scale: bool = False  # if so, the variance of every row is about in proportion to its working variance
-    trades_with_mean: bool = False  # if so it is estimated as a coefficient, so that intervals allow for it
-    needs_correction: bool = False  # if so it stays a hyperparameter, whose uncertainty intervals and draws allow for
-    prior_sd: float | None = None  # of one that can only be a predictor, if it is one coefficient with a normal prior
-    unit: float = 1.0  # of that coefficient, in the user's terms
+    at_zero: str = ""  # what the summary says if the estimate is at its boundary
+    keyword: str | None = "noise_formula"  # the argument of `fit` that gives it a predictor
+    link: str = "log"  # maps the parameter to that predictor
+    limits: tuple[float, float] | None = None  # bounds on its estimate, if narrower than the scale's
+    is_scale: bool = False  # whether every row's variance is roughly proportional to exp(θ)
+    trades_with_mean: bool = False  # whether to estimate it as a coefficient, so that intervals allow for it
+    needs_correction: bool = False  # whether intervals and draws are corrected for its uncertainty
+    prior_sd: float | None = None  # the sd of its normal prior, if it is a single coefficient
+    unit: float = 1.0  # the unit of that coefficient, on the user's scale
 
 
 REALS = Support("numbers", lambda rows: np.isfinite(rows.y))
@@ -95,26 +104,26 @@ PROPORTIONS = Support(
 
 @dataclass(frozen=True)
 class Family(ABC):
-    """A row's log density. It is written once, in NumPy, and differentiated by `Jet` arithmetic."""
+    """A family states one row's log density, in NumPy. `Jet` arithmetic gives its derivatives."""
 
     link: str = field(kw_only=True)
 
     key: ClassVar[str]  # its name in `family=`
     links: ClassVar[tuple[str, ...]]
     support: ClassVar[Support]
-    means: ClassVar[tuple[float, float]] = (0, np.inf)  # which a link may fail to respect
+    means: ClassVar[tuple[float, float]] = (0, np.inf)  # the valid range of the mean, which a link may leave
     weights_divide_dispersion: ClassVar[bool] = False
-    is_concave: ClassVar[bool] = True  # nearly enough, in η, for the posterior to have one mode
-    is_jointly_concave: ClassVar[bool] = False  # in all of its predictors, if it has several
+    is_concave: ClassVar[bool] = True  # whether the log density is concave enough in η for the posterior to be unimodal
+    is_jointly_concave: ClassVar[bool] = False  # whether it is concave in all of its predictors together
     has_intercept: ClassVar[bool] = True
-    cdf_reads_one_auxiliary: ClassVar[bool] = False  # at any one response, so that their correlations do not matter
+    cdf_reads_one_auxiliary: ClassVar[bool] = False  # whether `cdf` reads only one auxiliary parameter in each row
     model_class: ClassVar[str] = "standard"
     default_sampler: ClassVar[str] = "nuts"  # what method="auto" picks
     residual_kinds: ClassVar[tuple[str, ...]] = ("quantile", "deviance", "pearson", "response")
-    # What to try if the residuals have the wrong shape, or a spread that changes, where the usual advice does not fit
+    # These replace the usual advice when the residuals have the wrong shape, or a spread that changes.
     shape_advice: ClassVar[str] = ""
     spread_advice: ClassVar[str] = ""
-    class_with_noise: ClassVar[str | None] = None  # if a `noise_formula` makes it another class
+    class_with_noise: ClassVar[str | None] = None  # the model class when there is a `noise_formula`, if that differs
 
     def __post_init__(self) -> None:
         if not (isinstance(self.link, str) and self.link in self.links):
@@ -127,10 +136,11 @@ class Family(ABC):
 
     @property
     def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
-        """In the order in which the other methods take them."""
+        """Return the auxiliary parameters, in the order in which the other methods take them."""
         return ()
 
     def field_of(self, auxiliary: str) -> str:
+        """Return the name of the field that holds an auxiliary parameter's setting."""
         return auxiliary
 
     def setting(self, name: str) -> Setting:
@@ -138,7 +148,7 @@ class Family(ABC):
         return setting
 
     def estimating(self, names: Iterable[str] | None = None) -> Self:
-        """The same family with some of its dispersions estimated, or all."""
+        """Return a copy in which the named auxiliary parameters are estimated, or all of them by default."""
         every = (auxiliary.name for auxiliary in self.auxiliaries if auxiliary.scale)
         return replace(self, **dict.fromkeys(map(self.field_of, every if names is None else names), ESTIMATE))  # type: ignore[arg-type]
 
@@ -146,96 +156,100 @@ class Family(ABC):
         return replace(self, link=link)
 
     def learned_from(self, response: Node, observed: Source, frequencies: Node | None) -> Self:
-        """The family with whatever it needs to know of the training responses."""
+        """Return a copy that holds whatever the family needs to know about the training responses."""
         return self
 
     def read_response(self, response: Column) -> Floats:
         return response.numbers()
 
     def completed(self, rows: Observations, response: Column, table: Table) -> Observations:
-        """The rows with their `outcomes`, read and checked."""
+        """Read and check the `outcomes` columns, and return the rows with them added."""
         return rows
 
     def beside_free_intercept(self) -> Self:
-        """The same family for the engines, which may rely on the intercept to take up a shift of η."""
+        """Return an equivalent family that may shift η by a constant, which a free intercept will absorb."""
         return self
 
     @property
     def shifts_intercept(self) -> bool:
-        """Whether users see the intercept as `index` makes it."""
+        """Return whether the intercept must pass through `index` before it is shown to users."""
         return False
 
     def index(self, eta: Value, /, *auxiliaries: Value) -> Value:
-        """The `eta` that users see."""
+        """Return the `eta` that users see, which may combine several predictors."""
         return eta
 
     @property
     def plain(self) -> "Family":
-        """The family that gives the same density from the `index` alone, and its own dispersions."""
+        """Return the family that gives the same density with `index` as its only predictor."""
         return self
 
     @abstractmethod
     def log_density(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:
-        """Each row's log density, less `log_constant`."""
+        """Return each row's log density, without `log_constant`."""
 
     @abstractmethod
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
-        """A response for each η. Of the rows, only their trials and weights are read."""
+        """Draw a response for each η. Only the trials and weights of `rows` are read."""
 
     @abstractmethod
     def cdf(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
-        """P(Y ≤ y), for a y that is within the support's limits, and that is whole if the support is discrete."""
+        """Return P(Y ≤ y). The y must be within the support's limits, and whole if the support is discrete."""
 
     def bracket(self, rows: Observations, cdf: Callable[[Observations], Floats]) -> tuple[Floats, Floats]:
-        """The probabilities between which each observation lies, under some average of `cdf`."""
+        """Return P(Y < y) and P(Y ≤ y) under the given `cdf`, which may be a posterior average.
+
+        A randomised quantile residual is drawn between the two (Dunn and Smyth 1996).
+        """
         high, is_lowest = cdf(rows), rows.y <= self.support.limits[0]
         low = cdf(rows._replace(y=rows.y - ~is_lowest)) if self.support.is_discrete else high
         return np.where(is_lowest, 0, low), high
 
     def turning_point(self, rows: Observations, /, *auxiliaries: Value) -> tuple[Value, Value]:
-        """Roughly the η at which `cdf` falls fastest, and how far η must move to change it much."""
+        """Return roughly the η at which `cdf` falls fastest, and the width of that fall. They guide quadrature."""
         rows = rows._replace(y=rows.y + 0.5 * self.support.is_discrete)
         eta = self.link_function.eta(self.perfect_mean(rows))
         width = np.abs(self.log_density(rows, Jet.variable(eta, 0, 2), *auxiliaries)[0, 0]) ** -0.5
-        # However wide the noise, a curved link gives one of its tails an edge.
+        # A nonlinear link makes one tail of the cdf fall sharply, however large the noise is.
         return eta, width if self.link == "identity" else np.fmin(width, 1)
 
     @property
     def scores(self) -> Floats | None:
-        """If responses are read as 0, 1, 2 and so on, the numbers that stand for those in predictions."""
+        """Return the numbers that stand for the response's levels in predictions, or None if it has no levels."""
         return None
 
     def log_constant(self, rows: Observations) -> Value:
-        """The part of the log density that no parameter changes, which is computed only once."""
+        """Return the part of the log density that depends on no parameter, so that it is computed only once."""
         return 0.0
 
     def initial_mean(self, rows: Observations) -> Floats:
-        """A mean near each response, and inside the range of every link, to start from."""
+        """Return a starting mean that is near each response and inside the domain of every link."""
         return rows.y
 
     def pilot(self, rows: Observations, /, *auxiliaries: Value) -> tuple[Value, Value]:
-        """The targets and weights of a least-squares problem whose solution is a good first guess at η."""
+        """Return the targets and weights of a least-squares problem whose solution is a starting value for η."""
         targets = self.link_function.eta(self.initial_mean(rows))
         return targets, np.abs(self.log_density(rows, Jet.variable(targets, 0, 2), *auxiliaries)[0, 0])
 
     def perfect_mean(self, rows: Observations) -> Floats:
-        """The mean that fits each response exactly, as nearly as a link can reach it."""
+        """Return the saturated model's mean, moved just inside the domain of the link."""
         return np.maximum(rows.y, self.means[0] + 1e-300 if self.link == "identity" else 1e-300)
 
     def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
+        """Return a starting value for each auxiliary parameter, on its own scale."""
         return tuple(float(LINKS[auxiliary.link].mean(0.0)) for auxiliary in self.auxiliaries)
 
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
-        """A dispersion that has a predictor."""
+        """Return the value of an auxiliary parameter, given its own predictor `eta`."""
         return LINKS[auxiliary.link].mean(eta)
 
     def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
-        """Each row's deviance: twice the log density that a perfect mean would add."""
+        """Return each row's deviance, which is twice the saturated model's gain in log density."""
         perfect = self.link_function.eta(self.perfect_mean(rows))
         return 2 * (self.log_density(rows, perfect, *auxiliaries) - self.log_density(rows, eta, *auxiliaries))
 
     def own_residuals(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> dict[str, Floats]:
-        """Those of its kinds that do not set a response against its mean."""
+        """Return the residuals that only this family defines, such as martingale residuals, by name."""
         return {}
 
     @property
@@ -244,12 +258,12 @@ class Family(ABC):
 
     @property
     def is_least_squares(self) -> bool:
-        """Whether the log density is -½ weight (y - η)² / variance - ½ log variance."""
+        """Return whether the log density is -½ weight (y - η)² / variance - ½ log variance."""
         return False
 
     @property
     def label(self) -> str:
-        """Its name in a sentence."""
+        """Return the family's name as it appears in a sentence."""
         return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(self).__name__)
 
     @property
@@ -258,38 +272,38 @@ class Family(ABC):
 
     @property
     def predictor_scale(self) -> str:
-        """What the main predictor measures, for the label of an axis."""
+        """Return what the main predictor measures, for the label of an axis."""
         return {"identity": "mean", "log": "log mean", "logit": "log odds"}.get(self.link, self.link)
 
     @property
     def inputs(self) -> tuple[Node, ...]:
-        """What the family reads from a table, besides the response."""
+        """Return the expressions that the family reads from a table besides the response, such as the trials."""
         return ()
 
     @property
     def outcomes(self) -> tuple[Node, ...]:
-        """Further parts of the response, which a prediction does not need."""
+        """Return the further columns of the response, such as the event. A prediction does not need them."""
         return ()
 
     def read_trials(self, table: Table) -> Floats | float:
         return 1.0
 
     def predictands(self, eta: Value, /, *auxiliaries: Value) -> dict[str, Value]:
-        """What a prediction reports with limits, on the scale of the link."""
+        """Return the quantities that a prediction reports with limits, by name, on the scale of the link."""
         return {"mean": self.index(eta, *auxiliaries)}
 
     def expectation(self, eta: Floats, /, *auxiliaries: Value) -> Value:
-        """E[y], for one trial."""
+        """Return the expected response, for one trial."""
         return self.response_mean(self.predictands(eta, *auxiliaries)["mean"])
 
     def fitted_mean(self, eta: Floats, variance: Floats, /, *auxiliaries: Value) -> Value:
-        """The declarative API's `fitted_mean` of one trial, from the posterior mean and variance of η."""
+        """Return the declarative API's `fitted_mean` for one trial, from the posterior mean and variance of η."""
         return self.response_prediction(self.predictands(eta, *auxiliaries)["mean"], variance)
 
     def response_mean(self, eta: ArrayLike) -> Value:
-        """The inverse of the link."""
+        """Return the inverse link of η."""
         return self.link_function.mean(np.asarray(eta, dtype=np.float64))
 
     def response_prediction(self, mean: ArrayLike, variance: ArrayLike) -> Value:
-        """The mean of the inverse link of a normal variable where that is simple, and otherwise a plug-in value."""
+        """Return the expected inverse link of a normal η if that has a closed form, and otherwise a plug-in value."""
         return self.link_function.fitted_mean(np.asarray(mean, np.float64), np.asarray(variance, np.float64))

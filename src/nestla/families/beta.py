@@ -13,7 +13,7 @@ from nestla.parameters.scales import PRECISION
 
 @dataclass(frozen=True)
 class Beta(Family):
-    """Proportions with mean μ and variance μ(1 - μ)/(1 + phi)."""
+    """Proportions with mean μ and variance μ(1 - μ)/(1 + phi) (Ferrari and Cribari-Neto 2004)."""
 
     phi: Setting = 1.0
     link: str = field(default="logit", kw_only=True)
@@ -48,5 +48,5 @@ class Beta(Family):
         return (max(moments.mean * (1 - moments.mean) / moments.variance - 1, 0.5),)
 
     def deviance(self, rows: Observations, eta: Floats, phi: Value) -> Value:
-        """A mean of y does not quite maximise this density, so the gap can have either sign."""
+        """Return the absolute deviance. It can be negative, as a mean of y does not quite maximise this density."""
         return np.abs(super().deviance(rows, eta, phi))

@@ -14,12 +14,12 @@ from nestla.numerics.calculus.jet import Value
 
 
 class TrialsError(CompilationError, DataContractError):
-    """A bad number of trials is a bad value, and also one from which no likelihood can be built."""
+    """The number of trials is invalid. This is an error both in the data and in building the model."""
 
 
 @dataclass(frozen=True)
 class TrialFamily(Family):
-    """What the families of successes among trials share."""
+    """The base class of the families that count successes among trials."""
 
     link: str = field(default="logit", kw_only=True)
 

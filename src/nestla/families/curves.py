@@ -1,4 +1,4 @@
-"""Families that are known by a survivor function, and what those of times to an event share."""
+"""The base classes of the families that are defined by a survivor function, and of the survival families."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -23,31 +23,35 @@ from nestla.numerics.calculus.splines import MonotoneSpline
 
 @dataclass(frozen=True)
 class CurveFamily(Family):
-    """The response is read on a clock u. With a `spline` M, the first further predictors are M(u) and M′(u)."""
+    """A family that is defined by its survivor function in u = `clock`(y), such as the log of a time.
+
+    If it has a monotone `spline` M, then its first two auxiliary parameters are M(u) and M′(u).
+    """
 
     spline: MonotoneSpline | None = field(default=None, kw_only=True, repr=False)
-    typical: float = field(default=0.0, kw_only=True, repr=False)  # a u in the midst of the training rows'
+    typical: float = field(default=0.0, kw_only=True, repr=False)  # a central u of the training rows
 
     residual_kinds: ClassVar[tuple[str, ...]] = ("quantile",)
 
     @abstractmethod
-    def clock(self, y: Floats) -> Floats: ...
+    def clock(self, y: Floats) -> Floats:
+        """Return u, the response on the scale on which the curve is modelled."""
 
     @abstractmethod
     def response_at(self, u: Floats) -> Floats:
-        """The inverse of `clock`."""
+        """Return the response at u. This is the inverse of `clock`."""
 
     @abstractmethod
     def standardised(self, u: Floats, eta: Value, /, *auxiliaries: Value) -> Value:
-        """The index that rises with u, is linear in η, and is near zero where the survivor function falls."""
+        """Return an index that rises with u, is linear in η, and is near zero where the survivor function falls."""
 
     @abstractmethod
     def log_likelihood(self, u: Floats, event: Value, exposure: Value, eta: Value, /, *auxiliaries: Value) -> Value:
-        """`event` times the log hazard per unit of u, plus `exposure` times the log survivor function."""
+        """Return `event` times the log hazard per unit of u, plus `exposure` times the log survivor function."""
 
     @property
     def clock_unit(self) -> float:
-        """Roughly how far u moves while the survivor function falls."""
+        """Return roughly the width in u over which the survivor function falls."""
         return 1.0
 
     def log_survival(self, u: Floats, eta: Value, /, *auxiliaries: Value) -> Value:
@@ -73,7 +77,7 @@ class CurveFamily(Family):
         return -index.value / index[0], np.ones(rows.y.shape) / np.abs(index[0])
 
     def pilot(self, rows: Observations, /, *auxiliaries: Value) -> tuple[Value, Value]:
-        """A start near the share of rows that have an event."""
+        """Return targets and weights that start the cumulative hazard near the share of rows with an event."""
         index = self.standardised(np.array(self.typical), Jet.variable(0.0, 0, 1), *auxiliaries)
         share = 0.05 + 0.95 * rows.event
         return (np.log(share) - index.value) / index[0], share
@@ -84,12 +88,12 @@ class CurveFamily(Family):
 
 @dataclass(frozen=True)
 class Survival(CurveFamily):
-    """A time to an event, on the clock u = log t. It may be censored on the right, and truncated on the left."""
+    """A time to an event, modelled in u = log t. It may be censored on the right, and truncated on the left."""
 
     event: str | Node
     link: str = field(default="log", kw_only=True)
 
-    entry = cast("str | Node | None", None)  # each family makes it a field, in its own place among the arguments
+    entry = cast("str | Node | None", None)  # each subclass makes this a field, to choose its position
     links: ClassVar[tuple[str, ...]] = ("log",)
     support = Support("times that are not negative", lambda rows: rows.y >= 0, "", (0, np.inf))
     model_class: ClassVar[str] = "survival"
@@ -117,7 +121,8 @@ class Survival(CurveFamily):
         return False
 
     def learned_from(self, response: Node, observed: Source, frequencies: Node | None) -> Self:
-        def census(part: Table) -> tuple[float, float, float]:
+        def extent(part: Table) -> tuple[float, float, float]:
+            """Check the rows, and return their total time, the first event's time and the last time."""
             column = evaluate(response, part)
             part.require(
                 self.support.holds(rows := Observations(_durations(column))),
@@ -127,7 +132,7 @@ class Survival(CurveFamily):
             rows = self.completed(rows, column, part)
             return rows.y.sum(), rows.y[rows.event == 1].min(initial=np.inf), rows.y.max()
 
-        total, first_event, last = observed.gather(census, lambda a, b: (a[0] + b[0], min(a[1], b[1]), max(a[2], b[2])))
+        total, first_event, last = observed.gather(extent, lambda a, b: (a[0] + b[0], min(a[1], b[1]), max(a[2], b[2])))
         if self.has_free_shape and first_event == np.inf:
             raise DataContractError(
                 f"A {self.label} model needs at least one event, and '{self.outcomes[0].text}' has none."
@@ -160,14 +165,14 @@ class Survival(CurveFamily):
         return rows
 
     def clock(self, y: Floats) -> Floats:
-        """Time zero has no exposure, so any finite value can stand for it."""
+        """Return log t. A time of zero has no exposure, so any finite value can stand for it."""
         return np.log(y if np.all(y) else np.where(y == 0, np.exp(self.typical), y))
 
     def response_at(self, u: Floats) -> Floats:
         return np.exp(u)
 
     def at_entry(self, *auxiliaries: Value) -> tuple[Value, ...]:
-        """The dispersions that give the curve at the time of entry."""
+        """Return the auxiliary parameters that give the curve at the time of entry."""
         return auxiliaries
 
     def log_density(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:
@@ -186,7 +191,7 @@ class Survival(CurveFamily):
         return Survival.log_density(self, rows._replace(event=0.0), eta, *auxiliaries)
 
     def cdf(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
-        """Given entry. The time of a censored row is not known, so neither is this."""
+        """Return P(T ≤ y) given survival to entry. It is NaN for a censored row, whose time is not known."""
         return np.where(rows.event, -np.expm1(self.log_survival_since_entry(rows, eta, *auxiliaries)), np.nan)
 
     def bracket(self, rows: Observations, cdf: Callable[[Observations], Floats]) -> tuple[Floats, Floats]:
@@ -215,4 +220,5 @@ def _durations(column: Column) -> Floats:
 
 
 def _exposure(times: Floats) -> Any:
+    """Return 1 for each positive time, and 0 for a time of zero."""
     return 1.0 if times.all() else (times > 0) * 1.0

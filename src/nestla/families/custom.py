@@ -32,7 +32,8 @@ from nestla.parameters.declared import ESTIMATE, Code, Hyperparameter, Setting
 from nestla.parameters.scales import Interval, LogVariance
 
 _SUPPORTS = {"real": REALS, "positive": POSITIVE, "nonnegative": AMOUNTS, "counts": COUNTS, "proportions": PROPORTIONS}
-_RANGES = {"identity": (-np.inf, np.inf), "log": (0, np.inf)}  # of the mean. Other links give probabilities.
+# The mean's range under each link. The other links give probabilities.
+_RANGES = {"identity": (-np.inf, np.inf), "log": (0, np.inf)}
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,11 @@ class CustomFamily(Family):
         for what, given, known in (("link", self.link, LINKS), ("kind of responses", self.responses, _SUPPORTS)):
             if given not in known:
                 raise ModelValidationError(f"Unknown {what} {given!r}. {suggestion(given, known)}")
-        for slot in ("logpdf", "sampler", "distribution"):
-            if not isinstance(function := getattr(self, slot), Code) and (function is not None or slot == "logpdf"):
-                object.__setattr__(self, slot, Code(function or (), f"{slot} of the {self.name} family"))  # type: ignore[arg-type]
+        for argument in ("logpdf", "sampler", "distribution"):
+            if not isinstance(function := getattr(self, argument), Code) and (
+                function is not None or argument == "logpdf"
+            ):
+                object.__setattr__(self, argument, Code(function or (), f"{argument} of the {self.name} family"))  # type: ignore[arg-type]
         if not isinstance(self.estimate, Mapping) or {"eta", "mean"} & self.estimate.keys():
             raise ModelValidationError("estimate must map names other than 'eta' and 'mean' to starting values.")
         for name, ends in self.ranges.items():
@@ -101,7 +104,7 @@ class CustomFamily(Family):
 
     @property
     def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
-        """`noise_formula` describes the first that is positive."""
+        """Return the estimated parameters. A `noise_formula` applies to the first that has no stated range."""
         return tuple(
             AuxiliaryParameter(name, Interval(*self.ranges[name]), "it is at its lower end", keyword=None)
             if name in self.ranges
@@ -130,7 +133,7 @@ class CustomFamily(Family):
         return self
 
     def _check_density(self, response: Column) -> None:
-        """A mistake in the density is reported now, and not as a failure to converge."""
+        """Evaluate the density at the start, so that a mistake in it is not reported as a failure to converge."""
         rows = Observations(response.numbers())
         if self.support.holds(rows).all():
             starts = (self.link_function.eta(self.initial_mean(rows)), *self._starts)
@@ -179,5 +182,5 @@ class CustomFamily(Family):
         return tuple(map(float, self._starts))
 
     def deviance(self, rows: Observations, eta: Floats, *parameters: Value) -> Value:
-        """Nothing is known of a saturated model, so its log density is taken to be zero."""
+        """Return -2 times the log density, since the saturated model is not known."""
         return -2 * self.log_density(rows, eta, *parameters)

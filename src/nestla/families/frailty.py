@@ -1,4 +1,4 @@
-"""Times whose hazard is multiplied by a log-normal frailty of each row's own, which is averaged over."""
+"""Survival families in which each row's hazard has a log-normal frailty, which is integrated out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,11 +16,13 @@ from nestla.numerics.calculus.quadrature import normal_nodes
 from nestla.numerics.calculus.special import finite_exp, log_exprel
 from nestla.numerics.calculus.splines import horner
 
-# A wider frailty makes the integrand's edge sharper, and needs more nodes.
-_WIDER, _NODES = (0.6, 1.2, 1.9), (16, 25, 50, 100)
-_TYPICAL_SD = 0.5
-# The table's error is below the quadrature's. Under this level, the result is in proportion to exp(level).
-_WORTH_A_TABLE, _TABLE_STEP, _PROPORTIONAL_BELOW = 10_000, 0.01, -40.0
+# A larger frailty sd makes the integrand's edge sharper, so each of these sds moves on to the next count of nodes.
+_SD_BREAKS = (0.6, 1.2, 1.9)
+_NODES = (16, 25, 50, 100)  # more nodes are more accurate and slower
+_TYPICAL_SD = 0.5  # where the search for the frailty's sd starts
+_WORTH_A_TABLE = 10_000  # with fewer rows, building a table costs more than it saves
+_TABLE_STEP = 0.01  # a finer table is slower; at this step its error is below the quadrature's
+_PROPORTIONAL_BELOW = -40.0  # below this level the result is proportional to exp(level), so the table can end
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,10 @@ class Latent(ProportionalHazards):
 
     @property
     def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
-        """The likelihood levels off as the shape or σ vanishes, so they have proper priors."""
+        """Return the baseline's shape and the frailty's sd.
+
+        The likelihood flattens as either tends to zero, so both have proper priors.
+        """
         unbounded = "the times do not bound it"
         of_baseline = {
             "weibull": [AuxiliaryParameter("baseline:log_shape", None, unbounded, None, "identity", prior_sd=10.0)],
@@ -54,7 +59,7 @@ class Latent(ProportionalHazards):
         return self.baseline != "exponential"
 
     def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
-        return tuple(np.log(_TYPICAL_SD) if slot.name.startswith("frailty") else 0.0 for slot in self.auxiliaries)
+        return tuple(np.log(_TYPICAL_SD) if each.name.startswith("frailty") else 0.0 for each in self.auxiliaries)
 
     def power(self, *auxiliaries: Value) -> Value:
         return np.exp(auxiliaries[0]) if self.baseline == "weibull" else 1.0
@@ -67,7 +72,10 @@ class Latent(ProportionalHazards):
         return self.index(eta, *auxiliaries) + np.zeros_like(u)
 
     def log_likelihood(self, u: Floats, event: Value, exposure: Value, eta: Value, /, *auxiliaries: Value) -> Value:
-        """Weighting V by exp(V) only shifts it, so an event needs no integral of its own. It must have exposure."""
+        """Return the log-likelihood with the frailty integrated out. An event must have exposure.
+
+        Weighting a normal V by exp(V) only shifts its mean, so an event needs no separate integral.
+        """
         level = self.standardised(u, eta, *auxiliaries)
         sd = np.exp(auxiliaries[-1]) if self.frailty_sd is None else self.frailty_sd
         if not np.any(event):
@@ -91,25 +99,25 @@ class Latent(ProportionalHazards):
 
 @dataclass(frozen=True)
 class LatentBinary(Latent):
-    """The same, when all that is known is whether the event fell between entry and exit."""
+    """A latent survival model in which it is known only whether the event fell between entry and exit."""
 
     key = "latent-binary"
     model_class = "latent binary"
     knows_event_times = False
 
     def log_density(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:
-        spared, none = self.log_survival_since_entry(rows, eta, *auxiliaries), 1 - rows.event
-        return np.log(np.expm1(spared) * -rows.event + none) + spared * none
+        log_survival, no_event = self.log_survival_since_entry(rows, eta, *auxiliaries), 1 - rows.event
+        return np.log(np.expm1(log_survival) * -rows.event + no_event) + log_survival * no_event
 
     def log_constant(self, rows: Observations) -> Value:
         return 0.0
 
     def cdf(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
-        """Of the event, as a yes-or-no outcome."""
+        """Return the distribution function of the event indicator."""
         return np.where(rows.event, 1.0, np.exp(self.log_survival_since_entry(rows, eta, *auxiliaries)))
 
     def bracket(self, rows: Observations, cdf: Callable[[Observations], Floats]) -> tuple[Floats, Floats]:
-        """An event came sooner than a row that was spared would have had one."""
+        """Return the interval in which F(T) lies: below F(exit) for an event, and above it otherwise."""
         failed = 1 - cdf(rows._replace(event=np.zeros_like(rows.y)))
         return np.where(rows.event, 0, failed), np.where(rows.event, failed, 1)
 
@@ -118,7 +126,10 @@ class LatentBinary(Latent):
 
 
 def log_mean_survival(level: Value, sd: Value) -> Value:
-    """log E[exp(-exp(level + sd·Z))]. Many levels with one sd are read off a table of it."""
+    """Return log E[exp(-exp(level + sd·Z))] for a standard normal Z.
+
+    Many levels with a common sd are interpolated from a table, which is faster than quadrature for each.
+    """
     a, sigma = value_of(level), value_of(sd)
     if np.size(a) < _WORTH_A_TABLE or np.ptp(sigma) != 0:
         return _by_quadrature(level, sd)
@@ -132,13 +143,13 @@ def log_mean_survival(level: Value, sd: Value) -> Value:
     arguments = enumerate([(level, levels), (sd, np.ravel(sigma)[0])])
     table = _by_quadrature(*(Jet.variable(at, j, x.order) if isinstance(x, Jet) else at for j, (x, at) in arguments))
     partials = table.partials if isinstance(table, Jet) else {}
-    # In logs, and as multiples of the value, they all level off in the tail.
+    # The log of the value and the relative derivatives are smooth in the tail, so they interpolate well.
     columns = [np.log(-value_of(table)), *(partial / table.value for partial in partials.values())]
     if not np.isfinite(columns).all():
         return _by_quadrature(level, sd)
-    piece = ((inside - levels[0]) / _TABLE_STEP).astype(np.int64)
-    cubics = CubicSpline(levels, np.transpose(columns)).c[::-1]  # whose own evaluation would search for each piece
-    logs, *multiples = np.moveaxis(horner(cubics, piece, inside - levels[piece]), -1, 0)
+    interval = ((inside - levels[0]) / _TABLE_STEP).astype(np.int64)
+    cubics = CubicSpline(levels, np.transpose(columns)).c[::-1]  # SciPy's evaluation would search for each interval
+    logs, *multiples = np.moveaxis(horner(cubics, interval, inside - levels[interval]), -1, 0)
     value = -np.exp(logs + (a - inside))
     if not partials:
         return value
@@ -148,9 +159,9 @@ def log_mean_survival(level: Value, sd: Value) -> Value:
 
 
 def _by_quadrature(level: Value, sd: Value) -> Value:
-    """Gauss-Hermite, around the integrand's peak.
+    """Return `log_mean_survival` by adaptive Gauss-Hermite quadrature (Liu and Pierce 1994).
 
-    The exponent is formed from terms that vanish with the hazard, so that a tiny one keeps its digits.
+    The exponent is formed from terms that vanish with the hazard, so that a tiny hazard loses no precision.
     """
     a, sigma = value_of(level), value_of(sd)
     lambert = wrightomega(a + np.log(np.square(sigma)))
@@ -158,7 +169,7 @@ def _by_quadrature(level: Value, sd: Value) -> Value:
     width = (1 + lambert) ** -0.5
     nodes, log_weights = (
         each.reshape(-1, *[1] * np.ndim(peak))
-        for each in normal_nodes(_NODES[np.searchsorted(_WIDER, np.fmax.reduce(sigma, axis=None))])
+        for each in normal_nodes(_NODES[np.searchsorted(_SD_BREAKS, np.fmax.reduce(sigma, axis=None))])
     )
     step, weights = nodes * (sigma * width), np.exp(log_weights)
     growth = np.expm1(step)

@@ -15,7 +15,7 @@ SIGMA = AuxiliaryParameter("sigma", STANDARD_DEVIATION, "the terms account for a
 
 @dataclass(frozen=True)
 class LocationFamily(Family):
-    """What the families of symmetric errors around the mean share."""
+    """The base class of the families with symmetric errors around the mean."""
 
     sigma: Setting = 1.0
     link: str = field(default="identity", kw_only=True)

@@ -1,4 +1,4 @@
-"""Families that are a plain one at an index q, which several predictors make up."""
+"""Families that evaluate a base family at an index q, which is a function of several predictors."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ from nestla.parameters.declared import Setting
 
 SCALE = AuxiliaryParameter("sigma", None, "the responses do not bound it")
 SLOPE = AuxiliaryParameter("slope", None, "the responses do not bound it", "logslope_formula", "identity")
-SCORE = AuxiliaryParameter("score", None, "", None, "identity")  # a predictor that is all offset
+SCORE = AuxiliaryParameter("score", None, "", None, "identity")  # its predictor is only an offset
 
 
 def _of_base(attribute: str) -> Any:
@@ -28,7 +28,7 @@ def _of_base(attribute: str) -> Any:
 
 @dataclass(frozen=True)
 class Indexed(Family):
-    """Its dispersions are its `own`, which `index` reads, and then those of the `base`."""
+    """A `base` family evaluated at `index`. Its auxiliary parameters are its `own`, followed by the base's."""
 
     base: Family
 
@@ -40,6 +40,7 @@ class Indexed(Family):
 
     @property
     def own(self) -> tuple[AuxiliaryParameter, ...]:
+        """Return the auxiliary parameters that `index` reads."""
         raise NotImplementedError
 
     @property
@@ -89,7 +90,7 @@ class Indexed(Family):
 
 @dataclass(frozen=True)
 class BinomialLocationScale(Indexed):
-    """q = η/σ"""
+    """A binomial family with the index q = η/σ, in which σ has a predictor of its own."""
 
     own = (SCALE,)
     model_class, default_sampler = "binomial location-scale", "laplace"
@@ -100,7 +101,10 @@ class BinomialLocationScale(Indexed):
 
 @dataclass(frozen=True)
 class BernoulliMarginalSlope(Indexed):
-    """A probit in a standard normal score. Averaged over that, the probability is the `marginal` link's of η."""
+    """A probit regression on a standard normal score.
+
+    The intercept is set so that the probability, averaged over the score, is the inverse `marginal` link of η.
+    """
 
     marginal: str = "probit"
     frailty_sd: float = 0.0
@@ -109,7 +113,7 @@ class BernoulliMarginalSlope(Indexed):
     model_class, default_sampler = "bernoulli marginal-slope", "laplace"
 
     def index(self, eta: Value, /, *auxiliaries: Value) -> Value:
-        if self.marginal != "probit":  # each tail is taken from its own side, where it has digits
+        if self.marginal != "probit":  # use the smaller tail probability, which keeps its precision
             link, is_low = LINKS[self.marginal], value_of(eta) < 0
             tail = normal_quantile_of_log(where(is_low, link.log_mean(eta), link.log_complement(eta)))
             eta = tail * np.where(is_low, 1.0, -1.0)
@@ -121,7 +125,10 @@ class BernoulliMarginalSlope(Indexed):
 
 
 def conditional_on_score(marginal: Value, slope: Value, score: Value, frailty_sd: float) -> tuple[Value, Value]:
-    """The probit at a score, whose average over standard normal scores is the `marginal` one. Also its log stretch."""
+    """Return the probit at a given score, such that the probit of the average probability is `marginal`.
+
+    The second result is the log of its derivative in `marginal`.
+    """
     slope = slope / np.hypot(1, frailty_sd)
     log_stretch = 0.5 * np.log1p(np.square(slope))
     return marginal * np.exp(log_stretch) + slope * score, log_stretch
@@ -129,18 +136,22 @@ def conditional_on_score(marginal: Value, slope: Value, score: Value, frailty_sd
 
 @dataclass(frozen=True)
 class LinkWiggle(Indexed):
-    """q = c + Σ exp(ωⱼ) Rⱼ(η), around the spline's anchor c. One ω is pinned at zero, which fixes the scale of η."""
+    """A flexible link, with the index q = c + Σ exp(ωⱼ) Rⱼ(η) for rising splines Rⱼ that vanish at the anchor c.
+
+    One ω is fixed at zero, which identifies the scale of η.
+    """
 
     spline: MonotoneSpline = field(repr=False)
 
     @property
     def pinned(self) -> int:
+        """Return the position of the ω that is fixed at zero."""
         return int(self.spline.functions(np.array(self.spline.anchor)).argmax())
 
     @property
     def own(self) -> tuple[AuxiliaryParameter, ...]:
-        slot = AuxiliaryParameter("", None, "the responses do not bound it", None)
-        return tuple(slot._replace(name=f"the link's slope {j}") for j in range(1, self.spline.size))
+        template = AuxiliaryParameter("", None, "the responses do not bound it", None)
+        return tuple(template._replace(name=f"the link's slope {j}") for j in range(1, self.spline.size))
 
     def index(self, eta: Value, /, *auxiliaries: Value) -> Value:
         slopes = list(auxiliaries[: self.spline.size - 1])

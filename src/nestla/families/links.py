@@ -1,4 +1,4 @@
-"""Links. Each gives the log of the mean straight from η, where the tails stay accurate."""
+"""Link functions. Each computes the log of the mean directly from η, so that the tails stay accurate."""
 
 from abc import ABC, abstractmethod
 
@@ -10,35 +10,39 @@ from nestla.numerics.calculus.jet import Value
 from nestla.numerics.calculus.quadrature import normal_nodes
 from nestla.numerics.calculus.special import finite_exp, log_gumbel_cdf, log_normal_cdf, softplus
 
-_MEAN_NODES = 16
+_MEAN_NODES = 16  # Gauss-Hermite nodes; more are slower, and accurate for a larger sd
 
 
 class Link(ABC):
-    @abstractmethod
-    def eta(self, mean: Floats) -> Floats: ...
+    """A link function. Every method works elementwise."""
 
     @abstractmethod
-    def log_mean(self, eta: Value) -> Value: ...
+    def eta(self, mean: Floats) -> Floats:
+        """Return the link of a mean."""
+
+    @abstractmethod
+    def log_mean(self, eta: Value) -> Value:
+        """Return the log of the inverse link."""
 
     def mean(self, eta: Value) -> Value:
         return np.exp(self.log_mean(eta))
 
     def log_complement(self, eta: Value) -> Value:
-        """log(1 - mean)"""
+        """Return log(1 - mean)."""
         return np.log(-np.expm1(self.log_mean(eta)))
 
     def log_sequence(self, eta: Value, successes: Floats, trials: Floats | float) -> Value:
-        """The log probability of one sequence of trials."""
+        """Return the binomial log probability, without the binomial coefficient."""
         return self.log_mean(eta) * successes + self.log_complement(eta) * (trials - successes)
 
     def averaged_mean(self, eta: Value, sd: Floats | None) -> Value:
-        """The mean, averaged over a normal error in η if there is one."""
+        """Return the mean averaged over a normal error in η with the given sd, or the plain mean if that is None."""
         if sd is None:
             return self.mean(eta)
         return sum(self.mean(eta + z * sd) * np.exp(log) for z, log in zip(*normal_nodes(_MEAN_NODES), strict=True))
 
     def fitted_mean(self, eta_mean: Floats, eta_variance: Floats) -> Value:
-        """The declarative API's `fitted_mean`: a plug-in value, unless the exact one is simple."""
+        """Return the declarative API's `fitted_mean`, which is a plug-in value unless the link has a closed form."""
         return self.mean(eta_mean)
 
 

@@ -27,7 +27,7 @@ class NegativeBinomial(CountFamily):
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
         y, log_mean = rows.y, self.link_function.log_mean(eta)
-        # log Γ(y + φ) - log Γ(φ) - y log φ, in a form that vanishes smoothly as φ grows
+        # This is log Γ(y + φ) - log Γ(φ) - y log φ, in a form that vanishes smoothly as φ grows.
         rising = (phi + (y - 0.5)) * np.log1p(y / phi) - y + stirling_error(phi + y) - stirling_error(phi)
         return log_mean * y - softplus(log_mean - np.log(phi)) * (phi + y) + rising
 
@@ -36,12 +36,12 @@ class NegativeBinomial(CountFamily):
 
     def cdf(self, rows: Observations, eta: Floats, phi: Value) -> Value:
         mean = self.response_mean(eta).clip(0, 1e300)
-        share, none = mean / (mean + phi), np.exp(-phi * np.log1p(mean / phi))
-        return count_cdf(rows.y, none, share, (phi - 1) * share, _beta_cdf, mean, phi)
+        share, at_zero = mean / (mean + phi), np.exp(-phi * np.log1p(mean / phi))
+        return count_cdf(rows.y, at_zero, share, (phi - 1) * share, _beta_cdf, mean, phi)
 
 
 def _beta_cdf(y: Floats, mean: Floats, phi: Floats) -> Floats:
-    """Of the two complementary shares, only the smaller keeps its digits."""
+    """Return the cdf as an incomplete beta function of the smaller of p and 1 - p, which keeps its precision."""
     is_small, share = mean < phi, np.minimum(mean, phi) / (mean + phi)
     tail = betainc(np.where(is_small, y + 1, phi), np.where(is_small, phi, y + 1), share)
     return np.where(is_small, 1 - tail, tail)

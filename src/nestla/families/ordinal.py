@@ -17,19 +17,20 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Value, in_rows, piecewise
 from nestla.numerics.calculus.special import softplus
 
-MAX_LEVELS = 30
+MAX_LEVELS = 30  # each cutpoint is a predictor, so the cost grows with the square of this
 
 
 @dataclass(frozen=True)
 class Ordinal(Family):
-    """Ordered categories, with P(y ≤ k) = expit(cₖ - η). The cuts cₖ take the place of the intercept.
+    """Ordered categories with proportional odds, P(y ≤ k) = expit(cₖ - η) (McCullagh 1980).
 
-    `levels` gives their order, lowest first. Numbers and ordered categoricals have one already.
+    The cutpoints cₖ take the place of the intercept. `levels` gives the order of the categories, lowest first. Numbers
+    and ordered categoricals have one already.
     """
 
     levels: Sequence[Hashable] | None = None
     link: str = field(default="logit", kw_only=True)
-    counts: tuple[int, ...] = field(default=(), kw_only=True, repr=False)  # of the training rows, by level
+    counts: tuple[int, ...] = field(default=(), kw_only=True, repr=False)  # training rows in each level
 
     key = "ordinal"
     links = ("logit",)
@@ -53,7 +54,7 @@ class Ordinal(Family):
         )
 
     def learned_from(self, response: Node, observed: Source, frequencies: Node | None) -> Self:
-        """A level that does not occur would have cuts that coincide, so it is left out."""
+        """Return a copy with the levels that occur. An empty level would have two equal cutpoints."""
         column = evaluate(response, observed.representatives(lambda part: [evaluate(response, part).values]))
         levels = _own_order(column) if self.levels is None else pd.Index(self.levels)
         counts = observed.gather(
@@ -119,19 +120,20 @@ class Ordinal(Family):
 
     @property
     def scores(self) -> Floats:
-        """The numbers that stand for the levels: their own values, or else 1, 2, 3 and so on."""
+        """Return the numbers that stand for the levels: their own values, or else 1, 2, 3 and so on."""
         levels = np.asarray(self.levels)
         return levels.astype(np.float64) if levels.dtype.kind in "biuf" else np.arange(1.0, levels.size + 1)
 
 
 def _log_between(eta: Value, low: Value, high: Value) -> Value:
-    """The log probability that η plus a logistic error lies between two cuts. None is infinitely far."""
+    """Return the log probability that η plus a logistic error lies between two cutpoints. None means infinite."""
     if low is None or high is None:
         return -softplus(eta - high if low is None else low - eta)
     return np.log(-np.expm1(low - high)) - softplus(eta - high) - softplus(low - eta)
 
 
 def _own_order(response: Column) -> pd.Index:
+    """Return the response's levels in their natural order, or raise an error if they have none."""
     levels = response.distinct()
     if response.kind not in ("text", "category"):
         return levels

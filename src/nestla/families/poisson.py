@@ -12,7 +12,7 @@ from nestla.numerics.calculus.jet import Value
 
 @dataclass(frozen=True)
 class CountFamily(Family):
-    """What the families of counts share. Exposure enters as an offset."""
+    """The base class of the families of counts. Exposure enters as an offset."""
 
     link: str = field(default="log", kw_only=True)
 
@@ -44,5 +44,8 @@ class Poisson(CountFamily):
 
 
 def draw_counts(rng: np.random.Generator, rate: Floats) -> Value:
-    """NumPy refuses a rate near 2⁶³, where a count is its rate to nine digits."""
+    """Draw a Poisson count for each rate.
+
+    NumPy refuses a rate near 2⁶³. There the rate itself is returned, which a count matches to nine digits.
+    """
     return np.where(rate < 1e18, rng.poisson(rate.clip(0, 1e18)), rate)

@@ -23,7 +23,7 @@ class StudentT(LocationFamily):
     is_concave = False
     auxiliaries = (
         SIGMA,
-        # Below 1 there is no mean, and a spike of no width at a few rows can beat any honest fit.
+        # Below 1 there is no mean, and the likelihood can be maximised by a spike at a few rows.
         AuxiliaryParameter(
             "df", PRECISION, "the tails are no heavier than a Gaussian's", keyword=None, limits=(1, 1e8)
         ),
@@ -31,7 +31,7 @@ class StudentT(LocationFamily):
 
     def log_density(self, rows: Observations, eta: Value, sigma: Value, df: Value) -> Value:
         half = 0.5 * df
-        # log Γ(½df + ½) - log Γ(½df) - ½ log ½df, in a form that vanishes smoothly as df grows
+        # This is log Γ(½df + ½) - log Γ(½df) - ½ log ½df, in a form that vanishes smoothly as df grows.
         ratio = half * np.log1p(1 / df) - 0.5 + stirling_error(half + 0.5) - stirling_error(half)
         return (ratio - np.log(sigma)) - np.log1p(np.square(eta - rows.y) / (np.square(sigma) * df)) * (half + 0.5)
 

@@ -1,4 +1,7 @@
-"""Responses that a monotone spline M carries to a known law of errors."""
+"""Transformation models, in which a monotone spline M of the response has a known distribution.
+
+See Hothorn, Möst and Bühlmann (2018), "Most likely transformations".
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -27,7 +30,8 @@ def _normal(v: Value, event: Value, exposure: Value) -> Value:
     return log_normal_cdf(-v) * censored + density if np.any(censored) or not np.any(event) else density
 
 
-# `event` times the log hazard at v, plus `exposure` times the log survivor function, for the law that each link names
+# Each link names a distribution of the error v. Its function returns `event` times the log hazard at v, plus `exposure`
+# times the log survivor function.
 LAWS: dict[str, Callable[[Value, Value, Value], Value]] = {
     "cloglog": lambda v, event, exposure: v * event - finite_exp(v) * exposure,
     "logit": lambda v, event, exposure: v * event - softplus(v) * (event + exposure),
@@ -37,21 +41,22 @@ LAWS: dict[str, Callable[[Value, Value, Value], Value]] = {
 
 @dataclass(frozen=True)
 class Transformation(CurveFamily):
-    """The error is v = stretch · M(u) + shift, where only those two depend on the covariates."""
+    """The error v = stretch · M(u) + shift has a known distribution. Covariates set the stretch and the shift."""
 
     links: ClassVar[tuple[str, ...]] = tuple(LAWS)
 
     @abstractmethod
     def error(self, baseline: Value, eta: Value, *further: Value) -> tuple[Value, Value]:
-        """v, and the log of its stretch."""
+        """Return v and the log of the stretch, given `baseline` = M(u)."""
 
     @property
     def further(self) -> tuple[AuxiliaryParameter, ...]:
-        """The dispersions that follow covariates."""
+        """Return the auxiliary parameters that depend on covariates."""
         return ()
 
     @property
     def of_spline(self) -> tuple[AuxiliaryParameter, ...]:
+        """Return the auxiliary parameters that the spline supplies."""
         return BASELINE, _RATE
 
     @property
@@ -75,7 +80,7 @@ class Transformation(CurveFamily):
 
 @dataclass(frozen=True)
 class RoystonParmar(Transformation, Survival):
-    """The log cumulative hazard is M(log t) + η."""
+    """The log cumulative hazard is M(log t) + η (Royston and Parmar 2002)."""
 
     entry: Node | None = None
     link: str = field(default="cloglog", kw_only=True)
@@ -97,7 +102,7 @@ class RoystonParmar(Transformation, Survival):
 
 @dataclass(frozen=True)
 class LocationScale(Transformation):
-    """v = (M(u) - η)/σ. The slope of M carries the overall scale, so log σ has no intercept."""
+    """The error is v = (M(u) - η)/σ. The slope of M sets the overall scale, so log σ has no intercept."""
 
     has_scale: bool = field(default=False, kw_only=True)
 
@@ -114,7 +119,7 @@ class LocationScale(Transformation):
 
 @dataclass(frozen=True)
 class SurvivalLocationScale(LocationScale, RoystonParmar):
-    """A positive coefficient lengthens survival."""
+    """A location-scale model for a transformed log time. A positive coefficient lengthens survival."""
 
     key = "location-scale"
     label = "Survival Location-Scale"

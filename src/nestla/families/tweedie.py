@@ -22,19 +22,25 @@ _PHI = AuxiliaryParameter(
     "phi", LogVariance(1, steps_in_logs=True), "the terms account for all of the variation", is_scale=True
 )
 _POWER = AuxiliaryParameter("power", Interval(1, 2), "the amounts are much like counts", keyword=None)
-_LOWEST_POWER, _LOWEST_ON_GRID, _HIGHEST_POWER = 1.01, 1.05, 1.99
-# With Gamma amounts of a shape up to this many times j, the density's ripple near j amounts is under 2%.
+_LOWEST_POWER = 1.01  # nearer to 1, the density is a row of spikes
+_LOWEST_ON_GRID = 1.05  # the same bound for responses on a grid, which such spikes would fit too well
+_HIGHEST_POWER = 1.99  # nearer to 2, the series needs ever more terms
+# If the Gamma shape is at most this times j, the density ripples by under 2% near a sum of j amounts. A larger value
+# allows a lower power, and more ripple.
 _SMOOTH_SHAPE = 4.0
 
 
 @dataclass(frozen=True)
 class Tweedie(Family):
-    """Amounts that can be zero, with variance phi·μ^power. Each is a Poisson number of Gamma amounts, added up."""
+    """Amounts that can be zero, with variance phi·μ^power.
+
+    Each is the sum of a Poisson number of Gamma amounts. The density is the series of Dunn and Smyth (2005).
+    """
 
     phi: Setting = 1.0
     power: Setting = 1.5
     link: str = field(default="log", kw_only=True)
-    lowest_power: float = field(default=_LOWEST_POWER, kw_only=True, repr=False)  # of an estimate
+    lowest_power: float = field(default=_LOWEST_POWER, kw_only=True, repr=False)  # bounds the estimate
 
     key = "tweedie"
     links = ("log",)
@@ -46,23 +52,24 @@ class Tweedie(Family):
         return _PHI, _POWER._replace(limits=(self.lowest_power, _HIGHEST_POWER))
 
     def learned_from(self, response: Node, observed: Source, frequencies: Node | None) -> Self:
-        """Near a power of 1 the density has a spike at each multiple of phi.
+        """Return a copy with a higher bound on the power if the responses lie on a grid.
 
-        On a grid of responses those would draw phi to the grid's step, whatever the variance. So they are ruled out.
+        Near a power of 1 the density has a spike at each multiple of phi. Those would pull phi to the grid's step,
+        whatever the variance.
         """
 
         def smallest(part: Table) -> float:
             y = numbers(response, part)
             return float(y.min(initial=np.inf, where=y > 0))
 
-        def census(step: float, part: Table) -> tuple[float, float]:
-            """By how many the positive responses on the grid outnumber the others, and the least multiple."""
+        def count_on_grid(step: float, part: Table) -> tuple[float, float]:
+            """Return the positive responses on the grid minus those off it, and the least multiple of the step."""
             multiples, counts = numbers(response, part) / step, numbers(frequencies, part) if frequencies else 1
             is_on = (np.abs(multiples - np.rint(multiples)) < 1e-6) & (multiples > 0.5)
             return np.sum(counts * (2 * is_on - 1) * (multiples > 0)), multiples.min(initial=np.inf, where=is_on)
 
         for step in dict.fromkeys([observed.gather(smallest, min), 1.0]):
-            lead, least = observed.gather(partial(census, step), lambda a, b: (a[0] + b[0], min(a[1], b[1])))
+            lead, least = observed.gather(partial(count_on_grid, step), lambda a, b: (a[0] + b[0], min(a[1], b[1])))
             if lead > 0:
                 return replace(self, lowest_power=max(1 + 1 / (1 + _SMOOTH_SHAPE * round(least)), _LOWEST_ON_GRID))
         return self
@@ -92,7 +99,7 @@ class Tweedie(Family):
         return probability
 
     def turning_point(self, rows: Observations, phi: Value, power: Value) -> tuple[Value, Value]:
-        """Below the mean at which one amount is expected, it is the chance of none that turns."""
+        """Return log y, but at least the η at which one amount is expected, where the chance of a zero falls."""
         below, spread = 2 - power, phi / rows.weight
         eta = np.maximum(np.log(rows.y), np.log(spread * below) / below)
         return eta, np.fmin(np.sqrt(spread * np.exp(eta * -below)), 1)
@@ -113,7 +120,11 @@ class Tweedie(Family):
 
 
 def _saddlepoint_cdf(rate: Floats, reach: Floats, shape: float) -> Floats:
-    """Barndorff-Nielsen's r*, within 1e-5 for many amounts. At the mean its correction is a sixth of the skewness."""
+    """Return the cdf by the r* approximation (Barndorff-Nielsen 1986), which is within 1e-5 for many amounts.
+
+    `rate` is the expected number of amounts, and `reach` the response in units of the Gamma scale. At the mean the
+    correction is 0/0, and its limit is a sixth of the skewness.
+    """
     tilt = np.log(reach / (rate * shape)).clip(-500, 500) / (1 + shape)
     tilted, information = np.exp(shape * tilt), rate * shape * (1 + shape)
     root = np.sign(tilt) * np.sqrt(2 * rate * np.abs(shape * tilted * np.expm1(tilt) - np.expm1(shape * tilt)))

@@ -24,9 +24,10 @@ _SHAPE = AuxiliaryParameter(
 
 @dataclass(frozen=True)
 class ProportionalHazards(Survival):
-    """The cumulative hazard is a power of time, or near one, times exp(η).
+    """The cumulative hazard is exp(η) times a baseline that is a power of time, or nearly so.
 
-    Far from t = 1 the intercept would swing with that power. So the engines count time in units of a typical one.
+    The engines measure time in units of a typical time. Otherwise the intercept would be strongly correlated with the
+    power whenever times are far from 1.
     """
 
     origin: float = field(default=0.0, kw_only=True, repr=False)  # the log of that unit
@@ -52,7 +53,7 @@ class ProportionalHazards(Survival):
 
 @dataclass(frozen=True)
 class Weibull(ProportionalHazards):
-    """What the Weibull and the exponential share, which is all but whether there is a shape."""
+    """The base class of the Weibull family and of the exponential, which has no shape parameter."""
 
     def log_likelihood(self, u: Floats, event: Value, exposure: Value, eta: Value, /, *shape: Value) -> Value:
         level = self.standardised(u, eta, *shape)
@@ -66,8 +67,8 @@ class Weibull(ProportionalHazards):
         return self.expectation(eta, *shape)
 
     def response_mean(self, eta: ArrayLike) -> Value:
-        """The expected time to the event, from time zero."""
-        shape = [self.setting(slot.name) for slot in self.auxiliaries]
+        """Return the expected time to the event, from time zero."""
+        shape = [self.setting(auxiliary.name) for auxiliary in self.auxiliaries]
         if any(isinstance(value, Hyperparameter | Estimate) for value in shape):
             raise ModelValidationError("The mean time needs a shape that is a number.")
         return replace(self, origin=0.0).expectation(np.asarray(eta, dtype=np.float64), *shape)

@@ -1,4 +1,4 @@
-"""Counts with more zeros than their family allows."""
+"""Counts with extra zeros (Lambert 1992)."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from nestla.numerics.calculus.special import softplus
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import Interval
 
-_IMPOSSIBLE = -200.0  # a log probability that is nothing beside the least share of extra zeros
+_IMPOSSIBLE = -200.0  # a log probability that is negligible beside the smallest share of extra zeros
 _ZERO = AuxiliaryParameter(
     "zero", Interval(0, 1), "there are no extra zeros", "zero_formula", link="logit", trades_with_mean=True
 )
@@ -22,7 +22,7 @@ _ZERO = AuxiliaryParameter(
 
 @dataclass(frozen=True)
 class ZeroInflation(CountFamily):
-    """Goes before a family of counts among the bases of a class, and adds `zero` to its dispersions."""
+    """A mixin that adds the auxiliary parameter `zero`. It goes before a count family among a class's bases."""
 
     links = ("log",)
     is_concave = False
@@ -30,12 +30,12 @@ class ZeroInflation(CountFamily):
     def log_density(self, rows: Observations, eta: Value, *auxiliaries: Value) -> Value:
         *own, zero = auxiliaries
         counted = super().log_density(rows, eta, *own) + np.log1p(-zero)  # type: ignore[safe-super]
-        # A zero's own term cancels below, so one that is vast would take the digits of the extra zeros' with it.
+        # For a zero, `counted` cancels below. A huge value would lose the extra zeros' term to rounding.
         if (is_extra := (rows.y == 0) & (value_of(counted) < _IMPOSSIBLE)).any():
             counted = where(is_extra, _IMPOSSIBLE, counted)
-        nil = np.flatnonzero(rows.y == 0)
-        gain = softplus(np.log(in_rows(zero, nil)) - in_rows(counted, nil))
-        return counted + piecewise(rows.y.size, [(nil, gain)])
+        zeros = np.flatnonzero(rows.y == 0)
+        gain = softplus(np.log(in_rows(zero, zeros)) - in_rows(counted, zeros))
+        return counted + piecewise(rows.y.size, [(zeros, gain)])
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, *auxiliaries: Value) -> Value:
         *own, zero = auxiliaries
@@ -53,7 +53,7 @@ class ZeroInflation(CountFamily):
         return *super().initial_auxiliaries(moments)[:-1], 0.2
 
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
-        """Under separation a share would round to 0 or 1, where the density has no derivatives."""
+        """Keep the share of extra zeros strictly inside (0, 1), so that derivatives exist even under separation."""
         value = super().auxiliary_from(auxiliary, eta, moments)
         return value * (1 - 1e-12) + 1e-30 if auxiliary == _ZERO else value
 

@@ -1,1 +1,1 @@
-"""From the description of a model and a table to the problem that the engines solve."""
+"""Binds the description of a model to a table, which gives the problem that the engines solve."""

@@ -1,4 +1,4 @@
-"""Finding the unpenalised columns that earlier ones already span."""
+"""Finds the unpenalised columns that are linear combinations of earlier ones."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,21 +13,22 @@ from nestla.numerics.linalg.arrow import ArrowPattern
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
 from nestla.numerics.runtime.memory import require_memory
 
-# A column is aliased if earlier ones leave less than this share of its sum of squares. The jitter,
-# well below that, only keeps the search going past such a column.
-_TOLERANCE, _JITTER = 1e-10, 1e-13
-_WORTH_A_SPARSE_TRY = 300
+# A column is aliased if earlier ones leave less than this share of its sum of squares. A larger value drops columns
+# that the data determine, and a smaller one keeps columns that differ only by rounding.
+_TOLERANCE = 1e-10
+_JITTER = 1e-13  # lets the factorisation pass an aliased column, and must be well below the tolerance
+_WORTH_A_SPARSE_TRY = 300  # with more columns, a sparse factor is tried first, which usually spares the dense one
 
 
 class Aliasing(NamedTuple):
-    """`coefficients` are held at zero. A new row is estimable if it is orthogonal to `probe`."""
+    """The aliased `coefficients` are held at zero. A new row is estimable if it is orthogonal to `probe`, (p,)."""
 
     coefficients: Ints
     probe: Floats | None = None
 
 
 def find_aliasing(structure: Structure, pattern: ArrowPattern, gram: Callable[[Sequence[int]], Floats]) -> Aliasing:
-    """`gram` gives XᵀX among some blocks, with no products between predictors."""
+    """Return the aliased coefficients. `gram` gives XᵀX among some blocks, with no products between predictors."""
     # Fixed effects go first, so that they keep whatever they share with another term.
     blocks = sorted(enumerate(structure.blocks), key=lambda item: item[1].block.role != "fixed")
     blocks = [(index, placed) for index, placed in blocks if placed.block.parametric.size]
@@ -55,17 +56,17 @@ def find_aliasing(structure: Structure, pattern: ArrowPattern, gram: Callable[[S
     unestimable = redundant & flat[chosen] & fixed[chosen]
     probe = None
     if unestimable.any():
-        # One mixture of the null vectors stands for them all, as its weights are unrelated to any data.
-        mixture, kept = np.zeros(chosen.size), ~redundant
-        mixture[unestimable] = np.random.default_rng(0).uniform(1, 2, unestimable.sum()) * norms[unestimable]
-        mixture[kept] = -np.linalg.solve(matrix[np.ix_(kept, kept)], matrix[kept] @ mixture)
+        # One random combination of the null vectors stands for them all, as no row is orthogonal to it by chance.
+        combination, kept = np.zeros(chosen.size), ~redundant
+        combination[unestimable] = np.random.default_rng(0).uniform(1, 2, unestimable.sum()) * norms[unestimable]
+        combination[kept] = -np.linalg.solve(matrix[np.ix_(kept, kept)], matrix[kept] @ combination)
         probe = np.zeros(pattern.size)
-        probe[chosen] = mixture / norms
+        probe[chosen] = combination / norms
     return Aliasing(chosen[redundant & flat[chosen]], probe)
 
 
 def _redundant(matrix: Floats, empty: Mask) -> Mask:
-    """The columns whose pivots vanish, in a Gram matrix with a unit diagonal."""
+    """Return a mask of the columns whose Cholesky pivots vanish, in a square Gram matrix with a unit diagonal."""
     redundant = empty.copy()
     while True:
         kept = np.flatnonzero(~redundant)

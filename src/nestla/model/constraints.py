@@ -1,4 +1,4 @@
-"""The constraints Ax = e that a user imposes on the labels of a model."""
+"""The linear constraints Ax = e that a user imposes on a model's labelled effects."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from nestla.errors import ArgumentTypeError, CompilationError, ModelValidationEr
 from nestla.model.layout import Placed
 from nestla.numerics.arrays import Floats, Ints
 
-_REDUNDANT = 1e-9  # what earlier rows leave of one that they imply
+_REDUNDANT = 1e-9  # a constraint is redundant if earlier ones leave less than this share of its norm
 
 
 @dataclass(frozen=True)
 class Equation:
-    """Σ coefficient · label = value."""
+    """One constraint: the sum of each coefficient times its labelled effect equals `value`."""
 
     coefficients: tuple[tuple[str, float], ...]
     value: float
@@ -44,7 +44,7 @@ def read_equations(rows: Iterable[object]) -> tuple[Equation, ...]:
 
 
 def on_coefficients(equations: Sequence[Equation], blocks: Sequence[Placed], aliased: Ints) -> Floats:
-    """The matrix A, with a column for each coefficient."""
+    """Return the matrix A, with shape (constraints, p)."""
     matrix, gross = np.zeros((2, len(equations), sum(placed.block.size for placed in blocks)))
     places = {f"{p.block.name}:{label}": (p, at) for p in blocks for at, label in enumerate(p.block.labels())}
     for row, sizes, equation in zip(matrix, gross, equations, strict=True):
@@ -58,17 +58,20 @@ def on_coefficients(equations: Sequence[Equation], blocks: Sequence[Placed], ali
             sizes[own][columns] += np.abs(coefficient * weights)
             if block.role == "fixed" and np.isin(own.start + columns, aliased).all():
                 raise CompilationError(f"A constraint names '{label}', which is aliased with earlier columns.")
-    matrix[np.abs(matrix) < 1e-12 * gross] = 0  # what is left of labels that cancel
+    matrix[np.abs(matrix) < 1e-12 * gross] = 0  # rounding error, where labels cancel
     matrix[:, aliased] = 0  # they are held at zero
     return matrix
 
 
 def independent(matrix: Floats, values: Floats, own: Floats) -> tuple[Floats, Floats]:
-    """Orthonormal rows for all that Ax = e adds to the effects' `own` constraints, and a point that meets both."""
+    """Return orthonormal rows for what Ax = e adds to the effects' `own` constraints, and a point that meets both.
+
+    `matrix` is (c, p), `values` is (c,), and `own` has p columns. The results are (at most c, p) and (p,).
+    """
     basis, origin = np.linalg.qr(own.T)[0].T, np.zeros(matrix.shape[1])
     for number, (row, value) in enumerate(zip(matrix, values, strict=True)):
         new = row - basis @ row @ basis
-        new -= basis @ new @ basis  # twice, so that rounding leaves it orthogonal
+        new -= basis @ new @ basis  # a second pass of Gram-Schmidt removes the rounding error of the first
         length, shortfall = float(np.linalg.norm(new)), value - row @ origin
         if length > _REDUNDANT * np.linalg.norm(row):
             basis, origin = np.vstack([basis, new / length]), origin + new * shortfall / length**2

@@ -1,4 +1,4 @@
-"""The one description of a model, which every front door builds."""
+"""The description of a model, which the formula API, the declarative API and documents all build."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,10 +17,10 @@ from nestla.terms.parametric.scalars import Scalar, intercept_of
 class LinearPredictor:
     terms: tuple[Term, ...]
     offsets: tuple[Node, ...] = ()
-    auxiliary: str | None = None  # the one that it gives, unless it is the mean's
+    auxiliary: str | None = None  # the auxiliary parameter that it predicts, or None for the mean
 
     def components(self) -> dict[str, tuple[Node, ...]]:
-        """All that a prediction can leave out, by name, with what each reads."""
+        """Return the components that a prediction can leave out, by name, with the expressions that each reads."""
         of_terms = {name: nodes for term in self.terms for name, nodes in term.components().items()}
         return of_terms | {offset_name(node): (node,) for node in self.offsets}
 
@@ -31,7 +31,7 @@ def offset_name(expression: Node) -> str:
 
 @dataclass(frozen=True)
 class Description:
-    """The first predictor is that of the mean. Each further one gives a dispersion of the family."""
+    """A model before it has seen data. The first predictor is the mean's; each other gives an auxiliary parameter."""
 
     response: Node
     family: Family
@@ -39,20 +39,20 @@ class Description:
     weights: Node | None = None
     frequencies: Node | None = None
     priors: Mapping[str, object] = field(default_factory=dict)
-    excluded: frozenset[str] = frozenset()  # the pieces that predictions leave out
+    excluded: frozenset[str] = frozenset()  # the components that predictions leave out
     is_integrated: bool = False
-    vanished: frozenset[str] = frozenset()  # the dispersions that stay at the lower end of their range
+    vanished: frozenset[str] = frozenset()  # the auxiliary parameters that are held at their lower bound
     constraints: tuple[Equation, ...] = ()
-    is_corrected: bool = False  # standard errors allow for the dispersions that are carried
+    is_corrected: bool = False  # whether standard errors allow for parameters with `needs_correction`
 
     @property
     def response_names(self) -> list[str]:
-        """A row that lacks any of these columns is only to be predicted."""
+        """Return the columns of the response. A row that lacks any of them is predicted, but not fitted."""
         return names_in(self.response, *self.family.outcomes)
 
     @property
     def covariate_names(self) -> list[str]:
-        """The columns that prediction needs."""
+        """Return the columns that prediction needs."""
         components = (component for predictor in self.predictors for component in predictor.components().items())
         return list(
             dict.fromkeys(
@@ -62,12 +62,12 @@ class Description:
 
     @property
     def predicted(self) -> list[AuxiliaryParameter]:
-        """The dispersions that the further predictors give."""
+        """Return the auxiliary parameters that the further predictors give."""
         by_name = {auxiliary.name: auxiliary for auxiliary in self.family.auxiliaries}
         return [by_name[str(predictor.auxiliary)] for predictor in self.predictors[1:]]
 
     def learned_from(self, rows: Source) -> "Description":
-        """With what the family learns from the response, and a predictor for each dispersion that must have one."""
+        """Return a copy whose family has seen the response, with a predictor for each parameter that needs one."""
         family, (main, *others) = self.family.learned_from(self.response, rows, self.frequencies), self.predictors
         if not family.has_intercept:
             main = replace(main, terms=tuple(term.without_intercept() for term in main.terms))
@@ -83,14 +83,14 @@ class Description:
         return replace(self, family=family, predictors=(main, *others))
 
     def with_constant_auxiliaries(self) -> "Description":
-        """Each dispersion that can be a hyperparameter is one."""
+        """Return a simpler model, in which every auxiliary parameter that can be a hyperparameter is one."""
         names = [auxiliary.name for auxiliary in self.predicted if auxiliary.scale]
         kept = tuple(predictor for predictor in self.predictors if predictor.auxiliary not in names)
         return replace(self, family=self.family.estimating(names), predictors=kept)
 
     def better_as_coefficients(self) -> list[str]:
-        """The dispersions that trade off with the mean, and that the user has said nothing about."""
-        if self.is_integrated:  # which allows for every hyperparameter
+        """Return the auxiliary parameters that are confounded with the mean and that the user has not set."""
+        if self.is_integrated:  # integration already allows for every hyperparameter
             return []
         unsaid = (d for d in self.family.auxiliaries if d not in self.predicted and d.name not in self.priors)
         return [d.name for d in unsaid if d.trades_with_mean and self.family.setting(d.name) is ESTIMATE]

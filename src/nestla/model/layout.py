@@ -1,4 +1,4 @@
-"""Where each block lies among a model's coefficients, and where the prior precision has entries."""
+"""The position of each block among a model's coefficients, and the sparsity pattern of the prior precision."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -31,7 +31,7 @@ class PriorPart(NamedTuple):
 
 
 class PriorPattern:
-    """Where Q has entries. The diagonal blocks of the border are merged into one last piece."""
+    """The sparsity pattern of Q. The diagonal blocks in the dense border are merged into one last part."""
 
     def __init__(self, blocks: Sequence[Placed], columns: Columns, parameter_count: int) -> None:
         edge, size = columns.sparse_size, columns.size

@@ -1,4 +1,4 @@
-"""Binding a model's terms to its training rows."""
+"""Binds a model's terms to its training rows."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -25,7 +25,10 @@ def learn_structure(
     settings: Settings,
     kept: Iterable[Placed] = (),
 ) -> Structure:
-    """`starts` are working values from a simpler model, and `kept` its blocks of the terms that both have."""
+    """Learn the levels, knots and scales of every term from the training rows.
+
+    `starts` are working values from a simpler model, and `kept` are its blocks for the terms that both models have.
+    """
     y, weight, *share = observed.gather(partial(_spreads, description), merged)
     response = Response(description, Moments(y.mean, _scale(y), weight.mean), settings, starts)
     data = Training(observed, with_targets, description.frequencies, settings)
@@ -48,13 +51,13 @@ def learn_structure(
     for predictor in description.predictors:
         settings.cautions += [caution for term in predictor.terms for caution in term.cautions(predictor.terms)]
     units = [scale.unit for scale in scales]
-    if not any(k == 0 and np.any(block.center) for k, block in blocks):  # no intercept takes up the mean
+    if not any(k == 0 and np.any(block.center) for k, block in blocks):  # no intercept absorbs the mean
         units[0] = float(np.hypot(units[0], scales[0].center))
     return Structure(description, response, blocks, units)
 
 
 def _spreads(description: Description, part: Table) -> list[Spread]:
-    """Of the response, of the weights and, under the identity link, of what the terms are to explain."""
+    """Return the moments of the response, of the weights and, under the identity link, of response minus offset."""
     rows = observe(description, part)
     values = [rows.y, np.broadcast_to(rows.weight, len(part))]
     if description.family.link == "identity":
@@ -63,5 +66,5 @@ def _spreads(description: Description, part: Table) -> list[Spread]:
 
 
 def _scale(spread: Spread) -> float:
-    """The variance. A constant is given that of its own size, so that there is always a scale."""
+    """Return the variance. For a constant return its square, or 1, so that there is always a positive scale."""
     return spread.variance or spread.mean * spread.mean or 1.0

@@ -1,4 +1,4 @@
-"""The prior precision of all coefficients: the blocks' own, and the vague prior of the flat ones."""
+"""The prior precision Q of all coefficients: each block's own, and a vague prior on the unpenalised ones."""
 
 from typing import NamedTuple
 
@@ -14,12 +14,14 @@ from nestla.numerics.linalg.solver import Solver
 from nestla.terms.base import VAGUE_SD
 from nestla.terms.precisions.base import PrecisionValue
 
-# An aliased coefficient is held at zero by a precision that swamps all else, and so cancels from
-# the evidence to the last digit.
+# An aliased coefficient is held at zero by a precision that dominates the likelihood. It then cancels exactly from the
+# log marginal likelihood.
 _HELD_AT_ZERO = 1e60
 
 
 class CoefficientPrior:
+    """The Gaussian prior of the coefficients, as a function of θ."""
+
     def __init__(self, layout: PriorPattern, pattern: ArrowPattern, units: Floats, aliased: Ints) -> None:
         self.layout, self.pattern, self.size = layout, pattern, pattern.size
         self.positions = pattern.locate(layout.rows, layout.cols)
@@ -35,18 +37,21 @@ class CoefficientPrior:
 
 
 class PriorDerivatives(NamedTuple):
-    """With Qⱼ = ∂Q/∂θⱼ, for each hyperparameter j."""
+    """The derivatives of the prior in θ, where Qⱼ = ∂Q/∂θⱼ.
+
+    `forces` is (m, p), `information` and `fisher` are (m, m), and the others are (m,).
+    """
 
     forces: Floats  # Qⱼx
     observed: Floats  # -½ xᵀQⱼx
     expected: Floats  # ½ tr(ΣQⱼ) - ½ ∂log|Q|/∂θⱼ: for a variance, half its term's degrees of freedom
     information: Floats  # xᵀQⱼQ⁻¹Qₖx
     surprise: Floats  # xᵀQx over its expectation, for the part of Q that the parameter governs
-    fisher: Floats  # zero where a term does not know it
+    fisher: Floats  # the Fisher information, or zero where a term does not supply it
 
 
 class PriorValue:
-    """Q at one θ."""
+    """The prior precision Q at one θ. A `covariance` argument holds the entries of Σ on the pattern of H."""
 
     def __init__(self, prior: CoefficientPrior, theta: Floats) -> None:
         self._prior, self._layout, self._theta = prior, prior.layout, theta
@@ -57,21 +62,22 @@ class PriorValue:
         self.log_det = prior.vague_log_det + sum(value.log_det for value in self._values)
 
     def multiply(self, x: Floats) -> Floats:
-        """Q times a vector or matrix."""
+        """Return Qx, for x of shape (p,) or (p, k)."""
         return symmetric_product(self._layout.rows, self._layout.cols, self.entries, x, self._prior.size)
 
     def penalty(self, x: Floats) -> tuple[Floats, Floats]:
-        """Minus the log density but for a constant, and its gradient: at a vector, or at each column of a matrix."""
-        force = self.multiply(x)
-        return 0.5 * np.vecdot(force.T, x.T), force
+        """Return ½ xᵀQx and its gradient Qx, for a vector (p,) or for each column of a matrix (p, k)."""
+        gradient = self.multiply(x)
+        return 0.5 * np.vecdot(gradient.T, x.T), gradient
 
     def added_to(self, matrix: Floats) -> Floats:
+        """Return Q plus a matrix, both stored on the pattern of H."""
         total = matrix.copy()
         np.add.at(total, self._prior.positions, self.entries)
         return total
 
     def shrinkage(self, covariance: Floats) -> Floats:
-        """The diagonal of ΣQ: the share of each coefficient that the prior determines."""
+        """Return the diagonal of ΣQ, (p,), which is the share of each coefficient that the prior determines."""
         products, rows, cols = (covariance[self._prior.positions] * self.entries, self._layout.rows, self._layout.cols)
         size = self._prior.size
         return np.asarray(
@@ -79,6 +85,7 @@ class PriorValue:
         )
 
     def derivatives(self, x: Floats, covariance: Floats) -> PriorDerivatives:
+        """Return the derivatives in θ at the coefficients x, of shape (p,)."""
         count, stop = self._theta.size, 0
         forces, (expected, surprise) = np.zeros((count, x.size)), np.zeros((2, count))
         information, fisher = np.zeros((2, count, count))
@@ -93,20 +100,20 @@ class PriorValue:
             if not theta.size:
                 continue
             among = parameters[:, None], parameters
-            forces[parameters, coefficients] = pushes = precision.multiply(value.derivatives, own)
-            expected[parameters] = due = 0.5 * (value.derivatives @ paired[entries] - value.log_det_gradient)
-            information[among] = pushes @ precision.displacements(theta, value, own, pushes).T
+            forces[parameters, coefficients] = own_forces = precision.multiply(value.derivatives, own)
+            expected[parameters] = own_expected = 0.5 * (value.derivatives @ paired[entries] - value.log_det_gradient)
+            information[among] = own_forces @ precision.displacements(theta, value, own, own_forces).T
             if (known := precision.information(value, posterior[entries])) is not None:
                 fisher[among] = known
             else:
                 shrunk = float(value.entries @ paired[entries])
-                surprise[parameters] = precision.surprise(value, own, -0.5 * (pushes @ own), due, shrunk)
+                surprise[parameters] = precision.surprise(value, own, -0.5 * (own_forces @ own), own_expected, shrunk)
         if (border := self._layout.border.parameters).size:
             fisher[border[:, None], border] = self._border_fisher(covariance)
         return PriorDerivatives(forces, -0.5 * (forces @ x), expected, information, surprise, fisher)
 
     def _border_fisher(self, covariance: Floats) -> Floats:
-        """In the border Σ is dense, so the information about its diagonal piece is known exactly."""
+        """Return the exact Fisher information of the border's hyperparameters, which uses the dense corner of Σ."""
         corner = self._prior.pattern.split(covariance)[1][self._prior.pattern.sparse_size :]
         value, rows = self._values[-1], self._layout.border.precision.rows
         root = np.sqrt(value.entries)
@@ -117,7 +124,7 @@ class PriorValue:
 
 
 class ConditionedPrior(CoefficientPrior):
-    """Such constraints tie blocks together, so the determinant comes from a factor of the whole of Q."""
+    """The prior given a user's constraints. They couple the blocks, so log|Q| needs a factor of the whole of Q."""
 
     def __init__(self, structure: Structure, solver: Solver, aliased: Ints) -> None:
         super().__init__(structure.prior_pattern, solver.pattern, structure.units, aliased)
@@ -128,7 +135,7 @@ class ConditionedPrior(CoefficientPrior):
 
 
 class ConditionedValue(PriorValue):
-    """The coefficients are measured from an origin on the constraint set, so the prior's mean moves with θ."""
+    """The constrained prior at one θ. Its mean depends on θ, as x is measured from a point on the constraint set."""
 
     def __init__(self, prior: ConditionedPrior, theta: Floats) -> None:
         super().__init__(prior, theta)

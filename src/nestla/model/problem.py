@@ -23,15 +23,15 @@ from nestla.numerics.runtime.threads import parallel_map
 
 class Totals(NamedTuple):
     rows: int
-    frequency: float  # the rows, each counted as often as it occurs
+    frequency: float  # the sum of the rows' frequencies
     log_constant: float  # the part of the log-likelihood that no parameter changes
 
 
 class System:
-    """What is left of a problem without its rows, and so what a saved fit needs.
+    """A problem without its rows, which is all that a saved fit needs.
 
-    The engines' coefficients are measured from their prior mean, so every prior is centred on zero. Only
-    constraints that the user imposes can move it, which `PriorValue.penalty` allows for.
+    The engines measure coefficients from their prior mean, so every prior is centred on zero. Only a user's constraints
+    can move that mean, and `PriorValue.penalty` allows for them.
     """
 
     is_streamed = False  # whether each pass over the rows is a job on other machines
@@ -39,7 +39,7 @@ class System:
     def __init__(self, structure: Structure, pattern: ArrowPattern, aliasing: Aliasing, totals: Totals) -> None:
         self.structure, self.pattern, self.aliasing, self.totals = structure, pattern, aliasing, totals
         self.response, self.parameters = structure.response, structure.parameters
-        # Without the aliased coefficients, or projection would stir what must stay exactly zero.
+        # The constraints leave out aliased coefficients, since projection would move them from exactly zero.
         self.solver = Solver(pattern, structure.constraints().without(aliasing.coefficients), structure.factor_purpose)
         self.prior = (
             ConditionedPrior(structure, self.solver, aliasing.coefficients)
@@ -50,20 +50,24 @@ class System:
 
 Result = TypeVar("Result")
 
-_SAMPLE_ROWS, SAMPLE_ROWS_PER_COEFFICIENT = 12_000, 150
+# Long data are first fitted on a sample of at least this size. A larger one gives a better start, and costs more.
+_SAMPLE_ROWS = 12_000
+SAMPLE_ROWS_PER_COEFFICIENT = 150  # with fewer, the sample's mode is too noisy to be a useful start
 
 
 class Chunk(NamedTuple):
+    """The design, the offsets (K, n) and the responses of n consecutive rows."""
+
     rows: Rows
     offset: Floats
     observations: Observations
 
 
 class Problem(System):
-    """It hides its rows: an engine passes a function of one chunk, and gets back the total."""
+    """A model with its rows. An engine never sees them all: it passes a function of one chunk, and gets the total."""
 
     def __init__(self, structure: Structure, rows: Source, aliasing: Aliasing | None = None) -> None:
-        """`aliasing` is given if the structure was learned from other rows than these."""
+        """Encode the rows. `aliasing` is given if the structure was learned from other rows than these."""
         self.structure, self._is_foreign = structure, aliasing is not None
         self._bind_rows(rows)
         constant = structure.response.family.log_constant
@@ -73,7 +77,7 @@ class Problem(System):
             return [total(chunk, 1.0), total(chunk, constant(chunk.observations))]
 
         def gram(blocks: Sequence[int]) -> Floats:
-            """The counts share its pass."""
+            """Return XᵀX among the blocks, and compute the counts in the same pass over the rows."""
             products, *sums[:] = self.sum(lambda chunk: [self._gram(chunk, blocks), *counts(chunk)])
             return self.design.at(np.zeros(structure.columns.size)).assemble(products)
 
@@ -96,15 +100,15 @@ class Problem(System):
         self.design = Design(structure.columns, structure.response.predictors, [chunk.rows for chunk in chunks], links)
 
     def _shift_offsets(self, center: Floats) -> None:
-        """The center's part in each predictor joins the offset."""
+        """Add X times the coefficients' center to the offsets."""
         parallel_map(lambda chunk: np.copyto(chunk.offset, self.predictors(chunk, center)), self._chunks + self._sample)
 
     def on(self, part: Table) -> "Problem":
-        """The same problem in memory, on one part of its rows. Rows that are in memory are all one part."""
+        """Return the problem on one part of its rows, in memory. Rows that are already in memory form a single part."""
         return self
 
     def thinned(self) -> "Problem | None":
-        """If the data are long, the same problem on some of its rows, each standing for several."""
+        """Return the problem on a reweighted sample of its rows, or None if there are too few for that to pay."""
         if not self._sample:
             return None
         thinned = copy(self)
@@ -112,14 +116,18 @@ class Problem(System):
         return thinned
 
     def each(self, function: Callable[..., Result], *others: Sequence[Any]) -> list[Result]:
-        """A function's value for each chunk, in the order of the rows. It also gets that chunk's item of any others."""
+        """Return a function's value for each chunk, in order.
+
+        It also receives that chunk's item of each of `others`.
+        """
         return parallel_map(lambda items: function(*items), list(zip(self._chunks, *others, strict=True)))
 
     def sum(self, function: Callable[[Chunk], Sequence[Any]]) -> list[Any]:
-        """The totals of the numbers and arrays that a function gives for each chunk, in a fixed order."""
+        """Return the totals of the numbers and arrays that a function gives for each chunk, added in a fixed order."""
         return totals(parallel_map(function, self._chunks))
 
     def predictors(self, chunk: Chunk, raw: Floats) -> Floats:
+        """Return η for a chunk, with shape (K, n), given the coefficients of the raw design's columns."""
         return self.design.multiply(chunk.rows, raw, chunk.offset)
 
     def _gram(self, chunk: Chunk, blocks: Sequence[int]) -> Floats:
@@ -138,11 +146,12 @@ def _sample_stride(structure: Structure, rows: int) -> int:
 
 
 def magnified(chunk: Chunk, times: float) -> Chunk:
+    """Return the chunk with every frequency multiplied by `times`."""
     return chunk._replace(observations=chunk.observations._replace(frequency=chunk.observations.frequency * times))
 
 
 def totals(shares: Sequence[Sequence[Any]]) -> list[Any]:
-    """Each chunk's numbers and arrays, added up in order. The first chunk's arrays are overwritten."""
+    """Add up the chunks' numbers and arrays in order. The first chunk's arrays are overwritten."""
     sums = list(shares[0])
     for share in shares[1:]:
         for index, part in enumerate(share):
@@ -151,7 +160,7 @@ def totals(shares: Sequence[Sequence[Any]]) -> list[Any]:
 
 
 def total(chunk: Chunk, values: Floats | float) -> float:
-    """The sum of a value per row, with each row counted as often as it occurs."""
+    """Return the sum of `values`, a number or (n,), weighted by the rows' frequencies."""
     count = chunk.observations.frequency
     if isinstance(count, np.ndarray):
         return float((values * count).sum())

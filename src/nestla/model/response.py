@@ -1,4 +1,4 @@
-"""A family bound to its response: each dispersion is a hyperparameter or a further predictor."""
+"""Binds a family to its response, making each auxiliary parameter a hyperparameter or a further predictor."""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
@@ -20,7 +20,7 @@ from nestla.parameters.parameter import Parameter, Settings
 
 
 class Pilot(NamedTuple):
-    """A least-squares problem whose solution is a good first guess. Each array has a row per predictor."""
+    """A least-squares problem whose solution is a starting value. Both arrays have shape (K, n)."""
 
     targets: Floats
     weights: Floats
@@ -41,7 +41,7 @@ def observe(description: Description, table: Table) -> Observations:
 
 
 class Response:
-    """The hyperparameters of a model begin with this one's `parameters`."""
+    """The likelihood as a function of the predictors η, (K, n), and of θ, whose first entries are `parameters`."""
 
     def __init__(
         self, description: Description, moments: Moments, settings: Settings, starts: Mapping[str, float]
@@ -51,34 +51,43 @@ class Response:
         self.moments = moments
         typical = dict(zip(family.auxiliaries, family.initial_auxiliaries(moments), strict=True))
         self.initial = {
-            slot.name: float(np.clip(slot.scale.natural(starts[slot.name]), initial / 100, initial * 100))
-            if slot.scale and slot.name in starts
+            auxiliary.name: float(
+                np.clip(auxiliary.scale.natural(starts[auxiliary.name]), initial / 100, initial * 100)
+            )
+            if auxiliary.scale and auxiliary.name in starts
             else initial
-            for slot, initial in typical.items()
+            for auxiliary, initial in typical.items()
         }
         self.predicted = tuple(description.predicted)
-        self.estimated = tuple(slot for slot in family.auxiliaries if slot not in self.predicted)
-        self.parameters = tuple(self._bind(slot, typical[slot], settings, description) for slot in self.estimated)
+        self.estimated = tuple(auxiliary for auxiliary in family.auxiliaries if auxiliary not in self.predicted)
+        self.parameters = tuple(
+            self._bind(auxiliary, typical[auxiliary], settings, description) for auxiliary in self.estimated
+        )
         self.known = [
             k for k, predictor in enumerate(description.predictors) if predictor.offsets and not predictor.terms
         ]
         self.is_least_squares = family.is_least_squares and self.predictors == 1
 
     def _bind(
-        self, slot: AuxiliaryParameter, typical: float, settings: Settings, description: Description
+        self, auxiliary: AuxiliaryParameter, typical: float, settings: Settings, description: Description
     ) -> Parameter:
-        """`typical` sets its default prior, so it owes nothing to an earlier fit."""
-        scale = slot.scale
+        """Return an auxiliary parameter's hyperparameter.
+
+        `typical` sets the default prior, so it must not depend on an earlier fit.
+        """
+        scale = auxiliary.scale
         assert scale is not None
-        parameter = settings.bind(self.family.setting(slot.name), slot.name, scale, scale.working(typical))
-        if slot.name in description.vanished:
+        parameter = settings.bind(self.family.setting(auxiliary.name), auxiliary.name, scale, scale.working(typical))
+        if auxiliary.name in description.vanished:
             return replace(parameter, limits=(parameter.limits[0],) * 2)
-        return parameter.within(*sorted(map(scale.working, slot.limits))) if slot.limits else parameter
+        return parameter.within(*sorted(map(scale.working, auxiliary.limits))) if auxiliary.limits else parameter
 
     @property
     def initial_predictors(self) -> list[float]:
-        """A start for each predictor but the first."""
-        return [float(LINKS[slot.link].eta(np.array(self.initial[slot.name]))) for slot in self.predicted]
+        """Return a starting value for each predictor but the first."""
+        return [
+            float(LINKS[auxiliary.link].eta(np.array(self.initial[auxiliary.name]))) for auxiliary in self.predicted
+        ]
 
     @property
     def may_have_several_modes(self) -> bool:
@@ -90,12 +99,13 @@ class Response:
 
     @property
     def scales(self) -> list[int]:
-        """The predictors that change how much the rows say about the mean."""
-        slots = enumerate(self.predicted, 1)
-        return [k for k, slot in slots if slot.keyword and k not in self.known]
+        """Return the predictors that change how much information the rows have about the mean."""
+        numbered = enumerate(self.predicted, 1)
+        return [k for k, auxiliary in numbered if auxiliary.keyword and k not in self.known]
 
     @property
     def given_scales(self) -> "Response":
+        """Return a copy that treats the `scales` predictors as known."""
         given = copy(self)
         given.known = self.known + self.scales
         return given
@@ -110,27 +120,32 @@ class Response:
 
     @property
     def plain(self) -> "Response":
-        """That of the family's index, which is then the only predictor."""
+        """Return the response whose only predictor is the family's index."""
         plain = copy(self)
         plain.family, plain.predictors, plain.predicted = self.family.plain, 1, ()
         plain.known = []
-        plain.initial = {slot.name: self.initial[slot.name] for slot in self.estimated}
+        plain.initial = {auxiliary.name: self.initial[auxiliary.name] for auxiliary in self.estimated}
         return plain
 
     def auxiliaries(self, eta: Sequence[Value] | Floats, theta: Sequence[Value] | Floats) -> list[Value]:
-        """All of the family's, in its order."""
+        """Return the values of all auxiliary parameters, in the family's order."""
         family = self.family
         values = {
-            slot.name: family.auxiliary_from(slot, row, self.moments)
-            for slot, row in zip(self.predicted, eta[1:], strict=True)
+            auxiliary.name: family.auxiliary_from(auxiliary, row, self.moments)
+            for auxiliary, row in zip(self.predicted, eta[1:], strict=True)
         }
-        values |= {slot.name: self.parameters[j].scale.natural(theta[j]) for j, slot in enumerate(self.estimated)}
+        values |= {
+            auxiliary.name: self.parameters[j].scale.natural(theta[j]) for j, auxiliary in enumerate(self.estimated)
+        }
         return [values[name] for name in self.initial]
 
     def log_density(
         self, rows: Observations, eta: Floats, theta: Floats, order: int, varying: Sequence[int] = ()
     ) -> Jet:
-        """One count of each row, as a function of the predictors and of the `varying` parameters."""
+        """Return each row's log density, not weighted by its frequency, with derivatives up to `order`.
+
+        In the jet, variable k is predictor k, and variable ~j is θⱼ for each j in `varying`.
+        """
         if self.is_indexed and not varying:
             return self._through(self._index(eta, theta, order), rows, theta)
         predictors = self._variables(eta, order)
@@ -141,40 +156,40 @@ class Response:
         return density
 
     def straightened_density(self, rows: Observations, eta: Floats, theta: Floats) -> Jet:
-        """To second order, with the family's index taken as linear in the predictors, as in Gauss-Newton."""
+        """Return the log density with its Gauss-Newton Hessian, which takes the index as linear in the predictors."""
         index = self._index(eta, theta, 1)
         return self._through(Jet(index.value, index.partials, 2), rows, theta)
 
     def _through(self, index: Jet, rows: Observations, theta: Floats) -> Jet:
-        """The density is differentiated in the index alone, so that its many partials are each formed once."""
+        """Return the log density by the chain rule through the index, so that each partial is formed only once."""
         plain = self.plain.log_density(rows, index.value[None], theta, index.order)
         return index.compose(lambda _: iter([plain.value, plain[0], plain[0, 0], plain[0, 0, 0]]))
 
     def traced(
         self, rows: Observations, eta: Floats, theta: Floats, varying: Sequence[int], forms: Forms
     ) -> tuple[Jet, Callable[[int], Value]]:
-        """The density's derivatives in the parameters, and that of its Hessian's trace with `forms` in any variable.
+        """Return the log density's jet, and a function that gives the derivative of tr(Hessian · forms) in variable j.
 
-        Through an index, the chain rule spares the third derivatives in every three predictors.
+        For an indexed family, the chain rule avoids forming the third derivative in every triple of predictors.
         """
         if not self.is_indexed:
             density = self.log_density(rows, eta, theta, 3, varying)
             return density, partial(trace, density, forms)
         index, count = self._index(eta, theta, 3), self.predictors
         plain = self.plain.log_density(rows, index.value[None], theta, 3, varying)
-        (spread, spread_slopes), bend = outer_trace(index, forms, count), trace(index, forms)
-        along_index = plain[0, 0, 0] * spread + plain[0, 0] * bend
+        (outer, outer_gradient), curvature = outer_trace(index, forms, count), trace(index, forms)
+        along_index = plain[0, 0, 0] * outer + plain[0, 0] * curvature
 
-        def slope(j: int) -> Value:
+        def derivative(j: int) -> Value:
             if j < 0:
-                return plain[j, 0, 0] * spread + plain[j, 0] * bend
-            return along_index * index[j] + plain[0, 0] * spread_slopes[j] + plain[0] * trace(index, forms, j)
+                return plain[j, 0, 0] * outer + plain[j, 0] * curvature
+            return along_index * index[j] + plain[0, 0] * outer_gradient[j] + plain[0] * trace(index, forms, j)
 
         partials: Partials = {}
         for own in (~j for j in varying):
             partials |= {(own, k): plain[own, 0] * index[k] for k in range(count)}
             partials |= {(own,): plain[own], (own, own): plain[own, own]}
-        return Jet(plain.value, partials, 2), slope
+        return Jet(plain.value, partials, 2), derivative
 
     def _variables(self, eta: Floats, order: int) -> list[Value]:
         return [row if k in self.known else Jet.variable(row, k, order) for k, row in enumerate(eta)]
@@ -185,7 +200,7 @@ class Response:
         return index
 
     def pilot(self, rows: Observations) -> Pilot:
-        """For a least-squares family this is the likelihood itself, at unit variance."""
+        """Return the starting problem. For a least-squares family it is the likelihood itself, at unit variance."""
         targets, weights = np.empty((2, self.predictors, rows.y.size))
         if self.is_least_squares:
             targets[0], weights[0] = rows.y, rows.weight

@@ -1,4 +1,4 @@
-"""A model bound to rows that lie elsewhere."""
+"""A model bound to rows that are not in memory, such as those of a Spark table."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +19,10 @@ def problem_of(structure: Structure, rows: Source, aliasing: Aliasing | None = N
 
 
 class StreamedProblem(Problem):
-    """Each pass encodes the parts afresh, which is quicker than moving their design. It has sums, and no `each`."""
+    """A problem that supports `sum` but not `each`.
+
+    Every pass encodes the rows again, which beats moving the design.
+    """
 
     is_streamed = True
     _center: Floats | None = None
@@ -51,7 +54,7 @@ class StreamedProblem(Problem):
 
     def thinned(self) -> Problem | None:
         if len(sample := self._rows.sample(1)) < SAMPLE_ROWS_PER_COEFFICIENT * self.pattern.size:
-            return None  # its mode would be too wild to start from
+            return None  # the sample's mode would be too noisy to start from
         thinned = self.on(sample)
         thinned._chunks = [magnified(chunk, len(self._rows) / len(sample)) for chunk in thinned._chunks]
         return thinned
@@ -60,11 +63,11 @@ class StreamedProblem(Problem):
         return self._rows.gather(lambda part: self.on(part).sum(function), added)
 
     def __copy__(self) -> "StreamedProblem":
-        """Unlike one that travels, a copy is whole."""
+        """Return a copy with every attribute, including those that pickling leaves out."""
         twin = object.__new__(StreamedProblem)
         vars(twin).update(vars(self))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """It travels with every function of a chunk, and none of those solves anything."""
+        """Leave out the solver and the prior. The problem is sent to workers on every pass, and they need neither."""
         return {name: value for name, value in vars(self).items() if name not in ("solver", "prior")}

@@ -1,4 +1,4 @@
-"""All that a model learned from its training rows. It encodes any rows, and holds none."""
+"""The structure of a model is all that it learned from its training rows. It can encode any rows, and holds none."""
 
 from collections.abc import Collection, Sequence
 from copy import copy
@@ -26,7 +26,7 @@ class Structure:
     def __init__(
         self, description: Description, response: Response, blocks: Sequence[tuple[int, Block]], units: Sequence[float]
     ) -> None:
-        """`blocks` come with their predictors, and `units` are the natural scales of those."""
+        """Lay out the blocks. Each comes with its predictor's index, and `units` gives each predictor's scale."""
         if not blocks:
             raise ModelValidationError("The model has no coefficients. Give it an intercept or a term.")
         self.description, self.response = description, response
@@ -42,7 +42,7 @@ class Structure:
         if self.columns.bounds:
             self.units[self.columns.bounds.places], response.is_least_squares = 1, False
         self.imposed: Floats = np.zeros((0, self.columns.size))  # the user's constraints
-        self.origin: Floats = np.zeros(0)  # how far they moved the center
+        self.origin: Floats = np.zeros(0)  # the shift of the center that those constraints required
         names: set[str] = set()
         for parameter in self.parameters:
             if parameter.name in names:
@@ -58,10 +58,12 @@ class Structure:
 
     @property
     def panel_size(self) -> int:
+        """Return the number of entries in the dense columns of XᵀWX."""
         return self.columns.raw_size * (self.columns.raw_size - self.columns.sparse_size)
 
     @property
     def factor_purpose(self) -> str:
+        """Return how an error about memory describes this model."""
         largest = max((placed.block for placed in self.blocks), key=lambda block: block.size)
         return f"A model whose largest term is '{largest.name}' ({largest.size:,} coefficients)"
 
@@ -69,14 +71,14 @@ class Structure:
         return [placed for placed in self.blocks if placed.block.role == role]
 
     def chunks(self, table: Table) -> list[Table]:
-        """Each chunk has sums of its own, so a wide model gets long chunks."""
+        """Split a table into chunks. Each accumulates its own XᵀWX, so a wide model gets longer and fewer chunks."""
         return table.chunks(at_least=self.panel_size // 4 + self.columns.sparse_size)
 
     def encode(self, table: Table) -> Rows:
         return Rows.pack(self.columns, len(table), [(p.predictors, p.block.encode(table)) for p in self.blocks])
 
     def project(self, table: Table, theta: Floats) -> tuple[Rows, Floats]:
-        """The design of any rows, and each predictor's variance beyond that of the coefficients."""
+        """Return the design of any rows, and the variance that new levels and times add to the predictors, (K, n)."""
         strips, variance = [], np.zeros((self.response.predictors, len(table)))
         for placed in self.blocks:
             block, predictor, _, parameters = placed
@@ -89,7 +91,7 @@ class Structure:
         return Rows.pack(self.columns, len(table), strips).checked(self.columns, len(variance)), variance
 
     def new_level_covariances(self, table: Table, theta: Floats) -> list[tuple[int, NewLevelCovariance]]:
-        """What new levels and times add to the predictors, each with the one that it belongs to."""
+        """Return each term's prior covariance of new levels and times, if it has any, with its predictor's index."""
         kept = [placed for placed in self.blocks if placed.block.name not in self._reduced]
         return [
             (k, found)
@@ -110,7 +112,7 @@ class Structure:
 
     @property
     def _reduced(self) -> list[str]:
-        """The terms that have a piece left out."""
+        """Return the names of the terms that have a component left out."""
         terms = (term for predictor in self.description.predictors for term in predictor.terms)
         return (
             [term.name for term in terms if self.description.excluded & term.components().keys()]
@@ -124,13 +126,13 @@ class Structure:
 
     @property
     def hidden(self) -> Ints:
-        """The coefficients that are not themselves the values of labels."""
+        """Return the indices of the coefficients that are transformed before they are reported."""
         numbers = np.arange(self.columns.size)
         hiding = (p.coefficients for p in self.blocks if p.block.report is not None or p.block.bounds)
         return np.concatenate([numbers[:0], *(numbers[coefficients] for coefficients in hiding)])
 
     def encode_known(self, table: Table) -> Rows:
-        """The design of other rows than the training ones, which the coefficients must determine."""
+        """Return the design of new rows, and raise an error if any has a level or time without a coefficient."""
         theta = np.array([parameter.start for parameter in self.parameters])
         rows, variance = self.project(table, theta)
         for block, _, _, parameters in self.blocks if variance.any() else ():
@@ -142,7 +144,7 @@ class Structure:
         return rows
 
     def can_predict(self, table: Table) -> Mask:
-        """The rows that have every covariate, finite, and no level that only a refit could place."""
+        """Return a mask, (n,), of the rows with finite covariates and known levels of every fixed factor."""
         names = [name for name in self.description.covariate_names if name in table.columns]
         usable = ~table.missing(names) & np.all([np.isfinite(table[name].values) for name in names], axis=0)
         rows = table.take(usable)
@@ -165,7 +167,7 @@ class Structure:
 
 
 def offsets(description: Description, table: Table) -> Floats:
-    """The known part of each predictor."""
+    """Return the offset of each predictor, with shape (K, n)."""
     total = np.zeros((len(description.predictors), len(table)))
     for row, predictor in zip(total, description.predictors, strict=True):
         for expression in predictor.offsets:

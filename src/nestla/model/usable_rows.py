@@ -1,4 +1,4 @@
-"""Which rows of a table a model can use."""
+"""Selects the rows of a table that a model can use."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -17,19 +17,19 @@ from nestla.numerics.arrays import Mask
 
 
 class NoRowsError(DataContractError):
-    """A table that leaves nothing to fit."""
+    """The table has no rows that can be fitted."""
 
 
 def usable_rows(source: Source, response: Collection[str], weights: Iterable[Node] = ()) -> tuple[Source, Source]:
-    """The rows that can be fitted, and those together with the rows that lack only the response."""
+    """Return the rows that can be fitted, and then those together with the rows that lack only the response."""
     weights = list(weights)
 
     def weighed(part: Table) -> tuple[Table, Mask, Mask]:
-        """The rows that have any weight, which of them lack another column, and which the response."""
+        """Return the rows of nonzero weight, with masks of those that lack a covariate and that lack the response."""
         part = reduce(_without_zeros, weights, part)
         return part, part.missing(part.columns.keys() - response), part.missing(part.columns.keys() & response)
 
-    def census(part: Table) -> list[Any]:
+    def count_missing(part: Table) -> list[Any]:
         part, incomplete, unobserved = weighed(part)
         part.require_finite(unless=incomplete)
         lacking = Counter(name for name in part.columns if part[name].missing.any())
@@ -43,7 +43,7 @@ def usable_rows(source: Source, response: Collection[str], weights: Iterable[Nod
         part, incomplete, _ = weighed(part)
         return int(part.positions[incomplete][0]) if incomplete.any() else np.inf
 
-    rows, incomplete, unfit, lacking = source.gather(census, added)
+    rows, incomplete, unfit, lacking = source.gather(count_missing, added)
     if rows == unfit:
         reason = f"every row lacks one of {listing(lacking)}" if rows else "the table is empty, or every weight is zero"
         raise NoRowsError(f"There are no rows to fit: {reason}.")
@@ -57,7 +57,7 @@ def usable_rows(source: Source, response: Collection[str], weights: Iterable[Nod
 
 
 def _without_zeros(table: Table, weights: Node) -> Table:
-    """Rows of weight zero count as absent, whatever else they hold."""
+    """Return the table without its rows of weight zero, which count as absent whatever else they hold."""
     column = evaluate(weights, table)
     values = np.where(column.missing, 1, column.numbers())
     table.require(values >= 0, column, "Weights and frequencies cannot be negative")

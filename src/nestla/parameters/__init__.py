@@ -1,1 +1,1 @@
-"""Hyperparameters: as users declare them, and as the engines move them."""
+"""Hyperparameters, both as users declare them and in the working coordinates of the engines."""

@@ -1,4 +1,4 @@
-"""What a user may put in the slot of a family or term: a hyperparameter, or a function."""
+"""The values other than numbers that a user can give to a family or term: hyperparameters and functions."""
 
 import math
 from collections.abc import Callable
@@ -57,7 +57,7 @@ def check_setting(value: object, what: str, low: float = 0, high: float = math.i
 
 
 class Code:
-    """A saved model holds no code, so it keeps only the description. Pickle keeps the function too."""
+    """A user's function. A saved model holds no code and keeps only the description, while pickle keeps both."""
 
     def __init__(self, function: Callable[..., Any] | None, description: str) -> None:
         if not (function is None or callable(function)):

@@ -1,4 +1,4 @@
-"""The working coordinates of a whole covariance matrix."""
+"""Working coordinates for an unstructured covariance matrix Σ of w random effects."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -8,24 +8,27 @@ import numpy as np
 
 from nestla.numerics.arrays import Floats, Ints
 
-# Less of an effect's variance than this cannot be told from rounding in the matrix's entries.
+# A conditional variance below this share of the effect's variance is lost to rounding in the entries of Σ.
 _SMALLEST_SHARE = 1e-13
 
 
 @dataclass(frozen=True, eq=False)
 class CovarianceEntry:
-    """θ holds the variances and then the covariances. The entries of one matrix share one instance."""
+    """Marks a hyperparameter as an entry of Σ. All entries of one matrix share one instance.
+
+    θ holds the w variances, followed by the covariances.
+    """
 
     width: int
     smallest: float  # a variance that stands for zero
 
     @property
     def places(self) -> tuple[Ints, Ints]:
-        """The row and column of each entry, in the lower triangle."""
+        """Return the row and the column of each entry in the lower triangle, each of shape (w(w + 1)/2,)."""
         return _places(self.width)
 
     def frame(self, theta: Floats) -> "PivotedLDL":
-        """Σ = LDLᵀ, taking the effect with the most variance left at each stage."""
+        """Factorise Σ = LDLᵀ, pivoting on the largest remaining variance. `theta` has shape (w(w + 1)/2,)."""
         rows, cols = self.places
         left = np.empty((self.width, self.width))
         left[rows, cols] = left[cols, rows] = theta
@@ -49,20 +52,20 @@ def _places(width: int) -> tuple[Ints, Ints]:
 
 
 class PivotedLDL(NamedTuple):
-    """Local coordinates: a relative change in each entry of D, and then a change in each of L.
+    """Local coordinates for Σ = LDLᵀ: a relative change in each entry of D, then a change in each free entry of L.
 
-    Σ is linear in D, so a singular matrix is just a variance of zero. Pivoting afresh at every
-    point keeps L's entries within ±1, where no fixed order could.
+    Σ is linear in D, so a singular matrix is just a variance of zero. Pivoting again at every point keeps the entries
+    of L within ±1, which no fixed order could do.
     """
 
-    loadings: Floats
-    variances: Floats
-    floors: Floats
+    loadings: Floats  # L, (w, w)
+    variances: Floats  # the diagonal of D, (w,)
+    floors: Floats  # the least value of each variance, (w,)
     effects: Ints  # the row of each free entry of L
     stages: Ints  # and its column
 
     def moved(self, step: Floats | None = None) -> Floats:
-        """Σ, after any step."""
+        """Return Σ, of shape (w, w), after an optional step of shape (w(w + 1)/2,) in the local coordinates."""
         loadings, variances = self.loadings.copy(), self.variances
         if step is not None:
             loadings[self.effects, self.stages] += step[variances.size :]
@@ -70,15 +73,20 @@ class PivotedLDL(NamedTuple):
         return loadings * variances @ loadings.T
 
     def jacobian(self) -> Floats:
-        """The derivative of Σ in each coordinate."""
+        """Return the derivative of Σ in each coordinate, with shape (w(w + 1)/2, w, w)."""
         columns, scaled = self.loadings.T, (self.loadings * self.variances).T
         halves = np.concatenate([0.5 * columns, np.eye(len(columns))[self.effects]])[:, :, None]
         halves = halves * np.concatenate([scaled, scaled[self.stages]])[:, None, :]
         return halves + halves.mT
 
-    def bend(self, slope: Floats) -> Floats:
-        """The second derivatives in L of a function that is linear in Σ, with the given slope."""
+    def bend(self, gradient: Floats) -> Floats:
+        """Return the Hessian, in the entries of L, of a function that is linear in Σ with the given (w, w) gradient.
+
+        The result has a row and a column for every coordinate, and those for D are zero.
+        """
         width, same_stage = self.variances.size, self.stages[:, None] == self.stages
-        bend = np.zeros((width + self.effects.size,) * 2)
-        bend[width:, width:] = 2 * self.variances[self.stages] * slope[np.ix_(self.effects, self.effects)] * same_stage
-        return bend
+        hessian = np.zeros((width + self.effects.size,) * 2)
+        hessian[width:, width:] = (
+            2 * self.variances[self.stages] * gradient[np.ix_(self.effects, self.effects)] * same_stage
+        )
+        return hessian

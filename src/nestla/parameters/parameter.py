@@ -1,4 +1,4 @@
-"""A hyperparameter bound to its slot: what the engines need to know about it."""
+"""Hyperparameters as the engines see them, each with its scale, start, bounds and prior."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,14 +12,14 @@ from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.scales import PRECISION, LogVariance, Scale
 from nestla.priors import PCPrecision, Prior
 
-# A declared start is moved to within this of the typical θ. Further out the evidence is flat to
-# rounding, and would not say which way to go.
+# A declared start is moved to within this distance of the typical θ. Further out, the log marginal likelihood is flat
+# to rounding, so the optimiser could not leave the start.
 _FARTHEST_START = 12.0
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """`start` and the limits are working values. A fixed parameter stays at its start."""
+    """One hyperparameter. `start` and the limits are working values, and a fixed parameter stays at its start."""
 
     name: str
     scale: Scale
@@ -29,35 +29,36 @@ class Parameter:
     given_limits: tuple[float, ...] = ()
     prior: Prior | None = None
     prior_scale: Scale | None = None
-    matrix: CovarianceEntry | None = None  # if θ is an entry of one, in place of the scale's θ
-    undersmoothed: float | None = None  # a second start, for a term whose evidence may have a second peak
-    is_range: bool = False  # of a field, which is rougher for a lower one
-    lifts_intercepts: bool = False  # whether other variances must start as high, for that peak to be found
-    is_marginal: bool = False  # the variance of a series, whose autocorrelation is the next parameter
+    matrix: CovarianceEntry | None = None  # set if θ is an entry of a covariance matrix; `scale` then does not apply
+    undersmoothed: float | None = None  # a restart, for a term whose marginal likelihood may be bimodal
+    is_range: bool = False  # whether it is the range of a spatial field
+    lifts_intercepts: bool = False  # whether that restart must raise the other variances as well
+    is_marginal: bool = False  # whether it is the variance of a series; the next is then its autocorrelation
     is_autocorrelation: bool = False
-    marginal_share: float | None = None  # of a term's variance: the typical variance of its values, over exp(θ)
-    default_prior: Prior | None = None  # for integration alone, in place of the usual one
-    uniform_over: tuple[float, float] | None = None  # the range of a declared parameter, when it is integrated over
-    is_linear: bool = False  # whether it is uniform there on its own scale, and not on the log scale
+    marginal_share: float | None = None  # the typical marginal variance of the term's values, divided by exp(θ)
+    default_prior: Prior | None = None  # replaces the usual default prior under integration
+    uniform_over: tuple[float, float] | None = None  # the support of a declared parameter's flat prior
+    is_linear: bool = False  # whether that prior is flat on the parameter's own scale rather than the log scale
 
     @property
     def is_precision(self) -> bool:
         return self.scale == PRECISION
 
     def within(self, low: float = -np.inf, high: float = np.inf) -> "Parameter":
-        """The same parameter with a narrower range, unless the user has settled that."""
+        """Return a copy with narrower limits, unless the user has fixed or bounded the parameter."""
         if self.given_limits or not self.is_free:
             return self
         low, high = max(self.limits[0], low), min(self.limits[1], high)
         return replace(self, start=min(max(self.start, low), high), limits=(low, high))
 
     def log_prior(self, theta: float) -> float:
+        """Return the log prior density at θ. It is a density on the prior's own scale, with no Jacobian."""
         assert self.prior is not None
         return float(self.prior.logpdf(float((self.prior_scale or self.scale).natural(theta))))
 
 
 class Settings:
-    """Binds each slot to what the user declared in it, or gave for its name in `priors`."""
+    """Matches each hyperparameter with what the user declared for it, or gave under its name in `priors`."""
 
     def __init__(self, priors: Mapping[str, object], is_integrated: bool = False) -> None:
         self.is_integrated = is_integrated
@@ -70,7 +71,7 @@ class Settings:
         return squeezed(name) in self._priors
 
     def claim(self, name: str) -> object:
-        """What was given for a coefficient or hyperparameter, or None."""
+        """Return what `priors` gives for a coefficient or hyperparameter, or None, and mark the name as used."""
         self._known.append(name)
         self._unclaimed.pop(squeezed(name), None)
         return self._priors.get(squeezed(name))
@@ -83,7 +84,7 @@ class Settings:
             )
 
     def bind(self, setting: Setting, name: str, scale: Scale, typical: float) -> Parameter:
-        """`name` is the slot's default name, and `typical` a working value that suits the data."""
+        """Return the parameter for a setting. `name` is its default name, and `typical` a θ that suits the data."""
         default = Parameter(name, scale, typical, scale.limits(typical))
         given = self.claim(name) if isinstance(setting, Estimate) else setting
         if given is None:
@@ -98,6 +99,7 @@ class Settings:
 
 
 def _declared(given: Hyperparameter, default: Parameter) -> Parameter:
+    """Return the parameter that a `Hyperparameter` declares, with its start and bounds as working values."""
     scale, name = default.scale, given.name
     if given.transform not in scale.transforms:
         raise CompilationError(
@@ -126,6 +128,7 @@ def _declared(given: Hyperparameter, default: Parameter) -> Parameter:
 
 
 def _declared_range(given: Hyperparameter, scale: Scale) -> tuple[float, float]:
+    """Return the working bounds of a flat prior. A missing bound is set relative to the initial value."""
     value = given.initial
     ends = (value - 10, value + 10) if given.transform == "identity" else (value * 1e-3, value * 1e3)
     low, high = sorted(map(scale.working, (given.lower or ends[0], given.upper or ends[1])))
@@ -140,5 +143,5 @@ def _working(value: object, name: str, scale: Scale) -> float:
 
 
 def squeezed(name: object) -> str:
-    """Names are matched whatever their spacing: `sd(1 | g)` is `sd(1|g)`."""
+    """Return a name without its spaces, so that `sd(1 | g)` matches `sd(1|g)`."""
     return "".join(str(name).split())

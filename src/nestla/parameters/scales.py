@@ -1,4 +1,4 @@
-"""The working coordinate θ of a hyperparameter, which ranges over the whole line."""
+"""Maps between a hyperparameter's own scale and its working coordinate θ, which ranges over the real line."""
 
 import math
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from nestla.numerics.calculus.special import expit
 
 @dataclass(frozen=True)
 class LogVariance:
-    """θ is the log of a variance, of which the user sees a power: `unit · exp(θ / power)`."""
+    """θ is the log of a variance, and the user sees `unit · exp(θ / power)`: an sd for power 2, a precision for -1."""
 
     power: float
     unit: float = 1.0
-    steps_in_logs: bool = False  # for one whose log trades off with another parameter, along a straight ridge
+    steps_in_logs: bool = False  # whether to optimise in θ, where its ridge with another parameter is straight
 
     low: ClassVar[float] = 0.0
     high: ClassVar[float] = math.inf
@@ -30,7 +30,7 @@ class LogVariance:
         return self.power * math.log(value / self.unit)
 
     def limits(self, typical: float) -> tuple[float, float]:
-        """A range so wide that its ends stand for zero and infinity."""
+        """Return bounds on θ that are wide enough to stand for zero and infinity."""
         return typical - 50, typical + 40
 
 
