@@ -18,8 +18,12 @@ HEIGHTS = {package: height for height, layer in enumerate(LAYERS) for package in
 # The same for the parts of a package
 INNER_LAYERS = {
     "numerics": ["arrays", "runtime", "calculus linalg", "design marginals"],
+    "terms": [
+        "precisions training view", "variables", "base", "custom parametric prior_covariance structured",
+        "random temporal", "products smooths", "series spatial", "spacetime",
+    ],
     "engines": ["laplace", "inla", "mcmc fitting"],
-}
+}  # fmt: skip
 # All that the engines and results may know of families and terms
 INTERFACES = {
     "families.base", "families.curves", "families.links", "terms.base", "terms.precisions.base", "terms.training",
@@ -28,8 +32,6 @@ INTERFACES = {
 # An import waits for a call only to spare Matplotlib, Spark's workers or the command line's start.
 DEFERRED = ("results.plots.", "data.spark.")
 STARTERS = ("__init__", "app.cli", "app.options")
-# The effects that can link groups can also be grouped, so these two need each other.
-MUTUAL = ("terms.structured", "terms.products.copies")
 
 
 def module_name(path):
@@ -62,13 +64,13 @@ def test_a_package_imports_only_from_lower_layers():
 
 
 def test_modules_import_in_no_circle():
-    needs = {module: {b for a, b, _ in IMPORTS if a == module and (a, b) != MUTUAL} for module in MODULES}
+    needs = {module: {b for a, b, _ in IMPORTS if a == module} for module in MODULES}
     assert set(TopologicalSorter(needs).static_order()) == set(MODULES)
 
 
 def test_imports_stand_at_the_top_of_their_files():
     waiting = {(a, b) for a, b, is_top in IMPORTS if not is_top and a not in STARTERS and not b.startswith(DEFERRED)}
-    assert waiting == {MUTUAL}
+    assert not waiting
 
 
 def test_engines_and_results_name_no_family_or_term():
@@ -79,7 +81,8 @@ def test_engines_and_results_name_no_family_or_term():
 @pytest.mark.parametrize("package", INNER_LAYERS)
 def test_the_parts_of_a_package_are_layered_too(package):
     heights = {part: height for height, layer in enumerate(INNER_LAYERS[package]) for part in layer.split()}
-    within = {(a.split(".")[1], b.split(".")[1]) for a, b, _ in IMPORTS if package_of(a) == package_of(b) == package}
+    inside = [(a, b) for a, b, _ in IMPORTS if a.startswith(f"{package}.") and package_of(b) == package]
+    within = {(a.split(".")[1], b.split(".")[1]) for a, b in inside}
     assert not [(a, b) for a, b in within if a != b and heights[b] >= heights[a]]
 
 

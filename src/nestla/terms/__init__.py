@@ -1,16 +1,14 @@
 """Terms: each is a design and a prior precision for some coefficients."""
 
 from nestla.terms.parametric.fixed import Fixed
-from nestla.terms.products.spacetime import SpaceTime
 from nestla.terms.random.random_effects import IID, RandomEffects
+from nestla.terms.series import AR1, RW1, RW2, Seasonal
 from nestla.terms.smooths.smooth import Smooth
+from nestla.terms.spacetime import SpaceTime
 from nestla.terms.spatial.autoregressions import SAR, ProperCAR
 from nestla.terms.spatial.besag import BYM2, Besag
 from nestla.terms.spatial.matern import Matern
-from nestla.terms.temporal.ar1 import AR1
 from nestla.terms.temporal.midas import MIDAS
-from nestla.terms.temporal.random_walks import RW1, RW2
-from nestla.terms.temporal.seasonal import Seasonal
 
 # The terms that a formula can call by name.
 CALLABLE_TERMS = (Smooth, RandomEffects, RW1, RW2, AR1, Seasonal, MIDAS, Besag, BYM2, ProperCAR, SAR, SpaceTime, Matern)

@@ -1,38 +1,95 @@
 """A copy of an effect for each group."""
 
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
 import numpy as np
 from scipy import sparse
 
-from nestla.errors import listing
+from nestla.arguments import check_choice, check_name
+from nestla.errors import ModelValidationError, listing
+from nestla.formula.expressions import checked
+from nestla.formula.options import word
 from nestla.formula.tree import Node
+from nestla.parameters.declared import ESTIMATE, Setting, check_setting
 from nestla.terms.base import Block
 from nestla.terms.parametric.coding import Coding
 from nestla.terms.precisions.base import Scaled
 from nestla.terms.products.kronecker import ProductBlock
 from nestla.terms.random.group_block import GroupBlock
 from nestla.terms.random.grouping import Grouping
-from nestla.terms.structured import GroupableTerm
-from nestla.terms.temporal.ar1 import AR1, AR1Block
-from nestla.terms.temporal.random_walks import RW1
+from nestla.terms.structured import StructuredTerm
+from nestla.terms.temporal.ar1 import AR1Block
+from nestla.terms.temporal.random_walks import RW1Block
 from nestla.terms.training import Training
+from nestla.terms.variables import as_expression
+
+LINKS_BETWEEN_GROUPS = ("iid", "ar1", "rw1")
 
 
-def grouped(term: GroupableTerm, copy: Block, data: Training) -> Block:
-    group = term.inputs[-1]
-    if term.over == "ar1":
-        rho = 0.5 if term.group_rho is None else term.group_rho
-        groups: Block = AR1Block(AR1(term.name, group, rho=rho), data, "group_rho")
-    elif term.over == "rw1":
-        groups = RW1(term.name, group).bind(data)
-    else:
-        groups = exchangeable(term.name, group, data, sort_as_strings=True)
-    examples = data.examples(data.settled(group), with_targets=False) if copy.flat.size else None
-    if examples and (unseen := np.setdiff1d(np.arange(groups.size), groups.encode(examples)[0].first)).size:
-        data.settings.cautions.append(
-            f"No response was observed for {listing(np.take(groups.labels(), unseen))} of '{group.text}', so their "
-            f"free slopes in '{term.name}' are held at zero, and their predictions understate the uncertainty."
-        )
-    return ProductBlock(groups, copy, "@")
+@dataclass(frozen=True)
+class GroupableTerm(StructuredTerm):
+    """With `group`, each group has a copy of the effect. `over` says how the copies are linked."""
+
+    group: str | Node | None = field(default=None, kw_only=True)
+    over: str = field(default="iid", kw_only=True)
+    group_rho: Setting | None = field(default=None, kw_only=True)
+
+    options: ClassVar[Mapping[str, Callable[[Node], Any]]] = {"group": checked, "over": word(LINKS_BETWEEN_GROUPS)}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.group, Node | None):
+            check_name(self.group, f"The group of '{self.name}'")
+        check_choice(self.over, "over", LINKS_BETWEEN_GROUPS)
+        if self.group is None and self.over != "iid":
+            raise ModelValidationError(f"'{self.name}' has over='{self.over}', which needs a group.")
+        if self.group is not None and as_expression(self.group) in super().inputs:
+            raise ModelValidationError(f"'{self.name}' cannot be grouped by its own index.")
+        if self.group_rho is not None:
+            if self.over != "ar1":
+                raise ModelValidationError(f"'{self.name}' has a group_rho, which needs over='ar1'.")
+            check_setting(self.group_rho, f"The group_rho of '{self.name}'", -1, 1)
+
+    @classmethod
+    def _arguments(cls, call: Node) -> dict[str, Any]:
+        arguments = super()._arguments(call)
+        return arguments | {"group_rho": ESTIMATE if arguments.get("over") == "ar1" else None}
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return super().inputs + (() if self.group is None else (as_expression(self.group),))
+
+    @property
+    def label_inputs(self) -> tuple[Node, ...]:
+        return () if self.group is None else (as_expression(self.group),)
+
+    @abstractmethod
+    def bind_one(self, data: Training) -> Block:
+        """One copy. Its first parameter is its variance."""
+
+    def bind(self, data: Training) -> Block:
+        copy = self.bind_one(data)
+        return copy if self.group is None else self._grouped(copy, data)
+
+    def _grouped(self, copy: Block, data: Training) -> Block:
+        group = self.inputs[-1]
+        if self.over == "ar1":
+            rho = 0.5 if self.group_rho is None else self.group_rho
+            groups: Block = AR1Block(self.name, group, 1.0, rho, data, "group_rho")
+        elif self.over == "rw1":
+            groups = RW1Block(self.name, group, 1.0, data)
+        else:
+            groups = exchangeable(self.name, group, data, sort_as_strings=True)
+        examples = data.examples(data.settled(group), with_targets=False) if copy.flat.size else None
+        if examples and (unseen := np.setdiff1d(np.arange(groups.size), groups.encode(examples)[0].first)).size:
+            data.settings.cautions.append(
+                f"No response was observed for {listing(np.take(groups.labels(), unseen))} of '{group.text}', so their "
+                f"free slopes in '{self.name}' are held at zero, and their predictions understate the uncertainty."
+            )
+        return ProductBlock(groups, copy, "@")
 
 
 def exchangeable(name: str, index: Node, data: Training, sort_as_strings: bool = False) -> Block:

@@ -14,8 +14,8 @@ from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Block
+from nestla.terms.products.copies import GroupableTerm
 from nestla.terms.spatial.graph import Graph, read_graph
-from nestla.terms.structured import GroupableTerm
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 

@@ -26,10 +26,10 @@ from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import STANDARD_DEVIATION, LogVariance
 from nestla.terms.base import Block, NewLevelCovariance, Projection, Term
 from nestla.terms.precisions.factorised import SquaredSeries
+from nestla.terms.products.copies import GroupableTerm
 from nestla.terms.spatial.mesh import Mesh
 from nestla.terms.spatial.plane import Plane
 from nestla.terms.spatial.resolution import DefaultMesh, Resolution, volume_within
-from nestla.terms.structured import GroupableTerm
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 

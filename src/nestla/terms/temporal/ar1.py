@@ -1,6 +1,6 @@
 """First-order autoregression."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import solveh_banded
@@ -10,53 +10,23 @@ from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet
 from nestla.numerics.design.strips import Strip
-from nestla.parameters.declared import Setting, check_setting
+from nestla.parameters.declared import Setting
 from nestla.parameters.scales import Interval
-from nestla.terms.base import Block
 from nestla.terms.precisions.base import Precision, PrecisionValue
-from nestla.terms.temporal.ordered import Gap, OrderedBlock, Trend, on_pair
+from nestla.terms.temporal.ordered import Gap, OrderedBlock, on_pair
 from nestla.terms.training import Training
 
 
-@dataclass(frozen=True, init=False)
-class AR1(Trend):
-    """A stationary series in which times h steps apart have covariance rho^h / precision."""
-
-    rho: Setting = 0.5
-
-    functions = ("ar1",)
-    estimated = ("precision", "rho")
-
-    def __init__(  # written out so that `group` can be passed by position
-        self,
-        name: str,
-        index: str | Node,
-        precision: Setting = 1.0,
-        rho: Setting = 0.5,
-        group: str | Node | None = None,
-        *,
-        over: str = "iid",
-        group_rho: Setting | None = None,
-    ) -> None:
-        object.__setattr__(self, "rho", rho)
-        super().__init__(name, index, precision, group=group, over=over, group_rho=group_rho)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_setting(self.rho, f"The rho of '{self.name}'", -1, 1)
-
-    def bind_one(self, data: Training) -> Block:
-        return AR1Block(self, data)
-
-
 class AR1Block(OrderedBlock):
-    def __init__(self, term: AR1, data: Training, rho_name: str = "rho") -> None:
-        super().__init__(term, data)
+    def __init__(
+        self, name: str, index: Node, precision: Setting, rho: Setting, data: Training, rho_name: str = "rho"
+    ) -> None:
+        super().__init__(name, index, data)
         self._rho = Interval(-1 if self._times.is_whole else 0, 1)  # a negative rho has no fractional power
-        rho = data.settings.bind(term.rho, f"{rho_name}({term.name})", self._rho, self._rho.working(0.5))
+        correlation = data.settings.bind(rho, f"{rho_name}({name})", self._rho, self._rho.working(0.5))
         self.parameters = (
-            replace(self._variance(term.precision, data, 0.25), is_marginal=True),
-            replace(rho, is_autocorrelation=True),
+            replace(self._variance(precision, data, 0.25), is_marginal=True),
+            replace(correlation, is_autocorrelation=True),
         )
         self.precision = Autoregression(np.diff(self._nodes), self._rho)
 

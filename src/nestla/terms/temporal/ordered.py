@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,28 +17,12 @@ from nestla.numerics.runtime.memory import require_memory
 from nestla.parameters.declared import Setting
 from nestla.parameters.parameter import Parameter
 from nestla.terms.base import Block, NewLevelCovariance, Projection
-from nestla.terms.structured import GroupableTerm
 from nestla.terms.temporal.timeline import Timeline
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 
 # The condition of a second-order walk grows as the fourth power of the gaps that it must bridge.
 MAX_SKIPPED_STEPS = 20_000
-
-
-@dataclass(frozen=True)
-class OrderedTerm(GroupableTerm):
-    index: str | Node
-
-
-@dataclass(frozen=True)
-class Trend(OrderedTerm):
-    """An ordered effect that can be the main effect of time."""
-
-    precision: Setting = 1.0
-
-    def main_effect(self) -> tuple[str, Node]:
-        return "time", self.inputs[0]
 
 
 class Gap(NamedTuple):
@@ -64,10 +48,10 @@ class OrderedBlock(Block):
 
     role = "random"
 
-    def __init__(self, term: OrderedTerm, data: Training, fewest_levels: int = 2) -> None:
-        self._times = Timeline(term.name, term.inputs[0], fewest_levels, data)
+    def __init__(self, name: str, index: Node, data: Training, fewest_levels: int = 2) -> None:
+        self._times = Timeline(name, index, fewest_levels, data)
         self._nodes = self._times.positions
-        self.name, self.size, self.notes = term.name, self._nodes.size, [self._times.note()]
+        self.name, self.size, self.notes = name, self._nodes.size, [self._times.note()]
 
     def _variance(self, precision: Setting, data: Training, share: float) -> Parameter:
         """It starts smooth, at that share of the predictor's variance, and is also tried with each step free."""
@@ -131,8 +115,8 @@ class PatternedBlock(OrderedBlock):
     Whole steps that the data skip are nodes too, with no label.
     """
 
-    def __init__(self, term: OrderedTerm, data: Training, fewest_levels: int) -> None:
-        super().__init__(term, data, fewest_levels)
+    def __init__(self, name: str, index: Node, data: Training, fewest_levels: int) -> None:
+        super().__init__(name, index, data, fewest_levels)
         times, positions = self._times, self._times.positions
         if times.is_whole and np.ptp(positions) - positions.size > MAX_SKIPPED_STEPS:
             raise CompilationError(

@@ -1,47 +1,23 @@
 """Random walks of the first and second order."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from scipy import sparse
 
+from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import Constraints
-from nestla.terms.base import Block
+from nestla.parameters.declared import Setting
 from nestla.terms.precisions.base import Scaled
-from nestla.terms.temporal.ordered import Gap, OrderedBlock, PatternedBlock, Trend, on_pair
+from nestla.terms.temporal.ordered import Gap, OrderedBlock, PatternedBlock, on_pair
 from nestla.terms.training import Training
 
 _ALWAYS_ACCURATE = 5_000  # nodes of a second-order walk
 
 
-@dataclass(frozen=True)
-class RW1(Trend):
-    """A series whose steps are independent N(0, 1/precision). It sums to zero."""
-
-    functions = ("rw1",)
-
-    def bind_one(self, data: Training) -> Block:
-        return RW1Block(self, data)
-
-
-@dataclass(frozen=True)
-class RW2(Trend):
-    """A series whose second differences are independent N(0, 1/precision). It sums to zero.
-
-    It has a free slope of its own, unless the fixed effects already hold that trend.
-    """
-
-    functions = ("rw2",)
-
-    def bind_one(self, data: Training) -> Block:
-        return RW2Block(self, data)
-
-
 class RW1Block(OrderedBlock):
-    def __init__(self, term: RW1, data: Training) -> None:
-        super().__init__(term, data)
+    def __init__(self, name: str, index: Node, precision: Setting, data: Training) -> None:
+        super().__init__(name, index, data)
         times = self._times
         gaps, within = np.diff(times.positions), np.zeros((1, self.size))
         within[0, times.span] = 1
@@ -49,7 +25,7 @@ class RW1Block(OrderedBlock):
         steps = _differences(self.size)
         log_det = np.log(within.sum()) - np.log(gaps).sum()
         self.precision = Scaled(steps.T @ sparse.diags_array(1 / gaps) @ steps, self.size - 1, log_det)
-        self.parameters = (self._variance(term.precision, data, 1.5 / float(np.ptp(times.positions[times.span]))),)
+        self.parameters = (self._variance(precision, data, 1.5 / float(np.ptp(times.positions[times.span]))),)
 
     def _interpolation(self, positions: Floats, theta: Floats) -> list[Strip]:
         first, share = self._nearest_pair(positions)
@@ -68,8 +44,8 @@ class RW2Block(PatternedBlock):
     a regular grid.
     """
 
-    def __init__(self, term: RW2, data: Training, has_slope: bool = True) -> None:
-        super().__init__(term, data, fewest_levels=3)
+    def __init__(self, name: str, index: Node, precision: Setting, data: Training, has_slope: bool = True) -> None:
+        super().__init__(name, index, data, fewest_levels=3)
         nodes, within, self._has_slope = self._nodes, self._within, has_slope
         self._middle, self._spread = float(nodes[within].mean()), float(nodes[within].std(ddof=1))
         self._append_patterns()
@@ -84,7 +60,7 @@ class RW2Block(PatternedBlock):
         # |BᵀRB| = |R without its first two nodes| · det(AN)² / det(AAᵀ), for the lines N through those two.
         log_det = np.log(weights).sum() - 2 * np.log(gaps).sum() + np.log(within.size**2 * nodes[within].var())
         self.precision = Scaled(bends.T @ sparse.diags_array(weights) @ bends, nodes.size - 2, log_det)
-        variance = self._variance(term.precision, data, 105 / float(np.ptp(nodes[within])) ** 3)
+        variance = self._variance(precision, data, 105 / float(np.ptp(nodes[within])) ** 3)
         if nodes.size > _ALWAYS_ACCURATE:  # a prior much stiffer than this swamps the data in rounding
             variance = variance.within(low=float(np.log(1e-13 * nodes.size / data.information)))
         self.parameters = (variance,)

@@ -1,62 +1,35 @@
 """A seasonal pattern that drifts."""
 
-from dataclasses import dataclass
-from typing import ClassVar
-
 import numpy as np
 from scipy import sparse
 
-from nestla.arguments import check_count, check_number
 from nestla.errors import CompilationError, DataContractError
-from nestla.formula.options import positive, whole
+from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import Constraints, require_room_for_constraints
 from nestla.parameters.declared import Setting
-from nestla.terms.base import VAGUE_SD, Block
+from nestla.terms.base import VAGUE_SD
 from nestla.terms.precisions.base import Scaled, Stacked
-from nestla.terms.temporal.ordered import Gap, OrderedTerm, PatternedBlock
+from nestla.terms.temporal.ordered import Gap, PatternedBlock
 from nestla.terms.training import Training
-
-
-@dataclass(frozen=True)
-class Seasonal(OrderedTerm):
-    """A series whose sums over `period` neighbouring steps are independent N(0, 1/precision).
-
-    That leaves the exactly periodic patterns free. They have a precision of `ridge`, or else the vague prior.
-    """
-
-    period: int
-    precision: Setting = 1.0
-    ridge: float | None = None
-
-    functions = ("seasonal",)
-    options: ClassVar = {**OrderedTerm.options, "period": whole(2, 10_000), "ridge": positive}
-    required = ("period",)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count(self.period, f"The period of '{self.name}'", 2)
-        if self.ridge is not None:
-            check_number(self.ridge, f"The ridge of '{self.name}'", 0)
-
-    def bind_one(self, data: Training) -> Block:
-        return SeasonalBlock(self, data)
 
 
 class SeasonalBlock(PatternedBlock):
     """The coefficients are a drift with no periodic part, and then that part in all phases but the last."""
 
-    def __init__(self, term: Seasonal, data: Training) -> None:
-        super().__init__(term, data, fewest_levels=term.period + 1)
+    def __init__(
+        self, name: str, index: Node, period: int, precision: Setting, ridge: float | None, data: Training
+    ) -> None:
+        super().__init__(name, index, data, fewest_levels=period + 1)
         if not self._times.is_whole:
             raise CompilationError(
-                f"'{term.name}' needs whole steps, but the gaps of '{term.inputs[0].text}' are not all multiples of "
+                f"'{name}' needs whole steps, but the gaps of '{index.text}' are not all multiples of "
                 "the smallest. Round it, or use a cyclic smooth."
             )
-        period, nodes, within = int(term.period), self._nodes, self._within
+        nodes, within = self._nodes, self._within
         self._period, free = period, period - 1
-        require_room_for_constraints(free, nodes.size, term.name)
+        require_room_for_constraints(free, nodes.size, name)
         if np.unique(nodes[within] % period).size < free:  # the levels alone cannot tell the patterns apart
             within = np.arange(within[0], within[-1] + 1)
         self._append_patterns()
@@ -69,10 +42,10 @@ class SeasonalBlock(PatternedBlock):
         sums = sparse.diags_array([1.0] * period, offsets=range(period), shape=(nodes.size - free, nodes.size))
         # The sums have a unit Jacobian given the first period - 1 nodes, which leaves the volume of the patterns.
         drift = Scaled(sums.T @ sums, nodes.size - free, log_volume)
-        ridge = (VAGUE_SD * data.unit) ** -2 / within.size if term.ridge is None else term.ridge
+        ridge = (VAGUE_SD * data.unit) ** -2 / within.size if ridge is None else ridge
         patterns = Scaled(sparse.coo_array(ridge * gram), free, log_volume + free * np.log(ridge))
         self.precision = Stacked([drift, patterns])
-        self.parameters = (self._variance(term.precision, data, 0.25 * period / within.size),)
+        self.parameters = (self._variance(precision, data, 0.25 * period / within.size),)
 
     def _patterns(self, positions: Floats) -> Floats:
         return _continuation(positions.astype(np.int64), self._period)

@@ -20,7 +20,7 @@ from nestla.terms.products.kronecker import ProductBlock
 from nestla.terms.spatial.areal import GraphBlock, checked_graph, graph_name, named_graph
 from nestla.terms.spatial.besag import Besag, BesagBlock
 from nestla.terms.structured import StructuredTerm
-from nestla.terms.temporal.random_walks import RW1, RW2, RW2Block
+from nestla.terms.temporal.random_walks import RW1Block, RW2Block
 from nestla.terms.training import Training
 
 _INTERACTIONS = ("I", "II", "III", "IV")
@@ -101,9 +101,9 @@ class SpaceTime(StructuredTerm):
         if self.interaction in ("I", "III"):
             return exchangeable(self.name, self.inputs[1], data), 0.0
         if self.order == 1:
-            walk = RW1(self.name, self.time).bind(data)
+            walk: Block = RW1Block(self.name, self.inputs[1], 1.0, data)
         else:
-            walk = RW2Block(RW2(self.name, self.time), data, has_slope=False)
+            walk = RW2Block(self.name, self.inputs[1], 1.0, data, has_slope=False)
         if not self.scale:
             return walk, 0.0
         assert walk.constraints
