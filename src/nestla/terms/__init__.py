@@ -1,4 +1,4 @@
-"""Terms: each is a design and a prior precision for some coefficients."""
+"""A term gives some coefficients a design and a prior precision. This package holds every kind of term."""
 
 from nestla.terms.parametric.fixed import Fixed
 from nestla.terms.random.random_effects import IID, RandomEffects

@@ -1,4 +1,8 @@
-"""A `Term` describes part of a predictor. Bound to the training rows, it becomes a `Block`."""
+"""A `Term` describes part of a predictor. Bound to the training rows, it becomes a `Block`.
+
+In the shapes given throughout this package, n is the number of rows, p the number of a block's own coefficients and m
+the number of its own hyperparameters θ. θ is on its working scale, where a variance is a log variance.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -22,69 +26,75 @@ from nestla.terms.training import Training
 from nestla.terms.variables import Factor
 from nestla.terms.view import Dimension, View
 
-VAGUE_SD = 1000.0  # of a flat coefficient, in units of its predictor
+# The prior sd of an unpenalised coefficient, in units of its predictor. A larger one shrinks less, but leaves H worse
+# conditioned where the data say nothing.
+VAGUE_SD = 1000.0
 NO_COEFFICIENTS = np.zeros(0, dtype=np.int64)
 
 Role = Literal["fixed", "smooth", "random"]
 
 
 class Term(ABC):
-    """An immutable description, which knows nothing of any table."""
+    """An immutable description of part of a predictor. It holds nothing that was learned from data."""
 
     name: str
-    functions: ClassVar[tuple[str, ...]] = ()  # how a formula calls it
-    grows_for_accuracy: ClassVar[bool] = False  # so an enlarged one is kept even if its evidence is no higher
+    functions: ClassVar[tuple[str, ...]] = ()  # the names by which a formula calls the term
+    # If so, a larger version approximates the same model better, and is kept whatever its marginal likelihood.
+    grows_for_accuracy: ClassVar[bool] = False
 
     @property
     @abstractmethod
     def inputs(self) -> tuple[Node, ...]:
-        """The expressions that it reads from a table."""
+        """Return the expressions that the term reads from a table."""
 
     @property
     def label_inputs(self) -> tuple[Node, ...]:
-        """Those of the `inputs` whose values are labels, even if they look like numbers or dates."""
+        """Return the `inputs` whose values are labels, even if they look like numbers or dates."""
         return ()
 
     @property
     def has_free_intercept(self) -> bool:
-        """Whether it can take up any shift of its predictor."""
+        """Return whether the term can absorb a constant shift of its predictor at no cost."""
         return False
 
     def without_intercept(self, keeps_origins: float = np.inf) -> "Term":
-        """The term for a predictor whose level something else sets, as the cuts of an ordinal family do."""
+        """Return the term for a predictor whose level is set elsewhere, as by the cutpoints of an ordinal family.
+
+        Covariates are centred if any lies more than `keeps_origins` standard deviations from zero.
+        """
         return self
 
     @abstractmethod
     def bind(self, data: Training) -> "Block | None":
-        """Learn from the training rows. None means that they leave the term nothing to do."""
+        """Return the term's block, learned from the training rows, or None if they leave it no coefficients."""
 
     @classmethod
     def from_call(cls, call: Node, prefix: str) -> "Term":
-        """The term that a formula asks for. `prefix` marks the names of a second predictor."""
+        """Return the term that a call in a formula asks for. `prefix` marks the names of a further predictor."""
         raise NotImplementedError
 
     def spelled_out(self, text: str) -> "Term":
-        """The term under its whole text in a formula, because another has the same short name."""
+        """Return the term named by its whole `text` in the formula, for when another has the same short name."""
         return self
 
     def with_graphs(self, graphs: Mapping[str, Any]) -> "Term":
-        """The term with the graph that its formula names."""
+        """Return the term with the name of its graph replaced by that entry of `graphs`."""
         return self
 
     def main_effect(self) -> tuple[str, Node] | None:
-        """Whether it is a main effect of "space" or "time", and of which column."""
+        """Return "space" or "time" and the index, if the term is such a main effect, and otherwise None."""
         return None
 
     def cautions(self, terms: Sequence["Term"]) -> list[str]:
-        """What to warn of, given all the terms of its predictor."""
+        """Return the warnings that the term raises, given all the `terms` of its predictor."""
         return []
 
     def components(self) -> dict[str, tuple[Node, ...]]:
-        """The parts that a prediction can leave out one by one, with what each reads."""
+        """Return the components that a prediction can exclude one by one, with the expressions that each reads."""
         return {self.name: self.inputs}
 
     def factor_needing_means(self, table: Table) -> Node | None:
-        """A factor within whose levels the term is centred, so that they need means of their own."""
+        """Return the factor within whose levels the term is centred, if any. Its levels need means of their own."""
         return None
 
     def __add__(self, other: "Term | Predictor") -> "Predictor":
@@ -115,29 +125,32 @@ class Predictor:
 
 
 def marked(names: Iterable[str], terms: Iterable[Term]) -> dict[str, bool]:
-    """Some columns, and for each whether any of the terms reads it as labels."""
+    """Return, for each column name, whether any of the terms reads that column as labels."""
     labels = {node.text for term in terms for node in term.label_inputs}
     return {name: name in labels for name in names}
 
 
 class Projection(NamedTuple):
-    """New rows of a term: their design, and the variance of what no coefficient describes."""
+    """A term's design at n new rows, and the prior variance (n,) that new levels add to each row."""
 
     strips: list[Strip]
     variance: Floats | float = 0.0
 
 
 class NewLevelCovariance(NamedTuple):
-    """The part of new rows' predictor that no coefficient describes: `loadings @ root @ ξ`, for standard normal ξ."""
+    """The effects of new levels on n rows, written as `loadings @ root @ ξ` for a standard normal ξ.
+
+    `loadings` (n, q) maps q new effects to the rows, and `root @ root.T` (q, q) is their prior covariance.
+    """
 
     loadings: sparse.csr_array
     root: sparse.csr_array
 
 
 class Block(ABC):
-    """Some coefficients, their prior, and all that is needed to encode rows. It holds no rows.
+    """A term's coefficients, their prior, and all that is needed to build their design. It holds no rows.
 
-    The engines work in the block's own coefficients. Users see `report @ x`, under `labels`.
+    The engines work with the block's own coefficients x. Users see `report @ x`, named by `labels`.
     """
 
     role: ClassVar[Role]
@@ -147,99 +160,111 @@ class Block(ABC):
     parameters: tuple[Parameter, ...] = ()
     center: Floats | float = 0.0  # the prior mean
     flat: Ints = NO_COEFFICIENTS  # these have the vague prior, and are dropped if they are aliased
-    basis: Sequence[Floats] = ()  # the diagonal blocks of the map to the strips' columns
+    basis: Sequence[Floats] = ()  # the diagonal blocks of the matrix that maps x to the strips' columns
     constraints: Constraints | None = None
     report: Any = None  # a dense or sparse matrix; None is the identity
     notes: Sequence[str] = ()
-    closed_factors: Sequence[Factor] = ()  # those of which a new level cannot be predicted
-    bounds: Bounds | None = None  # the map to the coefficients that `basis` and `report` take
-    span = 1  # the neighbouring predictors that it enters, with one strip for each if they are several
+    closed_factors: Sequence[Factor] = ()  # the factors whose new levels cannot be predicted
+    bounds: Bounds | None = None  # maps x to bounded coefficients, before `basis` and `report` apply
+    span = 1  # how many consecutive predictors the block enters; if several, it has one strip for each
     is_testable = True  # whether a smooth's coefficients are all zero where it has no effect
     basis_size = 0  # a smooth's k
-    is_intercept = False  # the block is a column of ones and no more
+    is_intercept = False  # whether the design is a single column of ones
 
     @abstractmethod
     def encode(self, table: Table) -> list[Strip]:
-        """The design of training rows."""
+        """Return the design (n, p) of some training rows, as strips that add up to it."""
 
     def project(self, table: Table, theta: Floats) -> Projection:
-        """The design of any rows, at the working values of this block's parameters."""
+        """Return the design of any rows, and the variance that their new levels add, at `theta` (m,)."""
         return Projection(self.encode(table))
 
     def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
-        """How the variances of `project` are shared between rows."""
+        """Return the prior covariance of the rows' new levels at `theta` (m,), or None if they have none.
+
+        Its diagonal is the variance that `project` returns.
+        """
         return None
 
     def labelled(self, x: Floats) -> Floats:
-        """Coefficients, or a column of them for each draw, as users see them."""
+        """Return coefficients `x` (p,) or (p, draws) as users see them, with a row for each label."""
         return x if self.report is None else self.report @ x
 
     def hidden_part(self, name: str, theta: Floats) -> sparse.csr_array | None:
-        """The map to a hidden part that users can ask for as `<block>.<name>`, if there is one."""
+        """Return the matrix (labels, p) that gives the latent component `<block>.<name>`, or None if there is none."""
         return None
 
     def label_design(self, design: Floats) -> Floats:
-        """The design that multiplies the labels' values, from the one that multiplies the coefficients."""
+        """Convert a design (n, p) for the coefficients to one (n, labels) for the values that users see."""
         from scipy.sparse.linalg import splu
 
         return design if self.report is None else splu(self.report.T.tocsc()).solve(np.asfortranarray(design.T)).T
 
     def project_without(self, table: Table, components: Collection[str]) -> list[Strip]:
-        """The design of any rows, with some of the term's pieces left out."""
+        """Return the design of any rows, with the named `components` of the term left out."""
         return []
 
     @abstractmethod
-    def labels(self) -> list[str]: ...
+    def labels(self) -> list[str]:
+        """Return the name of each value that users see."""
 
     def coefficient_names(self) -> list[str]:
-        """The labels as the formula API spells them."""
+        """Return the labels as the formula API spells them."""
         return [f"{self.name}[{label}]" for label in self.labels()]
 
     @property
     def parametric(self) -> Ints:
-        """The coefficients whose columns can make a later `flat` one redundant."""
+        """Return the indices of the coefficients with which a later `flat` coefficient can be aliased."""
         return self.flat
 
     def parts(self) -> dict[str, slice]:
-        """The coefficients behind each of the block's lines in a summary."""
+        """Return the coefficients that belong to each of the block's lines in a summary."""
         return {self.name: slice(0, self.size)}
 
     def estimates(self, theta: Floats) -> list[float]:
-        """The parameters as users read them."""
+        """Return the hyperparameters `theta` (m,) on the scales that users read."""
         return [float(p.scale.natural(value)) for p, value in zip(self.parameters, theta, strict=True)]
 
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
+        """Return notes on the hyperparameters that the mask `at_boundary` (m,) marks."""
         return [f"'{self.parameters[j].name}' is on the boundary of its range." for j in np.flatnonzero(at_boundary)]
 
     def score_sums(self, table: Table, scores: Floats) -> Floats:
-        """Sums of some training rows' scores, which show whether the term is cramped. They add up over the rows."""
+        """Return the sums of the rows' `scores` (n,) that `larger` needs. Sums over parts of a table add up."""
         return np.zeros(0)
 
     def larger(self, edf: Floats, score_sums: Callable[[], Floats]) -> Term | None:
-        """A larger term to try, if its degrees of freedom or its `score_sums` show that this one is cramped."""
+        """Return a term with a larger basis to try, or None if this basis is large enough.
+
+        `edf` (p,) holds each coefficient's effective degrees of freedom. `score_sums` computes those of all the
+        training rows, which takes a pass over them.
+        """
         return None
 
     def cautions(self, table: Table) -> list[str]:
-        """What to warn of when these rows are predicted."""
+        """Return the warnings to give when these rows are predicted."""
         return []
 
     def unsupported_levels(self, table: Table, lost: Mask) -> list[str]:
-        """Phrases for the levels whose rows are all among the `lost`."""
+        """Return phrases that name the factor levels all of whose rows are marked in `lost` (n,)."""
         return []
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
-        """All that `project` reads, if it can be laid out on a grid. Times run `horizon` steps past the data."""
+        """Return the axes of a grid on which the block can be evaluated, if there is one.
+
+        Time runs `horizon` steps past the data.
+        """
         return []
 
     def views(self, horizon: int | None, rows: Table | None) -> list[View]:
-        """One for each of the term's pieces that is worth a picture. `rows` are some training rows, if any are held."""
+        """Return a view of each component that is worth plotting. `rows` are some training rows, if any are held."""
         if dimensions := self.dimensions(horizon):
             return [View(self.name, dimensions)]
         return [View(self.name, [Dimension("label", "level", pd.Index(self.labels()))], np.arange(self.label_count))]
 
     @property
     def grouping(self) -> str:
-        """The name under which `random_effects` finds the block."""
+        """Return the name under which `random_effects` finds the block."""
         return self.name
 
     @property
@@ -251,5 +276,5 @@ class Block(ABC):
         return self.label_count
 
     def by_level(self, values: Floats) -> pd.DataFrame:
-        """A value for each label, as a table with a row for each level."""
+        """Arrange `values` (labels,) as a table with a row for each level."""
         return pd.DataFrame({"Intercept": values}, index=self.labels())

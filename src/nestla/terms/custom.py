@@ -1,4 +1,4 @@
-"""A term made from a user's own design and structure matrices."""
+"""A custom term is made from a user's own design and structure matrices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ from nestla.terms.precisions.base import Scaled
 from nestla.terms.precisions.null_space import null_space
 from nestla.terms.training import Training
 
-# Rows that use more than this share of the columns are stored in full.
+# Rows that use more than this share of the columns are stored dense, which multiplies faster but stores zeros.
 _DENSE_SHARE = 0.2
 
 
@@ -72,6 +72,7 @@ class CustomTerm(Term):
         return CustomBlock(self, data)
 
     def rows_of(self, table: Table) -> sparse.csr_array:
+        """Return the rows of Z for a table, with shape (n, columns of Z)."""
         columns = [table[column] for column in self.columns]
         if isinstance(self.design, Code):
             given = self.design(*(np.array(c.labels() if c.is_factor else c.values) for c in columns))
@@ -89,7 +90,11 @@ class CustomTerm(Term):
 
 
 class CustomBlock(Block):
-    """The coefficients are a field with no part in the null space, and then a flat one for each null direction."""
+    """The block of a custom term.
+
+    Its coefficients are a field that is constrained to be orthogonal to the null space of the structure, and then one
+    flat coefficient for each direction of that null space.
+    """
 
     role = "random"
 
@@ -113,8 +118,8 @@ class CustomBlock(Block):
         nullity = null.pins.size
         self.size, self.flat = self._count + nullity, self._count + np.arange(nullity)
         self.precision = Scaled(structure, self._count - nullity, null.log_det)
-        squares, reach, widest, triangle = rows.gather(partial(self._survey, null.root, null.basis), _joined)
-        self.parameters = (data.variance(term.precision, self.name, 0.25 / (reach / len(rows) or 1)),)
+        squares, total_variance, widest, triangle = rows.gather(partial(self._survey, null.root, null.basis), _joined)
+        self.parameters = (data.variance(term.precision, self.name, 0.25 / (total_variance / len(rows) or 1)),)
         self._width = max(1, widest, int(np.diff(term.design.indptr).max()) if sparse.issparse(term.design) else 0)
         self._free = self._free_directions(triangle, null.basis, squares, len(rows)) if nullity else null.basis
         if nullity:
@@ -122,13 +127,18 @@ class CustomBlock(Block):
             self.report = sparse.hstack([sparse.eye_array(self._count), sparse.csr_array(self._free)], format="csr")
 
     def _survey(self, root: Floats, basis: Floats, part: Table) -> "_Survey":
+        """Summarise the design of some rows, given the `root` and `basis` of the structure's `NullSpace`."""
         chunks = [self._rows_of(chunk) for chunk in part.chunks()]
-        design, reach = sparse.vstack(chunks, format="csr"), sum(np.square(rows @ root).sum() for rows in chunks)
+        design = sparse.vstack(chunks, format="csr")
+        total_variance = sum(np.square(rows @ root).sum() for rows in chunks)
         triangle = np.linalg.qr(np.column_stack([design @ basis, np.ones(len(part))])).R
-        return _Survey(design.data @ design.data, reach, int(np.diff(design.indptr).max()), triangle)
+        return _Survey(design.data @ design.data, total_variance, int(np.diff(design.indptr).max()), triangle)
 
     def _free_directions(self, triangle: Floats, basis: Floats, squares: float, rows: int) -> Floats:
-        """They have columns of unit size. The first is the nearest to a constant, for an intercept to displace."""
+        """Return a basis (columns of Z, nullity) of the null space whose design columns have a mean square of 1.
+
+        The first direction is the nearest to a constant, so that it is the one dropped if the model has an intercept.
+        """
         columns = triangle[:, :-1]
         nearest, _, _, singular = np.linalg.lstsq(columns, triangle[:, -1])
         if singular.size < basis.shape[1] or singular[-1] <= 1e-8 * (squares / self._count) ** 0.5:
@@ -171,17 +181,17 @@ class CustomBlock(Block):
 
 
 class _Survey(NamedTuple):
-    """What the design of some rows shows."""
+    """Summaries of the design of some rows, which can be merged across parts of a table."""
 
-    squares: float  # the sum of its entries'
-    reach: float  # the sum of the rows' variances at unit precision
+    squares: float  # the sum of the squared entries
+    total_variance: float  # the sum of the rows' variances at unit precision
     widest: int  # the most entries in a row
     triangle: Floats  # the R of a QR factorisation of the null space's columns and a constant
 
 
 def _joined(a: _Survey, b: _Survey) -> _Survey:
     triangle = np.linalg.qr(np.vstack([a.triangle, b.triangle])).R
-    return _Survey(a.squares + b.squares, a.reach + b.reach, max(a.widest, b.widest), triangle)
+    return _Survey(a.squares + b.squares, a.total_variance + b.total_variance, max(a.widest, b.widest), triangle)
 
 
 def _matrix(given: Any, what: str) -> sparse.csr_array:

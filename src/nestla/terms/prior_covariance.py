@@ -1,4 +1,4 @@
-"""The covariance of a prior, before any data: what scaling needs, and the prediction of new cells."""
+"""Compute with the covariance of a block's prior, to scale a field or to predict new cells of a product."""
 
 import numpy as np
 from scipy import sparse
@@ -13,11 +13,12 @@ from nestla.numerics.runtime.memory import require_memory
 from nestla.terms.base import NO_COEFFICIENTS, Block
 from nestla.terms.precisions.base import Precision
 
+# The numbers in one batch of right-hand sides. Larger batches need fewer solves but more memory.
 _BATCH_NUMBERS = 2**22
 
 
 class PriorCovariance:
-    """It comes from the sparse factor of the precision, on its constraints."""
+    """The inverse of a prior precision on its constraint set, held as a sparse factor."""
 
     def __init__(
         self,
@@ -27,7 +28,10 @@ class PriorCovariance:
         constraints: Constraints | None,
         flat: Ints = NO_COEFFICIENTS,
     ) -> None:
-        """`flat` coefficients have no precision. They are given a unit one, and must not be asked about."""
+        """Factorise the precision at `theta` (m,).
+
+        The `flat` coefficients have no precision. They are given a precision of 1, so their variances mean nothing.
+        """
         self._columns = Columns([size], [()])
         rows, cols, edge = np.append(precision.rows, flat), np.append(precision.cols, flat), self._columns.sparse_size
         pattern = ArrowPattern.holding(edge, size - edge, rows, cols)
@@ -41,17 +45,18 @@ class PriorCovariance:
         return cls(block.size, block.precision, theta, block.constraints, block.flat)
 
     def diagonal(self) -> Floats:
+        """Return the prior variance of each coefficient, with shape (p,)."""
         pattern, every = self._factor.solver.pattern, np.arange(self._columns.size)
         return self._factor.inverse(pattern)[pattern.locate(every, every)]
 
     def variances(self, strips: list[Strip]) -> Floats:
-        """Those of some rows of a design."""
+        """Return the prior variance (n,) of each row of a design."""
         rows = self._packed(strips)
         design = Design(self._columns, 1, [rows])
         return np.maximum(design.quadratic_forms(rows, design.spread(self._factor.inverse(design.pattern)))[0], 0)
 
     def root(self, strips: list[Strip], purpose: str) -> tuple[sparse.csr_array, sparse.csr_array]:
-        """Some rows of a design, on the coefficients that they use, and a root of the covariance of those."""
+        """Return the q columns (n, q) that a design uses, and a root (q, p) of their coefficients' covariance."""
         size = self._columns.size
         design = self._packed(strips).matrix(0, size)
         design.eliminate_zeros()

@@ -17,12 +17,14 @@ from nestla.terms.training import Training
 
 @dataclass(frozen=True)
 class OrderedTerm(GroupableTerm):
+    """A term with an effect for each value of an ordered `index`."""
+
     index: str | Node
 
 
 @dataclass(frozen=True)
 class Trend(OrderedTerm):
-    """An ordered effect that can be the main effect of time."""
+    """An ordered term that can serve as the main effect of time in a space-time model."""
 
     precision: Setting = 1.0
 

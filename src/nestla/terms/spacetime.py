@@ -1,4 +1,4 @@
-"""The interactions of space and time of Knorr-Held (2000)."""
+"""This module builds the four space-time interactions of Knorr-Held (2000)."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -80,7 +80,7 @@ class SpaceTime(StructuredTerm):
     def bind(self, data: Training) -> Block:
         times, log_scale = self._times(data)
         areas = self._areas(data)
-        # The variance that the product holds fixed carries the scaling of time.
+        # The product holds its outer variance fixed, so that variance can carry the scaling of the random walk.
         areas.parameters = (replace(areas.parameters[0], start=-log_scale),)
         times.parameters = (data.variance(self.precision, self.name),)
         return ProductBlock(areas, times, "|")
@@ -97,7 +97,7 @@ class SpaceTime(StructuredTerm):
         return areas
 
     def _times(self, data: Training) -> tuple[Block, float]:
-        """The effect of time, and the log of what its precision is to be multiplied by."""
+        """Return the block for time, and the log of the factor that scales its precision (Sørbye and Rue 2014)."""
         if self.interaction in ("I", "III"):
             return exchangeable(self.name, self.inputs[1], data), 0.0
         if self.order == 1:

@@ -1,4 +1,4 @@
-"""What the effects with a structured prior share: their arguments, their formula calls, and groups."""
+"""Terms with a structured prior share the checks of their arguments and the reading of their formula calls."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -15,11 +15,11 @@ from nestla.terms.variables import as_expression
 
 @dataclass(frozen=True)
 class StructuredTerm(Term):
-    """An effect that both front doors offer. A formula names it by its function and columns alone."""
+    """A term of both the formula API and the declarative API. A formula names it by its function and columns."""
 
     name: str
 
-    # What a formula's call is made of: the columns, the options with their readers, and the parameters.
+    # A subclass describes its formula call: the columns, the options with their readers, and the hyperparameters.
     takes: ClassVar[str] = "one column, the index"
     column_fields: ClassVar[tuple[str, ...]] = ("index",)
     options: ClassVar[Mapping[str, Callable[[Node], Any]]] = {}

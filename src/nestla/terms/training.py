@@ -1,4 +1,4 @@
-"""What a term may learn from the training rows."""
+"""A term learns from the training rows through this interface, whether they are in memory or not."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,10 +20,10 @@ from nestla.parameters.scales import PRECISION, STANDARD_DEVIATION
 
 @dataclass(frozen=True)
 class Training:
-    """The rows, and the scale of the predictor that a term belongs to."""
+    """The training rows, and the `center` and `unit` of the predictor that a term belongs to."""
 
     observed: Source
-    with_targets: Source  # also the rows that are only to be predicted
+    with_targets: Source  # the observed rows, and those that are only to be predicted
     frequencies: Node | None
     settings: Settings
     center: float = 0.0
@@ -31,7 +31,7 @@ class Training:
     information: float = 1.0  # the precision that the data would give an intercept alone
 
     def sum(self, function: Callable[[Table, Floats], Floats]) -> Floats:
-        """The total over chunks of a function of their rows and frequencies."""
+        """Return the sum over chunks of `function(rows, frequencies)`, where the frequencies have shape (n,)."""
 
         def on_chunk(rows: Table, counts: Floats | float) -> Floats:
             return function(rows, np.require(np.broadcast_to(counts, len(rows)), requirements=["C", "W"]))
@@ -39,7 +39,7 @@ class Training:
         return self._over_chunks(on_chunk, np.add)
 
     def moments(self, *expressions: Node) -> list[tuple[float, float]]:
-        """The mean and standard deviation of each. A constant gives exactly its value and 0."""
+        """Return the mean and standard deviation of each expression. A constant gives exactly its value and 0."""
 
         def spreads(rows: Table, counts: Floats | float) -> list[Spread]:
             return [Spread.of(numbers(expression, rows), counts) for expression in expressions]
@@ -57,11 +57,11 @@ class Training:
         return self.observed.gather(lambda part: reduce(combine, parallel_map(on_chunk, part.chunks())), combine)
 
     def distinct(self, expression: Node) -> Ranked:
-        """The sorted distinct values."""
+        """Return the sorted distinct values of a numeric expression."""
         return self.observed.distinct(partial(numbers, expression))
 
     def examples(self, *expressions: Node, with_targets: bool = True) -> Table:
-        """Some rows, among which every combination of the expressions' values makes its first appearance."""
+        """Return some rows that include the first occurrence of every combination of the expressions' values."""
 
         def keys(part: Table) -> list[Ints]:
             return [np.column_stack([pd.factorize(evaluate(node, part).values)[0] for node in expressions])]
@@ -69,7 +69,7 @@ class Training:
         return (self.with_targets if with_targets else self.observed).representatives(keys)
 
     def kind(self, expression: Node) -> str:
-        """Whether an expression gives a "factor", "date" or "number"."""
+        """Return whether an expression gives a "factor", a "date" or a "number"."""
         column = evaluate(expression, self._no_rows)
         return "factor" if column.is_factor else "date" if column.kind == "date" else "number"
 
@@ -78,7 +78,7 @@ class Training:
         return self.observed.head.take(slice(0))
 
     def settled(self, expression: Node) -> Node:
-        """The expression with `scale` and `center` replaced by arithmetic on what they learn here."""
+        """Return the expression with `scale` and `center` replaced by arithmetic with the training means and sds."""
         if not any(node.function in LEARNING for node in expression.walk()):
             return expression
         text, expression = expression.text, replace(expression, args=tuple(map(self.settled, expression.args)))
@@ -91,9 +91,10 @@ class Training:
         )
 
     def variance(self, precision: Setting, term: str, share: float = 0.25) -> Parameter:
-        """A term's variance. When it is that `share` of the predictor's, the term's values have a quarter of it.
+        """Return the hyperparameter for a term's variance, which starts at `share` times the predictor's variance.
 
-        A declared one is a precision, and one left to the formula API a standard deviation.
+        Choose `share` so that the term's values then have a quarter of the predictor's variance. The hyperparameter is
+        reported as a precision if it was declared, and as a standard deviation if it came from a formula.
         """
         name, scale = ("sd", STANDARD_DEVIATION) if isinstance(precision, Estimate) else ("precision", PRECISION)
         parameter = self.settings.bind(precision, f"{name}({term})", scale, float(np.log(share * self.unit**2)))

@@ -1,4 +1,4 @@
-"""The factors and covariates of a formula, with what each has learned from the training rows."""
+"""The factors and covariates of a formula keep what they have learned from the training rows."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +25,7 @@ _TREATMENT = ("contr.treatment", "Treatment")
 
 
 def underlying(node: Node, other_functions: tuple[str, ...] = ()) -> Node:
-    """The checked expression that a factor of a formula reads from the table."""
+    """Return the checked expression that a variable reads from the table, without any `C`, `poly` or `linear`."""
     if node.function in TERM_FUNCTIONS:
         if node.function in FACTOR_FUNCTIONS:
             _reference(node)
@@ -38,7 +38,7 @@ def underlying(node: Node, other_functions: tuple[str, ...] = ()) -> Node:
 
 
 def declared_factors(*nodes: Node | None) -> tuple[Node, ...]:
-    """What is read by those of the nodes that are written as `C(g)` or the like."""
+    """Return the underlying expressions of the nodes that are declared as factors, as in `C(g)`."""
     return tuple(underlying(node) for node in nodes if node and node.function in FACTOR_FUNCTIONS)
 
 
@@ -70,11 +70,11 @@ class Factor:
         return Dimension(self.name, "level", self.levels, self.expression)
 
     def match(self, table: Table) -> Ints:
-        """Each row's level, or -1 for one that the fit never saw."""
+        """Return each row's level (n,), or -1 for a level that the fit never saw."""
         return evaluate(self.expression, table).match(self.levels)
 
     def codes(self, table: Table) -> Ints:
-        """Each row's level, which must be known."""
+        """Return each row's level (n,), and raise an error for a level that the fit never saw."""
         codes = self.match(table)
         if codes.min(initial=0) < 0:
             unseen = evaluate(self.expression, table).take(codes < 0).distinct()
@@ -86,7 +86,7 @@ class Factor:
         return codes.astype(np.int64, copy=False)
 
     def refuse_stray_words(self, rows: Source) -> None:
-        """Text that is numbers but for a few words is a damaged covariate, and no factor."""
+        """Raise an error if the column is text that is nearly all numbers, which suggests a damaged covariate."""
         column = replace(evaluate(self.expression, rows.head), levels=self.levels)
         if column.kind == "text" and len(self.levels) >= 10:
             is_word = np.isnan(column.levels_as_numbers())
@@ -115,6 +115,7 @@ class Covariate:
         return cls(label.text, expression, data.kind(expression) == "date")
 
     def values(self, table: Table) -> Floats:
+        """Return the covariate's values (n,)."""
         column = evaluate(self.expression, table)
         if (column.kind == "date") != self.is_date and len(table):
             needed = "dates" if self.is_date else "numbers"
@@ -122,6 +123,7 @@ class Covariate:
         return column.numbers()
 
     def dimension(self, landmarks: Floats | None = None) -> Dimension:
+        """Return the covariate as an axis of a plot. `landmarks` are increasing values that span its range."""
         values = None if landmarks is None else pd.Index(landmarks)
         if values is not None and self.is_date:
             values = pd.Index((values.to_numpy() * 86_400e6).round().astype("datetime64[us]"))
@@ -129,7 +131,7 @@ class Covariate:
 
 
 def polynomials(call: Node, data: Training) -> list[Covariate]:
-    """The columns of `poly(x, degree)`, orthonormal over the training rows as in R."""
+    """Return the columns of `poly(x, degree)`, which are orthonormal over the training rows as in R."""
     expression, degree = data.settled(underlying(call)), _degree(call)
     if len(data.distinct(expression)) <= degree:
         raise CompilationError(f"{call.text} needs more than {degree} distinct values of '{expression.text}'.")
@@ -158,7 +160,7 @@ def is_factor(node: Node, table: Table) -> bool:
 
 
 def slope_limits(node: Node) -> tuple[float, float] | None:
-    """Those of `linear(x, min=, max=)`, if it has any."""
+    """Return the limits in `linear(x, min=, max=)`, or None if the node sets none."""
     if node.function != "linear":
         return None
     options = Options(node, ("min", "max"))
@@ -178,7 +180,7 @@ def _degree(call: Node) -> int:
 
 
 def _reference(call: Node) -> str | float | None:
-    """The level of `C(g, ref="b")` or `C(g, contr.treatment("b"))`."""
+    """Return the reference level in `C(g, ref="b")` or `C(g, contr.treatment("b"))`, or None."""
     given = Options(call, ("ref",)).given.get("ref")
     match call.positional:
         case [_]:
@@ -193,5 +195,5 @@ def _reference(call: Node) -> str | float | None:
 
 
 def as_expression(index: str | Node) -> Node:
-    """A declarative effect names a column, where a formula may compute one."""
+    """Return an index as an expression. The declarative API gives a column's name, and a formula an expression."""
     return index if isinstance(index, Node) else name(index)

@@ -1,4 +1,4 @@
-"""How a block is best shown."""
+"""A block describes how it should be tabulated and plotted with these classes."""
 
 from typing import Literal, NamedTuple
 
@@ -9,24 +9,25 @@ from nestla.numerics.arrays import Ints
 
 
 class Dimension(NamedTuple):
-    """Something that a term varies along.
+    """An axis along which a term varies.
 
-    A "number" is continuous, and its `values` are landmarks from end to end, or None if only the rows know its range.
-    A "time" is ordered, a "level" is not, and an "area" is a level that a map can show. Each value of a "panel" has a
-    scale of its own. A "multiplier" is held at 1.
+    A "number" is continuous. Its `values` are points that span its range, or None if the range must come from the rows.
+    A "time" is ordered, a "level" is not, and an "area" is a level that a map can show. Each value of a "panel" is
+    plotted on its own scale. A "multiplier" is held at 1.
     """
 
     name: str
     kind: Literal["number", "time", "level", "area", "panel", "multiplier"]
     values: pd.Index | None
-    expression: Node | None = None  # that which gives it in a table
-    last_observed: int | None = None  # the place of the time after which values are forecasts
+    expression: Node | None = None  # what computes its values from a table
+    last_observed: int | None = None  # the index of the last observed time, after which come forecasts
 
 
 class View(NamedTuple):
-    """A term at every combination of its dimensions' values, of which the last varies fastest."""
+    """A term evaluated at every combination of its dimensions' values. The last dimension varies fastest."""
 
     name: str
     dimensions: list[Dimension]
-    labels: Ints | None = None  # the block's label at each, or -1 for a zero; without these the block projects them
-    is_relative: bool = False  # to the middle of the rows, since its own zero may be far from them
+    # The index of the block's label at each grid point, or -1 for an effect of zero. If None, the grid is projected.
+    labels: Ints | None = None
+    is_relative: bool = False  # whether to centre the effect on the rows, since its own zero may be far from them

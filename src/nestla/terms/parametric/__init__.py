@@ -1,1 +1,1 @@
-"""Fixed effects."""
+"""This package holds the fixed effects."""

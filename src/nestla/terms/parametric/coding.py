@@ -1,7 +1,7 @@
-"""Parametric terms as columns: treatment contrasts, in formulaic's order and under its names.
+"""Code parametric terms as columns, with treatment contrasts, in formulaic's order and under its names.
 
-The engines get each column with its covariates scaled, and centred wherever the model does not
-depend on their origin. `report` maps the coefficients of those columns to the user's units.
+The engines get each column with its covariates scaled, and centred wherever the model does not depend on their origin.
+`report` maps the coefficients of those columns to the user's units.
 """
 
 import math
@@ -24,9 +24,12 @@ from nestla.numerics.design.strips import Strip
 from nestla.terms.training import Training
 from nestla.terms.variables import FACTOR_FUNCTIONS, Covariate, Factor, polynomials
 
+# The most columns of fixed effects. More are nearly always a mistake, and would exhaust memory before saying so.
 MAX_COLUMNS = 200_000
-# Indicators are held as dense columns in a model or a term with no more columns than this.
-_DENSE_MODEL, _DENSE_TERM = 12, 2
+# A model with at most this many columns holds its indicators dense, which multiplies faster but stores zeros.
+_DENSE_MODEL = 12
+# In a larger model, so does a term with at most this many columns.
+_DENSE_TERM = 2
 
 Monomial = frozenset[tuple[Node, int]]  # expressions and their powers
 Cell = frozenset[tuple[Factor, int]]  # a level of each of some factors
@@ -56,7 +59,7 @@ Part = Contrast | tuple[Covariate, ...]
 
 @dataclass(frozen=True)
 class Run:
-    """The columns that one product of covariates has, a column for each cell of some factors."""
+    """The columns of one product of covariates, which has a column for each cell of some factors."""
 
     contrasts: tuple[Contrast, ...]
     powers: Monomial
@@ -64,7 +67,7 @@ class Run:
     strides: tuple[int, ...]
 
     def cells(self) -> Iterator[tuple[Cell, int]]:
-        """Each cell, with its column."""
+        """Yield each cell with the index of its column."""
         factors = [contrast.factor for contrast in self.contrasts]
         for choice in product(*(enumerate(contrast.levels) for contrast in self.contrasts)):
             column = self.first + sum(stride * place for stride, (place, _) in zip(self.strides, choice, strict=True))
@@ -80,7 +83,7 @@ class Coding:
 
     def __init__(self, terms: Sequence[Product], data: Training, centre: bool = True) -> None:
         self.names: list[str] = []
-        self.terms: list[str] = []  # that of each column
+        self.terms: list[str] = []  # the name of each column's term
         self.runs: list[Run] = []
         self.covariates: dict[Node, Covariate] = {}
         variables = {node: _learn(node, data) for node in dict.fromkeys(n for term in terms for n in term)}
@@ -100,7 +103,7 @@ class Coding:
         self._is_dense[[column for run in self.runs if run.width <= _DENSE_TERM for _, column in run.cells()]] = True
 
     def _add_columns(self, parts: Sequence[Part]) -> None:
-        """The first part varies fastest."""
+        """Add the columns of the product of some parts, of which the first varies fastest."""
         sizes = [len(part) for part in parts]
         if len(self.names) + math.prod(sizes) > MAX_COLUMNS:
             term = ":".join(part.factor.name if isinstance(part, Contrast) else part[0].name for part in parts)
@@ -126,13 +129,13 @@ class Coding:
         self.names += [":".join(reversed(choice)) or "Intercept" for choice in product(*reversed(names))]
 
     def _is_shiftable(self, run: Run) -> bool:
-        """Whether the model has all that appears when the run's covariates are shifted."""
+        """Return whether the model spans every column that appears when the run's covariates are shifted."""
         return all(
             (factors, lower) in self._spanning for factors in _spans(run) for lower, _ in _lower_monomials(run.powers)
         )
 
     def _columns_of(self, cell: Cell, powers: Monomial) -> Iterator[tuple[int, int]]:
-        """The columns, with their signs, that add up to a cell's indicator times a monomial."""
+        """Yield the columns, with their signs, that add up to a cell's indicator times a monomial."""
         # A reference level's indicator is one minus those of the other levels.
         choices = [
             [((factor, level), 1)]
@@ -152,7 +155,7 @@ class Coding:
         return {}
 
     def _cells_by(self, run: Run, factors: frozenset[Factor]) -> dict[Cell, list[int]]:
-        """A run's columns, grouped by their levels of some of its factors."""
+        """Return a run's columns, grouped by their levels of some of its factors."""
         if (run, factors) not in self._cells:
             grouped = self._cells[run, factors] = defaultdict(list)
             for cell, column in run.cells():
@@ -160,7 +163,7 @@ class Coding:
         return self._cells[run, factors]
 
     def report(self) -> sparse.csr_array:
-        """The matrix that takes the engines' coefficients to the user's."""
+        """Return the matrix (p, p) that maps the engines' coefficients to the user's."""
         entries: list[tuple[int, int, float]] = []
         for run, standards in self._standards.items():
             scale = math.prod(standards[node][1] ** -power for node, power in run.powers)
@@ -183,14 +186,14 @@ class Coding:
         return sparse.csr_array((values, (rows.astype(int), cols.astype(int))), shape=(self.size, self.size))
 
     def constant(self) -> Floats:
-        """The coefficients that give 1 in every row, or zeros if there are none."""
+        """Return the coefficients (p,) that give 1 in every row, or zeros if there are none."""
         coefficients = np.zeros(self.size)
         if (frozenset(), frozenset()) in self._spanning:
             coefficients[[column for column, _ in self._columns_of(frozenset(), frozenset())]] = 1
         return coefficients
 
     def strips(self, table: Table, all_dense: bool = False) -> list[Strip]:
-        """Neighbouring narrow runs share a dense strip. A wide run has one entry in each row."""
+        """Return the design (n, p). Adjacent narrow runs share a dense strip, and a wide run has one entry per row."""
         is_dense = np.ones(self.size, dtype=bool) if all_dense else self._is_dense
         place = np.cumsum(is_dense) - 1
         dense, rows, strips = np.zeros((len(table), place[-1] + 1)), np.arange(len(table)), []
@@ -239,10 +242,10 @@ def _learn(node: Node, data: Training) -> Factor | tuple[Covariate, ...]:
 def _full_rank_parts(
     term: Product, variables: dict[Node, Factor | tuple[Covariate, ...]], spanned: set[frozenset[Node]]
 ) -> Iterator[list[Part]]:
-    """Code what a term adds to the space already `spanned`, and add it.
+    """Yield the parts that code what a term adds to the space already `spanned`, and update `spanned`.
 
-    A term spans one subspace for each subset of its factors. Two of them that differ by one factor
-    are coded together, with that factor in full.
+    A term spans one subspace for each subset of its factors. Two subspaces that differ by one factor are coded
+    together, with that factor in full.
     """
     factors = [node for node in term if isinstance(variables[node], Factor)]
     covariates = frozenset(term) - frozenset(factors)
@@ -272,7 +275,7 @@ def _one_factor_short(coded: dict[Node, bool], earlier: list[dict[Node, bool]]) 
 
 
 def _base_and_power(covariate: Covariate) -> tuple[Covariate, int]:
-    """`I(x**2)` is known as a power of x, so that a polynomial does not depend on x's origin."""
+    """Read `I(x**2)` as x and the power 2, so that a polynomial can be centred whatever the origin of x."""
     node = covariate.expression
     while node.function == "I" or node.kind in ("()", "{}"):
         node = node.args[0]
@@ -282,7 +285,7 @@ def _base_and_power(covariate: Covariate) -> tuple[Covariate, int]:
 
 
 def _spans(run: Run) -> Iterator[frozenset[Factor]]:
-    """The sets of factors whose contrasts lie in the span of a run's indicators."""
+    """Yield the sets of factors whose contrasts lie in the span of a run's indicators."""
     options = [[(c.factor,), ()] if c.full else [(c.factor,)] for c in run.contrasts]
     return (frozenset(factor for chosen in choice for factor in chosen) for choice in product(*options))
 
@@ -292,7 +295,7 @@ def _spanning_runs(runs: Sequence[Run]) -> dict[tuple[frozenset[Factor], Monomia
 
 
 def _lower_monomials(powers: Monomial) -> Iterator[tuple[Monomial, int]]:
-    """The other monomials in the expansion of a shifted one, with their binomial coefficients."""
+    """Yield the lower-order monomials in the expansion of a shifted monomial, with their binomial coefficients."""
     for choice in product(*([(node, k, math.comb(power, k)) for k in range(power + 1)] for node, power in powers)):
         lower = frozenset((node, k) for node, k, _ in choice if k)
         if lower != powers:
@@ -300,7 +303,7 @@ def _lower_monomials(powers: Monomial) -> Iterator[tuple[Monomial, int]]:
 
 
 def _standards(run: Run, moments: dict[Node, tuple[float, float]], centred: bool) -> dict[Node, tuple[float, float]]:
-    """The origin and unit of each of a run's covariates."""
+    """Return the origin and unit of each of a run's covariates."""
     standards = {}
     for node, _ in run.powers:
         mean, sd = moments[node]

@@ -1,4 +1,4 @@
-"""Fixed effects, with or without an intercept."""
+"""This module holds the terms and blocks of fixed effects, with or without an intercept."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -84,9 +84,9 @@ class Fixed(Term):
 
 @dataclass(frozen=True)
 class Slopes(Fixed):
-    """Fixed effects that are coded, and checked for aliasing, beside an intercept, which is then held at zero.
+    """Fixed effects that are coded and checked for aliasing beside an intercept, which is then held at zero.
 
-    If a covariate is more standard deviations from zero than `keeps_origins`, all are counted from their means.
+    If any covariate is more than `keeps_origins` standard deviations from zero, all are counted from their means.
     """
 
     keeps_origins: float = np.inf
@@ -98,6 +98,8 @@ class Slopes(Fixed):
 
 
 class FixedBlock(Block):
+    """The block of fixed effects. Its coefficients multiply the standardised columns of a `Coding`."""
+
     role = "fixed"
 
     def __init__(self, term: Fixed, coding: Coding, data: Training) -> None:
@@ -124,7 +126,7 @@ class FixedBlock(Block):
         self._confine([node for product in term.products for node in product if slope_limits(node)], data.unit)
 
     def _confine(self, slopes: list[Node], unit: float) -> None:
-        """Each has a flat prior on its range. One on a half-line starts as a small effect."""
+        """Bound the slopes that have limits, with a flat prior on each range. A one-sided slope starts small."""
         if not slopes:
             return
         places = np.array([self._coding.terms.index(node.text) for node in slopes])
@@ -141,7 +143,10 @@ class FixedBlock(Block):
         self.basis = [np.eye(self.size)]
 
     def _inform(self, priors: dict[int, GaussianPrior]) -> None:
-        """Priors speak of the user's coefficients. `report` is triangular, up to their order."""
+        """Convert priors on the user's coefficients, keyed by index, to a precision and a mean for the block's own.
+
+        `report` is triangular up to a permutation, so its diagonal gives the determinant.
+        """
         from scipy.sparse.linalg import spsolve
 
         named, rows = list(priors), self.report[list(priors)]
@@ -165,7 +170,7 @@ class FixedBlock(Block):
         return self._coding.strips(table)
 
     def project_without(self, table: Table, components: Collection[str]) -> list[Strip]:
-        """It is the user's coefficients that are left out, and centring has spread those over ours."""
+        """Zero the columns of the user's coefficients, since centring mixes the terms in the block's own."""
         [(_, design)] = self._coding.strips(table, all_dense=True)
         is_kept = [self._prefix + term not in components for term in self._coding.terms]
         return [Strip(0, self.label_design(design) * is_kept @ self.report)]
@@ -180,7 +185,7 @@ class FixedBlock(Block):
         return [self._view(term, rows) for term in dict.fromkeys(self._coding.terms)]
 
     def _view(self, term: str, rows: Table | None) -> View:
-        """A factor's levels, a curve in a single covariate, or else the coefficients."""
+        """Return a view of a factor's levels, of a curve in a single covariate, or else of the term's coefficients."""
         title, labels = self._prefix + term, np.flatnonzero(np.array(self._coding.terms) == term)
         runs = [run for run in self._coding.runs if self._coding.terms[run.first] == term]
         contrasts = [contrast for run in runs for contrast in run.contrasts]
@@ -206,15 +211,17 @@ class FixedBlock(Block):
 
 
 class SlopesBlock(Block):
+    """The block of fixed effects whose intercept is constrained to zero and is not reported."""
+
     role = "fixed"
 
     def __init__(self, whole: FixedBlock, is_centred: bool) -> None:
-        """The first coefficient of the `whole` is its intercept."""
+        """Wrap the block `whole`, whose first coefficient must be its intercept."""
         self._whole, self.name, self.size, self.notes = whole, whole.name, whole.size, whole.notes
         self.precision, self.closed_factors = whole.precision, whole.closed_factors
         self.flat, self.report = whole.flat[whole.flat > 0], whole.report[1:]
         self.bounds, self.basis = whole.bounds, whole.basis
-        is_centred |= bool(self.bounds)  # or the constraint would tie the intercept to a slope that is not linear
+        is_centred |= bool(self.bounds)  # a linear constraint cannot involve a bounded slope
         intercept = np.eye(1, self.size) if is_centred else whole.report[:1].toarray()
         if is_centred:
             self.notes = [*self.notes, f"The covariates in '{self.name}' are counted from their means."]

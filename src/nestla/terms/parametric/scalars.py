@@ -1,4 +1,4 @@
-"""The scalars of a family that are estimated as coefficients."""
+"""Some scalar parameters of a family are estimated as coefficients, through these terms."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,13 +15,14 @@ from nestla.terms.parametric.fixed import Fixed
 from nestla.terms.precisions.base import Constant
 from nestla.terms.training import Training
 
-# Far vaguer than other coefficients, since it must make up for covariates whose origin is far from their values.
+# The prior sd of a scalar. It is far vaguer than that of other coefficients, at some cost in conditioning, because a
+# scalar must offset covariates whose origin is far from their values.
 _VAGUEST_SD = 1e12
 
 
 @dataclass(frozen=True)
 class Scalar(Term):
-    """One coefficient, which is the whole of a predictor."""
+    """A single coefficient that is the whole of a predictor."""
 
     name: str
     prior_sd: float = _VAGUEST_SD
@@ -57,4 +58,5 @@ class ScalarBlock(Block):
 
 
 def intercept_of(auxiliary: str) -> Term:
+    """Return the intercept-only term for the predictor of an auxiliary parameter."""
     return Fixed("1", prefix=f"{auxiliary}:")

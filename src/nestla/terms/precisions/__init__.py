@@ -1,1 +1,1 @@
-"""Prior precisions Q(θ). They know nothing of rows."""
+"""This package holds the prior precisions Q(θ). They know nothing of rows."""

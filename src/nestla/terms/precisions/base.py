@@ -1,4 +1,7 @@
-"""Prior precisions Q(θ): values and derivatives on a pattern that never changes."""
+"""A prior precision Q(θ) gives its values and derivatives on a sparsity pattern that never changes.
+
+In the shapes, p counts the coefficients, m the hyperparameters and nnz the entries of the pattern.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,50 +15,64 @@ from nestla.numerics.linalg.arrow import symmetric_product
 
 
 class PrecisionValue(NamedTuple):
-    entries: Floats
-    derivatives: Floats  # ∂entries/∂θ, a row per parameter
+    """A precision and its derivatives at one θ."""
+
+    entries: Floats  # (nnz,)
+    derivatives: Floats  # (m, nnz), the Jacobian of the entries
     log_det: float  # on the block's constraint set, without its flat coefficients
-    log_det_gradient: Floats
+    log_det_gradient: Floats  # (m,)
     workings: Any = None  # what the precision keeps for its own `displacements` and `information`
 
 
 class Precision(ABC):
-    """`rows` and `cols` list each entry of one triangle once."""
+    """A symmetric matrix Q(θ). `rows` and `cols` (nnz,) list each entry of one triangle once."""
 
     rows: Ints
     cols: Ints
     rank: int  # on the constraint set
-    is_scaled_by_first: ClassVar[bool] = False  # θ₀ is the log variance of all that any parameter governs
+    is_scaled_by_first: ClassVar[bool] = False  # whether exp(-θ₀) multiplies every entry that depends on θ
 
     @abstractmethod
-    def at(self, theta: Floats) -> PrecisionValue: ...
+    def at(self, theta: Floats) -> PrecisionValue:
+        """Return the entries, the log determinant and their derivatives at `theta` (m,)."""
 
     @abstractmethod
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
-        """Q⁻¹Qⱼx for each parameter j, given the `forces` Qⱼx. In a Kronecker product, x is a matrix."""
+        """Return Q⁻¹Qⱼx for each hyperparameter j, where Qⱼ = ∂Q/∂θⱼ.
+
+        `x` has shape (p,), or (p, copies) in a Kronecker product. `forces` holds the products Qⱼx. Like the result, it
+        has a leading axis of length m and then the shape of `x`.
+        """
 
     def multiply(self, matrices: Floats, x: Floats) -> Floats:
-        """x times each of some matrices on the pattern."""
+        """Return the products (k, p) of `x` (p,) with k symmetric `matrices` (k, nnz) on the pattern."""
         return np.array([symmetric_product(self.rows, self.cols, entries, x, len(x)) for entries in matrices])
 
     def information(self, value: PrecisionValue, posterior: Floats) -> Floats | None:
-        """Roughly Fisher's information about θ, if the posterior covariance on the pattern tells it."""
+        """Return an approximation (m, m) to the Fisher information about θ, or None if the precision has none.
+
+        `posterior` (nnz,) holds the posterior covariance Σ on the pattern.
+        """
         return None
 
     def surprise(self, value: PrecisionValue, x: Floats, observed: Floats, expected: Floats, shrunk: float) -> Any:
-        """xᵀQx over its expectation, for the part of Q that each parameter governs. `shrunk` is tr(ΣQ)."""
+        """Return xᵀQx over its expectation, for the part of Q that each hyperparameter governs.
+
+        The result is a scalar or has shape (m,). `observed` (m,) holds -xᵀQⱼx / 2, `expected` (m,) holds its
+        expectation, and `shrunk` is tr(ΣQ).
+        """
         if self.is_scaled_by_first:
             return observed[0] / expected[0]
         return self.multiply(value.entries[None], x) @ x / (self.rank - shrunk)
 
     @property
     def diagonal_parts(self) -> Floats | None:
-        """Those of a Q that is Σ diag(partⱼ) / varianceⱼ on its `rows`. Several such blocks can be handled as one."""
+        """Return the parts (m, nnz) if Q = Σ diag(partⱼ) / varianceⱼ, and otherwise None. Such blocks can be merged."""
         return None
 
 
 class Diagonal(Precision):
-    """Q = Σ diag(partⱼ) / varianceⱼ. Coefficients that no part covers are left out."""
+    """The precision Q = Σ diag(partⱼ) / varianceⱼ, for `parts` (m, p). Coefficients in no part are left out."""
 
     def __init__(self, parts: Floats) -> None:
         self.rows = self.cols = np.flatnonzero(parts.any(axis=0))
@@ -80,7 +97,7 @@ class Diagonal(Precision):
 
 
 class Constant(Precision):
-    """A sparse matrix with no parameters."""
+    """A sparse precision with no hyperparameters."""
 
     def __init__(self, matrix: Any, log_det: float) -> None:
         matrix = matrix.tocoo()
@@ -96,7 +113,7 @@ class Constant(Precision):
 
 
 class Scaled(Constant):
-    """Q = R / variance, for a structure R whose rank and log determinant are known."""
+    """The precision Q = R / variance, for a structure matrix R whose rank and log determinant are known."""
 
     def __init__(self, structure: Any, rank: int, log_det: float) -> None:
         super().__init__(structure, log_det)
@@ -116,7 +133,7 @@ class Scaled(Constant):
 
 
 class Summed(Precision):
-    """Q = fixed + Σ partⱼ / varianceⱼ, for a few dense matrices.
+    """The precision Q = fixed + Σ partⱼ / varianceⱼ, for a dense `fixed` (p, p) and dense `parts` (m, p, p).
 
     The parts' null spaces must lie along the axes, or a tiny variance would bury them in rounding.
     """
@@ -147,9 +164,9 @@ class Summed(Precision):
 
 
 class Stacked(Precision):
-    """Independent runs of coefficients, each a known structure over a variance of its own.
+    """A block-diagonal precision, in which each run of coefficients has a known structure and its own variance.
 
-    Unless a subclass says otherwise, θ is the log variance of the first run, and the others have 1.
+    Unless a subclass says otherwise, θ is the log variance of the first run, and the others have a variance of 1.
     """
 
     is_scaled_by_first = True
@@ -166,7 +183,7 @@ class Stacked(Precision):
         self.rank = int(self._ranks.sum())
 
     def log_variances(self, theta: Floats) -> tuple[Floats, Floats]:
-        """That of each run, and its derivatives with a row per parameter."""
+        """Return the log variance of each run (runs,), and its derivatives (m, runs)."""
         derivatives = np.eye(1, self._ranks.size)
         return theta @ derivatives, derivatives
 
@@ -179,4 +196,4 @@ class Stacked(Precision):
         )
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
-        return np.array([(-slope[self._run_of] * x.T).T for slope in self.log_variances(theta)[1]])
+        return np.array([(-row[self._run_of] * x.T).T for row in self.log_variances(theta)[1]])

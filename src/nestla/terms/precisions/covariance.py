@@ -1,4 +1,4 @@
-"""The precision I ⊗ Σ⁻¹ of correlated effects in independent groups."""
+"""Correlated effects in independent groups have the precision I ⊗ Σ⁻¹. Here Σ is their prior covariance."""
 
 from abc import abstractmethod
 from itertools import combinations
@@ -11,13 +11,15 @@ from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.scales import CORRELATION
 from nestla.terms.precisions.base import Precision, PrecisionValue
 
-# The best Σ is often singular. So that Σ⁻¹ keeps enough digits, each variance is raised by these
-# shares of itself and of their total: a correlation stops 1e-6 short of ±1.
-_OWN_MARGIN, _SHARED_MARGIN = 1e-6, 1e-8
+# The best Σ is often singular, so each variance is raised by this share of itself. A larger share leaves Σ⁻¹ more
+# digits, but stops a correlation that much further short of ±1.
+_OWN_MARGIN = 1e-6
+# Each is also raised by this share of the total variance, which does the same for a variance of zero.
+_SHARED_MARGIN = 1e-8
 
 
 class Correlated(Precision):
-    """θ has an entry for each effect, and then one for each pair of effects."""
+    """The precision of `width` correlated effects in each group. θ has an entry per effect, then one per pair."""
 
     def __init__(self, groups: int, width: int) -> None:
         self._groups, self._width = groups, width
@@ -26,15 +28,16 @@ class Correlated(Precision):
         self.rows, self.cols = ((starts + index).ravel() for index in self._triangle)
 
     @abstractmethod
-    def _exact_covariance(self, theta: Floats) -> tuple[Floats, Floats]: ...
+    def _exact_covariance(self, theta: Floats) -> tuple[Floats, Floats]:
+        """Return what `covariance` returns, before the margins are added."""
 
     def covariance(self, theta: Floats) -> tuple[Floats, Floats]:
-        """Σ, and its derivative in each parameter."""
+        """Return Σ (width, width) and its derivatives (m, width, width)."""
         covariance, derivatives = self._exact_covariance(theta)
         return _raised(covariance), _raised(derivatives)
 
     def at(self, theta: Floats) -> PrecisionValue:
-        """The workings are Σ, a W with WΣWᵀ = I, and the derivatives of Σ in W's coordinates, where little cancels."""
+        """Also keep Σ, a W with WΣWᵀ = I, and the derivatives of Σ whitened by W, which suffer little cancellation."""
         covariance, derivatives = self.covariance(theta)
         sds = np.sqrt(covariance.diagonal())
         whitening = np.linalg.inv(np.linalg.cholesky(covariance / sds / sds[:, None])) / sds
@@ -51,7 +54,7 @@ class Correlated(Precision):
         return (forces.reshape(-1, self._width) @ value.workings[0]).reshape(forces.shape)
 
     def information(self, value: PrecisionValue, posterior: Floats) -> Floats:
-        """As if the groups' posteriors were independent."""
+        """Approximate the Fisher information by treating the groups' posteriors as independent."""
         (_, whitening, derivatives), width = value.workings, self._width
         spreads = np.empty((self._groups, width, width))
         spreads[:, *self._triangle] = spreads.mT[:, *self._triangle] = posterior.reshape(self._groups, -1)
@@ -62,7 +65,7 @@ class Correlated(Precision):
 
 
 class Unstructured(Correlated):
-    """θ holds Σ's entries. Derivatives are in the coordinates of its frame at θ."""
+    """A covariance whose entries are θ. Derivatives are taken in the local coordinates of its frame at θ."""
 
     def __init__(self, groups: int, entry: CovarianceEntry) -> None:
         super().__init__(groups, entry.width)
@@ -74,9 +77,10 @@ class Unstructured(Correlated):
 
 
 class PartialCorrelations(Correlated):
-    """θ holds log variances and correlations, of which priors can speak.
+    """A covariance whose θ holds log variances and partial correlations, which can be given priors.
 
-    That of effects i and j is given the effects before i, so every θ gives a valid Σ.
+    The correlation of effects i < j is conditional on the effects before i, so every θ gives a valid Σ. This is the
+    C-vine of Lewandowski, Kurowicka and Joe (2009).
     """
 
     def _exact_covariance(self, theta: Floats) -> tuple[Floats, Floats]:
@@ -97,6 +101,7 @@ class PartialCorrelations(Correlated):
 
 
 def _raised(matrices: Floats) -> Floats:
+    """Return `matrices` (..., width, width) with the margins added to their diagonals."""
     variances = matrices.diagonal(axis1=-2, axis2=-1)
     margins = _OWN_MARGIN * variances + _SHARED_MARGIN * variances.sum(axis=-1, keepdims=True)
     return matrices + margins[..., None] * np.eye(matrices.shape[-1])

@@ -1,4 +1,4 @@
-"""Precisions whose determinant has no closed form, and comes from a sparse factor of their own."""
+"""These precisions have no closed form for their determinant, so each keeps a sparse factor of its own."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
@@ -16,7 +16,7 @@ from nestla.terms.precisions.base import Precision, PrecisionValue
 
 
 class SharedPattern:
-    """Symmetric matrices on the union of their patterns, so that one analysis serves every weighted sum."""
+    """Symmetric matrices on the union of their patterns, so that one symbolic analysis serves every weighted sum."""
 
     def __init__(self, matrices: Sequence[Any]) -> None:
         union = sparse.tril(sum(abs(matrix) for matrix in matrices), format="coo")
@@ -28,23 +28,24 @@ class SharedPattern:
         return SparseAnalysis(self.size, self.rows, self.cols)
 
     def factorise(self, weights: Floats) -> SparseCholesky:
+        """Return the Cholesky factor of the sum of the matrices with these `weights` (matrices,)."""
         return SparseCholesky(self._analysis, weights @ self.entries)
 
     def traces(self, factor: SparseCholesky) -> Floats:
-        """That of each matrix times the factor's inverse."""
+        """Return tr(A⁻¹S) for each matrix S, where `factor` factorises A. The result has shape (matrices,)."""
         return self.entries @ (factor.inverse_on_pattern() * np.where(self.rows == self.cols, 1, 2))
 
 
 class Factorised(NamedTuple):
-    """A precision at unit variance."""
+    """The log determinant and the solver of a precision at unit variance."""
 
     log_det: float
-    rise: float  # of that, with the working value of the shape
+    derivative: float  # the derivative of `log_det` in the working value of the shape
     solve: Callable[[Floats], Floats]
 
 
 class PowerSeries(Precision):
-    """Q = Σ shapeᵏ Sₖ / variance, over some powers k. θ is (log variance, the working value of the shape)."""
+    """The precision Q = Σ shapeᵏ Sₖ / variance, over some powers k. θ is (log variance, working value of shape)."""
 
     is_scaled_by_first = True
 
@@ -53,16 +54,18 @@ class PowerSeries(Precision):
         self.rows, self.cols, self.rank = matrices.rows, matrices.cols, matrices.size
 
     def at(self, theta: Floats) -> PrecisionValue:
-        entries, slope = np.exp(-theta[0]) * self._weights(theta[1]) @ self._matrices.entries
-        log_det, rise, solve = self._factorised(theta[1])
-        derivatives = np.stack([-entries, slope])
-        return PrecisionValue(entries, derivatives, log_det - self.rank * theta[0], np.array([-self.rank, rise]), solve)
+        entries, by_shape = np.exp(-theta[0]) * self._weights(theta[1]) @ self._matrices.entries
+        log_det, derivative, solve = self._factorised(theta[1])
+        derivatives = np.stack([-entries, by_shape])
+        return PrecisionValue(
+            entries, derivatives, log_det - self.rank * theta[0], np.array([-self.rank, derivative]), solve
+        )
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         return np.stack([-x, np.exp(theta[0]) * value.workings(forces[1])])
 
     def _weights(self, working: float) -> Floats:
-        """Those of the matrices, above their slopes in the working value of the shape."""
+        """Return the matrices' weights and their derivatives in the shape's working value, as (2, matrices)."""
         shape, powers = self._shape.scale.natural(Jet.variable(working, 0, 1)), self._powers
         return np.stack([shape.value**powers, shape[0] * powers * shape.value ** np.where(powers == 0, 0, powers - 1)])
 
@@ -79,7 +82,10 @@ class PowerSeries(Precision):
 
 
 class SquaredSeries(PowerSeries):
-    """Q = KD⁻¹K / variance, for a diagonal D and K = shapeᵃ D + shapeᵇ S. It is K, far sparser, that is factorised."""
+    """The precision Q = KD⁻¹K / variance, for a diagonal D and K = shapeᵃ D + shapeᵇ S.
+
+    Only K is factorised, since it is far sparser than Q.
+    """
 
     def __init__(self, diagonal: Floats, matrix: Any, powers: tuple[float, float], shape: Parameter) -> None:
         (a, b), first = powers, sparse.diags_array(diagonal)
@@ -88,8 +94,8 @@ class SquaredSeries(PowerSeries):
         self._diagonal, self._root = diagonal, PowerSeries(SharedPattern([first, matrix]), powers, shape)
 
     def _factorised(self, working: float) -> Factorised:
-        log_det, rise, solve = self._root._factorised(working)
-        return Factorised(2 * log_det - np.log(self._diagonal).sum(), 2 * rise, partial(self._solve_twice, solve))
+        log_det, derivative, solve = self._root._factorised(working)
+        return Factorised(2 * log_det - np.log(self._diagonal).sum(), 2 * derivative, partial(self._solve_twice, solve))
 
     def _solve_twice(self, solve: Callable[[Floats], Floats], x: Floats) -> Floats:
         return solve((self._diagonal * solve(x).T).T)

@@ -1,4 +1,4 @@
-"""What a term needs to know of a structure matrix that comes with no theory: its null space and determinant."""
+"""Find the null space and the generalised determinant of a user's structure matrix numerically."""
 
 from typing import NamedTuple
 
@@ -9,20 +9,27 @@ from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.linalg.cholesky import SparseAnalysis, SparseCholesky
 from nestla.numerics.runtime.memory import require_memory
 
-# An eigenvalue below this share of the largest is zero, once the diagonal is scaled to 1.
+# An eigenvalue below this share of the largest counts as zero, once the diagonal is scaled to 1. A larger share
+# tolerates more rounding, but takes the smooth directions of a long series for null ones.
 _NEGLIGIBLE = 1e-13
-_ITERATIONS, _FEWEST_PROBES, _MOST_PROBES, _PROBE_NUMBERS = 4, 8, 128, 2**22
+# The steps of inverse iteration. Each sharpens the null vectors and costs one solve.
+_ITERATIONS = 4
+# Random probes estimate the prior variance of a large matrix, which sets a starting value. More are more accurate,
+# and each costs a solve. There are as many as fit in `_PROBE_NUMBERS` numbers, within these two limits.
+_FEWEST_PROBES = 8
+_MOST_PROBES = 128
+_PROBE_NUMBERS = 2**22
 
 
 class NullSpace(NamedTuple):
-    basis: Floats  # orthonormal
-    pins: Ints  # without these rows and columns the matrix is definite
-    log_det: float  # of the other eigenvalues
-    root: Floats  # R, with RRᵀ the pseudo-inverse: exactly if the matrix is small, and otherwise on average
+    basis: Floats  # (p, nullity), with orthonormal columns
+    pins: Ints  # (nullity,); without these rows and columns the matrix is definite
+    log_det: float  # the sum of the logs of the positive eigenvalues
+    root: Floats  # R (p, probes); RRᵀ is the pseudo-inverse, exactly for a small matrix and otherwise on average
 
 
 def null_space(matrix: sparse.csr_array) -> NullSpace:
-    """Raises `NotPositiveDefinite` if the matrix has a negative eigenvalue."""
+    """Return the null space of a symmetric `matrix` (p, p). A negative eigenvalue raises `NotPositiveDefinite`."""
     rng, size = np.random.default_rng(0), matrix.shape[0]
     basis = _null_vectors(matrix, rng)
     pins = linalg.qr(basis.T, mode="r", pivoting=True)[1][: basis.shape[1]] if basis.size else np.zeros(0)
@@ -36,13 +43,13 @@ def null_space(matrix: sparse.csr_array) -> NullSpace:
 
 
 def _probes(size: int, rng: np.random.Generator) -> Floats:
-    """The identity with random signs, folded into fewer columns if it is large."""
+    """Return the identity with random signs, folded into fewer columns if it is large. The shape is (size, probes)."""
     count = min(size, _MOST_PROBES, max(_PROBE_NUMBERS // size, _FEWEST_PROBES))
     return np.eye(count)[np.arange(size) % count] * rng.choice([-1.0, 1.0], (size, 1))
 
 
 def _null_vectors(matrix: sparse.csr_array, rng: np.random.Generator) -> Floats:
-    """Inverse iteration, on a block of vectors that grows until some of them are not null."""
+    """Return null vectors (p, nullity), by inverse iteration on a block that grows until some of it is not null."""
     diagonal, size = matrix.diagonal(), matrix.shape[0]
     scale = sparse.diags_array(np.where(diagonal > 0, diagonal, diagonal.max()) ** -0.5)
     scaled = scale @ matrix @ scale

@@ -1,1 +1,1 @@
-"""Kronecker products of effects: `group=` and space-time interactions."""
+"""This package forms Kronecker products of effects, for `group=` and for space-time interactions."""

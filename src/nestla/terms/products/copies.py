@@ -1,4 +1,4 @@
-"""A copy of an effect for each group."""
+"""The option `group=` gives each group its own copy of an effect."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ LINKS_BETWEEN_GROUPS = ("iid", "ar1", "rw1")
 
 @dataclass(frozen=True)
 class GroupableTerm(StructuredTerm):
-    """With `group`, each group has a copy of the effect. `over` says how the copies are linked."""
+    """A term of which each level of `group` can have a copy. `over` says how the copies are correlated."""
 
     group: str | Node | None = field(default=None, kw_only=True)
     over: str = field(default="iid", kw_only=True)
@@ -68,7 +68,7 @@ class GroupableTerm(StructuredTerm):
 
     @abstractmethod
     def bind_one(self, data: Training) -> Block:
-        """One copy. Its first parameter is its variance."""
+        """Return the block of a single copy. Its first hyperparameter must be its variance."""
 
     def bind(self, data: Training) -> Block:
         copy = self.bind_one(data)
@@ -93,7 +93,7 @@ class GroupableTerm(StructuredTerm):
 
 
 def exchangeable(name: str, index: Node, data: Training, sort_as_strings: bool = False) -> Block:
-    """A standard normal effect for each level."""
+    """Return a block with an independent standard normal effect for each level of `index`."""
     grouping = Grouping([index], data, sort_as_strings)
     identity = Scaled(sparse.eye_array(grouping.size), grouping.size, 0.0)
     return GroupBlock(name, grouping, Coding([()], data), identity, [data.variance(1.0, name)])

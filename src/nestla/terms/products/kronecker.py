@@ -1,4 +1,4 @@
-"""The Kronecker product of two effects: a copy of the inner one for each level of the outer."""
+"""The Kronecker product of two effects has a copy of the inner effect for each level of the outer one."""
 
 import numpy as np
 from scipy import sparse
@@ -17,7 +17,11 @@ from nestla.terms.view import Dimension
 
 
 class Kronecker(Precision):
-    """Q = outer ⊗ inner. θ is the inner one's, and then the outer one's but for its variance, which is held."""
+    """The precision Q = outer ⊗ inner.
+
+    θ holds the inner block's hyperparameters and then the outer block's. The outer variance is left out and held fixed,
+    since only the product of the two variances is identified.
+    """
 
     is_scaled_by_first = True
 
@@ -35,7 +39,7 @@ class Kronecker(Precision):
         self.cols = a.cols[self._left] * inner.size + np.append(b.cols[right], b.rows[right[twice]])
 
     def split(self, theta: Floats) -> tuple[Floats, Floats]:
-        """The outer θ and the inner."""
+        """Split `theta` (m,) into the outer block's hyperparameters and the inner block's."""
         return np.append(self._held, theta[self._inner_count :]), theta[: self._inner_count]
 
     def at(self, theta: Floats) -> PrecisionValue:
@@ -51,7 +55,7 @@ class Kronecker(Precision):
         )
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
-        """Each parameter acts along one side of the table of coefficients."""
+        """Arrange x as an (outer, inner) table. Each hyperparameter then acts along one of its axes."""
         table = x.reshape(self._shape)
         outer, inner = (
             precision.displacements(own, part, side, precision.multiply(part.derivatives, side))
@@ -63,16 +67,16 @@ class Kronecker(Precision):
 
 
 class ProductBlock(Block):
-    """The outer block's levels vary slowest. Its variance must be fixed."""
+    """The Kronecker product of two blocks. The outer block's levels vary slowest, and its variance is fixed."""
 
     role = "random"
     precision: Kronecker
 
     def __init__(self, outer: Block, inner: Block, separator: str) -> None:
-        # A local basis widens the band. With constraints on both sides the factor carries them more cheaply.
+        # A local basis removes constraints but widens the band. If both sides have constraints, they are cheaper kept.
         if not (outer.constraints and without_constraints(outer, inner.size) is outer and inner.size > FEW_CONSTRAINTS):
             inner = without_constraints(inner, outer.size)
-        if not inner.flat.size:  # those are free in every copy, whatever the outer constraints
+        if not inner.flat.size:  # flat coefficients are free in every copy, whatever the outer constraints
             outer = without_constraints(outer, inner.size)
         self._outer, self._inner, self._separator = outer, inner, separator
         self.name, self.size, self.notes = inner.name, outer.size * inner.size, [*inner.notes, *outer.notes]
@@ -89,7 +93,7 @@ class ProductBlock(Block):
         return sparse.csr_array(sparse.kron(_report(self._outer), matrix, format="csr"))
 
     def _joint_constraints(self) -> Constraints | None:
-        """Each side's constraints hold at every level of the other. Those that the rest imply are left out."""
+        """Return each side's constraints at every level of the other side, without those that the rest imply."""
         a, b = (block.constraints or Constraints.none(block.size) for block in (self._outer, self._inner))
         copies = np.setdiff1d(np.arange(self._outer.size), a.pins)
         levels = np.setdiff1d(np.arange(self._inner.size), self._inner.flat)
@@ -113,7 +117,11 @@ class ProductBlock(Block):
         ]
 
     def project(self, table: Table, theta: Floats) -> Projection:
-        """Each side is a part that its coefficients explain and a new part. Of the four products, three are new."""
+        """Return the design and the variance of new cells.
+
+        Each side is the sum of a part that its coefficients explain and a new part. Of the four products of those
+        parts, three involve a new one and so add variance.
+        """
         outer, inner = self.precision.split(theta)
         a, b = self._outer.project(table, outer), self._inner.project(table, inner)
         variance = np.zeros(len(table)) + a.variance * b.variance
@@ -171,7 +179,7 @@ def _report(block: Block) -> sparse.csr_array:
 
 
 def _product(first: NewLevelCovariance, second: NewLevelCovariance, purpose: str) -> NewLevelCovariance:
-    """The field whose covariance is the product of two."""
+    """Return the effects whose covariance between rows is the elementwise product of two such covariances."""
     left, right = first.loadings, sparse.csr_array(second.loadings @ second.root)
     width, left_counts, right_counts = right.shape[1], np.diff(left.indptr), np.diff(right.indptr)
     counts = left_counts.astype(np.int64) * right_counts

@@ -1,4 +1,4 @@
-"""A series written in a local basis of its constraint set, so that its many copies need no constraints."""
+"""Rewrite a series in a banded basis of its constraint set, so that its many copies need no constraints."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -13,23 +13,35 @@ from nestla.terms.base import Block, NewLevelCovariance, Projection
 from nestla.terms.precisions.base import Precision, PrecisionValue
 from nestla.terms.view import Dimension
 
-# The basis squares the condition of the prior, so a long series keeps its constraints.
-_LONGEST, _WORST_CONDITION = 500, 1e10
+# The longest series that is rebased. Rebasing saves constraints, but is itself dense work in the series' length.
+_LONGEST = 500
+# The basis squares the prior's condition number. Above this, accuracy matters more than the constraints saved.
+_WORST_CONDITION = 1e10
 
 
 def without_constraints(block: Block, copies: int) -> Block:
-    """The same effect with no constraints, if it is a short series and its copies would have many."""
+    """Return an equivalent block with no constraints, if it is a short series whose `copies` would have many.
+
+    Any other block is returned as it is.
+    """
     if block.constraints is None or block.size > _LONGEST:
         return block
-    count, reach = block.constraints.matrix.shape[0], np.abs(block.precision.rows - block.precision.cols).max()
-    if count * copies <= FEW_CONSTRAINTS or reach > count or (basis := _local_basis(block.constraints.dense)) is None:
+    count, bandwidth = block.constraints.matrix.shape[0], np.abs(block.precision.rows - block.precision.cols).max()
+    if (
+        count * copies <= FEW_CONSTRAINTS
+        or bandwidth > count
+        or (basis := _local_basis(block.constraints.dense)) is None
+    ):
         return block
     rebased = RebasedBlock(block, basis)
     return rebased if rebased.precision.condition(len(block.parameters)) < _WORST_CONDITION else block
 
 
 def _local_basis(constraints: Floats) -> Floats | None:
-    """For k constraints, each column is a contrast of k + 1 neighbours: for a zero sum, a difference."""
+    """Return a banded basis (p, p - k) of the null space of `constraints` (k, p), or None if this fails.
+
+    Each column is a contrast of k + 1 neighbours. For a sum-to-zero constraint that is a first difference.
+    """
     count, size = constraints.shape
     bound = np.flatnonzero(constraints.any(axis=0))
     windows = sliding_window_view(bound, count + 1)
@@ -42,7 +54,7 @@ def _local_basis(constraints: Floats) -> Floats | None:
 
 
 class Congruent(Precision):
-    """TᵀQT, for a basis T of the constraint set of Q."""
+    """The precision TᵀQT, where the columns of T are a basis of the constraint set of Q."""
 
     is_scaled_by_first = True
 
@@ -58,6 +70,7 @@ class Congruent(Precision):
         return np.asarray(basis.T @ matrix @ basis)
 
     def condition(self, parameter_count: int) -> float:
+        """Return the condition number of TᵀQT at θ = 0, after scaling its diagonal to 1."""
         matrix = self._transformed(self._precision.at(np.zeros(parameter_count)).entries, self._basis)
         kept = np.unique(self.rows)
         scale = np.sqrt(matrix.diagonal()[kept])
@@ -72,11 +85,15 @@ class Congruent(Precision):
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
         own, original = value.workings, self._basis @ x
-        moves = self._precision.displacements(theta, own, original, self._precision.multiply(own.derivatives, original))
-        return np.array([self._inverse @ move for move in moves])
+        shifts = self._precision.displacements(
+            theta, own, original, self._precision.multiply(own.derivatives, original)
+        )
+        return np.array([self._inverse @ shift for shift in shifts])
 
 
 class RebasedBlock(Block):
+    """A constrained block, rewritten in a `basis` (p, p - k) in which its k constraints always hold."""
+
     role = "random"
     precision: Congruent
 
@@ -118,7 +135,7 @@ class RebasedBlock(Block):
         return None if found is None else found @ self._basis
 
     def label_design(self, design: Floats) -> Floats:
-        """It is exact wherever the constraints hold."""
+        """Return the design for the labels. It is exact for any values that satisfy the constraints."""
         on_labels = design @ np.linalg.pinv(self.report.toarray())
         if not np.allclose(on_labels @ self.report, design):
             raise DataContractError(

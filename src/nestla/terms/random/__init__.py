@@ -1,1 +1,1 @@
-"""Effects that are independent between groups."""
+"""This package holds the effects that are independent between groups."""

@@ -1,4 +1,4 @@
-"""The coefficients of a random effect: the same few for each group."""
+"""The block of a random effect has the same few coefficients for each group."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -21,7 +21,7 @@ from nestla.terms.view import Dimension, View
 
 
 class GroupBlock(Block):
-    """Each group's effects are neighbours, so a row is one strip."""
+    """A block of effects by group. Each group's coefficients are adjacent, so a row of the design is one strip."""
 
     role = "random"
 
@@ -56,9 +56,11 @@ class GroupBlock(Block):
         )
 
     def _effects(self, table: Table) -> Floats:
+        """Return the design (n, effects) within each row's own group."""
         return self._coding.strips(table, all_dense=True)[0].values
 
     def _covariance(self, theta: Floats) -> Floats:
+        """Return the prior covariance (effects, effects) of one group's coefficients at `theta` (m,)."""
         return np.diag(np.exp(theta))
 
     def labels(self) -> list[str]:
@@ -91,6 +93,8 @@ class GroupBlock(Block):
 
 
 class CorrelatedBlock(GroupBlock):
+    """A block whose effects are correlated within each group."""
+
     precision: Correlated
 
     def _covariance(self, theta: Floats) -> Floats:
@@ -98,7 +102,7 @@ class CorrelatedBlock(GroupBlock):
 
 
 class UnstructuredBlock(CorrelatedBlock):
-    """Its parameters are the entries of a covariance matrix, on centred covariates."""
+    """A correlated block whose hyperparameters are the entries of a covariance matrix, for centred covariates."""
 
     def estimates(self, theta: Floats) -> list[float]:
         report = self._coding.report().toarray()

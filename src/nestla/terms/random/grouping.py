@@ -1,4 +1,4 @@
-"""The groups of a random effect."""
+"""A grouping assigns rows to the groups of a random effect."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -37,22 +37,26 @@ class Grouping:
         self.size = self._shape[0] if self._cells is None else len(self._cells)
 
     def _cell(self, table: Table) -> Ints:
+        """Return each row's index (n,) in the full table of the factors' levels, or -1 if any of its levels is new."""
         codes = [factor.match(table) for factor in self._factors]
         return np.where(np.min(codes, axis=0) < 0, -1, np.ravel_multi_index(codes, self._shape, mode="clip"))
 
     def match(self, table: Table) -> Ints:
-        """Each row's group, or -1 for a new one."""
+        """Return each row's group (n,), or -1 for a new group."""
         if self._cells is None:
             return self._factors[0].match(table).astype(np.int64, copy=False)
         return looked_up(pd.Index(self._cell(table)), self._cells)
 
     def number(self, table: Table) -> Ints:
-        """Number the groups of some rows from 0, whether or not the fit saw them."""
+        """Return a number (n,) from 0 for each row's group, whether or not the fit saw that group."""
         values = pd.DataFrame({index: evaluate(f.expression, table).values for index, f in enumerate(self._factors)})
         return values.groupby(list(values)).ngroup().to_numpy()
 
     def new_level_covariance(self, table: Table, loadings: Callable[[Table], Floats]) -> NewLevelCovariance | None:
-        """What new groups add, given how some rows load on their group's standard normal effects."""
+        """Return the prior covariance of the rows' new groups, or None if they have none.
+
+        `loadings(rows)` must return the weights (n, effects) of each row on its group's standard normal effects.
+        """
         new = np.flatnonzero(self.match(table) < 0)
         if not new.size:
             return None
@@ -63,7 +67,7 @@ class Grouping:
         return NewLevelCovariance(matrix, sparse.eye_array(matrix.shape[1], format="csr"))
 
     def dimension(self) -> Dimension:
-        """No one expression gives the cells of several factors."""
+        """Return the groups as an axis. With several factors it has no expression, since no single one gives them."""
         return Dimension(
             self.name, "level", self.levels(), self._factors[0].expression if self._cells is None else None
         )
@@ -79,7 +83,10 @@ class Grouping:
 
 
 def random_projection(strip: Strip, covariance: Floats) -> Projection:
-    """Rows of new groups, whose strips start below 0, have effects of mean 0 and this covariance."""
+    """Return the projection of a strip in which a negative start marks a new group.
+
+    The effects of a new group have mean 0 and this `covariance` (effects, effects).
+    """
     first, values = strip
     is_new, variance = np.asarray(first < 0), np.zeros(len(values))
     variance[is_new] = (values[is_new] @ covariance * values[is_new]).sum(axis=1)

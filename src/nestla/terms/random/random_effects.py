@@ -1,4 +1,4 @@
-"""Exchangeable effects: a random intercept, or random slopes, for each level of a grouping."""
+"""Exchangeable terms give each level of a grouping a random intercept, or random slopes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -24,6 +24,7 @@ from nestla.terms.structured import StructuredTerm
 from nestla.terms.training import Training
 from nestla.terms.variables import declared_factors, underlying
 
+# The most correlated effects in a group. The number of hyperparameters grows as the square of this.
 MAX_CORRELATED = 20
 
 
@@ -45,7 +46,7 @@ class IID(StructuredTerm):
 
 @dataclass(frozen=True)
 class RandomEffects(Term):
-    """`(1 + x | g)`: the columns of a small formula, with coefficients that vary by group."""
+    """The term `(1 + x | g)`, in which the columns of a small formula have coefficients that vary by group."""
 
     effects: tuple[Product, ...]
     group: Product
@@ -64,7 +65,7 @@ class RandomEffects(Term):
 
     @classmethod
     def from_bar(cls, bar: Node, prefix: str) -> list["RandomEffects"]:
-        """A bar gives a term for each grouping on its right, so `a/b` gives two."""
+        """Return a term for each grouping on the right of a bar, so that `(1 | a/b)` gives two."""
         effects, groups = tuple(expand(bar.args[0])), products(bar.args[1])
         if not effects or not all(groups):
             raise bar.error("A random effect needs an effect before the bar, and a grouping after it.")
@@ -123,7 +124,10 @@ class RandomEffects(Term):
     def _unstructured(
         self, grouping: Grouping, sds: list[str], correlations: list[str], typical: float, data: Training
     ) -> Block:
-        """A full Σ of which no prior speaks does not depend on the covariates' origin, so they can be centred."""
+        """Return a block with a full covariance matrix.
+
+        With no prior on that matrix the model does not depend on the covariates' origins, so they can be centred.
+        """
         entry = CovarianceEntry(len(sds), 1e-22 * typical)
         parameters = [
             Parameter(name, scale, start, (-math.inf, math.inf), matrix=entry)

@@ -1,1 +1,1 @@
-"""Penalised splines, and the monotone ones of shapes, baselines and links."""
+"""This package holds penalised splines, and the monotone splines of shapes, baselines and links."""

@@ -1,4 +1,4 @@
-"""A margin of a smooth, with the basis that the data can support."""
+"""An axis is a margin of a smooth, bound to the data with as large a basis as they support."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,24 +19,28 @@ from nestla.terms.view import Dimension
 
 
 class Axis(ABC):
-    """Rows have `size` raw columns, of which the spectrum makes `k` functions."""
+    """A basis with `size` raw columns, which its spectrum combines into `k` functions."""
 
     margin: Margin
     name: str
     k: int
     size: int
-    supported: int  # the distinct values
+    supported: int  # the number of distinct values
 
     @abstractmethod
-    def evaluate(self, table: Table) -> Strip: ...
+    def evaluate(self, table: Table) -> Strip:
+        """Return the raw columns (n, size) at some rows."""
 
     @abstractmethod
-    def spectrum(self) -> Spectrum: ...
+    def spectrum(self) -> Spectrum:
+        """Return the k functions in which the penalty is diagonal."""
 
     @abstractmethod
-    def dimensions(self) -> list[Dimension]: ...
+    def dimensions(self) -> list[Dimension]:
+        """Return an axis of a plot for each covariate."""
 
     def notes(self, term: str) -> list[str]:
+        """Return a note if too few distinct values made the default basis smaller."""
         if self.k == self.margin.k or self.k < self.supported or self.margin.k_is_given:
             return []
         outcome = "is linear in it" if self.k == 2 else f"has a basis of k={self.k} in it"
@@ -89,7 +93,7 @@ class Curve(Axis):
 
 
 class Surface(Axis):
-    """A thin plate in several covariates. Its rows are dense."""
+    """A thin-plate spline in several covariates. Its design is dense."""
 
     def __init__(self, margin: Margin, covariates: Sequence[Covariate], data: Training) -> None:
         self.margin, self._covariates = margin, covariates
@@ -119,7 +123,7 @@ class Surface(Axis):
 
 
 def learn_axis(margin: Margin, data: Training, term: str, is_alone: bool = True) -> Axis | None:
-    """None means that no covariate of the margin varies."""
+    """Return the axis of a margin, or None if none of its covariates varies."""
     varying = []
     for node in margin.nodes:
         covariate = Covariate.learn(node, data)

@@ -1,4 +1,4 @@
-"""The monotone spline of a response: a survival baseline, or a transformation to normality."""
+"""A monotone spline of the response serves as a survival baseline, or as a transformation to normality."""
 
 from dataclasses import dataclass
 
@@ -17,11 +17,11 @@ from nestla.terms.view import View
 
 @dataclass(frozen=True)
 class Baseline(Term):
-    """It gives the family M(u) and M′(u) at the response, and M(u) at any entry time."""
+    """The term that gives a family the spline M(u) and M′(u) at the response, and M(u) at any entry time."""
 
     family: CurveFamily
     times: tuple[Node, ...]  # the response, and any entry
-    slope: float  # a rough one
+    slope: float  # an initial estimate, on which the prior of the slopes is centred
     wiggle: Wiggle
     by: Node | None = None
 
@@ -29,7 +29,7 @@ class Baseline(Term):
 
     @property
     def inputs(self) -> tuple[Node, ...]:
-        """Predictions are whole curves, so they need no time."""
+        """Return only the `by` variable. A prediction is a whole curve, so it reads no time."""
         return (underlying(self.by),) if self.by else ()
 
     def bind(self, data: Training) -> Block:

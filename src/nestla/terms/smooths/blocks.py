@@ -1,4 +1,4 @@
-"""What the blocks of smooths share."""
+"""The blocks of smooths share these base classes."""
 
 import numpy as np
 
@@ -13,14 +13,16 @@ from nestla.terms.variables import Factor
 
 
 class PenalisedBlock(Block):
+    """A block that summaries list among the smooths."""
+
     role = "smooth"
 
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
-        return []  # it is routine for a smooth, and the edf show it
+        return []  # a smoothing parameter often reaches its limit, and the edf show that
 
 
 class CurvesBlock(PenalisedBlock):
-    """One curve, or one for each level of a factor. Each has a run of `_run` coefficients."""
+    """A block of one curve, or of one for each level of a factor. Each curve has `_run` adjacent coefficients."""
 
     _run: int
 
@@ -39,14 +41,14 @@ class CurvesBlock(PenalisedBlock):
 
 
 class MonotoneBlock(CurvesBlock):
-    """Positive slopes, in a run for each level of a factor or in just one."""
+    """A block of the positive slopes of one monotone spline, or of one for each level of a factor."""
 
     is_testable = False
 
     def __init__(
         self, name: str, spline: MonotoneSpline, factor: Factor | None, roughness: Roughness, slope: float
     ) -> None:
-        """`slope` is where the prior centres them."""
+        """Centre the prior of every slope on `slope`."""
         super().__init__(name, factor)
         self._spline, self._run, self.parameters = spline, spline.size, roughness.parameters
         self.size, self.basis_size = len(self._curves) * spline.size, spline.size + 1

@@ -1,4 +1,4 @@
-"""A B-spline basis in one covariate, and its difference penalty (Eilers and Marx 1996)."""
+"""This module builds a B-spline basis in one covariate, and its difference penalty (Eilers and Marx 1996)."""
 
 import math
 from functools import lru_cache
@@ -14,19 +14,19 @@ from nestla.numerics.calculus.splines import polynomials
 from nestla.numerics.linalg.lanes import FOUR, axpy
 from nestla.numerics.runtime.kernel import inlined, kernel
 
-# A table over this many cells of the range nearly always names a value's piece with no search.
+# A lookup table with this many cells finds a value's interval. A larger one needs fewer search steps but more cache.
 _CELLS = 1024
 
 
 class Spectrum(NamedTuple):
     """Orthonormal functions in which the penalty is diagonal. The first is the constant 1."""
 
-    vectors: Floats
-    penalties: Floats
+    vectors: Floats  # (raw columns, k)
+    penalties: Floats  # (k,), in increasing order
 
 
 class BSpline:
-    """B-splines on some breaks. They repeat if cyclic, and otherwise continue as straight lines."""
+    """B-splines on increasing `breaks`. Beyond the ends they repeat if cyclic, and otherwise continue linearly."""
 
     def __init__(self, breaks: Floats, degree: int, is_cyclic: bool) -> None:
         self._breaks, self.degree, self.is_cyclic = breaks, degree, is_cyclic
@@ -35,7 +35,7 @@ class BSpline:
         breaks = (breaks - self._origin) / self._range
         outer = np.arange(1, degree + 1)
         knots = np.concatenate([-outer[::-1] * breaks[1], breaks, 1 + outer * (1 - breaks[-2])])
-        self._sites = np.convolve(knots[1:-1], np.full(degree, 1 / degree), "valid")  # Greville's
+        self._sites = np.convolve(knots[1:-1], np.full(degree, 1 / degree), "valid")  # the Greville abscissae
         # Piece 0 and the last piece are the lines beyond the ends.
         pieces, widths = polynomials(knots, degree), np.diff(breaks)
         self._pieces = np.zeros((len(pieces) + 2, degree + 1, degree + 1))
@@ -49,7 +49,7 @@ class BSpline:
         return self._breaks, self.degree, self.is_cyclic
 
     def __setstate__(self, state: tuple[Floats, int, bool]) -> None:
-        """The kernel's tables are never taken from a file."""
+        """Rebuild the kernel's tables, which are never trusted from a file."""
         BSpline.__init__(self, *state)
 
     @property
@@ -57,7 +57,7 @@ class BSpline:
         return self._breaks
 
     def evaluate(self, x: Floats) -> tuple[Ints, Floats]:
-        """Each value's first basis function, and the `degree + 1` that are not zero there."""
+        """Return the index (n,) of the first B-spline that is nonzero at `x` (n,), and the values (n, degree + 1)."""
         scaled = self._scaled(x)
         first, values = np.empty(x.size, dtype=np.int64), np.empty((x.size, self.degree + 1))
         _evaluate(
@@ -73,7 +73,7 @@ class BSpline:
         return first, values
 
     def cells(self, x: Floats, per_interval: int) -> tuple[Ints, int]:
-        """Each value's cell when the intervals are cut into equal parts, and the number of cells."""
+        """Cut each interval into equal cells. Return the cell (n,) of each of `x` (n,), and the number of cells."""
         interval = self.evaluate(x)[0]
         places = interval + (self._scaled(x) - self._starts[1:].take(interval)) * self._rates[1:].take(interval)
         return (per_interval * places).astype(np.int64), per_interval * self._breaks.size
@@ -83,14 +83,15 @@ class BSpline:
         return scaled - np.floor(scaled) if self.is_cyclic else scaled
 
     def spectrum(self, order: int) -> Spectrum:
+        """Return the Demmler and Reinsch (1975) basis for a penalty on differences of this `order`."""
         if np.ptp(self._rates) < 1e-11 * self._rates[0]:
             return _even_spectrum(self._breaks.size, self.degree, self.is_cyclic, order)
         return self._of_differences(order)
 
     def _of_differences(self, order: int) -> Spectrum:
-        """The penalty is on differences of the coefficients.
+        """Return the spectrum of a penalty on the differences of the coefficients.
 
-        Uneven spacing is divided out, which leaves lines free. Wide intervals then weigh more, because the
+        Uneven spacing is divided out, which leaves lines unpenalised. Wide intervals then weigh more, because the
         effect of a skewed covariate bends most where its values crowd, and little in its tail.
         """
         size = self.size - self.degree * self.is_cyclic
@@ -108,21 +109,27 @@ class BSpline:
         return self._diagonalised(folding, differences, free)
 
     def _powers(self, count: int) -> Floats:
-        """Coefficients that are powers of their sites. The first two give 1 and a straight line."""
+        """Return coefficients (size, count) that are powers of their sites.
+
+        The first two give 1 and a straight line.
+        """
         return np.vander(self._sites - 0.5, count, increasing=True)
 
     def _diagonalised(self, space: Floats, roughness: Floats, free: Floats) -> Spectrum:
-        """The spectrum of the splines `space @ c` under the penalty |roughness @ c|², whose null space is `free`."""
+        """Return the spectrum of the splines `space @ c` under the penalty |roughness @ c|².
+
+        `space` has shape (size, k), `roughness` (any, k), and `free` (k, nullity) spans the penalty's null space.
+        """
         root, size = np.linalg.cholesky(space.T @ self._gram() @ space, upper=True), space.shape[1]
         inverse, rank = np.linalg.inv(root), size - free.shape[1]
-        _, singular, rough = np.linalg.svd(roughness @ inverse, full_matrices=False)
+        _, singular, penalised = np.linalg.svd(roughness @ inverse, full_matrices=False)
         free, triangle = np.linalg.qr(root @ free)
-        vectors = np.hstack([free * np.sign(triangle.diagonal()), rough[:rank][::-1].T])
+        vectors = np.hstack([free * np.sign(triangle.diagonal()), penalised[:rank][::-1].T])
         penalties = np.concatenate([np.zeros(size - rank), singular[:rank][::-1] ** 2])
         return Spectrum(space @ inverse @ vectors, penalties)
 
     def _gram(self) -> Floats:
-        """The mean products of the basis functions, with every interval weighing the same."""
+        """Return the mean products (size, size) of the basis functions, with every interval weighing the same."""
         pieces, powers = self._pieces[1:-1], np.arange(self.degree + 1)
         tiles = pieces.mT @ (1 / (powers[:, None] + powers + 1)) @ pieces / len(pieces)
         functions, gram = np.arange(len(pieces))[:, None] + powers, np.zeros((self.size, self.size))
@@ -132,18 +139,19 @@ class BSpline:
 
 @lru_cache(maxsize=16)
 def _even_spectrum(breaks: int, degree: int, is_cyclic: bool, order: int) -> Spectrum:
-    """Most smooths share one, whatever their covariates."""
+    """Return the spectrum for evenly spaced breaks. It is cached, since most smooths share it."""
     return Spectrum(*map(read_only, BSpline(np.linspace(0, 1, breaks), degree, is_cyclic)._of_differences(order)))
 
 
 def quantile_breaks(distinct: Ranked, intervals: int) -> Floats:
+    """Return breaks (intervals + 1,) at evenly spaced quantiles of the distinct values."""
     places = np.linspace(0, len(distinct) - 1, intervals + 1)
     ranks = np.array(sorted({whole(place) for place in places.tolist() for whole in (math.floor, math.ceil)}))
     return np.interp(places, ranks, distinct[ranks])
 
 
 def choose_breaks(distinct: Ranked, intervals: int) -> Floats:
-    """Even breaks, unless the values are so skewed or clumped that these would be wasted."""
+    """Return even breaks (intervals + 1,), or quantiles if the values are so skewed or clumped as to waste those."""
     # A tail shifts the quantiles little. Skew and clumps crowd most of them into part of the range.
     quantiles = quantile_breaks(distinct, 16)
     if (quantiles[-1] - quantiles[0]) / 16 / median(np.diff(quantiles).tolist()) > 2.5:
@@ -173,6 +181,7 @@ def _evaluate_rows(
 def _evaluate(
     width: int, guesses: Ints, starts: Floats, rates: Floats, pieces: Floats, x: Floats, first: Ints, values: Floats
 ) -> None:
+    """Fill `first` (n,) and `values` (n * width,) for the scaled `x` (n,). The cubic case is compiled separately."""
     if width == 4:
         _evaluate_rows(FOUR, guesses, starts, rates, pieces, x, first, values)
     else:
@@ -186,7 +195,7 @@ class NaturalSpline(BSpline):
         super().__init__(breaks, 3, is_cyclic=False)
 
     def spectrum(self, order: int) -> Spectrum:
-        """The penalty is the integral of the squared curvature, with the mean interval as the unit of length."""
+        """Return the spectrum of the integrated squared curvature, with the mean interval as the unit of length."""
         intervals = self.size - self.degree
         widths, each = intervals / self._rates[1:-1, None], np.arange(intervals)[:, None]
         # In an interval the curvature is a line, which its mean and its rise describe.

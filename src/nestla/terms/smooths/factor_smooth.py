@@ -1,4 +1,4 @@
-"""A random curve for each level of a factor: `s(x, g, bs="fs")`."""
+"""The term `s(x, g, bs="fs")` gives each level of a factor a random curve (Pedersen et al. 2019, PeerJ 7)."""
 
 from dataclasses import dataclass
 
@@ -21,12 +21,13 @@ from nestla.terms.training import Training
 from nestla.terms.variables import is_factor, underlying
 from nestla.terms.view import Dimension
 
+# The basis size of each curve. More functions follow finer detail, and every level pays for them.
 _DEFAULT_K = 10
 
 
 @dataclass(frozen=True)
 class FactorSmooth(Term):
-    """The curves are not centred, every function in them is penalised, and they share their parameters."""
+    """Random curves that share their smoothing parameters. They are not centred, and every function is penalised."""
 
     name: str
     margin: Margin
@@ -62,7 +63,7 @@ class FactorSmooth(Term):
 
 
 class FactorSmoothBlock(PenalisedBlock):
-    """A level's coefficients are neighbours and meet no other level's, so thousands of levels stay sparse."""
+    """The block of random curves. No row involves two levels, so H stays sparse with thousands of levels."""
 
     def __init__(self, term: FactorSmooth, axis: Axis, data: Training) -> None:
         self.name, self._axis, self._grouping = term.name, axis, Grouping([term.group], data)
@@ -91,10 +92,12 @@ class FactorSmoothBlock(PenalisedBlock):
         )
 
     def _functions(self, table: Table) -> Floats:
+        """Return the design (n, k) within each row's own level."""
         values = self._axis.evaluate(table).times(self._vectors)
         return values * self._multiplier.values(table)[:, None] if self._multiplier else values
 
     def _variances(self, theta: Floats) -> Floats:
+        """Return the prior variances (k,) of one level's coefficients at `theta` (m,)."""
         return 1 / (np.exp(-theta) @ self._parts)
 
     def labels(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""The log slopes of a flexible link, each of which is a predictor that all rows share."""
+"""The log slopes of a flexible link are estimated as coefficients. Each is a predictor that all rows share."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -19,8 +19,10 @@ from nestla.terms.view import View
 
 @dataclass(frozen=True)
 class LinkSlopes(Term):
+    """The term `linkwiggle()`, with `count` log slopes under a difference penalty."""
+
     count: int
-    pinned: int  # this one is zero, and has no coefficient
+    pinned: int  # the index of the log slope that is held at zero, and so has no coefficient
     wiggle: Wiggle
 
     name = "linkwiggle"
@@ -45,7 +47,7 @@ class LinkBlock(PenalisedBlock):
     def encode(self, table: Table) -> list[Strip]:
         return [Strip(j, np.ones((len(table), 1))) for j in range(self.size)]
 
-    def project_without(self, table: Table, pieces: Collection[str]) -> list[Strip]:
+    def project_without(self, table: Table, components: Collection[str]) -> list[Strip]:
         raise ModelValidationError("The link belongs to the family, so a prediction cannot leave it out.")
 
     def labels(self) -> list[str]:

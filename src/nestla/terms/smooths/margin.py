@@ -1,4 +1,4 @@
-"""What a formula asks of a smooth's basis, a margin at a time."""
+"""Read what a formula asks of a smooth's basis, one margin at a time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from nestla.terms.smooths.thin_plate import polynomial_count
 from nestla.terms.variables import underlying
 
 OPTIONS = ("k", "knots", "bs", "degree", "penalty_order", "m", "periodic", "period")
+# The most functions in one curve or surface. They are dense in H, so time grows as the cube of their number.
 MAX_BASIS = 2_500
 _READERS: dict[str, Callable[[Node], Any]] = {
     "k": whole(2, MAX_BASIS),
@@ -25,7 +26,7 @@ _FOREIGN_OPTIONS = {"ps": (), "cc": (), "cr": ("degree",), "tp": ("degree", "kno
 
 @dataclass(frozen=True)
 class Margin:
-    """One covariate, or the several of a thin plate. `k` is the number of coefficients before centring."""
+    """The basis for one covariate, or for those of a thin plate. `k` counts its coefficients before centring."""
 
     nodes: tuple[Node, ...]
     basis: str  # "ps", "cc", "cr" or "tp"
@@ -37,7 +38,7 @@ class Margin:
 
 
 def read_single(options: Options, nodes: Sequence[Node], default_k: int, basis: str | None) -> Margin:
-    """The one margin of `s(...)`, whose basis has been read already."""
+    """Return the one margin of `s(...)`, whose `basis` has been read already."""
     if len(nodes) > 1:
         if basis not in (None, "tp") or options.given.keys() & {"periodic", "period"}:
             variables = ", ".join(node.text for node in nodes)
@@ -51,9 +52,10 @@ def read_single(options: Options, nodes: Sequence[Node], default_k: int, basis: 
 
 
 def read_product(options: Options, default_k: int) -> tuple[Margin, ...]:
-    """A margin for each covariate of `te(...)` or `ti(...)`.
+    """Return a margin for each covariate of `te(...)` or `ti(...)`.
 
-    Five P-splines span two intervals and cannot follow a peak, where five natural splines span four.
+    The default is the natural spline, since five of those span four intervals. Five P-splines span only two, and cannot
+    follow a peak.
     """
     nodes = options.call.positional
     usual = "ps" if options.given.keys() & {"knots", "degree", "penalty_order", "m"} else "cr"
@@ -62,7 +64,7 @@ def read_product(options: Options, default_k: int) -> tuple[Margin, ...]:
 
 
 def read_basis(options: Options) -> str | None:
-    """The `bs` of `s(...)`."""
+    """Return the `bs` option of `s(...)`, or None."""
     return options.each("bs", word((*_BASES, "re", "fs")), 1)[0]
 
 
@@ -103,7 +105,7 @@ def _margin(options: Options, nodes: tuple[Node, ...], basis: str, given: dict[s
 
 
 def _periodic(options: Options, count: int) -> list[bool]:
-    """`periodic=true` means every margin. A list gives a flag for each, or the places of those meant."""
+    """Return whether each margin is periodic. The option is one flag for all, a flag for each, or their indices."""
     if "periodic" not in options.given:
         return [False] * count
     nodes = items(options.given["periodic"])

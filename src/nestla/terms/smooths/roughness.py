@@ -1,4 +1,4 @@
-"""The prior of a monotone spline's log slopes."""
+"""The log slopes of a monotone spline have a prior that penalises their differences."""
 
 import math
 from dataclasses import replace
@@ -13,12 +13,16 @@ from nestla.parameters.parameter import Parameter, Settings
 from nestla.parameters.scales import PRECISION
 from nestla.terms.precisions.base import Summed
 
+# The most slopes in one term. Their precision is dense, so time grows as the cube of their number.
 MAX_SLOPES = 1_000
 WIGGLE_OPTIONS = ("internal_knots", "penalty_order", "double_penalty")
-# What a penalty on the log slopes, their differences and their second differences holds back
+# The names of the penalties on the log slopes, on their differences and on their second differences
 ORDERS = ("slope", "curvature", "curvature-change")
-# The standard deviations of what a penalty acts on: where its search starts, and where it must stop
-_TYPICAL_SD, _LARGEST_SD = 0.3, 5.0
+# The prior sd of the penalised differences when the search starts. A larger one starts with a more flexible curve.
+_TYPICAL_SD = 0.3
+# The largest that it may become. More allows sharper bends, but lets slopes overflow or vanish.
+_LARGEST_SD = 5.0
+# The prior sd of log slopes that no penalty covers. A larger one shrinks less, and conditions H worse.
 VAGUE_LOG_SD = 100.0
 
 
@@ -26,7 +30,7 @@ class Wiggle(NamedTuple):
     """The options of `linkwiggle()` and `timewiggle()`."""
 
     internal_knots: int | None = None
-    orders: tuple[int, ...] = (1,)  # of the differences that are penalised
+    orders: tuple[int, ...] = (1,)  # the orders of the differences that are penalised
     double_penalty: bool = True
 
     def with_options(self, options: Options) -> "Wiggle":
@@ -46,7 +50,10 @@ class Wiggle(NamedTuple):
 
 
 class Roughness(NamedTuple):
-    """The log slopes of each curve are `rotation` times its coefficients."""
+    """The prior of one curve's log slopes, which are `rotation` (p, p) times its coefficients.
+
+    The coefficients have the precision `fixed` (p, p), plus each of `parts` (m, p, p) times its smoothing parameter.
+    """
 
     rotation: Floats
     fixed: Floats
@@ -57,7 +64,7 @@ class Roughness(NamedTuple):
     def of(
         cls, name: str, size: int, wiggle: Wiggle, settings: Settings, level_sd: float = 0, pinned: int | None = None
     ) -> "Roughness":
-        """Either one of the `size` log slopes is `pinned` at zero, or their mean has the prior sd `level_sd`."""
+        """Return the prior of `size` log slopes. One is `pinned` at zero, or else their mean has the sd `level_sd`."""
         places = np.arange(size) - (pinned or 0)
         free = places if pinned is None else np.flatnonzero(places)
         smoothest = np.vander(places[free], 2, increasing=True)[:, pinned is not None :]
@@ -81,7 +88,7 @@ class Roughness(NamedTuple):
         )
 
     def precision(self, curves: int = 1) -> Summed:
-        """Several curves share their smoothing parameters."""
+        """Return the precision of some curves that share their smoothing parameters."""
         copies = np.eye(curves)
         return Summed(np.kron(copies, self.fixed), np.kron(copies[None], self.parts))
 

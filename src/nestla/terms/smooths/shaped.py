@@ -1,4 +1,4 @@
-"""Smooths that are monotone, convex or concave."""
+"""A smooth can be constrained to be monotone, convex or concave, by giving a spline positive slopes."""
 
 from dataclasses import dataclass
 
@@ -23,13 +23,19 @@ from nestla.terms.view import Dimension
 
 # The sign of each shape, and how many times it integrates a positive function
 _SHAPES = {"monotone_increasing": (1, 1), "monotone_decreasing": (-1, 1), "convex": (1, 2), "concave": (-1, 2)}
-_DEFAULT_K, _LARGEST_K = 20, 200
-# As the slopes vanish the likelihood levels off, so their mean log needs a proper prior.
+# The default basis size. A larger one follows sharper bends, but the design is dense, so every row pays for it.
+_DEFAULT_K = 20
+# The largest size that a formula may ask for, for the same reason.
+_LARGEST_K = 200
+# The prior sd of the mean log slope. The likelihood levels off as the slopes vanish, so a vaguer prior would shrink
+# less but leave the posterior far from normal.
 _LEVEL_SD = 3.0
 
 
 @dataclass(frozen=True)
 class ShapedSmooth(Term):
+    """The term `s(x, shape=...)`."""
+
     name: str
     covariate: Node
     shape: str
@@ -74,17 +80,17 @@ class ShapedSmooth(Term):
 
 
 class ShapedBlock(MonotoneBlock):
-    """±M(x), or ±∫M and a free slope. The free slopes come last."""
+    """The block of ±M(x) for an increasing spline M, or of ±∫M plus a free slope. The free slopes come last."""
 
     def __init__(self, term: ShapedSmooth, covariate: Covariate, distinct: Ranked, data: Training) -> None:
         self._covariate, (self._sign, self._integrals) = covariate, _SHAPES[term.shape]
         knots = choose_breaks(distinct, min(term.k, len(distinct)) - 1)
         spline = MonotoneSpline(knots, float(quantile_breaks(distinct, 2)[1]))
         self._range = knots[-1] - knots[0]
-        reach = np.ptp(spline.functions(np.append(knots, spline.anchor), self._integrals).sum(axis=1))
+        total_rise = np.ptp(spline.functions(np.append(knots, spline.anchor), self._integrals).sum(axis=1))
         roughness = Roughness.of(term.name, spline.size, Wiggle(), data.settings, _LEVEL_SD)
         super().__init__(
-            term.name, spline, Factor.learn(term.by, data) if term.by else None, roughness, data.unit / reach
+            term.name, spline, Factor.learn(term.by, data) if term.by else None, roughness, data.unit / total_rise
         )
         curves, self._bounded = len(self._curves), self.size
         if self._integrals == 2:
@@ -99,6 +105,7 @@ class ShapedBlock(MonotoneBlock):
         self._means = totals[:, 1:] / totals[:, :1]
 
     def _functions(self, table: Table) -> Floats:
+        """Return the uncentred design (n, functions) within each row's own curve."""
         x = self._covariate.values(table)
         functions = self._sign * self._spline.functions(x, self._integrals)
         return (

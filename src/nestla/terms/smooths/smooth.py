@@ -1,4 +1,4 @@
-"""Penalised splines: the tensor products `te(x, z)` and `ti(x, z)`, and `s(x)`, which has one margin."""
+"""These are the penalised splines `s(x)`, and the tensor products `te(x, z)` and `ti(x, z)` (Wood 2006)."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,23 +27,30 @@ from nestla.terms.training import Training
 from nestla.terms.variables import Factor, declared_factors, is_factor, underlying
 from nestla.terms.view import Dimension
 
+# The most coefficients in a term. More are nearly always a mistake, and would take minutes to factorise.
 MAX_COEFFICIENTS = 10_000
+# The first basis size of each margin. A larger one needs fewer refits, and slows every fit that did not need it.
 _DEFAULT_K = {"s": 20, "te": 5, "ti": 5}
 _OTHER_TERMS: dict[str, type[Term]] = {"re": RandomEffects, "fs": FactorSmooth}
-# A default basis doubles, up to this size, while the fit uses more than this share of it or leaves a pattern.
-_CLEAR_PATTERN, _CELLS_PER_INTERVAL = 2.5, 12
-_LARGEST_DEFAULT_K, _CRAMPED_SHARE = 160, 0.75
+# A default basis doubles up to this size. A larger one follows finer detail, at a cost that grows as its cube.
+_LARGEST_DEFAULT_K = 160
+# It doubles if its edf exceed this share of its size. A lower share leaves less bias, and refits more often.
+_CRAMPED_SHARE = 0.75
+# It also doubles if the residuals' autocorrelation has a z-score above this, which trades the same two things.
+_CLEAR_PATTERN = 2.5
+# Residuals are summed in this many cells between two knots. More cells see finer waves, but each sum is noisier.
+_CELLS_PER_INTERVAL = 12
 
 
 @dataclass(frozen=True)
 class Smooth(Term):
-    """A spline with a penalty for each margin, and one on what those leave free."""
+    """A spline with a penalty for each margin, and one on their joint null space (Marra and Wood 2011)."""
 
     name: str
     margins: tuple[Margin, ...]
     by: Node | None = None
     double_penalty: bool = True
-    is_interaction: bool = False  # the margins' own effects are left out
+    is_interaction: bool = False  # whether the margins' main effects are left out, as in ti()
 
     functions = tuple(_DEFAULT_K)
 
@@ -80,14 +87,14 @@ class Smooth(Term):
     def bind(self, data: Training) -> Block | None:
         is_alone = len(self.margins) == 1
         axes = [axis for margin in self.margins if (axis := learn_axis(margin, data, self.name, is_alone))]
-        # Nothing interacts with a constant.
+        # An interaction vanishes if any of its margins is constant.
         return SmoothBlock(self, axes, data) if len(axes) >= (len(self.margins) if self.is_interaction else 1) else None
 
 
 class SmoothBlock(CurvesBlock):
-    """The coefficients are those of the margins' spectra, in which every penalty is diagonal.
+    """The block of a smooth. Its coefficients multiply the margins' spectra, in which every penalty is diagonal.
 
-    A factor `by` repeats them for each level, with parameters of its own.
+    A factor `by` repeats them for each level, with smoothing parameters of its own.
     """
 
     def __init__(self, term: Smooth, axes: Sequence[Axis], data: Training) -> None:
@@ -108,9 +115,9 @@ class SmoothBlock(CurvesBlock):
         self.notes = [note for axis in axes for note in axis.notes(self.name)]
 
     def _functions(self, margins: Sequence[Floats], data: Training) -> list[Floats]:
-        """Each curve's functions, from those of the margins.
+        """Return each curve's functions (raw columns, functions), given those of the `margins` (size, k).
 
-        Penalties ignore a constant, so subtracting each function's mean leaves them diagonal.
+        The penalties ignore a constant, so subtracting each function's mean leaves them diagonal.
         """
         constant = reduce(np.kron, [vectors[:, 0] for vectors in margins])
         if self._term.is_interaction:
@@ -136,7 +143,7 @@ class SmoothBlock(CurvesBlock):
             )
 
     def _column_sums(self, axes: Sequence[Axis], data: Training) -> Floats:
-        """The sums of some margins' raw product over the rows of each curve."""
+        """Return the sums (curves, raw columns) of the product of some margins over the rows of each curve."""
 
         def on_chunk(rows: Table, counts: Floats) -> Floats:
             sums = np.zeros(len(self._curves) * math.prod(axis.size for axis in axes))
@@ -148,6 +155,7 @@ class SmoothBlock(CurvesBlock):
         return data.sum(on_chunk).reshape(len(self._curves), -1)
 
     def _set_prior(self, penalties: Floats, data: Training) -> None:
+        """Set the precision and the smoothing parameters from one curve's `penalties` (margins, functions)."""
         is_free = ~penalties.any(axis=0)
         parts = {
             f", {axis.name}" if len(self._axes) > 1 else "": part
@@ -176,7 +184,7 @@ class SmoothBlock(CurvesBlock):
         return [Strip(first, values * multipliers) for first, values in strips]
 
     def _strips(self, axes: Sequence[Axis], table: Table) -> list[Strip]:
-        """A strip along the last margin, for each combination of the other margins' functions."""
+        """Return the raw design, as a strip along the last margin for each combination of the others' functions."""
         *outer, last = axes
         strips, stride = [last.evaluate(table)], last.size
         if self._factor:
@@ -198,7 +206,7 @@ class SmoothBlock(CurvesBlock):
 
     @property
     def _larger_k(self) -> int | None:
-        """That of the next basis, if this one may grow."""
+        """Return the next basis size, or None if this basis may not grow."""
         axis = self._axes[0]
         if len(self._term.margins) > 1 or self._term.is_interaction:
             return None
@@ -208,7 +216,7 @@ class SmoothBlock(CurvesBlock):
         return None if k == axis.k or k > _LARGEST_DEFAULT_K or k * len(self._curves) > MAX_BASIS else k
 
     def score_sums(self, table: Table, scores: Floats) -> Floats:
-        """Those of short stretches of the covariate, above the numbers of their rows."""
+        """Return the sum of the scores and the number of rows in short cells of the covariate, as (2, cells)."""
         axis = self._axes[0]
         if not (self._larger_k and isinstance(axis, Curve)):
             return np.zeros(0)
@@ -227,12 +235,15 @@ class SmoothBlock(CurvesBlock):
 
 
 def _residual_pattern(sums: Floats, counts: Floats) -> float:
-    """A z-score for neighbouring stretches of a covariate erring the same way, as they do under a wave too fine."""
+    """Return a z-score for the autocorrelation of the cells' `sums` (cells,), which detail beyond the basis causes."""
     sums = sums[counts > 0]
     products = sums[1:] * sums[:-1]
     return float(products.sum() / np.linalg.norm(products))
 
 
 def _centred(vectors: Floats, constant: Floats, sums: Floats) -> Floats:
-    """Functions less their means, given the coefficients of 1 and the sums of the raw columns."""
+    """Return the functions `vectors` (raw columns, k) less their means over the rows.
+
+    `constant` (raw columns,) holds the coefficients of the function 1, and `sums` the sums of the raw columns.
+    """
     return vectors - np.outer(constant, sums @ vectors / (sums @ constant))

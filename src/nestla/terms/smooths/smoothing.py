@@ -1,4 +1,4 @@
-"""What every smooth has: a name, a `by`, and smoothing parameters."""
+"""All smooths share the way that they are named, read `by=` and set up their smoothing parameters."""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,6 +17,8 @@ from nestla.terms.training import Training
 from nestla.terms.variables import Covariate, underlying
 from nestla.terms.view import Dimension
 
+# A numeric `by` whose mean square exceeds its variance by this factor gets a second start. A lower factor misses fewer
+# optima, and makes more fits pay for the restart.
 _REMOTE = 25.0
 
 
@@ -32,7 +34,7 @@ def smooth_name(options: Options, prefix: str) -> str:
 
 @dataclass(frozen=True)
 class Multiplier:
-    """A numeric `by`, over its typical size so that its units do not matter."""
+    """A numeric `by` variable, divided by its root mean square so that its units do not matter."""
 
     covariate: Covariate
     typical: float
@@ -45,7 +47,10 @@ class Multiplier:
         return cls(covariate, math.hypot(mean, sd) or 1, 1 + (mean / sd) ** 2 if sd else 1)
 
     def with_second_start(self, null: Parameter) -> Parameter:
-        """Far from zero it is nearly an intercept, so its own slope needs a vast variance, or goes unseen."""
+        """Return the null space's hyperparameter, with a second start if the variable is far from zero.
+
+        Such a variable is nearly collinear with the intercept, so its own slope shows only at a very large variance.
+        """
         return (
             replace(null, undersmoothed=null.start + math.log(self.remoteness)) if self.remoteness > _REMOTE else null
         )
@@ -58,18 +63,19 @@ class Multiplier:
 
 
 def smoothing_parameter(name: str, penalty: Floats, is_null: bool, curves: int, data: Training) -> Parameter:
-    """It starts where penalty and data weigh the same, a third of the way up the spectrum.
+    """Return the smoothing parameter of a diagonal `penalty` (p,), when the rows are split among `curves`.
 
-    It never gets vaguer there than the prior of a fixed effect, which keeps H well conditioned.
+    It starts where the penalty and the data weigh the same for the function a third of the way up the spectrum. That
+    function's prior never gets vaguer than a fixed effect's, which keeps H well conditioned. `is_null` marks a penalty
+    on the null space.
     """
-    undersmoothed = np.sort(penalty[penalty > 0])
-    middle = undersmoothed[undersmoothed.size // 3]
+    spectrum = np.sort(penalty[penalty > 0])
+    middle = spectrum[spectrum.size // 3]
     typical = 0.25 * data.unit**2 if is_null else middle * curves / data.information
     parameter = data.settings.bind(ESTIMATE, name, PRECISION, math.log(typical))
-    parameter = replace(parameter, marginal_share=float((1 / undersmoothed).sum() / penalty.size))
+    parameter = replace(parameter, marginal_share=float((1 / spectrum).sum() / penalty.size))
     if not is_null:
         parameter = replace(
-            parameter,
-            undersmoothed=math.log(undersmoothed[int(0.9 * undersmoothed.size)] * data.unit**2 / undersmoothed.size),
+            parameter, undersmoothed=math.log(spectrum[int(0.9 * spectrum.size)] * data.unit**2 / spectrum.size)
         )
     return parameter.within(high=math.log(middle * (VAGUE_SD * data.unit) ** 2))

@@ -1,4 +1,4 @@
-"""Low-rank thin-plate splines (Wood 2003, JRSS B 65, 95-114)."""
+"""This module builds the low-rank thin-plate splines of Wood (2003, JRSS B 65, 95-114)."""
 
 import math
 from collections.abc import Callable
@@ -13,20 +13,24 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.design.strips import Strip
 from nestla.terms.smooths.bspline import BSpline, Spectrum
 
-# Knots are chosen among at most this many points.
+# Knots are chosen among at most this many points. More points represent the data better, and take longer to search.
 _CANDIDATES = 10_000
-# This many distances are worked on at a time, so that they stay in the cache.
+# This many distances are computed at a time. Larger batches need fewer calls, but fall out of the cache.
 _BATCH = 2**15
+# Functions whose energy is below this share of the largest are dropped. A lower share keeps more, with more rounding.
 _NEGLIGIBLE = 1e-13
 
 
 def polynomial_count(dimensions: int, order: int) -> int:
-    """How many functions a penalty on derivatives of this order leaves free."""
+    """Return how many polynomials a penalty on derivatives of this order leaves unpenalised."""
     return math.comb(order + dimensions - 1, dimensions)
 
 
 def candidates(distinct: Ranked, extremes: Callable[[], Floats]) -> Floats:
-    """The points that a plate is built on, a row each: all, or if they are many a sample and the outermost ones."""
+    """Return the points (points, dimensions) on which to build a thin plate.
+
+    They are all the distinct points or, if those are many, a sample of them and the `extremes`.
+    """
     if len(distinct) <= _CANDIDATES:
         return distinct[np.arange(len(distinct))].reshape(len(distinct), -1)
     sample = distinct[np.random.default_rng(0).choice(len(distinct), _CANDIDATES, replace=False)]
@@ -34,17 +38,20 @@ def candidates(distinct: Ranked, extremes: Callable[[], Floats]) -> Floats:
 
 
 def outermost(points: Floats) -> Floats:
-    """For each coordinate, the points with its least and greatest value. The order of the rows settles no tie."""
+    """Return the rows of `points` (n, d) with the least and greatest value of each coordinate, as (2d, d).
+
+    Ties are broken by the other coordinates, so that the order of the rows does not matter.
+    """
     return np.array(
         [sorted_distinct(points[values == end])[0] for values in points.T for end in (values.min(), values.max())]
     )
 
 
 class ThinPlate:
-    """At most `k` functions that are orthonormal over some points and make the penalty diagonal. The first is 1.
+    """At most `k` functions that are orthonormal over `points` (n, d) and diagonalise the penalty. The first is 1.
 
-    They span the polynomials and the leading eigenvectors of the radial functions' matrix. If the points
-    outnumber the knots, each knot weighs as much as the points nearest to it (Nyström's method).
+    They span the polynomials and the leading eigenvectors of the radial functions' matrix. If the points outnumber the
+    knots, each knot weighs as much as the points nearest to it (Nyström's method).
     """
 
     def __init__(self, points: Floats, k: int, order: int, most_knots: int) -> None:
@@ -61,17 +68,21 @@ class ThinPlate:
         leading = vectors[:, np.argsort(-np.abs(values))[:k]]
         # Only sums of radial functions whose weights are orthogonal to the polynomials have a finite penalty.
         allowed = leading @ np.linalg.svd(free.T @ leading)[2][free.shape[1] :].T
-        energies, turn = np.linalg.eigh(allowed.T @ radial @ allowed)
+        energies, rotation = np.linalg.eigh(allowed.T @ radial @ allowed)
         distinct = energies > _NEGLIGIBLE * np.abs(values).max()
-        rough = allowed @ turn[:, distinct] / np.sqrt(energies[distinct])
-        overlap = free.T @ radial @ rough
-        _, sizes, turn = np.linalg.svd(radial @ rough - free @ overlap, full_matrices=False)
+        penalised = allowed @ rotation[:, distinct] / np.sqrt(energies[distinct])
+        overlap = free.T @ radial @ penalised
+        _, sizes, rotation = np.linalg.svd(radial @ penalised - free @ overlap, full_matrices=False)
         self._weights = np.block(
-            [[np.zeros(free.shape), root * rough @ turn.T / sizes], [to_free, -to_free @ overlap @ turn.T / sizes]]
+            [
+                [np.zeros(free.shape), root * penalised @ rotation.T / sizes],
+                [to_free, -to_free @ overlap @ rotation.T / sizes],
+            ]
         )
         self.penalties = np.concatenate([np.zeros(free.shape[1]), sizes**-2])
 
     def evaluate(self, points: Floats) -> Floats:
+        """Return the functions' values (n, k) at `points` (n, d)."""
         points, count = self._scaled(points), len(self._knots)
         values, step = self._monomials(points) @ self._weights[count:], max(_BATCH // count, 32)
         for start in range(0, len(points), step):
@@ -90,7 +101,7 @@ class ThinPlate:
         return np.column_stack([points[:, factors].prod(axis=1) for each in powers for factors in each])
 
     def _radial(self, points: Floats) -> Floats:
-        """The penalty's Green function between points and knots, up to a positive factor."""
+        """Return the penalty's Green function (n, knots) from `points` (n, d) to the knots, up to a factor."""
         dimensions = points.shape[1]
         squares = cdist(points, self._knots, "sqeuclidean")
         squares += np.finfo(float).tiny
@@ -101,7 +112,7 @@ class ThinPlate:
 
 
 class ThinPlateCurve(BSpline):
-    """In one covariate a thin-plate spline is a polynomial between its knots, so its rows can be sparse."""
+    """A thin-plate spline in one covariate. It is a polynomial between its knots, so B-splines give it sparse rows."""
 
     def __init__(self, distinct: Ranked, k: int, order: int, most_knots: int) -> None:
         points = candidates(distinct, lambda: distinct[[0, -1]])
@@ -118,7 +129,10 @@ class ThinPlateCurve(BSpline):
 
 
 def _spread_knots(points: Floats, most: int) -> tuple[Floats, Floats]:
-    """Knots, each as far as can be from those before it, and the share of the points nearest to each."""
+    """Choose up to `most` knots among `points` (n, d), by farthest-point sampling (Gonzalez 1985).
+
+    Return the knots (knots, d), and the share (knots,) of the points that is nearest to each.
+    """
     if len(points) <= most:
         return points, np.full(len(points), 1 / len(points))
     chosen, nearest, gaps = [0], np.zeros(len(points), dtype=np.int64), np.full(len(points), np.inf)
@@ -134,10 +148,13 @@ def _spread_knots(points: Floats, most: int) -> tuple[Floats, Floats]:
 
 
 def _orthonormalising(monomials: Floats, shares: Floats) -> Floats:
-    """Combinations of the monomials that are orthonormal, 1 first. Points on a line support fewer of them."""
+    """Return combinations (q, rank) of `monomials` (knots, q) that are orthonormal under the weights `shares`.
+
+    The first is the constant 1. The rank is below q if the points lie on a line, for instance.
+    """
     means = shares @ monomials[:, 1:]
     centred = np.sqrt(shares)[:, None] * (monomials[:, 1:] - means)
     norms = np.linalg.norm(centred, axis=0) + np.finfo(float).tiny
-    _, sizes, turn = np.linalg.svd(centred / norms, full_matrices=False)
-    others = turn[sizes > 1e-7].T / sizes[sizes > 1e-7] / norms[:, None]
+    _, sizes, rotation = np.linalg.svd(centred / norms, full_matrices=False)
+    others = rotation[sizes > 1e-7].T / sizes[sizes > 1e-7] / norms[:, None]
     return np.block([[np.ones((1, 1)), -means[None] @ others], [np.zeros((len(others), 1)), others]])

@@ -1,1 +1,1 @@
-"""Effects on a graph or a mesh."""
+"""This package holds the effects on a graph or a mesh."""

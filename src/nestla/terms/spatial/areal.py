@@ -1,4 +1,4 @@
-"""What the effects on the nodes of a graph share."""
+"""The effects on the nodes of a graph share their arguments and their design."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,13 +21,14 @@ from nestla.terms.view import Dimension
 
 
 def graph_name(node: Node) -> Node:
-    """A formula names its graph. The name stands in for it until `with_graphs` is called."""
+    """Check the name that a formula gives for its graph. The name stands in for the graph until `with_graphs`."""
     if node.kind not in ("name", "string"):
         raise node.error(f"Expected the name of an entry of graphs= here, not {node.text}.")
     return node
 
 
 def named_graph(node: Node, graphs: Mapping[str, Any]) -> Any:
+    """Return the entry of `graphs` that a formula names."""
     if not isinstance(graphs, Mapping):
         raise FormulaError(f"graphs must map names to graphs, as in graphs={{'{node.value}': ...}}.")
     if node.value not in graphs:
@@ -37,6 +38,7 @@ def named_graph(node: Node, graphs: Mapping[str, Any]) -> Any:
 
 
 def checked_graph(graph: Any, is_directed: bool = False) -> Graph | Node:
+    """Return a user's graph as a checked `Graph`. A name from a formula is returned as it is."""
     if isinstance(graph, Node):
         return graph
     read = read_graph(graph)
@@ -47,6 +49,8 @@ def checked_graph(graph: Any, is_directed: bool = False) -> Graph | Node:
 
 @dataclass(frozen=True)
 class GraphTerm(GroupableTerm):
+    """A term with an effect for each node of a graph. `index` gives each row's node."""
+
     index: str | Node
     graph: Any
 
@@ -70,7 +74,7 @@ class GraphTerm(GroupableTerm):
 
 
 class GraphBlock(Block):
-    """An element for every node, with or without rows. A subclass gives the prior."""
+    """A block with a coefficient for every node, whether or not it has rows. A subclass sets the prior."""
 
     role = "random"
 

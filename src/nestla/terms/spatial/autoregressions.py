@@ -1,4 +1,4 @@
-"""Proper autoregressions on a graph: the conditional one and the simultaneous one."""
+"""These are the proper autoregressions on a graph: conditional (Besag 1974) and simultaneous (Whittle 1954)."""
 
 from dataclasses import dataclass
 from numbers import Real
@@ -67,7 +67,10 @@ class ProperCARBlock(GraphBlock):
 
 
 def _lowest_rho(matrices: SharedPattern) -> float:
-    """Where D - rho W stops being positive definite. 1 / rho is then an eigenvalue, which lies in [-1, 0)."""
+    """Return the lowest rho for which D - rho W is positive definite, by bisection.
+
+    Its reciprocal is the smallest eigenvalue of D⁻¹W, which lies in [-1, 0).
+    """
 
     def is_below_every_eigenvalue(value: float) -> bool:
         try:
@@ -77,7 +80,7 @@ def _lowest_rho(matrices: SharedPattern) -> float:
         return True
 
     low, high = -1 + 1e-9, 0.0
-    if not is_below_every_eigenvalue(low):  # a bipartite piece, such as a grid
+    if not is_below_every_eigenvalue(low):  # a component is bipartite, as a grid is
         return -1.0
     while high - low > 1e-8:
         middle = (low + high) / 2

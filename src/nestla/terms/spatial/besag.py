@@ -1,4 +1,4 @@
-"""The intrinsic conditional autoregression of Besag, alone and as part of BYM2."""
+"""The intrinsic autoregression of Besag, York and Mollié (1991) stands alone or in BYM2 (Riebler et al. 2016)."""
 
 import math
 from dataclasses import dataclass, replace
@@ -30,9 +30,9 @@ from nestla.terms.training import Training
 
 @dataclass(frozen=True)
 class Besag(GraphTerm):
-    """Neighbours differ by N(0, 1/precision), and each connected piece of the graph sums to zero.
+    """A field in which neighbours differ by N(0, 1/precision), and each connected component sums to zero.
 
-    With `scale`, the marginal variances of each piece have a geometric mean of 1/precision (Sørbye and Rue 2014).
+    With `scale`, the marginal variances of each component have a geometric mean of 1/precision (Sørbye and Rue 2014).
     An island is N(0, 1/precision).
     """
 
@@ -69,18 +69,18 @@ class BYM2(GraphTerm):
 
 
 class IntrinsicField:
-    """The structure D - W of a graph, with a constraint for each piece of two or more nodes."""
+    """The structure D - W of a graph, with a sum-to-zero constraint on each component of two or more nodes."""
 
     def __init__(self, term: GraphTerm, scale: bool, parts: int = 1) -> None:
-        """Its effect has `parts` coefficients for each node."""
+        """Build the structure for a term that has `parts` coefficients for each node."""
         weights = term.graph.undirected()
         self.degrees, size = weights.sum(axis=1), weights.shape[0]
-        count, piece = connected_components(weights, directed=False)
-        _, firsts, sizes = np.unique(piece, return_index=True, return_counts=True)
+        count, component = connected_components(weights, directed=False)
+        _, firsts, sizes = np.unique(component, return_index=True, return_counts=True)
         linked = np.flatnonzero(sizes > 1)
         require_room_for_constraints(linked.size, parts * size, term.name)
         self.constraints = Constraints(
-            sparse.csr_array((np.ones(size), (piece, np.arange(size))))[linked], firsts[linked]
+            sparse.csr_array((np.ones(size), (component, np.arange(size))))[linked], firsts[linked]
         )
         self.note = (
             f"The graph of '{term.name}' has {plural(size, 'node')} in {plural(count, 'piece')}, with "
@@ -94,14 +94,14 @@ class IntrinsicField:
                 f"The weights of the graph of '{term.name}' run from {weights.data.min():.3g} to "
                 f"{weights.data.max():.3g}, and rounding hides some. Drop the negligible links, or rescale them all."
             ) from None
-        log_scales = np.bincount(piece, np.log(unscaled.diagonal())) / sizes if scale else np.zeros(count)
-        self.matrix = sparse.diags_array(np.exp(log_scales)[piece]) @ structure
+        log_scales = np.bincount(component, np.log(unscaled.diagonal())) / sizes if scale else np.zeros(count)
+        self.matrix = sparse.diags_array(np.exp(log_scales)[component]) @ structure
         self.precision = Scaled(self.matrix, rank, unscaled.log_det + float(log_scales @ (sizes - 1)))
 
 
 class BesagBlock(GraphBlock):
     def __init__(self, term: Besag, data: Training, advice_on_islands: str | None = None) -> None:
-        """With advice to give, an island is an error."""
+        """If `advice_on_islands` is given, an island is an error whose message ends with that advice."""
         super().__init__(term, data)
         field = IntrinsicField(term, term.scale)
         if advice_on_islands:
@@ -112,7 +112,10 @@ class BesagBlock(GraphBlock):
 
 
 class BYM2Block(GraphBlock):
-    """The coefficients are the noise and then the field. A label is their sum, whose own precision is dense."""
+    """The block of a BYM2 term, whose coefficients are the independent noise and then the structured field.
+
+    Users see their sum. They are kept apart because the precision of the sum is dense.
+    """
 
     def __init__(self, term: BYM2, data: Training) -> None:
         super().__init__(term, data)
@@ -141,7 +144,7 @@ class BYM2Block(GraphBlock):
 
 
 class Mixture(Stacked):
-    """Two parts that share a variance, of which the second has φ. θ is (log variance, logit φ)."""
+    """The precision of two runs that share a variance, the second taking φ of it. θ is (log variance, logit φ)."""
 
     def log_variances(self, theta: Floats) -> tuple[Floats, Floats]:
         signs = np.array([-1.0, 1.0])

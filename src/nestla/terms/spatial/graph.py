@@ -1,4 +1,4 @@
-"""The graph of a spatial effect, read from any of the forms that users have it in."""
+"""Read the graph of a spatial effect from any of the forms in which users have it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _FORMS = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """Nodes sorted as strings, and the weights of their links. A row lists those that influence its node."""
+    """Nodes sorted as strings, and the `weights` (nodes, nodes) of their links. Row i lists what influences node i."""
 
     nodes: pd.Index
     weights: sparse.csr_array
@@ -40,12 +40,12 @@ class Graph:
 
     @cached_property
     def _numbers(self) -> pd.Index:
-        """The nodes as numbers, if each reads as a different one."""
+        """Return the nodes as numbers if each parses to a different one, and otherwise as they are."""
         numbers = pd.Index(pd.to_numeric(self.nodes, errors="coerce"))
         return self.nodes if numbers.hasnans or not numbers.is_unique else numbers
 
     def match(self, column: Column) -> Ints:
-        """Each row's node, or -1."""
+        """Return each row's node (n,), or -1 for a value that is not in the graph."""
         is_numeric = (column.values if column.levels is None else column.levels).dtype.kind in "iuf"
         nodes = column.match(self._numbers if is_numeric else self.nodes).astype(np.int64, copy=False)
         if column.kind == "text" and (nodes < 0).any() and self._numbers is not self.nodes:
@@ -55,7 +55,7 @@ class Graph:
         return nodes
 
     def undirected(self) -> sparse.csr_array:
-        """The weights, with each one-way link read both ways."""
+        """Return symmetric weights (nodes, nodes), in which each one-way link runs both ways."""
         both = sparse.csr_array(self.weights.maximum(self.weights.T))
         rows, cols = ((both - self.weights) * (self.weights != 0) > 1e-10 * both).nonzero()
         if rows.size:
@@ -68,6 +68,7 @@ class Graph:
         return both
 
     def one_way_cautions(self, term: str) -> list[str]:
+        """Return a warning if the graph has one-way links, unless it is a table of edges, where they are usual."""
         linked = self.weights != 0
         rows, cols = (linked > linked.T).nonzero()
         if self.is_edge_table or not rows.size:
@@ -79,6 +80,7 @@ class Graph:
 
 
 def read_graph(graph: Any) -> Graph:
+    """Return a `Graph` from a mapping, a matrix, a table of edges, or a NetworkX or libpysal object."""
     if isinstance(graph, Graph):
         return graph
     if isinstance(graph, Mapping):
@@ -114,7 +116,7 @@ def _is_numeric(frame: pd.DataFrame) -> bool:
 
 
 def _from_rows(rows: Any) -> Graph:
-    """Numbers in a square are a matrix, unless they are spelled as tuples."""
+    """Read a square of numbers as an adjacency matrix unless its rows are tuples, and anything else as edges."""
     try:
         cells = rows if isinstance(rows, np.ndarray) else np.array(rows, dtype=object)
     except ValueError:
@@ -198,7 +200,10 @@ def _label(node: object) -> str:
 
 
 def _assembled(labels: Sequence[str], rows: Ints, cols: Ints, weights: Floats, is_edge_table: bool = False) -> Graph:
-    """A link from a node to itself is dropped, and one that is listed twice counts once."""
+    """Return the graph with the links `rows`, `cols` and `weights` (links,), after checking them.
+
+    A link from a node to itself is dropped, and a link that is listed twice counts once.
+    """
     nodes, size = pd.Index(labels), len(labels)
     if not size:
         raise ModelValidationError("The graph has no nodes.")

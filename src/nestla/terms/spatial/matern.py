@@ -1,4 +1,4 @@
-"""The finite-element Matérn field of Lindgren, Rue and Lindström (2011), with α = 2."""
+"""This is the finite-element Matérn field of Lindgren, Rue and Lindström (2011), with α = 2."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -50,10 +50,12 @@ class PCRange:
         return float(math.log(0.5 * self.dimension * distance / value) - distance)
 
 
-# An estimated range stays within so many widths of the data, and so many edges: the prior's condition grows as the
-# fourth power of the second.
-_LONGEST_IN_WIDTHS, _LONGEST_IN_EDGES = 5, 1_000
-_SHORT_RANGE_IN_EDGES = 5  # the range of the second start
+# The longest estimated range, in widths of the data. Longer ones fit almost alike, so the search would only drift.
+_LONGEST_IN_WIDTHS = 5
+# The same in edges of the mesh. More allows smoother fields, but the prior's condition grows as its fourth power.
+_LONGEST_IN_EDGES = 1_000
+# The range at the second start, in edges. A shorter one finds finer structure, but the mesh represents it less well.
+_SHORT_RANGE_IN_EDGES = 5
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class Matern(GroupableTerm):
 
 
 class MaternBlock(Block):
-    """A coefficient for each vertex. The field is linear within a cell."""
+    """The block of a Matérn field. It has a coefficient for each vertex, and is linear within each cell."""
 
     role = "random"
 
@@ -124,17 +126,17 @@ class MaternBlock(Block):
         scale = LogVariance(2 * self._smoothness, width)
         bind, typical = data.settings.bind, math.log(0.25 * data.unit**2)
         sd = replace(bind(term.sd or ESTIMATE, f"sd({term.name})", STANDARD_DEVIATION, typical), marginal_share=1.0)
-        reach = bind(term.range or ESTIMATE, f"range({term.name})", scale, scale.working(0.3 * width))
-        reach = replace(reach, default_prior=PCRange(0.1 * float(width), 0.05, self._dimension))
+        range_ = bind(term.range or ESTIMATE, f"range({term.name})", scale, scale.working(0.3 * width))
+        range_ = replace(range_, default_prior=PCRange(0.1 * float(width), 0.05, self._dimension))
         if not isinstance(term.mesh, DefaultMesh):  # a refined mesh starts from the optimum that a coarser one chose
             sd = replace(sd, undersmoothed=typical)
-            reach = replace(reach, undersmoothed=scale.working(_SHORT_RANGE_IN_EDGES * edge), is_range=True)
+            range_ = replace(range_, undersmoothed=scale.working(_SHORT_RANGE_IN_EDGES * edge), is_range=True)
         longest = max(min(_LONGEST_IN_WIDTHS * width, _LONGEST_IN_EDGES * edge), 2 * edge)
-        self.parameters = (sd, reach.within(scale.working(edge), scale.working(longest)))
-        self.precision = self._precision(reach)
+        self.parameters = (sd, range_.within(scale.working(edge), scale.working(longest)))
+        self.precision = self._precision(range_)
 
     def _given_mesh(self, rows: Source) -> tuple[Mesh, float]:
-        """The mesh, and its typical edge."""
+        """Return the user's mesh, projected, and its median edge, after checking that it covers the rows."""
         mesh = Mesh(self._plane.projected(self._term.mesh.vertices), self._term.mesh.cells)
 
         def outside(part: Table) -> tuple[int, list[int]]:
@@ -150,7 +152,7 @@ class MaternBlock(Block):
         return mesh, float(np.median(mesh.edges))
 
     def _grid(self, bounds: Floats, data: Training) -> tuple[Mesh, float]:
-        """The mesh, and its longest edge over the data."""
+        """Return a regular mesh around `bounds` (2, dimension), and its longest edge over the data."""
         term, remark = self._term, ""
         if isinstance(term.mesh, Real):
             edge = float(term.mesh)
@@ -171,12 +173,12 @@ class MaternBlock(Block):
         ]
         return mesh, edge
 
-    def _precision(self, reach: Parameter) -> SquaredSeries:
-        """At unit variance Q ∝ κ^-2ν (κ²C + G)C⁻¹(κ²C + G), where κ = √(8ν) / range."""
+    def _precision(self, range_: Parameter) -> SquaredSeries:
+        """Return Q ∝ κ^-2ν (κ²C + G)C⁻¹(κ²C + G), for κ = √(8ν) / range, the mass C and the stiffness G."""
         mass, stiffness = self._mesh.mass_and_stiffness()
         nu, half = self._smoothness, self._dimension / 2
         constant = math.gamma(nu) * (2 * nu / math.pi) ** half
-        return SquaredSeries(constant * mass, constant / (8 * nu) * stiffness, (-half, 2 - half), reach)
+        return SquaredSeries(constant * mass, constant / (8 * nu) * stiffness, (-half, 2 - half), range_)
 
     def larger(self, edf: Floats, score_sums: Callable[[], Floats]) -> Term | None:
         finer = self._resolution and self._resolution.finer(float(edf.sum()))
@@ -191,13 +193,13 @@ class MaternBlock(Block):
         return Projection(strips, np.exp(theta[0]) * _is_outside(strips))
 
     def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
-        """Beyond the mesh is an independent copy of the exact field."""
+        """Treat the field beyond the mesh as an independent field with the exact Matérn covariance."""
         if not (new := np.flatnonzero(_is_outside(self.encode(table)))).size:
             return None
         places, place_of = np.unique(self._plane.points(table.take(new)), axis=0, return_inverse=True)
         require_memory(12 * len(places) ** 2, f"Drawing {len(places):,} places outside the mesh of '{self.name}'")
-        nu, (sd, reach) = self._smoothness, self.estimates(theta)
-        apart = np.maximum(math.sqrt(8 * nu) * cdist(places, places) / reach, 1e-12)
+        nu, (sd, range_) = self._smoothness, self.estimates(theta)
+        apart = np.maximum(math.sqrt(8 * nu) * cdist(places, places) / range_, 1e-12)
         root = covariance_root(2 ** (1 - nu) / math.gamma(nu) * apart**nu * kv(nu, apart))
         loadings = sparse.csr_array((np.ones(new.size), (new, place_of.ravel())), (len(table), len(places)))
         return NewLevelCovariance(loadings, sparse.csr_array(sd * root))
@@ -220,8 +222,10 @@ class MaternBlock(Block):
 
 
 def _is_outside(strips: list[Strip]) -> Mask:
+    """Return a mask (n,) of the rows that lie outside the mesh."""
     return np.asarray(~np.hstack([strip.values for strip in strips]).any(axis=1))
 
 
 def _bounds(points: Floats) -> Floats:
+    """Return the lowest and highest corners (2, dimension) of the box around `points` (n, dimension)."""
     return np.stack([points.min(axis=0), points.max(axis=0)])

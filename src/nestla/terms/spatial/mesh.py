@@ -1,4 +1,4 @@
-"""Meshes of intervals or triangles, with linear finite elements on them."""
+"""A mesh of intervals or triangles carries the linear finite elements of a field."""
 
 import math
 from functools import cached_property
@@ -11,16 +11,22 @@ from scipy import sparse
 from nestla.errors import ModelValidationError
 from nestla.numerics.arrays import Floats, Ints
 
-_GROWTH = (1.1, 1.4)  # of successive cells of a margin, in one and two dimensions
+# The ratio of successive cells in the margin, in one and two dimensions. Faster growth needs fewer vertices, but
+# distorts the field near the data.
+_GROWTH = (1.1, 1.4)
+# A point with a barycentric coordinate this far below zero is still in the cell. It need only exceed rounding.
 _ON_THE_EDGE = 1e-9
 
 
 class Mesh:
+    """The `vertices` (vertices, dimension) of a mesh, and the corners of its `cells` (cells, dimension + 1)."""
+
     def __init__(self, vertices: Floats, cells: Ints) -> None:
         self.vertices, self.cells, self.dimension = vertices, cells, vertices.shape[1]
 
     @classmethod
     def given(cls, vertices: Any, cells: Any, dimension: int) -> "Mesh":
+        """Return a mesh from a user's vertices and cells, after checking them."""
         try:
             vertices, cells = np.array(vertices, dtype=np.float64).reshape(len(vertices), dimension), np.array(cells)
         except (TypeError, ValueError):
@@ -40,7 +46,10 @@ class Mesh:
 
     @classmethod
     def around(cls, low: Floats, high: Floats, edge: float) -> "Mesh":
-        """A regular grid over a box, and a margin of growing cells that is as wide as the box is long."""
+        """Return a regular grid over the box with corners `low` and `high` (dimension,), with a margin around it.
+
+        The margin's cells grow outwards, and it is as wide as the box is long.
+        """
         dimension, width = low.size, float((high - low).max())
         step, growth = edge / math.sqrt(dimension), _GROWTH[dimension - 1]
         layers = math.ceil(math.log(1 + width * (growth - 1) / step, growth))
@@ -56,7 +65,7 @@ class Mesh:
             numbers[(slice(-1),) * dimension].reshape(-1, 1),
             np.array(numbers.strides) // numbers.itemsize,
         )
-        # Each order of the axes is a path across a box, and so a cell.
+        # Each ordering of the axes is a path between opposite corners of a box, and the path's vertices form a cell.
         cells = np.vstack([corners + np.cumsum([0, *path]) for path in permutations(strides)])
         return cls(vertices.reshape(-1, dimension), cells)
 
@@ -70,18 +79,18 @@ class Mesh:
 
     @property
     def edges(self) -> Floats:
-        """The longest of each cell."""
+        """Return the length of each cell's longest edge, with shape (cells,)."""
         corners = self.vertices[self.cells]
         return np.asarray(np.linalg.norm(corners - np.roll(corners, 1, axis=1), axis=2).max(axis=1))
 
     @cached_property
     def _gradients(self) -> Floats:
-        """By cell, coordinate and corner: those of the corners' basis functions."""
+        """Return the gradient of each corner's basis function, with shape (cells, dimension, dimension + 1)."""
         others = np.linalg.inv(self._sides)
         return np.concatenate([-others.sum(axis=2, keepdims=True), others], axis=2)
 
     def mass_and_stiffness(self) -> tuple[Floats, sparse.csr_array]:
-        """The mass is lumped on the diagonal."""
+        """Return the diagonal (vertices,) of the lumped mass matrix, and the stiffness matrix (vertices, vertices)."""
         corners, volumes = self.dimension + 1, self._volumes
         local = np.einsum("c,cki,ckj->cij", volumes, self._gradients, self._gradients)
         local[np.abs(local) < 1e-12 * np.abs(local).max(axis=(1, 2), keepdims=True)] = 0  # across a right angle
@@ -92,7 +101,7 @@ class Mesh:
 
     @cached_property
     def _buckets(self) -> tuple[list[Floats], sparse.csr_array]:
-        """The lines of a grid, and for each of its boxes the cells that may reach into it."""
+        """Return the lines of a search grid, and a mask (boxes, cells) of the cells that may overlap each box."""
         count = math.ceil(len(self.vertices) ** (1 / self.dimension))
         lines = [np.unique(np.quantile(axis, np.linspace(0, 1, count), method="lower")) for axis in self.vertices.T]
         cell, box = np.arange(len(self.cells)), np.zeros(len(self.cells), dtype=np.int64)
@@ -108,7 +117,10 @@ class Mesh:
         return lines, sparse.csr_array((np.ones(cell.size, dtype=bool), (box, cell)), shape)
 
     def locate(self, points: Floats) -> tuple[Ints, Floats]:
-        """The corners of each point's cell, and its weights on them. Outside the mesh the weights are zero."""
+        """Return the corners of the cell that holds each of `points` (n, dimension), and their barycentric weights.
+
+        Both have shape (n, dimension + 1). Outside the mesh the weights are zero.
+        """
         (lines, buckets), box = self._buckets, np.zeros(len(points), dtype=np.int64)
         for axis, own in zip(points.T, lines, strict=True):
             box = box * own.size + np.searchsorted(own[1:-1], axis, side="right")

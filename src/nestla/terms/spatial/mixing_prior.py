@@ -1,4 +1,4 @@
-"""The penalised-complexity prior of BYM2's φ, on a given graph (Riebler et al. 2016)."""
+"""Compute the penalised-complexity prior of BYM2's φ on a given graph (Riebler et al. 2016)."""
 
 import math
 from functools import cached_property
@@ -15,15 +15,18 @@ from nestla.numerics.linalg.solver import Constraints, Solver
 from nestla.priors import PCBYM2Phi
 from nestla.terms.precisions.factorised import SharedPattern
 
-_REACH = 14  # in logits: φ is searched to within 1e-6 of its ends
+# The table covers logits up to this size, so φ to within 1e-6 of its ends, which is as far as the search goes.
+_REACH = 14
+# Each point of the table costs a factorisation, and more points interpolate better.
 _LOGITS = np.linspace(-_REACH, _REACH, 57)
 
 
 class MixingPrior:
-    """Over the positive eigenvalues g of R*⁺, the distance has d² = Σ φ(g - 1) - log(1 + φ(g - 1)).
+    """The prior of φ under which its distance d from the unstructured model is a truncated exponential.
 
-    No eigenvalue is needed: the derivative of d² is t(0) - t(φ), with t(φ) = tr(((1 - φ)R* + φI)⁻¹(I - R*)) on the
-    constraint set. That is tabulated and integrated, which also spares d² its cancellation near zero.
+    For the scaled structure R*, d² = Σ φ(g - 1) - log(1 + φ(g - 1)) over the positive eigenvalues g of R*⁺. No
+    eigenvalue is needed: the derivative of d² is t(0) - t(φ), with t(φ) = tr(((1 - φ)R* + φI)⁻¹(I - R*)) on the
+    constraint set. That is tabulated and integrated, which also avoids cancellation in d² near zero.
     """
 
     def __init__(self, declared: PCBYM2Phi, structure: Any, constraints: Constraints, term: str) -> None:
@@ -49,28 +52,29 @@ class MixingPrior:
 
     @cached_property
     def _splines(self) -> tuple[Any, Any]:
-        """Over the logit of φ: the log of the derivative of d², and the growth of d²."""
+        """Return two splines in logit φ: the log of the derivative of d², and the increase of d² along the table."""
         from scipy.interpolate import make_interp_spline
 
-        log_slope, fine = make_interp_spline(_LOGITS, self._log_slopes, k=7), np.linspace(-_REACH, _REACH, 561)
-        growth = np.exp(log_slope(fine)) * expit(fine) * expit(-fine)
-        return log_slope, make_interp_spline(fine, growth, k=5).antiderivative()
+        log_derivative, fine = make_interp_spline(_LOGITS, self._log_slopes, k=7), np.linspace(-_REACH, _REACH, 561)
+        growth = np.exp(log_derivative(fine)) * expit(fine) * expit(-fine)
+        return log_derivative, make_interp_spline(fine, growth, k=5).antiderivative()
 
     def _distance(self, phi: float) -> tuple[float, float]:
-        """d and its derivative. Beyond the table d is straight."""
-        (log_slope, growth), at = self._splines, np.clip(logit(phi), -_REACH, _REACH)
+        """Return d and its derivative at φ. Beyond the table d is extended linearly."""
+        (log_derivative, growth), at = self._splines, np.clip(logit(phi), -_REACH, _REACH)
         distance = math.sqrt(math.exp(self._log_slopes[0]) * expit(_LOGITS[0]) / 2 + growth(at))
-        slope = math.exp(log_slope(at)) / (2 * distance)
-        return distance + slope * (phi - expit(at)), slope
+        derivative = math.exp(log_derivative(at)) / (2 * distance)
+        return distance + derivative * (phi - expit(at)), derivative
 
     def logpdf(self, value: float) -> float:
         if not 0 <= value <= 1:
             return -math.inf
-        distance, slope = self._distance(value)
-        return math.log(self._rate * slope / -math.expm1(-self._rate * self._farthest)) - self._rate * distance
+        distance, derivative = self._distance(value)
+        return math.log(self._rate * derivative / -math.expm1(-self._rate * self._farthest)) - self._rate * distance
 
 
 def _traces(structure: Any, constraints: Constraints, phis: Floats) -> Floats:
+    """Return t(φ), as defined in `MixingPrior`, for each of `phis` (k,)."""
     matrices = SharedPattern([structure, sparse.eye_array(structure.shape[0])])
     pattern = ArrowPattern.holding(matrices.size, 0, matrices.rows, matrices.cols)
     field, identity = matrices.entries[:, np.argsort(pattern.locate(matrices.rows, matrices.cols))]

@@ -1,4 +1,4 @@
-"""The coordinates of a field, as points of a line or a plane."""
+"""Read the coordinates of a field as points on a line or in a plane."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,10 @@ _EARTH_RADIUS = 6371.0088  # the mean, in kilometres
 
 
 class Plane:
-    """Longitudes and latitudes become kilometres, by the azimuthal equidistant projection about the data's centre."""
+    """The space in which a field lives.
+
+    Longitudes and latitudes become kilometres, by the azimuthal equidistant projection about the data's centre.
+    """
 
     def __init__(self, coordinates: Sequence[Node], lonlat: bool, data: Training) -> None:
         self._axes = [Covariate.learn(node, data) for node in coordinates]
@@ -30,9 +33,11 @@ class Plane:
             self.names = ["km east", "km north"]
 
     def points(self, table: Table) -> Floats:
+        """Return the rows' projected coordinates, with shape (n, dimension)."""
         return self.projected(self._read(table))
 
     def projected(self, coordinates: Floats) -> Floats:
+        """Return `coordinates` (n, dimension) in kilometres if they are degrees, and otherwise unchanged."""
         if self._frame is None:
             return coordinates
         east, north, up = self._frame @ self._on_sphere(coordinates).T
@@ -46,6 +51,7 @@ class Plane:
         return np.column_stack([axis.values(table) for axis in self._axes])
 
     def _on_sphere(self, degrees: Floats) -> Floats:
+        """Return the unit vectors (n, 3) of longitudes and latitudes in `degrees` (n, 2)."""
         for axis, values, kind, limit in zip(self._axes, degrees.T, ("longitude", "latitude"), (360, 90), strict=True):
             for value in values[np.abs(values) > limit]:
                 raise DataContractError(

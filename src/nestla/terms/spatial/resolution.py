@@ -1,4 +1,4 @@
-"""How fine the default mesh of a field is: at first, and once a fit has shown what the data resolve."""
+"""Choose how fine a field's default mesh is, both at first and once a fit has shown what the data resolve."""
 
 import math
 from dataclasses import dataclass
@@ -11,24 +11,32 @@ from nestla.numerics.arrays import Floats
 from nestla.terms.spatial.plane import Plane
 from nestla.terms.training import Training
 
-# For one and two dimensions, the boxes of the default grid: at first, at most, at most for one of several copies,
-# and for each degree of freedom that the field spends.
-_FIRST_BOXES, _MOST_BOXES, _MOST_FOR_A_COPY = (200, 1_600), (5_000, 40_000), (200, 400)
+# These count the boxes of the default grid, and a pair is for one and two dimensions. More boxes follow a rough field
+# better, and make each factorisation slower.
+_FIRST_BOXES = (200, 1_600)
+_MOST_BOXES = (5_000, 40_000)
+# The cap is lower when each group has a copy of the field.
+_MOST_FOR_A_COPY = (200, 400)
+# A mesh is refined until it has this many boxes for each effective degree of freedom.
 _BOXES_PER_DEGREE = (10, 60)
-_FEWEST_BOXES, _BOXES_PER_ROW = 400, 4  # a first grid is no finer than the larger of these
+# Few rows resolve little, so the first grid is no finer than the larger of these two allows.
+_FEWEST_BOXES = 400
+_BOXES_PER_ROW = 4
 
 
 class DefaultMesh(NamedTuple):
-    """The default mesh, once a fit has shown how many boxes it needs."""
+    """A request for the default mesh with the number of boxes that an earlier fit showed it to need."""
 
     boxes: float
 
 
 @dataclass(frozen=True)
 class Resolution:
-    edge: float  # the longest over the data
+    """The fineness of a default mesh, and what is needed to decide whether to refine it."""
+
+    edge: float  # the longest edge over the data
     boxes: float
-    filled: float | None  # the share of the boxes that rows occupy, or None if there may be no more of them
+    filled: float | None  # the share of the boxes that rows occupy, or None if the mesh is at its cap
     dimension: int
 
     @classmethod
@@ -41,6 +49,7 @@ class Resolution:
         known_range: float | None,
         is_copied: bool,
     ) -> "Resolution":
+        """Return the resolution for the box between the corners `bounds` (2, dimension)."""
         dimension, volume = bounds.shape[1], volume_within(bounds)
         count = float(data.sum(lambda _, counts: counts.sum(keepdims=True))[0])
         boxes = asked.boxes if asked else min(_FIRST_BOXES[dimension - 1], max(_FEWEST_BOXES, _BOXES_PER_ROW * count))
@@ -56,7 +65,7 @@ class Resolution:
         return self.filled is None
 
     def finer(self, edf: float) -> DefaultMesh | None:
-        """A mesh is fine enough if it has many boxes for each feature that the data resolve."""
+        """Return a finer mesh if this one has too few boxes for the field's effective degrees of freedom."""
         if self.filled is None:
             return None
         needed = _BOXES_PER_DEGREE[self.dimension - 1] * edf / self.filled
@@ -64,12 +73,12 @@ class Resolution:
 
 
 def volume_within(bounds: Floats) -> float:
-    """Of the box between two corners. No side counts as less than a tenth of the longest."""
+    """Return the volume of the box `bounds` (2, dimension), with no side shorter than a tenth of the longest."""
     sides = bounds[1] - bounds[0]
     return float(np.maximum(sides, sides.max() / 10).prod())
 
 
 def _filled_share(plane: Plane, bounds: Floats, rows: Source, count: float) -> float:
-    """Roughly how much of their bounding box some rows occupy."""
+    """Return roughly what share of their bounding box the rows occupy."""
     bins, extent = min(math.ceil((count / 4) ** (1 / bounds.shape[1])), 16), bounds.T.tolist()
     return float((rows.gather(lambda part: np.histogramdd(plane.points(part), bins, extent)[0], np.add) > 0).mean())

@@ -1,1 +1,1 @@
-"""Effects along an ordered index."""
+"""This package holds the blocks of effects along an ordered index, and distributed lags."""

@@ -1,4 +1,4 @@
-"""First-order autoregression."""
+"""A stationary first-order autoregression has a tridiagonal precision (Rue and Held 2005, chapter 1)."""
 
 from dataclasses import replace
 
@@ -18,6 +18,8 @@ from nestla.terms.training import Training
 
 
 class AR1Block(OrderedBlock):
+    """The block of an AR(1) series, with a coefficient for each distinct time. The times may be unevenly spaced."""
+
     def __init__(
         self, name: str, index: Node, precision: Setting, rho: Setting, data: Training, rho_name: str = "rho"
     ) -> None:
@@ -44,12 +46,15 @@ class AR1Block(OrderedBlock):
 
     def _covariance(self, early: Gap, late: Gap, apart: Floats | float, theta: Floats) -> Floats:
         rho = self._rho.natural(theta[1])
-        fresh = [1 - (rho**2) ** steps for steps in (early.since, late.until, early.since + early.until)]
-        return rho**apart * fresh[0] * fresh[1] / fresh[2]
+        innovations = [1 - (rho**2) ** steps for steps in (early.since, late.until, early.since + early.until)]
+        return rho**apart * innovations[0] * innovations[1] / innovations[2]
 
 
 class Autoregression(Precision):
-    """Tridiagonal: the diagonal, and then the entries under it. θ is (log variance, logit rho)."""
+    """The precision of an AR(1) series at times that are `gaps` (p - 1,) steps apart.
+
+    The entries are the diagonal and then the subdiagonal. θ is (log variance, logit rho).
+    """
 
     def __init__(self, gaps: Floats, rho: Interval) -> None:
         self.rank, self._rho = gaps.size + 1, rho
@@ -65,10 +70,13 @@ class Autoregression(Precision):
             for part in (1 / unexplained - 1, -correlation / unexplained, -np.log(unexplained))
         )
         diagonal = np.pad(excess, ((0, 0), (1, 0))) + np.pad(excess, ((0, 0), (0, 1))) + [[1], [0]]
-        entries, slope = np.hstack([diagonal, link]) * np.exp(-theta[0])
-        total, total_slope = log_det.sum(axis=1)
+        entries, derivative = np.hstack([diagonal, link]) * np.exp(-theta[0])
+        total, total_derivative = log_det.sum(axis=1)
         return PrecisionValue(
-            entries, np.stack([-entries, slope]), total - self.rank * theta[0], np.array([-self.rank, total_slope])
+            entries,
+            np.stack([-entries, derivative]),
+            total - self.rank * theta[0],
+            np.array([-self.rank, total_derivative]),
         )
 
     def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""Distributed lags with a smooth profile."""
+"""A mixed-data sampling (MIDAS) term gives the lags of a covariate a smooth profile of coefficients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ class MIDAS(StructuredTerm):
 
 
 class LagBlock(Block):
-    """The coefficients are those of the penalty's eigenvectors, with its null space last."""
+    """The block of a MIDAS term. Its coefficients multiply the penalty's eigenvectors, with the null space last."""
 
     role = "random"
 

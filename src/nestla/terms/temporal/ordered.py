@@ -1,4 +1,4 @@
-"""What the effects along an ordered index share."""
+"""The blocks along an ordered index share their design and their prediction of new times."""
 
 import math
 from abc import abstractmethod
@@ -21,14 +21,15 @@ from nestla.terms.temporal.timeline import Timeline
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 
-# The condition of a second-order walk grows as the fourth power of the gaps that it must bridge.
+# The most unobserved steps that a series may span. More would admit sparser data, but the condition number of a
+# second-order walk grows as the fourth power of its gaps.
 MAX_SKIPPED_STEPS = 20_000
 
 
 class Gap(NamedTuple):
-    """How many steps times lie after the node before them, and before the node after them.
+    """For each of some times, the steps `since` the node before it and `until` the node after it.
 
-    Beyond the ends there is no such node, and the distance is infinite.
+    Beyond either end of the series there is no such node, and the distance is infinite.
     """
 
     since: Floats
@@ -36,15 +37,15 @@ class Gap(NamedTuple):
 
 
 def on_pair(first: Ints, left: Floats, right: Floats) -> list[Strip]:
-    """Weights on two neighbouring nodes.
+    """Return the strips that give the weight `left` (n,) to node `first` (n,), and `right` (n,) to the next node.
 
-    One of zero moves to the other node, so that a known time asks for no covariance that the fit does not hold.
+    A zero weight is moved to the other node, so that a known time needs no covariance that the fit does not hold.
     """
     return [Strip(first + (left == 0), left[:, None]), Strip(first + (right != 0), right[:, None])]
 
 
 class OrderedBlock(Block):
-    """A Markov process. Given its nodes, times in different gaps between them are independent."""
+    """A Markov process with a coefficient at each node. Given the nodes, times in different gaps are independent."""
 
     role = "random"
 
@@ -54,16 +55,19 @@ class OrderedBlock(Block):
         self.name, self.size, self.notes = name, self._nodes.size, [self._times.note()]
 
     def _variance(self, precision: Setting, data: Training, share: float) -> Parameter:
-        """It starts smooth, at that share of the predictor's variance, and is also tried with each step free."""
+        """Return the variance, with a smooth start at `share` of the predictor's and an undersmoothed second start."""
         return replace(data.variance(precision, self.name, share), undersmoothed=2 * math.log(data.unit))
 
     @abstractmethod
     def _interpolation(self, positions: Floats, theta: Floats) -> list[Strip]:
-        """The mean at any times, given the nodes."""
+        """Return the design that gives the conditional mean at `positions` (n,), given the nodes."""
 
     @abstractmethod
     def _covariance(self, early: Gap, late: Gap, apart: Floats | float, theta: Floats) -> Floats:
-        """That of two times in one gap, given the nodes and at unit variance."""
+        """Return the covariance of two times in one gap, given the nodes and at unit variance.
+
+        The times are `apart` steps from each other. The arguments broadcast, and the result has their shape.
+        """
 
     def encode(self, table: Table) -> list[Strip]:
         return [Strip(self._times.levels_of(table), np.ones((len(table), 1)))]
@@ -76,7 +80,10 @@ class OrderedBlock(Block):
         )
 
     def _nearest_pair(self, positions: Floats) -> tuple[Ints, Floats]:
-        """The first of the two nearest nodes, and each position's share of the way from it to the second."""
+        """Return the first of the two nodes nearest to each position, and the fraction of the way to the second.
+
+        All three arrays have shape (n,).
+        """
         nodes = self._nodes
         first = (self._locate(positions)[0] - 1).clip(0, nodes.size - 2)
         return first, (positions - nodes[first]) / (nodes[first + 1] - nodes[first])
@@ -97,7 +104,7 @@ class OrderedBlock(Block):
         return NewLevelCovariance(loadings, sparse.block_diag([sparse.coo_array(root) for root in roots], "csr"))
 
     def _locate(self, positions: Floats) -> tuple[Ints, Gap]:
-        """How many nodes each position has reached, and its gap."""
+        """Return the number of nodes at or before each position, and its gap, all in the shape of `positions`."""
         index = np.searchsorted(self._nodes, positions, side="right")
         fenced = np.concatenate([[-np.inf], self._nodes, [np.inf]])
         return index, Gap(positions - fenced[index], fenced[index + 1] - positions)
@@ -110,9 +117,9 @@ class OrderedBlock(Block):
 
 
 class PatternedBlock(OrderedBlock):
-    """A process that leaves some patterns free, such as a line. Their coefficients come after the nodes.
+    """A process whose precision has a null space of patterns, such as a line. Their coefficients follow the nodes.
 
-    Whole steps that the data skip are nodes too, with no label.
+    Whole steps that the data skip are nodes too, but have no label.
     """
 
     def __init__(self, name: str, index: Node, data: Training, fewest_levels: int) -> None:
@@ -130,7 +137,7 @@ class PatternedBlock(OrderedBlock):
 
     @abstractmethod
     def _patterns(self, positions: Floats) -> Floats:
-        """A column for each."""
+        """Return the patterns at `positions` (n,), with shape (n, patterns)."""
 
     def _append_patterns(self) -> None:
         patterns = self._patterns(self._times.positions)
@@ -150,7 +157,7 @@ class PatternedBlock(OrderedBlock):
         return Projection(strips + self._pattern_strips(self._times.positions_of(table)), variance)
 
     def label_design(self, design: Floats) -> Floats:
-        """A label holds its share of the patterns already."""
+        """Return the columns of the labelled nodes, whose reported values include the patterns already."""
         if np.delete(design[:, : self._nodes.size], self._node_of, axis=1).any():
             raise DataContractError(
                 f"Some of these times of '{self.name}' depend on skipped steps, which have no label."

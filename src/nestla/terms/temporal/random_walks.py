@@ -1,4 +1,4 @@
-"""Random walks of the first and second order."""
+"""These are the random walks of the first and second order (Rue and Held 2005, chapter 3)."""
 
 import numpy as np
 from scipy import sparse
@@ -12,10 +12,14 @@ from nestla.terms.precisions.base import Scaled
 from nestla.terms.temporal.ordered import Gap, OrderedBlock, PatternedBlock, on_pair
 from nestla.terms.training import Training
 
-_ALWAYS_ACCURATE = 5_000  # nodes of a second-order walk
+# A second-order walk with more nodes than this gets a floor under its variance. That rules out the very smoothest
+# fits, whose prior would swamp the data in rounding.
+_ALWAYS_ACCURATE = 5_000
 
 
 class RW1Block(OrderedBlock):
+    """The block of a first-order random walk, which sums to zero over the span of the observed times."""
+
     def __init__(self, name: str, index: Node, precision: Setting, data: Training) -> None:
         super().__init__(name, index, data)
         times = self._times
@@ -32,16 +36,16 @@ class RW1Block(OrderedBlock):
         return on_pair(first, 1 - share.clip(0, 1), share.clip(0, 1))
 
     def _covariance(self, early: Gap, late: Gap, apart: Floats | float, theta: Floats) -> Floats:
-        """A Brownian bridge between two nodes, and a free walk beyond the last."""
+        """Return the covariance of a Brownian bridge between two nodes, or of a free walk beyond the ends."""
         span = early.since + early.until
         return np.where(np.isinf(span), np.minimum(early.since, late.until), early.since * late.until / span)
 
 
 class RW2Block(PatternedBlock):
-    """The coefficients are a field with no level and no trend, and then the slope.
+    """The block of a second-order random walk: a field with no level and no trend, and then a flat slope.
 
-    Spacings that are not whole steps use the continuous-time form of Lindgren and Rue (2008), which is the same on
-    a regular grid.
+    Spacings that are not whole steps use the continuous-time form of Lindgren and Rue (2008), which is the same on a
+    regular grid.
     """
 
     def __init__(self, name: str, index: Node, precision: Setting, data: Training, has_slope: bool = True) -> None:
@@ -55,11 +59,13 @@ class RW2Block(PatternedBlock):
         self.constraints = Constraints(constraints, within[[0, -1]])
 
         gaps = np.diff(nodes)
-        bends = _differences(nodes.size - 1) @ sparse.diags_array(1 / gaps) @ _differences(nodes.size)
+        second_differences = _differences(nodes.size - 1) @ sparse.diags_array(1 / gaps) @ _differences(nodes.size)
         weights = 2 / (gaps[1:] + gaps[:-1])
         # |BᵀRB| = |R without its first two nodes| · det(AN)² / det(AAᵀ), for the lines N through those two.
         log_det = np.log(weights).sum() - 2 * np.log(gaps).sum() + np.log(within.size**2 * nodes[within].var())
-        self.precision = Scaled(bends.T @ sparse.diags_array(weights) @ bends, nodes.size - 2, log_det)
+        self.precision = Scaled(
+            second_differences.T @ sparse.diags_array(weights) @ second_differences, nodes.size - 2, log_det
+        )
         variance = self._variance(precision, data, 105 / float(np.ptp(nodes[within])) ** 3)
         if nodes.size > _ALWAYS_ACCURATE:  # a prior much stiffer than this swamps the data in rounding
             variance = variance.within(low=float(np.log(1e-13 * nodes.size / data.information)))
@@ -76,7 +82,7 @@ class RW2Block(PatternedBlock):
         return on_pair(first, 1 - share, share)
 
     def _covariance(self, early: Gap, late: Gap, apart: Floats | float, theta: Floats) -> Floats:
-        """Beyond the last node, each further step may bend the line."""
+        """Return the covariance of the accumulated innovations beyond the ends, and zero between the nodes."""
         steps = np.where(np.isinf(early.since + early.until), np.minimum(early.since, late.until), 0)
         return steps * (steps + 1) * (2 * steps + 1 + 3 * apart) / 6
 

@@ -1,4 +1,4 @@
-"""A seasonal pattern that drifts."""
+"""This is the seasonal model of Rue and Held (2005, chapter 3), whose pattern may drift over time."""
 
 import numpy as np
 from scipy import sparse
@@ -16,7 +16,7 @@ from nestla.terms.training import Training
 
 
 class SeasonalBlock(PatternedBlock):
-    """The coefficients are a drift with no periodic part, and then that part in all phases but the last."""
+    """The block of a seasonal term: a drift with no periodic part, and then that part in all phases but the last."""
 
     def __init__(
         self, name: str, index: Node, period: int, precision: Setting, ridge: float | None, data: Training
@@ -51,7 +51,7 @@ class SeasonalBlock(PatternedBlock):
         return _continuation(positions.astype(np.int64), self._period)
 
     def _interpolation(self, positions: Floats, theta: Floats) -> list[Strip]:
-        """Beyond an end, the drift repeats its nearest period."""
+        """Return the design for whole steps. Beyond either end, the drift repeats its nearest period."""
         if (positions != np.rint(positions)).any():
             raise DataContractError(f"'{self.name}' cannot be predicted between its steps.")
         steps, count = (positions - self._nodes[0]).astype(np.int64), self._nodes.size
@@ -60,7 +60,7 @@ class SeasonalBlock(PatternedBlock):
         return [Strip(nearest, 1.0 * is_inside), Strip(first, _continuation(steps - first, self._period) * ~is_inside)]
 
     def _covariance(self, early: Gap, late: Gap, apart: Floats | float, theta: Floats) -> Floats:
-        """A shock is taken back one step later, and both recur in every period."""
+        """Return the covariance of forecasts. An innovation is reversed one step later, and both recur every period."""
         steps = np.where(np.isinf(early.since + early.until), np.minimum(early.since, late.until), 0)
 
         def response(lag: Floats | float) -> Floats:
@@ -71,5 +71,5 @@ class SeasonalBlock(PatternedBlock):
 
 
 def _continuation(steps: Ints, period: int) -> Floats:
-    """A periodic pattern that sums to zero, as weights on its first `period - 1` values."""
+    """Return weights (n, period - 1) that give a zero-sum periodic pattern at `steps` (n,) from its first values."""
     return np.vstack([np.eye(period - 1), -np.ones(period - 1)])[steps % period]

@@ -1,4 +1,4 @@
-"""The index of an ordered effect: its levels, and where they lie in steps."""
+"""A timeline places the levels of an ordered index, and any new times, on a scale of steps."""
 
 from datetime import tzinfo
 from typing import Any
@@ -16,11 +16,15 @@ from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 
 _DAY, _MONTH = np.timedelta64(1, "D"), np.timedelta64(1, "M")
+# The most steps that a plot forecasts by default. More would show further ahead, at the cost of time and detail.
 _LONGEST_DEFAULT_HORIZON = 200
 
 
 class Timeline:
-    """The step is the smallest gap if all gaps are multiples of it, and otherwise the median gap."""
+    """The sorted levels of an index, and their `positions` in steps.
+
+    The step is the smallest gap if all gaps are multiples of it, and otherwise the median gap.
+    """
 
     def __init__(self, term: str, index: Node, fewest_levels: int, data: Training) -> None:
         self._term, self._expression = term, data.settled(index)
@@ -55,7 +59,7 @@ class Timeline:
         self.is_whole = bool((self.positions == np.rint(self.positions)).all())
 
     def _read_levels(self, column: Column, levels: pd.Index, cautions: list[str]) -> Any:
-        """Each level as a number or a date. Levels that are neither count as consecutive."""
+        """Return each level as a number or a date. Levels that are neither are numbered consecutively."""
         self._reading = "time"
         if column.levels is None:
             return levels.to_numpy().astype(np.int64) if column.kind == "boolean" else levels.to_numpy()
@@ -76,7 +80,7 @@ class Timeline:
         return np.arange(len(levels))
 
     def _elapsed(self, times: Any) -> Floats:
-        """The time since the origin: in the index's own units, or else in months or days."""
+        """Return the time since the origin: in the index's own units for numbers, and in months or days for dates."""
         if (times.dtype.kind in "Mm") != (self._origin.dtype.kind in "Mm"):
             needed = "dates" if self._origin.dtype.kind == "M" else "numbers"
             raise DataContractError(f"'{self._name}' held {needed} in the fit, so it must hold {needed} here.")
@@ -95,10 +99,11 @@ class Timeline:
         return [str(level) for level in self._levels]
 
     def levels_of(self, table: Table) -> Ints:
-        """Each row's level, or -1 for a new time."""
+        """Return each row's level (n,), or -1 for a new time."""
         return evaluate(self._expression, table).match(self._levels).astype(np.int64, copy=False)
 
     def positions_of(self, table: Table) -> Floats:
+        """Return each row's position (n,) in steps, for known and new times alike."""
         levels = self.levels_of(table)
         positions, is_new = self.positions[levels], levels < 0
         if is_new.any():
@@ -122,7 +127,7 @@ class Timeline:
         )
 
     def dimension(self, horizon: int | None) -> Dimension:
-        """The levels, and then whole steps up to the horizon, which by default is a tenth of the observed levels."""
+        """Return an axis of the levels and `horizon` further steps, by default a tenth of the observed levels."""
         last, values = self.span.stop - 1, self._levels
         if self._reading == "time":
             if horizon is None:
@@ -148,6 +153,7 @@ class Timeline:
         return pd.Index(origin + (elapsed.round().astype(origin.dtype) if is_whole else elapsed))
 
     def note(self) -> str:
+        """Return a sentence that tells the user what one step is."""
         if self._reading == "rank":
             return f"'{self._term}' takes one step for each level of '{self._name}'."
         unit = "month" if self._month_shift is not None else "day" if self._origin.dtype.kind in "Mm" else ""
@@ -164,7 +170,7 @@ def _is_whole(positions: Floats) -> Any:
 
 
 def _parse(texts: pd.Index) -> Any:
-    """Strings as numbers or ISO dates, if they all are."""
+    """Return the strings as numbers or as ISO dates if all of them parse, and otherwise None."""
     texts = texts.astype(str)
     numbers = np.asarray(pd.to_numeric(texts, errors="coerce"), dtype=np.float64)
     if np.isfinite(numbers).all():
@@ -182,7 +188,10 @@ def _time_of_day(dates: Any) -> Any:
 
 
 def _month_shift(dates: Any) -> np.timedelta64 | None:
-    """What moves every date to the start of a month, if they share a day of it or are all its last."""
+    """Return the shift that moves every date to the start of a month, or None if there is none.
+
+    There is one if the dates share a day of the month, or if each is the last day of its month.
+    """
     for shift in (dates[0].astype("datetime64[M]") - dates[0], _DAY - _time_of_day(dates[0])):
         if ((dates + shift).astype("datetime64[M]") == dates + shift).all():
             return np.timedelta64(shift, "us")
