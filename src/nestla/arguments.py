@@ -21,7 +21,7 @@ def check_name(value: object, what: str) -> None:
 
 
 def check_number(value: object, what: str, low: float = -math.inf, high: float = math.inf) -> float:
-    """The value as a float, if it is a number strictly between the limits."""
+    """Return the value as a float, or raise an error unless it is a number strictly between the limits."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ArgumentTypeError(f"{what} must be a number, not {value!r}.")
     if not low < float(value) < high:
@@ -48,7 +48,7 @@ def check_choice(value: object, what: str, choices: Collection[str | None]) -> N
 
 
 def as_names(value: Any, what: str) -> list[Any]:
-    """One name, several or None, as a list."""
+    """Return a list of names, given one name, several or None."""
     if isinstance(value, str | None):
         return [] if value is None else [value]
     if not isinstance(value, Iterable):

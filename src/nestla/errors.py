@@ -12,45 +12,45 @@ class NestlaError(Exception):
 
 
 class ConfigurationError(NestlaError, ValueError):
-    """A document or file that cannot be used."""
+    """A document or file cannot be used."""
 
 
 class FormulaError(NestlaError, ValueError):
-    """A formula that cannot be read, or that uses something outside the formula language."""
+    """A formula cannot be read, or uses something outside the formula language."""
 
 
 class ModelValidationError(NestlaError, ValueError):
-    """A model whose parts do not fit together."""
+    """The parts of a model do not fit together."""
 
 
 class ArgumentTypeError(ModelValidationError, TypeError):
-    """An argument of the wrong type."""
+    """An argument has the wrong type."""
 
 
 class UnknownNameError(NestlaError, KeyError):
-    """A term, group or coefficient that the model does not have."""
+    """The model has no term, group or coefficient of that name."""
 
     __str__ = Exception.__str__  # KeyError's would quote the whole message
 
 
 class MissingExtraError(NestlaError, ImportError):
-    """An optional package that is not installed."""
+    """An optional package is not installed."""
 
 
 class DataContractError(NestlaError, ValueError):
-    """A table, column or value that breaks its rules, in fitting or in prediction."""
+    """A table, column or value is invalid, in fitting or in prediction."""
 
 
 class CompilationError(NestlaError, ValueError):
-    """A term or constraint that cannot be built from the data."""
+    """A term or constraint cannot be built from the data."""
 
 
 class UnsupportedEngineError(NestlaError, ValueError):
-    """An engine that is unknown or does not suit the likelihood."""
+    """The engine is unknown, or does not suit the likelihood."""
 
 
 class InferenceError(NestlaError, RuntimeError):
-    """A fit with no valid result."""
+    """A fit has no valid result."""
 
 
 class InferenceConvergenceError(InferenceError):
@@ -62,11 +62,11 @@ class OptimizationError(InferenceError):
 
 
 class DenseReferenceLimitError(InferenceError):
-    """A dense covariance matrix that is too large to build."""
+    """A dense covariance matrix is too large to build."""
 
 
 class NestlaWarning(UserWarning):
-    """Something about the data or the fit that its user should know."""
+    """There is something about the data or the fit that the user should know."""
 
 
 def warn(message: str) -> None:
@@ -90,7 +90,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def suggestion(name: object, known: Iterable[object]) -> str:
-    """A sentence that offers the nearest known name, or else lists them."""
+    """Return a sentence that offers the nearest known name, or else lists the known names."""
     folded = {str(option).strip().casefold(): option for option in known}
     nearest = difflib.get_close_matches(str(name).strip().casefold(), folded, n=1)
     if nearest:

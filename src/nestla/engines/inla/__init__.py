@@ -1,1 +1,1 @@
-"""Integration over the hyperparameters."""
+"""Integration over the hyperparameters, after Rue, Martino and Chopin (2009)."""

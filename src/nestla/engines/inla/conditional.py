@@ -1,4 +1,4 @@
-"""The evidence, and a Gaussian for the coefficients, at any θ near a central one."""
+"""The log marginal likelihood and a Gaussian approximation to p(x | θ, y), at any θ near a central one."""
 
 from collections.abc import Iterable
 from copy import copy
@@ -12,28 +12,30 @@ from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.trace import tolerating
 
-# What is left to gain when the search stops, in log evidence. The centre is where all others start.
-_TOLERANCE, _CENTRAL_TOLERANCE = 0.04, 1e-4
+_TOLERANCE = 0.04  # the error allowed in a log marginal likelihood; a smaller one takes more sweeps
+_CENTRAL_TOLERANCE = 1e-4  # the same at the central θ, which is tighter because every other point starts there
 
 
 class Conditional(NamedTuple):
+    """The approximate posterior of the coefficients at one θ."""
+
     theta: Floats
     log_marginal_likelihood: float
     quadratic: QuadraticApproximation  # a Gaussian likelihood that gives the conditional mean and covariance
-    sites: list[Sites] | None = None  # its part in each row, where propagation found it
+    sites: list[Sites] | None = None  # each row's site, if expectation propagation was used
 
 
 def with_sites(problem: Problem, near: Mode) -> tuple[Mode, list[Sites] | None]:
-    """The Gaussian at the θ of another, with its sites if propagation finds any."""
+    """Return the Gaussian approximation at the θ of `near`, with its sites if expectation propagation applies."""
     mode = Newton(problem, likelihood_of(problem), near.theta).approach(near.x, _CENTRAL_TOLERANCE)
     center = Conditionals(problem, likelihood_of(problem), mode).center
     return (gaussian_mode(problem, center.quadratic, center.theta) if center.sites else mode), center.sites
 
 
 class Conditionals:
-    """Exact for a least-squares family, and otherwise by expectation propagation.
+    """Approximates p(x | θ, y) by expectation propagation, or exactly for a least-squares family.
 
-    Where that cannot be used they are Laplace's, with the mean moved to first order.
+    Where neither applies it uses the Laplace approximation, with a first-order correction to the mean.
     """
 
     def __init__(self, problem: Problem, likelihood: Likelihood, mode: Mode, can_propagate: bool = True) -> None:
@@ -49,7 +51,10 @@ class Conditionals:
         self.center = Conditional(mode.theta, *self._start) if self._start else self.at(mode.theta)
 
     def freeze_if_alike(self, thetas: Iterable[Floats]) -> None:
-        """With many rows to each effect, θ hardly moves the sites. Then the central ones serve, with no more passes."""
+        """Reuse the central sites at every θ, if that changes little at the given ones.
+
+        With many rows for each effect the sites hardly depend on θ, and no more passes over the rows are needed.
+        """
         if self._start and not any(parameter.is_free for parameter in self._problem.response.parameters):
             with tolerating("Comparing the sites at other hyperparameters"):
                 gaps = (
@@ -82,7 +87,7 @@ class Conditionals:
         )
 
     def laplace(self, theta: Floats) -> Mode:
-        """A likelihood remembers its last pass, so each search has its own."""
+        """Return the conditional mode at θ. A likelihood caches its last pass, so each search gets a copy."""
         return Newton(self._problem, copy(self._likelihood), theta).approach(self.mode.x, _CENTRAL_TOLERANCE)
 
     def _from_mode(self, mode: Mode, tolerance: float) -> Propagated:

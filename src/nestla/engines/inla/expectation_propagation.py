@@ -1,7 +1,8 @@
-"""Expectation propagation: each row's Gaussian stand-in is matched over its predictor's whole spread.
+"""Expectation propagation with parallel updates (Minka 2001; Cseke and Heskes 2011).
 
-Laplace's stand-in is matched at the mode alone, which misleads when few rows inform each effect. This
-corrects the evidence, the means and the variances together (Minka 2001; Cseke and Heskes 2011).
+Each row's likelihood is replaced by a Gaussian site. Laplace's sites match the likelihood at the mode alone, which is
+poor when few rows inform each effect. These match the moments of the tilted distributions, which corrects the log
+marginal likelihood, the means and the variances together.
 """
 
 from typing import Any, NamedTuple
@@ -16,38 +17,43 @@ from nestla.model.problem import Chunk, Problem, totals
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.quadrature import normal_nodes, normalised
 
-_MOST_SWEEPS, _LEAST_DAMPING = 60, 0.2
-_FARTHEST_MOVE = 2.0  # in sds: the nodes say nothing of what lies further out
+_MOST_SWEEPS = 60  # more would rescue slow cases, and delay the fallback to Laplace's approximation
+_LEAST_DAMPING = 0.2  # the smallest share of an update that is taken; less is steadier and slower
+_FARTHEST_MOVE = 2.0  # in sds; the quadrature nodes cannot locate a tilted mean that lies further out
 
 
 class Sites(NamedTuple):
-    """For one copy of each row in a chunk, a log density with this slope at `eta`, and this curvature."""
+    """The Gaussian site of one copy of each row in a chunk. Every field has shape (n,).
+
+    Its log has the derivative `slope` at `eta`, and the second derivative -`weight`.
+    """
 
     eta: Floats
     slope: Floats
     weight: Floats
-    third: Floats  # the third derivative that would give the predictor its skewness, for all copies
+    third: Floats  # the third derivative that reproduces the tilted skewness, summed over the row's copies
 
     def moved_to(self, eta: Floats) -> "Sites":
+        """Return the same sites, expanded around another η."""
         return Sites(eta, self.slope - self.weight * (eta - self.eta), self.weight, self.third)
 
 
 class Propagated(NamedTuple):
     log_marginal_likelihood: float
-    quadratic: QuadraticApproximation  # of all the sites together
+    quadratic: QuadraticApproximation  # the product of all the sites, as a function of x
     sites: list[Sites]
 
 
 class Tilted(NamedTuple):
-    """Each row's predictor with the row's own site replaced by its true density, on quadrature nodes."""
+    """Each row's tilted distribution, which is its cavity times its true likelihood, on q quadrature nodes."""
 
-    nodes: Floats  # in sds from the mean
-    weights: Floats  # by node and row
-    log_scale: Floats  # the log of their total, before they were normalised
+    nodes: Floats  # (q,), in sds from the current mean
+    weights: Floats  # (q, n), normalised
+    log_scale: Floats  # (n,), the log of the normalising constant
 
 
 def sites_at(problem: Problem, x: Floats, theta: Floats) -> list[Sites]:
-    """Those of the Laplace approximation."""
+    """Return each chunk's sites under the Laplace approximation at the coefficients x, of shape (p,)."""
     raw = problem.design.columns.to_raw(x)
 
     def of_chunk(chunk: Chunk) -> Sites:
@@ -59,7 +65,7 @@ def sites_at(problem: Problem, x: Floats, theta: Floats) -> list[Sites]:
 
 
 def propagate(problem: Problem, theta: Floats, start: Propagated, tolerance: float) -> Propagated:
-    """Stop when a sweep changes the approximation by less than `tolerance`, as a divergence."""
+    """Update the sites until a sweep changes the approximation by a divergence of less than `tolerance`."""
     damping, previous = 1.0, np.inf
     for _ in range(_MOST_SWEEPS):
         start, change = _sweep(problem, gaussian_mode(problem, start.quadratic, theta), start.sites, damping)
@@ -72,6 +78,7 @@ def propagate(problem: Problem, theta: Floats, start: Propagated, tolerance: flo
 
 
 def _sweep(problem: Problem, mode: Mode, sites: list[Sites], damping: float) -> tuple[Propagated, float]:
+    """Update every site at once, and return the result with roughly its Kullback-Leibler divergence from the last."""
     design, x = problem.design, mode.x
     raw, spread = design.columns.to_raw(x), design.spread(mode.covariance)
 
@@ -98,31 +105,35 @@ def _sweep(problem: Problem, mode: Mode, sites: list[Sites], damping: float) -> 
     updated = problem.each(update, sites)
     level, change, gradient, products = totals([sums for _, sums in updated])
     quadratic = QuadraticApproximation(x, level, design.columns.from_raw(gradient), design.assemble(products))
-    penalty, force = mode.prior.penalty(x)
-    push = problem.solver.project(quadratic.gradient - force) / damping
+    penalty, prior_gradient = mode.prior.penalty(x)
+    residual = problem.solver.project(quadratic.gradient - prior_gradient) / damping
     log_marginal_likelihood = (
         level - penalty + problem.totals.log_constant + 0.5 * (mode.prior.log_det - mode.factor.log_det)
     )
-    change += 0.5 * abs(push @ mode.factor.solve(push))
+    change += 0.5 * abs(residual @ mode.factor.solve(residual))
     return Propagated(float(log_marginal_likelihood), quadratic, [new for new, _ in updated]), float(change)
 
 
 def tilt(problem: Problem, rows: Observations, theta: Floats, sites: Sites, sd: Floats) -> Tilted:
-    """The sites are at the predictors' means. The number of nodes suits the widest spread."""
+    """Return the tilted distributions, for predictors with the means `sites.eta` and the sds `sd`, both (n,).
+
+    The number of nodes grows with the largest sd.
+    """
     response, widest = problem.response, sd.max() / problem.structure.units.min()
     nodes, log_weights = normal_nodes(5 if widest < 0.25 else 9 if widest < 0.7 else 19)
     steps = nodes[:, None] * sd
     auxiliaries = response.auxiliaries([0.0], theta)
     density = response.family.log_density(rows, sites.eta + steps, *auxiliaries) * _share(rows)
     weights = density - steps * (sites.slope - 0.5 * sites.weight * steps) + log_weights[:, None]
-    np.fmax(weights, -np.inf, out=weights)  # a mean that the family cannot have has no weight
+    np.fmax(weights, -np.inf, out=weights)  # an invalid mean gives NaN, which gets no weight
     return Tilted(nodes, *normalised(weights))
 
 
 def resolvable_sd(problem: Problem, variance: Floats, sites: Sites) -> Floats:
-    """Across a narrower spread, rounding would hide the density's curvature."""
+    """Return the predictors' sds, (n,), raised to where rounding no longer hides the density's curvature."""
     return np.sqrt(np.maximum(variance, 1e-8 / np.maximum(np.abs(sites.weight), problem.structure.units.min() ** -2)))
 
 
 def _share(rows: Observations) -> Any:
+    """Return the frequency of one copy of each row, which is at most 1."""
     return np.minimum(rows.frequency, 1.0)

@@ -1,7 +1,7 @@
-"""An element's marginal on a grid: its Gaussian, times what each row's true density adds given the element.
+"""The marginal posterior of one element of x, as its Gaussian times a correction factor for each row.
 
-The others sit around their Gaussian conditional mean, and each row is averaged over what spread is left
-(Cseke and Heskes 2011).
+Given the element, each row's predictor keeps its conditional Gaussian distribution, over which the ratio of its
+likelihood to its site is averaged. This is the factorised correction of Cseke and Heskes (2011).
 """
 
 import numpy as np
@@ -14,16 +14,17 @@ from nestla.model.problem import Chunk, Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import in_rows
 
-_SCORES = np.linspace(-4.5, 4.5, 9)
-_LEAST_CORRELATION = 0.01  # below this a row changes the mean and variance alone, which are right already
+_SCORES = np.linspace(-4.5, 4.5, 9)  # in sds; each point costs a quadrature over the rows
+# a less correlated row is skipped, as it affects only the mean and variance, which are already right
+_LEAST_CORRELATION = 0.01
 
 
 def log_densities(
     problem: Problem, mode: Mode, sites: list[Sites], covariances: Floats, sds: Floats
 ) -> "list[scipy.interpolate.CubicSpline]":
-    """For each element, its unnormalised log density as a function of its Gaussian score.
+    """Return each element's unnormalised log density, as a function of its standardised value.
 
-    `covariances` has a column per element, of its covariances with the coefficients.
+    For k elements, `covariances` is (p, k) and holds their covariances with the coefficients. `sds` is (k,).
     """
     design, raws = problem.design, np.ascontiguousarray(problem.design.columns.to_raw(covariances / sds).T)
     raw, spread = design.columns.to_raw(mode.x), design.spread(mode.covariance)

@@ -1,4 +1,4 @@
-"""The mode of the hyperparameters' posterior, and its spread there, by the Laplace evidence."""
+"""The mode of the hyperparameters' posterior and its curvature there, under the Laplace approximation."""
 
 from copy import copy
 from typing import NamedTuple
@@ -17,47 +17,50 @@ from nestla.numerics.runtime.threads import parallel_map
 from nestla.numerics.runtime.trace import tolerating
 from nestla.parameters.scales import Interval
 
-_MOST_STEPS, _LONGEST_STEP, _NEAR_ENOUGH = 50, 2.0, 0.03
-_WIDEST_SD = 3.0  # on a plateau, the curvature says nothing of the spread
-_FARTHEST_START = 7.0  # below a typical θ, where an estimate of zero is out in the posterior's tail
+_MOST_STEPS = 50  # the mode only centres the integration, so the search may stop short
+_LONGEST_STEP = 2.0  # in u; longer steps cross a plateau sooner, and overshoot more often
+_NEAR_ENOUGH = 0.03  # the predicted gain in log density at which to stop; a smaller one takes more steps
+_WIDEST_SD = 3.0  # a cap, since on a plateau the curvature would imply far too wide a posterior
+_FARTHEST_START = 7.0  # how far below a typical θ to start; an estimate of zero lies deep in the posterior's tail
 
 
-class Place(NamedTuple):
-    """Minus the log posterior of u, with its gradient and roughly its curvature."""
+class Point(NamedTuple):
+    """The negative log posterior at u, (m,), with its gradient and an approximate Hessian, (m, m)."""
 
     u: Floats
     mode: Mode
     value: float
     gradient: Floats
     curvature: Floats
-    dx_dtheta: Floats  # ∂x/∂u
+    dx_dtheta: Floats  # ∂x/∂u, (p, m)
 
-    def foresee(self, step: Floats) -> tuple[Floats, Floats]:
-        """A new u, and a start for its mode. Over a long step the coefficients level off."""
+    def extrapolated(self, step: Floats) -> tuple[Floats, Floats]:
+        """Return u after a step, and a start for x there. The change in x is damped over a long step."""
         return self.u + step, self.mode.x + self.dx_dtheta @ (np.sign(step) * -np.expm1(-abs(step)))
 
 
 class Axes(NamedTuple):
-    """Coordinates t in which the posterior is roughly standard normal.
+    """Coordinates t in which the posterior of u is roughly standard normal.
 
-    Each parameter shifts the narrower ones. Once a variance is negligible, or a share or a correlation is at one
-    of its ends, it can shift them no further. So a straight axis would leave the ridge that holds its tail.
+    Each parameter shifts the conditional means of the narrower ones. The shift levels off as a variance becomes
+    negligible, or as a share or a correlation nears its bound. A straight axis would leave the ridge along which the
+    posterior's tail lies. Arguments t have shape (m,) or (k, m), and so do the results.
     """
 
     origin: Floats
-    sds: Floats  # of each, given the wider ones
-    shifts: Floats  # triangular, in order of width
-    is_bounded: Mask  # an autocorrelation is not, as its series' variance can grow without end as it nears 1
+    sds: Floats  # (m,), each conditional on the wider parameters
+    shifts: Floats  # (m, m), triangular when sorted by width
+    is_bounded: Mask  # False for an autocorrelation, as its series' variance is unbounded near 1
 
     def u(self, t: Floats) -> Floats:
         return np.asarray(self.origin + t * self.sds + self._bent(t, 1.0) @ self.shifts.T)
 
     def warp(self, t: Floats) -> Floats:
-        """Coordinates in which the evidence is smooth up to the boundaries. It sees a correlation times an sd."""
+        """Return coordinates in which the log marginal likelihood is smooth up to the boundaries."""
         return self._bent(t, 0.2)
 
     def _bent(self, t: Floats, power: float) -> Floats:
-        """The change in u at first. It levels off as a bounded parameter does, or as a power of a variance."""
+        """Return the change in u, made to level off like a bounded parameter or like a power of a variance."""
         own, share = t * self.sds, expit(self.origin.clip(-20, 20))
         bounded = (expit(self.origin.clip(-20, 20) + own) - share) / (share * (1 - share))
         vanishing = np.expm1(power * np.minimum(own, 0)) / power + np.maximum(own, 0)
@@ -71,18 +74,19 @@ class Axes(NamedTuple):
 def find_peak(
     problem: Problem, likelihood: Likelihood, prior: Hyperprior, estimate: Mode, at_boundary: Mask
 ) -> tuple[Mode, Axes]:
+    """Return the conditional mode at the posterior mode of u, found by damped Newton steps, and the axes there."""
     shared = settled(likelihood, estimate.x, estimate.theta)
 
-    def visit(u: Floats, x: Floats, gap: float = 1e-4) -> Place:
+    def visit(u: Floats, x: Floats, gap: float = 1e-4) -> Point:
         likelihood = copy(shared)
         mode = Newton(problem, likelihood, prior.theta(u)).approach(x, gap)
-        slopes, stretch = objective_derivatives(mode, likelihood), prior.stretch(u)
-        log_prior, rise, bend = differenced(prior.log_densities, u)
-        gradient = slopes.gradient[prior.free] * stretch
-        curvature = slopes.curvature[np.ix_(prior.free, prior.free)] * stretch * stretch[:, None]
-        curvature += np.diag(np.maximum(-bend, 0) + np.maximum(gradient, 0))
-        gradient, dx_dtheta = gradient - rise, slopes.dx_dtheta[:, prior.free] * stretch
-        return Place(u, mode, slopes.value - log_prior.sum(), gradient, _positive(curvature), dx_dtheta)
+        derivatives, stretch = objective_derivatives(mode, likelihood), prior.stretch(u)
+        log_prior, prior_gradient, prior_curvature = differenced(prior.log_densities, u)
+        gradient = derivatives.gradient[prior.free] * stretch
+        curvature = derivatives.curvature[np.ix_(prior.free, prior.free)] * stretch * stretch[:, None]
+        curvature += np.diag(np.maximum(-prior_curvature, 0) + np.maximum(gradient, 0))
+        gradient, dx_dtheta = gradient - prior_gradient, derivatives.dx_dtheta[:, prior.free] * stretch
+        return Point(u, mode, derivatives.value - log_prior.sum(), gradient, _positive(curvature), dx_dtheta)
 
     typical = np.array([parameter.start for parameter in problem.parameters])
     start = np.where(at_boundary, estimate.theta.clip(typical - _FARTHEST_START, typical + 2), estimate.theta)
@@ -93,7 +97,7 @@ def find_peak(
             break
         for length in min(1, _LONGEST_STEP / np.abs(step).max()) * 0.3 ** np.arange(4):
             with tolerating("A step towards the hyperparameters' mode"):
-                if (there := visit(*here.foresee(length * step))).value < here.value:
+                if (there := visit(*here.extrapolated(length * step))).value < here.value:
                     break
         if not there.value < here.value:
             break
@@ -102,7 +106,7 @@ def find_peak(
     def curvatures_along(j: int) -> Floats:
         step = min(0.2 / np.sqrt(here.curvature[j, j]), 0.2)
         with tolerating("Differencing the hyperparameters' gradient"):
-            return (visit(*here.foresee(step * np.eye(here.u.size)[j])).gradient - here.gradient) / step
+            return (visit(*here.extrapolated(step * np.eye(here.u.size)[j])).gradient - here.gradient) / step
         return np.asarray(here.curvature[j])
 
     hessian = np.array(parallel_map(curvatures_along, range(here.u.size)))
@@ -116,5 +120,6 @@ def find_peak(
 
 
 def _positive(matrix: Floats) -> Floats:
+    """Return a symmetric matrix with its eigenvalues made positive, and no smaller than `_WIDEST_SD` allows."""
     values, vectors = np.linalg.eigh(matrix)
     return np.asarray(vectors * np.maximum(np.abs(values), _WIDEST_SD**-2) @ vectors.T)

@@ -19,7 +19,7 @@ from nestla.numerics.runtime.progress import progress
 from nestla.numerics.runtime.threads import parallel_map
 from nestla.numerics.runtime.trace import record
 
-_MOST_KEPT = 2**25  # numbers, in Hessians that may turn out not to be needed
+_MOST_KEPT = 2**25  # numbers of cached Hessians; more memory saves computing the mixture's components again
 
 
 class Integral(NamedTuple):
@@ -28,18 +28,18 @@ class Integral(NamedTuple):
     axes: Axes
     surface: IntegrationDesign
     log_marginal_likelihood: float
-    components: list[Conditional]  # at the surface's points
+    components: list[Conditional]  # one for each of `surface.points`
 
     @property
     def sample(self) -> Floats:
-        """Values of u that follow the posterior, with the surface's `sample_weights`."""
+        """Return a sample of u, (k, m), that follows the posterior under `surface.sample_weights`."""
         return self.axes.u(self.surface.sample)
 
 
 def integrate(
     problem: Problem, likelihood: Likelihood, estimate: Mode, at_boundary: Mask, can_propagate: bool
 ) -> Integral:
-    """`estimate` is the fit at the optimised hyperparameters, from which the search starts."""
+    """Integrate over the hyperparameters, starting from `estimate`, the fit at their optimised values."""
     prior = Hyperprior(problem.structure)
     with problem.solver.threads(), progress("Integrating") as tick:
         if not prior.free.size:
@@ -70,7 +70,7 @@ def integrate(
                 kept[tuple(place)] = found
             return float(found.log_marginal_likelihood + prior.log_densities(axes.u(place)).sum() - top)
 
-        # However narrow, a shape that shifts the intercept moves it by many of its sds.
+        # A shape that shifts the intercept moves it by many sds, so it never counts as a narrow axis.
         shifts = problem.response.family.shifts_intercept & (prior.free < len(problem.response.parameters))
         surface = explore(log_density, np.maximum(axes.sds, 0.15 * shifts), axes.warp)
         components = parallel_map(at, list(surface.points))
@@ -78,25 +78,26 @@ def integrate(
     return Integral(prior, conditionals, axes, surface, log_marginal_likelihood, components)
 
 
-SCORES = np.linspace(-4.5, 4.5, 361)
-KNOTS = np.array([-2.9, -2.0, -1.3, -0.65, 0, 0.65, 1.3, 2.0, 2.9])  # as far apart as the sample's noise demands
+SCORES = np.linspace(-4.5, 4.5, 361)  # the normal scores at which quantiles are tabulated
+# The sample's quantiles are interpolated between these scores. Closer knots would follow its noise.
+KNOTS = np.array([-2.9, -2.0, -1.3, -0.65, 0, 0.65, 1.3, 2.0, 2.9])
 
 
 def knot_quantiles(values: Floats, weights: Floats) -> Floats:
-    """They strictly increase."""
+    """Return strictly increasing quantiles at the `KNOTS`, from a sample and its weights, both (k,)."""
     order = np.argsort(values)
     return np.interp(ndtr(KNOTS), np.cumsum(weights[order]) - weights[order] / 2, values[order]) + 1e-9 * KNOTS
 
 
 def quantiles(integral: Integral) -> Floats:
-    """θ at each of the normal `SCORES`, a row per score. The coordinates of a row are not a joint draw."""
+    """Return the marginal quantiles of θ, with a row for each of the `SCORES` and a column for each parameter."""
     curves = np.empty((SCORES.size, integral.sample.shape[1]))
     for u, curve in zip(integral.sample.T, curves.T, strict=True):
         at_knots = knot_quantiles(u, integral.surface.sample_weights)
         inside = SCORES.clip(KNOTS[0], KNOTS[-1])
         spline = scipy.interpolate.CubicSpline(KNOTS, at_knots, bc_type="natural")
         if spline(inside, 1).min() < 0.3 * (np.diff(at_knots) / np.diff(KNOTS)).min():
-            spline = scipy.interpolate.PchipInterpolator(KNOTS, at_knots)  # rougher, but it never turns back
+            spline = scipy.interpolate.PchipInterpolator(KNOTS, at_knots)  # less smooth, but monotone
         outer = np.diff(at_knots)[[0, -1]] / np.diff(KNOTS)[[0, -1]]
         curve[:] = spline(inside) + (SCORES - inside) * outer[(SCORES > 0).astype(int)]
     return integral.prior.theta(curves)

@@ -1,4 +1,8 @@
-"""Skewness of linear combinations: Σⱼ gⱼ cⱼ³, with gⱼ a row's third derivative and cⱼ its covariance with one."""
+"""The third cumulants of linear combinations of x, as in the simplified Laplace approximation.
+
+Each is Σⱼ gⱼ cⱼ³, where gⱼ is row j's third derivative and cⱼ is the covariance of its predictor with the combination
+(Rue, Martino and Chopin 2009).
+"""
 
 from typing import Any
 
@@ -11,14 +15,20 @@ from nestla.model.problem import Chunk, Problem
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.linalg.arrow import pairs_within_rows
 
-# In a model of up to this many coefficients times rows, every row counts for every combination.
+# Up to this many coefficients times rows, every row counts for every combination. That is exact, but costs a solve and
+# a pass over the rows for each.
 _SMALL_MODEL = 4e5
-_BATCH_NUMBERS = 2**21
-_MOST_SHARERS = 64  # combinations with one coefficient, beyond which it is common to them, as a walk's slope is
+_BATCH_NUMBERS = 2**21  # larger batches take more memory and fewer passes
+# A coefficient in more combinations than this, such as a random walk's slope, does not make a row local to them. A
+# larger limit is more accurate, and pairs more rows with each combination.
+_MOST_SHARERS = 64
 
 
 def third_cumulants(problem: Problem, mode: Mode, sites: list[Sites], combinations: sparse.csr_array) -> Floats:
-    """In a large model, a combination within the sparse part heeds only the rows that it enters on its own."""
+    """Return the third cumulants, (k,), of the combinations in the rows of a (k, p) matrix.
+
+    In a large model, a combination of sparse coefficients uses only the rows that those coefficients enter.
+    """
     pattern, rows = problem.pattern, problem.totals.rows
     within = combinations[:, : pattern.sparse_size]
     is_common = np.bincount(within.indices, minlength=pattern.sparse_size) > _MOST_SHARERS
@@ -46,7 +56,7 @@ def _from_all_rows(problem: Problem, covariances: Floats, sites: list[Sites]) ->
 def _from_own_rows(
     problem: Problem, mode: Mode, sites: list[Sites], combinations: sparse.csr_array, is_common: Mask
 ) -> Floats:
-    """The selected inverse holds the covariance of a row's predictor with each of its own coefficients."""
+    """Return the cumulants from the selected inverse, which has each predictor's covariance with its coefficients."""
     columns, pattern, edge = problem.design.columns, problem.pattern, problem.pattern.sparse_size
     panel = columns.panel_to_raw(pattern.split(mode.covariance)[1])
     particular, common = combinations[:, ~is_common].T, combinations[:, is_common]

@@ -1,1 +1,1 @@
-"""Sampling, and the diagnostics of draws. Only `target` knows what a model is."""
+"""Sampling, and the diagnostics of draws. Only `target` and `joint_target` depend on a model."""

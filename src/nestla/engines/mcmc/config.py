@@ -6,8 +6,11 @@ from typing import Any
 
 from nestla.arguments import check_count, check_number, resolve_seed
 
-_FEWEST_DRAWS, _MOST_DRAWS = 500, 10_000
-_MOST_NUMBERS, _MOST_ROW_VISITS = 2**26, 10**9
+# These bound the default number of draws in a chain. More draws have less Monte Carlo error, and take longer.
+_FEWEST_DRAWS = 500
+_MOST_DRAWS = 10_000
+_MOST_NUMBERS = 2**26  # limits the memory of all chains' draws
+_MOST_ROW_VISITS = 10**9  # limits the time, as draws times rows
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class SamplingConfig:
         target_accept: float | None,
         seed: int | None,
     ) -> "SamplingConfig":
-        """More coefficients get more draws, as far as memory and time allow."""
+        """Fill in the defaults. A model with more coefficients gets more draws, as far as memory and time allow."""
         chains = (2 if coefficients <= 50 else 4) if chains is None else check_count(chains, "chains", 1)
         wanted = round(150 * coefficients * (1 + 2 * math.sqrt(coefficients)))
         affordable = min(_MOST_DRAWS, _MOST_NUMBERS // (chains * coefficients), _MOST_ROW_VISITS // (chains * rows))
@@ -45,5 +48,5 @@ class SamplingConfig:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings by name."""
+        """Return the settings by name."""
         return asdict(self)

@@ -9,17 +9,20 @@ from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.runtime.kernel import kernel
 from nestla.numerics.runtime.threads import parallel_map
 
-_BATCH_NUMBERS = 2**18
+_BATCH_NUMBERS = 2**18  # larger batches have less overhead, and fit the cache less well
 
 
 def rhat_and_ess(draws: Floats) -> tuple[Floats, Floats]:
-    """Both for each quantity, from draws by chain, iteration and quantity. A constant has neither."""
+    """Return R-hat and the effective sample size, each (k,), from draws of shape (chains, iterations, k).
+
+    Both are NaN for a constant.
+    """
     chains, length, count = draws.shape
     half, results = length // 2, np.full((count, 2), np.nan)
     if half < 2:
         return results[:, 0], results[:, 1]
     total = 2 * chains * half
-    # Tied draws share the mean of their ranks, so the table goes in halves.
+    # Tied draws share the mean of their ranks, so the table of normal scores has half ranks.
     scores = ndtri((np.arange(2, 2 * total + 1) / 2 - 3 / 8) / (total + 1 / 4))
 
     def diagnose(columns: slice) -> None:
@@ -80,7 +83,7 @@ def _fold(ranked: Floats, order: Ints, distances: Floats, places: Ints) -> None:
 
 @kernel
 def _variances(values: Floats, length: int) -> tuple[float, float]:
-    """The variance within chains, and that which adds the spread between them. Each chain is left centred."""
+    """Return the within-chain variance and the pooled one. Each chain is centred in place."""
     chains, squares, means, squared_means = values.size // length, 0.0, 0.0, 0.0
     for start in range(0, values.size, length):
         chain, mean = values[start : start + length], 0.0
@@ -107,7 +110,7 @@ def _autocorrelation(centred: Floats, length: int, lag: int, within: float, over
 
 @kernel
 def _effective_size(centred: Floats, length: int, within: float, overall: float) -> float:
-    """Geyer's initial monotone sequence: sums of pairs of autocorrelations, while they stay positive."""
+    """Return the effective sample size by the initial monotone sequence estimator (Geyer 1992)."""
     even, odd = 1.0, _autocorrelation(centred, length, 1, within, overall)
     total, smallest, lag = 0.0, math.inf, 2
     while lag < length - 2 and even + odd > 0:

@@ -1,7 +1,7 @@
-"""The joint posterior of coefficients and hyperparameters, as a chain that alternates between them.
+"""The joint posterior of coefficients and hyperparameters, sampled by updating each in turn.
 
-The coefficients are whitened afresh at each θ, and θ moves with the whitened ones held still. So the coefficients
-grow and shrink with their variance, and there is no funnel.
+The coefficients are whitened again at each θ, and a Metropolis step moves θ with the whitened values fixed. In this
+non-centred parameterisation the coefficients scale with their variance, so there is no funnel.
 """
 
 from copy import copy
@@ -17,16 +17,16 @@ from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.trace import tolerating
 
-_PROPOSAL_DF = 8
+_PROPOSAL_DF = 8  # of the independence proposal; fewer reach heavy tails better, and are accepted less often
 
 
 class Guide:
-    """What the chains take from integration. It shapes their moves, and has no say in where they settle."""
+    """The proposals and the whitening that integration supplies. They affect mixing, but not the chain's target."""
 
     def __init__(self, problem: Problem, integral: Integral) -> None:
         self.problem, self.prior, self._components = problem, integral.prior, integral.components
         self._axes, surface = integral.axes, integral.surface
-        # Each axis is stretched, in straight pieces, to make its marginal standard normal.
+        # A piecewise linear map of each axis makes its marginal standard normal.
         self._places = np.array([knot_quantiles(t, surface.sample_weights) for t in surface.sample.T])
         self._slopes, self.size = np.diff(self._places) / np.diff(KNOTS), len(self._places)
         self._scores = np.array(
@@ -36,13 +36,16 @@ class Guide:
         self._exact = settled(likelihood_of(problem), first.quadratic.x, first.theta) if is_exact else None
 
     def frame(self, score: Floats) -> "Whitening":
-        """It depends on nothing but the score, as Metropolis's rule needs."""
-        piece = np.arange(self.size), np.searchsorted(KNOTS[1:-1], score)
-        u = self._axes.u(self._places[piece] + self._slopes[piece] * (score - KNOTS[piece[1]]))
+        """Return the whitening at the hyperparameters' normal scores, (m,).
+
+        It depends on nothing else, which the Metropolis step needs in order to be valid.
+        """
+        segment = np.arange(self.size), np.searchsorted(KNOTS[1:-1], score)
+        u = self._axes.u(self._places[segment] + self._slopes[segment] * (score - KNOTS[segment[1]]))
         near = self._components[np.square(self._scores - score).sum(axis=1).argmin()].quadratic
         likelihood: Likelihood = copy(self._exact) or WorkingModel(self.problem, near)
         mode = Newton(self.problem, likelihood, self.prior.theta(u)).approach(near.x, 0.0)
-        level = mode.log_marginal_likelihood + self.prior.log_densities(u).sum() + np.log(self._slopes[piece]).sum()
+        level = mode.log_marginal_likelihood + self.prior.log_densities(u).sum() + np.log(self._slopes[segment]).sum()
         return Whitening(score, mode.theta, WhitenedPosterior(self.problem, mode), float(level))
 
 
@@ -65,7 +68,11 @@ class JointChain:
         return self._frame.target(z)
 
     def move(self, z: Floats, log_density: float, draw: int) -> Floats:
-        """Leaps from a heavy-tailed copy of the posterior alternate with steps, which work where that is poor."""
+        """Update θ by a Metropolis step, and return the coefficients of this draw.
+
+        Two proposals in three are independent draws from a multivariate t. The third is a random walk, which works
+        where that approximation is poor.
+        """
         here, stream = self._frame, self._stream
         size = here.score.size
         if draw % 3:

@@ -1,4 +1,4 @@
-"""Running chains of NUTS on any target that is roughly a standard normal."""
+"""Runs chains of NUTS on any target that is roughly standard normal."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -14,32 +14,33 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.progress import progress
 from nestla.numerics.runtime.threads import parallel_map
 
-# Takes a row of positions per chain, and gives the log densities and a row of gradients per chain.
+# Takes positions, (chains, d), and returns the log densities, (chains,), and the gradients, (chains, d).
 Density = Callable[[Floats], tuple[Floats, Floats]]
 
-_ROUND_SECONDS = 0.2  # between chances for the progress bar and for Ctrl-C
+_ROUND_SECONDS = 0.2  # longer rounds have less overhead, and answer Ctrl-C more slowly
 
 
 class Alternating(Protocol):
-    """One chain's density, which has other variables of its own."""
+    """One chain's density, which depends on other variables that the chain also updates."""
 
     def __call__(self, z: Floats) -> tuple[Floats, Floats]: ...
 
     def move(self, z: Floats, log_density: float, draw: int) -> Floats:
-        """Update those after a draw, whose number is negative in the warm-up, and give what to keep of it."""
+        """Update the other variables after a draw, and return the values to store. In warm-up `draw` is negative."""
 
 
 def run_chains(density: Density, size: int, config: SamplingConfig, together: int) -> tuple[Floats, NDArray[Any]]:
-    """The draws and the sampler's statistics, by chain and iteration.
+    """Return the draws, (chains, iterations, size), and the sampler's statistics, (chains, iterations).
 
-    `together` chains share each call of the density, and such groups share out the cores. Every chain
-    has a random stream of its own, so neither affects which numbers it gets.
+    Groups of `together` chains share each call of the density, and the groups run in parallel. Every chain has its own
+    random stream, so neither affects the random numbers that it gets.
     """
     parts = [slice(start, start + together) for start in range(0, config.n_chains, together)]
     return _run(_Group, [(density, part) for part in parts], size, config)
 
 
 def run_alternating(chains: Sequence[Alternating], size: int, config: SamplingConfig) -> tuple[Floats, NDArray[Any]]:
+    """Run chains whose densities change between draws. The results are as in `run_chains`."""
     return _run(_PausingChain, [(chain, slice(c, c + 1)) for c, chain in enumerate(chains)], size, config)
 
 
@@ -88,7 +89,7 @@ class _Group:
         return before - self.remaining
 
     def _after_a_pause(self) -> None:
-        """Nothing changes between the draws of a plain density."""
+        """Do nothing, since a plain density does not change between draws."""
 
     def _replenish(self) -> None:
         state = self._state
@@ -114,7 +115,7 @@ class _PausingChain(_Group):
 
 
 def _dispersed_starts(density: Density, streams: Sequence[np.random.Generator], size: int) -> Floats:
-    """Wider than the target should be, but drawn in from wherever it turns out to have a wall."""
+    """Return overdispersed starts, (chains, size), each halved until the density there is reasonable."""
     starts = np.array([1.5 * stream.standard_normal(size) for stream in streams])
     peak, _ = density(np.zeros_like(starts))
     for _ in range(60):

@@ -1,4 +1,4 @@
-"""How heavy the tail of some importance ratios is (Vehtari et al. 2024)."""
+"""The Pareto diagnostic for the tail of importance ratios (Vehtari et al. 2024)."""
 
 import math
 
@@ -9,7 +9,7 @@ from nestla.numerics.arrays import Floats
 
 
 def pareto_shape(log_ratios: Floats) -> float:
-    """The shape k of a generalised Pareto fit to the largest ratios. Past 0.7 they are unreliable."""
+    """Return the shape k of a generalised Pareto fit to the largest ratios. Above 0.7 the ratios are unreliable."""
     ranked = np.sort(np.nan_to_num(log_ratios, nan=-np.inf, neginf=-np.inf))
     ranked -= ranked[-1]
     if ranked[0] > -1e-8:
@@ -24,5 +24,5 @@ def pareto_shape(log_ratios: Floats) -> float:
     rates = 1 / excess[-1] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
     shapes = np.log1p(-np.outer(rates, excess)).mean(axis=1)
     rate = rates @ softmax(excess.size * (np.log(-rates / shapes) - shapes - 1))
-    # Ten pseudo-observations at ½ steady a short tail.
+    # Ten pseudo-observations at ½ stabilise the estimate from a short tail.
     return float((np.log1p(-rate * excess).sum() + 10 * 0.5) / (excess.size + 10))

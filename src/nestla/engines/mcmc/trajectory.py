@@ -1,8 +1,8 @@
 """Multinomial NUTS (Hoffman and Gelman 2014; Betancourt 2017) as a compiled state machine.
 
-It hands out a position for each chain and takes back the log density and its gradient there, so the
-density stays in NumPy and one call serves all chains. The target should be near N(0, I). That part
-of the motion is an exact rotation, and only the remainder gives kicks (Shahbaba et al. 2014).
+It returns a position for each chain and is then given the log density and gradient there, so the density stays in NumPy
+and one call serves all chains. The target should be near N(0, I). The integrator is split: that Gaussian part is an
+exact rotation, and only the remainder's gradient, the force, changes the momentum (Shahbaba et al. 2014).
 """
 
 import math
@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.kernel import inlined, kernel
 
-MAX_DEPTH = 10
+MAX_DEPTH = 10  # a deeper tree can cross a harder target, and each level doubles its cost
 QUARTER_TURN = math.pi / 2
-_DIVERGENCE = 1000.0
+_DIVERGENCE = 1000.0  # an error in energy above this ends the trajectory as a divergence
 # A quarter turn of a standard normal gives an independent draw, and running on to the U-turn only
 # mirrors it. So where long steps show the target to be nearly normal, most trajectories end there.
-_NEARLY_NORMAL, _LONG_ENOUGH, _SHARE_RUN_IN_FULL = 0.45, 1.5, 0.1
+_NEARLY_NORMAL = 0.45  # the step size above which trajectories are cut short; a lower one would cut harder targets
+_LONG_ENOUGH = 1.5  # the step size above which a single step makes the quarter turn
+_SHARE_RUN_IN_FULL = 0.1  # these still run to the U-turn, which costs steps and explores the tails
 
 CHAIN = np.dtype(
     [
@@ -40,13 +42,13 @@ DRAW = np.dtype(
 
 
 class State(NamedTuple):
-    """Each array has a row per chain."""
+    """The state of several chains. The first axis of each array is the chain."""
 
     chains: NDArray[Any]
     trees: NDArray[Any]  # a stack: the trajectory so far, and then the unfinished parts of its extension
     vectors: Floats
     ends: Floats  # the position, momentum and force at the trajectory's two ends
-    positions: Floats  # where the density is wanted
+    positions: Floats  # (chains, d), where the density is to be evaluated next
     normals: Floats
     uniforms: Floats
     draws: Floats
@@ -68,9 +70,10 @@ class State(NamedTuple):
 def advance(
     state: State, log_densities: Floats, gradients: Floats, warmup: int, target_accept: float, pauses: bool
 ) -> bool:
-    """Move each chain on to its next position. True asks for attention: a chain is done or out of random numbers.
+    """Move each chain to its next position, given the log densities, (chains,), and gradients, (chains, d).
 
-    A chain that `pauses` also asks after each draw, and then starts afresh from it, so its density may change.
+    Return True if a chain is finished or out of random numbers. With `pauses`, also return True after each draw. The
+    chain then restarts from that draw, so its density may change in between.
     """
     needs_attention = False
     for c in range(state.chains.size):
@@ -142,7 +145,7 @@ def _begin(state: State, c: int, is_adapting: bool) -> None:
 
 @kernel
 def _start_step(state: State, c: int) -> None:
-    """Half a kick, and the rotation."""
+    """Make the first half step of the momentum, and then the rotation."""
     chain = state.chains[c]
     end, step = state.ends[c, chain.heading], chain.step if chain.heading else -chain.step
     z, momentum, force, out = end[0], end[1], end[2], state.positions[c]
@@ -155,7 +158,7 @@ def _start_step(state: State, c: int) -> None:
 
 @kernel
 def _finish_step(state: State, c: int, log_density: float, gradient: Floats) -> float:
-    """The other half kick. The new point goes on the stack as a tree, and its error in energy is returned."""
+    """Make the second half step of the momentum, push the new point as a tree, and return its error in energy."""
     chain = state.chains[c]
     end, step = state.ends[c, chain.heading], chain.step if chain.heading else -chain.step
     z, momentum, force, kinetic = end[0], end[1], end[2], 0.0
@@ -178,7 +181,7 @@ def _finish_step(state: State, c: int, log_density: float, gradient: Floats) -> 
 
 @kernel
 def _absorb(state: State, c: int) -> bool:
-    """Merge the trees of equal depth on top of the stack. False ends the trajectory."""
+    """Merge the trees of equal depth on top of the stack. Return False if the trajectory ends."""
     chain, trees = state.chains[c], state.trees[c]
     while chain.trees > 1 and trees[chain.trees - 1].depth == trees[chain.trees - 2].depth:
         chain.trees -= 1
@@ -186,7 +189,7 @@ def _absorb(state: State, c: int) -> bool:
         older, newer = state.vectors[c, chain.trees - 1], state.vectors[c, chain.trees]
         larger = max(old.log_weight, new.log_weight)
         both = larger + math.log1p(math.exp(-abs(old.log_weight - new.log_weight)))
-        # The trajectory itself favours its extension, which carries the chain further.
+        # At the top level the choice favours the new tree, which is biased progressive sampling.
         if math.log(_uniform(state, c)) < new.log_weight - (old.log_weight if chain.trees == 1 else both):
             _copy(newer[POSITION], older[POSITION])
             _copy(newer[FORCE], older[FORCE])
@@ -207,7 +210,7 @@ def _absorb(state: State, c: int) -> bool:
 
 @kernel
 def _join(older: Floats, newer: Floats) -> bool:
-    """Append one tree to another. False is a U-turn: over both, or over either and its neighbour in the other."""
+    """Append one tree to another. Return False at a U-turn: over both, or over either and the next point."""
     whole_first = whole_last = early_first = early_last = late_first = late_last = 0.0
     for j in range(older.shape[1]):
         whole = older[SUM, j] + newer[SUM, j]
@@ -231,7 +234,7 @@ def _record(state: State, c: int, diverged: bool, warmup: int, target_accept: fl
     if chain.iteration <= warmup:
         count = float(chain.iteration)
         chain.shortfall += (target_accept - acceptance - chain.shortfall) / (count + 10)
-        chain.shortfall = max(chain.shortfall, -0.1 / math.sqrt(count))  # no credit builds up at the longest step
+        chain.shortfall = max(chain.shortfall, -0.1 / math.sqrt(count))  # do not push against the cap on the step size
         log_size = min(-10 * math.sqrt(count) * chain.shortfall, math.log(QUARTER_TURN))
         chain.log_average_size += (log_size - chain.log_average_size) * count**-0.75
         chain.size = math.exp(log_size if chain.iteration < warmup else chain.log_average_size)

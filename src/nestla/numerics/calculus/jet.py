@@ -1,4 +1,4 @@
-"""A value that carries its partial derivatives through NumPy arithmetic."""
+"""Forward-mode automatic differentiation by truncated Taylor series (Griewank and Walther 2008)."""
 
 import functools
 import math
@@ -13,8 +13,8 @@ from scipy import special
 
 from nestla.numerics.arrays import Ints
 
-_PLANS = 4096  # of products, remembered by the keys of their factors
-_ONE = 1.0  # known by its identity, so that no array is multiplied by it
+_PLANS = 4096  # cached plans of products; more take memory, and spare planning again
+_ONE = 1.0  # recognised with `is`, so that no array is multiplied by it
 
 Key = tuple[int, ...]
 Partials = dict[Key, Any]
@@ -26,7 +26,7 @@ RULES: dict[Any, Callable[..., Value]] = {}
 
 
 class NotDifferentiable(TypeError):
-    """Something was done to a Jet that would lose its derivatives."""
+    """An operation on a Jet would lose its derivatives."""
 
 
 class Jet(NDArrayOperatorsMixin):
@@ -110,7 +110,7 @@ class Jet(NDArrayOperatorsMixin):
     __float__ = __array__
 
     def compose(self, series: Series) -> "Jet":
-        """f(value + h) = f + f′h + f″h²/2 + f‴h³/6, where h is the part that varies."""
+        """Return f(self) = f + f′h + f″h²/2 + f‴h³/6, where `series` gives f and h is the part that varies."""
         value, *derivatives = islice(series(self.value), self.order + 1)
         inner = self.partials
         partials = _scaled(inner, derivatives[0])
@@ -136,7 +136,7 @@ def differentiable(series: Series) -> Callable[[Value], Value]:
 
 
 def substituted(function: Jet, *arguments: Value) -> Jet:
-    """The chain rule, for a function of numbered arguments whose derivatives at their values are known."""
+    """Apply the chain rule: `function` is a jet in its numbered arguments, which are themselves jets or constants."""
     powers: dict[Key, Partials] = {(j,): x.partials for j, x in enumerate(arguments) if isinstance(x, Jet)}
     partials: Partials = {}
     for key in sorted(function.partials, key=len):
@@ -147,7 +147,7 @@ def substituted(function: Jet, *arguments: Value) -> Jet:
 
 
 def piecewise(size: int, pieces: Iterable[tuple[Ints, Value]]) -> Value:
-    """Join values that were computed for some of the rows each. Rows in no piece are zero."""
+    """Join values that were each computed for some rows, along a last axis of length `size`. Other rows are zero."""
     joined: Partials = {}
     order = 0
     for rows, piece in pieces:
@@ -162,7 +162,7 @@ def piecewise(size: int, pieces: Iterable[tuple[Ints, Value]]) -> Value:
 
 
 def in_rows(x: Value, rows: Ints) -> Value:
-    """The rows are along the last axis. A number is the same in all of them."""
+    """Select rows along the last axis. A number is returned as it is."""
     if isinstance(x, Jet):
         return Jet(in_rows(x.value, rows), {key: in_rows(term, rows) for key, term in x.partials.items()}, x.order)
     return x[..., rows] if np.ndim(x) else x
@@ -185,7 +185,7 @@ def _accumulate(total: Partials, partials: Partials, factor: Any = _ONE) -> Part
 
 
 def _leibniz(left: Partials, right: Partials, order: int, share: float = 1.0) -> Partials:
-    """The derivatives of the product of two functions whose values are zero."""
+    """Return the derivatives of the product of two functions whose values are zero, by Leibniz's rule."""
     total: Partials = {}
     for key, weight, a, b in _pairings(tuple(left), tuple(right), order, share) if order > 1 else ():
         term = left[a] if weight is _ONE else weight * left[a]
@@ -204,9 +204,9 @@ def _pairings(
 
 @functools.lru_cache(_PLANS)
 def _partitions(keys: tuple[Key, ...], order: int) -> list[tuple[tuple[float, tuple[Key, ...]], list[tuple[Key, Key]]]]:
-    """Each way to make up a derivative from two or more others, as in Faà di Bruno's formula.
+    """List the ways to form a derivative from two or more others, as in Faà di Bruno's formula.
 
-    They are grouped by their weight and their first factors, whose product they share. Each adds a last factor.
+    They are grouped by their weight and first factors, so that this product is computed once for each group.
     """
     ranked, groups = sorted(keys, key=len), defaultdict(list)
     for parts in (parts for count in range(2, order + 1) for parts in combinations_with_replacement(ranked, count)):
@@ -220,13 +220,13 @@ def _weight(number: float) -> float:
 
 
 def _merged(order: int, *parts: Key) -> Key | None:
-    """The derivative that others make up, unless it is not kept."""
+    """Return the key of the derivative that the parts form together, or None if it is not kept."""
     key = tuple(sorted(chain(*parts)))
     return None if len(key) > order or (len(key) > 2 and key[1] < 0) else key
 
 
 def _ways(*parts: Key) -> float:
-    """In how many ways a derivative splits into these, in this order."""
+    """Return the number of ways in which a derivative splits into these parts, in this order."""
     return _symmetries(chain(*parts)) / math.prod(map(_symmetries, parts))
 
 

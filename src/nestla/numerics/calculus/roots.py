@@ -1,4 +1,4 @@
-"""The roots of many rising functions at once."""
+"""Finds the roots of many increasing functions at once."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from nestla.numerics.arrays import Floats
 
-_MOST_STEPS = 100
+_MOST_STEPS = 100  # enough for bisection alone to reach rounding error
 
 
 def bracketed_newton(
@@ -16,7 +16,11 @@ def bracketed_newton(
     tolerance: Floats | float,
     between: Callable[[Floats, Floats], Floats] = lambda low, high: (low + high) / 2,
 ) -> Floats:
-    """Newton's method, which goes `between` the ends wherever it would leave the bracket. A NaN gap gives NaN."""
+    """Return roots, in the shape of the start x, by Newton's method safeguarded with bisection.
+
+    `gap_and_slope` returns the functions' values and derivatives. A step that would leave the bracket goes `between`
+    its ends instead. A NaN value gives a NaN root.
+    """
     low, high = bracket
     for _ in range(_MOST_STEPS):
         gap, slope = gap_and_slope(x)

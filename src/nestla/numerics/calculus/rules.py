@@ -16,7 +16,7 @@ from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, expit, log_normal_
 
 
 def where(condition: Any, chosen: Value, otherwise: Value) -> Value:
-    """What is not chosen leaves no trace, even if it is NaN."""
+    """Apply `np.where` to jets. The side that is not chosen has no effect, even if it is NaN."""
     value = np.where(value_of(condition), value_of(chosen), value_of(otherwise))
     if not (jets := [side for side in (chosen, otherwise) if isinstance(side, Jet)]):
         return value
@@ -36,7 +36,7 @@ def _log_add_exp(a: Value, b: Value) -> Value:
 
 
 def _times_log(log: Callable[[Value], Value], x: Value, y: Value) -> Value:
-    """A zero multiple of an infinite log is zero."""
+    """Return x · log(y), which is zero where x is zero, even if the log is infinite."""
     logged = log(y)
     return x * where((x == 0) & ~np.isfinite(logged), 0.0, logged)
 
@@ -54,20 +54,20 @@ def _sin(x: Any) -> Iterator[Any]:
 
 @differentiable
 def _tanh(x: Any) -> Iterator[Any]:
-    value, slope = np.tanh(x), np.cosh(x) ** -2.0
-    yield from (value, slope, -2 * value * slope, slope * (4 - 6 * slope))
+    value, first = np.tanh(x), np.cosh(x) ** -2.0
+    yield from (value, first, -2 * value * first, first * (4 - 6 * first))
 
 
 @differentiable
 def _arctan(x: Any) -> Iterator[Any]:
-    slope = 1 / (1 + x * x)
-    yield from (np.arctan(x), slope, -2 * x * slope**2, (6 * x * x - 2) * slope**3)
+    first = 1 / (1 + x * x)
+    yield from (np.arctan(x), first, -2 * x * first**2, (6 * x * x - 2) * first**3)
 
 
 @differentiable
 def _arcsinh(x: Any) -> Iterator[Any]:
-    slope = 1 / np.hypot(1, x)
-    yield from (np.arcsinh(x), slope, -x * slope**3, (2 * x * x - 1) * slope**5)
+    first = 1 / np.hypot(1, x)
+    yield from (np.arcsinh(x), first, -x * first**3, (2 * x * x - 1) * first**5)
 
 
 @differentiable
@@ -84,7 +84,7 @@ def _digamma(x: Any) -> Iterator[Any]:
 
 @differentiable
 def _scaled_bessel(x: Any) -> Iterator[Any]:
-    """exp(-x) I₀(x), for x > 0. The derivative of Iₙ is the mean of its two neighbours."""
+    """Return exp(-x) I₀(x), for x > 0. The derivative of Iₙ is the mean of Iₙ₋₁ and Iₙ₊₁."""
     zeroth, first = special.i0e(x), special.i1e(x)
     yield from (zeroth, first - zeroth)
     second = special.ive(2, x)

@@ -1,4 +1,4 @@
-"""Special functions with three derivatives, written to stay accurate in their tails."""
+"""Elementwise special functions with three derivatives, written to stay accurate in their tails."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _SERIES_FROM = 10.0
 _ARTANH_DEGREE = 31  # of a series that is exact to rounding up to ⅓
-_SMALL = 0.2
+_SMALL = 0.2  # below this `log_exprel` uses its series, since the closed form would cancel
 _LOG_EXPREL = np.polynomial.Polynomial(
     [0, 1 / 2, 1 / 24, 0, -1 / 2880, 0, 1 / 181440, 0, -1 / 9676800, 0, 1 / 479001600]
 )
@@ -25,7 +25,7 @@ _LOG_EXPREL = np.polynomial.Polynomial(
 
 @differentiable
 def softplus(x: Any) -> Iterator[Any]:
-    """log(1 + eˣ)"""
+    """Return log(1 + eˣ)."""
     points, series = np.asarray(x, dtype=np.float64).ravel(), np.empty((4, np.size(x)))
     _softplus(points, np.exp(-np.abs(points)), *series)
     yield from series.reshape(4, *np.shape(x))
@@ -33,7 +33,7 @@ def softplus(x: Any) -> Iterator[Any]:
 
 @kernel
 def _softplus(points: Floats, smalls: Floats, value: Floats, first: Floats, second: Floats, third: Floats) -> None:
-    """With s = exp(-|x|), log(1 + s) is 2 artanh(s / (2 + s)). Its series vectorises, where log1p is most of a pass."""
+    """Use log(1 + s) = 2 artanh(s / (2 + s)) for s = exp(-|x|). Unlike log1p, that series vectorises."""
     for at in range(points.size):
         x, small = points[at], smalls[at]
         ratio, total = small / (2 + small), 0.0
@@ -67,7 +67,7 @@ def log_normal_cdf(x: Any) -> Iterator[Any]:
 
 @differentiable
 def log_gumbel_cdf(x: Any) -> Iterator[Any]:
-    """log(1 - exp(-eˣ))"""
+    """Return log(1 - exp(-eˣ))."""
     inside = np.clip(x, -600, 6.5)  # below this the function is x, and above it 0
     rate = np.exp(inside)
     yield np.log(-np.expm1(-rate)) + np.minimum(x - inside, 0)
@@ -80,7 +80,7 @@ def log_gumbel_cdf(x: Any) -> Iterator[Any]:
 
 @differentiable
 def normal_quantile_of_log(x: Any) -> Iterator[Any]:
-    """Φ⁻¹(eˣ)"""
+    """Return Φ⁻¹(eˣ)."""
     yield (q := special.ndtri_exp(x))
     yield (ratio := math.sqrt(math.pi / 2) * special.erfcx(-q / math.sqrt(2)))
     rise = 1 + q * ratio
@@ -90,16 +90,16 @@ def normal_quantile_of_log(x: Any) -> Iterator[Any]:
 
 @differentiable
 def log_exprel(x: Any) -> Iterator[Any]:
-    """log((eˣ - 1)/x), which is x/2 plus an even function."""
+    """Return log((eˣ - 1)/x), which is x/2 plus an even function."""
     is_small = np.abs(x) < _SMALL
     near, far = np.where(is_small, x, 0.0), np.where(is_small, 1.0, np.abs(x))
     sign, rest = np.sign(x), -np.expm1(-far)
-    bend = (1 - rest) / rest**2
+    curvature = (1 - rest) / rest**2
     beyond = (
         np.maximum(x, 0) + np.log(rest / far),
         0.5 + sign * (1 / rest - 0.5 - 1 / far),
-        far**-2.0 - bend,
-        sign * (bend * (2 / rest - 1) - 2 * far**-3.0),
+        far**-2.0 - curvature,
+        sign * (curvature * (2 / rest - 1) - 2 * far**-3.0),
     )
     for order, values in enumerate(beyond):
         yield np.where(is_small, _LOG_EXPREL.deriv(order)(near), values)
@@ -107,15 +107,15 @@ def log_exprel(x: Any) -> Iterator[Any]:
 
 @differentiable
 def finite_exp(x: Any) -> Iterator[Any]:
-    """eˣ, capped so that a zero multiple of it is zero."""
+    """Return eˣ, capped so that zero times it is zero."""
     yield from [np.exp(np.minimum(x, 600))] * 4
 
 
 @differentiable
 def stirling_error(x: Any) -> Iterator[Any]:
-    """log Γ(x) - (x - ½) log x + x - ½ log 2π.
+    """Return log Γ(x) - (x - ½) log x + x - ½ log 2π.
 
-    Ratios of gamma functions that are written with it keep their digits at large arguments.
+    Ratios of gamma functions that are written with it stay precise at large arguments.
     """
     points = np.array(x, dtype=np.float64)
     series = np.empty((4, *points.shape))

@@ -1,4 +1,4 @@
-"""Piecewise polynomials: those of B-splines, and the monotone spline built on them."""
+"""B-splines as piecewise polynomials, and the monotone spline that is built on them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from nestla.numerics.runtime.kernel import kernel
 
 
 def polynomials(knots: Floats, degree: int) -> Floats:
-    """The Cox-de Boor recursion on polynomials in each interval's own coordinate, from 0 to 1.
+    """Return the B-splines' polynomials, by the Cox-de Boor recursion, in each interval's coordinate from 0 to 1.
 
-    The result is indexed by interval, power and basis function.
+    The result has shape (intervals, degree + 1, degree + 1), indexed by interval, power and basis function.
     """
     intervals = np.arange(degree, knots.size - degree - 1)[:, None, None]
     left, width = knots[intervals], knots[intervals + 1] - knots[intervals]
@@ -30,7 +30,7 @@ def polynomials(knots: Floats, degree: int) -> Floats:
 
 
 def piece_of(knots: Floats, u: Floats) -> Ints:
-    """How many knots lie below each value. Counting a few has no branches, and is many times faster than bisecting."""
+    """Return the number of knots below each value of u. With few knots, counting is much faster than bisection."""
     counts = np.zeros(np.size(u), dtype=np.int64)
     _count_below(knots, np.ravel(u), counts)
     return counts.reshape(np.shape(u))
@@ -44,9 +44,9 @@ def _count_below(knots: Floats, u: Floats, counts: Ints) -> None:
 
 
 def horner(pieces: Floats, piece: Ints, local: Floats) -> Floats:
-    """Functions along a new last axis, from their polynomials by power, piece and function.
+    """Evaluate polynomials of shape (powers, pieces, functions) by Horner's rule, at `local` within each `piece`.
 
-    That axis is the slowest in memory, so that each function's values lie together.
+    The functions form a new last axis. It is the slowest in memory, so that each function's values are contiguous.
     """
     values = np.empty((pieces.shape[-1], np.size(local)))
     _fill_polynomials(tuple(np.ascontiguousarray(pieces)), np.ravel(piece), np.ravel(local), values)
@@ -55,7 +55,7 @@ def horner(pieces: Floats, piece: Ints, local: Floats) -> Floats:
 
 @kernel
 def _fill_polynomials(powers: tuple[Floats, ...], piece: Ints, local: Floats, out: Floats) -> None:
-    """The compiler knows a tuple's length, and so unrolls the loop over powers."""
+    """Fill `out` by Horner's rule. The powers are a tuple, whose known length lets the compiler unroll their loop."""
     for j in range(len(out)):
         for at in range(local.size):
             own = np.uint64(piece[at])
@@ -72,7 +72,7 @@ class MonotoneSpline:
     Any positive mixture of the Rⱼ is an increasing natural cubic spline, and an even one is a straight line.
     """
 
-    knots: Floats  # those at the boundary too
+    knots: Floats  # including the two boundary knots
     anchor: float
 
     @property
@@ -80,11 +80,11 @@ class MonotoneSpline:
         return max(self.knots.size - 1, 1)
 
     def functions(self, u: Floats, integrals: int = 0) -> Floats:
-        """The Bⱼ along a new last axis, integrated some number of times. A negative number differentiates them."""
+        """Return the Bⱼ along a new last axis, integrated `integrals` times. A negative number differentiates them."""
         return next(self.series(u, integrals))
 
     def series(self, u: Floats, integrals: int) -> Iterator[Floats]:
-        """`functions`, and then each of their derivatives."""
+        """Yield `functions`, and then each of their derivatives."""
         piece = piece_of(self.knots, u)
         local = u - self._origins[piece]
         for order in range(integrals, -3, -1):
@@ -96,7 +96,7 @@ class MonotoneSpline:
 
     @cached_property
     def _pieces(self) -> dict[int, Floats]:
-        """Polynomials in the distance from each piece's origin, by power, piece and function."""
+        """Return the polynomials of each order, (powers, pieces, functions), in the distance from a piece's origin."""
         widths, level = np.diff(self._origins), np.zeros((3, self.knots.size + 1, self.size))
         level[0, 0, 0] = level[0, -1, -1] = 1
         # These are the quadratic B-splines, with the two at each end added together so that they can level off.

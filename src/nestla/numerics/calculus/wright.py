@@ -13,14 +13,14 @@ from nestla.numerics.calculus.jet import Jet, Value, value_of
 from nestla.numerics.calculus.special import stirling_error
 from nestla.numerics.runtime.kernel import kernel
 
-_NEGLIGIBLE = 36.0  # a term this far below the largest, in logs
-# Beyond the first j the sum is an integral to rounding. Beyond the second, rounding swamps the density.
-_INTEGRAL_FROM, _LARGEST_PEAK = 1000.0, 1e10
+_NEGLIGIBLE = 36.0  # a term whose log is this far below the largest is lost to rounding
+_INTEGRAL_FROM = 1000.0  # if the largest term's j is above this, an integral equals the sum and needs fewer terms
+_LARGEST_PEAK = 1e10  # above this j, rounding error swamps the density, and the result is NaN
 _ORDERS = [(a, b) for a in range(4) for b in range(4 - a)]
 
 
 def log_wright(log_z: Value, alpha: Value) -> Value:
-    """`alpha` is one number. Either argument may be a Jet."""
+    """Return log W, in the shape of `log_z`. `alpha` is one number, and either argument may be a Jet."""
     at, shape = np.asarray(value_of(log_z)), float(value_of(alpha))
     is_varying = isinstance(log_z, Jet) or isinstance(alpha, Jet)
     points = at.ravel()
@@ -45,18 +45,18 @@ def log_wright(log_z: Value, alpha: Value) -> Value:
 
 
 def _taylor_terms(x: Value) -> list[Value]:
-    """hⁿ/n! up to the order of a Jet, where h is the part that varies."""
+    """Return hⁿ/n! up to the order of a Jet, where h is the part that varies."""
     terms: list[Value] = [1.0]
     for n in range(1, x.order + 1) if isinstance(x, Jet) else ():
         power = terms[-1] * Jet(0.0, x.partials, x.order) / n
         if not (partials := {key: part for key, part in power.partials.items() if len(key) >= n}):
-            break  # as at the third power of hyperparameters
+            break  # as happens at the third power of a hyperparameter
         terms.append(Jet(0.0, partials, x.order))
     return terms
 
 
 def _terms(peaks: Floats, alpha: float, is_integral: bool) -> Floats:
-    """A row for each j: j itself, the log of its coefficient, and three derivatives of that in α."""
+    """Return a row of five numbers for each j: j, the log of its coefficient, and three derivatives of that in α."""
     # In √j the terms are a bell of constant width.
     width = 0.5 / math.sqrt(1 + alpha)
     last = math.sqrt(peaks.max()) + 12 * width + 2
@@ -69,13 +69,13 @@ def _terms(peaks: Floats, alpha: float, is_integral: bool) -> Floats:
     x = j * alpha
     error = stirling_error(Jet.variable(x, 0, 3))  # SciPy's polygamma is a hundred times slower
     polygammas = np.log(x) - 0.5 / x + error[0], (1 + 0.5 / x) / x + error[0, 0], error[0, 0, 0] - (1 + 1 / x) / x**2
-    slopes = [-(j ** (n + 1)) * polygamma for n, polygamma in enumerate(polygammas)]
-    return np.column_stack([j, log_weight - special.gammaln(j + 1) - special.gammaln(x), *slopes])
+    derivatives = [-(j ** (n + 1)) * polygamma for n, polygamma in enumerate(polygammas)]
+    return np.column_stack([j, log_weight - special.gammaln(j + 1) - special.gammaln(x), *derivatives])
 
 
 @kernel
 def _expand(log_z: Floats, chosen: Ints, peaks: Ints, terms: Floats, out: Floats) -> None:
-    """A row of `out` gets the largest term, then the sum relative to it with its derivatives in `_ORDERS`."""
+    """Fill each row of `out` with the largest term, then the sum relative to it and its derivatives in `_ORDERS`."""
     for place in range(chosen.size):
         row, top = chosen[place], peaks[place]
         if top > 0 and (terms[top, 0] - terms[top - 1, 0]) * log_z[row] + terms[top, 1] < terms[top - 1, 1]:

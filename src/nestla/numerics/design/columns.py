@@ -1,4 +1,4 @@
-"""The numbering of a model's coefficients, and of the raw columns that its rows have."""
+"""The numbering of a model's coefficients, and of the raw columns of its design."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -11,8 +11,8 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.design.bounds import Bounds
 from nestla.numerics.linalg.elimination import offsets
 
-# A small block joins the dense border, unless the model is so wide that this would waste memory.
-_SMALL_BLOCK, _BORDER_BUDGET = 64, 4_000_000
+_SMALL_BLOCK = 64  # a block up to this size joins the dense border, where BLAS outweighs the stored zeros
+_BORDER_BUDGET = 4_000_000  # the most numbers that such a block may add, which limits memory in a wide model
 
 
 class Columns:
@@ -28,7 +28,7 @@ class Columns:
     def __init__(
         self, sizes: Sequence[int], bases: Sequence[Sequence[Floats]], bounds: Sequence[Bounds | None] = ()
     ) -> None:
-        """A block with bounds must have a basis."""
+        """Lay out blocks of the given sizes. A block with bounds must have a basis."""
         self.size = sum(sizes)
         small = min(_SMALL_BLOCK, _BORDER_BUDGET // max(self.size, 1))
         self.in_border = [bool(basis) or size <= small for size, basis in zip(sizes, bases, strict=True)]
@@ -49,13 +49,13 @@ class Columns:
 
     @property
     def linear(self) -> "Columns":
-        """The columns of β."""
+        """Return the columns without their bounds, so that they act on β."""
         linear = copy(self)
         linear.bounds = None
         return linear
 
     def at(self, x: Floats) -> "Columns":
-        """The columns of small changes from x."""
+        """Return the columns linearised at x."""
         if self.bounds is None:
             return self
         tangent, own = self.linear, self.bounds.places - self.sparse_size
@@ -64,22 +64,22 @@ class Columns:
         return tangent
 
     def to_raw(self, x: Floats) -> Floats:
-        """The raw coefficients of a vector, or of each column of a matrix."""
+        """Return the raw coefficients, (raw_size,) or (raw_size, k), for x of shape (p,) or (p, k)."""
         x = self.bounds.apply(x) if self.bounds else x
         return x if self._basis is None else self._map_border(self._basis, x)
 
     def from_raw(self, sums: Floats) -> Floats:
-        """Tᵀ times a vector or matrix."""
+        """Return Tᵀ times a vector, (raw_size,), or a matrix, (raw_size, k)."""
         assert self.bounds is None
         return sums if self._basis is None else self._map_border(self._basis.T, sums)
 
     def panel_to_raw(self, panel: Floats) -> Floats:
-        """The panel of TΣTᵀ, from that of Σ."""
+        """Return the panel of TΣTᵀ, given that of Σ. A panel holds the columns of the border."""
         assert self.bounds is None
         return panel if self._basis is None else self.to_raw(panel @ self._basis.T)
 
     def panel_from_raw(self, panel: Floats) -> Floats:
-        """The panel of TᵀGT, from that of G."""
+        """Return the panel of TᵀGT, given that of G."""
         return panel if self._basis is None else self.from_raw(panel @ self._basis)
 
     def _map_border(self, matrix: Any, x: Floats) -> Floats:
@@ -88,7 +88,7 @@ class Columns:
 
 
 def _block_diagonal(parts: list[Floats]) -> Any:
-    """The parts along a diagonal, in whichever of dense and sparse storage multiplies faster."""
+    """Return a block-diagonal matrix, in whichever of dense and sparse storage multiplies faster."""
     rows, cols = (offsets(np.array([part.shape[axis] for part in parts])) for axis in (0, 1))
     if rows[-1] * cols[-1] > 16 * sum(part.size for part in parts) + 10_000:
         return sparse.block_diag([sparse.coo_array(part) for part in parts], "csr")

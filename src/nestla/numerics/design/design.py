@@ -1,4 +1,4 @@
-"""A design matrix, known by its products. Each is a sum over chunks of rows, or a value per row."""
+"""A design matrix that is used only through its products, which are computed one chunk of rows at a time."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -17,12 +17,12 @@ from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.arrow import ArrowPattern
 from nestla.numerics.runtime.memory import require_memory
 
-# From this many products per row, two dense strips are multiplied by BLAS.
+# From this many products per row, two dense strips are multiplied by BLAS. Below it, the call costs more than a loop.
 _BLAS_AREA = 64
 
 
 class Shape(NamedTuple):
-    """What a strip has in common across chunks."""
+    """The properties of a strip that are the same in every chunk."""
 
     block: int
     predictor: int
@@ -60,7 +60,7 @@ class Rows:
         return cls(shapes, values, keys)
 
     def checked(self, columns: Columns, predictors: int) -> "Rows":
-        """The same rows, once every strip is known to lie within its part of the columns."""
+        """Return the rows, after checking that every strip lies within its part of the columns."""
         for shape, first in zip(self.shapes, self.keys, strict=False):
             low, high = (columns.sparse_size, columns.raw_size) if shape.in_border else (0, columns.sparse_size)
             require_within(high - low - shape.width + 1, first - low)
@@ -68,7 +68,7 @@ class Rows:
         return self
 
     def matrix(self, predictor: int, columns: int) -> sparse.csr_array:
-        """One predictor's raw design."""
+        """Return one predictor's raw design, with shape (n, columns)."""
         starts = len(self) * np.cumsum([0] + [shape.width for shape in self.shapes])
         values: list[Floats] = [np.zeros((len(self), 0))]
         places = [np.zeros((len(self), 0), dtype=np.int32)]
@@ -124,7 +124,7 @@ class Design:
         self.row_cost = sum(self._shapes[a].width * self._shapes[b].width + 8 for a, b in self._strip_pairs())
 
     def at(self, x: Floats) -> "Design":
-        """The design of small changes from x, which differs only if some coefficients are bounded."""
+        """Return the design linearised at x, which differs only if some coefficients are bounded."""
         if self.columns.bounds is None:
             return self
         tangent = copy(self)
@@ -132,7 +132,7 @@ class Design:
         return tangent
 
     def _strip_pairs(self) -> list[tuple[int, int]]:
-        """Every pair of strips. The right one is in the border if either is, and else the wider."""
+        """Return every pair of strips. The right one is in the border if either is, and otherwise is the wider."""
         shapes = self._shapes
         ranked = sorted(range(len(shapes)), key=lambda index: (shapes[index].in_border, shapes[index].width))
         return list(combinations_with_replacement(ranked, 2))
@@ -176,7 +176,7 @@ class Design:
         return rows, cols
 
     def tiles_in(self, rows: Rows) -> list[Ints]:
-        """For each pair of strips that has tiles, the corners of those that occur."""
+        """Return the corners of the tiles that occur in the rows, for each pair of strips that has tiles."""
         return [pd.unique(_corners(rows, *pair, self.columns.sparse_size)) for pair in self._tiled]
 
     def find_tiles(self, rows: Rows) -> None:
@@ -186,21 +186,24 @@ class Design:
             require_within(len(tiles), rows.keys[key])
 
     def multiply(self, rows: Rows, raw: Floats, offset: Floats | float = 0.0) -> Floats:
-        """The predictors of a chunk, from the raw coefficients Tx. A stack of those gives a stack."""
+        """Return a chunk's predictors, (K, n), from the raw coefficients Tx. Given (s, raw_size), return (s, K, n)."""
         eta = np.empty((raw.size // self.columns.raw_size, self.predictors, len(rows)))
         eta[:] = offset
         kernels.multiply(self._strips, rows.values, rows.keys, raw.reshape(-1, self.columns.raw_size), eta)
         return eta if raw.ndim > 1 else eta[0]
 
     def multiply_transposed(self, rows: Rows, scores: Floats) -> Floats:
-        """A chunk's share of X_rawᵀ g. A stack of scores gives a stack."""
+        """Return a chunk's share of X_rawᵀ g, (raw_size,), for g of shape (K, n). A stack of g gives a stack."""
         stack = scores if scores.ndim > 2 else scores[None]
         sums = np.zeros((len(stack), self.columns.raw_size))
         kernels.multiply_transposed(self._strips, rows.values, rows.keys, stack, sums)
         return sums if scores.ndim > 2 else sums[0]
 
     def cross_products(self, rows: Rows, weights: Floats, blocks: Sequence[int] | None = None) -> Floats:
-        """A chunk's share of XᵀWX, or of its part among some blocks. `assemble` finishes the total."""
+        """Return a chunk's share of XᵀWX, or of its part among some blocks, for `assemble` to finish.
+
+        `weights` has shape (K(K + 1)/2, n).
+        """
         pairs = self._pairs
         if blocks is not None:
             wanted = np.array([shape.block in blocks for shape in self._shapes])
@@ -210,7 +213,7 @@ class Design:
         return sums
 
     def assemble(self, sums: Floats) -> Floats:
-        """XᵀWX on the pattern, from the total of `cross_products`."""
+        """Return XᵀWX on the pattern, from the total of `cross_products`."""
         matrix = np.empty(self.pattern.length)
         entries, panel = self.pattern.split(matrix)
         panel[:] = self.columns.panel_from_raw(self._raw_panel(sums))
@@ -221,12 +224,12 @@ class Design:
         return matrix
 
     def spread(self, covariance: Floats) -> Floats:
-        """A matrix on the pattern, laid out for `quadratic_forms`."""
+        """Rearrange a matrix on the pattern into the layout that `quadratic_forms` reads."""
         entries, panel = self.pattern.split(covariance)
         return np.concatenate([self.columns.panel_to_raw(panel).ravel(), entries[self._tile_entries]])
 
     def quadratic_forms(self, rows: Rows, spread: Floats) -> Floats:
-        """The variance of each predictor in each row, and twice each covariance between two."""
+        """Return each row's variances of the predictors, and twice their covariances, with shape (K(K + 1)/2, n)."""
         forms = np.zeros((len(self.predictor_pairs), len(rows)))
         work = np.empty(self._work_size)
         kernels.quadratic_forms(self._strips, self._pairs, rows.values, rows.keys, spread, forms, work)
@@ -238,7 +241,7 @@ class Design:
 
 
 def _corners(rows: Rows, left: int, right: int, size: int) -> Ints:
-    """The first row and column of each row's tile, as one number."""
+    """Return the first row and column of each row's tile, encoded as one number."""
     return rows.keys[left].astype(np.int64) * size + rows.keys[right]
 
 

@@ -25,7 +25,7 @@ PAIR = np.dtype(
     + [(name, np.int64) for name in ("origin", "major", "major_step", "minor", "minor_step", "pitch")]
 )
 
-# Rows are taken this many at a time, so that every pair finds its strips in the cache.
+# Rows are taken this many at a time. Larger batches have less overhead, until their strips no longer fit the cache.
 BATCH = 1024
 
 Records = NDArray[Any]
@@ -33,8 +33,9 @@ Records = NDArray[Any]
 
 @inlined
 def _add_run(width: int, scattered: bool, scale: float, x: Floats, at_x: int, y: Floats, at_y: int) -> None:
-    """`axpy`. A vector load stalls on a recent store that it overlaps in part, so unless successive
-    runs are widely scattered, short ones are added a number at a time.
+    """Do an `axpy`, one number at a time if the run is short and successive runs may overlap.
+
+    A vector load stalls on a recent store that it partly overlaps.
     """
     if scattered or width > 4:
         axpy(width, scale, x, at_x, y, at_y)
@@ -57,7 +58,7 @@ def _scatter(width: int, strip: Floats, starts: Ints, scores: Floats, out: Float
 
 @inlined
 def _scatter_runs(strip: Floats, starts: Ints, scores: Floats, out: Floats) -> None:
-    """`_scatter` for one column. Tables are often sorted by group, so a group's run is summed in a register."""
+    """Do `_scatter` for one column. Tables are often sorted by group, so a group's run is summed in a register."""
     total = 0.0
     for row in range(starts.size):
         total += scores[row] * strip[row]
@@ -68,7 +69,7 @@ def _scatter_runs(strip: Floats, starts: Ints, scores: Floats, out: Floats) -> N
 
 @kernel
 def multiply(strips: Records, values: Floats, keys: Ints, xs: Floats, out: Floats) -> None:
-    """Add Xx to `out` for each x of a stack. Each result has a row per predictor."""
+    """Add Xx to `out`, (s, K, n), for each row x of `xs`, (s, raw_size)."""
     for index in range(strips.size):
         strip = strips[index]
         for item in range(len(xs)):
@@ -86,7 +87,7 @@ def multiply(strips: Records, values: Floats, keys: Ints, xs: Floats, out: Float
 
 @kernel
 def multiply_transposed(strips: Records, values: Floats, keys: Ints, scores: Floats, out: Floats) -> None:
-    """Add Xᵀg to `out` for each g of a stack. Each g has a row per predictor."""
+    """Add Xᵀg to `out`, (s, raw_size), for each g in `scores`, (s, K, n)."""
     for index in range(strips.size):
         strip = strips[index]
         for item in range(len(scores)):
@@ -126,7 +127,7 @@ def add_column_sums(width: int, strip: Floats, starts: Ints, weights: Floats, ou
 
 @inlined
 def _batch(strips: Records, pair: Any, values: Floats, keys: Ints, start: int) -> Any:
-    """The two strips of a pair and its two rows of keys, for the batch of rows from `start`."""
+    """Return the two strips of a pair and its two rows of keys, for the batch of rows from `start`."""
     left, right, rows = strips[pair.left], strips[pair.right], keys.shape[1]
     stop = min(start + BATCH, rows)
     return (
@@ -260,7 +261,7 @@ def cross_products(
 def quadratic_forms(
     strips: Records, pairs: Records, values: Floats, keys: Ints, matrix: Floats, out: Floats, work: Floats
 ) -> None:
-    """The adjoint of `cross_products`: add each row's ∂ tr(Σ XᵀWX)/∂W to `out`."""
+    """Add each row's ∂ tr(Σ XᵀWX)/∂W to `out`. This is the adjoint of `cross_products`."""
     for start in range(0, keys.shape[1], BATCH):
         for index in range(pairs.size):
             pair = pairs[index]

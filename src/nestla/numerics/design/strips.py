@@ -1,4 +1,4 @@
-"""Strips, the one form that design rows take."""
+"""Strips are the one form in which the rows of a design are stored."""
 
 from typing import NamedTuple
 
@@ -9,17 +9,17 @@ from nestla.numerics.arrays import Floats, Ints
 
 
 class Strip(NamedTuple):
-    """In each row, a run of neighbouring columns: where it starts, and its values.
+    """A run of w adjacent columns in each of n rows. `first`, (n,), is where it starts, and `values` is (n, w).
 
-    A B-spline is one strip of width 4, a random intercept one of width 1, and a dense basis one
-    whose `first` is a plain number.
+    A cubic B-spline is a strip of width 4, and a random intercept one of width 1. In a dense basis, `first` is a plain
+    number.
     """
 
     first: Ints | int
     values: Floats
 
     def times(self, matrix: Floats) -> Floats:
-        """The rows times a matrix that has a row for each column."""
+        """Return the rows times a matrix of shape (columns, k), with shape (n, k)."""
         count, width = self.values.shape
         if isinstance(self.first, int):
             return self.values @ matrix[self.first : self.first + width]

@@ -1,1 +1,1 @@
-"""Sparse symmetric linear algebra. Nothing here knows what a model is."""
+"""Sparse symmetric linear algebra, which does not depend on any model."""

@@ -1,7 +1,7 @@
-"""Arrow matrices: symmetric, sparse at first, with a dense border of last rows and columns.
+"""Arrow matrices, which are symmetric and sparse but for a dense border of last rows and columns.
 
-Smooths and fixed effects touch nearly every other coefficient. Holding them as a border spares
-them an index per entry and puts their work in BLAS. A small model is all border.
+Smooths and fixed effects interact with nearly every other coefficient. As a border they need no index for each entry,
+and BLAS does their work. A small model is all border.
 """
 
 import math
@@ -33,7 +33,7 @@ class ArrowPattern:
 
     @classmethod
     def holding(cls, sparse_size: int, border_size: int, rows: Ints, cols: Ints) -> "ArrowPattern":
-        """The smallest pattern with the given entries, which may repeat and lie in either triangle."""
+        """Return the smallest pattern with the given entries, which may repeat and lie in either triangle."""
         high, low = np.maximum(rows, cols), np.minimum(rows, cols)
         keys = np.sort((low * sparse_size + high)[high < sparse_size])
         distinct = np.concatenate([keys[:1], keys[1:][keys[1:] > keys[:-1]]])
@@ -49,12 +49,12 @@ class ArrowPattern:
         return self.rows.size + self.size * self.border_size
 
     def split(self, values: Floats) -> tuple[Floats, Floats]:
-        """Views of a matrix's sparse entries and of its panel."""
+        """Return views of a matrix's sparse entries and of its panel, (size, border_size)."""
         count = self.rows.size
         return values[:count], values[count:].reshape(self.size, self.border_size)
 
     def locate(self, rows: Ints, cols: Ints) -> Ints:
-        """Where entries of the pattern are stored. The corner's are found in its upper triangle."""
+        """Return where the given entries are stored. Those of the corner are found in its upper triangle."""
         high, low = np.maximum(rows, cols), np.minimum(rows, cols)
         found = self.rows.size + low * self.border_size + (high - self.sparse_size)
         is_sparse = high < self.sparse_size
@@ -63,6 +63,7 @@ class ArrowPattern:
         return found
 
     def multiply(self, values: Floats, x: Floats) -> Floats:
+        """Return a matrix on the pattern times a vector, (size,)."""
         entries, panel = self.split(values)
         if not (edge := self.sparse_size):
             return x @ panel
@@ -70,7 +71,7 @@ class ArrowPattern:
         return on_border + symmetric_product(self.rows, self.cols, entries, x, self.size)
 
     def trace(self, left: Floats, right: Floats) -> float:
-        """The trace of the product of two matrices."""
+        """Return the trace of the product of two matrices on the pattern."""
         once = self.length - self.border_size**2  # what comes before the corner is one triangle
         diagonal = self._diagonal_entries
         return float(left @ right + left[:once] @ right[:once] - left[diagonal] @ right[diagonal])
@@ -80,7 +81,7 @@ class ArrowPattern:
         return np.flatnonzero(self.rows == self.cols)
 
     def entries_among(self, values: Floats, chosen: Ints) -> tuple[Ints, Ints, Floats]:
-        """One triangle of a principal submatrix, as rows, columns and values."""
+        """Return one triangle of a principal submatrix, as rows, columns and values."""
         place = np.full(self.size, -1)
         place[chosen] = np.arange(chosen.size)
         entries, panel = self.split(values)
@@ -94,16 +95,16 @@ class ArrowPattern:
         )
 
     def add_low_rank(self, values: Floats, left: Floats, right: Floats) -> None:
-        """Add the symmetric matrix `left @ right.T` to a matrix, on the pattern."""
+        """Add the symmetric `left @ right.T` to a matrix, on the pattern. Both factors are (size, rank)."""
         entries, panel = self.split(values)
         _add_row_products(self.rows, self.cols, left.ravel(), right.ravel(), left.shape[1], entries)
         panel += left @ right[self.sparse_size :].T
 
 
 class ArrowCholesky:
-    """The factor of [[A, B], [Bᵀ, D]]: A's sparse one, and a dense one of D - BᵀA⁻¹B.
+    """The Cholesky factor of H = [[A, B], [Bᵀ, D]]: sparse for A, and dense for the Schur complement D - BᵀA⁻¹B.
 
-    Only the upper triangle of the corner D is read.
+    Only the upper triangle of the corner D is read. Right-hand sides are (size,) or (size, k).
     """
 
     def __init__(self, pattern: ArrowPattern, analysis: SparseAnalysis | None, values: Floats) -> None:
@@ -130,7 +131,7 @@ class ArrowCholesky:
         return np.concatenate([self._sparse.backward(half - self._border @ tail), tail])
 
     def whiten(self, right: Floats) -> Floats:
-        """Rᵀ times a matrix, where RRᵀ is the inverse."""
+        """Return Rᵀ times a matrix, where RRᵀ = H⁻¹."""
         if not self._sparse:
             return self._corner_root @ right
         edge = self.pattern.sparse_size
@@ -138,7 +139,7 @@ class ArrowCholesky:
         return np.concatenate([half, self._corner_root @ (right[edge:] - self._border.T @ half)])
 
     def multiply_root(self, right: Floats) -> Floats:
-        """R times a matrix."""
+        """Return R times a matrix, where RRᵀ = H⁻¹."""
         edge = self.pattern.sparse_size
         tail = self._corner_root.T @ right[edge:]
         return (
@@ -146,17 +147,17 @@ class ArrowCholesky:
         )
 
     def inverse(self, pattern: ArrowPattern) -> Floats:
-        """The inverse on the factor's own pattern, or on another with the same border."""
+        """Return the selected inverse on the factor's own pattern, or on another with the same border."""
         return self._inverse(pattern, self._corner_inverse)
 
     def gram(self, carried: sparse.csr_array) -> Floats:
-        """CᵀH⁻¹C, for columns C whose sparse part the analysis carries."""
+        """Return CᵀH⁻¹C, for the columns C, (size, c), whose sparse part was appended in the analysis."""
         assert self._sparse
         half = self._corner_root @ self._on_border(carried)
         return np.asarray(self._sparse.carried_gram + half.T @ half)
 
     def updated_inverse(self, pattern: ArrowPattern, carried: sparse.csr_array, middle: Floats) -> Floats:
-        """H⁻¹ + W N Wᵀ for W = H⁻¹C and a `middle` N. Only the border's rows of W are formed."""
+        """Return H⁻¹ + WNWᵀ on a pattern, for W = H⁻¹C and `middle` N, (c, c). Only the border of W is formed."""
         assert self._sparse
         edge, tail = pattern.sparse_size, self._corner_inverse @ self._on_border(carried)
         values = self._inverse(pattern, self._corner_inverse + tail @ middle @ tail.T, middle)
@@ -168,7 +169,7 @@ class ArrowCholesky:
         return values
 
     def _on_border(self, columns: sparse.csr_array) -> Floats:
-        """What is left of some columns once the sparse coefficients are eliminated."""
+        """Return the border's rows of some columns, after the sparse coefficients are eliminated."""
         return np.asarray(columns.T @ np.vstack([self._regression, np.eye(self.pattern.border_size)])).T
 
     def _inverse(self, pattern: ArrowPattern, corner: Floats, middle: Floats | None = None) -> Floats:
@@ -199,20 +200,20 @@ class ArrowCholesky:
 
     @cached_property
     def _regression(self) -> Floats:
-        """-A⁻¹B: how the sparse coefficients follow those of the border."""
+        """Return -A⁻¹B, the regression of the sparse coefficients on those of the border."""
         assert self._sparse
         return self._sparse.backward(-self._border)
 
 
 def pairs_within_rows(starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
-    """For a matrix stored by rows, every ordered pair of entries in one row: the row, and the two places."""
+    """Return every ordered pair of entries within a row of a CSR matrix, as the row and the two positions."""
     row = np.repeat(np.arange(lengths.size), lengths**2)
     first, second = starts[row] + np.divmod(np.arange(row.size) - np.searchsorted(row, row), lengths[row])
     return row, first, second
 
 
 def symmetric_product(rows: Ints, cols: Ints, entries: Floats, x: Floats, size: int) -> Floats:
-    """S times a vector or matrix, where S is given by the entries of one triangle."""
+    """Return Sx for x of shape (size,) or (size, k), where S is given by the entries of one triangle."""
     product, count = np.zeros(x.shape), x.size // size
     _add_symmetric_product(rows, cols, entries.ravel(), x.ravel(), count, product.reshape(size * count))
     return product

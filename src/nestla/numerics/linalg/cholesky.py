@@ -15,10 +15,11 @@ from nestla.numerics.linalg.symbolic import Supernodes
 from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import blas_threads
 
-_SOLVE_BATCH_NUMBERS = 2**22
+_SOLVE_BATCH_NUMBERS = 2**22  # larger batches of right-hand sides take more memory and fewer sweeps
 # Threads wait for each other at every call of BLAS. Over this many panels, none of them this tall, that costs more
 # than they save, and many times more on a busy machine.
-_MANY_PANELS, _TALL_PANEL = 200, 2_500
+_MANY_PANELS = 200
+_TALL_PANEL = 2_500
 
 
 class NotPositiveDefinite(ArithmeticError):
@@ -26,9 +27,9 @@ class NotPositiveDefinite(ArithmeticError):
 
 
 class SparseAnalysis:
-    """All that depends on a pattern alone. The pattern lists each entry of one triangle once.
+    """The symbolic analysis of a pattern, which lists each entry of one triangle once.
 
-    Any `carried` columns C are eliminated along with the matrix, as in [[A, C], [Cᵀ, 0]], and so stay sparse.
+    Any `carried` columns C are appended to the matrix, as in [[A, C], [Cᵀ, 0]], so that L⁻¹C stays sparse.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class SparseAnalysis:
         self._is_fragmented = (np.diff(self.layout.first) > 1).sum() > _MANY_PANELS and self.tallest < _TALL_PANEL
 
     def threads(self) -> AbstractContextManager[None]:
-        """The setting for a sweep over the panels."""
+        """Return a context that sets the threads of BLAS for a sweep over the supernodes."""
         return blas_threads(1) if self._is_fragmented else nullcontext()
 
     def locate(self, rows: Ints, cols: Ints) -> Ints:
@@ -64,7 +65,7 @@ class SparseAnalysis:
 
 
 class SparseCholesky:
-    """A = PᵀLLᵀP, for a matrix given by its values on the analysed pattern."""
+    """The factorisation A = PᵀLLᵀP of a matrix that is given by its values on the analysed pattern."""
 
     def __init__(self, analysis: SparseAnalysis, values: Floats) -> None:
         self.analysis = analysis
@@ -78,15 +79,15 @@ class SparseCholesky:
 
     @property
     def pivots(self) -> Floats:
-        """The diagonal of L, in the order of A."""
+        """Return the diagonal of L, in the order of A."""
         return self._factor[self.analysis.diagonal]
 
     def forward(self, right: Floats) -> Floats:
-        """L⁻¹P times a vector or matrix."""
+        """Return L⁻¹P times a vector, (size,), or a matrix, (size, k)."""
         return self._sweep(supernodal.solve_lower, right.take(self.analysis.order, axis=0))
 
     def backward(self, right: Floats) -> Floats:
-        """PᵀL⁻ᵀ times a vector or matrix."""
+        """Return PᵀL⁻ᵀ times a vector, (size,), or a matrix, (size, k)."""
         return self._sweep(supernodal.solve_upper, right.copy()).take(self.analysis.place[: len(right)], axis=0)
 
     def solve(self, right: Floats) -> Floats:
@@ -94,7 +95,7 @@ class SparseCholesky:
 
     @property
     def carried_gram(self) -> Floats:
-        """CᵀA⁻¹C"""
+        """Return CᵀA⁻¹C, for the appended columns C."""
         lower = np.tril(self._held_block(self._factor))
         return -lower - np.tril(lower, -1).T
 
@@ -103,7 +104,7 @@ class SparseCholesky:
         return values[values.size - held**2 :].reshape(held, held)
 
     def inverse_on_pattern(self, middle: Floats | None = None) -> Floats:
-        """Of A⁻¹, plus A⁻¹C N CᵀA⁻¹ for any `middle` N."""
+        """Return the entries of A⁻¹ on the pattern of A, plus those of A⁻¹CNCᵀA⁻¹ if a `middle` N is given."""
         return (
             self._inverted(middle)[self.analysis.entries]
             if middle is not None
@@ -111,7 +112,7 @@ class SparseCholesky:
         )
 
     def inverse_at(self, rows: Ints, cols: Ints, middle: Floats | None = None) -> Floats:
-        """Any entries of the same. Those outside the factor's pattern cost a solve per column."""
+        """Return any entries of that same matrix. Those outside the factor's pattern cost a solve per column."""
         at, carried = self.analysis.locate(rows, cols), self.analysis.carried
         entries, outside = (self._inverse if middle is None else self._inverted(middle))[at], np.flatnonzero(at < 0)
         if not outside.size:
@@ -138,7 +139,7 @@ class SparseCholesky:
         return self._inverted(0.0)
 
     def _inverted(self, middle: Floats | float) -> Floats:
-        """The recursion starts from the last block of the inverse, and so spreads whatever is put there."""
+        """Run Takahashi's recursion with `middle` as the last block, which adds A⁻¹CNCᵀA⁻¹ to the inverse."""
         analysis, inverse = self.analysis, self._factor.copy()
         self._held_block(inverse)[:] = middle
         gathered, work = np.empty(analysis.tallest**2), np.empty(analysis.largest_panel)

@@ -1,4 +1,4 @@
-"""The elimination tree of a sparsity pattern, and the size of its Cholesky factor."""
+"""The elimination tree of a sparsity pattern (Liu 1990), and the column counts of its Cholesky factor."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Adjacency(NamedTuple):
 
     @classmethod
     def from_links(cls, size: int, rows: Ints, cols: Ints) -> "Adjacency":
-        """The graph of one triangle of a symmetric pattern, whose diagonal is ignored."""
+        """Return the graph of one triangle of a symmetric pattern, whose diagonal is ignored."""
         linked = rows != cols
         ends = np.concatenate([rows[linked], cols[linked]])
         others = np.concatenate([cols[linked], rows[linked]])
@@ -25,7 +25,7 @@ class Adjacency(NamedTuple):
 
 
 class Elimination(NamedTuple):
-    """What eliminating nodes in a given order costs. Arrays are indexed by place in that order."""
+    """An elimination order with its tree and column counts. Arrays are indexed by position in that order."""
 
     order: Ints
     parent: Ints  # in the elimination tree; -1 at a root
@@ -36,7 +36,7 @@ class Elimination(NamedTuple):
         return float(np.square(self.below + 1.0).sum())
 
     def postordered(self) -> "Elimination":
-        """The same elimination, renumbered so that each subtree is consecutive."""
+        """Return the same elimination, renumbered so that each subtree is consecutive."""
         place = np.empty_like(self.order)
         descendants, used = np.zeros_like(place), np.zeros_like(place)
         _postorder(self.parent, np.argsort(self.below, kind="stable"), descendants, used, place)
@@ -46,7 +46,7 @@ class Elimination(NamedTuple):
 
 
 def eliminate(graph: Adjacency, order: Ints, budget: int = 2**62) -> Elimination | None:
-    """Count the factor's entries, or give up as soon as they pass the budget."""
+    """Return the elimination tree and column counts, or None as soon as the factor's entries exceed the budget."""
     parent, below, seen = np.full(order.size, -1), np.zeros_like(order), np.full(order.size, -1)
     fits = _count_entries(*graph, order, inverse_permutation(order), budget, parent, below, seen)
     return Elimination(order, parent, below) if fits else None
@@ -59,14 +59,14 @@ def inverse_permutation(order: Ints) -> Ints:
 
 
 def offsets(sizes: Ints) -> Ints:
-    """Where each of a series of runs begins, followed by their total length."""
+    """Return where each of a series of runs begins, followed by their total length."""
     starts = np.zeros(len(sizes) + 1, dtype=np.int64)
     np.cumsum(sizes, out=starts[1:])
     return starts
 
 
 def bucket(keys: Ints, size: int) -> tuple[Ints, Ints]:
-    """Counting sort: where the run of each key begins, and the order that sorts the keys."""
+    """Return where the run of each key begins, and the order that sorts the keys, by a counting sort."""
     starts, order = offsets(np.bincount(keys, minlength=size)), np.empty_like(keys)
     _fill_buckets(keys, starts.copy(), order)
     return starts, order
@@ -83,7 +83,7 @@ def _fill_buckets(keys: Ints, free: Ints, order: Ints) -> None:
 def _count_entries(
     indptr: Ints, neighbours: Ints, order: Ints, place: Ints, budget: int, parent: Ints, below: Ints, seen: Ints
 ) -> bool:
-    """Row i of the factor is the union of the tree's paths from i's earlier neighbours up to i."""
+    """Count each column's entries. Row i of the factor is the union of the tree's paths from its neighbours to i."""
     for row in range(order.size):
         seen[row] = row
         for link in range(indptr[order[row]], indptr[order[row] + 1]):

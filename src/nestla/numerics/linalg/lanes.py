@@ -56,7 +56,7 @@ class _Vectors:
         return self.sum([self._builder.extract_element(product, cgutils.int32_t(i)) for i in range(self._type.count)])
 
     def rows(self, factors: Any, corner: Any, pitch: Any) -> Iterator[tuple[Any, Any]]:
-        """Each row of a square tile, with the number that goes with it."""
+        """Yield each row's factor and address, for a square tile."""
         for row in range(self._type.count):
             yield self._builder.load(self._builder.gep(factors, [cgutils.intp_t(row)])), corner
             corner = self._builder.gep(corner, [pitch])
@@ -102,7 +102,7 @@ def add_outer_tile(_: Any, weight: Any, x: Any, at_x: Any, y: Any, at_y: Any, ti
 
 @intrinsic
 def tile_form(_: Any, x: Any, at_x: Any, y: Any, at_y: Any, tile: Any, at: Any, pitch: Any) -> Any:
-    """xᵀTy, for a 4 × 4 tile T."""
+    """Return xᵀTy, for a 4 × 4 tile T."""
     return types.float64(x, types.intp, y, types.intp, tile, types.intp, types.intp), _form
 
 
@@ -123,7 +123,7 @@ def axpy(count: int, scale: float, x: Floats, at_x: int, y: Floats, at_y: int) -
 
 @inlined
 def dot(count: int, x: Floats, at_x: int, y: Floats, at_y: int) -> float:
-    """The inner product of `count` numbers of x and of y, each from its own position."""
+    """Return the inner product of `count` numbers of x and of y, each from its own position."""
     done, total = 0, -0.0
     while done + LANES <= count:
         total += _dot_lanes(x, at_x + done, y, at_y + done)

@@ -1,4 +1,4 @@
-"""Choosing an order of elimination that keeps the factor sparse."""
+"""Chooses a fill-reducing order of elimination."""
 
 import sys
 
@@ -9,12 +9,12 @@ from nestla.numerics.linalg.elimination import Adjacency, Elimination, eliminate
 
 # An order that at most triples the entries cannot be improved by enough to repay the search.
 _TOLERATED_FILL = 3
-_ALWAYS_TOLERATED = 5_000
-_WORTH_A_SECOND_SEARCH = 5e9  # flops
+_ALWAYS_TOLERATED = 5_000  # so few entries cost less than any search
+_WORTH_A_SECOND_SEARCH = 5e9  # flops; a cheaper factor would not repay a second ordering
 
 
 def sparse_elimination(graph: Adjacency) -> Elimination:
-    """The given order if it is cheap, as for banded and nested patterns, or else a library's."""
+    """Keep the given order if it has little fill, as for banded and nested patterns, or else search for one."""
     degree = np.diff(graph.indptr)
     crowded = degree > max(16, 10 * np.sqrt(degree.size))
     budget = _TOLERATED_FILL * graph.neighbours.size // 2 + _ALWAYS_TOLERATED
@@ -23,7 +23,7 @@ def sparse_elimination(graph: Adjacency) -> Elimination:
             return cheap
     # Nodes that touch nearly everything slow the search down, and belong last in any case.
     best = _searched(graph, crowded)
-    # So may the main effects of an interaction, though each touches only one slice of it.
+    # The main effects of an interaction may also belong last, though each touches only one slice of it.
     if (
         best.flops > _WORTH_A_SECOND_SEARCH
         and (hubs := crowded | (degree > 4 * np.median(degree))).sum() > crowded.sum()
@@ -33,7 +33,7 @@ def sparse_elimination(graph: Adjacency) -> Elimination:
 
 
 def elimination_before(graph: Adjacency, held: int) -> Elimination:
-    """One that leaves the last `held` nodes last."""
+    """Return a fill-reducing elimination in which the last `held` nodes stay last."""
     if not held:
         return sparse_elimination(graph)
     others, last = np.split(np.arange(graph.indptr.size - 1), [-held])
@@ -54,7 +54,7 @@ def _in_order(graph: Adjacency, first: Ints, last: Ints) -> Elimination:
 
 
 def nested_dissection(graph: Adjacency) -> Ints:
-    """The order of METIS, which has no wheel for Windows."""
+    """Return the nested dissection order of METIS (Karypis and Kumar 1998), which has no wheel for Windows."""
     import pymetis
 
     order, _ = pymetis.nested_dissection(pymetis.CSRAdjacency(*graph))
@@ -62,7 +62,7 @@ def nested_dissection(graph: Adjacency) -> Ints:
 
 
 def minimum_degree(graph: Adjacency) -> Ints:
-    """The order of SuperLU, taken from an incomplete factorisation that keeps next to nothing."""
+    """Return SuperLU's multiple minimum degree order (Liu 1985), from a nearly empty incomplete factorisation."""
     from scipy import sparse
     from scipy.sparse.linalg import spilu
 

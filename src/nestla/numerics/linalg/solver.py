@@ -1,4 +1,4 @@
-"""The solver as the engines see it: a precision matrix, factorised on the set where Ax = 0."""
+"""The solver that the engines use, which factorises a precision matrix on the subspace where Ax = 0."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -17,7 +17,7 @@ from nestla.numerics.runtime.threads import blas_threads
 
 
 class DenseNormals:
-    """The rows of A are replaced by orthonormal ones."""
+    """The row space of A, held as a dense orthonormal basis."""
 
     log_det = 0.0  # of AAᵀ
 
@@ -25,22 +25,22 @@ class DenseNormals:
         self._basis = np.linalg.qr(matrix.T)[0] if len(matrix) else matrix.T
 
     def part_of(self, x: Floats) -> Floats:
-        """The projection of a vector on them."""
+        """Return the projection of a vector, (p,), on the row space."""
         return np.asarray(self._basis @ (x @ self._basis))
 
     def shares(self) -> Floats:
-        """The diagonal of that projection."""
+        """Return the diagonal of that projection, (p,)."""
         return np.asarray(np.square(self._basis).sum(axis=1))
 
     def beside_units(self, at: Ints) -> Floats:
-        """Aᵀ, followed by some unit vectors."""
+        """Return Aᵀ, with the unit vectors at the given indices as further columns."""
         units = np.zeros((len(self._basis), at.size))
         units[at, np.arange(at.size)] = 1
         return np.hstack([self._basis, units])
 
 
 class SparseNormals:
-    """The rows of A are kept, as orthonormal ones would be dense."""
+    """The row space of A, held as its own sparse rows, since an orthonormal basis would be dense."""
 
     def __init__(self, matrix: sparse.csr_array) -> None:
         self._columns = sparse.csr_array(matrix.T)
@@ -64,7 +64,7 @@ class SparseNormals:
         return sparse.csr_array(sparse.hstack([self._columns, units]))
 
 
-FEW_CONSTRAINTS = 30  # so many are cheap as dense vectors
+FEW_CONSTRAINTS = 30  # up to this many, dense vectors are faster than appending them to the sparse factor
 _THREADED_FLOPS = 3e7  # the size of a factor that repays waking the threads of BLAS
 _NONE: Any = np.zeros(0, dtype=np.int64)
 
@@ -84,7 +84,7 @@ class Constraints(NamedTuple):
 
     @classmethod
     def joined(cls, size: int, parts: Iterable[tuple[int, "Constraints"]]) -> "Constraints":
-        """Each part comes with its first column. The matrix is sparse if they are many, and mostly zeros."""
+        """Join constraints, each given with its first column. The matrix is sparse if it is large and mostly zeros."""
         pieces, count = [(_NONE, _NONE, np.zeros(0), _NONE)], 0
         for start, (matrix, own_pins) in parts:
             row, col = matrix.nonzero()
@@ -110,12 +110,12 @@ class Constraints(NamedTuple):
 
 
 def require_room_for_constraints(count: int, size: int, term: str) -> None:
-    """Every live factor holds a few square matrices, with a row for each constraint and each pin."""
+    """Check that there is memory for the square matrices that each factor holds, with a row per constraint and pin."""
     require_memory(100 * count**2, f"Imposing {count:,} constraints on the {size:,} coefficients of '{term}'")
 
 
 class Solver:
-    """What all matrices on one pattern share: its analysis and the constraints."""
+    """The symbolic analysis and the constraints, which all matrices on one pattern share."""
 
     def __init__(self, pattern: ArrowPattern, constraints: Constraints, purpose: str = "The factor") -> None:
         self.pattern, self.pins, self.constraint_count = pattern, constraints.pins, constraints.matrix.shape[0]
@@ -134,11 +134,11 @@ class Solver:
             return (BorderedFactorisation if self.carries else Factorisation)(self, values)
 
     def threads(self) -> AbstractContextManager[None]:
-        """BLAS's setting. Rounding depends on it, so a factor made again from a file must get the same."""
+        """Return a context that sets the threads of BLAS. Rounding depends on them, so only the pattern decides."""
         return blas_threads(2**20 if self.flops > _THREADED_FLOPS else 1)
 
     def project(self, x: Floats) -> Floats:
-        """The nearest vector that satisfies the constraints."""
+        """Return the nearest vector, (p,), that satisfies the constraints."""
         return x - self.normals.part_of(x) if self.constraint_count else x
 
 
@@ -169,12 +169,12 @@ class Factorisation:
 
     @cached_property
     def _correction(self) -> tuple[Floats, Floats]:
-        """Two factors of -WM⁻¹Wᵀ."""
+        """Return two factors whose product is -WM⁻¹Wᵀ."""
         left = self._solved @ self._root
         return left, left * -self._signs
 
     def solve(self, right: Floats) -> Floats:
-        """Σ times a vector or matrix."""
+        """Return Σ times a vector, (p,), or a matrix, (p, k)."""
         solved = self._pinned.solve(right)
         if self.solver.constraint_count:
             left, signed = self._correction
@@ -182,16 +182,16 @@ class Factorisation:
         return solved
 
     def multiply_root(self, z: Floats) -> Floats:
-        """R times a matrix, where RRᵀ = Σ. So standard normal columns become draws from N(0, Σ)."""
+        """Return Rz for z of shape (p, k), where RRᵀ = Σ. Standard normal columns become draws from N(0, Σ)."""
         return self._pinned.multiply_root(self._stretch(z))
 
     def whiten(self, gradients: Floats) -> Floats:
-        """Rᵀ times a matrix."""
+        """Return Rᵀ times a matrix, (p, k)."""
         return self._stretch(self._pinned.whiten(gradients))
 
     @property
     def idle(self) -> Floats:
-        """An orthonormal basis of the z that R takes to zero: one for each constraint."""
+        """Return an orthonormal basis of the null space of R, with shape (p, constraints)."""
         count = self.solver.constraint_count
         return self._root_correction[0][:, :count] if count else self.solver.directions
 
@@ -203,14 +203,14 @@ class Factorisation:
 
     @cached_property
     def _root_correction(self) -> tuple[Floats, Floats]:
-        """Whitened by H̃, Σ is the identity but in a few directions: those, and its root less 1 in each."""
+        """Return the few directions in which Σ, whitened by H̃, is not the identity, and its root minus 1 in each."""
         basis, triangle = np.linalg.qr(self._pinned.whiten(self.solver.directions @ self._root))
         changes, vectors = np.linalg.eigh(triangle * -self._signs @ triangle.T)
         changes[: self.solver.constraint_count] = -1
         return basis @ vectors, np.sqrt(1 + changes) - 1
 
     def inverse(self, pattern: ArrowPattern) -> Floats:
-        """The entries of Σ on a pattern: the solver's own, or another with the same border."""
+        """Return the entries of Σ on a pattern: the solver's own, or another with the same border."""
         with self.solver.threads():
             return self._inverse(pattern)
 
@@ -222,7 +222,7 @@ class Factorisation:
 
 
 class BorderedFactorisation(Factorisation):
-    """For many sparse constraints. The sparse factor carries C along, and W is never formed."""
+    """A factorisation for many sparse constraints. C is appended to the sparse factor, and W is never formed."""
 
     def _gram(self) -> Floats:
         return self._pinned.gram(self.solver.directions)
@@ -237,7 +237,10 @@ class BorderedFactorisation(Factorisation):
 
 
 def _signed_inverse_root(matrix: Floats, positive: int) -> tuple[Floats, Floats, float]:
-    """R and signs S with M⁻¹ = R S Rᵀ, and log|det M|. M's first block is positive, and its complement negative."""
+    """Return R and signs S with M⁻¹ = RSRᵀ, and log|det M|.
+
+    The first `positive` rows and columns of M are positive definite, and their Schur complement negative definite.
+    """
     root, signs = np.zeros_like(matrix), np.ones(len(matrix))
     first = root[:positive, :positive] = _inverse_root(matrix[:positive, :positive])
     if positive < len(matrix):

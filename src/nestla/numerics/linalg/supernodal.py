@@ -1,4 +1,4 @@
-"""The numerical kernels of the supernodal Cholesky factor: factorise, solve, invert."""
+"""The kernels that factorise, solve and invert with a supernodal Cholesky factor (Ng and Peyton 1993)."""
 
 import math
 
@@ -24,7 +24,7 @@ from nestla.numerics.runtime.kernel import inlined, kernel
 
 @inlined
 def _open(layout: Supernodes, node: int, values: Floats) -> tuple[int, Ints, Floats, Floats]:
-    """A supernode's width, the rows below it, and its diagonal and lower panels."""
+    """Return a supernode's width, the rows below it, and its diagonal and lower panels."""
     width, at = layout.first[node + 1] - layout.first[node], layout.panel_at[node]
     rows = layout.below[layout.below_at[node] : layout.below_at[node + 1]]
     return width, rows, values[at:], values[at + width * width :]
@@ -32,7 +32,7 @@ def _open(layout: Supernodes, node: int, values: Floats) -> tuple[int, Ints, Flo
 
 @inlined
 def _segment(layout: Supernodes, rows: Ints, start: int) -> tuple[int, int, int]:
-    """The end of a segment of rows, and the width and origin that address its target's panel."""
+    """Return the end of a segment of rows, and the width and origin that address its target's panel."""
     target = layout.owner[rows[start]]
     stop = start + 1
     while stop < rows.size and rows[stop] < layout.first[target + 1]:
@@ -43,7 +43,7 @@ def _segment(layout: Supernodes, rows: Ints, start: int) -> tuple[int, int, int]
 
 @kernel
 def factorise(layout: Supernodes, values: Floats, work: Floats) -> bool:
-    """Overwrite a matrix with its factor L. False means that it is not positive definite."""
+    """Overwrite a matrix with its factor L. Return False if it is not positive definite."""
     for node in range(layout.eliminated):
         width, rows, diagonal, lower = _open(layout, node, values)
         height = rows.size
@@ -76,7 +76,7 @@ def factorise(layout: Supernodes, values: Floats, work: Floats) -> bool:
 
 @kernel
 def invert(layout: Supernodes, values: Floats, gathered: Floats, work: Floats) -> None:
-    """Overwrite L with the entries of (LLᵀ)⁻¹ on its pattern, by Takahashi's recursion.
+    """Overwrite L with the entries of (LLᵀ)⁻¹ on its pattern, as in Takahashi, Fagan and Chin (1973).
 
     With Y = L₂₁ L₁₁⁻¹, a supernode's panels are Σ₂₁ = -Σ₂₂ Y and Σ₁₁ = (L₁₁ L₁₁ᵀ)⁻¹ - Yᵀ Σ₂₁.
     """

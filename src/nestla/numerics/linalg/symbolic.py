@@ -1,4 +1,4 @@
-"""Symbolic analysis: where each entry of a supernodal Cholesky factor is stored."""
+"""The symbolic analysis, which finds where each entry of a supernodal Cholesky factor is stored."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from nestla.numerics.runtime.kernel import kernel
 
 # Narrower supernodes are split into single columns, for which plain loops beat BLAS.
 _NARROWEST = 4
-_FEW_ZEROS = 2_000  # in a panel; a large one is quick already, and more would only cost memory
+_FEW_ZEROS = 2_000  # padding allowed freely in a panel; a large panel is fast already, so more only costs memory
 
 
 class Supernodes(NamedTuple):
@@ -51,7 +51,7 @@ class Supernodes(NamedTuple):
         return layout
 
     def locate(self, rows: Ints, cols: Ints) -> Ints:
-        """Where entries of a symmetric matrix are stored, or -1 for those outside the factor."""
+        """Return where entries of a symmetric matrix are stored, or -1 for those outside the factor."""
         found = np.empty(rows.size, dtype=np.int64)
         _locate(self, np.maximum(rows, cols), np.minimum(rows, cols), found)
         return found
@@ -59,7 +59,7 @@ class Supernodes(NamedTuple):
 
 @kernel
 def _merge_columns(parent: Ints, lengths: Ints, begins: Ints) -> None:
-    """Join each column to its parent's supernode, from the root down, while few zeros are stored."""
+    """Form relaxed supernodes (Ashcraft and Grimes 1989), joining a column to its parent while few zeros are stored."""
     last = parent.size - 1
     while last >= 0:
         first, entries = last, lengths[last] + 1
@@ -114,7 +114,7 @@ def _list_rows(
 
 @kernel
 def _panel_row(layout: Supernodes, node: int, row: int) -> int:
-    """Which row of a supernode's panel holds a row of the matrix, or -1."""
+    """Return which row of a supernode's panel holds a row of the matrix, or -1."""
     if row < layout.first[node + 1]:
         return row - layout.first[node]
     low, high = layout.below_at[node], layout.below_at[node + 1]

@@ -1,1 +1,1 @@
-"""The distributions of single elements. Nothing here knows what a model is."""
+"""Marginal distributions of single elements, which do not depend on any model."""

@@ -1,4 +1,4 @@
-"""What the marginal posteriors of single elements share."""
+"""The interface and base class of marginal posteriors."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Protocol, Self, runtime_checkable
@@ -26,12 +26,12 @@ class LatentMarginals(Protocol):
         """The posterior standard deviations."""
 
     def quantile(self, probability: float) -> Floats:
-        """The value below which each element lies with that probability."""
+        """Return each element's quantile at a probability."""
 
 
 @dataclass(frozen=True, eq=False)
 class Skewed:
-    """A subclass's fields are matrices of one shape."""
+    """The base class of skewed marginals. A subclass's fields are matrices of one shape, with a row per element."""
 
     def __post_init__(self) -> None:
         names = [field.name for field in fields(self)]
@@ -43,7 +43,7 @@ class Skewed:
 
     @property
     def _moments(self) -> tuple[Floats, Floats, Floats]:
-        """The mean, and the second and third moments around it."""
+        """Return the mean, and the second and third central moments."""
         raise NotImplementedError
 
     @property
@@ -67,5 +67,5 @@ class Skewed:
         return read_only(self._moments[2] / np.where(self.variance > 0, self.std**3, 1))
 
     def select(self, elements: slice) -> Self:
-        """The marginals of some of the elements."""
+        """Return the marginals of some of the elements."""
         return replace(self, **{field.name: getattr(self, field.name)[elements] for field in fields(self)})

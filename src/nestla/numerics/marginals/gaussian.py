@@ -34,12 +34,12 @@ class GaussianMarginals:
         return read_only(np.sqrt(self.variance))
 
     def quantile(self, probability: float) -> Floats:
-        """The value below which each element lies with that probability."""
+        """Return each element's quantile at a probability."""
         return read_only(self.mean + ndtri(check_number(probability, "probability", 0, 1)) * self.std)
 
 
 class NormalMixture(NamedTuple):
-    """For predictions, with a row per component and a column per element. Those that are NaN stay so."""
+    """Mixtures of c normals for n elements. `weights` is (c,), and the others are (c, n). A NaN element stays NaN."""
 
     weights: Floats
     means: Floats

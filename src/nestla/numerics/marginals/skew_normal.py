@@ -17,7 +17,7 @@ from nestla.numerics.marginals.base import Skewed
 
 _HALF_NORMAL_MEAN = np.sqrt(2 / np.pi)
 _MOST_SKEWNESS = 0.95  # a skew-normal cannot reach 1
-_MOST_BETWEEN = 0.5  # of a mixture's variance
+_MOST_BETWEEN = 0.5  # the share of variance allowed between components; more makes the mixture multimodal
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class SkewNormalMarginals(Skewed):
 
     @classmethod
     def with_moments(cls, weights: Floats, means: Floats, variances: Floats, skewness: Floats) -> Self:
-        """From each component's weight, mean, variance and skewness."""
+        """Build the mixtures from each component's weight, mean, variance and skewness, as (elements, components)."""
         ratio = np.cbrt(skewness.clip(-_MOST_SKEWNESS, _MOST_SKEWNESS) / (2 - np.pi / 2))  # of the shift to the sd
         scale = np.sqrt(variances * (1 + ratio**2))
         delta = ratio / np.sqrt(1 + ratio**2) / _HALF_NORMAL_MEAN
@@ -53,25 +53,28 @@ class SkewNormalMarginals(Skewed):
         return mean, np.vecdot(self.weights, variance + gap**2), np.vecdot(self.weights, third)
 
     def _scores(self, x: ArrayLike) -> tuple[Floats, Floats]:
-        """A scale of zero belongs to an element that is held at one value."""
+        """Return x standardised for each component, and the scales.
+
+        A scale of zero, for a fixed element, is floored.
+        """
         scale = np.maximum(self.scale, 1e-150)
         return ((np.asarray(x, np.float64)[..., None] - self.location) / scale).clip(-1e3, 1e3), scale
 
     def pdf(self, x: ArrayLike) -> Floats:
-        """Each element's density at `x`, which is one number or one for each."""
+        """Return each element's density at `x`, which is one number or one for each element."""
         z, scale = self._scores(x)
         return read_only(
             np.vecdot(self.weights, 2 * np.exp(-z * z / 2 - LOG_ROOT_TWO_PI) * ndtr(self.shape * z) / scale)
         )
 
     def cdf(self, x: ArrayLike) -> Floats:
-        """Each element's probability of lying below `x`."""
+        """Return each element's probability of lying below `x`."""
         z, _ = self._scores(x)
         below = ndtr(z) - 2 * owens_t(z, self.shape) if self.shape.any() else ndtr(z)
         return read_only(np.vecdot(self.weights, below).clip(0, 1))
 
     def quantile(self, probability: float) -> Floats:
-        """The value below which each element lies with that probability."""
+        """Return each element's quantile at a probability."""
         score = ndtri(check_number(probability, "probability", 0, 1))
         reach = (abs(score) + 1) * self.scale
         ends = (self.location - reach).min(axis=1), (self.location + reach).max(axis=1)
@@ -80,9 +83,10 @@ class SkewNormalMarginals(Skewed):
 
 
 def blended(weights: Floats, means: Floats, variances: Floats, thirds: Floats) -> tuple[Floats, Floats, Floats]:
-    """The means, variances and skewness of components that overlap, and give the same first three moments.
+    """Return the means, variances and skewness of overlapping components with the same first three moments.
 
-    A few components stand for a continuum. Where they lie far apart for their widths, their mixture would be lumpy.
+    A few components stand for a continuum, so their mixture would be falsely multimodal if they lay far apart.
+    `weights` is (c,), and the other arrays are (elements, c).
     """
     gaps = means - (means @ weights)[:, None]
     between, within = (np.square(gaps) @ weights)[:, None], (variances @ weights)[:, None]

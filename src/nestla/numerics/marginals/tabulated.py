@@ -35,13 +35,14 @@ class TabulatedMarginals(Skewed):
 
     @cached_property
     def _masses(self) -> Floats:
-        """That below each point."""
+        """Return the probability below each grid point."""
         cells = np.diff(self.x) * (self.density[:, 1:] + self.density[:, :-1]) / 2
         return np.cumulative_sum(cells, axis=1, include_initial=True)
 
     def _cell(self, ordered: Floats, value: ArrayLike) -> tuple[Floats, Floats, Floats, Floats]:
-        """The cell in which each row of `ordered` reaches a value: its left end, the mass and density
-        there, its slope.
+        """Find the cell in which each row of `ordered` reaches a value.
+
+        Return its left end, the cumulative mass and the density there, and the density's slope.
         """
         left = np.clip((ordered <= np.asarray(value)[..., None]).sum(axis=1) - 1, 0, self.x.shape[1] - 2)
         at, after = (np.arange(left.size), left), (np.arange(left.size), left + 1)
@@ -49,19 +50,19 @@ class TabulatedMarginals(Skewed):
         return self.x[at], self._masses[at], self.density[at], slope
 
     def pdf(self, x: ArrayLike) -> Floats:
-        """Each element's density at `x`, which is one number or one for each."""
+        """Return each element's density at `x`, which is one number or one for each element."""
         inside = np.clip(np.asarray(x), self.x[:, 0], self.x[:, -1])
         start, _, density, slope = self._cell(self.x, inside)
         return read_only((density + slope * (inside - start)) * (inside == x))
 
     def cdf(self, x: ArrayLike) -> Floats:
-        """Each element's probability of lying below `x`."""
+        """Return each element's probability of lying below `x`."""
         inside = np.clip(np.asarray(x), self.x[:, 0], self.x[:, -1])
         start, mass, density, slope = self._cell(self.x, inside)
         return read_only(np.minimum(mass + (inside - start) * (density + 0.5 * slope * (inside - start)), 1))
 
     def quantile(self, probability: float) -> Floats:
-        """The value below which each element lies with that probability."""
+        """Return each element's quantile at a probability."""
         start, mass, density, slope = self._cell(self._masses, check_number(probability, "probability", 0, 1))
         rest = probability - mass
         return read_only(start + 2 * rest / (density + np.sqrt(np.maximum(density**2 + 2 * slope * rest, 0)) + 1e-300))

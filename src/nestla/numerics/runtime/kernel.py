@@ -28,14 +28,14 @@ _OPTIONS: dict[str, Any] = {
 
 @functools.cache
 def _source_digest() -> str:
-    """A digest of every file that holds compiled code."""
+    """Return a digest of every file that holds compiled code."""
     sources = (path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py")))
     compiled = (text for text in sources if b"numba" in text or b"runtime.kernel" in text)
     return hashlib.sha256(b"".join(compiled)).hexdigest()
 
 
 class _KeyedFiles:
-    """Numba numbers its files, so two processes can give one name to different code. Ours holds its own key."""
+    """Stores each key with its code, because two processes can give one numbered cache file to different code."""
 
     def __init__(self, files: Any) -> None:
         self._files, self.flush = files, files.flush
@@ -49,7 +49,7 @@ class _KeyedFiles:
 
 
 class _Cache(FunctionCache):
-    """Numba's cache, made to notice changes in callees and never to be a reason to fail."""
+    """Numba's cache, extended to notice changes in called functions and never to raise an error."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)

@@ -1,4 +1,4 @@
-"""Holding a signal back from the few steps that it must not cut short."""
+"""Delays signals during the few steps that must not be interrupted."""
 
 import signal
 import threading
@@ -8,13 +8,17 @@ from contextlib import contextmanager
 
 @contextmanager
 def postponed(*, fatal: bool) -> Iterator[None]:
-    """Deliver Ctrl-C or `kill` afterwards: if it would end the process outright, or else if it would raise."""
+    """Delay SIGINT and SIGTERM until the block ends.
+
+    With `fatal`, this applies to signals that would end the process at once. Otherwise it applies to those with a
+    Python handler, which would raise an exception.
+    """
     arrived: list[int] = []
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     held = [
         number for number, handler in handlers.items() if (handler is signal.SIG_DFL if fatal else callable(handler))
     ]
-    if threading.current_thread() is not threading.main_thread():  # which alone may set handlers
+    if threading.current_thread() is not threading.main_thread():  # only the main thread may set handlers
         held = []
     for number in held:
         signal.signal(number, lambda received, _: arrived.append(received))
