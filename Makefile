@@ -54,7 +54,7 @@ benchmark-integration: .venv/ready
 
 benchmark-sampling: .venv/ready
 	.venv/bin/python benchmarks/sampling.py
-	.venv/bin/python benchmarks/calibration.py
+	.venv/bin/python benchmarks/sampler_ranks.py
 
 benchmark-spark: .venv/ready
 	.venv/bin/python benchmarks/spark.py

@@ -16,7 +16,7 @@ def measure(name: str, rows: int, simulations: int) -> str:
         for seed in range(simulations):
             table = simulation.table(rows, seed)
             model = nestla.fit(table, simulation.formula(), **simulation.options)
-            bands.append(covered(simulation, model, table[:200]))
+            bands.append(covered(simulation, model, table[:200], 0.95))
             if simulation.slope is not None:
                 slope = next(record for record in model.summary().fixed_effects if record["name"] == "w")
                 slopes.append(slope["estimate"] / simulation.slope)

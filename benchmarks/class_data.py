@@ -113,12 +113,12 @@ CLASSES = {
 }
 
 
-def covered(simulation: Simulation, model: Any, table: pd.DataFrame) -> float:
-    """The share of rows whose 95% limits hold the truth: of survival at three times, of a score, or of the mean."""
-    predicted = model.predict(table, interval=0.95)
+def covered(simulation: Simulation, model: Any, table: pd.DataFrame, level: float) -> float:
+    """Return the share of rows whose limits hold the truth: of survival at three times, of a score, or of the mean."""
+    predicted = model.predict(table, interval=level)
     if simulation.is_survival:
         times = [0.5, 1.0, 2.0]
-        lower, upper = predicted.survival_limits_at(times)
+        lower, upper = predicted.survival_limits_at(times, level)
         truth = np.transpose([simulation.law(np.full(len(table), time), table) for time in times])
     else:
         lower, upper = predicted.mean_lower, predicted.mean_upper

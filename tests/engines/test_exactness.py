@@ -1,9 +1,9 @@
 """Draws against closed forms and quadrature."""
 
-import calibration
 import numpy as np
 import pandas as pd
 import pytest
+import sampler_ranks
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg, special, stats
 from support import simulated
@@ -82,10 +82,10 @@ def test_a_group_of_zeros_has_the_half_normal_of_its_vague_prior(family, others)
     assert_allclose(posterior.mean[0], special.digamma(8) - np.log(4) if family == "poisson" else 0, atol=0.08)
 
 
-@pytest.mark.parametrize("name", calibration.MODELS)
+@pytest.mark.parametrize("name", sampler_ranks.MODELS)
 @pytest.mark.filterwarnings("ignore:The chains may not")
 def test_ranks_are_uniform(name):
-    p_values = calibration.uniformity(name, 150)
+    p_values = sampler_ranks.uniformity(name, 150)
     assert p_values.min() > 0.01 / p_values.size
 
 

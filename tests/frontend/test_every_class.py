@@ -37,13 +37,28 @@ def eta_and_error(model, table):
 
 
 def test_it_recovers_the_truth(case):
-    name, simulation, table, model = case
+    name, simulation, _, model = case
     assert model.model_class == model.summary().model_class == MODEL_CLASSES.get(name, name)
     assert "s(x)" in str(model.summary())
-    assert covered(simulation, model, table) > 0.7
     if simulation.slope:
         slope = coefficients(model).loc["w"]
         assert abs(slope.estimate - simulation.slope) < 3 * slope.std_error < 0.6 * simulation.slope
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_its_limits_cover_the_truth(name):
+    """The rows of one table miss together, so coverage is averaged over 60 tables, to a standard error near 0.013.
+
+    The 80% limits are 95% limits with errors a third too small. The same bound must reject those, which shows that the
+    test can fail, and that the errors are not too large either.
+    """
+    simulation, shares = CLASSES[name], []
+    tables = simulation.table(60 * 500, 3)
+    for _, table in tables.groupby(tables.index // 500):
+        model = nestla.fit(table, simulation.formula("w + s(x, k=8)"), **simulation.options)
+        shares.append([covered(simulation, model, table[:40], level) for level in (0.95, 0.8)])
+    right, too_narrow = np.mean(shares, axis=0)
+    assert too_narrow < 0.88 < right
 
 
 def test_it_survives_saving_and_pickling(case, tmp_path):
@@ -72,7 +87,7 @@ def test_both_samplers_agree_with_the_fit(case, tmp_path):
             )
 
 
-def test_the_gradient_of_its_evidence_is_exact(case):
+def test_the_gradient_of_its_log_marginal_likelihood_is_exact(case):
     require_exact_gradient(case[-1]._fit)
 
 
