@@ -58,6 +58,8 @@ def test_an_indefinite_matrix_is_reported(size):
 
 @pytest.mark.parametrize("reduce_fill", [minimum_degree, nested_dissection])
 def test_an_ordering_beats_the_band_of_a_lattice(reduce_fill):
+    if reduce_fill is nested_dissection:
+        pytest.importorskip("pymetis", reason="has no wheel for this platform")
     graph = Adjacency.from_links(3600, *np.nonzero(np.tril(lattice(60))))
     banded, ordered = (eliminate(graph, order).below.sum() for order in (np.arange(3600), reduce_fill(graph)))
     assert ordered < 0.6 * banded

@@ -19,10 +19,10 @@ import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support import simulated
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import nestla
-from nestla.numerics.runtime import kernel, progress
+from nestla.numerics.runtime import cgroups, kernel, progress, threads
 from nestla.numerics.runtime.threads import parallel_map, running
 
 LONG = simulated("poisson", rows=70_000)
@@ -198,3 +198,93 @@ def test_a_limit_on_threads_holds_within_an_inner_setting():
 
     with running(1), running(None):
         assert set(parallel_map(thread, range(4))) == {threading.get_ident()}
+
+
+def overlapping_limits(inside=lambda: None):
+    """Two threads hold a limit, and the first to set it is the first to leave. Both stay alive until the end."""
+    steps = threading.Barrier(2, timeout=30)
+
+    def hold(before, during, after):
+        [steps.wait() for _ in range(before)]
+        with running(1):
+            [steps.wait() for _ in range(during)]
+            found = inside()
+        [steps.wait() for _ in range(after)]
+        return found, inside()
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(hold, (0, 1), (2, 2), (2, 1)))
+
+
+def test_overlapping_fits_restore_the_threads_of_blas():
+    with threadpool_limits(2):
+        before = threadpool_info()
+        overlapping_limits()
+        assert threadpool_info() == before
+
+
+class PerThreadBlas(threading.local):
+    internal_api, num_threads = "mkl", 8
+
+    def set_num_threads(self, count):
+        self.num_threads = count
+
+
+def test_a_limit_that_is_per_thread_is_set_and_restored_in_each(monkeypatch):
+    library, together = PerThreadBlas(), threading.Barrier(2, timeout=30)
+    monkeypatch.setattr(threads, "_blas_libraries", lambda per_thread: [(library, False)] * per_thread)
+    monkeypatch.setattr(threads, "usable_cores", lambda: 2)
+    monkeypatch.setattr(threads._shared, "pool", ThreadPoolExecutor(1))
+    assert overlapping_limits(lambda: library.num_threads) == [(1, 8), (1, 8)]
+    with running(None):
+        assert parallel_map(lambda _: (together.wait(), library.num_threads)[1], range(2)) == [1, 1]
+    assert library.num_threads == 8
+
+
+CGROUPS = {
+    "0::/jobs/7/step": {
+        "jobs/7/step/memory.max": "max",
+        "jobs/7/step/cpu.max": "max 100000",
+        "jobs/7/memory.max": "1000",
+        "jobs/7/memory.stat": "anon 300\nfile 650",
+        "jobs/7/cpu.max": "250000 100000",
+        "jobs/cpu.max": "800000 100000",
+    },
+    "0::/": {"memory.max": "900", "memory.stat": "anon 200", "cpu.max": "300000 100000"},
+    "4:memory:/docker/abc\n2:cpu,cpuacct:/job\n0::/": {
+        "memory/memory.limit_in_bytes": "1000",
+        "memory/memory.stat": "rss 1\ntotal_rss 300",
+        "cpu/cpu.cfs_quota_us": "-1",
+        "cpu/cpu.cfs_period_us": "100000",
+        "cpu/job/cpu.cfs_quota_us": "150000",
+        "cpu/job/cpu.cfs_period_us": "50000",
+    },
+}
+
+
+@pytest.mark.parametrize("membership", CGROUPS, ids=["nested", "container", "version 1"])
+def test_the_limits_of_control_groups_are_found(membership, tmp_path, monkeypatch):
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+    assert (cgroups.free_memory(), cgroups.cpu_quota()) == (np.inf, None)
+    for name, text in (CGROUPS[membership] | {"own": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert (cgroups.free_memory(), cgroups.cpu_quota()) == (700, 3)
+
+
+def test_a_quota_limits_the_threads(monkeypatch):
+    monkeypatch.setattr(threads._shared, "quota", 1)
+    with running(None):
+        assert {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"} <= {1}
+
+
+def test_kernels_compile_though_numba_is_told_not_to(compile_anew, monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
+    assert (compiled := compile_anew())(2) == 4
+    assert compiled.signatures
+    assert numba.config.DISABLE_JIT
+
+
+def test_a_fit_runs_with_the_jit_disabled(wave):
+    fit_in_fresh_processes(1, wave, os.environ | {"NUMBA_DISABLE_JIT": "1"})

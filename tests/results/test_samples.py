@@ -92,6 +92,13 @@ def test_arviz_finds_the_same_diagnostics(posterior):
     assert container.sample_stats["diverging"].sum() == posterior.n_divergent
 
 
+def test_arviz_keeps_coefficients_named_as_its_dimensions():
+    data = DATA.assign(draw=DATA.x, chain=DATA.z)
+    draws = nestla.fit(data, "y ~ draw + chain").sample(data, method="laplace", samples=20)
+    for name in ("draw", "chain"):
+        assert_array_equal(draws.to_arviz().posterior[f"`{name}`"].to_numpy().ravel(), draws[name])
+
+
 def test_a_trace_plot_has_a_row_per_coefficient(posterior):
     figures = posterior.plot_trace(), posterior.plot_trace(coefficients=["beta_z", -1])
     assert [len(figure.axes) for figure in figures] == [16, 4]

@@ -80,11 +80,11 @@ def predict(
         Table.read(frame, keep or [])  # This raises if a column to keep is absent.
         with running(None):
             content = as_csv(frame, keep or [], predicted(fitted, frame, interval, moments))
-        if output is None:
-            typer.echo(content, nl=False)
-        else:
+        if output is not None:
             with staged(output) as draft:
                 draft.write_bytes(content)
+    if output is None:
+        typer.echo(content, nl=False)
 
 
 @app.command()

@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import io
 import signal
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,8 +18,23 @@ from nestla.errors import NestlaError
 Command = Callable[..., None]
 
 
+class _App(typer.Typer):
+    """A program that also reports a failure to print, as on a full disk, in one sentence."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # Its encoding may lack the letters of a level.
+        try:
+            return super().__call__(*arguments, **options)
+        except OSError as error:
+            typer.echo(f"Error: The output could not be printed: {error.strerror or error}.", err=True)
+            with suppress(OSError):
+                sys.stdout.close()  # Python would otherwise try the unwritten text again at exit.
+            sys.exit(1)
+
+
 def new_app() -> typer.Typer:
-    return typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    return _App(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 
 def option(description: str, metavar: str) -> Any:

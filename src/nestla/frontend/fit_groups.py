@@ -23,6 +23,7 @@ from nestla.frontend.fit import fit
 from nestla.frontend.request import Request
 from nestla.model.usable_rows import NoRowsError
 from nestla.numerics.runtime.progress import progress
+from nestla.numerics.runtime.threads import usable_cores
 
 _FROM_SUMMARY = {"family_name": "string", "n_rows": "int64"} | dict.fromkeys(
     ("reml_score", "log_likelihood", "deviance", "edf_total"), "double"
@@ -86,7 +87,7 @@ def _on_cores(fitted: Callable[..., Any], groups: Sequence[Any], threads: int | 
     """
     import joblib
 
-    workers, begun = min(threads or joblib.cpu_count(), joblib.cpu_count()), 0.0
+    workers, begun = min(threads or usable_cores(), usable_cores()), 0.0
     with progress("Fitting groups", len(groups)) as tick:
         for done, group in enumerate(groups):
             # The first fit also loads the compiled kernels, so only the later ones are timed.

@@ -101,8 +101,10 @@ _SCALARS = {
 }
 
 
-class _Loader(yaml.CSafeLoader):
-    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """The safe loader with the scalars of YAML 1.2. PyYAML can be built without its faster loader in C."""
+
+    yaml_implicit_resolvers: ClassVar = {
         None: [(f"tag:yaml.org,2002:{kind}", re.compile(rf"(?:{pattern})\Z")) for kind, pattern in _SCALARS.items()]
     }
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from nestla.app.runs.predictions import as_csv, predicted
 from nestla.app.runs.report import report_html
-from nestla.data.files.atomic import require_new, staged
+from nestla.data.files.atomic import require_new, staged, write_npz
 from nestla.data.output import frame_of
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
@@ -47,7 +47,7 @@ def write_run(output: Path, model: Model | Result, data: Any, config: dict[str, 
     posterior, (report, lines) = _posterior(fit), parallel_map(operator.call, jobs)
     with staged(output) as draft:
         draft.mkdir()
-        np.savez(draft / "posterior.npz", **posterior)
+        write_npz(draft / "posterior.npz", posterior)
         model.save(draft / "model.npz")
         (draft / "predictions.csv").write_bytes(lines)
         (draft / "summary.txt").write_text(f"{summary}\n", encoding="utf-8")

@@ -23,19 +23,20 @@ def _routine(library: str, name: str) -> Any:
     def by_reference(context: Any, builder: Any, kind: Any, value: Any) -> Any:
         if isinstance(kind, types.Array):
             return context.make_array(kind)(context, builder, value).data
-        target = types.float64 if isinstance(kind, types.Float) else types.int32
+        # SciPy's integers have 32 or 64 bits. On a little-endian machine, a pointer to 64 serves for both.
+        target = types.float64 if isinstance(kind, types.Float) else types.int64
         return cgutils.alloca_once_value(builder, context.cast(builder, value, kind, target))
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         arguments = zip(signature.args[0], cgutils.unpack_tuple(builder, values[0]), strict=True)
         pointers = [by_reference(context, builder, kind, value) for kind, value in arguments]
-        info = cgutils.alloca_once_value(builder, ir.IntType(32)(0))
+        info = cgutils.alloca_once_value(builder, ir.IntType(64)(0))
         if library == "lapack":
             pointers.append(info)
         pointers = [builder.bitcast(pointer, cgutils.voidptr_t) for pointer in pointers]
         prototype = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * len(pointers))
         builder.call(cgutils.get_or_insert_function(builder.module, prototype, symbol), pointers)
-        return builder.load(info)
+        return builder.trunc(builder.load(info), ir.IntType(32))
 
     return intrinsic(lambda _, arguments: (types.int32(arguments), generate))
 

@@ -1,6 +1,6 @@
 """Chooses a fill-reducing order of elimination."""
 
-import sys
+from importlib.util import find_spec
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def elimination_before(graph: Adjacency, held: int) -> Elimination:
 
 def _searched(graph: Adjacency, is_last: Mask) -> Elimination:
     kept = np.flatnonzero(~is_last)
-    reduce_fill = minimum_degree if sys.platform == "win32" else nested_dissection
+    reduce_fill = nested_dissection if find_spec("pymetis") else minimum_degree
     inner = _subgraph(graph, kept)
     return _in_order(graph, kept[reduce_fill(inner)] if inner.neighbours.size else kept, np.flatnonzero(is_last))
 

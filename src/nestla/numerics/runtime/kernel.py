@@ -2,13 +2,14 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 
 from nestla import __version__
 from nestla.numerics.runtime.signals import postponed
@@ -71,16 +72,30 @@ class _Cache(FunctionCache):
             super().save_overload(sig, data)
 
 
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """Override `NUMBA_DISABLE_JIT` for our own kernels, whose vector and BLAS instructions exist only when compiled."""
+    with global_compiler_lock:
+        config: Any = numba.config
+        is_disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
+        try:
+            yield
+        finally:
+            config.DISABLE_JIT = is_disabled
+
+
+@_jit_enabled()
 def kernel(function: Function) -> Function:
     """Compile plain loops over arrays that the caller has allocated and checked."""
     compiled: Any = numba.njit(**_OPTIONS)(function)
     # The compiler calls back into Python from C, where a KeyboardInterrupt would be printed and lost.
-    compiled.compile = postponed(fatal=False)(compiled.compile)
+    compiled.compile = postponed(fatal=False)(_jit_enabled()(compiled.compile))
     with suppress(RuntimeError):  # raised when no directory is writable
         compiled._cache = _Cache(function)
     return cast(Function, compiled)
 
 
+@_jit_enabled()
 def inlined(function: Function) -> Function:
     """Compile a part of a kernel. It is inlined, so constant arguments unroll its loops."""
     return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))

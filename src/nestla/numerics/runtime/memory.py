@@ -1,9 +1,7 @@
 """Refusing work that cannot fit in memory, before any of it is allocated."""
 
-from contextlib import suppress
-from pathlib import Path
-
 from nestla.errors import InferenceError
+from nestla.numerics.runtime import cgroups
 
 _ALWAYS_AVAILABLE = 2**27  # Requests for fewer bytes skip the check, which would cost more than it protects.
 
@@ -25,9 +23,7 @@ def _free_bytes() -> float:
     import psutil
 
     process = psutil.Process()
-    used, free = process.memory_info(), psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # The file is absent, or it says "max".
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - used.rss)
+    free = min(psutil.virtual_memory().available, cgroups.free_memory())
     if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        free = min(free, cap - used.vms)
+        free = min(free, cap - process.memory_info().vms)
     return free

@@ -7,15 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the guard finds it)
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from nestla.arguments import check_count
 from nestla.errors import InferenceError
+from nestla.numerics.runtime.cgroups import cpu_quota
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -23,56 +25,82 @@ Result = TypeVar("Result")
 _allowed: ContextVar[int | None] = ContextVar("threads", default=None)
 
 
+@cache
+def _blas_libraries(per_thread: bool) -> list[tuple[Any, bool]]:
+    """Return the BLAS libraries whose limit is per thread, or else per process, each with whether it is spare.
+
+    Idle BLAS threads spin, so two pools would slow each other down. If SciPy has a library of its own, NumPy's is
+    spare, and is held to a single thread.
+    """
+    found = ThreadpoolController().select(user_api="blas").lib_controllers
+    return [
+        (library, len(found) > 1 and "numpy" in Path(library.filepath).parent.name)
+        for library in found
+        if per_thread == _is_per_thread(library)
+    ]
+
+
+def _is_per_thread(library: Any) -> bool:
+    """Return whether a limit binds only the thread that sets it, as MKL's does, and OpenMP's outside Windows."""
+    uses_openmp = library.internal_api == "openblas" and library.threading_layer == "openmp"
+    return library.internal_api == "mkl" or (uses_openmp and os.name != "nt")
+
+
+class _Limits:
+    """The limits that are requested of some BLAS libraries. The lowest holds, and the last to end restores them."""
+
+    def __init__(self, per_thread: bool) -> None:
+        self.per_thread, self.lock = per_thread, threading.Lock()
+        self.requested: list[int] = []
+        self.original: list[int] = []
+        self.applied: int | None = None
+
+    def add(self, limit: int) -> None:
+        with self.lock:
+            if not self.requested:
+                self.original = [library.num_threads for library, _ in _blas_libraries(self.per_thread)]
+            self.requested.append(limit)
+            self.apply()
+
+    def remove(self, limit: int) -> None:
+        with self.lock:
+            self.requested.remove(limit)
+            self.apply()
+
+    def apply(self) -> None:
+        if self.applied == (lowest := min(self.requested) if self.requested else None):
+            return
+        self.applied = lowest
+        for (library, is_spare), original in zip(_blas_libraries(self.per_thread), self.original, strict=True):
+            # threadpoolctl ignores all threads but the first to set OpenBLAS, and any of ours may be the last to end.
+            OpenBLASController.clear_controlling_thread(force=True)
+            library.set_num_threads(1 if is_spare and self.requested else min([original, *self.requested]))
+            OpenBLASController.clear_controlling_thread()
+
+
+class _Local(threading.local):
+    """The BLAS limits that each thread keeps for itself."""
+
+    def __init__(self) -> None:
+        self.limits = _Limits(per_thread=True)
+
+
 class _Shared:
     """The thread pool and BLAS limits that all threads of a process share. A forked child gets new ones."""
 
     def __init__(self) -> None:
         self.pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="nestla")
-        self.lock, self.turn = threading.Lock(), threading.Lock()
-        self.blas: list[Any] = []
-        self.found: list[int] = []
-        self.is_spare: list[bool] = []
-        self.limits: list[int] = []
-        self.applied: int | None = None
-
-    def find_blas(self) -> None:
-        """Find the loaded BLAS libraries, and mark NumPy's as spare if SciPy has its own.
-
-        Idle BLAS threads spin, so two pools would slow each other down. A spare one is held to a single thread.
-        """
-        self.blas = ThreadpoolController().select(user_api="blas").lib_controllers
-        self.is_spare = [len(self.blas) > 1 and "numpy" in Path(each.filepath).parent.name for each in self.blas]
-
-    def add_limit(self, limit: int) -> None:
-        with self.lock:
-            if not self.limits:
-                if not self.blas:
-                    self.find_blas()
-                self.found = [library.num_threads for library in self.blas]
-            self.limits.append(limit)
-            self.apply_limits()
-
-    def remove_limit(self, limit: int) -> None:
-        with self.lock:
-            self.limits.remove(limit)
-            self.apply_limits()
-
-    def apply_limits(self) -> None:
-        if self.applied == (lowest := min(self.limits) if self.limits else None):
-            return
-        self.applied = lowest
-        for library, found, is_spare in zip(self.blas, self.found, self.is_spare, strict=True):
-            library.set_num_threads(1 if is_spare and self.limits else min([found, *self.limits]))
+        self.turn, self.limits = threading.Lock(), _Limits(per_thread=False)
+        self.quota = cpu_quota()
 
 
-_shared = _Shared()
+_local, _shared = _Local(), _Shared()
 
 
 def _reset_after_fork() -> None:
     global _shared
-    if _shared.limits:  # The threads that hold these limits do not exist in the child.
-        _shared.limits = []
-        _shared.apply_limits()
+    _shared.limits.requested = []  # The threads that asked for these limits do not exist in the child.
+    _shared.limits.apply()
     _shared = _Shared()
 
 
@@ -87,19 +115,27 @@ def one_at_a_time() -> AbstractContextManager[Any]:
 
 @dataclass(slots=True)
 class _Limit:
-    shared: _Shared
+    scopes: tuple[_Limits, ...]
     limit: int
 
     def __enter__(self) -> None:
-        self.shared.add_limit(self.limit)
+        for scope in self.scopes:
+            scope.add(self.limit)
 
     def __exit__(self, *_: object) -> None:
-        self.shared.remove_limit(self.limit)
+        for scope in self.scopes:
+            scope.remove(self.limit)
 
 
 def blas_threads(limit: int) -> AbstractContextManager[None]:
-    """Hold BLAS to `limit` threads. The setting is process-wide, so the lowest request wins."""
-    return _Limit(_shared, limit)
+    """Hold BLAS to `limit` threads. Where the setting is process-wide, the lowest request of any thread holds."""
+    return _Limit((_shared.limits, _local.limits) if _blas_libraries(True) else (_shared.limits,), limit)
+
+
+def usable_cores() -> int:
+    """Return the number of cores that the process may use, under its CPU affinity and any quota of a container."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _shared.quota or cores)
 
 
 @contextmanager
@@ -109,8 +145,7 @@ def running(threads: int | None) -> Iterator[None]:
     When these contexts are nested, the lowest limit holds.
     """
     threads = threads if threads is None else check_count(threads, "threads", 1)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limit = min(filter(None, (threads, _allowed.get(), cores or 1)))
+    limit = min(filter(None, (threads, _allowed.get(), usable_cores())))
     token = _allowed.set(limit)
     try:
         with blas_threads(limit), np.errstate(all="ignore"):
@@ -130,7 +165,7 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
     waiting = iter(range(len(items)))
 
     def work() -> None:
-        with np.errstate(all="ignore"):
+        with blas_threads(1), np.errstate(all="ignore"):
             while not failures and (index := next(waiting, None)) is not None:
                 try:
                     results[index] = function(items[index])

@@ -168,7 +168,10 @@ class PosteriorSamples:
         arviz, chains = optional_module("arviz", "arviz"), self.config.n_chains
         columns = [*zip(self.coefficient_names, self.samples.T, strict=True), *self.hyperparameters.items()]
         # xarray reads a slash as a path, so it becomes the division slash.
-        groups = {"posterior": {name.replace("/", "∕"): draws.reshape(chains, -1) for name, draws in columns}}
+        variables = {name.replace("/", "∕"): draws.reshape(chains, -1) for name, draws in columns}
+        for dimension in variables.keys() & {"chain", "draw"}:  # ArviZ would drop a variable with such a name.
+            variables[f"`{dimension}`"] = variables.pop(dimension)
+        groups = {"posterior": variables}
         if self._statistics:
             groups["sample_stats"] = dict(self._statistics)
         return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
