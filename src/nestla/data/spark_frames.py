@@ -1,11 +1,24 @@
 """Operations on Spark frames through Spark's own API: selecting columns, collecting rows and checking keys."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from nestla.errors import DataContractError, listing
 
 MAX_DRIVER_ROWS = 100_000  # Collecting more rows makes a fit faster, and takes more of the driver's memory.
+
+# Spark accepts these abbreviations from Java's `ZoneId.SHORT_IDS`, which Arrow does not know.
+_JAVA_ZONES = {
+    "ACT": "Australia/Darwin", "AET": "Australia/Sydney", "AGT": "America/Argentina/Buenos_Aires",
+    "ART": "Africa/Cairo", "AST": "America/Anchorage", "BET": "America/Sao_Paulo", "BST": "Asia/Dhaka",
+    "CAT": "Africa/Harare", "CNT": "America/St_Johns", "CST": "America/Chicago", "CTT": "Asia/Shanghai",
+    "EAT": "Africa/Addis_Ababa", "ECT": "Europe/Paris", "EST": "-05:00", "HST": "-10:00",
+    "IET": "America/Indiana/Indianapolis", "IST": "Asia/Kolkata", "JST": "Asia/Tokyo", "MIT": "Pacific/Apia",
+    "MST": "-07:00", "NET": "Asia/Yerevan", "NST": "Pacific/Auckland", "PLT": "Asia/Karachi",
+    "PNT": "America/Phoenix", "PRT": "America/Puerto_Rico", "PST": "America/Los_Angeles",
+    "SST": "Pacific/Guadalcanal", "VST": "Asia/Ho_Chi_Minh", "UT": "UTC", "Z": "UTC",
+}  # fmt: skip
 
 
 def is_spark(data: Any) -> bool:
@@ -28,21 +41,40 @@ def selected(frame: Any, names: Sequence[str], as_given: Collection[str] = ()) -
     return frame.select(columns)
 
 
-def without_rows(frame: Any) -> Any:
-    """Return the frame's schema as an empty Arrow table. No row is computed."""
-    return frame.limit(0).toArrow()
+def arrow_zone(zone: str) -> str:
+    """Return Arrow's name for a session's time zone, which Java may spell as `PST` or `GMT+8`."""
+    if offset := re.fullmatch(r"(?:GMT|UTC?)?([-+])(\d\d?):?(\d\d?)?(?::?00)?", zone):
+        return f"{offset[1]}{offset[2]:0>2}:{offset[3] or '':0>2}"
+    return _JAVA_ZONES.get(zone, zone)
+
+
+def restored(rows: Any, names: Sequence[str], zone: str | None = None) -> Any:
+    """Return Arrow rows of a `selected` frame as a table with the user's names, and with instants in a valid zone.
+
+    That is the `zone` given, or else the session's, with which Spark labels the rows on an executor.
+    """
+    import pyarrow
+
+    columns = [
+        column.cast(pyarrow.timestamp("us", arrow_zone(zone or own)))
+        if (own := getattr(column.type, "tz", None))
+        else column
+        for column in rows.columns[: len(names)]
+    ]
+    return pyarrow.table(columns, list(names)) if names else rows
+
+
+def without_rows(frame: Any, names: Sequence[str]) -> Any:
+    """Return the named columns as an empty Arrow table. No row is computed."""
+    return restored(selected(frame, names).limit(0).toArrow(), names)
 
 
 def collected(frame: Any, names: Sequence[str], most: int) -> Any:
     """Return the named columns as an Arrow table, or None, without moving any row, if there are over `most`."""
-    import pyarrow
-
     if frame.limit(min(most + 1, 2**31 - 1)).count() > most:
         return None
-    table, zone = selected(frame, names).toArrow(), frame.sparkSession.conf.get("spark.sql.session.timeZone")
     # `toArrow` gives UTC, but the executors see the session's time zone, which defines the user's days.
-    zoned = (f.with_type(pyarrow.timestamp("us", zone)) if getattr(f.type, "tz", None) else f for f in table.schema)
-    return table.cast(pyarrow.schema(zoned)).rename_columns(list(names)) if names else table
+    return restored(selected(frame, names).toArrow(), names, frame.sparkSession.conf.get("spark.sql.session.timeZone"))
 
 
 def on_driver(frame: Any, names: Sequence[str]) -> Any:
@@ -60,20 +92,25 @@ def per_group(
 ) -> Any:
     """Return a lazy frame with a row for each group: its keys, and the `record` of its rows as an Arrow table."""
     import pyarrow
+    from pyspark.sql import functions
     from pyspark.sql.pandas.types import from_arrow_schema
     from pyspark.sql.types import StructType
 
     def task(rows: Any) -> Any:
-        rows = rows.rename_columns(names)
-        result = pyarrow.Table.from_pylist([record(rows)], schema)
-        return pyarrow.table({key: rows[key][:1] for key in keys} | {name: result[name] for name in schema.names})
+        found = record(restored(rows, names))
+        results = {name: pyarrow.array([found.get(name)], rows[name].type, from_pandas=True) for name in schema.names}
+        return pyarrow.table({key: rows.column(names.index(key))[:1] for key in keys} | results)
 
+    # The results go in as null columns, so that they come with the Arrow types that the session's settings expect.
+    results = from_arrow_schema(schema).fields
+    nulls = {field.name: functions.lit(None).cast(field.dataType) for field in results}
     inputs = selected(frame, names, keys)
     grouping = [inputs.columns[names.index(key)] for key in keys]
-    fields = [frame.schema[key] for key in keys] + from_arrow_schema(schema).fields
+    fields = [frame.schema[key] for key in keys] + results
     # Without an explicit count, Spark would merge small partitions, however long their groups take to fit.
     tasks = int(frame.sparkSession.conf.get("spark.sql.shuffle.partitions").replace("auto", "200"))
-    return inputs.repartition(tasks, *grouping).groupBy(grouping).applyInArrow(task, StructType(fields))
+    groups = inputs.repartition(tasks, *grouping).withColumns(nulls).groupBy(grouping)
+    return groups.applyInArrow(task, StructType(fields))
 
 
 def require_keys(frame: Any, keys: Sequence[str]) -> None:

@@ -16,7 +16,7 @@ import pyarrow
 from nestla.arguments import check_count, check_name
 from nestla.data.output import as_table, frame_of, table_type
 from nestla.data.spark_frames import is_spark, per_group, without_rows
-from nestla.data.table import column_names, existing_columns
+from nestla.data.table import existing_columns
 from nestla.errors import ModelValidationError, NestlaWarning, listing, suggestion
 from nestla.formula.expressions import constants_among, names_in
 from nestla.frontend.fit import fit
@@ -50,11 +50,11 @@ def fit_groups(data: Any, formula: str, *, by: str | Sequence[str], threads: int
     threads = threads if threads is None else check_count(threads, "threads", 1)
     for option in options.keys() - (known := inspect.signature(fit).parameters.keys() - {"data", "formula"}):
         raise ModelValidationError(f"fit has no option '{option}'. {suggestion(option, sorted(known))}")
-    # A mistake in the model would fail every group alike, so it is raised now.
-    with suppress(NoRowsError):
-        fit(without_rows(data) if is_spark(data) else {name: [] for name in column_names(data)}, formula, **options)
     inputs = Request.read(formula, **{key: options[key] for key in options if key != "max_driver_rows"}).inputs
     names = existing_columns(data, keys + names_in(*inputs), constants_among(*inputs))
+    # A mistake in the model would fail every group alike, so it is raised now.
+    with suppress(NoRowsError):
+        fit(without_rows(data, names) if is_spark(data) else {name: [] for name in names}, formula, **options)
     fitted = partial(_fitted, formula, options)
     if is_spark(data):
         return per_group(data, names, keys, partial(fitted, 1), _SCHEMA)

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow
 
-from nestla.data.spark_frames import selected
+from nestla.data.spark_frames import restored, selected
 from nestla.data.table import Table
 from nestla.errors import DataContractError, NestlaError
 from nestla.numerics.runtime.threads import running
@@ -37,11 +37,11 @@ class Parts:
         self._lengths: dict[int, int] | None = None  # The first pass counts the rows of each non-empty partition.
         settings = frame.sparkSession.conf
         for key, value in _SETTINGS.items():
-            if (former := settings.get(key, None)) != value:  # If equal, a concurrent fit has set it.
-                resources.callback(
-                    partial(settings.unset, key) if former is None else partial(settings.set, key, former)
-                )
-                settings.set(key, value)
+            with suppress(Exception):  # The settings only save time, and serverless Spark forbids them.
+                if (former := settings.get(key, None)) != value:  # If equal, a concurrent fit has set it.
+                    settings.set(key, value)
+                    restore = partial(settings.unset, key) if former is None else partial(settings.set, key, former)
+                    resources.callback(restore)
         self._frame = self.cached(selected(frame, names).mapInArrow(partial(_packed, names), "part binary"))
 
     def __len__(self) -> int:
@@ -50,8 +50,10 @@ class Parts:
         return sum((self._lengths or {}).values())
 
     def cached(self, frame: Any) -> Any:
-        self._resources.callback(frame.unpersist, blocking=True)
-        return frame.persist()
+        """Cache a frame until the resources are closed. Serverless Spark forbids that, and computes it in each pass."""
+        with suppress(Exception):
+            self._resources.callback(frame.persist().unpersist, blocking=True)
+        return frame
 
     def mapped(self, function: Callable[["Partition"], Iterable[Any]], schema: str) -> Any:
         """Return a lazy frame of the Arrow batches that `function` yields for each partition."""
@@ -118,7 +120,7 @@ class _Nothing:
 
 def _packed(names: Sequence[str], batches: Iterator[Any]) -> Iterator[Any]:
     for batch in filter(len, batches):
-        table = Table.read(pyarrow.table(batch.columns, names), names)
+        table = Table.read(restored(batch, names), names)
         yield pyarrow.record_batch({"part": [pickle.dumps((table.columns, len(table)), protocol=5)]})
 
 
@@ -132,10 +134,15 @@ def _folded(outcomes: Any, width: int, combine: Combine) -> Any:
     def fold(table: Any) -> Any:
         ordered = (pickle.loads(each.as_buffer()) for each in table.sort_by("partition")["outcome"])
         rows = sum(table["rows"].to_pylist())
-        return pyarrow.table(_outcome(table["run"][0].as_py(), rows, reduce(combine, ordered)))
+        return typed_as(table, _outcome(table["run"][0].as_py(), rows, reduce(combine, ordered)))
 
     runs = outcomes.withColumn("run", (outcomes.partition / _FAN_IN).cast("long"))
     return runs.repartition(width, "run").groupBy("run").applyInArrow(fold, _OUTCOMES)
+
+
+def typed_as(given: Any, result: Any) -> Any:
+    """Cast a result to the Arrow types of the table that it came from, which depend on Spark's `useLargeVarTypes`."""
+    return pyarrow.table(result).cast(given.select(result.column_names).schema)
 
 
 def attempted(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nestla.data.spark_frames import selected, without_rows
+from nestla.data.spark_frames import restored, selected, without_rows
 from nestla.data.table import existing_columns
 from nestla.errors import ModelValidationError, NestlaError, listing
 
@@ -19,9 +19,9 @@ def with_columns(frame: Any, inputs: list[str], predict: Callable[[Any], Mapping
     from pyspark.sql.types import DoubleType, StructField, StructType
 
     read = existing_columns(frame, kept + inputs, set(inputs) - set(kept))
-    chosen = selected(frame, read, kept)
+    used = [name for name in read if name in inputs]
     # Predicting an empty table gives the names of the new columns, and raises any error that needs no rows.
-    added = list(predict(without_rows(chosen).rename_columns(read)))
+    added = list(predict(without_rows(frame, used)))
     if taken := [name for name in kept if name.lower() in map(str.lower, added)]:
         raise ModelValidationError(
             f"The frame's {listing(taken)} would clash with the prediction's own columns, {listing(added)}. "
@@ -31,16 +31,16 @@ def with_columns(frame: Any, inputs: list[str], predict: Callable[[Any], Mapping
     def task(batches: Iterator[Any]) -> Iterator[Any]:
         for table in (each.rename_columns(read) for each in _tables(batches)):
             try:
-                columns = predict(table)
+                columns = predict(restored(table.select(used), used))
             except NestlaError as error:
                 error.add_note("Rows are counted from the start of one batch of the Spark frame.")
                 raise
-            yield from pyarrow.table(
-                {name: table[name] for name in kept} | {name: np.asarray(columns[name]) for name in added}
-            ).to_batches()
+            # NaN becomes null, because Spark ranks NaN above every number, so a filter such as `mean > 1000` keeps it.
+            results = {name: pyarrow.array(np.asarray(columns[name], np.float64), from_pandas=True) for name in added}
+            yield from pyarrow.table({name: table[name] for name in kept} | results).to_batches()
 
     fields = [frame.schema[name] for name in kept] + [StructField(name, DoubleType()) for name in added]
-    return chosen.mapInArrow(task, StructType(fields))
+    return selected(frame, read, kept).mapInArrow(task, StructType(fields))
 
 
 def _tables(batches: Iterator[Any]) -> Iterator[Any]:

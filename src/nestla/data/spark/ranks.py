@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow
 
-from nestla.data.spark.parts import Parts
+from nestla.data.spark.parts import Parts, typed_as
 from nestla.data.table import Table, sorted_distinct
 from nestla.numerics.arrays import Floats
 
@@ -40,7 +40,7 @@ class RankedPoints:
 
         def merge(table: Any) -> Any:
             points = np.concatenate([np.frombuffer(chunk.as_buffer()) for chunk in table["points"]]).reshape(shape)
-            return pyarrow.table(_buckets({table["bucket"][0].as_py(): sorted_distinct(points)}))
+            return typed_as(table, _buckets({table["bucket"][0].as_py(): sorted_distinct(points)}))
 
         scattered = parts.mapped(scatter, _BUCKETS).repartition(count, "bucket")
         self._frame = parts.cached(scattered.groupBy("bucket").applyInArrow(merge, _BUCKETS))

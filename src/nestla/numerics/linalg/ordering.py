@@ -54,7 +54,7 @@ def _in_order(graph: Adjacency, first: Ints, last: Ints) -> Elimination:
 
 
 def nested_dissection(graph: Adjacency) -> Ints:
-    """Return the nested dissection order of METIS (Karypis and Kumar 1998), which has no wheel for Windows."""
+    """Return the nested dissection order of METIS (Karypis and Kumar 1998), which some platforms lack."""
     import pymetis
 
     order, _ = pymetis.nested_dissection(pymetis.CSRAdjacency(*graph))
