@@ -2,6 +2,8 @@
 
 import difflib
 import inspect
+import re
+import unicodedata
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -90,9 +92,53 @@ def plural(count: int, noun: str) -> str:
 
 
 def suggestion(name: object, known: Iterable[object]) -> str:
-    """Return a sentence that offers the nearest known name, or else lists the known names."""
-    folded = {str(option).strip().casefold(): option for option in known}
-    nearest = difflib.get_close_matches(str(name).strip().casefold(), folded, n=1)
-    if nearest:
-        return f"Did you mean '{folded[nearest[0]]}'?"
-    return f"The choices are {listing(folded.values(), 30)}." if folded else "There are none."
+    """Return a sentence that offers the known name of which `name` is a misspelling, or else lists the known names."""
+    options = dict.fromkeys(map(str, known))
+    alike = [option for option in options if _is_misspelling(str(name), option, len(options) == 1)]
+    if alike:
+        return f"Did you mean '{difflib.get_close_matches(str(name), alike, n=1, cutoff=0)[0]}'?"
+    return f"The choices are {listing(options, 30)}." if options else "There are none."
+
+
+def _is_misspelling(given: str, known: str, is_only_choice: bool) -> bool:
+    """Return whether two names differ only in case, accents, punctuation, or a slip in one word.
+
+    A term such as `s(x)` is named by the user's own formula, so any similar term of the same function qualifies.
+    """
+    if "(" in given and given.partition("(")[0] == known.partition("(")[0] != known:
+        return difflib.SequenceMatcher(None, given, known).ratio() >= 0.6
+    ours, theirs = (re.findall(r"[^\W_]+", re.sub("[\u0300-\u036f]", "", _folded(name))) for name in (given, known))
+    if len(ours) != len(theirs):
+        return "".join(ours) == "".join(theirs)
+    different = [(a, b) for a, b in zip(ours, theirs, strict=True) if a != b]
+    return len(different) <= 1 and all(_is_slip(a, b, is_only_choice) for a, b in different)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKD", name).casefold()
+
+
+def _shared_length(a: str, b: str) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _is_slip(given: str, known: str, is_only_choice: bool) -> bool:
+    """Return whether one typing error turns `known` into `given`.
+
+    Another first letter, last letter or digit makes another name, as in nbinomial, sinh and rw3. So does any other
+    letter in a short word, as in lag and log.
+    """
+    if given[0] != known[0] or re.findall(r"\d", given) != re.findall(r"\d", known):
+        return False
+    if re.sub(r"(.)\1", r"\1", given) == re.sub(r"(.)\1", r"\1", known):
+        return True
+    start = _shared_length(given, known)
+    end = _shared_length(given[start:][::-1], known[start:][::-1])
+    typed, meant = given[start : len(given) - end], known[start : len(known) - end]
+    if len(typed) == 2 and typed == meant[::-1]:
+        return True
+    if len(typed) > 1 or len(meant) > 1:
+        return False
+    if not typed:
+        return len(known) >= 4
+    return (len(known) >= 5 or is_only_choice) and (end > 0 or (typed, meant) == ("s", ""))

@@ -34,6 +34,17 @@ DATA = simulated(rows=60, groups=6)
         ("y ~ log(s(x))", "term of its own"),
         ("y ~ 1|g", "needs brackets"),
         ("y ~ x^2", "Write I"),
+        ("y ~ x - nothing", "'nothing' is not among the terms"),
+        ("y ~ x*z - x:w", "'x:w' is not among the terms"),
+        ("y ~ x + (z - x|g)", "'x' is not among the terms"),
+        ("y ~ x + offset(z) - offset(z)", r"offset\(-x\)"),
+        ("y ~ x - (1 + offset(z))", r"offset\(-x\)"),
+        ("y ~ x + y", "from the response"),
+        ("log(y) ~ x + s(y)", "from the response"),
+        ("y ~ x + (0 + y|g)", "from the response"),
+        ("I(y - z) ~ x:I(y - z)", "from the response"),
+        ("cbind(k, n - k) ~ k", "from the response"),
+        ("y ~ diag(x)", "one random effect"),
         ("y ~ link(type=logti)", "Expected one of"),
         ("y ~ __import__('os').getcwd()", "cannot stand"),
         ("y ~ x.__class__", "cannot stand"),
@@ -80,9 +91,9 @@ def test_expressions_work_in_every_place():
         e=DATA.z / 2 + DATA.w,
     )
     inline = nestla.fit(
-        DATA, "y > 0 ~ s(sin(2*pi*x), k=5) + (0 + log(z)|g) + I((f == 'a') * x) + offset(z/2)", offset="w"
+        DATA, "y > 0 ~ s(sin(2*pi*x), k=5) + (0 + log(z)|g) + I((f == 'a') * x) + offset(z/2)", offset="w", link="logit"
     )
-    expected = nestla.fit(computed, "a ~ s(b, k=5) + (0 + c|g) + d + offset(e)")
+    expected = nestla.fit(computed, "a ~ s(b, k=5) + (0 + c|g) + d + offset(e)", link="logit")
     assert_allclose(inline.predict(DATA), expected.predict(computed))
 
 
@@ -120,11 +131,15 @@ def test_any_text_gives_a_model_or_one_of_our_errors(text):
         assert np.isfinite(model.summary().reml_score)
 
 
-@pytest.mark.parametrize(("formula", "options"), [("tau ~ x", {}), ("y ~ s(tau)", {}), ("y ~ x", {"offset": "tau"})])
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [("y ~ I(x * tau)", {}), ("y ~ log(tau)", {}), ("tau ~ x", {}), ("y ~ s(tau)", {}), ("y ~ x", {"offset": "tau"})],
+)
 def test_a_missing_column_is_never_taken_for_a_constant(formula, options):
     data = {"x": [1, 2, 3, 4], "y": [1, 3, 2, 5], "Tau": [4, 1, 2, 2]}
     with pytest.raises(nestla.DataContractError, match="Did you mean 'Tau'"):
         nestla.fit(data, formula, **options)
+    del data["Tau"]
     assert nestla.fit(data, "y ~ I(x * tau)").predict(data)["mean"] == pytest.approx([1.1, 2.2, 3.3, 4.4])
 
 
@@ -157,3 +172,31 @@ def test_a_comparison_respects_the_kind_of_its_column(text):
 def test_a_comparison_that_would_mislead_is_refused(text):
     with pytest.raises(nestla.NestlaError):
         compared(text)
+
+
+@pytest.mark.parametrize("formula", ["I(y - z) ~ z", "cbind(w, t) ~ log(w + t)", "I(pi * y) ~ sin(pi * x)"])
+def test_a_response_may_share_a_column_with_a_covariate(formula):
+    assert len(nestla.fit(DATA, formula).summary().fixed_effects) == 2
+
+
+def test_a_declared_model_cannot_explain_its_response_by_itself():
+    with pytest.raises(nestla.FormulaError, match="from the response"):
+        nestla.LGM("y", nestla.Gaussian(1.0), nestla.Fixed("x + y"))
+
+
+ARITHMETIC = st.recursive(
+    st.sampled_from(["x", "z", "3"]),
+    lambda inner: st.builds(
+        "{} {} {}{}".format,
+        inner,
+        st.sampled_from(["*", "/", "%%", "%", "%/%", "//", "+", "-", "^"]),
+        st.sampled_from(["", "-"]),
+        inner | inner.map("({})".format),
+    ),
+    max_leaves=5,
+)
+
+
+@given(ARITHMETIC)
+def test_the_name_of_an_expression_reads_back_as_that_expression(text):
+    assert parse(parse(text).text) == parse(text)

@@ -17,7 +17,7 @@ DATA, COUNTS = simulated(), simulated("poisson")
     [
         (simulated("binomial"), {}, "Binomial Logit"),
         (COUNTS, {}, "Gaussian Identity"),
-        (COUNTS, {"offset": "z"}, "Poisson Log"),
+        (COUNTS.assign(log_e=COUNTS.z), {"offset": "log_e"}, "Poisson Log"),
         (COUNTS, {"link": "log"}, "Poisson Log"),
         (simulated("gamma"), {"link": "log"}, "Gamma Log"),
         (COUNTS.assign(n=COUNTS.y + 3), {"trials": "n", "link": "probit"}, "Binomial Probit"),

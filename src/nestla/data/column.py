@@ -1,6 +1,6 @@
 """This module holds one column of a table, in a form that does not depend on how it was stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import tzinfo
 from typing import Any, Literal
 
@@ -9,19 +9,17 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api import types
 
+from nestla.data.dtypes import CLOCK, SINGLE, in_zone, plain
+from nestla.data.levels import find_levels, remembered
+from nestla.data.quantities import read_numbers, read_quantities
 from nestla.errors import DataContractError, listing
 from nestla.numerics.arrays import Floats, Ints, Mask
-from nestla.numerics.runtime.threads import one_at_a_time
 
 Kind = Literal["number", "date", "duration", "boolean", "text", "category", "ordered"]
 Selection = slice | Ints | Mask
 
 _DAY = np.timedelta64(1, "D")
 _EPOCH = np.datetime64(0, "us")
-_OBJECT_STORAGE = {
-    "integer": "Int64", "floating": "float64", "mixed-integer-float": "float64",
-    "decimal": "float64", "empty": "float64", "boolean": "boolean",
-}  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +35,7 @@ class Column:
     missing: Mask
     levels: pd.Index | None = None
     zone: tzinfo | None = None  # Dates that have a time zone are held in UTC.
+    notation: str | None = None  # This marks periods, clock times and single precision: see `plain`.
 
     @classmethod
     def from_series(cls, name: str, series: pd.Series, copy: bool = True) -> "Column":
@@ -44,12 +43,8 @@ class Column:
 
         Without `copy` the column may share the user's memory, so it must not be kept in a result.
         """
-        if series.dtype == object:
-            series = _unbox(series)
+        series, notation = plain(name, series)
         dtype = series.dtype
-        if isinstance(dtype, pd.ArrowDtype) and "dictionary" in dtype.name:
-            series = from_arrow(series.array.__arrow_array__())
-            dtype = series.dtype
         if isinstance(dtype, pd.CategoricalDtype):
             codes = series.cat.codes.to_numpy(copy=copy)
             return cls(name, "ordered" if dtype.ordered else "category", codes, codes < 0, dtype.categories)
@@ -60,37 +55,48 @@ class Column:
         if dtype.kind == "M":
             instants = pd.DatetimeIndex(series)
             zone, instants = instants.tz, instants.tz_convert(None) if instants.tz else instants
-            return cls(name, "date", instants.to_numpy().astype("datetime64[us]"), missing, zone=zone)
+            return cls(name, "date", instants.to_numpy().astype("datetime64[us]"), missing, None, zone, notation)
         if dtype.kind == "m":
-            return cls(name, "duration", pd.TimedeltaIndex(series).to_numpy(copy=copy), missing)
+            return cls(name, "duration", pd.TimedeltaIndex(series).to_numpy(copy=copy), missing, notation=notation)
         # Integers stay integers: as floats, long identifiers would run together.
         storage = {"b": np.bool_, "i": np.int64, "u": np.uint64, "f": np.float64}[dtype.kind]
         values = (series.fillna(storage(0).item()) if missing.any() else series).to_numpy(storage, copy=copy)
         if dtype.kind == "f" and not isinstance(dtype, np.dtype):
             missing = missing | np.isnan(values)  # Nullable storage tells NaN from null.
-        return cls(name, "boolean" if dtype.kind == "b" else "number", values, missing)
+        return cls(name, "boolean" if dtype.kind == "b" else "number", values, missing, notation=notation)
 
     @property
     def is_factor(self) -> bool:
         return self.levels is not None or self.kind == "boolean"
 
+    def as_quantity(self) -> "Column":
+        """Return text that spells numbers, dates or durations as such, and any other column as it is."""
+        if self.kind != "text" or self._quantities is None:
+            return self
+        quantities = Column.from_series(self.name, pd.Series(self._quantities))
+        values = quantities.values[self.values] if len(quantities.values) else np.zeros(len(self.values))
+        return replace(quantities, values=values, missing=self.missing)
+
+    @property
+    def _quantities(self) -> pd.Index | None:
+        assert self.levels is not None
+        return remembered(self.levels, read_quantities)
+
     def numbers(self) -> Floats:
         """Return the values as floats, shape (n,). Dates and durations are counted in days."""
-        if self.levels is not None:
-            numerals = self.levels_as_numbers()
-            if self.kind == "text" and np.isfinite(numerals).all():  # A file may write months as 01 to 12.
-                return np.append(numerals, np.nan)[self.values]
-            words = self.levels[~np.isfinite(numerals)]
+        column = self.as_quantity()
+        if column.levels is not None:
+            words = column.levels[~np.isfinite(read_numbers(column.levels))]
             found = f"text such as {listing(words, 3)}" if len(words) else "labels; convert it to numbers"
             raise DataContractError(f"Column '{self.name}' must hold numbers here, but it holds {found}.")
-        if self.kind in ("date", "duration"):
-            return np.asarray((self.values - _EPOCH if self.kind == "date" else self.values) / _DAY)
-        return self.values.astype(np.float64, copy=False)
+        if column.kind in ("date", "duration"):
+            return np.asarray((column.values - _EPOCH if column.kind == "date" else column.values) / _DAY)
+        return column.values.astype(np.float64, copy=False)
 
     def levels_as_numbers(self) -> Floats:
         """Return each level read as a number, or NaN where it is not one."""
         assert self.levels is not None
-        return np.asarray(pd.to_numeric(self.levels.astype(str), errors="coerce"), dtype=np.float64)
+        return read_numbers(self.levels)
 
     def distinct(self) -> pd.Index:
         """Return the values that occur: in the order of the levels for a factor, and otherwise sorted."""
@@ -103,11 +109,43 @@ class Column:
         """Return each row's position among the known levels, or -1 for a new level, shape (n,)."""
         if self.levels is known:
             return self.values
-        if self.levels is None:
-            return _places(pd.Index(self.values), known)
-        if len(self.levels) > len(self.values):
-            return _places(self.levels[self.values], known)
-        return _places(self.levels, known)[self.values]
+        if self.levels is not None and len(self.levels) <= len(self.values):
+            # Levels that no row has must not raise an error for being ambiguous.
+            places, used = np.full(len(self.levels) + 1, -1), np.zeros(len(self.levels) + 1, dtype=bool)
+            used[self.values] = True
+            places[:-1][used[:-1]] = find_levels(self.name, self.levels[used[:-1]], known)
+            return places[self.values]
+        values = self.labels()
+        if self.kind in ("date", "duration") and known.dtype != values.dtype:
+            if self.zone and not types.is_datetime64_dtype(known):
+                values = values.tz_localize("UTC").tz_convert(self.zone)
+            elif known.dtype.kind not in "mM":
+                values = self.as_written(values)
+        elif self.notation == SINGLE and known.dtype.kind != "f" and (doubt := self.rounding_doubt(values)):
+            raise DataContractError(doubt)
+        return find_levels(self.name, values, known)
+
+    def rounding_doubt(self, levels: pd.Index) -> str | None:
+        """Return a message if some of these values of the column are identifiers too long for its floats."""
+        if self.values.dtype.kind != "f":
+            return None
+        precision = np.finfo(np.float32 if self.notation == SINGLE else np.float64)
+        numbers = levels.to_numpy()
+        for number in numbers[np.abs(numbers) >= 2.0 / precision.eps].tolist():
+            if precision.dtype.type(f"{number:.{precision.precision}g}") != number:  # A round number is no identifier.
+                return (
+                    f"'{self.name}' holds identifiers such as {number:.0f} as {precision.dtype}, which rounds them, so "
+                    "different ones may have become equal. Read the column as integers or as text."
+                )
+        return None
+
+    def as_written(self, values: pd.Index) -> pd.Index:
+        """Return some of the column's values as levels: periods and clock times as text, and others as they are."""
+        if self.notation in (None, SINGLE):
+            return values
+        codes, distinct = values.factorize(use_na_sentinel=False)
+        written = (distinct + _EPOCH).time if self.notation == CLOCK else distinct.to_period(self.notation)
+        return pd.Index(list(map(str, written)))[codes]
 
     def labels(self) -> pd.Index:
         """Return each row's value as the user wrote it."""
@@ -118,72 +156,20 @@ class Column:
 
         If only one of the two sides has a time zone, local clock times are matched.
         """
-        if self.kind != "date" or (zone is None) == (self.zone is None):
+        dates = self.as_quantity()
+        if self.kind in ("category", "ordered") and not self.missing.all():
+            dates = replace(Column.from_series(self.name, pd.Series(self.labels())).as_quantity(), missing=self.missing)
+        if dates.kind != "date":
             return self
-        times = pd.DatetimeIndex(self.values)
+        if (zone is None) == (dates.zone is None):
+            return dates if zone else self
+        times = pd.DatetimeIndex(dates.values)
         if zone is None:
-            times = times.tz_localize("UTC").tz_convert(self.zone).tz_localize(None)
+            times = times.tz_localize("UTC").tz_convert(dates.zone).tz_localize(None)
         else:
-            times = times.tz_localize(zone, ambiguous=np.ones(len(times), bool), nonexistent="shift_forward")
-        return Column.from_series(self.name, pd.Series(times))
+            times = in_zone(times, zone)
+        return replace(Column.from_series(self.name, pd.Series(times)), notation=self.notation)
 
     def take(self, rows: Selection) -> "Column":
-        return Column(self.name, self.kind, self.values[rows], self.missing[rows], self.levels, self.zone)
-
-
-def from_arrow(array: Any) -> pd.Series:
-    """Convert an Arrow array to a pandas Series, keeping integers exact beside nulls."""
-    import pyarrow as pa
-
-    if pa.types.is_dictionary(array.type):  # pyarrow 18 cannot convert the unsigned codes that Polars uses.
-        array = array.cast(pa.dictionary(pa.int32(), array.type.value_type, array.type.ordered))
-    return array.to_pandas(date_as_object=False, integer_object_nulls=True)
-
-
-def _unbox(series: pd.Series) -> pd.Series:
-    """Give a column of Python objects the storage that its contents call for."""
-    contents = types.infer_dtype(series, skipna=True)
-    if contents == "string":
-        return series
-    if contents in _OBJECT_STORAGE:
-        try:
-            return series.where(series.notna(), None).astype(_OBJECT_STORAGE[contents])
-        except (OverflowError, TypeError):  # Integers of more than 64 bits can only be labels.
-            return series.map(str, na_action="ignore")
-    if contents in ("date", "datetime", "datetime64"):
-        return pd.to_datetime(series, utc=True)
-    if contents in ("timedelta", "timedelta64"):
-        return pd.to_timedelta(series)
-    return series.map(str, na_action="ignore")
-
-
-def looked_up(values: Any, known: pd.Index) -> Ints:
-    """Return each value's position in `known`, or -1.
-
-    The lock is needed because pandas fills its hash table on first use, and another thread could read half of it.
-    """
-    with one_at_a_time():
-        return known.get_indexer(values)
-
-
-def _places(values: pd.Index, known: pd.Index) -> Ints:
-    """Return each value's position in `known`, or -1. Across types, '3', 3.0 and 3 all match."""
-    places = looked_up(values, known)
-    unmatched = places < 0
-    if unmatched.any() and _type_of(values) != _type_of(known):
-        lookup = {_spelling(level): place for place, level in enumerate(known)}
-        codes, distinct = pd.factorize(values[unmatched])
-        places[unmatched] = np.array([lookup.get(_spelling(value), -1) for value in distinct])[codes]
-    return places
-
-
-def _type_of(levels: pd.Index) -> str:
-    return "number" if levels.dtype.kind in "iuf" else "text" if types.is_string_dtype(levels) else str(levels.dtype)
-
-
-def _spelling(value: object) -> object:
-    if isinstance(value, pd.Timestamp):
-        return str(value).removesuffix(" 00:00:00")
-    if isinstance(value, bool | np.bool_ | float) and float(value).is_integer():
-        return str(int(value))
-    return {"True": "1", "False": "0"}.get(str(value), str(value).removesuffix(".0"))
+        values, missing = self.values[rows], self.missing[rows]
+        return Column(self.name, self.kind, values, missing, self.levels, self.zone, self.notation)

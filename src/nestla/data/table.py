@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from nestla.data.column import Column, Selection, from_arrow
+from nestla.data.column import Column, Selection
+from nestla.data.dtypes import from_arrow, from_sequence
 from nestla.data.spark_frames import is_spark, on_driver
 from nestla.errors import DataContractError, plural, suggestion
 from nestla.numerics.arrays import Floats, Ints, Mask
@@ -99,8 +101,9 @@ class Table:
 
     @property
     def zones(self) -> dict[str, tzinfo | None]:
-        """Return the time zone of each column of dates."""
-        return {name: column.zone for name, column in self.columns.items() if column.kind == "date"}
+        """Return the time zone of each column of dates, or of text that spells them."""
+        columns = (column.as_quantity() for column in self.columns.values())
+        return {column.name: column.zone for column in columns if column.kind == "date"}
 
     def missing(self, names: Iterable[str]) -> Mask:
         """Return whether each row lacks a value in any of the named columns, shape (n,)."""
@@ -144,9 +147,17 @@ def sorted_distinct(points: Floats) -> Floats:
 
 
 def existing_columns(data: Any, names: Iterable[str], optional: Collection[str] = ()) -> list[str]:
-    """Return each name once, leaving out optional ones that the table lacks. Any other must be in the table."""
-    available = column_names(data)
-    wanted = [name for name in dict.fromkeys(names) if name in available or name not in optional]
+    """Return each name once, leaving out optional ones that the table lacks. Any other must be in the table.
+
+    An optional name is refused if an unused column spells it in another case, so that `tau` is not 2π beside `Tau`.
+    """
+    available, names = column_names(data), dict.fromkeys(names)
+    wanted = [name for name in names if name in available or name not in optional]
+    for name in names.keys() - wanted:
+        for twin in (column for column in available if column.strip().lower() == name.lower() and column not in names):
+            raise DataContractError(
+                f"The table has no column '{name}'. Did you mean '{twin}'? If not, rename '{twin}'."
+            )
     for name in wanted:
         if name not in available:
             raise DataContractError(f"The table has no column '{name}'. {suggestion(name, available)}")
@@ -168,7 +179,8 @@ def select(data: Any, names: Sequence[str]) -> tuple[dict[str, pd.Series], int]:
     if is_spark(data):
         data = on_driver(data, names)
     if _is_records(data):
-        data = pd.DataFrame(list(data))
+        keys = list(dict.fromkeys(key for record in data for key in record if str(key) in names))
+        return {str(key): from_sequence([record.get(key) for record in data]) for key in keys}, len(data)
     if isinstance(data, Mapping):
         keys = [key for key in data if str(key) in names] or list(data)[:1]
         series = {str(key): _to_series(str(key), data[key]) for key in keys}
@@ -179,14 +191,23 @@ def select(data: Any, names: Sequence[str]) -> tuple[dict[str, pd.Series], int]:
     if isinstance(data, pd.DataFrame):
         return {str(key): data[key] for key in _keys(data) if str(key) in names}, len(data)
 
+    frame = _other_frame(data)
+    return {name: _other_series(frame[name].to_native()) for name in names}, len(frame)
+
+
+def _other_series(values: Any) -> pd.Series:
+    """Convert a column of any library that Narwhals knows, by way of Arrow where Arrow has its type."""
     import narwhals as nw
 
-    frame = _other_frame(data)
-    columns = {name: frame[name] for name in names}
-    if frame.implementation.is_polars():  # A Polars Categorical, unlike an Enum, declares no order.
-        columns = {n: c.cast(nw.String) if c.dtype == nw.Categorical else c for n, c in columns.items()}
-    series = {name: from_arrow(column.to_arrow()) for name, column in columns.items()}
-    return {n: s.cat.as_ordered() if columns[n].dtype == nw.Enum else s for n, s in series.items()}, len(frame)
+    column = nw.from_native(values, series_only=True)
+    if not column.implementation.is_polars():
+        return from_arrow(column.to_arrow())
+    if column.dtype in (nw.Int128, nw.UInt128, nw.Object):
+        return pd.Series(column.to_list(), dtype=object)
+    if column.dtype == nw.Categorical:  # A Polars Categorical, unlike an Enum, declares no order.
+        column = column.cast(nw.String)
+    series = from_arrow(column.to_arrow())
+    return series.cat.as_ordered() if column.dtype == nw.Enum else series
 
 
 def _keys(data: pd.DataFrame | Mapping[Any, Any]) -> list[Any]:
@@ -210,8 +231,10 @@ def _other_frame(data: Any) -> Any:
 
 
 def _to_series(name: str, values: Any) -> pd.Series:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return from_arrow(values)
     if not isinstance(values, Collection) or isinstance(values, str) or getattr(values, "ndim", 1) != 1:
         raise DataContractError(f"Column '{name}' must be a sequence with one value per row.")
-    if hasattr(values, "to_pandas"):
-        values = values.to_pandas()
-    return pd.Series(values)
+    if hasattr(values, "to_arrow"):
+        return _other_series(values)
+    return from_sequence(values.to_pandas() if hasattr(values, "to_pandas") else values)

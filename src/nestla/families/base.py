@@ -19,7 +19,7 @@ from nestla.data.table import Table
 from nestla.errors import ModelValidationError, listing
 from nestla.families.links import LINKS, Link
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.arrays import Floats, Mask, snapped
 from nestla.numerics.calculus.jet import Jet, Value
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
 from nestla.parameters.scales import Scale
@@ -160,7 +160,7 @@ class Family(ABC):
         return self
 
     def read_response(self, response: Column) -> Floats:
-        return response.numbers()
+        return snapped(response.numbers()) if self.support.is_discrete else response.numbers()
 
     def completed(self, rows: Observations, response: Column, table: Table) -> Observations:
         """Read and check the `outcomes` columns, and return the rows with them added."""

@@ -9,7 +9,7 @@ from nestla.errors import CompilationError, DataContractError
 from nestla.families.base import Family, Observations, Support
 from nestla.formula.expressions import evaluate
 from nestla.formula.tree import Node, name
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, snapped
 from nestla.numerics.calculus.jet import Value
 
 
@@ -55,7 +55,8 @@ class Bernoulli(TrialFamily):
     support = Support(
         "0 or 1",
         lambda rows: (rows.y == 0) | (rows.y == 1),
-        "For counts of successes give their trials, and for continuous proportions use the beta family.",
+        "For counts of successes give their trials, for proportions of them give the trials as weights=, "
+        "and for continuous proportions use the beta family.",
         (0, np.inf),
         is_discrete=True,
     )
@@ -90,7 +91,7 @@ class Binomial(TrialFamily):
 
     def read_trials(self, table: Table) -> Floats:
         column = evaluate(self.inputs[0], table)
-        trials = column.numbers()
+        trials = snapped(column.numbers())
         fewest = 0 if isinstance(self.trials, Node) else 1  # cbind(0, 0) is an empty cell of a table
         valid = (trials >= fewest) & (trials == np.rint(trials))
         table.require(valid, column, "Binomial needs whole, positive numbers of trials", error=TrialsError)

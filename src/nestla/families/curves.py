@@ -212,7 +212,7 @@ class Survival(CurveFamily):
 
 
 def _durations(column: Column) -> Floats:
-    if column.kind == "date":
+    if column.as_quantity().kind == "date":
         raise DataContractError(
             f"'{column.name}' holds dates, and a survival time is a duration. Subtract each row's starting date."
         )

@@ -82,7 +82,7 @@ def checked(expression: Node, other_functions: Iterable[str] = ()) -> Node:
         if node.function is not None:
             known = [*FUNCTIONS, *LEARNING, "I"]
             if node.function not in known:
-                hint = suggestion(node.function, [*known, *other_functions])
+                hint = suggestion(node.function, [*other_functions, *known])
                 if node.function in other_functions:
                     hint = "It can only stand as a term of its own."
                 raise node.error(f"The function '{node.value}' cannot be used here. {hint}")

@@ -15,16 +15,18 @@ _TOKEN = re.compile(
     | (?P<name> {NAME} )
     | `(?P<quoted> [^`]+ )`
     | (?P<string> "[^"]*" | '[^']*' )
-    | (?P<symbol> \*\* | // | %% | \|\| | [=!<>]= | [-+*/:^%|&~<>=,()\[\]{{}}] )
+    | (?P<symbol> \*\* | // | %% | %/% | %in% | \|\| | [=!<>]= | [-+*/:^%|&~<>=,()\[\]{{}}] )
     | (?P<other> \S )""",
     re.VERBOSE,
 )
 _BINDING = {
     "~": 1, "|": 2, "||": 2, "&": 3, "==": 4, "!=": 4, "<": 4, "<=": 4, ">": 4, ">=": 4,
-    "+": 5, "-": 5, "*": 6, "/": 6, "//": 6, "%": 6, ":": 8, "**": 9,
+    "+": 5, "-": 5, "*": 6, "/": 6, "//": 6, "%": 6, "%%": 7, "%/%": 7, "%in%": 7, ":": 8, "**": 9,
 }  # fmt: skip
-_SIGN_BINDING = 6
-_SPELLINGS = {"^": "**", "%%": "%"}
+_SIGN_BINDING = 7
+_SPELLINGS = {"^": "**"}
+# R's operators bind more tightly than `*`, and Python's, which the tree holds, do not.
+_PYTHON_OPERATORS = {"%%": "%", "%/%": "//"}
 _CLOSING = {"(": ")", "{": "}", "[": "]"}
 
 
@@ -91,7 +93,9 @@ class _Parser:
                 operator = self.pending.pop()
                 right_to_left = operator.kind == "**"
                 right = self.expression(_BINDING[operator.kind] - right_to_left, depth + 1)
-                left = replace(operator, args=(left, right))
+                if _BINDING[operator.kind] == _BINDING["*"] and right.kind in _PYTHON_OPERATORS.values():
+                    right = replace(right, kind="()", args=(right,))  # Its text must mean what the tree does.
+                left = replace(operator, kind=_PYTHON_OPERATORS.get(operator.kind, operator.kind), args=(left, right))
             _check_depth(left, left.depth)
         return left
 

@@ -8,7 +8,7 @@ from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.engines.fitting.integrating import require_integrable
 from nestla.errors import ModelValidationError, UnsupportedEngineError, suggestion, warn
-from nestla.families import FAMILIES, Bernoulli, Binomial, ExponentialSurv, Gamma, Gaussian, Poisson, WeibullSurv
+from nestla.families import FAMILIES, Bernoulli, Binomial, ExponentialSurv, WeibullSurv
 from nestla.families.base import Family
 from nestla.families.binomial import TrialFamily
 from nestla.families.curves import CurveFamily
@@ -22,12 +22,11 @@ from nestla.families.transformation import (
     Transformation,
     TransformationNormal,
 )
-from nestla.formula.expressions import numbers
 from nestla.formula.tree import Node
 from nestla.frontend.request import PREFIXES, Request
+from nestla.frontend.responses import guess_family, with_counted_response
 from nestla.frontend.splines import with_baseline, with_flexible_link
 from nestla.model.description import Description, LinearPredictor
-from nestla.numerics.arrays import Mask
 from nestla.parameters.parameter import Settings
 from nestla.terms import Smooth
 from nestla.terms.training import Training
@@ -56,6 +55,10 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
     """Return the description of the requested model, and append any remarks for the summary to `notes`."""
     data = Training(observed, observed, request.frequencies, Settings({}))
     request = request.settled(data)
+    if request.weights and "family" in request.options:
+        is_marginal = request.kind == "bernoulli-marginal-slope"
+        if is_marginal or isinstance(choose_family(request.options["family"], None, None), Bernoulli):
+            request = with_counted_response(request, observed, True, notes)
     family = _survival_family(request, data) if request.left.event else _other_family(request, observed, notes)
     predictors = [request.main.predictor(observed.head, request.graphs, None)]
     for keyword, side in request.further.items():
@@ -122,7 +125,7 @@ def _other_family(request: Request, observed: Source, notes: list[str]) -> Famil
         frailty_sd = request.options.get("frailty_sd", 0.0)
         return BernoulliMarginalSlope(marginal.with_link("probit"), marginal.link, frailty_sd, link="probit")
     if family is None:
-        family = guess_family(request.left.response, observed, link, bool(request.main.offsets), bool(request.trials))
+        family = guess_family(request, observed)
         notes.append(f"The {family} family was chosen from the response. Pass family= for another.")
     chosen = choose_family(family, link, request.trials)
     if isinstance(chosen, TrialFamily) and "noise_formula" in request.further:
@@ -183,20 +186,3 @@ def choose_family(family: object, link: str | None, trials: Node | str | None) -
             raise ModelValidationError(f"The {family.key} family {reason}, so it cannot take cbind() or trials=.")
         family = Binomial(trials, link=family.link)
     return family.with_link(link) if link else family
-
-
-def guess_family(response: Node, rows: Source, link: str | None, has_offset: bool, has_trials: bool) -> str:
-    """Return the name of the family that `family="auto"` chooses."""
-    if has_trials:
-        return Binomial.key
-
-    def kinds(part: Table) -> Mask:
-        y = numbers(response, part)
-        return np.array([((y == 0) | (y == 1)).all(), ((y >= 0) & (y == np.rint(y))).all()])
-
-    is_binary, is_count = rows.gather(kinds, np.logical_and)
-    if is_binary:
-        return Binomial.key
-    if is_count and (link == "log" or (has_offset and link is None)):
-        return Poisson.key
-    return Gamma.key if link == "log" else Gaussian.key

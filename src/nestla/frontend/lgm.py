@@ -27,6 +27,7 @@ from nestla.errors import (
 from nestla.families.base import Family
 from nestla.formula.expressions import constants_among, names_in
 from nestla.formula.tree import Node, name
+from nestla.frontend.sides import require_apart
 from nestla.model.constraints import read_equations
 from nestla.model.description import Description, LinearPredictor
 from nestla.model.learning import learn_structure
@@ -73,6 +74,7 @@ class LGM:
         for column in roles + ([] if self.offset is None else [self.offset]):
             check_name(column, "The name of a column")
         _require_unique(roles, "The column '{}' holds two of the roles response, time and panel.")
+        require_apart(name(self.response), [node for effect in self._effects for node in effect.inputs])
         slots = [value for part in (self.likelihood, *self._effects) for value in vars(part).values()]
         _require_unique(
             [slot.name for slot in slots if isinstance(slot, Hyperparameter)],

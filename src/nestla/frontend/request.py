@@ -12,7 +12,7 @@ from nestla.families.links import LINKS
 from nestla.formula.expressions import names_in
 from nestla.formula.parser import parse, parse_right_side
 from nestla.formula.tree import Node, name
-from nestla.frontend.sides import LeftSide, RightSide, read_link, reused
+from nestla.frontend.sides import LeftSide, RightSide, read_link, require_apart, reused
 from nestla.terms.base import Term
 from nestla.terms.training import Training
 
@@ -149,6 +149,8 @@ class Request:
         covariates = [
             node for side in self.sides for each in side.inputs for node in each.walk() if node.kind == "name"
         ]
+        if not self.left.event:
+            require_apart(self.left.response, [node for side in self.sides for node in side.inputs], self.left.trials)
         outcomes = [set(names_in(node)) for node in (self.left.response, self.left.event) if node and self.left.event]
         for node in covariates:
             if {node.value} in outcomes:

@@ -1,13 +1,13 @@
 """This module turns the two sides of a formula into a response, terms and offsets."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from nestla.data.table import Table
 from nestla.formula.algebra import Product, expand
-from nestla.formula.expressions import checked
+from nestla.formula.expressions import CONSTANTS, checked, names_in
 from nestla.formula.options import Options, word
 from nestla.formula.tree import Node, name, number
 from nestla.model.description import LinearPredictor
@@ -19,7 +19,7 @@ from nestla.terms.variables import is_factor, underlying
 
 _TERMS = {function: term for term in CALLABLE_TERMS for function in term.functions}
 _DIRECTIVES = ("link", "linkwiggle", "timewiggle", "survmodel")
-_STANDALONE = (*_TERMS, "offset", *_DIRECTIVES)
+_STANDALONE = (*_TERMS, "diag", "offset", *_DIRECTIVES)
 
 
 class LeftSide(NamedTuple):
@@ -41,6 +41,21 @@ class LeftSide(NamedTuple):
             *entry, time, event = map(checked, node.args)
             return cls(time, None, event, *entry)
         return cls(checked(node, ("cbind", "Surv")))
+
+
+def require_apart(response: Node, covariates: Iterable[Node], trials: Node | None = None) -> None:
+    """Refuse a covariate that is computed from the response.
+
+    A response of several columns may share some with a covariate, as a change does with its baseline. So may a number
+    of successes with one that counts the trials.
+    """
+    own = set(names_in(response)) - CONSTANTS.keys() or set(names_in(response))
+    arithmetic = response.args[0] if response.function == "I" else response
+    for node in covariates:
+        read = set(names_in(node))
+        reads_own = len(own) == 1 and (read == own if trials else read >= own)
+        if reads_own or (len(own) > 1 and arithmetic in node.walk()):
+            raise node.error(f"'{node.text}' is computed from the response '{response.text}', so it cannot explain it.")
 
 
 def read_link(link: str | None) -> tuple[str | None, bool]:
@@ -65,6 +80,7 @@ class RightSide:
     offsets: list[Node] = field(default_factory=list)
     directives: dict[str, Node] = field(default_factory=dict)
     names: dict[str, list[str]] = field(default_factory=dict)  # This maps a term's text to its short names.
+    double_bars: list[Node] = field(default_factory=list)
 
     @classmethod
     def read(cls, tree: Node, prefix: str = "") -> "RightSide":
@@ -101,13 +117,31 @@ class RightSide:
                 raise node.error(f"{node.function}() can stand once, in the main formula.")
             self.directives[str(node.function)] = node
         else:
-            terms = (
-                RandomEffects.from_bar(node.args[0], self.prefix)
-                if node.function is None
-                else [_TERMS[node.function].from_call(node, self.prefix)]
-            )
+            terms = self._terms_of(node)
             self.terms += terms
             self.names[self.prefix + node.text] = [term.name for term in terms]
+
+    def _terms_of(self, node: Node) -> Sequence[Term]:
+        if node.function in _TERMS:
+            return [_TERMS[node.function].from_call(node, self.prefix)]
+        if node.function == "diag":
+            if [arg.kind for arg in node.args] != ["|"]:
+                raise node.error("diag() takes one random effect, as in diag(0 + f | group).")
+            return RandomEffects.from_bar(replace(node.args[0], kind="||"), self.prefix)
+        if node.args[0].kind == "||":
+            self.double_bars.append(node.args[0])
+        return RandomEffects.from_bar(node.args[0], self.prefix)
+
+    def _check_double_bars(self, table: Table) -> None:
+        """Refuse `||` after a term of several columns, which lme4 leaves correlated and other packages do not."""
+        for bar in self.double_bars:
+            for node in (node for product in expand(bar.args[0]) for node in product):
+                if node.function == "poly" or (node.function != "linear" and is_factor(node, table)):
+                    effects, group = (arg.text for arg in bar.args)
+                    raise bar.error(
+                        f"Packages disagree on what || means for '{node.text}', which is not a single number. Write "
+                        f"diag({effects} | {group}) for independent effects, or use one bar for correlated ones."
+                    )
 
     def choice(self, directive: str, option: str, known: Collection[str]) -> str | None:
         """Return the one argument of a directive such as `link(type=probit)`, or None if the directive is absent."""
@@ -136,6 +170,7 @@ class RightSide:
 
     def predictor(self, table: Table, graphs: Mapping[str, Any] | None, auxiliary: str | None) -> LinearPredictor:
         """Return the linear predictor. A smooth's `by` factor is added as a main effect, unless a term has it."""
+        self._check_double_bars(table)
         parametric = list(self.parametric)
         groups = [term.group for term in self.terms if isinstance(term, RandomEffects) and () in term.effects]
         strata = self.strata

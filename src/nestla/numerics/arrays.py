@@ -41,3 +41,12 @@ def evenly(count: int, most: int) -> Ints:
 def scattered(count: int, most: int) -> Ints:
     """Return at most `most` sorted random indices below `count`, which no cycle in a table can bias."""
     return np.sort(np.random.default_rng(0).choice(count, min(count, most), replace=False))
+
+
+def snapped(values: Floats) -> Floats:
+    """Return the values with those that are whole but for rounding error, even in single precision, made whole."""
+    whole = np.rint(values)
+    if (is_whole := values == whole).all():
+        return values
+    is_whole |= np.abs(values - whole) <= np.minimum(1e-12 + 2.5e-7 * np.abs(whole), 0.01)
+    return np.where(is_whole, whole + 0.0, values)

@@ -108,7 +108,7 @@ class Fit:
     def read(self, data: Any, names: Iterable[str], optional: Collection[str] = (), copy: bool = True) -> Table:
         """Read some columns of a user's table, converting dates to the time zones of the training columns."""
         table, zones = Table.read(data, names, optional, copy), self.record.zones
-        columns = {name: own.read_as_in(zones.get(name, own.zone)) for name, own in table.columns.items()}
+        columns = {name: own.read_as_in(zones[name]) if name in zones else own for name, own in table.columns.items()}
         return Table(columns, table.positions)
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from nestla.data.column import looked_up
+from nestla.data.levels import looked_up
 from nestla.data.table import Table
 from nestla.errors import CompilationError
 from nestla.formula.expressions import evaluate

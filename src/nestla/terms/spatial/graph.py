@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from nestla.data.column import Column, looked_up
+from nestla.data.column import Column
+from nestla.data.levels import looked_up
 from nestla.data.table import column_names, select
 from nestla.errors import ArgumentTypeError, ModelValidationError, NestlaError, listing, plural
 from nestla.numerics.arrays import Floats, Ints

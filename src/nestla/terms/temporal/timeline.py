@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nestla.data.column import Column, looked_up
+from nestla.data.column import Column
+from nestla.data.levels import looked_up
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError, listing, plural
 from nestla.formula.expressions import evaluate
