@@ -26,6 +26,8 @@ class Case(NamedTuple):
 class Study:
     """The columns and options of a case, which grow as its terms are drawn."""
 
+    largest_count = 1e5  # the limit of a count's typical mean
+
     def __init__(self, rng: np.random.Generator, rows: int) -> None:
         self.rng, self.rows = rng, rows
         self.columns: dict[str, Any] = {}
@@ -60,6 +62,10 @@ class Study:
     def factor(self, most: float, least: int = 3) -> tuple[str, np.ndarray]:
         codes = self.levels(most, least)
         return self.add("g", np.char.add("level", codes.astype(str))), codes
+
+    def true_predictor(self, terms: str, effect: np.ndarray) -> np.ndarray:
+        """Return the predictor that responses are drawn from. Here the terms need not be able to express it."""
+        return effect
 
     def effects(self, codes: np.ndarray) -> np.ndarray:
         return self.rng.normal(size=codes.max() + 1)[codes]
@@ -155,6 +161,7 @@ def each(kind: Callable[..., Drawn], *texts: str) -> list[Callable[[Study], Draw
 
 
 NOISE_TERMS = [*each(slope, "{x}", "{x}"), *each(curve, "s({x})", "s({x}, k=6)"), partial(grouped, "(1|{g})")]
+PLANAR_FIELD = partial(surface, "matern({x}, {z})", True)
 TERMS = [
     *NOISE_TERMS,
     *each(slope, "poly({x}, 2)", "linear({x}, min=0)"),
@@ -162,7 +169,7 @@ TERMS = [
     shaped,
     shaped,
     partial(surface, "s({x}, {z})", True),
-    partial(surface, "matern({x}, {z})", True),
+    PLANAR_FIELD,
     partial(curve, "matern({x})"),
     *(partial(surface, text, False) for text in ("te({x}, {z})", "s({x}) + s({z}) + ti({x}, {z})", "s({x}, by={z})")),
     partial(by_level, "{x} * {g}", 5),
@@ -180,7 +187,13 @@ def predictor(study: Study, kinds: list[Callable[[Study], Drawn]], count: int, s
     """Some of the terms have no effect, so that their variances lie on the boundary."""
     texts, effects = zip(*(study.choose(*kinds)(study) for _ in range(count)), strict=True)
     scaled = (study.choose(0, 0.3, 1, 1) * size * (e - e.mean()) / (e.std() or 1) for e in effects)
-    return " + ".join(texts), sum(scaled).clip(-4, 4)
+    terms = " + ".join(texts)
+    return terms, study.true_predictor(terms, sum(scaled).clip(-4, 4))
+
+
+def main_predictor(study: Study, kinds: list[Callable[[Study], Drawn]]) -> Drawn:
+    count = study.rng.integers(1, 3 + (study.rows > 100) + (study.rows > 500))
+    return predictor(study, kinds, count, study.between(0.4, 1.2))
 
 
 def spread(study: Study, keyword: str = "noise_formula") -> Any:
@@ -227,7 +240,7 @@ def exposed(study: Study, eta: np.ndarray) -> np.ndarray:
     if study.rng.random() < 0.4:
         exposure = study.rng.normal(0, 0.7, study.rows)
         study.options["offset"], eta = study.add("o", exposure + np.log(study.unit())), eta + exposure
-    return np.exp(eta) * study.choose(study.between(0.5, 20), study.between(0.5, 1e5))
+    return np.exp(eta) * study.choose(study.between(0.5, 20), study.between(0.5, study.largest_count))
 
 
 def poisson(study: Study, eta: np.ndarray) -> np.ndarray:
@@ -313,8 +326,7 @@ def random_case(seed: int) -> Case:
     rng = np.random.default_rng(seed)
     rows = _LONG_ROWS if rng.random() < _LONG_SHARE else int(30 * 100 ** rng.random())
     study = Study(rng, rows)
-    count = rng.integers(1, 3 + (rows > 100) + (rows > 500))
-    right, eta = predictor(study, TERMS, count, study.between(0.4, 1.2))
+    right, eta = main_predictor(study, TERMS)
     left = study.choose(*RESPONSES)(study, eta)
     if rng.random() < 0.1:
         study.options["frequencies"] = study.add("f", rng.choice(4, rows, p=[0.05, 0.75, 0.15, 0.05]))
