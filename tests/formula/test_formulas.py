@@ -200,3 +200,18 @@ ARITHMETIC = st.recursive(
 @given(ARITHMETIC)
 def test_the_name_of_an_expression_reads_back_as_that_expression(text):
     assert parse(parse(text).text) == parse(text)
+
+
+@pytest.mark.parametrize(
+    ("values", "text"),
+    [
+        (np.float32([0.1, 0.2, 0.3]), "x != 0.1"),
+        (2**53 + np.arange(3), f"x != {2**53}"),
+        (2**53 + np.arange(3), f"'{2**53}' != x"),
+        ([10**20 + step for step in range(3)], f"x != {10**20}"),
+        (pd.period_range("2020Q1", periods=3, freq="Q"), "x >= '2020Q2'"),
+        (pd.date_range("2020-01-01 08:00", periods=3, freq="h").time, "x > '08:00'"),
+    ],
+)
+def test_a_comparison_with_a_literal_does_not_depend_on_storage(values, text):
+    assert evaluate(checked(parse(text)), Table.read({"x": values}, ["x"])).values.tolist() == [False, True, True]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pandas.api import types
 
 from nestla.data.dtypes import CLOCK, SINGLE, in_zone, plain
-from nestla.data.levels import find_levels, remembered
+from nestla.data.levels import find_coded_levels, find_levels, remembered
 from nestla.data.quantities import read_numbers, read_quantities
 from nestla.errors import DataContractError, listing
 from nestla.numerics.arrays import Floats, Ints, Mask
@@ -20,6 +20,9 @@ Selection = slice | Ints | Mask
 
 _DAY = np.timedelta64(1, "D")
 _EPOCH = np.datetime64(0, "us")
+# All of a column's levels are matched at once, up to this many for each row. More helps the chunks of a long table,
+# and slows a few rows of a large categorical.
+_LEVELS_PER_ROW = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,12 +112,8 @@ class Column:
         """Return each row's position among the known levels, or -1 for a new level, shape (n,)."""
         if self.levels is known:
             return self.values
-        if self.levels is not None and len(self.levels) <= len(self.values):
-            # Levels that no row has must not raise an error for being ambiguous.
-            places, used = np.full(len(self.levels) + 1, -1), np.zeros(len(self.levels) + 1, dtype=bool)
-            used[self.values] = True
-            places[:-1][used[:-1]] = find_levels(self.name, self.levels[used[:-1]], known)
-            return places[self.values]
+        if self.levels is not None and len(self.levels) <= _LEVELS_PER_ROW * len(self.values):
+            return find_coded_levels(self.name, self.values, self.levels, known)
         values = self.labels()
         if self.kind in ("date", "duration") and known.dtype != values.dtype:
             if self.zone and not types.is_datetime64_dtype(known):

@@ -24,6 +24,8 @@ def from_arrow(array: Any) -> pd.Series:
         kind = pa.dictionary(pa.int32(), _without_views(array.type.value_type), array.type.ordered)
         parts = [(chunk.indices.cast(kind.index_type), chunk.dictionary.cast(kind.value_type)) for chunk in chunks]
         array = pa.chunked_array([pa.DictionaryArray.from_arrays(*part, ordered=kind.ordered) for part in parts], kind)
+    elif pa.types.is_time64(array.type):  # Python's times have no nanoseconds.
+        array = array.cast(pa.time64("us"), safe=False)
     elif array.type != _without_views(array.type):
         array = array.cast(_without_views(array.type))
     return array.to_pandas(date_as_object=False, integer_object_nulls=True)

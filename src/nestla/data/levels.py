@@ -5,8 +5,9 @@ the two: 7 finds "007", and a single-precision 0.1 finds 0.1. If that could be s
 """
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -42,12 +43,50 @@ def looked_up(values: pd.Index, known: pd.Index) -> Ints:
 
 def find_levels(name: str, values: pd.Index, known: pd.Index) -> Ints:
     """Return the position in `known` of each value of the column `name`, or -1 for a new level, shape (n,)."""
+    places = _places(values, known)
+    if places.min(initial=0) == _SEVERAL:
+        raise _ambiguity(name, values[places.argmin()], known)
+    return places
+
+
+def find_coded_levels(name: str, codes: Ints, levels: pd.Index, known: pd.Index) -> Ints:
+    """Return `find_levels` of `levels[codes]`. The chunks of a table share its levels, so these are matched once."""
+    latest = remembered(levels, _empty_slot)
+    owner, places = latest[0]
+    if owner() is not known:
+        places = _places(levels, known)
+        latest[0] = weakref.ref(known), places
+    if (places := places[codes]).min(initial=0) == _SEVERAL:
+        raise _ambiguity(name, levels[codes[places.argmin()]], known)
+    return places
+
+
+def _empty_slot(_: pd.Index) -> list[Any]:
+    return [(lambda: None, None)]
+
+
+def _ambiguity(name: str, value: object, known: pd.Index) -> DataContractError:
+    """Return the error for a value that matches several levels. Each half that holds one is searched in turn."""
+
+    def alike(levels: pd.Index) -> Iterator[object]:
+        if (place := _places(pd.Index([value]), levels)[0]) >= 0:
+            yield levels[place]
+        elif place == _SEVERAL:
+            yield from chain(alike(levels[: len(levels) // 2]), alike(levels[len(levels) // 2 :]))
+
+    return DataContractError(
+        f"In '{name}', {value} could be more than one level, such as {listing(islice(alike(known), 2))}. "
+        "Store the column as it was in the fit: codes as text, and long identifiers as text or integers."
+    )
+
+
+def _places(values: pd.Index, known: pd.Index) -> Ints:
     is_comparable = _sort(values) == _sort(known) or (_are_exact_as_floats(values) and _are_exact_as_floats(known))
     places = looked_up(values, known) if is_comparable else np.full(len(values), -1)
     unmatched = np.flatnonzero(places < 0)
     if unmatched.size and len(known) and not _sort(values) == _sort(known) == "integer":
         codes, distinct = values[unmatched].factorize()
-        places[unmatched] = np.append(_find_restored(name, distinct, known), -1)[codes]
+        places[unmatched] = np.append(_find_restored(distinct, known), -1)[codes]
     return places
 
 
@@ -62,7 +101,7 @@ def _are_exact_as_floats(levels: pd.Index) -> bool:
     return levels.dtype.kind in "iuf" and np.abs(levels.to_numpy(np.float64)).max(initial=0) < EXACT_INTEGERS
 
 
-def _find_restored(name: str, values: pd.Index, known: pd.Index) -> Ints:
+def _find_restored(values: pd.Index, known: pd.Index) -> Ints:
     """Try each reading that suits the two sides, the most exact first, on the values that are still unmatched."""
     places, sides = np.full(len(values), -1), (_plain(values), _plain(known[:1]))
     kinds = {"text" if _sort(side) == "text" else side.dtype.kind for side in sides}
@@ -82,12 +121,6 @@ def _find_restored(name: str, values: pd.Index, known: pd.Index) -> Ints:
         if keys.notna().any():
             known_keys, known_places = remembered(known, _lookup, theirs)
             places[open_places] = np.append(known_places, -1)[looked_up(keys, known_keys)]
-            for first in np.flatnonzero(places[open_places] == _SEVERAL)[:1]:
-                candidates = known[theirs(_plain(known)) == keys[first]]
-                raise DataContractError(
-                    f"In '{name}', {values[open_places[first]]} could be any of the levels {listing(candidates)}. "
-                    "Store the column as it was in the fit: codes as text, and long identifiers as text or integers."
-                )
     return places
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import tzinfo
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -202,8 +203,12 @@ def _other_series(values: Any) -> pd.Series:
     column = nw.from_native(values, series_only=True)
     if not column.implementation.is_polars():
         return from_arrow(column.to_arrow())
-    if column.dtype in (nw.Int128, nw.UInt128, nw.Object):
+    if column.dtype == nw.Object:
         return pd.Series(column.to_list(), dtype=object)
+    if column.dtype in (nw.Int128, nw.UInt128):
+        if not column.is_between(-(2**63), 2**63 - 1).all():
+            return pd.Series([None if value is None else Decimal(value) for value in column.to_list()], dtype=object)
+        column = column.cast(nw.Int64)
     if column.dtype == nw.Categorical:  # A Polars Categorical, unlike an Enum, declares no order.
         column = column.cast(nw.String)
     series = from_arrow(column.to_arrow())

@@ -12,6 +12,9 @@ import pandas as pd
 from scipy import special
 
 from nestla.data.column import Column
+from nestla.data.dtypes import SINGLE
+from nestla.data.quantities import read_quantities
+from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.errors import DataContractError, listing, suggestion
 from nestla.formula.tree import Node
@@ -39,8 +42,11 @@ def compare(node: Node, left: Column | str, right: Column | str) -> Mask:
 def _comparable(node: Node, side: Column | str, other: Column | str) -> Any:
     """Return one side of a comparison, converted so that it can be compared with the other."""
     if isinstance(side, str):
-        is_numeric = isinstance(other, Column) and other.take(slice(0)).labels().dtype.kind in "iuf"
-        return float(side) if is_numeric else side
+        storage = other.take(slice(0)).labels().dtype.kind if isinstance(other, Column) else "O"
+        times = read_quantities(pd.Index([side])) if storage in "Mm" else None
+        if times is not None and times.dtype.kind == storage:
+            return str(times[0])  # pandas reads text on the column's own clock.
+        return float(side) if storage in "iuf" else side
     if isinstance(other, Column) and other.levels is None:
         return side.numbers() if side.levels is None or side.levels.dtype.kind not in "biuf" else side.labels()
     if side.kind == "date" and side.zone:
@@ -116,6 +122,21 @@ def can_evaluate(expression: Node, table: Table) -> bool:
     return all(name in table.columns or name in CONSTANTS for name in names_in(expression))
 
 
+def on_one_clock(rows: Source, expressions: Iterable[Node]) -> Source:
+    """Return the rows with each date that has no time zone put in that of a date that an expression combines it with.
+
+    A fit records the zones, and reads new rows in them. Rows that are not in memory are left as they are.
+    """
+    if not isinstance(rows, Table):
+        return rows
+    columns = dict(rows.columns)
+    for expression in (node for node in expressions if node.args):
+        names = [name for name in names_in(expression) if name in columns]
+        if zone := next(filter(None, (columns[name].zone for name in names)), None):
+            columns |= {name: columns[name].read_as_in(zone) for name in names}
+    return Table(columns, rows.positions)
+
+
 def standing_for(expression: Node) -> str:
     """Return the name under which a table can supply an expression's values directly. No formula can spell it."""
     return f"`{expression.text}`"
@@ -162,6 +183,16 @@ def constant(expression: Node) -> float:
     return value
 
 
+def _equals_level(node: Node, table: Table) -> Mask | None:
+    """Compare a column with a literal as levels are matched, if comparing them as doubles would be wrong."""
+    for side, literal in (node.args, node.args[::-1]):
+        if side.kind == "name" and side.value in table.columns and literal.kind in ("number", "string"):
+            column, written = table[str(side.value)], str(literal.value)
+            if (column.notation == SINGLE and "." in written) or (written.isdigit() and len(written) > 15):
+                return column.match(pd.Index([written])) == 0
+    return None
+
+
 def _compute(node: Node, table: Table) -> Any:
     if node.kind == "number":
         return np.float64(node.value)
@@ -170,6 +201,8 @@ def _compute(node: Node, table: Table) -> Any:
         return table[name].numbers() if name in table.columns else np.float64(CONSTANTS[name])
     if node.kind in ("()", "{}", "learned") or node.function == "I":
         return _compute(node.args[0], table)
+    if node.kind in ("==", "!=") and (is_equal := _equals_level(node, table)) is not None:
+        return is_equal if node.kind == "==" else ~is_equal
     if node.kind in COMPARISONS:
         return compare(node, *(str(arg.value) if arg.kind == "string" else evaluate(arg, table) for arg in node.args))
     operands = [np.asarray(_compute(arg, table), dtype=np.float64) for arg in node.args]

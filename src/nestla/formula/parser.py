@@ -60,7 +60,7 @@ def _tokens(text: str) -> list[Node]:
             tokens.append(token(_SPELLINGS.get(spelled, spelled)))
         elif kind == "number":
             tokens.append(
-                token(kind, value=int(spelled) if spelled.isdigit() and len(spelled) < 19 else float(spelled))
+                token(kind, value=int(spelled) if spelled.isdigit() and len(spelled) < 40 else float(spelled))
             )
         elif kind == "string":
             tokens.append(token(kind, value=spelled[1:-1]))

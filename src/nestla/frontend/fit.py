@@ -10,7 +10,7 @@ from nestla.data.table import Table
 from nestla.engines.fitting.stages import fit_model
 from nestla.errors import plural
 from nestla.families.base import Family
-from nestla.formula.expressions import constants_among, names_in
+from nestla.formula.expressions import constants_among, names_in, on_one_clock
 from nestla.frontend.classes import describe, require_within_reach
 from nestla.frontend.request import Request
 from nestla.model.usable_rows import usable_rows
@@ -89,7 +89,8 @@ def fit(
     )  # fmt: skip
     names, optional = names_in(*(inputs := request.inputs)), constants_among(*inputs)
     data = within_reach(data, names, optional, max_driver_rows)
-    with running(threads), opened(data, names, optional, max_driver_rows) as table:
+    with running(threads), opened(data, names, optional, max_driver_rows) as rows:
+        table = on_one_clock(rows, inputs)
         require_within_reach(request, table)
         observed, _ = usable_rows(table, names_in(*request.outcomes), request.weighting)
         notes = []

@@ -25,7 +25,7 @@ from nestla.errors import (
     suggestion,
 )
 from nestla.families.base import Family
-from nestla.formula.expressions import constants_among, names_in
+from nestla.formula.expressions import constants_among, names_in, on_one_clock
 from nestla.formula.tree import Node, name
 from nestla.frontend.sides import require_apart
 from nestla.model.constraints import read_equations
@@ -138,7 +138,8 @@ class LGM:
         strategy = choose_strategy(hyperparameters, latent_strategy)
         names = self._columns_in(frame)
         data = within_reach(frame, names + self._keys, (), max_driver_rows, self._keys)
-        with running(threads), opened(data, names, (), max_driver_rows) as table:
+        with running(threads), opened(data, names, (), max_driver_rows) as rows:
+            table = on_one_clock(rows, self._inputs)
             if strategy:
                 require_integrable(table, self.likelihood)
             fit = fit_model(self._description, *self._usable(data, table), threads, strategy)
