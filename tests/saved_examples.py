@@ -1,13 +1,6 @@
-"""Small saved files, which between them hold every family's and term's classes.
+"""Small models, of every family and term. `storage/format-1` has them as the release saved them."""
 
-Run with a directory's name when the format changes. Older directories stay as they are, for ever.
-"""
-
-import json
-import sys
 import warnings
-from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -110,22 +103,6 @@ def _of_other_effects(ring):
     }
 
 
-def stored_attributes(paths):
-    """For each class in some files, the names of its attributes."""
-    found = defaultdict(set)
-
-    def note(mapping):
-        if "object" in mapping:
-            name, state = mapping["object"]
-            found[name] |= {key for key, _ in state.get("dict", ())}
-        return mapping
-
-    for path in paths:
-        with np.load(path) as arrays:
-            json.loads(arrays["nestla"].tobytes(), object_hook=note)
-    return found
-
-
 def answers(fitted):
     """Numbers that depend on all that is saved."""
     if isinstance(fitted, nestla.PosteriorSamples):
@@ -138,10 +115,3 @@ def answers(fitted):
     summary = fitted.summary()
     numbers = [summary.deviance, summary.reml_score, summary.edf_total, *summary.hyperparameters.values()]
     return [*predicted.to_numpy().ravel(), *numbers, *fitted.latent_marginals().std[:9]]
-
-
-if __name__ == "__main__":
-    folder, every = Path(sys.argv[1]), fits()
-    for name, fitted in every.items():
-        fitted.save(folder / name)
-    (folder / "answers.json").write_text(json.dumps({name: answers(fitted) for name, fitted in every.items()}) + "\n")

@@ -83,7 +83,7 @@ def test_a_cubic_regression_spline_with_a_knot_at_every_value_is_the_smoothing_s
 @pytest.mark.parametrize("dimensions", [1, 2, 3])
 def test_a_few_weighted_knots_give_nearly_the_functions_of_all_the_points(dimensions, rng):
     points = rng.normal(size=(700, dimensions))
-    exact, cheap = (ThinPlate(points, 15, 2, knots).evaluate(points) for knots in (700, 200))
+    exact, cheap = (ThinPlate.learn(points, 15, 2, knots).evaluate(points) for knots in (700, 200))
     assert_allclose(exact.T @ exact / 700, np.eye(15), atol=1e-8)
     assert linalg.subspace_angles(exact[:, :8], cheap).max() < 0.05
 

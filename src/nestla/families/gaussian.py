@@ -12,6 +12,9 @@ from nestla.parameters.scales import STANDARD_DEVIATION
 
 SIGMA = AuxiliaryParameter("sigma", STANDARD_DEVIATION, "the terms account for all of the variation", is_scale=True)
 
+# A predicted sigma stays above this share of the response's spread. A lower floor biases less, and guards less.
+_SIGMA_FLOOR = 0.01
+
 
 @dataclass(frozen=True)
 class LocationFamily(Family):
@@ -19,12 +22,13 @@ class LocationFamily(Family):
 
     sigma: Setting = 1.0
     link: str = field(default="identity", kw_only=True)
+    sigma_floor: float = field(default=_SIGMA_FLOOR, kw_only=True, repr=False)
 
     support, means = REALS, (-np.inf, np.inf)
 
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
         """A floor under sigma keeps the likelihood bounded where the mean can pass through a row."""
-        return np.exp(eta) + 0.01 * self.initial_auxiliaries(moments)[0]
+        return np.exp(eta) + self.sigma_floor * self.initial_auxiliaries(moments)[0]
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def learn_structure(
     `starts` are working values from a simpler model, and `kept` are its blocks for the terms that both models have.
     """
     y, weight, *share = observed.gather(partial(_spreads, description), merged)
-    response = Response(description, Moments(y.mean, _scale(y), weight.mean), settings, starts)
+    response = Response.learn(description, Moments(y.mean, _scale(y), weight.mean), settings, starts)
     data = Training(observed, with_targets, description.frequencies, settings)
     sample = observed.sample(1 + len(observed) // 50_000)  # the information only sets where the search starts
     information = len(observed) / len(sample) * response.pilot(observe(description, sample)).weights

@@ -5,13 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.errors import InferenceConvergenceError
-from nestla.model.layout import PriorPattern
 from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.linalg.arrow import ArrowPattern, symmetric_product
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite
 from nestla.numerics.linalg.solver import Solver
-from nestla.terms.base import VAGUE_SD
 from nestla.terms.precisions.base import PrecisionValue
 
 # An aliased coefficient is held at zero by a precision that dominates the likelihood. It then cancels exactly from the
@@ -22,12 +20,13 @@ _HELD_AT_ZERO = 1e60
 class CoefficientPrior:
     """The Gaussian prior of the coefficients, as a function of θ."""
 
-    def __init__(self, layout: PriorPattern, pattern: ArrowPattern, units: Floats, aliased: Ints) -> None:
+    def __init__(self, structure: Structure, pattern: ArrowPattern, aliased: Ints) -> None:
+        layout = structure.prior_pattern
         self.layout, self.pattern, self.size = layout, pattern, pattern.size
         self.positions = pattern.locate(layout.rows, layout.cols)
         self.multiplicity = np.where(layout.rows == layout.cols, 1.0, 2.0)
         vague = np.zeros(self.size)
-        vague[layout.flat] = (VAGUE_SD * units[layout.flat]) ** -2
+        vague[layout.flat] = (structure.vague_sd * structure.units[layout.flat]) ** -2
         vague[aliased] *= _HELD_AT_ZERO
         self.vague = vague[layout.flat]
         self.vague_log_det = float(np.log(self.vague).sum())
@@ -127,7 +126,7 @@ class ConditionedPrior(CoefficientPrior):
     """The prior given a user's constraints. They couple the blocks, so log|Q| needs a factor of the whole of Q."""
 
     def __init__(self, structure: Structure, solver: Solver, aliased: Ints) -> None:
-        super().__init__(structure.prior_pattern, solver.pattern, structure.units, aliased)
+        super().__init__(structure, solver.pattern, aliased)
         self.solver, self.origin = solver, structure.origin
 
     def at(self, theta: Floats) -> PriorValue:

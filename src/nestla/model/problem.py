@@ -44,7 +44,7 @@ class System:
         self.prior = (
             ConditionedPrior(structure, self.solver, aliasing.coefficients)
             if structure.imposed.size
-            else CoefficientPrior(structure.prior_pattern, pattern, structure.units, aliasing.coefficients)
+            else CoefficientPrior(structure, pattern, aliasing.coefficients)
         )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from nestla.families.base import AuxiliaryParameter, Moments, Observations
 from nestla.families.links import LINKS
 from nestla.formula.expressions import evaluate, numbers
 from nestla.model.description import Description
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, require
 from nestla.numerics.calculus.jet import Jet, Partials, Value
 from nestla.numerics.calculus.traces import Forms, outer_trace, trace
 from nestla.parameters.parameter import Parameter, Settings
@@ -43,44 +43,37 @@ def observe(description: Description, table: Table) -> Observations:
 class Response:
     """The likelihood as a function of the predictors η, (K, n), and of θ, whose first entries are `parameters`."""
 
-    def __init__(
-        self, description: Description, moments: Moments, settings: Settings, starts: Mapping[str, float]
-    ) -> None:
+    def __init__(self, description: Description, moments: Moments, parameters: Sequence[Parameter]) -> None:
+        """Take a hyperparameter for each of the family's auxiliary parameters that has no predictor."""
         family = self.family = description.family
-        self.predictors = len(description.predictors)
-        self.moments = moments
-        typical = dict(zip(family.auxiliaries, family.initial_auxiliaries(moments), strict=True))
-        self.initial = {
-            auxiliary.name: float(
-                np.clip(auxiliary.scale.natural(starts[auxiliary.name]), initial / 100, initial * 100)
-            )
-            if auxiliary.scale and auxiliary.name in starts
-            else initial
-            for auxiliary, initial in typical.items()
-        }
+        self.predictors, self.moments, self.parameters = len(description.predictors), moments, tuple(parameters)
+        names = [auxiliary.name for auxiliary in family.auxiliaries]
+        self.initial = dict(zip(names, family.initial_auxiliaries(moments), strict=True))
         self.predicted = tuple(description.predicted)
         self.estimated = tuple(auxiliary for auxiliary in family.auxiliaries if auxiliary not in self.predicted)
-        self.parameters = tuple(
-            self._bind(auxiliary, typical[auxiliary], settings, description) for auxiliary in self.estimated
+        require(
+            len(self.predicted) + len(self.estimated) == len(names)
+            and [auxiliary.scale for auxiliary in self.estimated] == [parameter.scale for parameter in parameters],
+            "each parameter of the family needs one predictor, or one hyperparameter on its own scale",
         )
         self.known = [
             k for k, predictor in enumerate(description.predictors) if predictor.offsets and not predictor.terms
         ]
         self.is_least_squares = family.is_least_squares and self.predictors == 1
 
-    def _bind(
-        self, auxiliary: AuxiliaryParameter, typical: float, settings: Settings, description: Description
-    ) -> Parameter:
-        """Return an auxiliary parameter's hyperparameter.
-
-        `typical` sets the default prior, so it must not depend on an earlier fit.
-        """
-        scale = auxiliary.scale
-        assert scale is not None
-        parameter = settings.bind(self.family.setting(auxiliary.name), auxiliary.name, scale, scale.working(typical))
-        if auxiliary.name in description.vanished:
-            return replace(parameter, limits=(parameter.limits[0],) * 2)
-        return parameter.within(*sorted(map(scale.working, auxiliary.limits))) if auxiliary.limits else parameter
+    @classmethod
+    def learn(cls, description: Description, moments: Moments, settings: Settings, starts: Mapping[str, float]) -> Self:
+        """Return the response of a fit. `starts` are working values from a simpler one, which set only `initial`."""
+        family, predicted = description.family, description.predicted
+        typical = dict(zip(family.auxiliaries, family.initial_auxiliaries(moments), strict=True))
+        estimated = (auxiliary for auxiliary in family.auxiliaries if auxiliary not in predicted)
+        response = cls(description, moments, [_bound(own, typical[own], settings, description) for own in estimated])
+        response.initial |= {
+            auxiliary.name: float(np.clip(auxiliary.scale.natural(starts[auxiliary.name]), value / 100, value * 100))
+            for auxiliary, value in typical.items()
+            if auxiliary.scale and auxiliary.name in starts
+        }
+        return response
 
     @property
     def initial_predictors(self) -> list[float]:
@@ -209,3 +202,16 @@ class Response:
         targets[1:], weights[1:] = np.array(self.initial_predictors)[:, None], 1
         weights *= rows.frequency
         return Pilot(targets, weights)
+
+
+def _bound(auxiliary: AuxiliaryParameter, typical: float, settings: Settings, description: Description) -> Parameter:
+    """Return an auxiliary parameter's hyperparameter.
+
+    `typical` sets the default prior, so it must not depend on an earlier fit.
+    """
+    scale, setting = auxiliary.scale, description.family.setting(auxiliary.name)
+    assert scale is not None
+    parameter = settings.bind(setting, auxiliary.name, scale, scale.working(typical))
+    if auxiliary.name in description.vanished:
+        return replace(parameter, limits=(parameter.limits[0],) * 2)
+    return parameter.within(*sorted(map(scale.working, auxiliary.limits))) if auxiliary.limits else parameter

@@ -14,22 +14,32 @@ from nestla.model.constraints import independent, on_coefficients
 from nestla.model.description import Description, offset_name
 from nestla.model.layout import Placed, PriorPattern
 from nestla.model.response import Response
-from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.arrays import Floats, Ints, Mask, require_within
 from nestla.numerics.design.columns import Columns
 from nestla.numerics.design.design import Rows
 from nestla.numerics.linalg.solver import Constraints
 from nestla.numerics.runtime.memory import require_memory
-from nestla.terms.base import Block, NewLevelCovariance, Projection, Role
+from nestla.terms.base import VAGUE_SD, Block, NewLevelCovariance, Projection, Role
 
 
 class Structure:
     def __init__(
-        self, description: Description, response: Response, blocks: Sequence[tuple[int, Block]], units: Sequence[float]
+        self,
+        description: Description,
+        response: Response,
+        blocks: Sequence[tuple[int, Block]],
+        units: Sequence[float],
+        vague_sd: float = VAGUE_SD,
     ) -> None:
-        """Lay out the blocks. Each comes with its predictor's index, and `units` gives each predictor's scale."""
+        """Lay out the blocks. Each comes with its predictor's index, and `units` gives each predictor's scale.
+
+        `vague_sd` is the prior standard deviation of a flat coefficient, in those units.
+        """
         if not blocks:
             raise ModelValidationError("The model has no coefficients. Give it an intercept or a term.")
         self.description, self.response = description, response
+        self.predictor_units, self.vague_sd = tuple(units), vague_sd
+        require_within(response.predictors, max(predictor + block.span - 1 for predictor, block in blocks))
         self.columns = Columns(*zip(*((block.size, block.basis, block.bounds) for _, block in blocks), strict=True))
         self.parameters = list(response.parameters)
         self.blocks: list[Placed] = []

@@ -14,10 +14,22 @@ Mask = NDArray[np.bool_]
 AnyArray = TypeVar("AnyArray", bound=NDArray[Any])
 
 
+def require(holds: object, problem: str) -> None:
+    """Raise an error unless parts of a model fit together. They may not if they come from a file."""
+    if not holds:
+        raise ConfigurationError(problem)
+
+
+def require_shape(array: Any, *shape: int) -> None:
+    """Raise an error unless an array, which may come from a file, has this shape."""
+    if array.shape != shape:
+        raise ConfigurationError(f"an array has the shape {array.shape}, where {shape} is needed")
+
+
 def require_within(size: int, *indices: Ints | int) -> None:
     """Raise an error unless all indices are in range. Kernels do not check theirs, which may come from a file."""
     if any(index.size and (index.min() < 0 or index.max() >= size) for index in map(np.asarray, indices)):
-        raise ConfigurationError("The model is damaged: one of its indices is out of range.")
+        raise ConfigurationError("one of the model's indices is out of range")
 
 
 def read_only(array: AnyArray) -> AnyArray:

@@ -74,9 +74,3 @@ class Code:
                 "Fit the model again, or keep it with pickle."
             )
         return self.function(*arguments)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"function": None, "description": self.description}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Code, (self.function, self.description)

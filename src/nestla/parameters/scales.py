@@ -1,7 +1,7 @@
 """Maps between a hyperparameter's own scale and its working coordinate θ, which ranges over the real line."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +17,8 @@ class LogVariance:
 
     power: float
     unit: float = 1.0
-    steps_in_logs: bool = False  # whether to optimise in θ, where its ridge with another parameter is straight
+    # whether to optimise in θ, where its ridge with another parameter is straight
+    steps_in_logs: bool = field(default=False, compare=False)
 
     low: ClassVar[float] = 0.0
     high: ClassVar[float] = math.inf

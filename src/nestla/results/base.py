@@ -12,7 +12,6 @@ import pandas as pd
 from nestla.arguments import as_names, optional_module
 from nestla.data.output import row_index
 from nestla.data.table import Table
-from nestla.engines.fitting.detached import fit_content
 from nestla.engines.fitting.fit import Fit
 from nestla.errors import UnknownNameError, listing, suggestion
 from nestla.numerics.marginals.base import LatentMarginals
@@ -37,6 +36,7 @@ from nestla.results.posterior.samples import PosteriorSamples
 from nestla.results.posterior.sampling import sample
 from nestla.results.prediction.given_rows import GivenRows, no_rows
 from nestla.storage.archive import PathLike, write_archive
+from nestla.storage.model import SavedModel
 from nestla.terms.base import marked
 
 
@@ -216,10 +216,11 @@ class BaseResult:
 
     def save(self, path: PathLike) -> Path:
         """Write an `.npz` file that `nestla.load` opens, and return its path. It holds none of the rows."""
-        return write_archive(path, "model", {"fit": fit_content(self._fit), **self._also_saved()})
+        return write_archive(path, "model", self._saved)
 
-    def _also_saved(self) -> dict[str, Any]:
-        return {}
+    @property
+    def _saved(self) -> SavedModel:
+        return SavedModel(self._fit)
 
     @property
     def _columns(self) -> dict[str, bool]:

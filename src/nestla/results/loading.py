@@ -1,8 +1,5 @@
 """Opening saved files."""
 
-from typing import Any
-
-from nestla.engines.fitting.detached import restore_fit
 from nestla.results.declarative import Result, result_class
 from nestla.results.model import Model
 from nestla.results.posterior.samples import PosteriorSamples
@@ -11,14 +8,10 @@ from nestla.storage.archive import PathLike, read_archive
 
 def load(path: PathLike | bytes) -> Model | Result:
     """Open a saved `Model` or declarative result, from a file or its bytes. Nothing in it can run code."""
-    return read_archive(path, "model", _restore)
+    saved = read_archive(path, "model")
+    return Model._of(saved) if saved.formula else result_class(saved.fit)(saved.fit)
 
 
 def load_posterior(path: PathLike) -> PosteriorSamples:
     """Open saved draws, with the model that predicts from them."""
     return PosteriorSamples.load(path)
-
-
-def _restore(content: dict[str, Any]) -> Model | Result:
-    fit = restore_fit(content["fit"])
-    return Model(fit, **content["formula"]) if "formula" in content else result_class(fit)(fit)

@@ -28,6 +28,7 @@ from nestla.results.prediction.scores import score_columns
 from nestla.results.prediction.survival import SurvivalPrediction
 from nestla.results.summaries.summarise import summarise
 from nestla.results.summaries.summary import Summary
+from nestla.storage.model import Formula, SavedModel
 
 
 class Model(BaseResult):
@@ -69,15 +70,14 @@ class Model(BaseResult):
         """
         return dict(self._fit.hyperparameters)
 
-    def _also_saved(self) -> dict[str, Any]:
-        return {
-            "formula": {
-                "formula": self._formula,
-                "trained_on": self._trained_on,
-                "notes": self._notes,
-                "terms": self._terms,
-            }
-        }
+    @property
+    def _saved(self) -> SavedModel:
+        return SavedModel(self._fit, Formula(self._formula, self._trained_on, self._terms), tuple(self._notes))
+
+    @classmethod
+    def _of(cls, saved: SavedModel) -> "Model":
+        assert saved.formula
+        return cls(saved.fit, saved.formula.text, saved.formula.trained_on, list(saved.notes), saved.formula.terms)
 
     @property
     def _title(self) -> str:
@@ -148,7 +148,7 @@ class Model(BaseResult):
         if is_spark(data):
             if return_type is None:
                 options = {"interval": interval, "observation": observation, "exclude": exclude, "exceed": exceed}
-                light = Model(detached(self._fit, threads=1), **self._also_saved()["formula"])
+                light = Model._of(self._saved._replace(fit=detached(self._fit, threads=1)))
                 return with_columns(
                     data, self._fit.record.column_names, partial(light._predicted, options), ids or data.columns
                 )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
@@ -12,11 +12,12 @@ from nestla.arguments import check_name
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError, ModelValidationError
 from nestla.formula.tree import Node, name
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, Ints, require, require_shape, require_within
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite
 from nestla.numerics.linalg.solver import Constraints
 from nestla.parameters.declared import ESTIMATE, Code, Setting, check_setting
+from nestla.parameters.parameter import Parameter
 from nestla.terms.base import Block, Term
 from nestla.terms.precisions.base import Scaled
 from nestla.terms.precisions.null_space import null_space
@@ -69,7 +70,7 @@ class CustomTerm(Term):
         return tuple(map(name, self.columns))
 
     def bind(self, data: Training) -> Block:
-        return CustomBlock(self, data)
+        return CustomBlock.learn(self, data)
 
     def rows_of(self, table: Table) -> sparse.csr_array:
         """Return the rows of Z for a table, with shape (n, columns of Z)."""
@@ -98,79 +99,58 @@ class CustomBlock(Block):
 
     role = "random"
 
-    def __init__(self, term: CustomTerm, data: Training) -> None:
+    def __init__(
+        self, term: CustomTerm, basis: Floats, pins: Ints, log_det: float, free: Floats, width: int, variance: Parameter
+    ) -> None:
+        """Take the parts of the structure's `NullSpace`, and the `free` directions in it, in the shape of its `basis`.
+
+        No row of the design has more than `width` entries.
+        """
+        self.name, self._term, self.parameters = term.name, term, (variance,)
+        self.null_basis, self.pins, self.free, self.width = basis, pins, free, width
+        self._count, nullity = basis.shape
+        require_shape(free, self._count, nullity)
+        require_shape(pins, nullity)
+        require_within(self._count, pins, width - 1)
+        require(isinstance(term.design, Code) or term.design.shape[1] == self._count, "its design has other columns")
+        self.size, self.flat = self._count + nullity, self._count + np.arange(nullity)
+        self.precision = Scaled(_structure(term, self._count), self._count - nullity, log_det)
+        if nullity:
+            self.constraints = Constraints(np.pad(basis.T, ((0, 0), (0, nullity))), pins)
+            self.report = sparse.hstack([sparse.eye_array(self._count), sparse.csr_array(free)], format="csr")
+
+    @classmethod
+    def learn(cls, term: CustomTerm, data: Training) -> Self:
         rows = data.observed
-        self.name, self._term = term.name, term
-        self._count = term.rows_of(rows.sample(1 + len(rows) // 1000)).shape[1]
-        structure = sparse.eye_array(self._count, format="csr") if term.structure is None else term.structure
-        if structure.shape[0] != self._count:
-            raise CompilationError(
-                f"The design of '{self.name}' has {self._count:,} columns, but its structure {structure.shape[0]:,}."
-            )
+        structure = _structure(term, term.rows_of(rows.sample(1 + len(rows) // 1000)).shape[1])
         try:
             if structure.diagonal().max() <= 0:
                 raise NotPositiveDefinite
             null = null_space(structure)
         except NotPositiveDefinite:
             raise CompilationError(
-                f"The structure of '{self.name}' must be positive semidefinite, and not all zero."
+                f"The structure of '{term.name}' must be positive semidefinite, and not all zero."
             ) from None
-        nullity = null.pins.size
-        self.size, self.flat = self._count + nullity, self._count + np.arange(nullity)
-        self.precision = Scaled(structure, self._count - nullity, null.log_det)
-        squares, total_variance, widest, triangle = rows.gather(partial(self._survey, null.root, null.basis), _joined)
-        self.parameters = (data.variance(term.precision, self.name, 0.25 / (total_variance / len(rows) or 1)),)
-        self._width = max(1, widest, int(np.diff(term.design.indptr).max()) if sparse.issparse(term.design) else 0)
-        self._free = self._free_directions(triangle, null.basis, squares, len(rows)) if nullity else null.basis
-        if nullity:
-            self.constraints = Constraints(np.pad(null.basis.T, ((0, 0), (0, nullity))), null.pins)
-            self.report = sparse.hstack([sparse.eye_array(self._count), sparse.csr_array(self._free)], format="csr")
-
-    def _survey(self, root: Floats, basis: Floats, part: Table) -> "_Survey":
-        """Summarise the design of some rows, given the `root` and `basis` of the structure's `NullSpace`."""
-        chunks = [self._rows_of(chunk) for chunk in part.chunks()]
-        design = sparse.vstack(chunks, format="csr")
-        total_variance = sum(np.square(rows @ root).sum() for rows in chunks)
-        triangle = np.linalg.qr(np.column_stack([design @ basis, np.ones(len(part))])).R
-        return _Survey(design.data @ design.data, total_variance, int(np.diff(design.indptr).max()), triangle)
-
-    def _free_directions(self, triangle: Floats, basis: Floats, squares: float, rows: int) -> Floats:
-        """Return a basis (columns of Z, nullity) of the null space whose design columns have a mean square of 1.
-
-        The first direction is the nearest to a constant, so that it is the one dropped if the model has an intercept.
-        """
-        columns = triangle[:, :-1]
-        nearest, _, _, singular = np.linalg.lstsq(columns, triangle[:, -1])
-        if singular.size < basis.shape[1] or singular[-1] <= 1e-8 * (squares / self._count) ** 0.5:
-            raise CompilationError(
-                f"Neither the rows nor the structure of '{self.name}' say anything of some of its coefficients. "
-                "Drop those, or add a little to the structure's diagonal."
-            )
-        rotation = np.linalg.qr(np.column_stack([nearest, np.eye(nearest.size)]))[0]
-        return np.asarray(basis @ rotation / np.sqrt(np.square(columns @ rotation).sum(axis=0) / rows))
-
-    def _rows_of(self, table: Table) -> sparse.csr_array:
-        rows = self._term.rows_of(table) if len(table) else sparse.csr_array((0, self._count))
-        if rows.shape[1] != self._count:
-            raise ModelValidationError(
-                f"The design of '{self.name}' returned {rows.shape[1]:,} columns here, and {self._count:,} in the fit."
-            )
-        return rows
+        squares, total_variance, widest, triangle = rows.gather(partial(_survey, term, null.root, null.basis), _joined)
+        variance = data.variance(term.precision, term.name, 0.25 / (total_variance / len(rows) or 1))
+        width = max(1, widest, int(np.diff(term.design.indptr).max()) if sparse.issparse(term.design) else 0)
+        free = _free_directions(term, triangle, null.basis, squares, len(rows)) if null.pins.size else null.basis
+        return cls(term, null.basis, null.pins, null.log_det, free, width, variance)
 
     def encode(self, table: Table) -> list[Strip]:
-        rows = self._rows_of(table)
-        free = [Strip(self._count, rows @ self._free)] if self._free.size else []
-        if self._width > _DENSE_SHARE * self._count:
+        rows = _rows_of(self._term, self._count, table)
+        free = [Strip(self._count, rows @ self.free)] if self.free.size else []
+        if self.width > _DENSE_SHARE * self._count:
             return [Strip(0, rows.toarray()), *free]
         lengths = np.diff(rows.indptr)
-        if (is_long := lengths > self._width).any():
+        if (is_long := lengths > self.width).any():
             raise DataContractError(
                 f"Row {table.positions[is_long][0]} has {lengths[is_long][0]} entries in the design of "
-                f"'{self.name}', and no training row had more than {self._width}. Give the design as a matrix."
+                f"'{self.name}', and no training row had more than {self.width}. Give the design as a matrix."
             )
         # A short row is padded with zeros in a column that it already has, which adds nothing to the pattern.
         columns, values = np.append(rows.indices, 0).astype(np.int64), np.append(rows.data, 0.0)
-        places = (rows.indptr[:-1] + k * (k < lengths) for k in range(self._width))
+        places = (rows.indptr[:-1] + k * (k < lengths) for k in range(self.width))
         return [Strip(columns[at], (values[at] * (k < lengths))[:, None]) for k, at in enumerate(places)] + free
 
     def label_design(self, design: Floats) -> Floats:
@@ -187,6 +167,50 @@ class _Survey(NamedTuple):
     total_variance: float  # the sum of the rows' variances at unit precision
     widest: int  # the most entries in a row
     triangle: Floats  # the R of a QR factorisation of the null space's columns and a constant
+
+
+def _structure(term: CustomTerm, count: int) -> sparse.csr_array:
+    """Return the term's structure, for a design of `count` columns."""
+    structure = sparse.eye_array(count, format="csr") if term.structure is None else term.structure
+    if structure.shape[0] != count:
+        raise CompilationError(
+            f"The design of '{term.name}' has {count:,} columns, but its structure {structure.shape[0]:,}."
+        )
+    return structure
+
+
+def _survey(term: CustomTerm, root: Floats, basis: Floats, part: Table) -> _Survey:
+    """Summarise the design of some rows, given the `root` and `basis` of the structure's `NullSpace`."""
+    chunks = [_rows_of(term, len(basis), chunk) for chunk in part.chunks()]
+    design = sparse.vstack(chunks, format="csr")
+    total_variance = sum(np.square(rows @ root).sum() for rows in chunks)
+    triangle = np.linalg.qr(np.column_stack([design @ basis, np.ones(len(part))])).R
+    return _Survey(design.data @ design.data, total_variance, int(np.diff(design.indptr).max()), triangle)
+
+
+def _free_directions(term: CustomTerm, triangle: Floats, basis: Floats, squares: float, rows: int) -> Floats:
+    """Return a basis (columns of Z, nullity) of the null space whose design columns have a mean square of 1.
+
+    The first direction is the nearest to a constant, so that it is the one dropped if the model has an intercept.
+    """
+    columns = triangle[:, :-1]
+    nearest, _, _, singular = np.linalg.lstsq(columns, triangle[:, -1])
+    if singular.size < basis.shape[1] or singular[-1] <= 1e-8 * (squares / len(basis)) ** 0.5:
+        raise CompilationError(
+            f"Neither the rows nor the structure of '{term.name}' say anything of some of its coefficients. "
+            "Drop those, or add a little to the structure's diagonal."
+        )
+    rotation = np.linalg.qr(np.column_stack([nearest, np.eye(nearest.size)]))[0]
+    return np.asarray(basis @ rotation / np.sqrt(np.square(columns @ rotation).sum(axis=0) / rows))
+
+
+def _rows_of(term: CustomTerm, count: int, table: Table) -> sparse.csr_array:
+    rows = term.rows_of(table) if len(table) else sparse.csr_array((0, count))
+    if rows.shape[1] != count:
+        raise ModelValidationError(
+            f"The design of '{term.name}' returned {rows.shape[1]:,} columns here, and {count:,} in the fit."
+        )
+    return rows
 
 
 def _joined(a: _Survey, b: _Survey) -> _Survey:

@@ -39,7 +39,7 @@ class RW1(Trend):
     functions = ("rw1",)
 
     def bind_one(self, data: Training) -> Block:
-        return RW1Block(self.name, self.inputs[0], self.precision, data)
+        return RW1Block.learn(self.name, self.inputs[0], self.precision, data)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class RW2(Trend):
     functions = ("rw2",)
 
     def bind_one(self, data: Training) -> Block:
-        return RW2Block(self.name, self.inputs[0], self.precision, data)
+        return RW2Block.learn(self.name, self.inputs[0], self.precision, data)
 
 
 @dataclass(frozen=True, init=False)
@@ -83,7 +83,7 @@ class AR1(Trend):
         check_setting(self.rho, f"The rho of '{self.name}'", -1, 1)
 
     def bind_one(self, data: Training) -> Block:
-        return AR1Block(self.name, self.inputs[0], self.precision, self.rho, data)
+        return AR1Block.learn(self.name, self.inputs[0], self.precision, self.rho, data)
 
 
 @dataclass(frozen=True)
@@ -108,4 +108,4 @@ class Seasonal(OrderedTerm):
             check_number(self.ridge, f"The ridge of '{self.name}'", 0)
 
     def bind_one(self, data: Training) -> Block:
-        return SeasonalBlock(self.name, self.inputs[0], int(self.period), self.precision, self.ridge, data)
+        return SeasonalBlock.learn(self.name, self.inputs[0], int(self.period), self.precision, self.ridge, data)

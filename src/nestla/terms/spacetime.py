@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy import sparse
 
 from nestla.arguments import check_choice, check_count, check_flag
 from nestla.errors import ModelValidationError
@@ -13,11 +12,10 @@ from nestla.formula.options import flag, whole, word
 from nestla.formula.tree import Node
 from nestla.parameters.declared import Setting
 from nestla.terms.base import Block, Term
-from nestla.terms.precisions.base import Scaled
 from nestla.terms.prior_covariance import PriorCovariance
 from nestla.terms.products.copies import exchangeable
 from nestla.terms.products.kronecker import ProductBlock
-from nestla.terms.spatial.areal import GraphBlock, checked_graph, graph_name, named_graph
+from nestla.terms.spatial.areal import IndependentAreasBlock, checked_graph, graph_name, learn_areas, named_graph
 from nestla.terms.spatial.besag import Besag, BesagBlock
 from nestla.terms.structured import StructuredTerm
 from nestla.terms.temporal.random_walks import RW1Block, RW2Block
@@ -83,27 +81,24 @@ class SpaceTime(StructuredTerm):
         # The product holds its outer variance fixed, so that variance can carry the scaling of the random walk.
         areas.parameters = (replace(areas.parameters[0], start=-log_scale),)
         times.parameters = (data.variance(self.precision, self.name),)
-        return ProductBlock(areas, times, "|")
+        return ProductBlock.of(areas, times, "|")
 
     def _areas(self, data: Training) -> Block:
         if self.graph is None:
             return exchangeable(self.name, self.inputs[0], data)
         field = Besag(self.name, self.space, self.graph, scale=self.scale)
         if self.interaction in ("III", "IV"):
-            return BesagBlock(field, data, "Link them, or use an interaction of type I or II.")
-        areas = GraphBlock(field, data)
-        areas.precision = Scaled(sparse.eye_array(areas.size), areas.size, 0.0)
-        areas.parameters = (data.variance(1.0, self.name),)
-        return areas
+            return BesagBlock.learn(field, data, "Link them, or use an interaction of type I or II.")
+        return IndependentAreasBlock(self.name, self.graph, learn_areas(field, data), data.variance(1.0, self.name))
 
     def _times(self, data: Training) -> tuple[Block, float]:
         """Return the block for time, and the log of the factor that scales its precision (Sørbye and Rue 2014)."""
         if self.interaction in ("I", "III"):
             return exchangeable(self.name, self.inputs[1], data), 0.0
         if self.order == 1:
-            walk: Block = RW1Block(self.name, self.inputs[1], 1.0, data)
+            walk: Block = RW1Block.learn(self.name, self.inputs[1], 1.0, data)
         else:
-            walk = RW2Block(self.name, self.inputs[1], 1.0, data, has_slope=False)
+            walk = RW2Block.learn(self.name, self.inputs[1], 1.0, data, has_slope=False)
         if not self.scale:
             return walk, 0.0
         assert walk.constraints

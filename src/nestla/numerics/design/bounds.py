@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.special import expit
 
-from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.arrays import Floats, Ints, Mask, require, require_shape
 
 
 class Bounds(NamedTuple):
@@ -29,6 +29,14 @@ class Bounds(NamedTuple):
         """Return bounds that make a block's first coefficients positive multiples of `scale`, with a prior on γ."""
         size = len(rotation)
         return cls(np.arange(size), rotation, np.zeros(size), np.full(size, scale), *np.zeros((2, size), dtype=bool))
+
+    @classmethod
+    def uniform(cls, places: Ints, base: Floats, scale: Floats, is_interval: Mask) -> "Bounds":
+        """Return bounds on separate coefficients, each with a flat prior on its range. All arguments are (b,)."""
+        for values in (base, scale, is_interval):
+            require_shape(values, np.unique(places).size)
+        require(places.size == base.size > 0 and scale.all(), "each bounded coefficient needs one range")
+        return cls(places, np.eye(places.size), base, scale, is_interval, np.ones(places.size, dtype=bool))
 
     @classmethod
     def joined(cls, parts: Sequence[tuple[int, "Bounds"]]) -> "Bounds":

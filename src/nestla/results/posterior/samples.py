@@ -12,7 +12,6 @@ import pandas as pd
 
 from nestla.arguments import as_names, check_count, optional_module
 from nestla.data.table import Table
-from nestla.engines.fitting.detached import fit_content, restore_fit
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.mcmc.config import SamplingConfig
 from nestla.errors import InferenceError, ModelValidationError, UnknownNameError, suggestion
@@ -24,6 +23,7 @@ from nestla.results.posterior.predictive import PosteriorPredictive, summarise_r
 from nestla.results.summaries.draws import summarise_draws
 from nestla.results.summaries.summary import Summary
 from nestla.storage.archive import PathLike, read_archive, write_archive
+from nestla.storage.draws import SavedDraws
 
 Joint = TypeVar("Joint", bound=JointDraws)
 
@@ -243,15 +243,9 @@ class PosteriorSamples:
 
     def save(self, path: PathLike) -> Path:
         """Write an `.npz` file that `nestla.load_posterior` opens, and return its path."""
-        content = {item.name.removeprefix("_"): getattr(self, item.name) for item in fields(self)}
-        return write_archive(path, "posterior", content | {"fit": self._fit and fit_content(self._fit)})
+        return write_archive(path, "posterior", SavedDraws(*(getattr(self, item.name) for item in fields(self))))
 
     @classmethod
     def load(cls, path: PathLike) -> "PosteriorSamples":
         """Open saved draws, as `nestla.load_posterior` does."""
-
-        def restore(saved: dict[str, Any]) -> "PosteriorSamples":
-            saved["fit"] = saved["fit"] and restore_fit(saved["fit"])
-            return cls(*(saved[item.name.removeprefix("_")] for item in fields(cls)))
-
-        return read_archive(path, "posterior", restore)
+        return cls(*read_archive(path, "posterior"))

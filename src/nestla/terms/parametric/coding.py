@@ -6,10 +6,11 @@ The engines get each column with its covariates scaled, and centred wherever the
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations, product
+from typing import Self
 
 import numpy as np
 from scipy import sparse
@@ -19,7 +20,7 @@ from nestla.errors import CompilationError
 from nestla.formula.algebra import Product
 from nestla.formula.expressions import can_evaluate
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, Ints, require
 from nestla.numerics.design.strips import Strip
 from nestla.terms.training import Training
 from nestla.terms.variables import FACTOR_FUNCTIONS, Covariate, Factor, polynomials
@@ -73,36 +74,27 @@ class Run:
             column = self.first + sum(stride * place for stride, (place, _) in zip(self.strides, choice, strict=True))
             yield frozenset(zip(factors, (level for _, level in choice), strict=True)), column
 
+    def columns(self) -> Ints:
+        """Return the column of every cell, (width,)."""
+        columns = np.array([self.first])
+        for contrast, stride in zip(self.contrasts, self.strides, strict=True):
+            columns = np.add.outer(columns, stride * np.arange(len(contrast))).ravel()
+        return columns
+
     @property
     def width(self) -> int:
         return math.prod(map(len, self.contrasts))
 
 
-class Coding:
-    """The columns of some parametric terms, learned from the training rows."""
+class _Columns:
+    """The names, runs and covariates of the columns that have been coded so far."""
 
-    def __init__(self, terms: Sequence[Product], data: Training, centre: bool = True) -> None:
+    def __init__(self) -> None:
         self.names: list[str] = []
-        self.terms: list[str] = []  # the name of each column's term
         self.runs: list[Run] = []
         self.covariates: dict[Node, Covariate] = {}
-        variables = {node: _learn(node, data) for node in dict.fromkeys(n for term in terms for n in term)}
-        self.factors = [variable for variable in variables.values() if isinstance(variable, Factor)]
-        spanned: set[frozenset[Node]] = set()
-        for term in terms:
-            for parts in _full_rank_parts(term, variables, spanned):
-                self._add_columns(parts)
-            self.terms += [term_name(term)] * (len(self.names) - len(self.terms))
-        self.size = len(self.names)
-        self._spanning = _spanning_runs(self.runs)
-        moments = dict(zip(self.covariates, data.moments(*self.covariates), strict=True))
-        # The largest squared distance of a covariate from zero, in its own standard deviations
-        self.remoteness = max(((mean / sd) ** 2 for mean, sd in moments.values() if sd), default=0.0)
-        self._standards = {run: _standards(run, moments, centre and self._is_shiftable(run)) for run in self.runs}
-        self._is_dense = np.full(self.size, self.size <= _DENSE_MODEL)
-        self._is_dense[[column for run in self.runs if run.width <= _DENSE_TERM for _, column in run.cells()]] = True
 
-    def _add_columns(self, parts: Sequence[Part]) -> None:
+    def add(self, parts: Sequence[Part]) -> None:
         """Add the columns of the product of some parts, of which the first varies fastest."""
         sizes = [len(part) for part in parts]
         if len(self.names) + math.prod(sizes) > MAX_COLUMNS:
@@ -128,11 +120,50 @@ class Coding:
         names = [part.names() if isinstance(part, Contrast) else [c.name for c in part] for part in parts]
         self.names += [":".join(reversed(choice)) or "Intercept" for choice in product(*reversed(names))]
 
-    def _is_shiftable(self, run: Run) -> bool:
-        """Return whether the model spans every column that appears when the run's covariates are shifted."""
-        return all(
-            (factors, lower) in self._spanning for factors in _spans(run) for lower, _ in _lower_monomials(run.powers)
-        )
+
+class Coding:
+    """The columns of some parametric terms, learned from the training rows."""
+
+    remoteness = 0.0  # the largest squared distance of a covariate from zero, in its own standard deviations
+
+    def __init__(
+        self,
+        names: list[str],
+        terms: list[str],
+        factors: list[Factor],
+        covariates: Iterable[Covariate],
+        standards: Mapping[Run, Mapping[Node, tuple[float, float]]],
+    ) -> None:
+        """Take each column's name and term, and for each run the origin and unit of each of its covariates."""
+        self.names, self.terms, self.factors, self.standards = names, terms, factors, standards
+        self.covariates = {covariate.expression: covariate for covariate in covariates}
+        self.size, self.runs = len(names), list(standards)
+        require(len(terms) == self.size == sum(run.width for run in self.runs), "each column needs a name and a term")
+        self._spanning = _spanning_runs(self.runs)
+        self._is_dense, counts = np.full(self.size, self.size <= _DENSE_MODEL), np.zeros(self.size, dtype=np.int64)
+        for run, own in standards.items():
+            counts[columns := run.columns()] += 1
+            self._is_dense[columns] |= run.width <= _DENSE_TERM
+            is_shifted = any(origin for origin, _ in own.values())
+            require(not is_shifted or _is_shiftable(run, self._spanning), "a covariate cannot be centred")
+        require(counts.all(), "each column must belong to one product")
+
+    @classmethod
+    def learn(cls, terms: Sequence[Product], data: Training, centre: bool = True) -> Self:
+        """Return the columns of some terms. With `centre`, covariates are centred wherever the model allows."""
+        variables = {node: _learn(node, data) for node in dict.fromkeys(n for term in terms for n in term)}
+        found, column_terms, spanned = _Columns(), list[str](), set[frozenset[Node]]()
+        for term in terms:
+            for parts in _full_rank_parts(term, variables, spanned):
+                found.add(parts)
+            column_terms += [term_name(term)] * (len(found.names) - len(column_terms))
+        moments = dict(zip(found.covariates, data.moments(*found.covariates), strict=True))
+        spanning = _spanning_runs(found.runs)
+        standards = {run: _standards(run, moments, centre and _is_shiftable(run, spanning)) for run in found.runs}
+        factors = [variable for variable in variables.values() if isinstance(variable, Factor)]
+        coding = cls(found.names, column_terms, factors, found.covariates.values(), standards)
+        coding.remoteness = max(((mean / sd) ** 2 for mean, sd in moments.values() if sd), default=0.0)
+        return coding
 
     def _columns_of(self, cell: Cell, powers: Monomial) -> Iterator[tuple[int, int]]:
         """Yield the columns, with their signs, that add up to a cell's indicator times a monomial."""
@@ -165,7 +196,7 @@ class Coding:
     def report(self) -> sparse.csr_array:
         """Return the matrix (p, p) that maps the engines' coefficients to the user's."""
         entries: list[tuple[int, int, float]] = []
-        for run, standards in self._standards.items():
+        for run, standards in self.standards.items():
             scale = math.prod(standards[node][1] ** -power for node, power in run.powers)
             shifts = [
                 (
@@ -200,7 +231,7 @@ class Coding:
         # A table lacks the columns of terms that are left out of a prediction. Any value serves for those.
         codes = {f: f.codes(table) if can_evaluate(f.expression, table) else 0 * rows for f in self.factors}
         covariates = {n: c.values(table) if can_evaluate(n, table) else 0.0 for n, c in self.covariates.items()}
-        for run, standards in self._standards.items():
+        for run, standards in self.standards.items():
             values: Floats | float = 1.0
             for node, power in run.powers:
                 values = values * ((covariates[node] - standards[node][0]) / standards[node][1]) ** power
@@ -294,6 +325,11 @@ def _spanning_runs(runs: Sequence[Run]) -> dict[tuple[frozenset[Factor], Monomia
     return {(factors, run.powers): run for run in reversed(runs) for factors in _spans(run)}
 
 
+def _is_shiftable(run: Run, spanning: Mapping[tuple[frozenset[Factor], Monomial], Run]) -> bool:
+    """Return whether the model spans every column that appears when the run's covariates are shifted."""
+    return all((factors, lower) in spanning for factors in _spans(run) for lower, _ in _lower_monomials(run.powers))
+
+
 def _lower_monomials(powers: Monomial) -> Iterator[tuple[Monomial, int]]:
     """Yield the lower-order monomials in the expansion of a shifted monomial, with their binomial coefficients."""
     for choice in product(*([(node, k, math.comb(power, k)) for k in range(power + 1)] for node, power in powers)):
@@ -309,3 +345,6 @@ def _standards(run: Run, moments: dict[Node, tuple[float, float]], centred: bool
         mean, sd = moments[node]
         standards[node] = (mean, sd or abs(mean) or 1.0) if centred else (0.0, math.hypot(mean, sd) or 1.0)
     return standards
+
+
+INTERCEPT = Coding(["Intercept"], ["Intercept"], [], [], {Run((), frozenset(), 0, ()): {}})

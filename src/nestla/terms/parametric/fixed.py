@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from nestla.formula.algebra import Product, expand
 from nestla.formula.expressions import names_in
 from nestla.formula.parser import parse_right_side
 from nestla.formula.tree import Node, name
-from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.arrays import Floats, Ints, Mask, require, require_shape, require_within
 from nestla.numerics.design.bounds import Bounds
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import Constraints
@@ -78,8 +79,8 @@ class Fixed(Term):
         return {self.prefix + term_name(product): tuple(map(underlying, product)) for product in self.products}
 
     def bind(self, data: Training) -> Block | None:
-        coding = Coding(self.products, data)
-        return FixedBlock(self, coding, data) if coding.size else None
+        coding = Coding.learn(self.products, data)
+        return FixedBlock.learn(self, coding, data) if coding.size else None
 
 
 @dataclass(frozen=True)
@@ -92,9 +93,9 @@ class Slopes(Fixed):
     keeps_origins: float = np.inf
 
     def bind(self, data: Training) -> Block | None:
-        coding = Coding(self.products, data)
+        coding = Coding.learn(self.products, data)
         is_centred = coding.remoteness > self.keeps_origins**2
-        return SlopesBlock(FixedBlock(self, coding, data), is_centred) if coding.size > 1 else None
+        return SlopesBlock(FixedBlock.learn(self, coding, data), is_centred) if coding.size > 1 else None
 
 
 class FixedBlock(Block):
@@ -102,12 +103,22 @@ class FixedBlock(Block):
 
     role = "fixed"
 
-    def __init__(self, term: Fixed, coding: Coding, data: Training) -> None:
+    def __init__(
+        self, term: Fixed, coding: Coding, center: Floats, flat: Ints, precision: Constant | None, bounds: Bounds | None
+    ) -> None:
+        """Take the prior mean (p,), the coefficients with the vague prior, and the `precision` of any others."""
+        require_shape(center, coding.size)
+        require(set(coding.terms) <= set(map(term_name, term.products)), "a column belongs to none of the terms")
+        require((np.diff(flat) > 0).all(), "the coefficients with the vague prior must be in order")
         self.name, self.size = term.name, coding.size
-        self._prefix, self._coding = term.prefix, coding
+        self._prefix, self.coding = term.prefix, coding
         self.closed_factors = coding.factors
         self.is_intercept = term.products == ((),)
-        self.center = data.center * coding.constant()
+        self.center, self.flat, self.precision = center, flat, precision or Diagonal(np.zeros((0, self.size)))
+        if precision:
+            require_shape(precision, self.size, self.size)
+        if bounds:
+            self._set_bounds(bounds)
         self.notes = [
             f"'{covariate.name}' is a date, counted in days since 1970-01-01, so its slope is per day."
             for covariate in coding.covariates.values()
@@ -117,19 +128,27 @@ class FixedBlock(Block):
             for f in coding.factors
             if len(f.levels) == 1
         ]
+
+    @classmethod
+    def learn(cls, term: Fixed, coding: Coding, data: Training) -> Self:
         shared = None if term.prior_precision is None else GaussianPrior(0, term.prior_precision)
-        priors = [shared or _coefficient_prior(name, data) for name in self.coefficient_names()]
-        self.flat = np.flatnonzero([prior is None for prior in priors])
-        self.precision = Diagonal(np.zeros((0, self.size)))
-        if self.flat.size < self.size:
-            self._inform({index: prior for index, prior in enumerate(priors) if prior})
-        self._confine([node for product in term.products for node in product if slope_limits(node)], data.unit)
+        priors = [shared or _coefficient_prior(term.prefix + name, data) for name in coding.names]
+        flat = np.flatnonzero([prior is None for prior in priors])
+        block = cls(term, coding, data.center * coding.constant(), flat, None, None)
+        if flat.size < block.size:
+            block._inform({index: prior for index, prior in enumerate(priors) if prior})
+        block._confine([node for product in term.products for node in product if slope_limits(node)], data.unit)
+        return block
+
+    def _set_bounds(self, bounds: Bounds) -> None:
+        require_within(self.size, bounds.places)
+        self.bounds, self.basis = bounds, [np.eye(self.size)]
 
     def _confine(self, slopes: list[Node], unit: float) -> None:
         """Bound the slopes that have limits, with a flat prior on each range. A one-sided slope starts small."""
         if not slopes:
             return
-        places = np.array([self._coding.terms.index(node.text) for node in slopes])
+        places = np.array([self.coding.terms.index(node.text) for node in slopes])
         for node, place in zip(slopes, places, strict=True):
             if self.report[[place]].nnz > 1:
                 raise node.error("A slope with limits cannot also be in a product or a power of covariates.")
@@ -138,9 +157,7 @@ class FixedBlock(Block):
         low, high = np.transpose([slope_limits(node) or () for node in slopes]) / self.report.diagonal()[places]
         has_low, is_interval = np.isfinite(low), np.isfinite(high - low)
         scale = np.where(is_interval, high - low, np.where(has_low, 0.3, -0.3) * unit)
-        base, is_uniform = np.where(has_low, low, high), np.ones(places.size, dtype=bool)
-        self.bounds = Bounds(places, np.eye(places.size), base, scale, is_interval, is_uniform)
-        self.basis = [np.eye(self.size)]
+        self._set_bounds(Bounds.uniform(places, np.where(has_low, low, high), scale, is_interval))
 
     def _inform(self, priors: dict[int, GaussianPrior]) -> None:
         """Convert priors on the user's coefficients, keyed by index, to a precision and a mean for the block's own.
@@ -160,34 +177,34 @@ class FixedBlock(Block):
 
     @cached_property
     def report(self) -> sparse.csr_array:
-        return self._coding.report()
+        return self.coding.report()
 
     @property
     def parametric(self) -> Ints:
         return np.arange(self.size)
 
     def encode(self, table: Table) -> list[Strip]:
-        return self._coding.strips(table)
+        return self.coding.strips(table)
 
     def project_without(self, table: Table, components: Collection[str]) -> list[Strip]:
         """Zero the columns of the user's coefficients, since centring mixes the terms in the block's own."""
-        [(_, design)] = self._coding.strips(table, all_dense=True)
-        is_kept = [self._prefix + term not in components for term in self._coding.terms]
+        [(_, design)] = self.coding.strips(table, all_dense=True)
+        is_kept = [self._prefix + term not in components for term in self.coding.terms]
         return [Strip(0, self.label_design(design) * is_kept @ self.report)]
 
     def labels(self) -> list[str]:
-        return self._coding.names
+        return self.coding.names
 
     def coefficient_names(self) -> list[str]:
-        return [self._prefix + name for name in self._coding.names]
+        return [self._prefix + name for name in self.coding.names]
 
     def views(self, horizon: int | None, rows: Table | None) -> list[View]:
-        return [self._view(term, rows) for term in dict.fromkeys(self._coding.terms)]
+        return [self._view(term, rows) for term in dict.fromkeys(self.coding.terms)]
 
     def _view(self, term: str, rows: Table | None) -> View:
         """Return a view of a factor's levels, of a curve in a single covariate, or else of the term's coefficients."""
-        title, labels = self._prefix + term, np.flatnonzero(np.array(self._coding.terms) == term)
-        runs = [run for run in self._coding.runs if self._coding.terms[run.first] == term]
+        title, labels = self._prefix + term, np.flatnonzero(np.array(self.coding.terms) == term)
+        runs = [run for run in self.coding.runs if self.coding.terms[run.first] == term]
         contrasts = [contrast for run in runs for contrast in run.contrasts]
         columns = set(names_in(*(node for run in runs for node, _ in run.powers)))
         if len(contrasts) == 1 and not columns:
@@ -198,11 +215,11 @@ class FixedBlock(Block):
             values = rows[held[0]].values
             if not rows[held[0]].is_factor and ((values > values.min()) & (values < values.max())).any():
                 return View(title, [Dimension(held[0], "number", None, name(held[0]))], is_relative=True)
-        return View(title, [Dimension("coefficient", "level", pd.Index(self._coding.names)[labels])], labels)
+        return View(title, [Dimension("coefficient", "level", pd.Index(self.coding.names)[labels])], labels)
 
     def unsupported_levels(self, table: Table, lost: Mask) -> list[str]:
         phrases = []
-        for factor in self._coding.factors:
+        for factor in self.coding.factors:
             codes, count = factor.codes(table), len(factor.levels)
             emptied = (np.bincount(codes[~lost], minlength=count) == 0) & (np.bincount(codes, minlength=count) > 0)
             if emptied.any() and not emptied.all():
@@ -217,11 +234,12 @@ class SlopesBlock(Block):
 
     def __init__(self, whole: FixedBlock, is_centred: bool) -> None:
         """Wrap the block `whole`, whose first coefficient must be its intercept."""
-        self._whole, self.name, self.size, self.notes = whole, whole.name, whole.size, whole.notes
+        self.whole, self.name, self.size, self.notes = whole, whole.name, whole.size, whole.notes
         self.precision, self.closed_factors = whole.precision, whole.closed_factors
         self.flat, self.report = whole.flat[whole.flat > 0], whole.report[1:]
         self.bounds, self.basis = whole.bounds, whole.basis
         is_centred |= bool(self.bounds)  # a linear constraint cannot involve a bounded slope
+        self.is_centred = is_centred
         intercept = np.eye(1, self.size) if is_centred else whole.report[:1].toarray()
         if is_centred:
             self.notes = [*self.notes, f"The covariates in '{self.name}' are counted from their means."]
@@ -231,29 +249,29 @@ class SlopesBlock(Block):
 
     @property
     def parametric(self) -> Ints:
-        return self._whole.parametric
+        return self.whole.parametric
 
     def encode(self, table: Table) -> list[Strip]:
-        return self._whole.encode(table)
+        return self.whole.encode(table)
 
     def project_without(self, table: Table, components: Collection[str]) -> list[Strip]:
-        return self._whole.project_without(table, components)
+        return self.whole.project_without(table, components)
 
     def label_design(self, design: Floats) -> Floats:
-        return self._whole.label_design(design)[:, 1:]
+        return self.whole.label_design(design)[:, 1:]
 
     def labels(self) -> list[str]:
-        return self._whole.labels()[1:]
+        return self.whole.labels()[1:]
 
     def coefficient_names(self) -> list[str]:
-        return self._whole.coefficient_names()[1:]
+        return self.whole.coefficient_names()[1:]
 
     def views(self, horizon: int | None, rows: Table | None) -> list[View]:
-        _, *slopes = self._whole.views(horizon, rows)
+        _, *slopes = self.whole.views(horizon, rows)
         return [view if view.labels is None else view._replace(labels=(view.labels - 1).clip(-1)) for view in slopes]
 
     def unsupported_levels(self, table: Table, lost: Mask) -> list[str]:
-        return self._whole.unsupported_levels(table, lost)
+        return self.whole.unsupported_levels(table, lost)
 
 
 def _coefficient_prior(name: str, data: Training) -> GaussianPrior | None:

@@ -104,6 +104,11 @@ class Constant(Precision):
         lower = matrix.row >= matrix.col
         self.rows, self.cols = (matrix.row[lower].astype(np.int64), matrix.col[lower].astype(np.int64))
         self._value = PrecisionValue(matrix.data[lower], np.zeros((0, self.rows.size)), log_det, np.zeros(0))
+        self.log_det, self.shape = log_det, matrix.shape
+
+    @property
+    def lower_triangle(self) -> sparse.coo_array:
+        return sparse.coo_array((self._value.entries, (self.rows, self.cols)), self.shape)
 
     def at(self, theta: Floats) -> PrecisionValue:
         return self._value

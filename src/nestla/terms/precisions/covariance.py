@@ -1,6 +1,7 @@
 """Correlated effects in independent groups have the precision I ⊗ Σ⁻¹. Here Σ is their prior covariance."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
@@ -16,13 +17,14 @@ from nestla.terms.precisions.base import Precision, PrecisionValue
 _OWN_MARGIN = 1e-6
 # Each is also raised by this share of the total variance, which does the same for a variance of zero.
 _SHARED_MARGIN = 1e-8
+MARGINS = (_OWN_MARGIN, _SHARED_MARGIN)
 
 
 class Correlated(Precision):
     """The precision of `width` correlated effects in each group. θ has an entry per effect, then one per pair."""
 
-    def __init__(self, groups: int, width: int) -> None:
-        self._groups, self._width = groups, width
+    def __init__(self, groups: int, width: int, margins: Sequence[float]) -> None:
+        self._groups, self._width, self.margins = groups, width, margins
         self._triangle, self.rank = np.tril_indices(width), groups * width
         starts = width * np.arange(groups)[:, None]
         self.rows, self.cols = ((starts + index).ravel() for index in self._triangle)
@@ -34,7 +36,7 @@ class Correlated(Precision):
     def covariance(self, theta: Floats) -> tuple[Floats, Floats]:
         """Return Σ (width, width) and its derivatives (m, width, width)."""
         covariance, derivatives = self._exact_covariance(theta)
-        return _raised(covariance), _raised(derivatives)
+        return _raised(covariance, *self.margins), _raised(derivatives, *self.margins)
 
     def at(self, theta: Floats) -> PrecisionValue:
         """Also keep Σ, a W with WΣWᵀ = I, and the derivatives of Σ whitened by W, which suffer little cancellation."""
@@ -67,8 +69,8 @@ class Correlated(Precision):
 class Unstructured(Correlated):
     """A covariance whose entries are θ. Derivatives are taken in the local coordinates of its frame at θ."""
 
-    def __init__(self, groups: int, entry: CovarianceEntry) -> None:
-        super().__init__(groups, entry.width)
+    def __init__(self, groups: int, entry: CovarianceEntry, margins: Sequence[float]) -> None:
+        super().__init__(groups, entry.width, margins)
         self._entry = entry
 
     def _exact_covariance(self, theta: Floats) -> tuple[Floats, Floats]:
@@ -100,8 +102,8 @@ class PartialCorrelations(Correlated):
         return root @ root.T, derivatives @ root.T + root @ derivatives.mT
 
 
-def _raised(matrices: Floats) -> Floats:
+def _raised(matrices: Floats, own: float, shared: float) -> Floats:
     """Return `matrices` (..., width, width) with the margins added to their diagonals."""
     variances = matrices.diagonal(axis1=-2, axis2=-1)
-    margins = _OWN_MARGIN * variances + _SHARED_MARGIN * variances.sum(axis=-1, keepdims=True)
+    margins = own * variances + shared * variances.sum(axis=-1, keepdims=True)
     return matrices + margins[..., None] * np.eye(matrices.shape[-1])

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy import sparse
 
 from nestla.arguments import check_choice, check_name
 from nestla.errors import ModelValidationError, listing
@@ -15,10 +14,8 @@ from nestla.formula.options import word
 from nestla.formula.tree import Node
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
 from nestla.terms.base import Block
-from nestla.terms.parametric.coding import Coding
-from nestla.terms.precisions.base import Scaled
 from nestla.terms.products.kronecker import ProductBlock
-from nestla.terms.random.group_block import GroupBlock
+from nestla.terms.random.group_block import ExchangeableBlock
 from nestla.terms.random.grouping import Grouping
 from nestla.terms.structured import StructuredTerm
 from nestla.terms.temporal.ar1 import AR1Block
@@ -78,9 +75,9 @@ class GroupableTerm(StructuredTerm):
         group = self.inputs[-1]
         if self.over == "ar1":
             rho = 0.5 if self.group_rho is None else self.group_rho
-            groups: Block = AR1Block(self.name, group, 1.0, rho, data, "group_rho")
+            groups: Block = AR1Block.learn(self.name, group, 1.0, rho, data, "group_rho")
         elif self.over == "rw1":
-            groups = RW1Block(self.name, group, 1.0, data)
+            groups = RW1Block.learn(self.name, group, 1.0, data)
         else:
             groups = exchangeable(self.name, group, data, sort_as_strings=True)
         examples = data.examples(data.settled(group), with_targets=False) if copy.flat.size else None
@@ -89,11 +86,9 @@ class GroupableTerm(StructuredTerm):
                 f"No response was observed for {listing(np.take(groups.labels(), unseen))} of '{group.text}', so their "
                 f"free slopes in '{self.name}' are held at zero, and their predictions understate the uncertainty."
             )
-        return ProductBlock(groups, copy, "@")
+        return ProductBlock.of(groups, copy, "@")
 
 
 def exchangeable(name: str, index: Node, data: Training, sort_as_strings: bool = False) -> Block:
     """Return a block with an independent standard normal effect for each level of `index`."""
-    grouping = Grouping([index], data, sort_as_strings)
-    identity = Scaled(sparse.eye_array(grouping.size), grouping.size, 0.0)
-    return GroupBlock(name, grouping, Coding([()], data), identity, [data.variance(1.0, name)])
+    return ExchangeableBlock(name, Grouping.learn([index], data, sort_as_strings), data.variance(1.0, name))

@@ -1,5 +1,7 @@
 """The Kronecker product of two effects has a copy of the inner effect for each level of the outer one."""
 
+from typing import Self
+
 import numpy as np
 from scipy import sparse
 
@@ -73,12 +75,7 @@ class ProductBlock(Block):
     precision: Kronecker
 
     def __init__(self, outer: Block, inner: Block, separator: str) -> None:
-        # A local basis removes constraints but widens the band. If both sides have constraints, they are cheaper kept.
-        if not (outer.constraints and without_constraints(outer, inner.size) is outer and inner.size > FEW_CONSTRAINTS):
-            inner = without_constraints(inner, outer.size)
-        if not inner.flat.size:  # flat coefficients are free in every copy, whatever the outer constraints
-            outer = without_constraints(outer, inner.size)
-        self._outer, self._inner, self._separator = outer, inner, separator
+        self.outer, self.inner, self.separator = outer, inner, separator
         self.name, self.size, self.notes = inner.name, outer.size * inner.size, [*inner.notes, *outer.notes]
         self.parameters, self.precision = inner.parameters + outer.parameters[1:], Kronecker(outer, inner)
         self.flat = self._cells(np.arange(outer.size), inner.flat)
@@ -86,31 +83,41 @@ class ProductBlock(Block):
             self.report = self._for_each_copy(_report(inner))
         self.constraints = self._joint_constraints()
 
+    @classmethod
+    def of(cls, outer: Block, inner: Block, separator: str) -> Self:
+        """Return the product, with each side in whichever basis makes it cheaper."""
+        # A local basis removes constraints but widens the band. If both sides have constraints, they are cheaper kept.
+        if not (outer.constraints and without_constraints(outer, inner.size) is outer and inner.size > FEW_CONSTRAINTS):
+            inner = without_constraints(inner, outer.size)
+        if not inner.flat.size:  # flat coefficients are free in every copy, whatever the outer constraints
+            outer = without_constraints(outer, inner.size)
+        return cls(outer, inner, separator)
+
     def _cells(self, outer: Ints, inner: Ints) -> Ints:
-        return (outer[:, None] * self._inner.size + inner).ravel()
+        return (outer[:, None] * self.inner.size + inner).ravel()
 
     def _for_each_copy(self, matrix: sparse.csr_array) -> sparse.csr_array:
-        return sparse.csr_array(sparse.kron(_report(self._outer), matrix, format="csr"))
+        return sparse.csr_array(sparse.kron(_report(self.outer), matrix, format="csr"))
 
     def _joint_constraints(self) -> Constraints | None:
         """Return each side's constraints at every level of the other side, without those that the rest imply."""
-        a, b = (block.constraints or Constraints.none(block.size) for block in (self._outer, self._inner))
-        copies = np.setdiff1d(np.arange(self._outer.size), a.pins)
-        levels = np.setdiff1d(np.arange(self._inner.size), self._inner.flat)
+        a, b = (block.constraints or Constraints.none(block.size) for block in (self.outer, self.inner))
+        copies = np.setdiff1d(np.arange(self.outer.size), a.pins)
+        levels = np.setdiff1d(np.arange(self.inner.size), self.inner.flat)
         pins = np.append(self._cells(a.pins, levels), self._cells(copies, b.pins))
         if not pins.size:
             return None
         require_room_for_constraints(pins.size, self.size, self.name)
-        across = sparse.kron(a.matrix, sparse.eye_array(self._inner.size, format="csr")[levels])
-        within = sparse.kron(sparse.eye_array(self._outer.size, format="csr")[copies], b.matrix)
+        across = sparse.kron(a.matrix, sparse.eye_array(self.inner.size, format="csr")[levels])
+        within = sparse.kron(sparse.eye_array(self.outer.size, format="csr")[copies], b.matrix)
         return Constraints(sparse.csr_array(sparse.vstack([across, within])), pins)
 
     def encode(self, table: Table) -> list[Strip]:
-        return self._crossed(self._outer.encode(table), self._inner.encode(table))
+        return self._crossed(self.outer.encode(table), self.inner.encode(table))
 
     def _crossed(self, outer: list[Strip], inner: list[Strip]) -> list[Strip]:
         return [
-            Strip((a.first + k) * self._inner.size + b.first, weights[:, None] * b.values)
+            Strip((a.first + k) * self.inner.size + b.first, weights[:, None] * b.values)
             for a in outer
             for k, weights in enumerate(a.values.T)
             for b in inner
@@ -123,24 +130,24 @@ class ProductBlock(Block):
         parts, three involve a new one and so add variance.
         """
         outer, inner = self.precision.split(theta)
-        a, b = self._outer.project(table, outer), self._inner.project(table, inner)
+        a, b = self.outer.project(table, outer), self.inner.project(table, inner)
         variance = np.zeros(len(table)) + a.variance * b.variance
         if np.any(a.variance):
             self._require_proper(table, np.asarray(a.variance) > 0)
-            variance += a.variance * PriorCovariance.of(self._inner, inner).variances(b.strips)
+            variance += a.variance * PriorCovariance.of(self.inner, inner).variances(b.strips)
         if np.any(b.variance):
-            variance += b.variance * PriorCovariance.of(self._outer, outer).variances(a.strips)
+            variance += b.variance * PriorCovariance.of(self.outer, outer).variances(a.strips)
         return Projection(self._crossed(a.strips, b.strips), variance)
 
     def _require_proper(self, table: Table, is_new: Mask) -> None:
-        if self._inner.flat.size:
+        if self.inner.flat.size:
             raise DataContractError(
                 f"Row {table.positions[is_new][0]} has a group that the fit never saw. Each group of '{self.name}' "
                 "has a free slope, so a new one cannot be predicted."
             )
 
     def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
-        sides = list(zip((self._outer, self._inner), self.precision.split(theta), strict=True))
+        sides = list(zip((self.outer, self.inner), self.precision.split(theta), strict=True))
         a, b = (block.new_level_covariance(table, own) for block, own in sides)
         purpose = f"Drawing new groups or times of '{self.name}' jointly"
         products = [_product(a, b, purpose)] if a and b else []
@@ -154,24 +161,24 @@ class ProductBlock(Block):
         return NewLevelCovariance(sparse.csr_array(sparse.hstack(loadings)), sparse.csr_array(sparse.block_diag(roots)))
 
     def cautions(self, table: Table) -> list[str]:
-        return self._inner.cautions(table)
+        return self.inner.cautions(table)
 
     def hidden_part(self, name: str, theta: Floats) -> sparse.csr_array | None:
-        found = self._inner.hidden_part(name, self.precision.split(theta)[1])
+        found = self.inner.hidden_part(name, self.precision.split(theta)[1])
         return None if found is None else self._for_each_copy(found)
 
     def label_design(self, design: Floats) -> Floats:
-        outer, inner = self._outer, self._inner
+        outer, inner = self.outer, self.inner
         table = inner.label_design(design.reshape(-1, inner.size)).reshape(-1, outer.size, inner.label_count)
         table = outer.label_design(table.transpose(0, 2, 1).reshape(-1, outer.size))
         return table.reshape(-1, inner.label_count, outer.label_count).transpose(0, 2, 1).reshape(-1, self.label_count)
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
-        return self._outer.dimensions(horizon) + self._inner.dimensions(horizon)
+        return self.outer.dimensions(horizon) + self.inner.dimensions(horizon)
 
     def labels(self) -> list[str]:
-        inner = self._inner.labels()
-        return [f"{a}{self._separator}{b}" for a in self._outer.labels() for b in inner]
+        inner = self.inner.labels()
+        return [f"{a}{self.separator}{b}" for a in self.outer.labels() for b in inner]
 
 
 def _report(block: Block) -> sparse.csr_array:

@@ -6,7 +6,7 @@ from scipy import sparse
 
 from nestla.data.table import Table
 from nestla.errors import DataContractError
-from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.arrays import Floats, Ints, require, require_shape
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import FEW_CONSTRAINTS
 from nestla.terms.base import Block, NewLevelCovariance, Projection
@@ -98,10 +98,12 @@ class RebasedBlock(Block):
     precision: Congruent
 
     def __init__(self, block: Block, basis: Floats) -> None:
-        self._block, self.size, self.precision = block, basis.shape[1], Congruent(block.precision, basis)
+        require(block.constraints, "it has no constraints to remove")
+        require_shape(basis, block.size, block.precision.rank + block.flat.size)
+        self.original, self.size, self.precision = block, basis.shape[1], Congruent(block.precision, basis)
         self.name, self.parameters, self.notes = block.name, block.parameters, block.notes
-        self._basis, self.flat = sparse.csr_array(basis), basis[block.flat].argmax(axis=1)
-        self.report = self._basis if block.report is None else sparse.csr_array(block.report @ self._basis)
+        self.local_basis, self.flat = sparse.csr_array(basis), basis[block.flat].argmax(axis=1)
+        self.report = self.local_basis if block.report is None else sparse.csr_array(block.report @ self.local_basis)
         # Each row of the basis is a strip.
         first, stop = (basis != 0).argmax(axis=1), self.size - (basis != 0)[:, ::-1].argmax(axis=1)
         width = int((stop - first).max())
@@ -112,7 +114,7 @@ class RebasedBlock(Block):
         rebased = []
         for first, values in strips:
             if isinstance(first, int):  # such a strip holds patterns, which no constraint touches
-                at = self._basis[[first]].indices[0]
+                at = self.local_basis[[first]].indices[0]
                 rebased.append(Strip(int(at), values))
             else:
                 rebased += [
@@ -121,18 +123,18 @@ class RebasedBlock(Block):
         return rebased
 
     def encode(self, table: Table) -> list[Strip]:
-        return self._rebased(self._block.encode(table))
+        return self._rebased(self.original.encode(table))
 
     def project(self, table: Table, theta: Floats) -> Projection:
-        strips, variance = self._block.project(table, theta)
+        strips, variance = self.original.project(table, theta)
         return Projection(self._rebased(strips), variance)
 
     def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
-        return self._block.new_level_covariance(table, theta)
+        return self.original.new_level_covariance(table, theta)
 
     def hidden_part(self, name: str, theta: Floats) -> sparse.csr_array | None:
-        found = self._block.hidden_part(name, theta)
-        return None if found is None else found @ self._basis
+        found = self.original.hidden_part(name, theta)
+        return None if found is None else found @ self.local_basis
 
     def label_design(self, design: Floats) -> Floats:
         """Return the design for the labels. It is exact for any values that satisfy the constraints."""
@@ -144,7 +146,7 @@ class RebasedBlock(Block):
         return np.asarray(on_labels)
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
-        return self._block.dimensions(horizon)
+        return self.original.dimensions(horizon)
 
     def labels(self) -> list[str]:
-        return self._block.labels()
+        return self.original.labels()

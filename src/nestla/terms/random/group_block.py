@@ -9,13 +9,13 @@ import pandas as pd
 from scipy import sparse
 
 from nestla.data.table import Table
-from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.arrays import Floats, Mask, require
 from nestla.numerics.design.strips import Strip
 from nestla.parameters.parameter import Parameter
 from nestla.terms.base import Block, NewLevelCovariance, Projection
-from nestla.terms.parametric.coding import Coding
-from nestla.terms.precisions.base import Precision
-from nestla.terms.precisions.covariance import Correlated
+from nestla.terms.parametric.coding import INTERCEPT, Coding
+from nestla.terms.precisions.base import Diagonal, Scaled
+from nestla.terms.precisions.covariance import MARGINS, Correlated, PartialCorrelations, Unstructured
 from nestla.terms.random.grouping import Grouping, random_projection
 from nestla.terms.view import Dimension, View
 
@@ -26,76 +26,104 @@ class GroupBlock(Block):
     role = "random"
 
     def __init__(
-        self,
-        name: str,
-        grouping: Grouping,
-        coding: Coding,
-        precision: Precision,
-        parameters: Sequence[Parameter],
-        prefix: str = "",
+        self, name: str, groups: Grouping, coding: Coding, parameters: Sequence[Parameter], prefix: str, count: int
     ) -> None:
-        self.name, self.size, self.parameters = name, grouping.size * coding.size, tuple(parameters)
-        self._grouping, self._coding, self._prefix = grouping, coding, prefix
-        self.precision, self.closed_factors = precision, coding.factors
+        """A subclass sets the precision, which takes `count` hyperparameters."""
+        require(len(parameters) == count, f"it needs {count} hyperparameters")
+        self.name, self.size, self.parameters = name, groups.size * coding.size, tuple(parameters)
+        self.groups, self.coding, self.prefix, self.closed_factors = groups, coding, prefix, coding.factors
 
     @cached_property
     def report(self) -> Any:
-        if self._coding.names == ["Intercept"]:
+        if self.coding.names == ["Intercept"]:
             return None
-        return sparse.kron(sparse.eye_array(self._grouping.size), self._coding.report(), format="csr")
+        return sparse.kron(sparse.eye_array(self.groups.size), self.coding.report(), format="csr")
 
     def encode(self, table: Table) -> list[Strip]:
-        return [Strip(self._grouping.match(table) * self._coding.size, self._effects(table))]
+        return [Strip(self.groups.match(table) * self.coding.size, self._effects(table))]
 
     def project(self, table: Table, theta: Floats) -> Projection:
         return random_projection(self.encode(table)[0], self._covariance(theta))
 
     def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
-        return self._grouping.new_level_covariance(
+        return self.groups.new_level_covariance(
             table, lambda rows: self._effects(rows) @ np.linalg.cholesky(self._covariance(theta))
         )
 
     def _effects(self, table: Table) -> Floats:
         """Return the design (n, effects) within each row's own group."""
-        return self._coding.strips(table, all_dense=True)[0].values
+        return self.coding.strips(table, all_dense=True)[0].values
 
     def _covariance(self, theta: Floats) -> Floats:
         """Return the prior covariance (effects, effects) of one group's coefficients at `theta` (m,)."""
         return np.diag(np.exp(theta))
 
     def labels(self) -> list[str]:
-        return [level + effect for level in map(str, self._grouping.levels()) for effect in self._suffixes()]
+        return [level + effect for level in map(str, self.groups.levels()) for effect in self._suffixes()]
 
     def coefficient_names(self) -> list[str]:
-        stem, suffixes = f"{self._prefix}group({self._grouping.name})", self._suffixes()
-        return [f"{stem}[{level}]{effect}" for level in self._grouping.levels() for effect in suffixes]
+        stem, suffixes = f"{self.prefix}group({self.groups.name})", self._suffixes()
+        return [f"{stem}[{level}]{effect}" for level in self.groups.levels() for effect in suffixes]
 
     def _suffixes(self) -> list[str]:
-        return ["" if effect == "Intercept" else f":{effect}" for effect in self._coding.names]
+        return ["" if effect == "Intercept" else f":{effect}" for effect in self.coding.names]
 
     @property
     def grouping(self) -> str:
-        return self._prefix + self._grouping.name
+        return self.prefix + self.groups.name
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
-        return [self._grouping.dimension()]
+        return [self.groups.dimension()]
 
     def views(self, horizon: int | None, rows: Table | None) -> list[View]:
-        effects = [Dimension("effect", "panel", pd.Index(self._coding.names))] * (self._coding.size > 1)
+        effects = [Dimension("effect", "panel", pd.Index(self.coding.names))] * (self.coding.size > 1)
         return [View(self.name, self.dimensions(horizon) + effects, np.arange(self.size))]
 
     def by_level(self, values: Floats) -> pd.DataFrame:
-        return pd.DataFrame(values.reshape(self._grouping.size, -1), self._grouping.levels(), self._coding.names)
+        return pd.DataFrame(values.reshape(self.groups.size, -1), self.groups.levels(), self.coding.names)
 
     @property
     def level_count(self) -> int:
-        return self._grouping.size
+        return self.groups.size
+
+
+class IndependentBlock(GroupBlock):
+    """A block whose effects are independent, each with a variance of its own."""
+
+    def __init__(
+        self, name: str, groups: Grouping, coding: Coding, parameters: Sequence[Parameter], prefix: str = ""
+    ) -> None:
+        super().__init__(name, groups, coding, parameters, prefix, coding.size)
+        self.precision = Diagonal(np.tile(np.eye(coding.size), groups.size))
+
+
+class ExchangeableBlock(GroupBlock):
+    """A block of one effect for each group, whose precision can be a side of a Kronecker product."""
+
+    def __init__(self, name: str, groups: Grouping, variance: Parameter) -> None:
+        super().__init__(name, groups, INTERCEPT, [variance], "", 1)
+        self.precision = Scaled(sparse.eye_array(groups.size), groups.size, 0.0)
 
 
 class CorrelatedBlock(GroupBlock):
     """A block whose effects are correlated within each group."""
 
     precision: Correlated
+
+    def __init__(
+        self,
+        name: str,
+        groups: Grouping,
+        coding: Coding,
+        parameters: Sequence[Parameter],
+        prefix: str,
+        margins: Sequence[float] = MARGINS,
+    ) -> None:
+        super().__init__(name, groups, coding, parameters, prefix, coding.size * (coding.size + 1) // 2)
+        if entry := parameters[0].matrix:
+            self.precision = Unstructured(groups.size, entry, margins)
+        else:
+            self.precision = PartialCorrelations(groups.size, coding.size, margins)
 
     def _covariance(self, theta: Floats) -> Floats:
         return self.precision.covariance(theta)[0]
@@ -105,13 +133,13 @@ class UnstructuredBlock(CorrelatedBlock):
     """A correlated block whose hyperparameters are the entries of a covariance matrix, for centred covariates."""
 
     def estimates(self, theta: Floats) -> list[float]:
-        report = self._coding.report().toarray()
+        report = self.coding.report().toarray()
         covariance = report @ self._covariance(theta) @ report.T
         sds = np.sqrt(covariance.diagonal())
         return [*sds.tolist(), *(covariance / sds / sds[:, None])[np.triu_indices(sds.size, 1)].tolist()]
 
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
-        if not at_boundary[: self._coding.size].any():
+        if not at_boundary[: self.coding.size].any():
             return []
         return [
             f"The covariance of {self.name} is singular, on the boundary of its range: a variance "

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from itertools import chain, combinations
 
-import numpy as np
-
 from nestla.errors import CompilationError, ModelValidationError
 from nestla.formula.algebra import Product, expand, products
 from nestla.formula.options import Options
@@ -15,10 +13,8 @@ from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import CORRELATION, STANDARD_DEVIATION, LogVariance
 from nestla.terms.base import Block, Term
-from nestla.terms.parametric.coding import Coding
-from nestla.terms.precisions.base import Diagonal
-from nestla.terms.precisions.covariance import PartialCorrelations, Unstructured
-from nestla.terms.random.group_block import CorrelatedBlock, GroupBlock, UnstructuredBlock
+from nestla.terms.parametric.coding import INTERCEPT, Coding
+from nestla.terms.random.group_block import CorrelatedBlock, IndependentBlock, UnstructuredBlock
 from nestla.terms.random.grouping import Grouping
 from nestla.terms.structured import StructuredTerm
 from nestla.terms.training import Training
@@ -40,8 +36,8 @@ class IID(StructuredTerm):
         return self.inputs
 
     def bind(self, data: Training) -> Block:
-        grouping, parameter = Grouping(self.inputs, data), data.variance(self.precision, self.name)
-        return GroupBlock(self.name, grouping, Coding([()], data), _independent(grouping, 1), [parameter])
+        grouping, parameter = Grouping.learn(self.inputs, data), data.variance(self.precision, self.name)
+        return IndependentBlock(self.name, grouping, INTERCEPT, [parameter])
 
 
 @dataclass(frozen=True)
@@ -87,7 +83,7 @@ class RandomEffects(Term):
         return *map(underlying, self.group), *declared_factors(*chain(*self.effects))
 
     def bind(self, data: Training) -> Block:
-        grouping, coding = Grouping(self.group, data), Coding(self.effects, data, centre=False)
+        grouping, coding = Grouping.learn(self.group, data), Coding.learn(self.effects, data, centre=False)
         if not 0 < coding.size <= (MAX_CORRELATED if self.correlated else 10 * MAX_CORRELATED):
             raise CompilationError(
                 f"{self.name} has {coding.size} effects in each group. It needs at least one, and "
@@ -116,10 +112,9 @@ class RandomEffects(Term):
                 replace(parameter, undersmoothed=undersmoothed, lifts_intercepts=True) for parameter in parameters
             ]
         if not pairs:
-            return GroupBlock(self.name, grouping, coding, _independent(grouping, coding.size), parameters, self.prefix)
+            return IndependentBlock(self.name, grouping, coding, parameters, self.prefix)
         parameters += [data.settings.bind(ESTIMATE, name, CORRELATION, 0.0) for name in correlations]
-        precision = PartialCorrelations(grouping.size, coding.size)
-        return CorrelatedBlock(self.name, grouping, coding, precision, parameters, self.prefix)
+        return CorrelatedBlock(self.name, grouping, coding, parameters, self.prefix)
 
     def _unstructured(
         self, grouping: Grouping, sds: list[str], correlations: list[str], typical: float, data: Training
@@ -135,9 +130,4 @@ class RandomEffects(Term):
             for name in names
             if data.settings.claim(name) is None
         ]
-        coding, precision = Coding(self.effects, data), Unstructured(grouping.size, entry)
-        return UnstructuredBlock(self.name, grouping, coding, precision, parameters, self.prefix)
-
-
-def _independent(grouping: Grouping, effects: int) -> Diagonal:
-    return Diagonal(np.tile(np.eye(effects), grouping.size))
+        return UnstructuredBlock(self.name, grouping, Coding.learn(self.effects, data), parameters, self.prefix)

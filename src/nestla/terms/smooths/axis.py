@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
+from typing import Self
 
 import numpy as np
 
 from nestla.data.source import Ranked
 from nestla.data.table import Table
 from nestla.errors import CompilationError
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, require, require_shape
 from nestla.numerics.design.strips import Strip
 from nestla.terms.smooths.bspline import BSpline, NaturalSpline, Spectrum, choose_breaks, quantile_breaks
 from nestla.terms.smooths.margin import Margin
@@ -53,27 +55,32 @@ class Axis(ABC):
 class Curve(Axis):
     """A spline in one covariate."""
 
-    def __init__(self, margin: Margin, covariate: Covariate, distinct: Ranked, data: Training, is_alone: bool) -> None:
+    def __init__(self, margin: Margin, covariate: Covariate, spline: BSpline, k: int, supported: int) -> None:
+        require(k <= spline.size, "a spline has fewer columns than functions")
         self.margin, self.covariate, self.name = margin, covariate, covariate.name
-        low, self.supported = distinct[0], len(distinct)
+        self.spline, self.size, self.k, self.supported = spline, spline.size, k, supported
+
+    @classmethod
+    def learn(cls, margin: Margin, covariate: Covariate, distinct: Ranked, data: Training, is_alone: bool) -> Self:
+        low, supported = distinct[0], len(distinct)
         period = margin.period or distinct[-1] - low
         if margin.basis == "cc":  # on a circle, values a whole period apart are one value
             phases = data.observed.distinct(lambda part: np.round((covariate.values(part) - low) / period % 1, 9) % 1)
-            self.supported = max(len(phases), 2)
-        self.k = min(margin.k, self.supported)
-        degree = min(margin.degree, self.k - 1)
+            supported = max(len(phases), 2)
+        k = min(margin.k, supported)
+        degree = min(margin.degree, k - 1)
         if margin.basis == "cc":
-            self.spline = BSpline(np.linspace(low, low + period, self.k + 1), degree, is_cyclic=True)
+            spline = BSpline(np.linspace(low, low + period, k + 1), degree, is_cyclic=True)
         elif margin.basis == "cr":
-            self.spline = NaturalSpline(quantile_breaks(distinct, self.k - 1))
+            spline = NaturalSpline(quantile_breaks(distinct, k - 1))
         elif margin.basis == "tp":
             # In a product the margins' raw columns multiply, so each can afford few knots.
-            knots = max(100, 2 * self.k) if is_alone else 2 * self.k
-            self.spline = ThinPlateCurve(distinct, self.k, margin.order, knots)
-            self.k = self.spectrum().penalties.size
+            knots = max(100, 2 * k) if is_alone else 2 * k
+            spline = ThinPlateCurve(distinct, k, margin.order, knots)
+            k = spline.spectrum(margin.order).penalties.size
         else:
-            self.spline = BSpline(choose_breaks(distinct, self.k - degree), degree, is_cyclic=False)
-        self.size = self.spline.size
+            spline = BSpline(choose_breaks(distinct, k - degree), degree, is_cyclic=False)
+        return cls(margin, covariate, spline, k, supported)
 
     def evaluate(self, table: Table) -> Strip:
         return Strip(*self.spline.evaluate(self.covariate.values(table)))
@@ -95,31 +102,36 @@ class Curve(Axis):
 class Surface(Axis):
     """A thin-plate spline in several covariates. Its design is dense."""
 
-    def __init__(self, margin: Margin, covariates: Sequence[Covariate], data: Training) -> None:
-        self.margin, self._covariates = margin, covariates
+    def __init__(self, margin: Margin, covariates: Sequence[Covariate], plate: ThinPlate, supported: int) -> None:
+        require_shape(plate.center, len(covariates))
+        self.margin, self.covariates, self.plate, self.supported = margin, covariates, plate, supported
         self.name = ", ".join(covariate.name for covariate in covariates)
-        rows = data.observed
-        distinct = rows.distinct(self._points)
+        self.k = self.size = plate.penalties.size
+
+    @classmethod
+    def learn(cls, margin: Margin, covariates: Sequence[Covariate], data: Training) -> Self:
+        rows, points_of = data.observed, partial(_points, covariates)
+        distinct = rows.distinct(points_of)
         points = candidates(
             distinct,
-            lambda: rows.gather(lambda part: outermost(self._points(part)), lambda *two: outermost(np.vstack(two))),
+            lambda: rows.gather(lambda part: outermost(points_of(part)), lambda *two: outermost(np.vstack(two))),
         )
-        self._plate = ThinPlate(points, margin.k, margin.order, max(200, min(4 * margin.k, 2000), margin.k))
-        self.supported = len(distinct)
-        self.k = self.size = self._plate.penalties.size
+        plate = ThinPlate.learn(points, margin.k, margin.order, max(200, min(4 * margin.k, 2000), margin.k))
+        return cls(margin, covariates, plate, len(distinct))
 
     def evaluate(self, table: Table) -> Strip:
-        return Strip(0, self._plate.evaluate(self._points(table)))
+        return Strip(0, self.plate.evaluate(_points(self.covariates, table)))
 
     def spectrum(self) -> Spectrum:
-        return Spectrum(np.eye(self.k), self._plate.penalties)
+        return Spectrum(np.eye(self.k), self.plate.penalties)
 
     def dimensions(self) -> list[Dimension]:
-        ends = np.quantile(self._plate.knots, [0, 1], axis=0).T
-        return list(map(Covariate.dimension, self._covariates, ends))
+        ends = np.quantile(self.plate.knots, [0, 1], axis=0).T
+        return list(map(Covariate.dimension, self.covariates, ends))
 
-    def _points(self, table: Table) -> Floats:
-        return np.column_stack([covariate.values(table) for covariate in self._covariates])
+
+def _points(covariates: Sequence[Covariate], table: Table) -> Floats:
+    return np.column_stack([covariate.values(table) for covariate in covariates])
 
 
 def learn_axis(margin: Margin, data: Training, term: str, is_alone: bool = True) -> Axis | None:
@@ -134,7 +146,11 @@ def learn_axis(margin: Margin, data: Training, term: str, is_alone: bool = True)
     if not varying:
         return None
     covariates = [covariate for covariate, _ in varying]
-    axis = Surface(margin, covariates, data) if len(varying) > 1 else Curve(margin, *varying[0], data, is_alone)
+    axis = (
+        Surface.learn(margin, covariates, data)
+        if len(varying) > 1
+        else Curve.learn(margin, *varying[0], data, is_alone)
+    )
     if axis.k < min(margin.k, axis.supported):
         data.settings.cautions.append(
             f"Most values of '{axis.name}' are too close together, beside their range, for a thin plate to tell "

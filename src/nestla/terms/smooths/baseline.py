@@ -33,22 +33,22 @@ class Baseline(Term):
         return (underlying(self.by),) if self.by else ()
 
     def bind(self, data: Training) -> Block:
-        return BaselineBlock(self, data)
+        assert self.family.spline is not None
+        roughness = Roughness.of(self.name, self.family.spline.size, self.wiggle, data.settings, VAGUE_LOG_SD)
+        return BaselineBlock(self, Factor.learn(self.by, data) if self.by else None, roughness)
 
 
 class BaselineBlock(MonotoneBlock):
-    def __init__(self, term: Baseline, data: Training) -> None:
-        spline = term.family.spline
-        assert spline is not None
-        roughness = Roughness.of(term.name, spline.size, term.wiggle, data.settings, VAGUE_LOG_SD)
-        super().__init__(term.name, spline, Factor.learn(term.by, data) if term.by else None, roughness, term.slope)
+    def __init__(self, term: Baseline, factor: Factor | None, roughness: Roughness) -> None:
+        assert term.family.spline is not None
+        super().__init__(term.name, term.family.spline, factor, roughness, term.slope)
         self._family, self._times, self.span = term.family, term.times, len(term.times) + 1
 
     def encode(self, table: Table) -> list[Strip]:
-        first = self._curve_of(table) * self._spline.size
+        first = self._curve_of(table) * self.spline.size
         if not all(can_evaluate(node, table) for node in self._times):
             return []
-        response, *entry = (self._spline.series(self._family.clock(numbers(node, table)), 1) for node in self._times)
+        response, *entry = (self.spline.series(self._family.clock(numbers(node, table)), 1) for node in self._times)
         return [Strip(first, next(series)) for series in (response, response, *entry)]
 
     def coefficient_names(self) -> list[str]:

@@ -21,14 +21,19 @@ class PenalisedBlock(Block):
         return []  # a smoothing parameter often reaches its limit, and the edf show that
 
 
+def curve_names(name: str, factor: Factor | None) -> list[str]:
+    """Return the name of a smooth's curve for each level of its factor, or of its only one."""
+    return [f"{name}[{level}]" for level in factor.labels()] if factor else [name]
+
+
 class CurvesBlock(PenalisedBlock):
     """A block of one curve, or of one for each level of a factor. Each curve has `_run` adjacent coefficients."""
 
     _run: int
 
     def __init__(self, name: str, factor: Factor | None) -> None:
-        self.name, self._factor, self.closed_factors = name, factor, [factor] if factor else []
-        self._curves = [f"{name}[{level}]" for level in factor.labels()] if factor else [name]
+        self.name, self.factor, self.closed_factors = name, factor, [factor] if factor else []
+        self._curves = curve_names(name, factor)
 
     def labels(self) -> list[str]:
         return [str(index) for index in range(1, self.size + 1)]
@@ -50,7 +55,9 @@ class MonotoneBlock(CurvesBlock):
     ) -> None:
         """Centre the prior of every slope on `slope`."""
         super().__init__(name, factor)
-        self._spline, self._run, self.parameters = spline, spline.size, roughness.parameters
+        roughness.require_size(spline.size)
+        self.roughness, self.slope = roughness, slope
+        self.spline, self._run, self.parameters = spline, spline.size, roughness.parameters
         self.size, self.basis_size = len(self._curves) * spline.size, spline.size + 1
         if self.size > MAX_SLOPES:
             raise CompilationError(
@@ -61,4 +68,4 @@ class MonotoneBlock(CurvesBlock):
         self.precision, self.basis = roughness.precision(len(self._curves)), [np.eye(self.size)]
 
     def _curve_of(self, table: Table) -> Ints | int:
-        return self._factor.codes(table) if self._factor else 0
+        return self.factor.codes(table) if self.factor else 0

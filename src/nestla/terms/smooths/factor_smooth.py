@@ -1,6 +1,8 @@
 """The term `s(x, g, bs="fs")` gives each level of a factor a random curve (Pedersen et al. 2019, PeerJ 7)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -8,8 +10,9 @@ from nestla.data.table import Table
 from nestla.errors import CompilationError
 from nestla.formula.options import Options
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, require, require_shape
 from nestla.numerics.design.strips import Strip
+from nestla.parameters.parameter import Parameter
 from nestla.terms.base import Block, NewLevelCovariance, Projection, Term
 from nestla.terms.precisions.base import Diagonal
 from nestla.terms.random.grouping import Grouping, random_projection
@@ -59,54 +62,71 @@ class FactorSmooth(Term):
                     f"{self.name} takes one factor, after its covariates, so '{node.text}' must hold numbers."
                 )
         axis = learn_axis(self.margin, data, self.name)
-        return FactorSmoothBlock(self, axis, data) if axis else None
+        return FactorSmoothBlock.learn(self, axis, data) if axis else None
 
 
 class FactorSmoothBlock(PenalisedBlock):
     """The block of random curves. No row involves two levels, so H stays sparse with thousands of levels."""
 
-    def __init__(self, term: FactorSmooth, axis: Axis, data: Training) -> None:
-        self.name, self._axis, self._grouping = term.name, axis, Grouping([term.group], data)
-        self._multiplier = Multiplier.learn(term.by, data) if term.by else None
-        self._vectors, penalties = axis.spectrum()
-        self.basis_size, self.size, self.notes = axis.k, axis.k * self._grouping.size, axis.notes(self.name)
+    def __init__(
+        self,
+        name: str,
+        axis: Axis,
+        groups: Grouping,
+        multiplier: Multiplier | None,
+        vectors: Floats,
+        penalties: Floats,
+        parameters: Sequence[Parameter],
+    ) -> None:
+        """Take each level's functions `vectors` (raw columns, k), and the diagonals (m, k) of their `penalties`."""
+        require_shape(vectors, axis.size, axis.k)
+        require_shape(penalties, len(parameters), axis.k)
+        require(penalties.any(axis=0).all(), "every function needs a penalty")
+        self.name, self.axis, self.groups, self.multiplier = name, axis, groups, multiplier
+        self.vectors, self.penalties, self.parameters = vectors, penalties, tuple(parameters)
+        self.basis_size, self.size, self.notes = axis.k, axis.k * groups.size, axis.notes(name)
+        self.precision = Diagonal(np.tile(penalties, groups.size))
+
+    @classmethod
+    def learn(cls, term: FactorSmooth, axis: Axis, data: Training) -> Self:
+        groups, multiplier = Grouping.learn([term.group], data), Multiplier.learn(term.by, data) if term.by else None
+        vectors, penalties = axis.spectrum()
         # Levels may differ much in height and little in slope, so each free function has a variance of its own.
         parts = {"": penalties} if penalties.any() else {}
         parts |= {f", null {j + 1}": np.eye(axis.k)[j] for j in np.flatnonzero(penalties == 0)}
-        self.parameters = tuple(
-            smoothing_parameter(f"lambda({self.name}{suffix})", part, bool(suffix), self._grouping.size, data)
+        parameters = [
+            smoothing_parameter(f"lambda({term.name}{suffix})", part, bool(suffix), groups.size, data)
             for suffix, part in parts.items()
-        )
-        self._parts = np.array(list(parts.values()))
-        self.precision = Diagonal(np.tile(self._parts, self._grouping.size))
+        ]
+        return cls(term.name, axis, groups, multiplier, vectors, np.array(list(parts.values())), parameters)
 
     def encode(self, table: Table) -> list[Strip]:
-        return [Strip(self._grouping.match(table) * self.basis_size, self._functions(table))]
+        return [Strip(self.groups.match(table) * self.basis_size, self._functions(table))]
 
     def project(self, table: Table, theta: Floats) -> Projection:
         return random_projection(self.encode(table)[0], np.diag(self._variances(theta)))
 
     def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
-        return self._grouping.new_level_covariance(
+        return self.groups.new_level_covariance(
             table, lambda rows: self._functions(rows) * np.sqrt(self._variances(theta))
         )
 
     def _functions(self, table: Table) -> Floats:
         """Return the design (n, k) within each row's own level."""
-        values = self._axis.evaluate(table).times(self._vectors)
-        return values * self._multiplier.values(table)[:, None] if self._multiplier else values
+        values = self.axis.evaluate(table).times(self.vectors)
+        return values * self.multiplier.values(table)[:, None] if self.multiplier else values
 
     def _variances(self, theta: Floats) -> Floats:
         """Return the prior variances (k,) of one level's coefficients at `theta` (m,)."""
-        return 1 / (np.exp(-theta) @ self._parts)
+        return 1 / (np.exp(-theta) @ self.penalties)
 
     def labels(self) -> list[str]:
-        return [f"{level}.{index + 1}" for level in self._grouping.levels() for index in range(self.basis_size)]
+        return [f"{level}.{index + 1}" for level in self.groups.levels() for index in range(self.basis_size)]
 
     def coefficient_names(self) -> list[str]:
-        levels = self._grouping.levels()
+        levels = self.groups.levels()
         return [f"{self.name}[{level}].{index + 1}" for level in levels for index in range(self.basis_size)]
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
-        by = [variable.dimension() for variable in (self._grouping, self._multiplier) if variable]
-        return by + self._axis.dimensions()
+        by = [variable.dimension() for variable in (self.groups, self.multiplier) if variable]
+        return by + self.axis.dimensions()

@@ -41,7 +41,8 @@ class LinkBlock(PenalisedBlock):
     def __init__(self, term: LinkSlopes, roughness: Roughness) -> None:
         self.name, self.basis_size, self._pinned = term.name, term.count + 1, term.pinned
         self.size = self.span = term.count - 1
-        self.precision, self.parameters = roughness.precision(), roughness.parameters
+        roughness.require_size(self.size)
+        self.roughness, self.precision, self.parameters = roughness, roughness.precision(), roughness.parameters
         self.basis, self.report = [roughness.rotation], sparse.csr_array(roughness.rotation)
 
     def encode(self, table: Table) -> list[Strip]:

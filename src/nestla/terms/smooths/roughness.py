@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.formula.options import Options, flag, items, whole, word
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, require_shape
 from nestla.parameters.declared import ESTIMATE
 from nestla.parameters.parameter import Parameter, Settings
 from nestla.parameters.scales import PRECISION
@@ -86,6 +86,12 @@ class Roughness(NamedTuple):
         return cls(
             rotation, np.diag(fixed), np.reshape(list(parts.values()), (len(parts), *rotation.shape)), parameters
         )
+
+    def require_size(self, size: int) -> None:
+        """Raise an error unless this is a prior of `size` coefficients."""
+        require_shape(self.rotation, size, size)
+        require_shape(self.fixed, size, size)
+        require_shape(self.parts, len(self.parameters), size, size)
 
     def precision(self, curves: int = 1) -> Summed:
         """Return the precision of some curves that share their smoothing parameters."""

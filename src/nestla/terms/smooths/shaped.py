@@ -1,6 +1,7 @@
 """A smooth can be constrained to be monotone, convex or concave, by giving a spline positive slopes."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from nestla.data.table import Table
 from nestla.errors import CompilationError
 from nestla.formula.options import Options, whole, word
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, require_shape
 from nestla.numerics.calculus.splines import MonotoneSpline
 from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Block, Term
@@ -76,45 +77,61 @@ class ShapedSmooth(Term):
         if len(distinct) < 2:
             data.settings.cautions.append(f"'{covariate.name}' is the same in every row, so {self.name} leaves it out.")
             return None
-        return ShapedBlock(self, covariate, distinct, data)
+        return ShapedBlock.learn(self, covariate, distinct, data)
 
 
 class ShapedBlock(MonotoneBlock):
     """The block of ±M(x) for an increasing spline M, or of ±∫M plus a free slope. The free slopes come last."""
 
-    def __init__(self, term: ShapedSmooth, covariate: Covariate, distinct: Ranked, data: Training) -> None:
-        self._covariate, (self._sign, self._integrals) = covariate, _SHAPES[term.shape]
-        knots = choose_breaks(distinct, min(term.k, len(distinct)) - 1)
-        spline = MonotoneSpline(knots, float(quantile_breaks(distinct, 2)[1]))
-        self._range = knots[-1] - knots[0]
-        total_rise = np.ptp(spline.functions(np.append(knots, spline.anchor), self._integrals).sum(axis=1))
-        roughness = Roughness.of(term.name, spline.size, Wiggle(), data.settings, _LEVEL_SD)
-        super().__init__(
-            term.name, spline, Factor.learn(term.by, data) if term.by else None, roughness, data.unit / total_rise
-        )
-        curves, self._bounded = len(self._curves), self.size
+    def __init__(
+        self,
+        term: ShapedSmooth,
+        covariate: Covariate,
+        spline: MonotoneSpline,
+        factor: Factor | None,
+        roughness: Roughness,
+        slope: float,
+        means: Floats,
+    ) -> None:
+        """`means` (curves, functions) are subtracted from the functions, to centre each curve."""
+        super().__init__(term.name, spline, factor, roughness, slope)
+        self.covariate, self.means, (self._sign, self._integrals) = covariate, means, _SHAPES[term.shape]
+        curves, self._bounded, self._range = len(self._curves), self.size, spline.knots[-1] - spline.knots[0]
+        require_shape(means, curves, spline.size + self._integrals - 1)
         if self._integrals == 2:
             self.flat, self.size = self.size + np.arange(curves), self.size + curves
             self.basis = [np.eye(self.size)]
 
+    @classmethod
+    def learn(cls, term: ShapedSmooth, covariate: Covariate, distinct: Ranked, data: Training) -> Self:
+        knots, integrals = choose_breaks(distinct, min(term.k, len(distinct)) - 1), _SHAPES[term.shape][1]
+        spline = MonotoneSpline(knots, float(quantile_breaks(distinct, 2)[1]))
+        total_rise = np.ptp(spline.functions(np.append(knots, spline.anchor), integrals).sum(axis=1))
+        roughness = Roughness.of(term.name, spline.size, Wiggle(), data.settings, _LEVEL_SD)
+        factor = Factor.learn(term.by, data) if term.by else None
+        curves = len(factor.levels) if factor else 1
+        uncentred = np.zeros((curves, spline.size + integrals - 1))
+        block = cls(term, covariate, spline, factor, roughness, data.unit / total_rise, uncentred)
+
         def sums(rows: Table, counts: Floats) -> Floats:
-            membership = np.equal.outer(np.arange(curves), np.broadcast_to(self._curve_of(rows), len(rows))) * counts
-            return np.column_stack([membership.sum(axis=1), membership @ self._functions(rows)])
+            membership = np.equal.outer(np.arange(curves), np.broadcast_to(block._curve_of(rows), len(rows))) * counts
+            return np.column_stack([membership.sum(axis=1), membership @ block._functions(rows)])
 
         totals = data.sum(sums)
-        self._means = totals[:, 1:] / totals[:, :1]
+        block.means = totals[:, 1:] / totals[:, :1]
+        return block
 
     def _functions(self, table: Table) -> Floats:
         """Return the uncentred design (n, functions) within each row's own curve."""
-        x = self._covariate.values(table)
-        functions = self._sign * self._spline.functions(x, self._integrals)
+        x = self.covariate.values(table)
+        functions = self._sign * self.spline.functions(x, self._integrals)
         return (
-            functions if self._integrals == 1 else np.column_stack([functions, (x - self._spline.anchor) / self._range])
+            functions if self._integrals == 1 else np.column_stack([functions, (x - self.spline.anchor) / self._range])
         )
 
     def encode(self, table: Table) -> list[Strip]:
-        curve, width = self._curve_of(table), self._spline.size
-        centred = self._functions(table) - self._means[curve]
+        curve, width = self._curve_of(table), self.spline.size
+        centred = self._functions(table) - self.means[curve]
         return [Strip(curve * width, centred[:, :width]), Strip(curve + self._bounded, centred[:, width:])][
             : self._integrals
         ]
@@ -123,4 +140,4 @@ class ShapedBlock(MonotoneBlock):
         return super().coefficient_names() + [f"{curve}.slope" for curve in self._curves[: self.flat.size]]
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
-        return [factor.dimension() for factor in self.closed_factors] + [self._covariate.dimension(self._spline.knots)]
+        return [factor.dimension() for factor in self.closed_factors] + [self.covariate.dimension(self.spline.knots)]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,14 +12,15 @@ from nestla.data.table import Table
 from nestla.errors import CompilationError
 from nestla.formula.options import Options, flag
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, require, require_shape
 from nestla.numerics.design.kernels import add_column_sums
 from nestla.numerics.design.strips import Strip
+from nestla.parameters.parameter import Parameter
 from nestla.terms.base import Block, Term
 from nestla.terms.precisions.base import Diagonal
 from nestla.terms.random.random_effects import RandomEffects
 from nestla.terms.smooths.axis import Axis, Curve, learn_axis
-from nestla.terms.smooths.blocks import CurvesBlock
+from nestla.terms.smooths.blocks import CurvesBlock, curve_names
 from nestla.terms.smooths.factor_smooth import FactorSmooth
 from nestla.terms.smooths.margin import MAX_BASIS, OPTIONS, Margin, read_basis, read_product, read_single
 from nestla.terms.smooths.shaped import ShapedSmooth
@@ -88,7 +90,11 @@ class Smooth(Term):
         is_alone = len(self.margins) == 1
         axes = [axis for margin in self.margins if (axis := learn_axis(margin, data, self.name, is_alone))]
         # An interaction vanishes if any of its margins is constant.
-        return SmoothBlock(self, axes, data) if len(axes) >= (len(self.margins) if self.is_interaction else 1) else None
+        return (
+            SmoothBlock.learn(self, axes, data)
+            if len(axes) >= (len(self.margins) if self.is_interaction else 1)
+            else None
+        )
 
 
 class SmoothBlock(CurvesBlock):
@@ -97,117 +103,79 @@ class SmoothBlock(CurvesBlock):
     A factor `by` repeats them for each level, with smoothing parameters of its own.
     """
 
-    def __init__(self, term: Smooth, axes: Sequence[Axis], data: Training) -> None:
-        factor = term.factor_needing_means(data.observed.head)
-        super().__init__(term.name, Factor.learn(factor, data) if factor else None)
-        self._term, self._axes = term, axes
-        self._multiplier = Multiplier.learn(term.by, data) if term.by and not factor else None
-        self.basis_size = math.prod(axis.k for axis in axes)
-        self._check_size()
+    def __init__(
+        self,
+        term: Smooth,
+        axes: Sequence[Axis],
+        factor: Factor | None,
+        multiplier: Multiplier | None,
+        basis: Sequence[Floats],
+        penalties: Floats,
+        parameters: Sequence[Parameter],
+    ) -> None:
+        """Take each curve's `basis` (raw columns, functions), and the diagonals (j, functions) of its `penalties`.
 
-        spectra = [axis.spectrum() for axis in axes]
-        own = [spectrum.penalties[int(term.is_interaction) :] for spectrum in spectra]
-        penalties = np.reshape(np.meshgrid(*own, indexing="ij"), (len(axes), -1))
-        self.basis = self._functions([spectrum.vectors for spectrum in spectra], data)
-        penalties = penalties[:, -self.basis[0].shape[1] :]  # without the constant, if the functions lack it
-        self._run, self.size = penalties.shape[1], len(self._curves) * penalties.shape[1]
-        self._set_prior(penalties, data)
+        Each curve has j of the `parameters`. A function that no penalty covers is flat.
+        """
+        super().__init__(term.name, factor)
+        curves, self._run = len(self._curves), penalties.shape[1]
+        require(len(basis) == curves and self._run, "each curve needs a basis")
+        require(len(parameters) == curves * len(penalties), "each penalty of each curve needs a smoothing parameter")
+        for functions in basis:
+            require_shape(functions, math.prod(axis.size for axis in axes), self._run)
+        self._term, self.axes, self.multiplier = term, axes, multiplier
+        self.basis, self.penalties, self.parameters = basis, penalties, tuple(parameters)
+        self.size, self.basis_size = curves * self._run, math.prod(axis.k for axis in axes)
+        self.flat = np.flatnonzero(np.tile(~penalties.any(axis=0), curves))
+        self.precision = Diagonal(np.kron(np.eye(curves), penalties) if factor else penalties)
         self.notes = [note for axis in axes for note in axis.notes(self.name)]
 
-    def _functions(self, margins: Sequence[Floats], data: Training) -> list[Floats]:
-        """Return each curve's functions (raw columns, functions), given those of the `margins` (size, k).
+    @classmethod
+    def learn(cls, term: Smooth, axes: Sequence[Axis], data: Training) -> Self:
+        by_factor = term.factor_needing_means(data.observed.head)
+        factor = Factor.learn(by_factor, data) if by_factor else None
+        multiplier = Multiplier.learn(term.by, data) if term.by and not factor else None
+        curves = curve_names(term.name, factor)
+        _check_size(term.name, len(curves), math.prod(axis.k for axis in axes))
 
-        The penalties ignore a constant, so subtracting each function's mean leaves them diagonal.
-        """
-        constant = reduce(np.kron, [vectors[:, 0] for vectors in margins])
-        if self._term.is_interaction:
-            centred = [
-                [_centred(vectors[:, 1:], vectors[:, 0], sums) for sums in self._column_sums([axis], data)]
-                for axis, vectors in zip(self._axes, margins, strict=True)
-            ]
-            products = [reduce(np.kron, factors) for factors in zip(*centred, strict=True)]
-        else:
-            products = [reduce(np.kron, margins)[:, 0 if self._multiplier else 1 :]] * len(self._curves)
-        if self._multiplier:
-            return products
-        totals = self._column_sums(self._axes, data)
-        return [_centred(vectors, constant, sums) for vectors, sums in zip(products, totals, strict=True)]
-
-    def _check_size(self) -> None:
-        size = self.basis_size
-        if size > MAX_BASIS or size * len(self._curves) > MAX_COEFFICIENTS:
-            raise CompilationError(
-                f"{self.name} would have {len(self._curves):,} × {size:,} coefficients. The limits "
-                f"are {MAX_BASIS:,} for one curve or surface and {MAX_COEFFICIENTS:,} for a term. "
-                "Give a smaller k."
-            )
-
-    def _column_sums(self, axes: Sequence[Axis], data: Training) -> Floats:
-        """Return the sums (curves, raw columns) of the product of some margins over the rows of each curve."""
-
-        def on_chunk(rows: Table, counts: Floats) -> Floats:
-            sums = np.zeros(len(self._curves) * math.prod(axis.size for axis in axes))
-            for first, values in self._strips(axes, rows):
-                starts = np.full(len(rows), first) if isinstance(first, int) else first
-                add_column_sums(values.shape[1], values.reshape(-1), starts, counts, sums)
-            return sums
-
-        return data.sum(on_chunk).reshape(len(self._curves), -1)
-
-    def _set_prior(self, penalties: Floats, data: Training) -> None:
-        """Set the precision and the smoothing parameters from one curve's `penalties` (margins, functions)."""
+        spectra = [axis.spectrum() for axis in axes]
+        basis = _functions(term, axes, factor, [spectrum.vectors for spectrum in spectra], data)
+        own = [spectrum.penalties[int(term.is_interaction) :] for spectrum in spectra]
+        penalties = np.reshape(np.meshgrid(*own, indexing="ij"), (len(axes), -1))
+        penalties = penalties[:, -basis[0].shape[1] :]  # without the constant, if the functions lack it
         is_free = ~penalties.any(axis=0)
-        parts = {
-            f", {axis.name}" if len(self._axes) > 1 else "": part
-            for axis, part in zip(self._axes, penalties, strict=True)
+        parts: dict[str, Any] = {
+            f", {axis.name}" if len(axes) > 1 else "": part
+            for axis, part in zip(axes, penalties, strict=True)
             if part.any()
         }
-        if self._term.double_penalty and parts and is_free.any():
+        if term.double_penalty and parts and is_free.any():
             parts[", null"] = is_free * 1.0
-        else:
-            self.flat = np.flatnonzero(np.tile(is_free, len(self._curves)))
-        self.parameters = tuple(
-            smoothing_parameter(f"lambda({curve}{suffix})", part, part @ is_free > 0, len(self._curves), data)
-            for curve in self._curves
+        parameters = [
+            smoothing_parameter(f"lambda({curve}{suffix})", part, part @ is_free > 0, len(curves), data)
+            for curve in curves
             for suffix, part in parts.items()
-        )
-        if self._multiplier and ", null" in parts:
-            self.parameters = (*self.parameters[:-1], self._multiplier.with_second_start(self.parameters[-1]))
+        ]
+        if multiplier and ", null" in parts:
+            parameters[-1] = multiplier.with_second_start(parameters[-1])
         per_curve = np.reshape(list(parts.values()), (len(parts), is_free.size))
-        self.precision = Diagonal(np.kron(np.eye(len(self._curves)), per_curve) if self._factor else per_curve)
+        return cls(term, axes, factor, multiplier, basis, per_curve, parameters)
 
     def encode(self, table: Table) -> list[Strip]:
-        strips = self._strips(self._axes, table)
-        if self._multiplier is None:
+        strips = _strips(self.axes, self.factor, table)
+        if self.multiplier is None:
             return strips
-        multipliers = self._multiplier.values(table)[:, None]
+        multipliers = self.multiplier.values(table)[:, None]
         return [Strip(first, values * multipliers) for first, values in strips]
 
-    def _strips(self, axes: Sequence[Axis], table: Table) -> list[Strip]:
-        """Return the raw design, as a strip along the last margin for each combination of the others' functions."""
-        *outer, last = axes
-        strips, stride = [last.evaluate(table)], last.size
-        if self._factor:
-            start = self._factor.codes(table) * math.prod(axis.size for axis in axes)
-            strips = [Strip(first + start, values) for first, values in strips]
-        for axis in reversed(outer):
-            first, values = axis.evaluate(table)
-            strips = [
-                Strip(strip.first + (first + j) * stride, strip.values * values[:, j, None])
-                for j in range(values.shape[1])
-                for strip in strips
-            ]
-            stride *= axis.size
-        return strips
-
     def dimensions(self, horizon: int | None) -> list[Dimension]:
-        by = [variable.dimension() for variable in (self._factor, self._multiplier) if variable]
-        return by + [dimension for axis in self._axes for dimension in axis.dimensions()]
+        by = [variable.dimension() for variable in (self.factor, self.multiplier) if variable]
+        return by + [dimension for axis in self.axes for dimension in axis.dimensions()]
 
     @property
     def _larger_k(self) -> int | None:
         """Return the next basis size, or None if this basis may not grow."""
-        axis = self._axes[0]
+        axis = self.axes[0]
         if len(self._term.margins) > 1 or self._term.is_interaction:
             return None
         if axis.margin.k_is_given or axis.margin.basis == "tp":
@@ -217,13 +185,13 @@ class SmoothBlock(CurvesBlock):
 
     def score_sums(self, table: Table, scores: Floats) -> Floats:
         """Return the sum of the scores and the number of rows in short cells of the covariate, as (2, cells)."""
-        axis = self._axes[0]
+        axis = self.axes[0]
         if not (self._larger_k and isinstance(axis, Curve)):
             return np.zeros(0)
         cell, cells = axis.spline.cells(axis.covariate.values(table), _CELLS_PER_INTERVAL)
-        if self._factor:
-            cell += cells * self._factor.codes(table)
-        weights = scores * self._multiplier.values(table) if self._multiplier else scores
+        if self.factor:
+            cell += cells * self.factor.codes(table)
+        weights = scores * self.multiplier.values(table) if self.multiplier else scores
         return np.array([np.bincount(cell, each, cells * len(self._curves)) for each in (weights, None)])
 
     def larger(self, edf: Floats, score_sums: Callable[[], Floats]) -> Term | None:
@@ -231,7 +199,71 @@ class SmoothBlock(CurvesBlock):
             return None
         used = max(edf[part].mean() for part in self.parts().values())
         is_cramped = used > _CRAMPED_SHARE or _residual_pattern(*score_sums()) > _CLEAR_PATTERN
-        return replace(self._term, margins=(replace(self._axes[0].margin, k=k),)) if is_cramped else None
+        return replace(self._term, margins=(replace(self.axes[0].margin, k=k),)) if is_cramped else None
+
+
+def _functions(
+    term: Smooth, axes: Sequence[Axis], factor: Factor | None, margins: Sequence[Floats], data: Training
+) -> list[Floats]:
+    """Return each curve's functions (raw columns, functions), given those of the `margins` (size, k).
+
+    The penalties ignore a constant, so subtracting each function's mean leaves them diagonal.
+    """
+    is_centred = factor is not None or term.by is None  # a numeric `by` gives the constant a meaning
+    constant = reduce(np.kron, [vectors[:, 0] for vectors in margins])
+    if term.is_interaction:
+        centred = [
+            [_centred(vectors[:, 1:], vectors[:, 0], sums) for sums in _column_sums([axis], factor, data)]
+            for axis, vectors in zip(axes, margins, strict=True)
+        ]
+        products = [reduce(np.kron, factors) for factors in zip(*centred, strict=True)]
+    else:
+        products = [reduce(np.kron, margins)[:, int(is_centred) :]] * (len(factor.levels) if factor else 1)
+    if not is_centred:
+        return products
+    totals = _column_sums(axes, factor, data)
+    return [_centred(vectors, constant, sums) for vectors, sums in zip(products, totals, strict=True)]
+
+
+def _check_size(name: str, curves: int, size: int) -> None:
+    if size > MAX_BASIS or size * curves > MAX_COEFFICIENTS:
+        raise CompilationError(
+            f"{name} would have {curves:,} × {size:,} coefficients. The limits "
+            f"are {MAX_BASIS:,} for one curve or surface and {MAX_COEFFICIENTS:,} for a term. "
+            "Give a smaller k."
+        )
+
+
+def _column_sums(axes: Sequence[Axis], factor: Factor | None, data: Training) -> Floats:
+    """Return the sums (curves, raw columns) of the product of some margins over the rows of each curve."""
+    curves = len(factor.levels) if factor else 1
+
+    def on_chunk(rows: Table, counts: Floats) -> Floats:
+        sums = np.zeros(curves * math.prod(axis.size for axis in axes))
+        for first, values in _strips(axes, factor, rows):
+            starts = np.full(len(rows), first) if isinstance(first, int) else first
+            add_column_sums(values.shape[1], values.reshape(-1), starts, counts, sums)
+        return sums
+
+    return data.sum(on_chunk).reshape(curves, -1)
+
+
+def _strips(axes: Sequence[Axis], factor: Factor | None, table: Table) -> list[Strip]:
+    """Return the raw design, as a strip along the last margin for each combination of the others' functions."""
+    *outer, last = axes
+    strips, stride = [last.evaluate(table)], last.size
+    if factor:
+        start = factor.codes(table) * math.prod(axis.size for axis in axes)
+        strips = [Strip(first + start, values) for first, values in strips]
+    for axis in reversed(outer):
+        first, values = axis.evaluate(table)
+        strips = [
+            Strip(strip.first + (first + j) * stride, strip.values * values[:, j, None])
+            for j in range(values.shape[1])
+            for strip in strips
+        ]
+        stride *= axis.size
+    return strips
 
 
 def _residual_pattern(sums: Floats, counts: Floats) -> float:

@@ -38,7 +38,7 @@ class Multiplier:
 
     covariate: Covariate
     typical: float
-    remoteness: float  # its mean square over its variance
+    remoteness: float = 1.0  # its mean square over its variance
 
     @classmethod
     def learn(cls, node: Node, data: Training) -> "Multiplier":

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from itertools import combinations_with_replacement
+from typing import Self
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from nestla.data.source import Ranked
 from nestla.data.table import sorted_distinct
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, require, require_shape
 from nestla.numerics.design.strips import Strip
 from nestla.terms.smooths.bspline import BSpline, Spectrum
 
@@ -54,16 +55,27 @@ class ThinPlate:
     knots, each knot weighs as much as the points nearest to it (Nyström's method).
     """
 
-    def __init__(self, points: Floats, k: int, order: int, most_knots: int) -> None:
-        self._order, self._center = order, points.mean(axis=0)
-        self._radius = np.abs(points - self._center).max()  # one for all covariates, which share a unit
-        self._knots, shares = _spread_knots(self._scaled(points), most_knots)
+    def __init__(
+        self, order: int, center: Floats, radius: float, scaled_knots: Floats, weights: Floats, penalties: Floats
+    ) -> None:
+        """Take `weights` (knots + monomials, k) on the radial functions and the monomials, and `penalties` (k,)."""
+        require(len(scaled_knots) and 2 * order > center.size, "a thin plate needs knots, and a high enough order")
+        require_shape(scaled_knots, len(scaled_knots), center.size)
+        require_shape(weights, len(scaled_knots) + polynomial_count(center.size, order), penalties.size)
+        self.order, self.center, self.radius = order, center, radius
+        self.scaled_knots, self.weights, self.penalties = scaled_knots, weights, penalties
+
+    @classmethod
+    def learn(cls, points: Floats, k: int, order: int, most_knots: int) -> Self:
+        center = points.mean(axis=0)
+        radius = np.abs(points - center).max()  # one for all covariates, which share a unit
+        knots, shares = _spread_knots((points - center) / radius, most_knots)
         root = np.sqrt(shares)[:, None]
 
-        monomials = self._monomials(self._knots)
+        monomials = _monomials(knots, order)
         to_free = _orthonormalising(monomials, shares)
         free = root * monomials @ to_free
-        radial = root * self._radial(self._knots) * root.T
+        radial = root * _radial(knots, knots, order) * root.T
         values, vectors = np.linalg.eigh(radial)
         leading = vectors[:, np.argsort(-np.abs(values))[:k]]
         # Only sums of radial functions whose weights are orthogonal to the polynomials have a finite penalty.
@@ -73,42 +85,42 @@ class ThinPlate:
         penalised = allowed @ rotation[:, distinct] / np.sqrt(energies[distinct])
         overlap = free.T @ radial @ penalised
         _, sizes, rotation = np.linalg.svd(radial @ penalised - free @ overlap, full_matrices=False)
-        self._weights = np.block(
+        weights = np.block(
             [
                 [np.zeros(free.shape), root * penalised @ rotation.T / sizes],
                 [to_free, -to_free @ overlap @ rotation.T / sizes],
             ]
         )
-        self.penalties = np.concatenate([np.zeros(free.shape[1]), sizes**-2])
+        return cls(order, center, radius, knots, weights, np.concatenate([np.zeros(free.shape[1]), sizes**-2]))
 
     def evaluate(self, points: Floats) -> Floats:
         """Return the functions' values (n, k) at `points` (n, d)."""
-        points, count = self._scaled(points), len(self._knots)
-        values, step = self._monomials(points) @ self._weights[count:], max(_BATCH // count, 32)
+        points, count = (points - self.center) / self.radius, len(self.scaled_knots)
+        values, step = _monomials(points, self.order) @ self.weights[count:], max(_BATCH // count, 32)
         for start in range(0, len(points), step):
-            values[start : start + step] += self._radial(points[start : start + step]) @ self._weights[:count]
+            radial = _radial(points[start : start + step], self.scaled_knots, self.order)
+            values[start : start + step] += radial @ self.weights[:count]
         return values
 
     @property
     def knots(self) -> Floats:
-        return self._center + self._radius * self._knots
+        return self.center + self.radius * self.scaled_knots
 
-    def _scaled(self, points: Floats) -> Floats:
-        return (points - self._center) / self._radius
 
-    def _monomials(self, points: Floats) -> Floats:
-        powers = (combinations_with_replacement(range(points.shape[1]), degree) for degree in range(self._order))
-        return np.column_stack([points[:, factors].prod(axis=1) for each in powers for factors in each])
+def _monomials(points: Floats, order: int) -> Floats:
+    powers = (combinations_with_replacement(range(points.shape[1]), degree) for degree in range(order))
+    return np.column_stack([points[:, factors].prod(axis=1) for each in powers for factors in each])
 
-    def _radial(self, points: Floats) -> Floats:
-        """Return the penalty's Green function (n, knots) from `points` (n, d) to the knots, up to a factor."""
-        dimensions = points.shape[1]
-        squares = cdist(points, self._knots, "sqeuclidean")
-        squares += np.finfo(float).tiny
-        values = np.sqrt(squares) if dimensions % 2 else np.log(squares)
-        for _ in range((2 * self._order - dimensions) // 2):
-            values *= squares
-        return values if (self._order + (dimensions - 1) // 2) % 2 == 0 else -values
+
+def _radial(points: Floats, knots: Floats, order: int) -> Floats:
+    """Return the penalty's Green function (n, knots) from `points` (n, d) to the knots, up to a factor."""
+    dimensions = points.shape[1]
+    squares = cdist(points, knots, "sqeuclidean")
+    squares += np.finfo(float).tiny
+    values = np.sqrt(squares) if dimensions % 2 else np.log(squares)
+    for _ in range((2 * order - dimensions) // 2):
+        values *= squares
+    return values if (order + (dimensions - 1) // 2) % 2 == 0 else -values
 
 
 class ThinPlateCurve(BSpline):
@@ -116,7 +128,7 @@ class ThinPlateCurve(BSpline):
 
     def __init__(self, distinct: Ranked, k: int, order: int, most_knots: int) -> None:
         points = candidates(distinct, lambda: distinct[[0, -1]])
-        plate, degree = ThinPlate(points, k, order, most_knots), 2 * order - 1
+        plate, degree = ThinPlate.learn(points, k, order, most_knots), 2 * order - 1
         breaks = np.sort(plate.knots[:, 0])
         super().__init__(breaks, degree, is_cyclic=False)
         # Interpolation at averages of neighbouring knots is stable however uneven those are.

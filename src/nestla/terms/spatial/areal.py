@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError, FormulaError, NestlaError, listing, suggestion
@@ -13,7 +14,9 @@ from nestla.formula.expressions import evaluate
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.design.strips import Strip
+from nestla.parameters.parameter import Parameter
 from nestla.terms.base import Block
+from nestla.terms.precisions.base import Scaled
 from nestla.terms.products.copies import GroupableTerm
 from nestla.terms.spatial.graph import Graph, read_graph
 from nestla.terms.training import Training
@@ -78,42 +81,59 @@ class GraphBlock(Block):
 
     role = "random"
 
-    def __init__(self, term: GraphTerm, data: Training) -> None:
-        self.name, self.size = term.name, len(term.graph.nodes)
-        self._graph: Graph = term.graph
-        self._expression = data.settled(term.inputs[0])
-        self._nodes_of(data.examples(self._expression), CompilationError)
-        if not term.is_directed:
-            data.settings.cautions += self._graph.one_way_cautions(term.name)
-
-    def _nodes_of(self, table: Table, error: type[NestlaError] = DataContractError) -> Ints:
-        column = evaluate(self._expression, table)
-        nodes = self._graph.match(column)
-        if (outside := nodes < 0).any():
-            raise error(
-                f"'{column.name}' has values that are not in the graph of '{self.name}': "
-                f"{listing(column.take(outside).distinct())} (first in row {table.positions[outside][0]}). Its nodes "
-                f"are {listing(self._graph.nodes, 5)}."
-                + " In a table of edges, an island needs a row that links it to itself."
-                * self._graph.is_edge_table
-            )
-        return nodes
-
-    def _refuse_islands(self, degrees: Floats, advice: str) -> None:
-        if not degrees.all():
-            raise CompilationError(
-                f"'{self.name}' needs every node of '{self._expression.text}' to have a neighbour, but these are "
-                f"isolated: {listing(self._graph.nodes[degrees == 0])}. {advice}"
-            )
+    def __init__(self, name: str, graph: Graph, expression: Node, *parameters: Parameter) -> None:
+        self.name, self.size, self.parameters = name, len(graph.nodes), parameters
+        self._graph, self.expression = graph, expression
 
     def encode(self, table: Table) -> list[Strip]:
-        return [Strip(self._nodes_of(table), np.ones((len(table), 1)))]
+        nodes = _nodes_of(self.name, self._graph, self.expression, table, DataContractError)
+        return [Strip(nodes, np.ones((len(table), 1)))]
 
     def labels(self) -> list[str]:
         return list(self._graph.nodes)
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
-        return [Dimension(self._expression.text, "area", self._graph.nodes, self._expression)]
+        return [Dimension(self.expression.text, "area", self._graph.nodes, self.expression)]
 
     def by_level(self, values: Floats) -> pd.DataFrame:
-        return super().by_level(values).rename_axis(self._expression.text)
+        return super().by_level(values).rename_axis(self.expression.text)
+
+
+class IndependentAreasBlock(GraphBlock):
+    """A block of independent effects on the nodes, which ignores their links."""
+
+    def __init__(self, name: str, graph: Graph, expression: Node, variance: Parameter) -> None:
+        super().__init__(name, graph, expression, variance)
+        self.precision = Scaled(sparse.eye_array(self.size), self.size, 0.0)
+
+
+def learn_areas(term: GraphTerm, data: Training) -> Node:
+    """Return the expression that gives each row's node, after checking the training rows against the graph."""
+    expression = data.settled(term.inputs[0])
+    _nodes_of(term.name, term.graph, expression, data.examples(expression), CompilationError)
+    if not term.is_directed:
+        data.settings.cautions += term.graph.one_way_cautions(term.name)
+    return expression
+
+
+def refuse_islands(term: GraphTerm, degrees: Floats, advice: str) -> None:
+    """Raise an error that ends with `advice` if any of the nodes' `degrees` (nodes,) is zero."""
+    if not degrees.all():
+        raise CompilationError(
+            f"'{term.name}' needs every node of '{term.inputs[0].text}' to have a neighbour, but these are "
+            f"isolated: {listing(term.graph.nodes[degrees == 0])}. {advice}"
+        )
+
+
+def _nodes_of(term: str, graph: Graph, expression: Node, table: Table, error: type[NestlaError]) -> Ints:
+    column = evaluate(expression, table)
+    nodes = graph.match(column)
+    if (outside := nodes < 0).any():
+        raise error(
+            f"'{column.name}' has values that are not in the graph of '{term}': "
+            f"{listing(column.take(outside).distinct())} (first in row {table.positions[outside][0]}). Its nodes "
+            f"are {listing(graph.nodes, 5)}."
+            + " In a table of edges, an island needs a row that links it to itself."
+            * graph.is_edge_table
+        )
+    return nodes

@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass
 from numbers import Real
+from typing import Self
 
 import numpy as np
 from scipy import sparse
 
+from nestla.formula.tree import Node
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite
 from nestla.parameters.declared import Setting, check_setting
+from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import CORRELATION, Interval
 from nestla.terms.base import Block
 from nestla.terms.precisions.factorised import PowerSeries, SharedPattern
-from nestla.terms.spatial.areal import GraphBlock, GraphTerm
+from nestla.terms.spatial.areal import GraphBlock, GraphTerm, learn_areas, refuse_islands
+from nestla.terms.spatial.graph import Graph
 from nestla.terms.training import Training
 
 
@@ -30,7 +34,7 @@ class ProperCAR(GraphTerm):
         check_setting(self.rho, f"The rho of '{self.name}'", -np.inf)  # its range depends on the graph
 
     def bind_one(self, data: Training) -> Block:
-        return ProperCARBlock(self, data)
+        return ProperCARBlock.learn(self, data)
 
 
 @dataclass(frozen=True)
@@ -49,21 +53,29 @@ class SAR(GraphTerm):
         check_setting(self.rho, f"The rho of '{self.name}'", -1, 1)
 
     def bind_one(self, data: Training) -> Block:
-        return SARBlock(self, data)
+        return SARBlock.learn(self, data)
 
 
 class ProperCARBlock(GraphBlock):
-    def __init__(self, term: ProperCAR, data: Training) -> None:
-        super().__init__(term, data)
-        weights = term.graph.undirected()
-        degrees = weights.sum(axis=1)
-        self._refuse_islands(degrees, "Link them, or use a Besag or BYM2 effect.")
-        matrices = SharedPattern([sparse.diags_array(degrees), -weights])
+    def __init__(self, name: str, graph: Graph, expression: Node, variance: Parameter, rho: Parameter) -> None:
+        super().__init__(name, graph, expression, variance, rho)
+        self.precision = PowerSeries(_degrees_and_links(graph), (0, 1), rho)
+
+    @classmethod
+    def learn(cls, term: ProperCAR, data: Training) -> Self:
+        expression, degrees = learn_areas(term, data), term.graph.undirected().sum(axis=1)
+        refuse_islands(term, degrees, "Link them, or use a Besag or BYM2 effect.")
         is_always_valid = isinstance(term.rho, Real) and -1 < float(term.rho) < 1
-        scale = CORRELATION if is_always_valid else Interval(_lowest_rho(matrices), 1)
+        scale = CORRELATION if is_always_valid else Interval(_lowest_rho(_degrees_and_links(term.graph)), 1)
         rho = data.settings.bind(term.rho, f"rho({term.name})", scale, scale.working(0.5))
-        self.parameters = (data.variance(term.precision, term.name, 0.25 * float(np.median(degrees))), rho)
-        self.precision = PowerSeries(matrices, (0, 1), rho)
+        variance = data.variance(term.precision, term.name, 0.25 * float(np.median(degrees)))
+        return cls(term.name, term.graph, expression, variance, rho)
+
+
+def _degrees_and_links(graph: Graph) -> SharedPattern:
+    """Return the matrices D and -W."""
+    weights = graph.undirected()
+    return SharedPattern([sparse.diags_array(weights.sum(axis=1)), -weights])
 
 
 def _lowest_rho(matrices: SharedPattern) -> float:
@@ -89,11 +101,15 @@ def _lowest_rho(matrices: SharedPattern) -> float:
 
 
 class SARBlock(GraphBlock):
-    def __init__(self, term: SAR, data: Training) -> None:
-        super().__init__(term, data)
-        totals = term.graph.weights.sum(axis=1)
-        means = sparse.diags_array(1 / np.where(totals > 0, totals, 1)) @ term.graph.weights
-        rho = data.settings.bind(term.rho, f"rho({term.name})", CORRELATION, CORRELATION.working(0.5))
-        self.parameters = (data.variance(term.precision, term.name), rho)
+    def __init__(self, name: str, graph: Graph, expression: Node, variance: Parameter, rho: Parameter) -> None:
+        super().__init__(name, graph, expression, variance, rho)
+        totals = graph.weights.sum(axis=1)
+        means = sparse.diags_array(1 / np.where(totals > 0, totals, 1)) @ graph.weights
         matrices = SharedPattern([sparse.eye_array(self.size), -(means + means.T), means.T @ means])
         self.precision = PowerSeries(matrices, (0, 1, 2), rho)
+
+    @classmethod
+    def learn(cls, term: SAR, data: Training) -> Self:
+        expression = learn_areas(term, data)
+        rho = data.settings.bind(term.rho, f"rho({term.name})", CORRELATION, CORRELATION.working(0.5))
+        return cls(term.name, term.graph, expression, data.variance(term.precision, term.name), rho)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from scipy import sparse
@@ -13,17 +13,20 @@ from nestla.arguments import check_flag
 from nestla.data.table import Table
 from nestla.errors import CompilationError, plural
 from nestla.formula.options import flag
-from nestla.numerics.arrays import Floats
+from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats, require_shape
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite
 from nestla.numerics.linalg.solver import Constraints, require_room_for_constraints
 from nestla.parameters.declared import Setting, check_setting
+from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import Interval
 from nestla.priors import PCBYM2Phi
 from nestla.terms.base import Block
 from nestla.terms.precisions.base import Scaled, Stacked
 from nestla.terms.prior_covariance import PriorCovariance
-from nestla.terms.spatial.areal import GraphBlock, GraphTerm
+from nestla.terms.spatial.areal import GraphBlock, GraphTerm, learn_areas, refuse_islands
+from nestla.terms.spatial.graph import Graph
 from nestla.terms.spatial.mixing_prior import MixingPrior
 from nestla.terms.training import Training
 
@@ -47,7 +50,7 @@ class Besag(GraphTerm):
         check_flag(self.scale, "scale")
 
     def bind_one(self, data: Training) -> Block:
-        return BesagBlock(self, data)
+        return BesagBlock.learn(self, data)
 
 
 @dataclass(frozen=True)
@@ -65,50 +68,70 @@ class BYM2(GraphTerm):
         check_setting(self.phi, f"The phi of '{self.name}'", 0, 1)
 
     def bind_one(self, data: Training) -> Block:
-        return BYM2Block(self, data)
+        return BYM2Block.learn(self, data)
 
 
 class IntrinsicField:
     """The structure D - W of a graph, with a sum-to-zero constraint on each component of two or more nodes."""
 
-    def __init__(self, term: GraphTerm, scale: bool, parts: int = 1) -> None:
-        """Build the structure for a term that has `parts` coefficients for each node."""
-        weights = term.graph.undirected()
+    def __init__(self, term: str, graph: Graph, scaling: Floats, log_det: float, parts: int = 1) -> None:
+        """Multiply the structure's rows by `scaling` (nodes,), which gives it the log determinant `log_det`.
+
+        The term has `parts` coefficients for each node.
+        """
+        self.graph, self.scaling, self.log_det, weights = graph, scaling, log_det, graph.undirected()
         self.degrees, size = weights.sum(axis=1), weights.shape[0]
-        count, component = connected_components(weights, directed=False)
-        _, firsts, sizes = np.unique(component, return_index=True, return_counts=True)
-        linked = np.flatnonzero(sizes > 1)
-        require_room_for_constraints(linked.size, parts * size, term.name)
+        require_shape(scaling, size)
+        count, self._component = connected_components(weights, directed=False)
+        _, firsts, self._sizes = np.unique(self._component, return_index=True, return_counts=True)
+        linked = np.flatnonzero(self._sizes > 1)
+        require_room_for_constraints(linked.size, parts * size, term)
         self.constraints = Constraints(
-            sparse.csr_array((np.ones(size), (component, np.arange(size))))[linked], firsts[linked]
+            sparse.csr_array((np.ones(size), (self._component, np.arange(size))))[linked], firsts[linked]
         )
         self.note = (
-            f"The graph of '{term.name}' has {plural(size, 'node')} in {plural(count, 'piece')}, with "
+            f"The graph of '{term}' has {plural(size, 'node')} in {plural(count, 'piece')}, with "
             f"{plural(count - linked.size, 'island')}."
         )
-        structure, rank = sparse.diags_array(self.degrees + (self.degrees == 0)) - weights, size - linked.size
+        self.matrix = sparse.diags_array(scaling) @ (sparse.diags_array(self.degrees + (self.degrees == 0)) - weights)
+        self.precision = Scaled(self.matrix, size - linked.size, log_det)
+
+    @classmethod
+    def learn(cls, term: GraphTerm, scale: bool, parts: int = 1) -> Self:
+        size = len(term.graph.nodes)
+        plain = cls(term.name, term.graph, np.ones(size), 0.0, parts)
         try:
-            unscaled = PriorCovariance(size, Scaled(structure, rank, 0.0), np.zeros(1), self.constraints)
+            unscaled = PriorCovariance(size, plain.precision, np.zeros(1), plain.constraints)
         except NotPositiveDefinite:
+            weights = term.graph.weights.data
             raise CompilationError(
-                f"The weights of the graph of '{term.name}' run from {weights.data.min():.3g} to "
-                f"{weights.data.max():.3g}, and rounding hides some. Drop the negligible links, or rescale them all."
+                f"The weights of the graph of '{term.name}' run from {weights.min():.3g} to "
+                f"{weights.max():.3g}, and rounding hides some. Drop the negligible links, or rescale them all."
             ) from None
-        log_scales = np.bincount(component, np.log(unscaled.diagonal())) / sizes if scale else np.zeros(count)
-        self.matrix = sparse.diags_array(np.exp(log_scales)[component]) @ structure
-        self.precision = Scaled(self.matrix, rank, unscaled.log_det + float(log_scales @ (sizes - 1)))
+        component, sizes = plain._component, plain._sizes
+        log_scales = np.bincount(component, np.log(unscaled.diagonal())) / sizes if scale else np.zeros(sizes.size)
+        log_det = unscaled.log_det + float(log_scales @ (sizes - 1))
+        return cls(term.name, term.graph, np.exp(log_scales)[component], log_det, parts)
 
 
 class BesagBlock(GraphBlock):
-    def __init__(self, term: Besag, data: Training, advice_on_islands: str | None = None) -> None:
+    def __init__(self, name: str, expression: Node, field: IntrinsicField, variance: Parameter) -> None:
+        super().__init__(name, field.graph, expression, variance)
+        self.field, self.precision, self.constraints, self.notes = (
+            field,
+            field.precision,
+            field.constraints,
+            [field.note],
+        )
+
+    @classmethod
+    def learn(cls, term: Besag, data: Training, advice_on_islands: str | None = None) -> Self:
         """If `advice_on_islands` is given, an island is an error whose message ends with that advice."""
-        super().__init__(term, data)
-        field = IntrinsicField(term, term.scale)
+        expression, field = learn_areas(term, data), IntrinsicField.learn(term, term.scale)
         if advice_on_islands:
-            self._refuse_islands(field.degrees, advice_on_islands)
-        self.precision, self.constraints, self.notes = field.precision, field.constraints, [field.note]
+            refuse_islands(term, field.degrees, advice_on_islands)
         share = 0.25 if term.scale else 0.25 * float(np.median(field.matrix.diagonal()))
-        self.parameters = (data.variance(term.precision, term.name, share),)
+        return cls(term.name, expression, field, data.variance(term.precision, term.name, share))
 
 
 class BYM2Block(GraphBlock):
@@ -117,17 +140,21 @@ class BYM2Block(GraphBlock):
     Users see their sum. They are kept apart because the precision of the sum is dense.
     """
 
-    def __init__(self, term: BYM2, data: Training) -> None:
-        super().__init__(term, data)
-        field, nodes = IntrinsicField(term, scale=True, parts=2), self.size
+    def __init__(self, name: str, expression: Node, field: IntrinsicField, variance: Parameter, phi: Parameter) -> None:
+        super().__init__(name, field.graph, expression, variance, phi)
+        self.field, nodes = field, self.size
         identity = sparse.eye_array(nodes, format="csr")
         self.size, self.notes, self.report = 2 * nodes, [field.note], sparse.hstack([identity, identity], format="csr")
         self.precision = Mixture([Scaled(identity, nodes, 0.0), field.precision])
         self.constraints = Constraints.joined(self.size, [(nodes, field.constraints)])
+
+    @classmethod
+    def learn(cls, term: BYM2, data: Training) -> Self:
+        expression, field = learn_areas(term, data), IntrinsicField.learn(term, scale=True, parts=2)
         phi = data.settings.bind(term.phi, f"phi({term.name})", Interval(0, 1), 0.0)
         if isinstance(phi.prior, PCBYM2Phi):
-            phi = replace(phi, prior=MixingPrior(phi.prior, field.matrix, field.constraints, term.name))
-        self.parameters = (data.variance(term.precision, term.name), phi)
+            phi = replace(phi, prior=MixingPrior.learn(phi.prior, field.matrix, field.constraints, term.name))
+        return cls(term.name, expression, field, data.variance(term.precision, term.name), phi)
 
     def encode(self, table: Table) -> list[Strip]:
         [noise] = super().encode(table)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy import sparse
@@ -18,7 +18,7 @@ from nestla.errors import CompilationError, ModelValidationError, listing, plura
 from nestla.formula.expressions import checked
 from nestla.formula.options import flag, positive
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats, Mask, covariance_root
+from nestla.numerics.arrays import Floats, Mask, covariance_root, require
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.runtime.memory import require_memory
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
@@ -102,7 +102,7 @@ class Matern(GroupableTerm):
         return tuple(as_names(self.coordinates, f"The coordinates of '{self.name}'"))
 
     def bind_one(self, data: Training) -> Block:
-        return MaternBlock(self, data)
+        return MaternBlock.learn(self, data)
 
 
 class MaternBlock(Block):
@@ -110,72 +110,52 @@ class MaternBlock(Block):
 
     role = "random"
 
-    def __init__(self, term: Matern, data: Training) -> None:
+    _resolution: Resolution | None = None  # of a default mesh, while a fit may still refine it
+
+    def __init__(
+        self,
+        term: Matern,
+        plane: Plane,
+        mesh: Mesh,
+        sd: Parameter,
+        range_: Parameter,
+        edge: float | None,
+        is_capped: bool,
+    ) -> None:
+        """`edge` is the longest over the data of a regular mesh, which `is_capped` if a default can be no finer."""
         self.name, self._term, self._dimension = term.name, term, len(term.coordinates)
-        self._plane = Plane(term.inputs[: self._dimension], term.lonlat, data)
-        bounds = data.observed.gather(
-            lambda part: _bounds(self._plane.points(part)), lambda *two: _bounds(np.vstack(two))
+        require(
+            self._dimension == len(plane.axes) == mesh.dimension, "the mesh and the coordinates differ in dimension"
         )
+        self.plane, self.mesh, self.edge, self.is_capped = plane, mesh, edge, is_capped
+        self.size, self._smoothness = len(mesh.vertices), _smoothness(self._dimension)
+        self.parameters, self.precision = (sd, range_), self._precision(range_)
+        if edge:
+            self.notes = [
+                f"The mesh of '{self.name}' has {self.size:,} vertices, and edges of up to {edge:.4g} over the data."
+                + " That is the cap on a default mesh; pass mesh= for a finer one." * is_capped
+            ]
+
+    @classmethod
+    def learn(cls, term: Matern, data: Training) -> Self:
+        plane = Plane.learn(term.inputs[: len(term.coordinates)], term.lonlat, data)
+        bounds = data.observed.gather(lambda part: _bounds(plane.points(part)), lambda *two: _bounds(np.vstack(two)))
         if not (width := float(np.ptp(bounds, axis=0).max())):
-            raise CompilationError(f"'{term.name}' needs two or more distinct places in {listing(self._plane.names)}.")
-        self._resolution: Resolution | None = None  # of a default mesh
-        self._mesh, edge = self._given_mesh(data.observed) if isinstance(term.mesh, Mesh) else self._grid(bounds, data)
-        self.size, self._smoothness = len(self._mesh.vertices), 2 - self._dimension / 2
-
-        # The data determine sd² / range^2ν best, and in this scale of the range that ridge is straight.
-        scale = LogVariance(2 * self._smoothness, width)
-        bind, typical = data.settings.bind, math.log(0.25 * data.unit**2)
-        sd = replace(bind(term.sd or ESTIMATE, f"sd({term.name})", STANDARD_DEVIATION, typical), marginal_share=1.0)
-        range_ = bind(term.range or ESTIMATE, f"range({term.name})", scale, scale.working(0.3 * width))
-        range_ = replace(range_, default_prior=PCRange(0.1 * float(width), 0.05, self._dimension))
-        if not isinstance(term.mesh, DefaultMesh):  # a refined mesh starts from the optimum that a coarser one chose
-            sd = replace(sd, undersmoothed=typical)
-            range_ = replace(range_, undersmoothed=scale.working(_SHORT_RANGE_IN_EDGES * edge), is_range=True)
-        longest = max(min(_LONGEST_IN_WIDTHS * width, _LONGEST_IN_EDGES * edge), 2 * edge)
-        self.parameters = (sd, range_.within(scale.working(edge), scale.working(longest)))
-        self.precision = self._precision(range_)
-
-    def _given_mesh(self, rows: Source) -> tuple[Mesh, float]:
-        """Return the user's mesh, projected, and its median edge, after checking that it covers the rows."""
-        mesh = Mesh(self._plane.projected(self._term.mesh.vertices), self._term.mesh.cells)
-
-        def outside(part: Table) -> tuple[int, list[int]]:
-            positions = part.positions[~mesh.locate(self._plane.points(part))[1].any(axis=1)]
-            return positions.size, positions[:1].tolist()
-
-        count, first = rows.gather(outside, lambda a, b: (a[0] + b[0], a[1] or b[1]))
-        if count:
-            raise CompilationError(
-                f"The mesh of '{self.name}' must cover the data, but misses {plural(count, 'row')} "
-                f"(first: row {first[0]})."
+            raise CompilationError(f"'{term.name}' needs two or more distinct places in {listing(plane.names)}.")
+        if isinstance(term.mesh, Mesh):
+            mesh = _given_mesh(term, plane, data.observed)
+            return cls(
+                term, plane, mesh, *_hyperparameters(term, width, float(np.median(mesh.edges)), data), None, False
             )
-        return mesh, float(np.median(mesh.edges))
-
-    def _grid(self, bounds: Floats, data: Training) -> tuple[Mesh, float]:
-        """Return a regular mesh around `bounds` (2, dimension), and its longest edge over the data."""
-        term, remark = self._term, ""
-        if isinstance(term.mesh, Real):
-            edge = float(term.mesh)
-            size = 2000 * volume_within(bounds) / edge**self._dimension
-            require_memory(size, f"A mesh for '{self.name}' with edges of {edge:g}")
-        else:
-            known_range = float(term.range) if isinstance(term.range, Real) else None
-            self._resolution = Resolution.chosen(
-                self._plane, bounds, data, term.mesh, known_range, is_copied=term.group is not None
-            )
-            edge = self._resolution.edge
-            if self._resolution.is_capped:
-                remark = " That is the cap on a default mesh; pass mesh= for a finer one."
-        mesh = Mesh.around(bounds[0], bounds[1], edge)
-        self.notes = [
-            f"The mesh of '{self.name}' has {len(mesh.vertices):,} vertices, and edges of up to {edge:.4g} over the "
-            f"data.{remark}"
-        ]
-        return mesh, edge
+        edge, resolution = _grid_edge(term, plane, bounds, data)
+        mesh, is_capped = Mesh.around(bounds[0], bounds[1], edge), bool(resolution and resolution.is_capped)
+        block = cls(term, plane, mesh, *_hyperparameters(term, width, edge, data), edge, is_capped)
+        block._resolution = resolution
+        return block
 
     def _precision(self, range_: Parameter) -> SquaredSeries:
         """Return Q ∝ κ^-2ν (κ²C + G)C⁻¹(κ²C + G), for κ = √(8ν) / range, the mass C and the stiffness G."""
-        mass, stiffness = self._mesh.mass_and_stiffness()
+        mass, stiffness = self.mesh.mass_and_stiffness()
         nu, half = self._smoothness, self._dimension / 2
         constant = math.gamma(nu) * (2 * nu / math.pi) ** half
         return SquaredSeries(constant * mass, constant / (8 * nu) * stiffness, (-half, 2 - half), range_)
@@ -185,7 +165,7 @@ class MaternBlock(Block):
         return replace(self._term, mesh=finer) if finer else None
 
     def encode(self, table: Table) -> list[Strip]:
-        corners, weights = self._mesh.locate(self._plane.points(table))
+        corners, weights = self.mesh.locate(self.plane.points(table))
         return [Strip(corners[:, k], weights[:, k, None]) for k in range(self._dimension + 1)]
 
     def project(self, table: Table, theta: Floats) -> Projection:
@@ -196,7 +176,7 @@ class MaternBlock(Block):
         """Treat the field beyond the mesh as an independent field with the exact Matérn covariance."""
         if not (new := np.flatnonzero(_is_outside(self.encode(table)))).size:
             return None
-        places, place_of = np.unique(self._plane.points(table.take(new)), axis=0, return_inverse=True)
+        places, place_of = np.unique(self.plane.points(table.take(new)), axis=0, return_inverse=True)
         require_memory(12 * len(places) ** 2, f"Drawing {len(places):,} places outside the mesh of '{self.name}'")
         nu, (sd, range_) = self._smoothness, self.estimates(theta)
         apart = np.maximum(math.sqrt(8 * nu) * cdist(places, places) / range_, 1e-12)
@@ -207,7 +187,7 @@ class MaternBlock(Block):
     def cautions(self, table: Table) -> list[str]:
         if not (outside := table.positions[_is_outside(self.encode(table))]).size:
             return []
-        axes = zip(self._plane.names, self._mesh.vertices.T, strict=True)
+        axes = zip(self.plane.names, self.mesh.vertices.T, strict=True)
         extent = " and ".join(f"{axis.min():.6g} to {axis.max():.6g} in '{name}'" for name, axis in axes)
         return [
             f"The mesh of '{self.name}' misses {plural(outside.size, 'row')} (first: row {outside[0]}). It spans "
@@ -215,10 +195,58 @@ class MaternBlock(Block):
         ]
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
-        return self._plane.dimensions()
+        return self.plane.dimensions()
 
     def labels(self) -> list[str]:
         return list(map(str, range(self.size)))
+
+
+def _smoothness(dimension: int) -> float:
+    return 2 - dimension / 2
+
+
+def _hyperparameters(term: Matern, width: float, edge: float, data: Training) -> tuple[Parameter, Parameter]:
+    """Return the standard deviation and the range, for data of this `width` on a mesh with this `edge`."""
+    dimension = len(term.coordinates)
+    # The data determine sd² / range^2ν best, and in this scale of the range that ridge is straight.
+    scale = LogVariance(2 * _smoothness(dimension), width)
+    bind, typical = data.settings.bind, math.log(0.25 * data.unit**2)
+    sd = replace(bind(term.sd or ESTIMATE, f"sd({term.name})", STANDARD_DEVIATION, typical), marginal_share=1.0)
+    range_ = bind(term.range or ESTIMATE, f"range({term.name})", scale, scale.working(0.3 * width))
+    range_ = replace(range_, default_prior=PCRange(0.1 * float(width), 0.05, dimension))
+    if not isinstance(term.mesh, DefaultMesh):  # a refined mesh starts from the optimum that a coarser one chose
+        sd = replace(sd, undersmoothed=typical)
+        range_ = replace(range_, undersmoothed=scale.working(_SHORT_RANGE_IN_EDGES * edge), is_range=True)
+    longest = max(min(_LONGEST_IN_WIDTHS * width, _LONGEST_IN_EDGES * edge), 2 * edge)
+    return sd, range_.within(scale.working(edge), scale.working(longest))
+
+
+def _given_mesh(term: Matern, plane: Plane, rows: Source) -> Mesh:
+    """Return the user's mesh, projected, after checking that it covers the rows."""
+    mesh = Mesh(plane.projected(term.mesh.vertices), term.mesh.cells)
+
+    def outside(part: Table) -> tuple[int, list[int]]:
+        positions = part.positions[~mesh.locate(plane.points(part))[1].any(axis=1)]
+        return positions.size, positions[:1].tolist()
+
+    count, first = rows.gather(outside, lambda a, b: (a[0] + b[0], a[1] or b[1]))
+    if count:
+        raise CompilationError(
+            f"The mesh of '{term.name}' must cover the data, but misses {plural(count, 'row')} (first: row {first[0]})."
+        )
+    return mesh
+
+
+def _grid_edge(term: Matern, plane: Plane, bounds: Floats, data: Training) -> tuple[float, Resolution | None]:
+    """Return the longest edge of a regular mesh over `bounds` (2, dimension), and how a default one was chosen."""
+    if isinstance(term.mesh, Real):
+        edge = float(term.mesh)
+        size = 2000 * volume_within(bounds) / edge ** len(term.coordinates)
+        require_memory(size, f"A mesh for '{term.name}' with edges of {edge:g}")
+        return edge, None
+    known_range = float(term.range) if isinstance(term.range, Real) else None
+    resolution = Resolution.chosen(plane, bounds, data, term.mesh, known_range, is_copied=term.group is not None)
+    return resolution.edge, resolution
 
 
 def _is_outside(strips: list[Strip]) -> Mask:

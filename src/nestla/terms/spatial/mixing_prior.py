@@ -2,14 +2,14 @@
 
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 from scipy.special import expit, logit
 
 from nestla.errors import CompilationError
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, require_shape
 from nestla.numerics.linalg.arrow import ArrowPattern
 from nestla.numerics.linalg.solver import Constraints, Solver
 from nestla.priors import PCBYM2Phi
@@ -29,40 +29,45 @@ class MixingPrior:
     constraint set. That is tabulated and integrated, which also avoids cancellation in d² near zero.
     """
 
-    def __init__(self, declared: PCBYM2Phi, structure: Any, constraints: Constraints, term: str) -> None:
+    def __init__(self, declared: PCBYM2Phi, log_derivatives: Floats, farthest: float, rate: float) -> None:
+        """Take the table of the log derivative of d², the distance of φ = 1, and the exponential's rate."""
+        require_shape(log_derivatives, _LOGITS.size)
+        self.declared, self.log_derivatives, self.farthest, self.rate = declared, log_derivatives, farthest, rate
+
+    @classmethod
+    def learn(cls, declared: PCBYM2Phi, structure: Any, constraints: Constraints, term: str) -> Self:
         from scipy.optimize import brentq
 
         if not constraints.pins.size:
             raise CompilationError(f"The graph of '{term}' has no links, so its phi can have no PCBYM2Phi prior.")
-        self._declared, phis = declared, expit(_LOGITS)
-        traces = _traces(structure, constraints, np.append(0, phis))
-        self._log_slopes = np.log(traces[0] - traces[1:])
-        (upper, _), (self._farthest, _) = self._distance(declared.upper), self._distance(1.0)
-        share = upper / self._farthest
+        traces = _traces(structure, constraints, np.append(0, expit(_LOGITS)))
+        table = cls(declared, np.log(traces[0] - traces[1:]), math.nan, math.nan)
+        (upper, _), (farthest, _) = table._distance(declared.upper), table._distance(1.0)
+        share = upper / farthest
         if declared.alpha <= share + 1e-9:
             raise CompilationError(
                 f"On the graph of '{term}', PCBYM2Phi needs an alpha above {share:.4g} for upper={declared.upper:g}."
             )
         highest = -2 * math.log1p(-declared.alpha) / share
         exponent = brentq(lambda rate: math.expm1(-rate * share) / math.expm1(-rate) - declared.alpha, 1e-12, highest)
-        self._rate = exponent / self._farthest
+        return cls(declared, table.log_derivatives, farthest, exponent / farthest)
 
     def __repr__(self) -> str:
-        return repr(self._declared)
+        return repr(self.declared)
 
     @cached_property
     def _splines(self) -> tuple[Any, Any]:
         """Return two splines in logit φ: the log of the derivative of d², and the increase of d² along the table."""
         from scipy.interpolate import make_interp_spline
 
-        log_derivative, fine = make_interp_spline(_LOGITS, self._log_slopes, k=7), np.linspace(-_REACH, _REACH, 561)
+        log_derivative, fine = make_interp_spline(_LOGITS, self.log_derivatives, k=7), np.linspace(-_REACH, _REACH, 561)
         growth = np.exp(log_derivative(fine)) * expit(fine) * expit(-fine)
         return log_derivative, make_interp_spline(fine, growth, k=5).antiderivative()
 
     def _distance(self, phi: float) -> tuple[float, float]:
         """Return d and its derivative at φ. Beyond the table d is extended linearly."""
         (log_derivative, growth), at = self._splines, np.clip(logit(phi), -_REACH, _REACH)
-        distance = math.sqrt(math.exp(self._log_slopes[0]) * expit(_LOGITS[0]) / 2 + growth(at))
+        distance = math.sqrt(math.exp(self.log_derivatives[0]) * expit(_LOGITS[0]) / 2 + growth(at))
         derivative = math.exp(log_derivative(at)) / (2 * distance)
         return distance + derivative * (phi - expit(at)), derivative
 
@@ -70,7 +75,7 @@ class MixingPrior:
         if not 0 <= value <= 1:
             return -math.inf
         distance, derivative = self._distance(value)
-        return math.log(self._rate * derivative / -math.expm1(-self._rate * self._farthest)) - self._rate * distance
+        return math.log(self.rate * derivative / -math.expm1(-self.rate * self.farthest)) - self.rate * distance
 
 
 def _traces(structure: Any, constraints: Constraints, phis: Floats) -> Floats:

@@ -1,13 +1,14 @@
 """Read the coordinates of a field as points on a line or in a plane."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from nestla.data.table import Table
 from nestla.errors import DataContractError
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, require
 from nestla.terms.training import Training
 from nestla.terms.variables import Covariate
 from nestla.terms.view import Dimension
@@ -21,16 +22,21 @@ class Plane:
     Longitudes and latitudes become kilometres, by the azimuthal equidistant projection about the data's centre.
     """
 
-    def __init__(self, coordinates: Sequence[Node], lonlat: bool, data: Training) -> None:
-        self._axes = [Covariate.learn(node, data) for node in coordinates]
-        self.names = [axis.name for axis in self._axes]
-        self._frame: Floats | None = None
-        if lonlat:
-            x, y, z = data.observed.gather(lambda part: self._on_sphere(self._read(part)).sum(axis=0), np.add)
-            lon, lat = np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))
-            east, up = np.array([-np.sin(lon), np.cos(lon), 0]), self._on_sphere(np.degrees([[lon, lat]]))[0]
-            self._frame = np.stack([east, np.cross(up, east), up])
-            self.names = ["km east", "km north"]
+    def __init__(self, axes: Sequence[Covariate], frame: Floats | None) -> None:
+        """For degrees, the rows of `frame` (3, 3) point east, north and up at the centre of the projection."""
+        require(frame is None or (frame.shape == (3, 3) and len(axes) == 2), "a projection needs two axes and a frame")
+        self.axes, self.frame = axes, frame
+        self.names = [axis.name for axis in axes] if frame is None else ["km east", "km north"]
+
+    @classmethod
+    def learn(cls, coordinates: Sequence[Node], lonlat: bool, data: Training) -> Self:
+        flat = cls([Covariate.learn(node, data) for node in coordinates], None)
+        if not lonlat:
+            return flat
+        x, y, z = data.observed.gather(lambda part: flat._on_sphere(flat._read(part)).sum(axis=0), np.add)
+        lon, lat = np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))
+        east, up = np.array([-np.sin(lon), np.cos(lon), 0]), flat._on_sphere(np.degrees([[lon, lat]]))[0]
+        return cls(flat.axes, np.stack([east, np.cross(up, east), up]))
 
     def points(self, table: Table) -> Floats:
         """Return the rows' projected coordinates, with shape (n, dimension)."""
@@ -38,21 +44,21 @@ class Plane:
 
     def projected(self, coordinates: Floats) -> Floats:
         """Return `coordinates` (n, dimension) in kilometres if they are degrees, and otherwise unchanged."""
-        if self._frame is None:
+        if self.frame is None:
             return coordinates
-        east, north, up = self._frame @ self._on_sphere(coordinates).T
+        east, north, up = self.frame @ self._on_sphere(coordinates).T
         distance, bearing = _EARTH_RADIUS * np.arctan2(np.hypot(east, north), up), np.arctan2(north, east)
         return np.column_stack([distance * np.cos(bearing), distance * np.sin(bearing)])
 
     def dimensions(self) -> list[Dimension]:
-        return [axis.dimension() for axis in self._axes]
+        return [axis.dimension() for axis in self.axes]
 
     def _read(self, table: Table) -> Floats:
-        return np.column_stack([axis.values(table) for axis in self._axes])
+        return np.column_stack([axis.values(table) for axis in self.axes])
 
     def _on_sphere(self, degrees: Floats) -> Floats:
         """Return the unit vectors (n, 3) of longitudes and latitudes in `degrees` (n, 2)."""
-        for axis, values, kind, limit in zip(self._axes, degrees.T, ("longitude", "latitude"), (360, 90), strict=True):
+        for axis, values, kind, limit in zip(self.axes, degrees.T, ("longitude", "latitude"), (360, 90), strict=True):
             for value in values[np.abs(values) > limit]:
                 raise DataContractError(
                     f"With lonlat, '{axis.name}' must be a {kind} in degrees, but it has {value:g}."

@@ -1,36 +1,41 @@
 """A stationary first-order autoregression has a tridiagonal precision (Rue and Held 2005, chapter 1)."""
 
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 from scipy.linalg import solveh_banded
 
 from nestla.errors import DataContractError
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, require
 from nestla.numerics.calculus.jet import Jet
 from nestla.numerics.design.strips import Strip
 from nestla.parameters.declared import Setting
+from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import Interval
 from nestla.terms.precisions.base import Precision, PrecisionValue
-from nestla.terms.temporal.ordered import Gap, OrderedBlock, on_pair
+from nestla.terms.temporal.ordered import Gap, OrderedBlock, on_pair, series_variance
+from nestla.terms.temporal.timeline import Timeline
 from nestla.terms.training import Training
 
 
 class AR1Block(OrderedBlock):
     """The block of an AR(1) series, with a coefficient for each distinct time. The times may be unevenly spaced."""
 
-    def __init__(
-        self, name: str, index: Node, precision: Setting, rho: Setting, data: Training, rho_name: str = "rho"
-    ) -> None:
-        super().__init__(name, index, data)
-        self._rho = Interval(-1 if self._times.is_whole else 0, 1)  # a negative rho has no fractional power
-        correlation = data.settings.bind(rho, f"{rho_name}({name})", self._rho, self._rho.working(0.5))
-        self.parameters = (
-            replace(self._variance(precision, data, 0.25), is_marginal=True),
-            replace(correlation, is_autocorrelation=True),
-        )
+    def __init__(self, times: Timeline, variance: Parameter, rho: Parameter) -> None:
+        super().__init__(times, replace(variance, is_marginal=True), replace(rho, is_autocorrelation=True))
+        self._rho = _range_of_rho(times)
+        require(rho.scale == self._rho, "its correlation has the wrong range")
         self.precision = Autoregression(np.diff(self._nodes), self._rho)
+
+    @classmethod
+    def learn(
+        cls, name: str, index: Node, precision: Setting, rho: Setting, data: Training, rho_name: str = "rho"
+    ) -> Self:
+        scale = _range_of_rho(times := Timeline.learn(name, index, 2, data))
+        correlation = data.settings.bind(rho, f"{rho_name}({name})", scale, scale.working(0.5))
+        return cls(times, series_variance(name, precision, data, 0.25), correlation)
 
     def _interpolation(self, positions: Floats, theta: Floats) -> list[Strip]:
         (first, share), gap = self._nearest_pair(positions), self._locate(positions)[1]
@@ -48,6 +53,10 @@ class AR1Block(OrderedBlock):
         rho = self._rho.natural(theta[1])
         innovations = [1 - (rho**2) ** steps for steps in (early.since, late.until, early.since + early.until)]
         return rho**apart * innovations[0] * innovations[1] / innovations[2]
+
+
+def _range_of_rho(times: Timeline) -> Interval:
+    return Interval(-1 if times.is_whole else 0, 1)  # a negative rho has no fractional power
 
 
 class Autoregression(Precision):

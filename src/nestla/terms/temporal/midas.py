@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -14,9 +14,10 @@ from nestla.errors import ArgumentTypeError, CompilationError, ModelValidationEr
 from nestla.formula.expressions import checked, numbers
 from nestla.formula.options import positive, whole
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, require, require_shape
 from nestla.numerics.design.strips import Strip
 from nestla.parameters.declared import Setting
+from nestla.parameters.parameter import Parameter
 from nestla.terms.base import VAGUE_SD, Block
 from nestla.terms.precisions.base import Scaled, Stacked
 from nestla.terms.structured import StructuredTerm
@@ -63,7 +64,7 @@ class MIDAS(StructuredTerm):
         return tuple(self.columns)
 
     def bind(self, data: Training) -> Block:
-        return LagBlock(self, data)
+        return LagBlock.learn(self, data)
 
 
 class LagBlock(Block):
@@ -71,23 +72,38 @@ class LagBlock(Block):
 
     role = "random"
 
-    def __init__(self, term: MIDAS, data: Training) -> None:
+    def __init__(
+        self,
+        term: MIDAS,
+        expressions: Sequence[Node],
+        profiles: Floats,
+        penalties: Floats,
+        ridge: float,
+        variance: Parameter,
+    ) -> None:
+        """Take the eigenvectors `profiles` (p, p), the `penalties` of the first, and the precision of the others."""
         self.name, self.size, self._labels = term.name, len(term.columns), [node.text for node in term.inputs]
-        self._expressions = [data.settled(node) for node in term.inputs]
-        sds = [sd for _, sd in data.moments(*self._expressions)]
-        if not (spread := float(np.linalg.norm(sds))):
+        require(len(expressions) == self.size, "each lag needs an expression")
+        require_shape(profiles, self.size, self.size)
+        require_shape(penalties, self.size - term.order)
+        self.expressions, self.profiles, self.penalties, self.ridge = expressions, profiles, penalties, ridge
+        self.report, self.parameters = sparse.csr_array(profiles), (variance,)
+        self.precision = Stacked([Scaled.diagonal(penalties), Scaled.diagonal(np.full(term.order, float(ridge)))])
+
+    @classmethod
+    def learn(cls, term: MIDAS, data: Training) -> Self:
+        expressions = [data.settled(node) for node in term.inputs]
+        if not (spread := float(np.linalg.norm([sd for _, sd in data.moments(*expressions)]))):
             raise CompilationError(f"The columns of '{term.name}' are all constant.")
-        _, singular, vectors = np.linalg.svd(np.diff(np.eye(self.size), term.order, axis=0))
-        self._profiles = vectors.T / spread  # so that a coefficient is in units of the predictor
-        self.report = sparse.csr_array(self._profiles)
+        _, singular, vectors = np.linalg.svd(np.diff(np.eye(len(expressions)), term.order, axis=0))
+        profiles = vectors.T / spread  # so that a coefficient is in units of the predictor
         ridge = (VAGUE_SD * data.unit) ** -2 if term.ridge is None else term.ridge / spread**2
-        penalised, free = Scaled.diagonal((singular / spread) ** 2), Scaled.diagonal(np.full(term.order, ridge))
-        self.precision = Stacked([penalised, free])
-        self.parameters = (data.variance(term.precision, term.name, float(singular[-1] / spread) ** 2),)
+        variance = data.variance(term.precision, term.name, float(singular[-1] / spread) ** 2)
+        return cls(term, expressions, profiles, (singular / spread) ** 2, ridge, variance)
 
     def encode(self, table: Table) -> list[Strip]:
-        lags: Floats = np.column_stack([numbers(node, table) for node in self._expressions])
-        return [Strip(0, lags @ self._profiles)]
+        lags: Floats = np.column_stack([numbers(node, table) for node in self.expressions])
+        return [Strip(0, lags @ self.profiles)]
 
     def labels(self) -> list[str]:
         return self._labels

@@ -10,7 +10,6 @@ from scipy import sparse
 
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError
-from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, Ints, covariance_root
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.runtime.memory import require_memory
@@ -44,19 +43,19 @@ def on_pair(first: Ints, left: Floats, right: Floats) -> list[Strip]:
     return [Strip(first + (left == 0), left[:, None]), Strip(first + (right != 0), right[:, None])]
 
 
+def series_variance(name: str, precision: Setting, data: Training, share: float) -> Parameter:
+    """Return the variance, with a smooth start at `share` of the predictor's and an undersmoothed second start."""
+    return replace(data.variance(precision, name, share), undersmoothed=2 * math.log(data.unit))
+
+
 class OrderedBlock(Block):
     """A Markov process with a coefficient at each node. Given the nodes, times in different gaps are independent."""
 
     role = "random"
 
-    def __init__(self, name: str, index: Node, data: Training, fewest_levels: int = 2) -> None:
-        self._times = Timeline(name, index, fewest_levels, data)
-        self._nodes = self._times.positions
-        self.name, self.size, self.notes = name, self._nodes.size, [self._times.note()]
-
-    def _variance(self, precision: Setting, data: Training, share: float) -> Parameter:
-        """Return the variance, with a smooth start at `share` of the predictor's and an undersmoothed second start."""
-        return replace(data.variance(precision, self.name, share), undersmoothed=2 * math.log(data.unit))
+    def __init__(self, times: Timeline, *parameters: Parameter) -> None:
+        self.times, self._nodes, self.parameters = times, times.positions, parameters
+        self.name, self.size, self.notes = times.term, self._nodes.size, [times.note()]
 
     @abstractmethod
     def _interpolation(self, positions: Floats, theta: Floats) -> list[Strip]:
@@ -70,10 +69,10 @@ class OrderedBlock(Block):
         """
 
     def encode(self, table: Table) -> list[Strip]:
-        return [Strip(self._times.levels_of(table), np.ones((len(table), 1)))]
+        return [Strip(self.times.levels_of(table), np.ones((len(table), 1)))]
 
     def project(self, table: Table, theta: Floats) -> Projection:
-        positions = self._times.positions_of(table)
+        positions = self.times.positions_of(table)
         gap = self._locate(positions)[1]
         return Projection(
             self._interpolation(positions, theta), np.exp(theta[0]) * self._covariance(gap, gap, 0.0, theta)
@@ -89,7 +88,7 @@ class OrderedBlock(Block):
         return first, (positions - nodes[first]) / (nodes[first + 1] - nodes[first])
 
     def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
-        positions = self._times.positions_of(table)
+        positions = self.times.positions_of(table)
         new = np.flatnonzero(~np.isin(positions, self._nodes))
         if not new.size:
             return None
@@ -110,10 +109,10 @@ class OrderedBlock(Block):
         return index, Gap(positions - fenced[index], fenced[index + 1] - positions)
 
     def labels(self) -> list[str]:
-        return self._times.labels()
+        return self.times.labels()
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
-        return [self._times.dimension(horizon)]
+        return [self.times.dimension(horizon)]
 
 
 class PatternedBlock(OrderedBlock):
@@ -122,9 +121,9 @@ class PatternedBlock(OrderedBlock):
     Whole steps that the data skip are nodes too, but have no label.
     """
 
-    def __init__(self, name: str, index: Node, data: Training, fewest_levels: int) -> None:
-        super().__init__(name, index, data, fewest_levels)
-        times, positions = self._times, self._times.positions
+    def __init__(self, times: Timeline, variance: Parameter) -> None:
+        super().__init__(times, variance)
+        positions = times.positions
         if times.is_whole and np.ptp(positions) - positions.size > MAX_SKIPPED_STEPS:
             raise CompilationError(
                 f"{times.note()} Its data skip {np.ptp(positions) + 1 - positions.size:,.0f} "
@@ -140,7 +139,7 @@ class PatternedBlock(OrderedBlock):
         """Return the patterns at `positions` (n,), with shape (n, patterns)."""
 
     def _append_patterns(self) -> None:
-        patterns = self._patterns(self._times.positions)
+        patterns = self._patterns(self.times.positions)
         field = sparse.eye_array(self._nodes.size, format="csr")[self._node_of]
         self.size = self._nodes.size + patterns.shape[1]
         self.report = sparse.hstack([field, sparse.csr_array(patterns)], format="csr")
@@ -149,12 +148,12 @@ class PatternedBlock(OrderedBlock):
         return [Strip(self._nodes.size, self._patterns(positions))] if self.size > self._nodes.size else []
 
     def encode(self, table: Table) -> list[Strip]:
-        node = self._node_of[self._times.levels_of(table)]
+        node = self._node_of[self.times.levels_of(table)]
         return [Strip(node, np.ones((len(table), 1))), *self._pattern_strips(self._nodes[node])]
 
     def project(self, table: Table, theta: Floats) -> Projection:
         strips, variance = super().project(table, theta)
-        return Projection(strips + self._pattern_strips(self._times.positions_of(table)), variance)
+        return Projection(strips + self._pattern_strips(self.times.positions_of(table)), variance)
 
     def label_design(self, design: Floats) -> Floats:
         """Return the columns of the labelled nodes, whose reported values include the patterns already."""

@@ -1,5 +1,7 @@
 """These are the random walks of the first and second order (Rue and Held 2005, chapter 3)."""
 
+from typing import Self
+
 import numpy as np
 from scipy import sparse
 
@@ -8,8 +10,10 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import Constraints
 from nestla.parameters.declared import Setting
+from nestla.parameters.parameter import Parameter
 from nestla.terms.precisions.base import Scaled
-from nestla.terms.temporal.ordered import Gap, OrderedBlock, PatternedBlock, on_pair
+from nestla.terms.temporal.ordered import Gap, OrderedBlock, PatternedBlock, on_pair, series_variance
+from nestla.terms.temporal.timeline import Timeline
 from nestla.terms.training import Training
 
 # A second-order walk with more nodes than this gets a floor under its variance. That rules out the very smoothest
@@ -20,16 +24,19 @@ _ALWAYS_ACCURATE = 5_000
 class RW1Block(OrderedBlock):
     """The block of a first-order random walk, which sums to zero over the span of the observed times."""
 
-    def __init__(self, name: str, index: Node, precision: Setting, data: Training) -> None:
-        super().__init__(name, index, data)
-        times = self._times
+    def __init__(self, times: Timeline, variance: Parameter) -> None:
+        super().__init__(times, variance)
         gaps, within = np.diff(times.positions), np.zeros((1, self.size))
         within[0, times.span] = 1
         self.constraints = Constraints(within, np.array([times.span.start]))
         steps = _differences(self.size)
         log_det = np.log(within.sum()) - np.log(gaps).sum()
         self.precision = Scaled(steps.T @ sparse.diags_array(1 / gaps) @ steps, self.size - 1, log_det)
-        self.parameters = (self._variance(precision, data, 1.5 / float(np.ptp(times.positions[times.span]))),)
+
+    @classmethod
+    def learn(cls, name: str, index: Node, precision: Setting, data: Training) -> Self:
+        times = Timeline.learn(name, index, 2, data)
+        return cls(times, series_variance(name, precision, data, 1.5 / float(np.ptp(times.positions[times.span]))))
 
     def _interpolation(self, positions: Floats, theta: Floats) -> list[Strip]:
         first, share = self._nearest_pair(positions)
@@ -48,9 +55,9 @@ class RW2Block(PatternedBlock):
     regular grid.
     """
 
-    def __init__(self, name: str, index: Node, precision: Setting, data: Training, has_slope: bool = True) -> None:
-        super().__init__(name, index, data, fewest_levels=3)
-        nodes, within, self._has_slope = self._nodes, self._within, has_slope
+    def __init__(self, times: Timeline, variance: Parameter, has_slope: bool) -> None:
+        super().__init__(times, variance)
+        nodes, within, self.has_slope = self._nodes, self._within, has_slope
         self._middle, self._spread = float(nodes[within].mean()), float(nodes[within].std(ddof=1))
         self._append_patterns()
         self.flat = np.arange(nodes.size, self.size)
@@ -66,16 +73,21 @@ class RW2Block(PatternedBlock):
         self.precision = Scaled(
             second_differences.T @ sparse.diags_array(weights) @ second_differences, nodes.size - 2, log_det
         )
-        variance = self._variance(precision, data, 105 / float(np.ptp(nodes[within])) ** 3)
-        if nodes.size > _ALWAYS_ACCURATE:  # a prior much stiffer than this swamps the data in rounding
-            variance = variance.within(low=float(np.log(1e-13 * nodes.size / data.information)))
-        self.parameters = (variance,)
+
+    @classmethod
+    def learn(cls, name: str, index: Node, precision: Setting, data: Training, has_slope: bool = True) -> Self:
+        times = Timeline.learn(name, index, 3, data)
+        variance = series_variance(name, precision, data, 105 / float(np.ptp(times.positions[times.span])) ** 3)
+        nodes = np.ptp(times.positions) + 1 if times.is_whole else times.positions.size
+        if nodes > _ALWAYS_ACCURATE:  # a prior much stiffer than this swamps the data in rounding
+            variance = variance.within(low=float(np.log(1e-13 * nodes / data.information)))
+        return cls(times, variance, has_slope)
 
     def _trend(self, positions: Floats) -> Floats:
         return (positions - self._middle) / self._spread
 
     def _patterns(self, positions: Floats) -> Floats:
-        return self._trend(positions)[:, None][:, : int(self._has_slope)]
+        return self._trend(positions)[:, None][:, : int(self.has_slope)]
 
     def _interpolation(self, positions: Floats, theta: Floats) -> list[Strip]:
         first, share = self._nearest_pair(positions)

@@ -1,36 +1,40 @@
 """This is the seasonal model of Rue and Held (2005, chapter 3), whose pattern may drift over time."""
 
+from typing import Self
+
 import numpy as np
 from scipy import sparse
 
 from nestla.errors import CompilationError, DataContractError
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.arrays import Floats, Ints, require
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import Constraints, require_room_for_constraints
 from nestla.parameters.declared import Setting
+from nestla.parameters.parameter import Parameter
 from nestla.terms.base import VAGUE_SD
 from nestla.terms.precisions.base import Scaled, Stacked
-from nestla.terms.temporal.ordered import Gap, PatternedBlock
+from nestla.terms.temporal.ordered import Gap, PatternedBlock, series_variance
+from nestla.terms.temporal.timeline import Timeline
 from nestla.terms.training import Training
 
 
 class SeasonalBlock(PatternedBlock):
     """The block of a seasonal term: a drift with no periodic part, and then that part in all phases but the last."""
 
-    def __init__(
-        self, name: str, index: Node, period: int, precision: Setting, ridge: float | None, data: Training
-    ) -> None:
-        super().__init__(name, index, data, fewest_levels=period + 1)
-        if not self._times.is_whole:
+    def __init__(self, times: Timeline, variance: Parameter, period: int, ridge: float) -> None:
+        """`ridge` is the precision of the patterns that repeat exactly."""
+        super().__init__(times, variance)
+        if not times.is_whole:
             raise CompilationError(
-                f"'{name}' needs whole steps, but the gaps of '{index.text}' are not all multiples of "
+                f"'{self.name}' needs whole steps, but the gaps of '{times.expression.text}' are not all multiples of "
                 "the smallest. Round it, or use a cyclic smooth."
             )
         nodes, within = self._nodes, self._within
-        self._period, free = period, period - 1
-        require_room_for_constraints(free, nodes.size, name)
-        if np.unique(nodes[within] % period).size < free:  # the levels alone cannot tell the patterns apart
+        self._period, self.ridge, free = period, ridge, period - 1
+        require(within.size > period, "it needs more levels than its period")
+        require_room_for_constraints(free, nodes.size, self.name)
+        if _lacks_phases(times, period):
             within = np.arange(within[0], within[-1] + 1)
         self._append_patterns()
         constraints = np.zeros((free, self.size))
@@ -42,10 +46,18 @@ class SeasonalBlock(PatternedBlock):
         sums = sparse.diags_array([1.0] * period, offsets=range(period), shape=(nodes.size - free, nodes.size))
         # The sums have a unit Jacobian given the first period - 1 nodes, which leaves the volume of the patterns.
         drift = Scaled(sums.T @ sums, nodes.size - free, log_volume)
-        ridge = (VAGUE_SD * data.unit) ** -2 / within.size if ridge is None else ridge
         patterns = Scaled(sparse.coo_array(ridge * gram), free, log_volume + free * np.log(ridge))
         self.precision = Stacked([drift, patterns])
-        self.parameters = (self._variance(precision, data, 0.25 * period / within.size),)
+
+    @classmethod
+    def learn(
+        cls, name: str, index: Node, period: int, precision: Setting, ridge: float | None, data: Training
+    ) -> Self:
+        times = Timeline.learn(name, index, period + 1, data)
+        observed = times.positions[times.span]
+        count = int(np.ptp(observed)) + 1 if _lacks_phases(times, period) else observed.size  # of constrained nodes
+        variance = series_variance(name, precision, data, 0.25 * period / count)
+        return cls(times, variance, period, (VAGUE_SD * data.unit) ** -2 / count if ridge is None else ridge)
 
     def _patterns(self, positions: Floats) -> Floats:
         return _continuation(positions.astype(np.int64), self._period)
@@ -68,6 +80,11 @@ class SeasonalBlock(PatternedBlock):
 
         shocks, returns = np.ceil(steps / self._period), np.ceil((steps - 1) / self._period)
         return shocks * response(apart) - returns * response(apart + 1)
+
+
+def _lacks_phases(times: Timeline, period: int) -> bool:
+    """Return whether the observed levels alone cannot tell the periodic patterns apart."""
+    return np.unique(times.positions[times.span] % period).size < period - 1
 
 
 def _continuation(steps: Ints, period: int) -> Floats:

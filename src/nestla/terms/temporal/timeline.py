@@ -1,7 +1,8 @@
 """A timeline places the levels of an ordered index, and any new times, on a scale of steps."""
 
 from datetime import tzinfo
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError, listing, plural
 from nestla.formula.expressions import evaluate
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.arrays import Floats, Ints, require, require_shape
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 
@@ -27,127 +28,128 @@ class Timeline:
     The step is the smallest gap if all gaps are multiples of it, and otherwise the median gap.
     """
 
-    def __init__(self, term: str, index: Node, fewest_levels: int, data: Training) -> None:
-        self._term, self._expression = term, data.settled(index)
-        column = evaluate(self._expression, data.examples(self._expression))
-        self._name, levels = column.name, column.distinct()
-        times = self._read_levels(column, levels, data.settings.cautions)
+    def __init__(
+        self,
+        term: str,
+        expression: Node,
+        levels: pd.Index,
+        reading: str,
+        span: slice,
+        zone: tzinfo | None,
+        origin: Any,
+        month_shift: np.timedelta64 | None,
+        step: float,
+        positions: Floats,
+    ) -> None:
+        """Take the levels, whose `reading` is by "time" or by "rank". `span` has those between observed rows.
+
+        `origin` (1,) is the first time of the span, on the wall clock of any `zone`.
+        """
+        require_shape(positions, len(levels))
+        require_shape(origin, 1)
+        require(span.start + 1 < span.stop <= len(levels), "the span must hold two or more of the levels")
+        times = _as_times(levels) if reading == "time" else positions
+        require(times is not None and _unit_of(times) == _unit_of(origin), "the levels are other times than the origin")
+        require(origin.dtype.kind == "M" or (zone is None and month_shift is None), "only dates have zones and months")
+        self.term, self.expression, self._name = term, expression, expression.text
+        self.levels, self.reading, self.span, self.zone, self.origin = levels, reading, span, zone, origin
+        self.month_shift, self.step, self.positions = month_shift, step, positions
+        self.is_whole = bool((positions == np.rint(positions)).all())
+
+    @classmethod
+    def learn(cls, term: str, index: Node, fewest_levels: int, data: Training) -> Self:
+        expression = data.settled(index)
+        column = evaluate(expression, data.examples(expression))
+        levels = column.distinct()
+        reading, times = _read_levels(term, column, levels, data.settings.cautions)
         order = np.argsort(times, kind="stable")
-        self._levels, times = levels[order], times[order]
-        seen = evaluate(self._expression, data.examples(self._expression, with_targets=False)).match(self._levels)
-        self.span = slice(int(seen.min()), int(seen.max()) + 1)  # the levels between observed rows
-        if len(times[self.span]) < fewest_levels:
+        levels, times = levels[order], times[order]
+        seen = evaluate(expression, data.examples(expression, with_targets=False)).match(levels)
+        span = slice(int(seen.min()), int(seen.max()) + 1)
+        if len(times[span]) < fewest_levels:
             raise CompilationError(
                 f"'{term}' needs {fewest_levels} or more distinct values of "
-                f"'{self._name}', and the observed rows have {len(times[self.span])}."
+                f"'{column.name}', and the observed rows have {len(times[span])}."
             )
         if (repeated := np.flatnonzero(times[1:] == times[:-1])).size:
-            spellings = listing(self._levels[repeated[0] : repeated[0] + 2])
-            raise DataContractError(f"'{self._name}' spells one time in two ways: {spellings}.")
+            spellings = listing(levels[repeated[0] : repeated[0] + 2])
+            raise DataContractError(f"'{column.name}' spells one time in two ways: {spellings}.")
         # Days in a time zone are not all 24 hours long, but they are one step apart all the same.
         is_daily = column.zone and np.unique(_time_of_day(_wall_clock(times, column.zone))).size == 1
-        self._zone = column.zone if is_daily else None
-        times = _wall_clock(times, self._zone)
-        self._origin, self._step = times[self.span][:1].copy(), 1.0
-        self._month_shift = _month_shift(times[self.span]) if times.dtype.kind == "M" else None
-        elapsed = self._elapsed(times[self.span])
-        gaps = np.diff(elapsed)
-        steps = np.rint(gaps / gaps.min())
-        self._step = elapsed[-1] / steps.sum()
-        if not _is_whole(elapsed / self._step).all():
-            self._step = float(np.median(gaps))
-        self.positions = self._in_steps(times)
-        self.is_whole = bool((self.positions == np.rint(self.positions)).all())
-
-    def _read_levels(self, column: Column, levels: pd.Index, cautions: list[str]) -> Any:
-        """Return each level as a number or a date. Levels that are neither are numbered consecutively."""
-        self._reading = "time"
-        if column.levels is None:
-            return levels.to_numpy().astype(np.int64) if column.kind == "boolean" else levels.to_numpy()
-        if column.kind == "category":
-            raise CompilationError(
-                f"'{self._term}' needs an order, but '{column.name}' is an unordered categorical. "
-                "Make it an ordered one, or numbers or dates."
-            )
-        if column.kind == "text":
-            if (times := _parse(levels)) is not None:
-                return times
-            cautions.append(
-                f"'{self._term}' takes the values of '{column.name}' in alphabetical order "
-                f"({listing(levels, 4)}). For another order, make them numbers, dates or an "
-                "ordered categorical."
-            )
-        self._reading = "rank"
-        return np.arange(len(levels))
+        times = _wall_clock(times, zone := column.zone if is_daily else None)
+        month_shift = _month_shift(times[span]) if times.dtype.kind == "M" else None
+        clock = partial(cls, term, expression, levels, reading, span, zone, times[span][:1].copy(), month_shift)
+        elapsed = clock(1.0, np.zeros(len(levels)))._elapsed(times)
+        gaps = np.diff(elapsed[span])
+        step = elapsed[span][-1] / np.rint(gaps / gaps.min()).sum()
+        if not _is_whole(elapsed[span] / step).all():
+            step = np.median(gaps)
+        return clock(float(step), _snapped(elapsed / step))
 
     def _elapsed(self, times: Any) -> Floats:
         """Return the time since the origin: in the index's own units for numbers, and in months or days for dates."""
-        if (times.dtype.kind in "Mm") != (self._origin.dtype.kind in "Mm"):
-            needed = "dates" if self._origin.dtype.kind == "M" else "numbers"
+        if (times.dtype.kind in "Mm") != (self.origin.dtype.kind in "Mm"):
+            needed = "dates" if self.origin.dtype.kind == "M" else "numbers"
             raise DataContractError(f"'{self._name}' held {needed} in the fit, so it must hold {needed} here.")
-        if self._month_shift is not None:
-            return _months(times + self._month_shift) - _months(self._origin + self._month_shift)
+        if self.month_shift is not None:
+            return _months(times + self.month_shift) - _months(self.origin + self.month_shift)
         if times.dtype.kind == "u":
             times = times.astype(np.int64)
-        elapsed = times - (self._origin.astype(np.int64) if self._origin.dtype.kind == "u" else self._origin)
+        elapsed = times - (self.origin.astype(np.int64) if self.origin.dtype.kind == "u" else self.origin)
         return np.asarray(elapsed / _DAY if times.dtype.kind in "Mm" else elapsed, dtype=np.float64)
 
-    def _in_steps(self, times: Any) -> Floats:
-        positions = self._elapsed(times) / self._step
-        return np.where(_is_whole(positions), np.rint(positions), positions)
-
     def labels(self) -> list[str]:
-        return [str(level) for level in self._levels]
+        return [str(level) for level in self.levels]
 
     def levels_of(self, table: Table) -> Ints:
         """Return each row's level (n,), or -1 for a new time."""
-        return evaluate(self._expression, table).match(self._levels).astype(np.int64, copy=False)
+        return evaluate(self.expression, table).match(self.levels).astype(np.int64, copy=False)
 
     def positions_of(self, table: Table) -> Floats:
         """Return each row's position (n,) in steps, for known and new times alike."""
         levels = self.levels_of(table)
         positions, is_new = self.positions[levels], levels < 0
         if is_new.any():
-            positions[is_new] = self._new_positions(evaluate(self._expression, table).take(is_new))
+            positions[is_new] = self._new_positions(evaluate(self.expression, table).take(is_new))
         return positions
 
     def _new_positions(self, column: Column) -> Floats:
-        if self._reading == "time":
+        if self.reading == "time":
             times = column.values if column.levels is None else _parse(column.labels())
             if times is not None:
-                return self._in_steps(_wall_clock(times, self._zone and column.zone))
+                return _snapped(self._elapsed(_wall_clock(times, self.zone and column.zone)) / self.step)
         elif column.kind == "ordered" and column.levels is not None:
-            first, last = looked_up(self._levels[[0, -1]], column.levels)
+            first, last = looked_up(self.levels[[0, -1]], column.levels)
             codes = column.values.astype(np.int64)
             before, after = (first >= 0) & (codes < first), (last >= 0) & (codes > last)
             if (before | after).all():
                 return np.where(before, self.positions[0] + codes - first, self.positions[-1] + codes - last)
         raise DataContractError(
-            f"'{self._term}' cannot tell where {listing(column.distinct())} of '{self._name}' lie "
+            f"'{self.term}' cannot tell where {listing(column.distinct())} of '{self._name}' lie "
             "among its levels. To predict new times, fit with numbers or dates."
         )
 
     def dimension(self, horizon: int | None) -> Dimension:
         """Return an axis of the levels and `horizon` further steps, by default a tenth of the observed levels."""
-        last, values = self.span.stop - 1, self._levels
-        if self._reading == "time":
+        last, values = self.span.stop - 1, self.levels
+        if self.reading == "time":
             if horizon is None:
                 horizon = min((last + 1 - self.span.start) // 10, _LONGEST_DEFAULT_HORIZON)
-            known = values.to_numpy() if values.dtype.kind in "biufmM" else _parse(values)
+            known = _as_times(values)
             steps = self.positions[last] + np.arange(1, horizon + 1)
             values, later = pd.Index(known + 0 if known.dtype == bool else known), self._times_at(steps)
-            if self._zone:
-                values = values.tz_localize("UTC").tz_convert(self._zone)
-                later = later.tz_localize(self._zone, ambiguous=np.ones(horizon, bool), nonexistent="shift_forward")
+            if self.zone:
+                values = values.tz_localize("UTC").tz_convert(self.zone)
+                later = later.tz_localize(self.zone, ambiguous=np.ones(horizon, bool), nonexistent="shift_forward")
             values = values.append(later[later > values[-1]]) if horizon else values
-        return Dimension(self._name, "time", values, self._expression, last)
+        return Dimension(self._name, "time", values, self.expression, last)
 
     def _times_at(self, positions: Floats) -> pd.Index:
-        elapsed, origin = positions * self._step, self._origin
-        if self._month_shift is not None:
+        elapsed, origin = positions * self.step, self.origin
+        if self.month_shift is not None:
             steps = np.unique(elapsed.round()).astype(np.int64) * _MONTH
-            months = (origin + self._month_shift).astype("datetime64[M]") + steps
-            return pd.Index(months.astype("datetime64[us]") - self._month_shift)
+            months = (origin + self.month_shift).astype("datetime64[M]") + steps
+            return pd.Index(months.astype("datetime64[us]") - self.month_shift)
         if origin.dtype.kind in "Mm":
             return pd.Index(origin + (elapsed * 86_400e6).round().astype("timedelta64[us]"))
         is_whole = origin.dtype.kind != "f" and _is_whole(elapsed).all()
@@ -155,15 +157,47 @@ class Timeline:
 
     def note(self) -> str:
         """Return a sentence that tells the user what one step is."""
-        if self._reading == "rank":
-            return f"'{self._term}' takes one step for each level of '{self._name}'."
-        unit = "month" if self._month_shift is not None else "day" if self._origin.dtype.kind in "Mm" else ""
-        step = (
-            plural(int(self._step), unit) if unit and self._step.is_integer() else f"{self._step:.6g} {unit and 'days'}"
-        )
-        return f"'{self._term}' has a step of {step.strip()} in '{self._name}'" + (
+        if self.reading == "rank":
+            return f"'{self.term}' takes one step for each level of '{self._name}'."
+        unit = "month" if self.month_shift is not None else "day" if self.origin.dtype.kind in "Mm" else ""
+        step = plural(int(self.step), unit) if unit and self.step % 1 == 0 else f"{self.step:.6g} {unit and 'days'}"
+        return f"'{self.term}' has a step of {step.strip()} in '{self._name}'" + (
             "." if self.is_whole else ", its median gap."
         )
+
+
+def _read_levels(term: str, column: Column, levels: pd.Index, cautions: list[str]) -> tuple[str, Any]:
+    """Return "time" and each level as a number or a date. For levels that are neither, return "rank" and theirs."""
+    if column.levels is None:
+        return "time", levels.to_numpy().astype(np.int64) if column.kind == "boolean" else levels.to_numpy()
+    if column.kind == "category":
+        raise CompilationError(
+            f"'{term}' needs an order, but '{column.name}' is an unordered categorical. "
+            "Make it an ordered one, or numbers or dates."
+        )
+    if column.kind == "text":
+        if (times := _parse(levels)) is not None:
+            return "time", times
+        cautions.append(
+            f"'{term}' takes the values of '{column.name}' in alphabetical order "
+            f"({listing(levels, 4)}). For another order, make them numbers, dates or an "
+            "ordered categorical."
+        )
+    return "rank", np.arange(len(levels))
+
+
+def _as_times(levels: pd.Index) -> Any:
+    """Return levels as numbers, dates or durations, or None if they are text that spells none of those."""
+    return levels.to_numpy() if levels.dtype.kind in "biufmM" else _parse(levels)
+
+
+def _unit_of(times: Any) -> str:
+    return {"M": "dates", "m": "durations"}.get(times.dtype.kind, "numbers")
+
+
+def _snapped(positions: Floats) -> Floats:
+    """Return the positions, with those that are whole but for rounding made exactly so."""
+    return np.where(_is_whole(positions), np.rint(positions), positions)
 
 
 def _is_whole(positions: Floats) -> Any:

@@ -1,0 +1,252 @@
+"""The saved form of each family."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from nestla.families import (
+    Bernoulli,
+    Beta,
+    Binomial,
+    ExponentialSurv,
+    Gamma,
+    Gaussian,
+    NegativeBinomial,
+    Ordinal,
+    Poisson,
+    StudentT,
+    Tweedie,
+    WeibullSurv,
+    ZeroInflatedNegativeBinomial,
+    ZeroInflatedPoisson,
+)
+from nestla.families.custom import CustomFamily
+from nestla.families.frailty import Latent, LatentBinary
+from nestla.families.indexed import BernoulliMarginalSlope, BinomialLocationScale, LinkWiggle
+from nestla.families.transformation import (
+    RoystonParmar,
+    SurvivalLocationScale,
+    SurvivalMarginalSlope,
+    TransformationNormal,
+)
+from nestla.numerics.arrays import require
+from nestla.storage.schema import (
+    FLAG,
+    NOT_NEGATIVE,
+    NUMBER,
+    POSITIVE,
+    TEXT,
+    Converted,
+    Either,
+    Fields,
+    ListOf,
+    Named,
+    Record,
+    choice,
+    itself,
+    whole,
+)
+from nestla.storage.values import CODE, COLUMN, DECLARED, MONOTONE_SPLINE, SETTING
+
+FAMILY = Either(name="family")
+
+_LINK = TEXT(lambda family: family.link)
+_PHI = SETTING(lambda family: family.phi)
+_ZERO = SETTING(lambda family: family.zero)
+_SPLINE = MONOTONE_SPLINE(lambda family: family.spline)
+_TYPICAL = NUMBER(lambda family: family.typical)
+_HAS_SCALE = FLAG(lambda family: family.has_scale)
+_BASE = FAMILY(lambda family: family.base)
+_LOCATION = {
+    "link": _LINK,
+    "sigma": SETTING(lambda family: family.sigma),
+    "sigma_floor": NOT_NEGATIVE(lambda family: family.sigma_floor),
+}
+_SURVIVAL = {
+    "link": _LINK,
+    "event": COLUMN(lambda family: family.event),
+    "entry": (COLUMN | None)(lambda family: family.entry),
+    "typical_log_time": _TYPICAL,
+}
+_HAZARDS = _SURVIVAL | {"log_time_unit": NUMBER(lambda family: family.origin)}
+_FRAILTY = _HAZARDS | {
+    "baseline": choice("weibull", "gompertz", "exponential")(lambda family: family.baseline),
+    "frailty_sd": (NOT_NEGATIVE | None)(lambda family: family.frailty_sd),
+}
+# A level that is neither a boolean nor a number, such as an interval, is matched by its text from now on.
+_LEVEL = Converted(FLAG | NUMBER | TEXT, itself, lambda v: v if isinstance(v, Real | np.bool_) else str(v))
+
+
+def _survival(kind: Any, f: Fields, **own: Any) -> Any:
+    return kind(f["event"], entry=f["entry"], link=f["link"], typical=f["typical_log_time"], **own)
+
+
+def _frailty(kind: type[Latent], f: Fields) -> Any:
+    return _survival(kind, f, origin=f["log_time_unit"], baseline=f["baseline"], frailty_sd=f["frailty_sd"])
+
+
+def _ordinal(f: Fields) -> Ordinal:
+    require(len(f["levels"]) == len(f["counts"]), "each level needs a count")
+    return Ordinal(f["levels"], link=f["link"], counts=f["counts"])
+
+
+FAMILY.add(
+    Record(
+        "gaussian",
+        Gaussian,
+        lambda f: Gaussian(f["sigma"], link=f["link"], sigma_floor=f["sigma_floor"]),
+        "A sigma that has a predictor is exp(η) plus `sigma_floor` times the response's standard deviation.",
+        **_LOCATION,
+    ),
+    Record(
+        "student_t",
+        StudentT,
+        lambda f: StudentT(f["sigma"], f["df"], link=f["link"], sigma_floor=f["sigma_floor"]),
+        **_LOCATION,
+        df=SETTING(lambda family: family.df),
+    ),
+    Record("bernoulli", Bernoulli, lambda f: Bernoulli(link=f["link"]), link=_LINK),
+    Record(
+        "binomial",
+        Binomial,
+        lambda f: Binomial(f["trials"], link=f["link"]),
+        link=_LINK,
+        trials=COLUMN(lambda family: family.trials),
+    ),
+    Record("poisson", Poisson, lambda f: Poisson(link=f["link"]), link=_LINK),
+    Record(
+        "negative_binomial",
+        NegativeBinomial,
+        lambda f: NegativeBinomial(f["phi"], link=f["link"]),
+        link=_LINK,
+        phi=_PHI,
+    ),
+    Record(
+        "zero_inflated_poisson",
+        ZeroInflatedPoisson,
+        lambda f: ZeroInflatedPoisson(zero=f["zero"], link=f["link"]),
+        link=_LINK,
+        zero=_ZERO,
+    ),
+    Record(
+        "zero_inflated_negative_binomial",
+        ZeroInflatedNegativeBinomial,
+        lambda f: ZeroInflatedNegativeBinomial(phi=f["phi"], zero=f["zero"], link=f["link"]),
+        link=_LINK,
+        phi=_PHI,
+        zero=_ZERO,
+    ),
+    Record("gamma", Gamma, lambda f: Gamma(f["phi"], link=f["link"]), link=_LINK, phi=_PHI),
+    Record("beta", Beta, lambda f: Beta(f["phi"], link=f["link"]), link=_LINK, phi=_PHI),
+    Record(
+        "tweedie",
+        Tweedie,
+        lambda f: Tweedie(f["phi"], f["power"], link=f["link"], lowest_power=f["lowest_power"]),
+        link=_LINK,
+        phi=_PHI,
+        power=SETTING(lambda family: family.power),
+        lowest_power=POSITIVE(lambda family: family.lowest_power),
+    ),
+    Record(
+        "ordinal",
+        Ordinal,
+        _ordinal,
+        link=_LINK,
+        levels=ListOf(_LEVEL, 1)(lambda family: family.levels),
+        counts=ListOf(whole(1))(lambda family: family.counts),
+    ),
+    Record(
+        "custom_family",
+        CustomFamily,
+        lambda f: CustomFamily(
+            f["name"],
+            f["log_density"],
+            link=f["link"],
+            responses=f["support"],
+            estimate=f["parameters"],
+            ranges=f["ranges"],
+            sampler=f["sampler"],
+            distribution=f["distribution"],
+        ),
+        name=TEXT(lambda family: family.name),
+        link=_LINK,
+        support=TEXT(lambda family: family.responses),
+        parameters=Named(NUMBER | DECLARED)(lambda family: family.estimate),
+        ranges=Named(ListOf(NUMBER, 2, 2))(lambda family: family.ranges),
+        log_density=CODE(lambda family: family.logpdf),
+        sampler=(CODE | None)(lambda family: family.sampler),
+        distribution=(CODE | None)(lambda family: family.distribution),
+    ),
+    Record(
+        "weibull",
+        WeibullSurv,
+        lambda f: _survival(WeibullSurv, f, origin=f["log_time_unit"], shape=f["shape"]),
+        "The coefficients count time in units of exp(`log_time_unit`).",
+        **_HAZARDS,
+        shape=SETTING(lambda family: family.shape),
+    ),
+    Record(
+        "exponential", ExponentialSurv, lambda f: _survival(ExponentialSurv, f, origin=f["log_time_unit"]), **_HAZARDS
+    ),
+    Record("lognormal_frailty", Latent, lambda f: _frailty(Latent, f), **_FRAILTY),
+    Record("binary_lognormal_frailty", LatentBinary, lambda f: _frailty(LatentBinary, f), **_FRAILTY),
+    Record(
+        "royston_parmar",
+        RoystonParmar,
+        lambda f: _survival(RoystonParmar, f, spline=f["spline"]),
+        **_SURVIVAL,
+        spline=_SPLINE,
+    ),
+    Record(
+        "survival_location_scale",
+        SurvivalLocationScale,
+        lambda f: _survival(SurvivalLocationScale, f, spline=f["spline"], has_scale=f["scale_varies"]),
+        **_SURVIVAL,
+        spline=_SPLINE,
+        scale_varies=_HAS_SCALE,
+    ),
+    Record(
+        "survival_marginal_slope",
+        SurvivalMarginalSlope,
+        lambda f: _survival(SurvivalMarginalSlope, f, spline=f["spline"], frailty_sd=f["frailty_sd"]),
+        **_SURVIVAL,
+        spline=_SPLINE,
+        frailty_sd=NOT_NEGATIVE(lambda family: family.frailty_sd),
+    ),
+    Record(
+        "transformation_normal",
+        TransformationNormal,
+        lambda f: TransformationNormal(
+            link=f["link"], spline=f["spline"], typical=f["typical_response"], has_scale=f["scale_varies"]
+        ),
+        link=_LINK,
+        spline=_SPLINE,
+        typical_response=_TYPICAL,
+        scale_varies=_HAS_SCALE,
+    ),
+    Record(
+        "binomial_location_scale",
+        BinomialLocationScale,
+        lambda f: BinomialLocationScale(f["base"], link=f["link"]),
+        link=_LINK,
+        base=_BASE,
+    ),
+    Record(
+        "bernoulli_marginal_slope",
+        BernoulliMarginalSlope,
+        lambda f: BernoulliMarginalSlope(f["base"], f["marginal_link"], f["frailty_sd"], link=f["link"]),
+        link=_LINK,
+        base=_BASE,
+        marginal_link=choice("probit", "logit", "cloglog")(lambda family: family.marginal),
+        frailty_sd=NOT_NEGATIVE(lambda family: family.frailty_sd),
+    ),
+    Record(
+        "flexible_link",
+        LinkWiggle,
+        lambda f: LinkWiggle(f["base"], f["spline"], link=f["link"]),
+        link=_LINK,
+        base=_BASE,
+        spline=_SPLINE,
+    ),
+)

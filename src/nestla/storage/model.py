@@ -1,0 +1,294 @@
+"""A saved model, and saved draws: the last two parts of a model, and how the four make a fit."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nestla.engines.fitting.detached import fit_from_sums
+from nestla.engines.fitting.fit import Fit
+from nestla.engines.fitting.fit import Record as FitRecord
+from nestla.engines.fitting.integrated import STRATEGIES, HyperMixture, IntegratedFit
+from nestla.engines.fitting.separation import Separation
+from nestla.engines.inla.integration import SCORES
+from nestla.engines.laplace.correction import ThetaCorrection
+from nestla.engines.laplace.likelihood import QuadraticApproximation
+from nestla.model.aliasing import Aliasing
+from nestla.model.problem import System, Totals
+from nestla.model.structure import Structure
+from nestla.numerics.arrays import Floats, require, require_shape
+from nestla.numerics.runtime.trace import Event
+from nestla.storage.ordering import Sparsity, Sums, TermOrder
+from nestla.storage.schema import (
+    COUNT,
+    EXTENDED,
+    FLAG,
+    INDICES,
+    MATRIX,
+    NUMBER,
+    POSITIVE,
+    TEXT,
+    VECTOR,
+    Fields,
+    ListOf,
+    Named,
+    Record,
+    choice,
+    itself,
+    section,
+    whole,
+)
+from nestla.storage.structure import LEARNED_STATE, SPECIFICATION, read_structure
+from nestla.storage.values import NAMES
+
+
+class Formula(NamedTuple):
+    """What a model of the formula API has beside its fit. `terms` maps each term's text to its short names."""
+
+    text: str
+    trained_on: str
+    terms: dict[str, list[str]]
+
+
+class SavedModel(NamedTuple):
+    fit: Fit
+    formula: Formula | None = None
+    notes: tuple[str, ...] = ()
+
+
+class Component(NamedTuple):
+    weight: float
+    theta: Mapping[str, float]
+    sums: Sums
+
+
+def by_name(fit: Fit, values: Any) -> dict[str, Any]:
+    """Return the items of a sequence that has one for each hyperparameter, by name."""
+    return {parameter.name: item for parameter, item in zip(fit.structure.parameters, values, strict=True)}
+
+
+def in_order(structure: Structure, named: Mapping[str, Any], *shape: int) -> Floats:
+    """Return an array of shape (m, *shape), from an item of that shape for each hyperparameter's name."""
+    names = [parameter.name for parameter in structure.parameters]
+    require(named.keys() == set(names), "the names of the hyperparameters are not the model's")
+    require(all(np.shape(item) == shape for item in named.values()), "a hyperparameter has too many or too few values")
+    return np.array([named[name] for name in names], dtype=np.float64).reshape(len(names), *shape)
+
+
+def _component(fit: Fit, weight: float, theta: Floats, quadratic: QuadraticApproximation) -> Component:
+    return Component(weight, by_name(fit, theta), TermOrder(fit.structure).sums(fit.problem.pattern, quadratic))
+
+
+def _peak(fit: Fit) -> Component:
+    return _component(fit, 1.0, fit.theta, fit.mode.point.quadratic)
+
+
+def _components(fit: Fit) -> list[Component]:
+    if not isinstance(fit, IntegratedFit):
+        return [_peak(fit)]
+    return [_component(fit, *own) for own in zip(fit.weights, fit.thetas, fit.mixture.quadratics, strict=True)]
+
+
+def _if_integrated(fit: Fit) -> Fit | None:
+    return fit if isinstance(fit, IntegratedFit) else None
+
+
+_COMPONENT = Record(
+    "component",
+    Component,
+    lambda f: Component(
+        f["weight"],
+        f["hyperparameters"],
+        Sums(f["point"], f["log_likelihood"], f["gradient"], f["information_columns"], f["information_entries"]),
+    ),
+    "The log-likelihood to second order at a `point`, which is measured from the prior mean. With the prior at these "
+    "values of θ, it gives a normal posterior.",
+    weight=NUMBER(lambda component: component.weight),
+    hyperparameters=Named(NUMBER)(lambda component: component.theta),
+    point=VECTOR(lambda component: component.sums.point),
+    log_likelihood=NUMBER(lambda component: component.sums.value),
+    gradient=VECTOR(lambda component: component.sums.gradient),
+    information_columns=MATRIX(lambda component: component.sums.columns),
+    information_entries=VECTOR(lambda component: component.sums.entries),
+)
+_SPARSITY = Record(
+    "sparsity",
+    Sparsity,
+    lambda f: Sparsity(f["whole_columns"], f["rows"], f["columns"]),
+    "The columns of the information that are stored whole, and the places of its other entries, each listed once.",
+    whole_columns=INDICES(lambda sparsity: sparsity.whole),
+    rows=INDICES(lambda sparsity: sparsity.rows),
+    columns=INDICES(lambda sparsity: sparsity.cols),
+)
+_COVARIANCE = section(
+    "hyperparameter_covariance",
+    "It is RRᵀ, for the rows of R in `root`. `coefficient_shifts` is dx/dθ times R.",
+    root=Named(VECTOR)(lambda fit: by_name(fit, fit.record.correction.theta)),
+    coefficient_shifts=MATRIX(lambda fit: fit.record.correction.x[TermOrder(fit.structure).places]),
+)
+_INTEGRATION = section(
+    "integration",
+    "`quantiles` are those of θ at 361 even normal scores from -4.5 to 4.5. `skewness` is each reported coefficient's "
+    "third cumulant over the cube of its variance.",
+    peak=_COMPONENT(_peak),
+    log_marginal_likelihood=NUMBER(lambda fit: fit.mixture.log_marginal_likelihood),
+    latent_strategy=choice(*STRATEGIES)(lambda fit: fit.mixture.strategy),
+    quantiles=Named(VECTOR)(lambda fit: by_name(fit, fit.mixture.quantiles.T)),
+    skewness=VECTOR(lambda fit: fit.label_thirds),
+)
+_POSTERIOR = section(
+    "posterior",
+    "It has one component unless there is an `integration`. Without `joint_mode`, the coefficients of a scale "
+    "maximise the marginal likelihood.",
+    components=ListOf(_COMPONENT, 1)(_components),
+    sparsity=_SPARSITY(lambda fit: TermOrder(fit.structure).sparsity(fit.problem.pattern)),
+    hyperparameter_covariance=(_COVARIANCE | None)(lambda fit: fit.record.correction and fit),
+    integration=(_INTEGRATION | None)(_if_integrated),
+    joint_mode=FLAG(lambda fit: fit.record.is_joint_mode),
+)
+
+_SEPARATION = Record(
+    "separation",
+    Separation,
+    lambda f: Separation(list(f["coefficients"]), f["message"]),
+    coefficients=NAMES(lambda separation: separation.names),
+    message=TEXT(lambda separation: separation.message),
+)
+_EVENT = Record(
+    "event",
+    Event,
+    lambda f: Event(f["type"], f["message"], f["log_marginal_likelihood"]),
+    type=TEXT(lambda event: event.kind),
+    message=TEXT(lambda event: event.message),
+    log_marginal_likelihood=EXTENDED(lambda event: event.log_marginal_likelihood),
+)
+_INTEGRATION_REPORT = section(
+    "integration_report",
+    "`optimised` are the estimates from which it started. `active_bounds` are those that shape a posterior.",
+    priors=Named(TEXT)(lambda fit: fit.mixture.priors),
+    optimised=Named(EXTENDED)(lambda fit: fit.mixture.optimised),
+    active_bounds=NAMES(lambda fit: fit.mixture.active_bounds),
+)
+
+
+def _on_boundary(saved: SavedModel) -> list[str]:
+    return [name for name, is_stuck in by_name(saved.fit, saved.fit.record.at_boundary).items() if is_stuck]
+
+
+_REPORT = section(
+    "report",
+    "`log_constant` is the part of the log-likelihood that no parameter changes, which the components leave out.",
+    rows=whole(1)(lambda saved: saved.fit.problem.totals.rows),
+    total_frequency=POSITIVE(lambda saved: saved.fit.problem.totals.frequency),
+    log_constant=NUMBER(lambda saved: saved.fit.problem.totals.log_constant),
+    deviance=EXTENDED(lambda saved: saved.fit.deviance),
+    evaluations=COUNT(lambda saved: saved.fit.record.evaluations),
+    newton_iterations=COUNT(lambda saved: saved.fit.mode.iterations),
+    exact_optimum=FLAG(lambda saved: saved.fit.record.is_exact_optimum),
+    on_boundary=NAMES(_on_boundary),
+    separation=(_SEPARATION | None)(lambda saved: saved.fit.record.separation),
+    integration=(_INTEGRATION_REPORT | None)(lambda saved: _if_integrated(saved.fit)),
+    notes=NAMES(lambda saved: saved.notes),
+    warnings=NAMES(lambda saved: saved.fit.record.cautions),
+    trace=ListOf(_EVENT)(lambda saved: saved.fit.trace),
+)
+_FORMULA = Record(
+    "formula",
+    Formula,
+    lambda f: Formula(f["text"], f["table_type"], {text: list(names) for text, names in f["term_names"].items()}),
+    "It is kept to be shown, and is not parsed again.",
+    text=TEXT(lambda formula: formula.text),
+    table_type=choice("dict", "numpy", "pandas", "polars", "pyarrow")(lambda formula: formula.trained_on),
+    term_names=Named(NAMES)(lambda formula: formula.terms),
+)
+
+
+def _read_model(f: Fields) -> SavedModel:
+    learned, posterior, report = f["learned_state"], f["posterior"], f["report"]
+    structure = read_structure(f["specification"], learned)
+    order, components, integration = TermOrder(structure), posterior["components"], posterior["integration"]
+    is_integrated = structure.description.is_integrated
+    require(is_integrated == bool(integration) == bool(report["integration"]), "only some parts are of an integration")
+    require(is_integrated or len(components) == 1, "only an integration has several components")
+    require(abs(sum(own.weight for own in components) - 1) < 1e-6, "the components' weights do not sum to 1")
+    every = [integration["peak"], *components] if integration else components
+    thetas = np.array([in_order(structure, own.theta) for own in every])
+    _require_finite_values(structure, thetas)
+    pattern, quadratics = order.quadratics(posterior["sparsity"], [own.sums for own in every])
+
+    aliasing = _aliasing(structure, order, learned)
+    structure.settle_center(aliasing.coefficients)
+    totals = Totals(report["rows"], report["total_frequency"], report["log_constant"])
+    system, record = System(structure, pattern, aliasing, totals), _record(structure, order, f)
+    mixture = integration and _mixture(structure, f, thetas[1:], quadratics[1:])
+    fit = fit_from_sums(system, quadratics[0], thetas[0], report["newton_iterations"], record, mixture)
+    fit.deviance, fit.trace = report["deviance"], report["trace"]
+    if isinstance(fit, IntegratedFit):
+        require_shape(integration["skewness"], fit.label_count)
+        fit.label_thirds = integration["skewness"]
+    require(np.isfinite(fit.log_marginal_likelihood) and np.isfinite(fit.x).all(), "the posterior is not finite")
+    return SavedModel(fit, f["formula"], report["notes"])
+
+
+def _require_finite_values(structure: Structure, thetas: Floats) -> None:
+    for parameter, theta in zip(structure.parameters, thetas.T, strict=True):
+        is_finite = parameter.matrix or np.isfinite(parameter.scale.natural(theta)).all()
+        require(is_finite, f"the value of '{parameter.name}' is not finite")
+
+
+def _aliasing(structure: Structure, order: TermOrder, learned: Fields) -> Aliasing:
+    aliased, probe = order.places[learned["aliased"]], learned["null_vector"]
+    require(np.isin(aliased, structure.prior_pattern.flat).all(), "a coefficient with a prior cannot be aliased")
+    return Aliasing(aliased, None if probe is None else order.in_engine(probe))
+
+
+def _record(structure: Structure, order: TermOrder, f: Fields) -> FitRecord:
+    report, correction = f["report"], None
+    if covariance := f["posterior"]["hyperparameter_covariance"]:
+        shifts = order.in_engine(covariance["coefficient_shifts"])
+        correction = ThetaCorrection(in_order(structure, covariance["root"], shifts.shape[1]), shifts)
+    at_boundary = np.array([parameter.name in report["on_boundary"] for parameter in structure.parameters], dtype=bool)
+    require(at_boundary.sum() == len(report["on_boundary"]), "an unknown hyperparameter is on its boundary")
+    return FitRecord(
+        column_names=list(f["learned_state"]["columns"]),
+        zones=f["learned_state"]["time_zones"],
+        at_boundary=at_boundary,
+        evaluations=report["evaluations"],
+        is_exact_optimum=report["exact_optimum"],
+        separation=report["separation"],
+        cautions=report["warnings"],
+        correction=correction,
+        is_joint_mode=f["posterior"]["joint_mode"],
+    )
+
+
+def _mixture(structure: Structure, f: Fields, thetas: Floats, quadratics: list[QuadraticApproximation]) -> HyperMixture:
+    integration, report = f["posterior"]["integration"], f["report"]["integration"]
+    quantiles = in_order(structure, integration["quantiles"], SCORES.size)
+    _require_finite_values(structure, quantiles.T)
+    is_free = [parameter.is_free for parameter in structure.parameters]
+    require((quantiles[is_free, -1] > quantiles[is_free, 0]).all(), "the quantiles do not increase")
+    return HyperMixture(
+        weights=np.array([own.weight for own in f["posterior"]["components"]], dtype=np.float64),
+        thetas=thetas,
+        quadratics=quadratics,
+        log_marginal_likelihood=integration["log_marginal_likelihood"],
+        quantiles=quantiles.T,
+        strategy=integration["latent_strategy"],
+        priors=report["priors"],
+        optimised=report["optimised"],
+        active_bounds=list(report["active_bounds"]),
+    )
+
+
+MODEL = Record(
+    "model",
+    SavedModel,
+    _read_model,
+    "A declarative result has no `formula`.",
+    formula=(_FORMULA | None)(lambda saved: saved.formula),
+    specification=SPECIFICATION(lambda saved: saved.fit.structure),
+    learned_state=LEARNED_STATE(lambda saved: saved.fit),
+    posterior=_POSTERIOR(lambda saved: saved.fit),
+    report=_REPORT(itself),
+)
