@@ -10,7 +10,7 @@ import nestla
 
 OUTPUT = "test of null covariates"
 LEAST_P_VALUE = 1e-6  # A true null falls below this once in about seventy whole sweeps.
-MODELS_PER_SIMULATION = 0.3  # A model gives over three p-values, so this makes about one for each simulation.
+MODELS_PER_SIMULATION = 0.25  # A model gives three or four p-values. More models are more precise, and slower.
 ROWS = (50, 500)  # Larger tables take longer, and their tests are easier to get right.
 ROWS_PER_COVARIATE = 50  # Fewer rows for each null covariate give more p-values, but crowd a small model.
 MOST_COVARIATES = 5  # in one predictor, for the same reason
