@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import simulated
 
 import nestla
 from nestla.data.table import Table
@@ -128,6 +129,11 @@ def test_a_value_that_could_be_several_levels_is_refused(known, new):
         column(new).match(column(known).distinct())
 
 
+def test_the_levels_that_a_value_could_be_are_named():
+    with pytest.raises(nestla.DataContractError, match=r"such as '1\.1', '1\.10'"):
+        column(pd.Categorical([1.1])).match(column(["0.5", "1.1", "1.10", "2", "3"]).distinct())
+
+
 def test_booleans_meet_their_spellings():
     for new in (["FALSE", "TRUE"], ["False", "True"], [0, 1], ["0", "1"]):
         assert column(new).match(column([True, False]).distinct()).tolist() == [0, 1]
@@ -146,3 +152,35 @@ def test_identifiers_match_exactly_when_they_are_equal(base, steps, fitted_as, n
     places = dict(zip((base + step for step in steps), fitted.match(known), strict=True))
     assert len(set(places.values())) == len(places)
     assert column(list(map(new_as, new))).match(known).tolist() == [places.get(value, -1) for value in new]
+
+
+@pytest.mark.parametrize("ids", [np.arange(6) * 4.0 + 2**53, np.float32(np.arange(6) * 4 + 2**24)])
+def test_identifiers_that_floats_have_rounded_are_questioned(ids):
+    with pytest.warns(nestla.NestlaWarning, match="different ones may have become equal"):
+        nestla.fit({"g": ids.repeat(5), "y": np.sin(np.arange(30))}, "y ~ (1|g)")
+    nestla.fit({"g": np.repeat([1e16, 3e17, 1e18], 10), "y": np.sin(np.arange(30))}, "y ~ C(g)")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("term", ["(1|g)", "(x|g)", "(1|g:h)", "s(x, g, bs=fs, k=4)", "rw1(h, group=g)"])
+def test_a_prediction_says_how_many_rows_had_new_levels(term):
+    model = nestla.fit(simulated(groups=4), f"y ~ {term}")
+    new = pd.DataFrame({"g": [0, 9, None, 9, 8], "h": 1, "x": 0.5})
+    with pytest.warns(nestla.NestlaWarning, match=r"New levels of 'g.*3 of 5 rows \(first: row 1\)") as caught:
+        model.predict(new)
+    assert len(caught) == 1
+    model.predict(new[:1])
+    model.predict(new, exclude=term)
+
+
+def test_declared_models_and_draws_count_new_levels_too():
+    data = simulated(groups=4)
+    declared = nestla.LGM("y", nestla.Gaussian(1.0), nestla.IID("site", "g")).fit(data)
+    for fitted in (declared, nestla.fit(data, "y ~ (1|g)").sample(data, method="laplace")):
+        with pytest.warns(nestla.NestlaWarning, match="1 of 2 rows"):
+            fitted.predict({"g": [0, 9]})
+
+
+def test_a_long_identifier_is_copied_to_the_predictions():
+    table = pl.DataFrame({"g": pl.Series(TWENTY_DIGITS, dtype=pl.Int128)})
+    assert grouped(table["g"]).predict(table, id_column="g")["g"].to_list() == TWENTY_DIGITS

@@ -23,6 +23,7 @@ LENGTHS = [datetime.timedelta(hours=int(step)) for step in STEPS]
 ARROW = {
     "decimals": (pa.array(DECIMALS, pa.decimal128(10, 2)), STEPS / 4),
     "clock times": (pa.array(TIMES), STEPS / 144),
+    "nanoseconds": (pa.array(STEPS * 10**12 + 1, pa.time64("ns")), STEPS / 86.4),
     "durations": (pa.array(LENGTHS), STEPS / 24),
     "dates": (pa.array(MONTHS.start_time.date), DAYS),
 }
@@ -104,3 +105,67 @@ def test_a_date_keeps_its_local_clock(term, zone):
     for dates in [*plain, [zoned[0], *days[1:]]]:
         assert_allclose(model.predict({"t": dates})["mean"], expected)
     assert_allclose(nestla.fit({"t": days.date, "y": Y}, f"y ~ {term}").predict({"t": zoned})["mean"], expected, 1e-5)
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame, pa.table])
+@pytest.mark.parametrize(
+    ("texts", "numbers"),
+    [
+        (list(map(str, DECIMALS)), STEPS / 4),
+        ([f"{step // 4 / 2:06.2f}" for step in STEPS], STEPS // 4 / 2),
+        (list(MONTHS.astype(str)), DAYS),
+        (list(MONTHS.start_time.strftime("%d%b%Y").str.lower()), DAYS),
+        (list(map(str, TIMES)), STEPS / 144),
+    ],
+)
+def test_measurements_held_as_text_are_numbers(table, texts, numbers):
+    assert_slope_on(numbers, table({"x": texts, "y": Y}))
+
+
+@pytest.mark.parametrize("term", ["x", "z:x", "s(z, by=x)", "(0 + x|g)"])
+@pytest.mark.parametrize("spelling", ["{:04}", "id{}", "{} kg"])
+def test_text_with_a_level_for_nearly_every_row_is_refused(term, spelling):
+    table = {"x": [spelling.format(step % 50) for step in STEPS], "z": np.cos(STEPS), "g": STEPS % 3, "y": Y}
+    with pytest.raises(nestla.DataContractError, match=r"50 different values in 60 rows.*linear\(x\).*C\(x\)"):
+        nestla.fit(table, f"y ~ {term}")
+
+
+@pytest.mark.parametrize(
+    ("term", "values", "options", "count"),
+    [
+        ("linear(x)", [f"{step:04}" for step in STEPS], {}, 2),
+        ("C(x)", [f"{step % 50:04}" for step in STEPS], {}, 50),
+        ("C(x)", [str(step % 50 / 4) for step in STEPS], {}, 50),
+        ("x", pd.Categorical([f"id{step % 50}" for step in STEPS]), {}, 50),
+        ("x", [f"id{step % 50}" for step in STEPS], {"frequencies": "n"}, 50),
+        ("x", [str(step // 2) for step in STEPS], {}, 30),
+        ("x", [str(step % 3 / 2) for step in STEPS], {}, 3),
+        ("x", [f"1.{step % 12 + 1}" for step in STEPS], {}, 12),
+        ("x", MONTHS[STEPS % 12].astype(str), {}, 12),
+    ],
+)
+def test_a_factor_that_is_asked_for_or_replicated_stays_one(term, values, options, count):
+    model = nestla.fit({"x": values, "y": Y, "n": np.full(60, 3)}, f"y ~ {term}", **options)
+    assert len(model.summary().fixed_effects) == count
+
+
+@pytest.mark.parametrize(("values", "label"), [(MONTHS.asfreq("Q"), "2015Q2"), (TIMES[:2] * 30, "00:10:00")])
+def test_periods_and_clock_times_keep_their_names_as_levels(values, label):
+    model = nestla.fit({"x": values, "y": Y}, "y ~ C(x)")
+    assert model.summary().fixed_effects[1]["name"] == f"C(x)[T.{label}]"
+
+
+def test_dates_fitted_as_text_keep_their_local_clock():
+    days = pd.date_range("2020-01-01", periods=60)
+    model = nestla.fit({"t": days.astype(str), "y": Y}, "y ~ s(t)")
+    assert_allclose(model.predict({"t": days.tz_localize("Asia/Tokyo")})["mean"], model.predict({"t": days})["mean"])
+
+
+@pytest.mark.parametrize("term", ["I(end - start)", "I(end > start)"])
+def test_a_plain_date_meets_a_zoned_one_on_its_clock(term):
+    starts = pd.date_range("2020-01-01", periods=60)
+    plain = pd.DataFrame({"start": starts.date, "end": starts + pd.to_timedelta(STEPS - 20, "h"), "y": Y})
+    zoned = plain.assign(end=plain.end.dt.tz_localize("Asia/Tokyo"))
+    model, expected = (nestla.fit(table, f"y ~ 0 + {term}") for table in (zoned, plain))
+    for table in (zoned, plain):
+        assert_allclose(model.predict(table), expected.predict(plain), atol=1e-9)

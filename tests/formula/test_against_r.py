@@ -66,9 +66,7 @@ def test_random_effects_are_those_of_lme4(case):
         assert "||" in case["formula"] or "*" in case["formula"]
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in ANSWERS["mgcv"] if "by=o" not in case["formula"]], ids=lambda case: case["formula"]
-)
+@pytest.mark.parametrize("case", ANSWERS["mgcv"], ids=lambda case: case["formula"])
 def test_smooths_are_those_of_mgcv(case):
     model = fitted(re.sub(r"k=\d", r"\g<0>, double_penalty=false", case["formula"]))
     summary = model.summary()

@@ -105,3 +105,29 @@ def test_a_family_is_guessed_where_there_is_no_doubt(formula, options, expected)
 def test_a_doubtful_family_is_asked_for(formula, options):
     with pytest.raises(nestla.ModelValidationError, match=r"cannot be guessed.*family='"):
         nestla.fit(TABLE, formula, **options)
+
+
+@pytest.mark.parametrize("family", ["poisson", "nbinomial", "zero-inflated-poisson"])
+def test_rates_with_their_exposure_as_weights(family, tmp_path):
+    rates = nestla.fit(TABLE, "rate ~ x + (1|g)", family=family, weights="years")
+    counts = nestla.fit(TABLE, "events ~ x + (1|g) + offset(log(years))", family=family)
+    assert_same_fit(rates, counts)
+    assert_allclose(rates.residuals(), counts.residuals(), atol=1e-3)
+    rates = nestla.load(rates.save(tmp_path / "model"))
+    assert_allclose(rates.predict(TABLE[["x", "g"]])["mean"], counts.predict(TABLE.assign(years=1))["mean"], 1e-4)
+    limits = (model.predict(TABLE, observation=True)[["y_lower", "y_upper"]] for model in (rates, counts))
+    assert_allclose(*limits)
+    assert_allclose(*(model.simulate(TABLE, seed=1).mean() for model in (rates, counts)), 0.02)
+
+
+def test_rates_under_the_identity_link_are_weighted_means():
+    model = nestla.fit(TABLE, "rate ~ 0 + C(died)", family="poisson", link="identity", weights="years")
+    totals = TABLE.groupby("died").sum()
+    assert_allclose(coefficients(model).estimate, totals.events / totals.years, 1e-5)
+
+
+def test_whole_counts_keep_their_weights_as_frequencies():
+    weighted, repeated = (
+        nestla.fit(TABLE, "events ~ x", family="poisson", **{key: "n"}) for key in ("weights", "frequencies")
+    )
+    assert_allclose(coefficients(weighted).estimate, coefficients(repeated).estimate, 1e-6)

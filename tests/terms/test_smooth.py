@@ -111,3 +111,16 @@ def test_the_test_of_a_linear_smooth_is_the_t_test(wave):
 def test_a_basis_past_the_limit_is_refused():
     with pytest.raises(nestla.CompilationError, match="Give a smaller k"):
         nestla.fit(simulated(), "y ~ te(x, z, k=100)")
+
+
+def test_an_ordered_by_gives_differences_from_the_first_level(tmp_path):
+    data = simulated().astype({"f": pd.CategoricalDtype(list("cab"), ordered=True)})
+    model = nestla.fit(data, "y ~ f + s(x) + s(x, by=f)")
+    assert [row["name"] for row in model.summary().smooth_terms] == ["s(x)", "s(x):f[a]", "s(x):f[b]"]
+    assert model.term_effects("s(x):f").f.unique().tolist() == ["a", "b"]
+    loaded, plain = nestla.load(model.save(tmp_path / "model")), data.astype({"f": str})
+    assert_allclose(loaded.predict(plain), model.predict(data))
+    assert_allclose(loaded.predict(plain, exclude="s(x):f")[data.f == "c"], model.predict(data)[data.f == "c"])
+    assert len(nestla.fit(data, "y ~ s(x, by=C(f))").summary().smooth_terms) == 3
+    with pytest.warns(nestla.NestlaWarning, match=r"first level, which has no curve.*by=C\(f\)"):
+        nestla.fit(data, "y ~ s(x, by=f)")

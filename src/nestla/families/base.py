@@ -82,7 +82,7 @@ REALS = Support("numbers", lambda rows: np.isfinite(rows.y))
 COUNTS = Support(
     "whole, non-negative counts",
     lambda rows: (rows.y >= 0) & (rows.y == np.rint(rows.y)),
-    "If these are rates, model the counts and pass the log of the exposure as offset=. "
+    "If these are rates, give their exposure as weights=, or model the counts with its log as offset=. "
     "For other amounts use the gamma or tweedie family, and if some are negative the gaussian or student-t.",
     (0, np.inf),
     is_discrete=True,

@@ -26,16 +26,16 @@ class NegativeBinomial(CountFamily):
     auxiliaries: ClassVar[tuple[AuxiliaryParameter, ...]] = (SIZE,)
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
-        y, log_mean = rows.y, self.link_function.log_mean(eta)
+        y, log_mean = rows.y, self._log_count(rows, eta)
         # This is log Γ(y + φ) - log Γ(φ) - y log φ, in a form that vanishes smoothly as φ grows.
         rising = (phi + (y - 0.5)) * np.log1p(y / phi) - y + stirling_error(phi + y) - stirling_error(phi)
         return log_mean * y - softplus(log_mean - np.log(phi)) * (phi + y) + rising
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, phi: Value) -> Value:
-        return draw_counts(rng, rng.gamma(phi, self.response_mean(eta).clip(0) / phi))
+        return draw_counts(rng, rng.gamma(phi, self._count(rows, eta).clip(0) / phi))
 
     def cdf(self, rows: Observations, eta: Floats, phi: Value) -> Value:
-        mean = self.response_mean(eta).clip(0, 1e300)
+        mean = self._count(rows, eta).clip(0, 1e300)
         share, at_zero = mean / (mean + phi), np.exp(-phi * np.log1p(mean / phi))
         return count_cdf(rows.y, at_zero, share, (phi - 1) * share, _beta_cdf, mean, phi)
 

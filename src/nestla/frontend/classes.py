@@ -15,6 +15,7 @@ from nestla.families.curves import CurveFamily
 from nestla.families.frailty import Latent, LatentBinary
 from nestla.families.indexed import SCORE, BernoulliMarginalSlope, BinomialLocationScale
 from nestla.families.links import LINKS
+from nestla.families.poisson import CountFamily
 from nestla.families.transformation import (
     RoystonParmar,
     SurvivalLocationScale,
@@ -57,8 +58,11 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
     request = request.settled(data)
     if request.weights and "family" in request.options:
         is_marginal = request.kind == "bernoulli-marginal-slope"
-        if is_marginal or isinstance(choose_family(request.options["family"], None, None), Bernoulli):
-            request = with_counted_response(request, observed, True, notes)
+        named = Bernoulli() if is_marginal else choose_family(request.options["family"], None, None)
+        if isinstance(named, Bernoulli | CountFamily):
+            request = with_counted_response(request, observed, named, notes)
+    for column in (column for column in observed.head.columns.values() if column.kind == "duration"):
+        notes.append(f"'{column.name}' holds durations or clock times, which are counted in days.")
     family = _survival_family(request, data) if request.left.event else _other_family(request, observed, notes)
     predictors = [request.main.predictor(observed.head, request.graphs, None)]
     for keyword, side in request.further.items():

@@ -10,7 +10,8 @@ import numpy as np
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.errors import ModelValidationError, warn
-from nestla.families import Binomial, Gamma, Gaussian, Poisson
+from nestla.families import Bernoulli, Binomial, Gamma, Gaussian, Poisson
+from nestla.families.poisson import CountFamily
 from nestla.formula.expressions import numbers
 from nestla.formula.tree import Node
 from nestla.frontend.request import Request
@@ -51,12 +52,12 @@ class _Census(NamedTuple):
         return np.array([y.size, *map(np.count_nonzero, masks)])
 
 
-def with_counted_response(request: Request, rows: Source, is_binomial: bool, notes: list[str]) -> Request:
+def with_counted_response(request: Request, rows: Source, family: Bernoulli | CountFamily, notes: list[str]) -> Request:
     """Return the request with proportions or rates replaced by their counts, if the weights are trials or exposures.
 
-    The weights then stand where the trials of `cbind` do, so the fit is exactly that of the counts.
+    The fit is then exactly that of the counts, and its mean is still that of one trial or one unit of exposure.
     """
-    response, weights = request.left.response, request.weights
+    response, weights, is_binomial = request.left.response, request.weights, isinstance(family, Bernoulli)
     if weights is None or request.trials:
         return request
     census = _Census.of(rows, response, weights)
@@ -68,7 +69,10 @@ def with_counted_response(request: Request, rows: Source, is_binomial: bool, not
     shares, role = ("proportions", "trials") if is_binomial else ("rates", "exposures")
     notes.append(f"'{response.text}' is read as {shares}, with '{weights.text}' as their {role}.")
     counts = Node("learned", (Node("call", (Node("*", (response, weights)),), "round"),), response.text)
-    return replace(request, left=request.left._replace(response=counts, trials=weights), weights=None)
+    request = replace(request, left=request.left._replace(response=counts), weights=None)
+    if isinstance(family, CountFamily):
+        return replace(request, options={**request.options, "family": replace(family, exposure=weights)})
+    return replace(request, left=request.left._replace(trials=weights))
 
 
 def guess_family(request: Request, rows: Source) -> str:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from nestla.data.table import Table
+from nestla.errors import warn
 from nestla.formula.algebra import Product, expand
 from nestla.formula.expressions import CONSTANTS, checked, names_in
 from nestla.formula.options import Options, word
 from nestla.formula.tree import Node, name, number
 from nestla.model.description import LinearPredictor
-from nestla.terms import CALLABLE_TERMS, Fixed, RandomEffects
+from nestla.terms import CALLABLE_TERMS, Fixed, RandomEffects, Smooth
 from nestla.terms.base import Predictor, Term
 from nestla.terms.smooths.roughness import WIGGLE_OPTIONS
 from nestla.terms.smooths.smoothing import read_by
@@ -136,12 +137,24 @@ class RightSide:
         """Refuse `||` after a term of several columns, which lme4 leaves correlated and other packages do not."""
         for bar in self.double_bars:
             for node in (node for product in expand(bar.args[0]) for node in product):
-                if node.function == "poly" or (node.function != "linear" and is_factor(node, table)):
+                if node.function == "poly" or is_factor(node, table):
                     effects, group = (arg.text for arg in bar.args)
                     raise bar.error(
                         f"Packages disagree on what || means for '{node.text}', which is not a single number. Write "
                         f"diag({effects} | {group}) for independent effects, or use one bar for correlated ones."
                     )
+
+    def _check_differences(self, table: Table) -> None:
+        """Warn of a smooth by an ordered factor that has no smooth to differ from, so that its first level is flat."""
+        smooths = [term for term in self.terms if isinstance(term, Smooth)]
+        for term in (term for term in smooths if term.by and term.gives_differences(table)):
+            covariates, by = set(names_in(*term.inputs[:-1])), term.inputs[-1].text
+            others = (other for other in self.terms if other is not term and by not in names_in(*other.inputs))
+            if not any(covariates <= set(names_in(*other.inputs)) for other in others):
+                warn(
+                    f"'{by}' is ordered, so {term.name} gives differences from its first level, which has no curve. "
+                    f"Add the same smooth without by=, or for a curve in every level write by=C({by})."
+                )
 
     def choice(self, directive: str, option: str, known: Collection[str]) -> str | None:
         """Return the one argument of a directive such as `link(type=probit)`, or None if the directive is absent."""
@@ -171,6 +184,7 @@ class RightSide:
     def predictor(self, table: Table, graphs: Mapping[str, Any] | None, auxiliary: str | None) -> LinearPredictor:
         """Return the linear predictor. A smooth's `by` factor is added as a main effect, unless a term has it."""
         self._check_double_bars(table)
+        self._check_differences(table)
         parametric = list(self.parametric)
         groups = [term.group for term in self.terms if isinstance(term, RandomEffects) and () in term.effects]
         strata = self.strata

@@ -115,6 +115,11 @@ class Structure:
             for message in [] if block.name in self._reduced else block.cautions(table):
                 warn(message)
 
+    def new_groups(self, table: Table) -> dict[str, Mask]:
+        """Return the groupings that have new levels in some of these rows, and for each a mask (n,) of those rows."""
+        blocks = (placed.block for placed in self.blocks if placed.block.name not in self._reduced)
+        return {name: rows for block in blocks for name, rows in block.new_groups(table).items() if rows.any()}
+
     def without(self, components: Collection[str]) -> "Structure":
         reduced = copy(self)
         reduced.description = replace(self.description, excluded=frozenset(components))

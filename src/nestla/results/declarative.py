@@ -25,7 +25,7 @@ from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.marginals.gaussian import GaussianMarginals, NormalMixture
 from nestla.numerics.runtime.threads import running
 from nestla.results.base import BaseResult
-from nestla.results.prediction.predictors import predict, read_with_trials, unobserved
+from nestla.results.prediction.predictors import predict, read_with_trials, unobserved, warn_of_new_groups
 from nestla.results.summaries.summarise import summarise
 from nestla.results.summaries.summary import Summary
 
@@ -193,6 +193,7 @@ class Result(BaseResult):
                 new_data, self._fit.record.column_names, lambda rows: light.predict(rows).to_frame(), new_data.columns
             )
         table = read_with_trials(self._fit, new_data)
+        warn_of_new_groups(self._fit, table)
         return self._predict(table, row_index(new_data, len(table)))
 
     def _predict(self, table: Table, keys: pd.Index) -> Prediction:

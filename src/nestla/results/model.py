@@ -23,7 +23,7 @@ from nestla.results.posterior.paired import PairedPosteriorSamples, sample_paire
 from nestla.results.posterior.simulation import simulate
 from nestla.results.prediction.columns import prediction_columns
 from nestla.results.prediction.curves import read_with_response
-from nestla.results.prediction.predictors import design_matrix, read_with_trials
+from nestla.results.prediction.predictors import design_matrix, read_with_trials, warn_of_new_groups
 from nestla.results.prediction.scores import score_columns
 from nestla.results.prediction.survival import SurvivalPrediction
 from nestla.results.summaries.summarise import summarise
@@ -161,6 +161,7 @@ class Model(BaseResult):
         else:
             table = read_with_trials(fit, data, ids) if observation else fit.read(data, [*fit.covariate_names, *ids])
             columns_of = prediction_columns
+        warn_of_new_groups(fit, table)
         keys = {name: select(data, ids)[0][name].array for name in ids}
         with running(self._fit.threads):
             if isinstance(fit.family, Survival):

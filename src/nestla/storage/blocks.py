@@ -257,10 +257,12 @@ _TIMELINE = Record(
             f["month_shift"],
             f["step"],
             f["positions"],
+            f["window"],
         )
     ),
     "`positions` are the levels' steps from the `origin`. A `step` is in days for dates, or in months if there is a "
-    "`month_shift`: the microseconds that move every date to the start of a month.",
+    "`month_shift`: the microseconds that move every date to the start of a month. A time that lies within any "
+    "`window` of a whole step, in steps, stands for that step.",
     expression=EXPRESSION(lambda times: times.expression),
     levels=LEVELS(lambda times: times.levels),
     read_as=choice("time", "rank")(lambda times: times.reading),
@@ -270,6 +272,7 @@ _TIMELINE = Record(
     month_shift=(_MICROSECONDS | None)(lambda times: times.month_shift),
     step=POSITIVE(lambda times: times.step),
     positions=INCREASING(lambda times: times.positions),
+    window=(ListOf(NUMBER, 2, 2) | None)(lambda times: times.window, default=None),
 )
 
 _VARIANCE = PARAMETER(lambda block: block.parameters[0])
@@ -377,10 +380,19 @@ BLOCK.add(
         "penalised_spline",
         SmoothBlock,
         lambda term, f: SmoothBlock(
-            term, f["axes"], f["by_factor"], f["by_covariate"], f["bases"], f["penalties"], f["smoothing_parameters"]
+            term,
+            f["axes"],
+            f["by_factor"],
+            f["by_covariate"],
+            f["bases"],
+            f["penalties"],
+            f["smoothing_parameters"],
+            f["first_level"],
         ),
         "Each curve's basis takes its coefficients to the raw columns of the axes' product. A row of `penalties` is "
-        "the diagonal of one. Coefficients that none covers have the vague prior.",
+        "the diagonal of one. Coefficients that none covers have the vague prior. Levels before `first_level` have no "
+        "curve.",
+        first_level=COUNT(lambda block: block.first_level, default=0),
         axes=ListOf(_AXIS, 1, 4)(lambda block: block.axes),
         by_factor=_BY_FACTOR,
         by_covariate=_BY_COVARIATE,

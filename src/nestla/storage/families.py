@@ -47,13 +47,14 @@ from nestla.storage.schema import (
     itself,
     whole,
 )
-from nestla.storage.values import CODE, COLUMN, DECLARED, MONOTONE_SPLINE, SETTING
+from nestla.storage.values import CODE, COLUMN, DECLARED, EXPRESSION, MONOTONE_SPLINE, SETTING
 
 FAMILY = Either(name="family")
 
 _LINK = TEXT(lambda family: family.link)
 _PHI = SETTING(lambda family: family.phi)
 _ZERO = SETTING(lambda family: family.zero)
+_EXPOSURE = (EXPRESSION | None)(lambda family: family.exposure, default=None)
 _SPLINE = MONOTONE_SPLINE(lambda family: family.spline)
 _TYPICAL = NUMBER(lambda family: family.typical)
 _HAS_SCALE = FLAG(lambda family: family.has_scale)
@@ -114,26 +115,31 @@ FAMILY.add(
         link=_LINK,
         trials=COLUMN(lambda family: family.trials),
     ),
-    Record("poisson", Poisson, lambda f: Poisson(link=f["link"]), link=_LINK),
+    Record(
+        "poisson", Poisson, lambda f: Poisson(link=f["link"], exposure=f["exposure"]), link=_LINK, exposure=_EXPOSURE
+    ),
     Record(
         "negative_binomial",
         NegativeBinomial,
-        lambda f: NegativeBinomial(f["phi"], link=f["link"]),
+        lambda f: NegativeBinomial(f["phi"], link=f["link"], exposure=f["exposure"]),
         link=_LINK,
+        exposure=_EXPOSURE,
         phi=_PHI,
     ),
     Record(
         "zero_inflated_poisson",
         ZeroInflatedPoisson,
-        lambda f: ZeroInflatedPoisson(zero=f["zero"], link=f["link"]),
+        lambda f: ZeroInflatedPoisson(zero=f["zero"], link=f["link"], exposure=f["exposure"]),
         link=_LINK,
+        exposure=_EXPOSURE,
         zero=_ZERO,
     ),
     Record(
         "zero_inflated_negative_binomial",
         ZeroInflatedNegativeBinomial,
-        lambda f: ZeroInflatedNegativeBinomial(phi=f["phi"], zero=f["zero"], link=f["link"]),
+        lambda f: ZeroInflatedNegativeBinomial(phi=f["phi"], zero=f["zero"], link=f["link"], exposure=f["exposure"]),
         link=_LINK,
+        exposure=_EXPOSURE,
         phi=_PHI,
         zero=_ZERO,
     ),

@@ -1,8 +1,11 @@
 """The saved form of each term, as it was specified. What a term learned from the rows is in `blocks`."""
 
+from contextlib import suppress
 from typing import Any
 
+from nestla.errors import FormulaError
 from nestla.numerics.arrays import require
+from nestla.storage.format_1_formulas import released_products
 from nestla.storage.schema import (
     COUNT,
     EXTENDED,
@@ -114,8 +117,14 @@ _AREAL = _SERIES | {"graph": _GRAPH(lambda term: term.graph)}
 
 
 def _products(f: Fields) -> Any:
-    """Format 1 has only the text of a declarative formula, which must then be parsed."""
-    return f["formula"] if f["products"] is None else f["products"]
+    """Format 1 has only the text of a declarative formula, which is kept if it still means what it did."""
+    if f["products"] is not None:
+        return f["products"]
+    products = released_products(f["formula"])
+    with suppress(FormulaError):
+        if Fixed(f["formula"]).products == products:
+            return f["formula"]
+    return products
 
 
 def _copies(f: Fields) -> Fields:

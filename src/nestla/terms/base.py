@@ -245,6 +245,10 @@ class Block(ABC):
         """Return the warnings to give when these rows are predicted."""
         return []
 
+    def new_groups(self, table: Table) -> dict[str, Mask]:
+        """Return, by the name of each grouping, whether each row (n,) has a level that the fit never saw."""
+        return {}
+
     def unsupported_levels(self, table: Table, lost: Mask) -> list[str]:
         """Return phrases that name the factor levels all of whose rows are marked in `lost` (n,)."""
         return []

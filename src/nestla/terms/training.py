@@ -68,9 +68,10 @@ class Training:
 
         return (self.with_targets if with_targets else self.observed).representatives(keys)
 
-    def kind(self, expression: Node) -> str:
+    def kind(self, expression: Node, as_quantity: bool = False) -> str:
         """Return whether an expression gives a "factor", a "date" or a "number"."""
         column = evaluate(expression, self._no_rows)
+        column = column.as_quantity() if as_quantity else column
         return "factor" if column.is_factor else "date" if column.kind == "date" else "number"
 
     @cached_property

@@ -1,12 +1,13 @@
 """The factors and covariates of a formula keep what they have learned from the training rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from nestla.data.column import Column
+from nestla.data.quantities import read_numbers, read_quantities
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError, listing
@@ -21,6 +22,9 @@ from nestla.terms.view import Dimension
 FACTOR_FUNCTIONS = ("C", "factor", "as.factor")
 TERM_FUNCTIONS = (*FACTOR_FUNCTIONS, "poly", "linear")
 _FORMATTED_NUMBER = "[-+−($€£ ]*[0-9][0-9.,'’ \u00a0\u202f]*[-)%$€£]*"
+_MANY_LEVELS = 10  # Text with fewer levels is seldom questioned. A lower limit would question doses and grades.
+# Text has a level for nearly every row above this share. It is over a half so that a factor can mark pairs.
+_CROWDED_SHARE = 0.6
 _TREATMENT = ("contr.treatment", "Treatment")
 
 
@@ -54,7 +58,10 @@ class Factor:
     @classmethod
     def learn(cls, node: Node, data: Training) -> "Factor":
         expression = data.settled(underlying(node))
-        levels = evaluate(expression, data.examples(expression)).distinct()
+        column = evaluate(expression, data.examples(expression))
+        levels = column.as_written(column.distinct())
+        if doubt := column.rounding_doubt(levels):
+            data.settings.cautions.append(doubt)
         wanted = _reference(node) if node.function in FACTOR_FUNCTIONS else None
         if wanted is None:
             return cls(node.text, expression, levels)
@@ -62,6 +69,31 @@ class Factor:
         if reference < 0:
             raise CompilationError(f"In {node.text}, '{wanted}' is none of the levels {listing(levels)}.")
         return cls(node.text, expression, levels, int(reference))
+
+    @classmethod
+    def learn_unless_quantity(cls, node: Node, data: Training) -> "Factor | None":
+        """Return the factor of a variable that could be either, or None if it is text that holds a quantity.
+
+        Text that the formula does not declare a factor is refused if it has a level for nearly every row.
+        """
+        factor = cls.learn(node, data)
+        if node.function in FACTOR_FUNCTIONS or evaluate(factor.expression, data.observed.head).kind != "text":
+            return factor
+        count, rows = len(factor.levels), float(len(data.with_targets))
+        if data.frequencies and count > _CROWDED_SHARE * rows:
+            rows = max(rows, float(data.sum(lambda _, counts: counts.sum())))
+        is_crowded, are_many = count > max(_CROWDED_SHARE * rows, 2), count >= _MANY_LEVELS
+        if (is_crowded or are_many) and _are_measurements(read_quantities(factor.levels), is_crowded):
+            return None
+        if are_many:
+            factor._refuse_stray_words(data.observed)
+        if are_many and is_crowded:
+            raise DataContractError(
+                f"'{node.text}' holds text with {count:,} different values in {rows:,.0f} rows, such as "
+                f"{listing(factor.levels[:3])}. If it is a quantity, convert it to numbers or dates, or for numerals "
+                f"write linear({node.text}). If each value should have a coefficient, write C({node.text})."
+            )
+        return factor
 
     def labels(self) -> list[str]:
         return [str(level) for level in self.levels]
@@ -85,19 +117,29 @@ class Factor:
             )
         return codes.astype(np.int64, copy=False)
 
-    def refuse_stray_words(self, rows: Source) -> None:
+    def _refuse_stray_words(self, rows: Source) -> None:
         """Raise an error if the column is text that is nearly all numbers, which suggests a damaged covariate."""
-        column = replace(evaluate(self.expression, rows.head), levels=self.levels)
-        if column.kind == "text" and len(self.levels) >= 10:
-            is_word = np.isnan(column.levels_as_numbers())
-            if is_word.any() and (~is_word | self.levels.str.fullmatch(_FORMATTED_NUMBER)).mean() > 0.8:
-                rows.gather(partial(self._refuse, is_word), lambda *_: None)
+        is_word = np.isnan(read_numbers(self.levels))
+        if is_word.any() and (~is_word | self.levels.str.fullmatch(_FORMATTED_NUMBER)).mean() > 0.8:
+            rows.gather(partial(self._refuse, is_word), lambda *_: None)
 
     def _refuse(self, is_word: Mask, table: Table) -> None:
         advice = f"Make them plain numbers or missing, or for a factor write C({self.name})."
         table.require(
             ~is_word[self.match(table)], evaluate(self.expression, table), "A covariate needs numbers", advice
         )
+
+
+def _are_measurements(quantities: pd.Index | None, is_crowded: bool) -> bool:
+    """Return whether the levels of some text, read as these quantities, are better taken so.
+
+    Whole numbers may be identifiers, and so are numerals such as 1.1 and 1.10. Dates that recur may be labels.
+    """
+    if quantities is None:
+        return False
+    if quantities.dtype.kind in "Mm":
+        return is_crowded
+    return quantities.is_unique and bool((quantities.to_numpy() % 1).any())
 
 
 @dataclass(frozen=True)
@@ -112,11 +154,11 @@ class Covariate:
     def learn(cls, node: Node, data: Training) -> "Covariate":
         expression = data.settled(underlying(node))
         label = node.positional[0] if node.function == "linear" else node
-        return cls(label.text, expression, data.kind(expression) == "date")
+        return cls(label.text, expression, data.kind(expression, as_quantity=True) == "date")
 
     def values(self, table: Table) -> Floats:
         """Return the covariate's values (n,)."""
-        column = evaluate(self.expression, table)
+        column = evaluate(self.expression, table).as_quantity()
         if (column.kind == "date") != self.is_date and len(table):
             needed = "dates" if self.is_date else "numbers"
             raise DataContractError(f"'{self.name}' held {needed} in the fit, so it must hold {needed} here.")
@@ -156,7 +198,7 @@ def polynomials(call: Node, data: Training) -> list[Covariate]:
 
 
 def is_factor(node: Node, table: Table) -> bool:
-    return node.function in FACTOR_FUNCTIONS or gives_factor(underlying(node), table)
+    return node.function in FACTOR_FUNCTIONS or (node.function != "linear" and gives_factor(underlying(node), table))
 
 
 def slope_limits(node: Node) -> tuple[float, float] | None:

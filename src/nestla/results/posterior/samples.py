@@ -20,6 +20,7 @@ from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import blas_threads, running
 from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, Outcome, draws_for
 from nestla.results.posterior.predictive import PosteriorPredictive, summarise_rows, tails
+from nestla.results.prediction.predictors import warn_of_new_groups
 from nestla.results.summaries.draws import summarise_draws
 from nestla.results.summaries.summary import Summary
 from nestla.storage.archive import PathLike, read_archive, write_archive
@@ -228,6 +229,7 @@ class PosteriorSamples:
         fit = self._model()
         kind = draws_for(fit.family)
         table = fit.read(data, [*fit.covariate_names, *kind.outcome_columns(fit)], copy=False)
+        warn_of_new_groups(fit, table)
         joint = self._joint(table, kind)
         return joint, joint.outcome(table)
 

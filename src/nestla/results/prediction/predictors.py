@@ -125,6 +125,17 @@ def complete_rows(fit: Fit, table: Table, is_quiet: bool = False) -> tuple[Table
     return complete, np.flatnonzero(is_complete)
 
 
+def warn_of_new_groups(fit: Fit, table: Table) -> None:
+    """Say how many of the rows that a user predicts have new levels, since a code that is misspelt looks like one."""
+    complete = table.take(~table.missing(fit.covariate_names))
+    if new := fit.structure.new_groups(complete):
+        positions = complete.positions[np.any(list(new.values()), axis=0)]
+        warn(
+            f"New levels of {listing(new)}, which the fit never saw, are in {positions.size:,} of "
+            f"{plural(len(table), 'row')} (first: row {positions[0]}). Each is predicted with an effect of mean 0."
+        )
+
+
 def unestimable(fit: Fit, rows: Rows) -> Mask:
     """Mark, in shape (K, n), the rows that break a linear relation which held among the training columns."""
     probe, predictors = fit.problem.aliasing.probe, fit.structure.response.predictors

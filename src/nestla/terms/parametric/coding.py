@@ -265,9 +265,7 @@ def _learn(node: Node, data: Training) -> Factor | tuple[Covariate, ...]:
     covariate = Covariate.learn(node, data)
     if node.function == "linear" or data.kind(covariate.expression) != "factor":
         return (covariate,)
-    factor = Factor.learn(node, data)
-    factor.refuse_stray_words(data.observed)
-    return factor
+    return Factor.learn_unless_quantity(node, data) or (covariate,)
 
 
 def _full_rank_parts(

@@ -160,6 +160,9 @@ class ProductBlock(Block):
         loadings, roots = zip(*products, strict=True)
         return NewLevelCovariance(sparse.csr_array(sparse.hstack(loadings)), sparse.csr_array(sparse.block_diag(roots)))
 
+    def new_groups(self, table: Table) -> dict[str, Mask]:
+        return self.outer.new_groups(table) | self.inner.new_groups(table)
+
     def cautions(self, table: Table) -> list[str]:
         return self.inner.cautions(table)
 

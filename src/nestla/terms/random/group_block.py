@@ -45,6 +45,9 @@ class GroupBlock(Block):
     def project(self, table: Table, theta: Floats) -> Projection:
         return random_projection(self.encode(table)[0], self._covariance(theta))
 
+    def new_groups(self, table: Table) -> dict[str, Mask]:
+        return {self.groups.name: self.groups.match(table) < 0}
+
     def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
         return self.groups.new_level_covariance(
             table, lambda rows: self._effects(rows) @ np.linalg.cholesky(self._covariance(theta))

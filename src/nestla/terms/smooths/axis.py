@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -10,14 +11,19 @@ import numpy as np
 from nestla.data.source import Ranked
 from nestla.data.table import Table
 from nestla.errors import CompilationError
+from nestla.formula.expressions import evaluate
 from nestla.numerics.arrays import Floats, require, require_shape
 from nestla.numerics.design.strips import Strip
 from nestla.terms.smooths.bspline import BSpline, NaturalSpline, Spectrum, choose_breaks, quantile_breaks
+from nestla.terms.smooths.cycles import period_of
 from nestla.terms.smooths.margin import Margin
 from nestla.terms.smooths.thin_plate import ThinPlate, ThinPlateCurve, candidates, outermost
 from nestla.terms.training import Training
 from nestla.terms.variables import Covariate
 from nestla.terms.view import Dimension
+
+# Durations that end after this part of a day, and within it, are times of day. Less would take minutes for them too.
+_LATEST_SHORT_CYCLE = 0.25
 
 
 class Axis(ABC):
@@ -62,6 +68,8 @@ class Curve(Axis):
 
     @classmethod
     def learn(cls, margin: Margin, covariate: Covariate, distinct: Ranked, data: Training, is_alone: bool) -> Self:
+        if margin.basis == "cc":
+            margin = _with_period(margin, covariate, distinct, data)
         low, supported = distinct[0], len(distinct)
         period = margin.period or distinct[-1] - low
         if margin.basis == "cc":  # on a circle, values a whole period apart are one value
@@ -132,6 +140,15 @@ class Surface(Axis):
 
 def _points(covariates: Sequence[Covariate], table: Table) -> Floats:
     return np.column_stack([covariate.values(table) for covariate in covariates])
+
+
+def _with_period(margin: Margin, covariate: Covariate, distinct: Ranked, data: Training) -> Margin:
+    """Return a cyclic margin with the period that its values imply, unless it has one or their ends meet."""
+    kind = evaluate(covariate.expression, data.observed.head).as_quantity().kind
+    is_time_of_day = kind == "duration" and distinct[0] >= 0 and _LATEST_SHORT_CYCLE < distinct[-1] <= 1
+    if is_time_of_day and margin.period == 24:
+        raise CompilationError(f"'{covariate.name}' is counted in days, so a daily cycle has period=1, not 24.")
+    return replace(margin, period=margin.period or (1.0 if is_time_of_day else period_of(distinct)))
 
 
 def learn_axis(margin: Margin, data: Training, term: str, is_alone: bool = True) -> Axis | None:

@@ -31,9 +31,10 @@ class CurvesBlock(PenalisedBlock):
 
     _run: int
 
-    def __init__(self, name: str, factor: Factor | None) -> None:
+    def __init__(self, name: str, factor: Factor | None, first_level: int = 0) -> None:
+        """The levels before `first_level` have no curve."""
         self.name, self.factor, self.closed_factors = name, factor, [factor] if factor else []
-        self._curves = curve_names(name, factor)
+        self.first_level, self._curves = first_level, curve_names(name, factor)[first_level:]
 
     def labels(self) -> list[str]:
         return [str(index) for index in range(1, self.size + 1)]

@@ -10,7 +10,7 @@ from nestla.data.table import Table
 from nestla.errors import CompilationError
 from nestla.formula.options import Options
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats, require, require_shape
+from nestla.numerics.arrays import Floats, Mask, require, require_shape
 from nestla.numerics.design.strips import Strip
 from nestla.parameters.parameter import Parameter
 from nestla.terms.base import Block, NewLevelCovariance, Projection, Term
@@ -105,6 +105,9 @@ class FactorSmoothBlock(PenalisedBlock):
 
     def project(self, table: Table, theta: Floats) -> Projection:
         return random_projection(self.encode(table)[0], np.diag(self._variances(theta)))
+
+    def new_groups(self, table: Table) -> dict[str, Mask]:
+        return {self.groups.name: self.groups.match(table) < 0}
 
     def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
         return self.groups.new_level_covariance(

@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from nestla.data.table import Table
-from nestla.errors import CompilationError
+from nestla.errors import CompilationError, DataContractError
+from nestla.formula.expressions import evaluate
 from nestla.formula.options import Options, flag
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, require, require_shape
@@ -86,6 +87,11 @@ class Smooth(Term):
     def factor_needing_means(self, table: Table) -> Node | None:
         return self.by if self.by and is_factor(self.by, table) else None
 
+    def gives_differences(self, table: Table) -> bool:
+        """Return whether `by` is an ordered factor, whose first level has no curve, as in mgcv. `C()` has no order."""
+        by = self.factor_needing_means(table)
+        return bool(by and by.function != "C" and evaluate(underlying(by), table).kind == "ordered")
+
     def bind(self, data: Training) -> Block | None:
         is_alone = len(self.margins) == 1
         axes = [axis for margin in self.margins if (axis := learn_axis(margin, data, self.name, is_alone))]
@@ -112,12 +118,13 @@ class SmoothBlock(CurvesBlock):
         basis: Sequence[Floats],
         penalties: Floats,
         parameters: Sequence[Parameter],
+        first_level: int = 0,
     ) -> None:
         """Take each curve's `basis` (raw columns, functions), and the diagonals (j, functions) of its `penalties`.
 
         Each curve has j of the `parameters`. A function that no penalty covers is flat.
         """
-        super().__init__(term.name, factor)
+        super().__init__(term.name, factor, first_level)
         curves, self._run = len(self._curves), penalties.shape[1]
         require(len(basis) == curves and self._run, "each curve needs a basis")
         require(len(parameters) == curves * len(penalties), "each penalty of each curve needs a smoothing parameter")
@@ -133,13 +140,20 @@ class SmoothBlock(CurvesBlock):
     @classmethod
     def learn(cls, term: Smooth, axes: Sequence[Axis], data: Training) -> Self:
         by_factor = term.factor_needing_means(data.observed.head)
-        factor = Factor.learn(by_factor, data) if by_factor else None
+        factor = Factor.learn_unless_quantity(by_factor, data) if by_factor else None
+        if by_factor and not factor:
+            raise DataContractError(
+                f"In {term.name}, '{by_factor.text}' holds a quantity as text. Write by=linear({by_factor.text}) to "
+                f"multiply the smooth by it, or by=C({by_factor.text}) for a curve in each level."
+            )
         multiplier = Multiplier.learn(term.by, data) if term.by and not factor else None
-        curves = curve_names(term.name, factor)
+        first_level = int(term.gives_differences(data.observed.head))
+        if not (curves := curve_names(term.name, factor)[first_level:]):
+            raise CompilationError(f"{term.name} gives differences between ordered levels, but there is only one.")
         _check_size(term.name, len(curves), math.prod(axis.k for axis in axes))
 
         spectra = [axis.spectrum() for axis in axes]
-        basis = _functions(term, axes, factor, [spectrum.vectors for spectrum in spectra], data)
+        basis = _functions(term, axes, factor, [spectrum.vectors for spectrum in spectra], data)[first_level:]
         own = [spectrum.penalties[int(term.is_interaction) :] for spectrum in spectra]
         penalties = np.reshape(np.meshgrid(*own, indexing="ij"), (len(axes), -1))
         penalties = penalties[:, -basis[0].shape[1] :]  # without the constant, if the functions lack it
@@ -159,10 +173,14 @@ class SmoothBlock(CurvesBlock):
         if multiplier and ", null" in parts:
             parameters[-1] = multiplier.with_second_start(parameters[-1])
         per_curve = np.reshape(list(parts.values()), (len(parts), is_free.size))
-        return cls(term, axes, factor, multiplier, basis, per_curve, parameters)
+        return cls(term, axes, factor, multiplier, basis, per_curve, parameters, first_level)
 
     def encode(self, table: Table) -> list[Strip]:
         strips = _strips(self.axes, self.factor, table)
+        if skipped := self.first_level * len(self.basis[0]):
+            strips = [
+                Strip(np.maximum(at - skipped, 0), own * np.asarray(at >= skipped)[:, None]) for at, own in strips
+            ]
         if self.multiplier is None:
             return strips
         multipliers = self.multiplier.values(table)[:, None]
@@ -170,6 +188,8 @@ class SmoothBlock(CurvesBlock):
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
         by = [variable.dimension() for variable in (self.factor, self.multiplier) if variable]
+        if self.factor:
+            by[0] = by[0]._replace(values=self.factor.levels[self.first_level :])
         return by + [dimension for axis in self.axes for dimension in axis.dimensions()]
 
     @property
@@ -192,7 +212,9 @@ class SmoothBlock(CurvesBlock):
         if self.factor:
             cell += cells * self.factor.codes(table)
         weights = scores * self.multiplier.values(table) if self.multiplier else scores
-        return np.array([np.bincount(cell, each, cells * len(self._curves)) for each in (weights, None)])
+        skipped = cells * self.first_level
+        sums = [np.bincount(cell, each, skipped + cells * len(self._curves)) for each in (weights, None)]
+        return np.array(sums, dtype=np.float64)[:, skipped:]
 
     def larger(self, edf: Floats, score_sums: Callable[[], Floats]) -> Term | None:
         if not (k := self._larger_k):

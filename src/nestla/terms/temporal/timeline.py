@@ -9,15 +9,26 @@ import pandas as pd
 
 from nestla.data.column import Column
 from nestla.data.levels import looked_up
+from nestla.data.quantities import read_quantities
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError, listing, plural
 from nestla.formula.expressions import evaluate
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, Ints, require, require_shape
+from nestla.terms.temporal.calendar import (
+    DAY,
+    MONTH,
+    Window,
+    calendar_of,
+    exact_month_shift,
+    in_months,
+    next_periods,
+    spells_dates,
+    time_of_day,
+)
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 
-_DAY, _MONTH = np.timedelta64(1, "D"), np.timedelta64(1, "M")
 # The most steps that a plot forecasts by default. More would show further ahead, at the cost of time and detail.
 _LONGEST_DEFAULT_HORIZON = 200
 
@@ -25,7 +36,8 @@ _LONGEST_DEFAULT_HORIZON = 200
 class Timeline:
     """The sorted levels of an index, and their `positions` in steps.
 
-    The step is the smallest gap if all gaps are multiples of it, and otherwise the median gap.
+    The step is the smallest gap if all gaps are multiples of it, or the months between the stamps of a calendar
+    series, and otherwise the median gap.
     """
 
     def __init__(
@@ -40,10 +52,12 @@ class Timeline:
         month_shift: np.timedelta64 | None,
         step: float,
         positions: Floats,
+        window: Window | None = None,
     ) -> None:
         """Take the levels, whose `reading` is by "time" or by "rank". `span` has those between observed rows.
 
-        `origin` (1,) is the first time of the span, on the wall clock of any `zone`.
+        `origin` (1,) is the first time of the span, on the wall clock of any `zone`. A time that lies within any
+        `window` of a whole step stands for that step.
         """
         require_shape(positions, len(levels))
         require_shape(origin, 1)
@@ -53,7 +67,7 @@ class Timeline:
         require(origin.dtype.kind == "M" or (zone is None and month_shift is None), "only dates have zones and months")
         self.term, self.expression, self._name = term, expression, expression.text
         self.levels, self.reading, self.span, self.zone, self.origin = levels, reading, span, zone, origin
-        self.month_shift, self.step, self.positions = month_shift, step, positions
+        self.month_shift, self.step, self.positions, self.window = month_shift, step, positions, window
         self.is_whole = bool((positions == np.rint(positions)).all())
 
     @classmethod
@@ -74,17 +88,48 @@ class Timeline:
         if (repeated := np.flatnonzero(times[1:] == times[:-1])).size:
             spellings = listing(levels[repeated[0] : repeated[0] + 2])
             raise DataContractError(f"'{column.name}' spells one time in two ways: {spellings}.")
+        if spells_dates(times):
+            data.settings.cautions.append(
+                f"'{column.name}' looks like dates written as numbers, such as {times[0]:.0f}, so '{term}' sees long "
+                "gaps between its years or months. Convert it to dates or periods."
+            )
         # Days in a time zone are not all 24 hours long, but they are one step apart all the same.
-        is_daily = column.zone and np.unique(_time_of_day(_wall_clock(times, column.zone))).size == 1
+        is_daily = column.zone and np.unique(time_of_day(_wall_clock(times, column.zone))).size == 1
         times = _wall_clock(times, zone := column.zone if is_daily else None)
-        month_shift = _month_shift(times[span]) if times.dtype.kind == "M" else None
-        clock = partial(cls, term, expression, levels, reading, span, zone, times[span][:1].copy(), month_shift)
-        elapsed = clock(1.0, np.zeros(len(levels)))._elapsed(times)
-        gaps = np.diff(elapsed[span])
-        step = elapsed[span][-1] / np.rint(gaps / gaps.min()).sum()
-        if not _is_whole(elapsed[span] / step).all():
-            step = np.median(gaps)
-        return clock(float(step), _snapped(elapsed / step))
+        month_shift = exact_month_shift(times[span]) if times.dtype.kind == "M" else None
+        origin = times[span][:1].copy()
+
+        def timeline(month_shift: np.timedelta64 | None, step: Any, window: Window | None = None) -> Any:
+            build = partial(cls, term, expression, levels, reading, span, zone, origin, month_shift, float(step))
+            return build(build(np.zeros(len(levels)), window)._in_steps(times), window)
+
+        unit = cls(term, expression, levels, reading, span, zone, origin, month_shift, 1.0, np.zeros(len(levels)))
+        elapsed = unit._elapsed(times[span])
+        gaps = np.diff(elapsed)
+        step = elapsed[-1] / np.rint(gaps / gaps.min()).sum()
+        if _is_whole(elapsed / step).all():
+            if column.kind == "date" and column.notation and step.is_integer():  # A period covers its dates.
+                return timeline(
+                    month_shift, step, (0.0, unit._elapsed(next_periods(origin, column.notation))[0] / step)
+                )
+            return timeline(month_shift, step)
+        if calendar := calendar_of(times[span]):
+            regular = timeline(*calendar)
+            if np.diff(regular.positions).all():  # A level outside the span could share a step with another.
+                return regular
+        return timeline(month_shift, np.median(gaps))
+
+    def _in_steps(self, times: Any) -> Floats:
+        positions = self._elapsed(times) / self.step
+        if self.window:
+            steps = np.floor(positions - self.window[0])
+            positions = np.where(positions - steps < self.window[1], steps, positions)
+        return _snapped(positions)
+
+    def _periods_in_steps(self, starts: Any, frequency: str) -> Floats:
+        """Return the first whole step within each period, or the period's start if it holds none."""
+        low, high = (self._elapsed(times) / self.step for times in (starts, next_periods(starts, frequency)))
+        return np.where(np.ceil(low) < high, np.ceil(low), low)
 
     def _elapsed(self, times: Any) -> Floats:
         """Return the time since the origin: in the index's own units for numbers, and in months or days for dates."""
@@ -92,11 +137,11 @@ class Timeline:
             needed = "dates" if self.origin.dtype.kind == "M" else "numbers"
             raise DataContractError(f"'{self._name}' held {needed} in the fit, so it must hold {needed} here.")
         if self.month_shift is not None:
-            return _months(times + self.month_shift) - _months(self.origin + self.month_shift)
+            return in_months(times + self.month_shift) - in_months(self.origin + self.month_shift)
         if times.dtype.kind == "u":
             times = times.astype(np.int64)
         elapsed = times - (self.origin.astype(np.int64) if self.origin.dtype.kind == "u" else self.origin)
-        return np.asarray(elapsed / _DAY if times.dtype.kind in "Mm" else elapsed, dtype=np.float64)
+        return np.asarray(elapsed / DAY if times.dtype.kind in "Mm" else elapsed, dtype=np.float64)
 
     def labels(self) -> list[str]:
         return [str(level) for level in self.levels]
@@ -117,7 +162,10 @@ class Timeline:
         if self.reading == "time":
             times = column.values if column.levels is None else _parse(column.labels())
             if times is not None:
-                return _snapped(self._elapsed(_wall_clock(times, self.zone and column.zone)) / self.step)
+                times = _wall_clock(times, self.zone and column.zone)
+                if column.kind == "date" and column.notation and self.is_whole and self.step % 1 == 0:
+                    return self._periods_in_steps(times, column.notation)
+                return self._in_steps(times)
         elif column.kind == "ordered" and column.levels is not None:
             first, last = looked_up(self.levels[[0, -1]], column.levels)
             codes = column.values.astype(np.int64)
@@ -147,7 +195,7 @@ class Timeline:
     def _times_at(self, positions: Floats) -> pd.Index:
         elapsed, origin = positions * self.step, self.origin
         if self.month_shift is not None:
-            steps = np.unique(elapsed.round()).astype(np.int64) * _MONTH
+            steps = np.unique(elapsed.round()).astype(np.int64) * MONTH
             months = (origin + self.month_shift).astype("datetime64[M]") + steps
             return pd.Index(months.astype("datetime64[us]") - self.month_shift)
         if origin.dtype.kind in "Mm":
@@ -205,35 +253,10 @@ def _is_whole(positions: Floats) -> Any:
 
 
 def _parse(texts: pd.Index) -> Any:
-    """Return the strings as numbers or as ISO dates if all of them parse, and otherwise None."""
-    texts = texts.astype(str)
-    numbers = np.asarray(pd.to_numeric(texts, errors="coerce"), dtype=np.float64)
-    if np.isfinite(numbers).all():
-        return numbers
-    dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
-    return None if dates.hasnans else dates.tz_convert(None).to_numpy().astype("datetime64[us]")
+    """Return the strings as numbers, dates or durations if they all are, and otherwise None."""
+    times = read_quantities(texts)
+    return None if times is None else Column.from_series("time", pd.Series(times)).values
 
 
 def _wall_clock(times: Any, zone: tzinfo | None) -> Any:
     return times if zone is None else pd.DatetimeIndex(times, tz="UTC").tz_convert(zone).tz_localize(None).to_numpy()
-
-
-def _time_of_day(dates: Any) -> Any:
-    return dates - dates.astype("datetime64[D]")
-
-
-def _month_shift(dates: Any) -> np.timedelta64 | None:
-    """Return the shift that moves every date to the start of a month, or None if there is none.
-
-    There is one if the dates share a day of the month, or if each is the last day of its month.
-    """
-    for shift in (dates[0].astype("datetime64[M]") - dates[0], _DAY - _time_of_day(dates[0])):
-        if ((dates + shift).astype("datetime64[M]") == dates + shift).all():
-            return np.timedelta64(shift, "us")
-    return None
-
-
-def _months(dates: Any) -> Floats:
-    month = dates.astype("datetime64[M]")
-    start, end = month.astype("datetime64[us]"), (month + _MONTH).astype("datetime64[us]")
-    return np.asarray(month.astype(np.int64) + (dates - start) / (end - start))
