@@ -3,7 +3,10 @@ import inspect
 import io
 import json
 import re
+import subprocess
+import sys
 from contextlib import suppress
+from pathlib import Path
 from unicodedata import normalize
 
 import numpy as np
@@ -18,7 +21,7 @@ from typer.testing import CliRunner
 import nestla
 from nestla.app.cli import app
 from nestla.app.documents.formula import KEYWORDS
-from nestla.data.files.cells import Spelling
+from nestla.data.files.cells import Reading
 from nestla.data.files.tables import read_table
 
 FORMULA = "y ~ x + place + code + day + (1|g)"
@@ -93,7 +96,7 @@ SAVED = {
     "decimal commas.csv": [DATA.to_csv(index=False, sep=";", decimal=",", date_format="%d.%m.%Y")],
     "comma in a name.csv": [DATA.assign(**{"dose, mg, daily": 1}).to_csv(index=False, sep=";")],
     "decimal commas.tsv": [DATA.to_csv(index=False, sep="\t", decimal=","), "--decimal", ","],
-    "thousands.csv": [GROUPED.to_csv(index=False), "--thousands", ","],
+    "thousands.csv": [GROUPED.to_csv(index=False)],
     "thousands points.csv": [
         GROUPED.assign(x=GROUPED.x.str.translate({44: ".", 46: ","})).to_csv(index=False, sep=";", decimal=","),
         *("--thousands", "."),
@@ -109,7 +112,8 @@ SAVED = {
     "named months.csv": [dated("%d-%b-%y")],
     "long dates.csv": [dated("%B %d, %Y")],
     "some times.csv": [CLEAN.replace("-03-05", "-03-05T00:00:00")],
-    "windows encoding.csv": [CLEAN.encode("cp1252"), "--encoding", "cp1252"],
+    "windows encoding.csv": [CLEAN.encode("cp1252")],
+    "dos encoding.csv": [CLEAN.encode("cp850"), "--encoding", "cp850"],
     "packed.csv.gz": [gzip.compress(CLEAN.encode())],
     "indexed.parquet": [DATA.set_index("g").to_parquet()],
     "plain.xlsx": [workbook(data=DATA)],
@@ -132,12 +136,12 @@ UNCLEAR = {
     "--date-format '%m/%d/%y' or '%d/%m/%y'": dated("%d/%m/%y", EARLY),
     "either century": dated("%d/%m/55"),
     "dates such as 2021-03": with_cell("day", "unknown").to_csv(index=False),
-    "--decimal or --thousands": GROUPED.to_csv(index=False),
+    "--decimal or --thousands": DATA.assign(x=DATA.x.map("{:,.0f}".format)).to_csv(index=False),
     "thousands or decimals": DATA.assign(x=DATA.x.map("{:_.0f}".format).str.replace("_", ".")).to_csv(sep=";"),
     "also 'refused' (first in row 0)": with_cell("x", "refused", DATA.assign(x=DATA.g)).to_csv(index=False),
     "<0.5 in row 0": with_cell("x", "<0.5").to_csv(index=False),
-    "--encoding": CLEAN.encode("cp1252"),
-    "Expected 6 columns, got 2": CLEAN + "1,2\n",
+    "--encoding": CLEAN.encode("cp850"),
+    "line 82 has 2 cells, not 6": CLEAN + "1,2\n",
     "Did you mean 'Place'": CLEAN.replace("place", "Place"),
     "two columns named 'x'": CLEAN.replace("place", "x"),
     "no rows": CLEAN.splitlines()[0],
@@ -161,6 +165,41 @@ def test_a_date_format_settles_the_order_and_leaves_other_dates_alone(run):
     assert run(content, "--date-format", "%d/%m/%Y", formula=formula).stdout.startswith(
         str(nestla.fit(data, formula).summary())
     )
+
+
+@pytest.fixture
+def predict(tmp_path):
+    def predict(content, *options, model=tmp_path / "runs" / "one"):
+        (tmp_path / "new.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+        result = CliRunner().invoke(app, ["predict", str(model), str(tmp_path / "new.csv"), *options])
+        assert (result.exit_code, result.stderr) == (0, "")
+        return pd.read_csv(io.StringIO(result.stdout))["mean"]
+
+    return predict
+
+
+@pytest.mark.parametrize("formula", ["y ~ (1|g)", "y ~ g", "y ~ C(g)", "y ~ (1|g:one)"])
+@pytest.mark.parametrize("levels", [["1.1", "1.10"], ["7", "007"], ["1" * 19 + "2", "1" * 19 + "3"]])
+@pytest.mark.parametrize("by_command", [True, False])
+def test_new_rows_keep_the_levels_of_the_fit(run, predict, tmp_path, formula, levels, by_command):
+    data = DATA.assign(g=[*levels, "a", "b"] * 20, one="k", y=DATA.y + 10 * (np.arange(80) % 4))
+    model = nestla.fit(data, formula)
+    run(data.to_csv(index=False), formula=formula) if by_command else model.save(tmp_path / "runs/one/model")
+    assert_allclose(predict(f"g,one\n{levels[1]},k\n"), model.predict(data[1:2])["mean"])
+
+
+def test_stata_labels_name_the_levels_of_a_covariate_and_leave_the_response_its_codes(run):
+    data = DATA.assign(hit=(DATA.y > DATA.y.median()) * 1, place=pd.Categorical(DATA.place))
+    data.to_stata(file := io.BytesIO(), version=118, value_labels={"hit": {0: "no", 1: "yes"}})
+    result = run(file.getvalue(), name="data.dta", formula="hit ~ place + day")
+    assert result.stdout.startswith(str(nestla.fit(data, "hit ~ place + day").summary()))
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_standard_output_is_one_sentence():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([sys.executable, "-m", "nestla", "--version"], stdout=full, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (1, b"Error: The output could not be printed: No space left on device.\n")
 
 
 def test_padded_numbers_serve_as_numbers(run):
@@ -192,7 +231,7 @@ def test_every_plain_keyword_of_fit_is_a_described_option():
 def test_any_text_gives_a_table_or_one_of_our_errors(tmp_path_factory, components):
     (path := tmp_path_factory.getbasetemp() / "any.csv").write_bytes("".join(["x", *components]).encode())
     with suppress(nestla.NestlaError):
-        assert read_table(path, {"x": False, "y": True}, Spelling()).shape[1] > 0
+        assert read_table(path, {"x": False, "y": True}, Reading())[0].shape[1] > 0
 
 
 def test_existing_output_is_left_untouched(run, tmp_path):
@@ -205,7 +244,7 @@ def test_existing_output_is_left_untouched(run, tmp_path):
 def test_a_usage_error_exits_with_2(run):
     assert CliRunner().invoke(app, ["fit", "data.csv"]).exit_code == 2
     assert CliRunner().invoke(app, ["predict", "run", "data.csv", "--interval", "95"]).exit_code == 2
-    for option in ("--hyperparameters", "--decimal", "--thousands"):
+    for option in ("--hyperparameters", "--decimal", "--thousands", "--encoding"):
         result = run(CLEAN, option, "other")
         assert (result.exit_code, option in result.stderr) == (2, True)
 

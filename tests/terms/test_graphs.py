@@ -1,3 +1,4 @@
+import io
 import json
 from contextlib import suppress
 from types import SimpleNamespace
@@ -47,6 +48,26 @@ def test_every_form_gives_the_same_graph(form):
     assert not graph.one_way_cautions("e")
 
 
+@pytest.mark.parametrize("nodes", [["b", "a", "d", "c"], ["4", "2", "3", "1"], ["01", "02", "10", "03"], list("abc")])
+@pytest.mark.parametrize("form", ["first column", "index", "header alone", "shuffled", "arrow", "names of R"])
+def test_an_adjacency_table_as_a_csv_reader_gives_it(nodes, form):
+    table = pd.DataFrame(W[: len(nodes), : len(nodes)], nodes, nodes)
+    saved = {"shuffled": table[::-1], "names of R": table.add_prefix("X")}.get(form, table)
+    types = {"Unnamed: 0": str} if form == "names of R" else None
+    text = io.StringIO(saved.to_csv(index=form != "header alone"))
+    found = pd.read_csv(text, index_col=0 if form == "index" else None, dtype=types)
+    assert read_graph(pa.table(found) if form == "arrow" else found) == read_graph(table)
+
+
+def test_three_weighted_edges_are_no_adjacency_table():
+    assert read_graph(pd.DataFrame(EDGES, columns=["from", "to", "weight"])) == read_graph(EDGES)
+
+
+def test_a_graph_file_may_have_comments_and_ids_from_zero(tmp_path):
+    (tmp_path / "map.adj").write_text("# a line\r3\n0 1 1  # its end\n1 2 0 2\n2 1 1\n")
+    assert load_graph_file(tmp_path / "map.adj") == {"0": ["1"], "1": ["0", "2"], "2": ["1"]}
+
+
 def test_nodes_sort_as_strings_and_may_be_tuples():
     assert list(read_graph([(2, 10), (10, 1)]).nodes) == ["1", "10", "2"]
     assert read_graph({(0, 0): [(0, 1)], (0, 1): [((0, 0), 1.0)]}).weights.nnz == 2
@@ -76,6 +97,7 @@ def test_numbers_match_by_value(values):
         ({"a": {"b": "x"}, "b": []}, "weight 'x'"),
         (-W, "positive weight, not -1"),
         (np.where(W, np.nan, 0), "not nan"),
+        (pd.DataFrame(W, list("abcd"), list("abce")), "only one of them has 'd', 'e'"),
         (np.ones((5, 4)), "5 rows and 4 columns"),
         (sparse.eye_array(3, 4), "square"),
         ([("a", "b", 1), ("a", "b", 2)], "twice with different weights"),
@@ -110,7 +132,7 @@ def test_graph_files(tmp_path):
     [
         ("g", "", "number of nodes"),
         ("g", "2 1 0 1 0", "node 1 is listed twice"),
-        ("g", "2 0 1 1 1 1 0", "from 1 to 2, but it has 0"),
+        ("g", "2 0 1 2 2 1 0", "from 0 to 1, but it has 2"),
         ("g", "2 1 1 3 2 0", "has 3"),
         ("g", "2 1 1 2 2 1", "ends after 1 of its 2"),
         ("g", "1 1 0 7", "left over"),

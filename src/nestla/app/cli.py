@@ -16,8 +16,8 @@ from nestla.app.options import (
     new_app,
     option,
     plain_messages,
+    reading_options,
     reads_a_table,
-    table_from,
 )
 from nestla.arguments import check_number
 
@@ -125,10 +125,14 @@ def compare(
 ) -> None:
     """Compare models by their forecasts."""
     from nestla.app.experiments.experiment import Experiment
+    from nestla.data.files.cells import PLAIN, Reading
+    from nestla.data.files.tables import read_table
 
     with plain_messages():
         experiment = Experiment.from_yaml(config)
-        comparison = experiment.compare(table_from(data, experiment.columns(), reading), output)
+        responses = {model.response: PLAIN for model in experiment.plan.candidates.values()}
+        frame, _ = read_table(data, experiment.columns(), Reading(**reading_options(reading), notations=responses))
+        comparison = experiment.compare(frame, output)
     metrics = comparison.metrics.astype({"horizon": "string"}).fillna({"horizon": "all"})
     typer.echo(metrics.to_string(index=False, float_format="{:.4g}".format) + "\n")
     for name, reasons in comparison.decision["reasons"].items():
@@ -138,7 +142,8 @@ def compare(
 
 def _open(model: Path, data: Path, reading: dict[str, Any]) -> tuple[Any, Any]:
     """Return a saved model, and the table of a file with its columns typed for that model."""
+    from nestla.app.inputs import new_table
     from nestla.results.loading import load
 
     fitted = load(model / "model.npz" if model.is_dir() else model)
-    return fitted, table_from(data, fitted._columns, reading)
+    return fitted, new_table(data, fitted, reading_options(reading))

@@ -8,7 +8,9 @@ import typer
 
 from nestla.app.documents.formula import KEYWORDS, FormulaModel, Keyword
 from nestla.app.documents.models import Pipeline
+from nestla.app.inputs import training_table
 from nestla.app.options import (
+    TABLE_HELP,
     Directory,
     Threads,
     as_usage,
@@ -16,8 +18,8 @@ from nestla.app.options import (
     new_app,
     option,
     plain_messages,
+    reading_options,
     reads_a_table,
-    table_from,
 )
 from nestla.data.files.atomic import require_new
 from nestla.data.files.graphs import load_graph_file
@@ -44,10 +46,7 @@ def _as_option(name: str, keyword: Keyword) -> Any:
 def fit(
     files: Annotated[
         list[Path],
-        typer.Argument(
-            help="A YAML document, unless --formula is given, and a CSV, TSV, xlsx or Parquet file.",
-            metavar="[CONFIG] DATA",
-        ),
+        typer.Argument(help=f"A YAML document, unless --formula is given, and {TABLE_HELP}", metavar="[CONFIG] DATA"),
     ],
     output: Directory,
     formula: Annotated[str | None, option("For example 'y ~ s(age) + (1|site)'.", "TEXT")] = None,
@@ -75,7 +74,8 @@ def fit(
             given = {key: normalize("NFC", value) if isinstance(value, str) else value for key, value in given.items()}
             loaded = {name: load_graph_file(path) for name, path in graphs.items()}
             pipeline = Pipeline(FormulaModel(given | {"graphs": loaded}), given | {"graphs": graphs})
-        model = pipeline.run(table_from(files[-1], pipeline.model._columns, reading), output, threads=threads)
+        frame, _ = training_table(files[-1], pipeline.model, reading_options(reading))
+        model = pipeline.run(frame, output, threads=threads)
     typer.echo(
         f"{model.summary()}\n\nengine={model._fit.engine} log_marginal_likelihood={model.log_marginal_likelihood:.6f}"
     )

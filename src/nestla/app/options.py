@@ -1,8 +1,10 @@
 """The options and the error handling that the commands share. Slow imports wait until a table is read."""
 
+import codecs
 import functools
 import inspect
 import io
+import re
 import signal
 import sys
 import warnings
@@ -41,7 +43,8 @@ def option(description: str, metavar: str) -> Any:
     return typer.Option(help=description, metavar=metavar, show_default=False)
 
 
-Data = Annotated[Path, typer.Argument(help="A CSV, TSV, xlsx or Parquet file.", metavar="DATA")]
+TABLE_HELP = "a table: text, a workbook, or a Parquet, Feather, Stata, SPSS, SAS or RDS file."
+Data = Annotated[Path, typer.Argument(help=f"The file of {TABLE_HELP}", metavar="DATA")]
 Directory = Annotated[Path, option("A new directory for the results.", "DIR")]
 Threads = Annotated[int | None, typer.Option(help="The most cores to use.", min=1)]
 
@@ -69,13 +72,15 @@ def gathered(into: str, options: Mapping[str, Any]) -> Callable[[Command], Comma
 reads_a_table = gathered(
     "reading",
     {
-        "sheet": Annotated[str | None, option("Of a workbook, if several have the model's columns.", "NAME")],
-        "encoding": Annotated[str | None, option("Of a delimited file that is not Unicode, as in cp1252.", "NAME")],
+        "sheet": Annotated[str | None, option("The sheet of a workbook, or the file of a zip, to read.", "NAME")],
+        "encoding": Annotated[
+            str | None, option("The encoding of text that is not Unicode. cp1252 by default.", "NAME")
+        ],
         "decimal": Annotated[str | None, option("The table's decimal mark: a point or a comma.", "MARK")],
         "thousands": Annotated[str | None, option("The table's thousands separator.", "MARK")],
-        "date_format": Annotated[str | None, option("The table's dates, as in %d/%m/%Y.", "FORMAT")],
+        "date_format": Annotated[str | None, option("The format of the table's dates, as in %d/%m/%Y.", "FORMAT")],
         "missing": Annotated[
-            list[str] | None, option("A missing value, in place of NA and the like. Can be repeated.", "TEXT")
+            list[str] | None, option("A missing code, in place of NA and the like. Can be repeated.", "TEXT")
         ],
     },
 )
@@ -90,13 +95,26 @@ def as_usage(option: str | None = None) -> Iterator[None]:
         raise typer.BadParameter(str(error), param_hint=option) from None
 
 
-def table_from(path: Path, wanted: Mapping[str, bool], reading: dict[str, Any]) -> Any:
-    from nestla.data.files.cells import Spelling
-    from nestla.data.files.tables import read_table
+def reading_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Check the options of `reads_a_table`, and return them as fields of a `Reading`."""
+    options = dict(given)
+    decimal, thousands = given.get("decimal"), options.pop("thousands", None)
+    if decimal not in (None, ".", ",") or thousands not in (None, *{*".,' "} - {decimal}):
+        raise typer.BadParameter("--decimal is a point or a comma; --thousands is the other, a space or an apostrophe.")
+    if thousands in (".", ","):
+        options["decimal"] = ".,".replace(thousands, "")
+    for name, check in (("encoding", codecs.lookup), ("date_format", _check_date_format)):
+        try:
+            check(given[name]) if name in given else None
+        except (LookupError, ValueError, re.error) as error:
+            raise typer.BadParameter(f"{error}.", param_hint=f"--{name.replace('_', '-')}") from None
+    return options
 
-    with as_usage():
-        spelling = Spelling(**{key: value for key, value in reading.items() if key not in ("encoding", "sheet")})
-    return read_table(path, wanted, spelling, reading.get("encoding"), reading.get("sheet"))
+
+def _check_date_format(date_format: str) -> None:
+    import pandas as pd
+
+    pd.to_datetime(["?"], format=date_format, errors="coerce")
 
 
 @contextmanager

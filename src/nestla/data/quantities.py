@@ -61,6 +61,10 @@ def _durations(texts: pd.Index) -> pd.Index:
     return pd.to_timedelta(texts.str.replace(r"^([^:]*:\d\d)$", r"\1:00", regex=True), errors="coerce")
 
 
+def _twelve_hour_times(texts: pd.Index) -> pd.Index:
+    return _dates("1970-01-01 " + texts, "mixed") - pd.Timestamp("1970-01-01")
+
+
 _READERS = {
     _ISO_DATE: _dates,
     _ISO_INSTANT: _instants,
@@ -68,4 +72,5 @@ _READERS = {
     _STATA_MONTH: lambda texts: _dates(texts.str.lower(), "%Ym%m"),
     _NAMED_MONTH: _named_months,
     f"(?:{_DURATION})": _durations,
+    f"{_CLOCK} ?[AaPp][Mm]": _twelve_hour_times,
 }

@@ -1,190 +1,152 @@
-"""From a column of text to numbers, booleans, dates or labels."""
+"""Typing a column of text as numbers, booleans, dates, durations or labels, according to its role in the model."""
 
 import re
 import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import product
-from unicodedata import normalize
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
-from nestla.errors import ConfigurationError, DataContractError, listing, warn
+from nestla.data.quantities import read_numbers, read_quantities
+from nestla.errors import DataContractError, listing, warn
 
-MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null")
-
-_CODE = r"^0[\dxX]"  # a leading zero makes a label, as in a postcode
-_GROUPED = r"^[-+]?[1-9]\d{0,2}(\.\d{3})+$"
-_PUNCTUATED = r"^[-+]?\d[\d.]*([,'’ \x{a0}\x{202f}]\d[\d.]*)+$"
+TEXT, PLAIN = "text", "plain"
+_MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null")
+_ADVICE = "Correct these, name them with --missing, or write C({})"
 _STORAGE = {pa.int64(): pd.Int64Dtype(), pa.float64(): None, pa.bool_(): pd.BooleanDtype()}
-# pandas guesses no format with a year of two digits, which is how spreadsheets show dates.
-_SHORT_DATES = [
-    day + time
-    for day, time in product(
-        ("%m/%d/%y", "%d/%m/%y", "%m-%d-%y", "%d-%m-%y", "%d.%m.%y", "%d-%b-%y", "%d %b %y"),
-        ("", " %H:%M", " %H:%M:%S", " %I:%M %p"),
-    )
-]
-_LAST_SHORT_YEAR = 2039  # 55 is read as 2055, and is as likely to be a year of birth
-_MOST_STRAYS = 0.1
+# pandas guesses no format with a short year or without marks, which is how spreadsheets, Stata and SAS write dates.
+_DAYS = ("%m/%d/%y", "%d/%m/%y", "%m-%d-%y", "%d-%m-%y", "%d.%m.%y", "%d-%b-%y", "%d %b %y", "%d%b%y", "%d%b%Y")
+_DATES = ["%m/%Y", "%B %Y", *(d + t for d in _DAYS for t in ("", " %H:%M", " %H:%M:%S", ":%H:%M:%S", " %I:%M %p"))]
+_parse = partial(pd.to_datetime, errors="coerce", utc=True)
+_LAST_SHORT_YEAR = 2039  # A later limit refuses fewer files, but reads 55 as 2055 where a year of birth was meant.
+_MOST_STRAYS = 0.1  # With a larger share of words, a column is taken for a factor instead of for damaged numbers.
 
 
 @dataclass(frozen=True)
-class Spelling:
-    """How a file writes its values. Without `decimal` the mark is a point, or beside semicolons either."""
+class Reading:
+    """The user's options, and the notation that a fit found in each column: TEXT, PLAIN, a decimal mark or a format."""
 
+    sheet: str | None = None
+    encoding: str | None = None
     decimal: str | None = None
-    thousands: str | None = None
     date_format: str | None = None
-    missing: tuple[str, ...] = MISSING
-
-    def __post_init__(self) -> None:
-        if self.decimal not in (None, ".", ",") or self.thousands not in (None, ".", ",", "'", " "):
-            raise ConfigurationError("--decimal is a point or a comma; --thousands may also be a space or apostrophe.")
-        if self.decimal and self.decimal == self.thousands:
-            raise ConfigurationError("--decimal and --thousands must differ.")
-        try:
-            pd.to_datetime(["?"], format=self.date_format or "%Y", errors="coerce")
-        except (ValueError, re.error) as error:
-            raise ConfigurationError(f"--date-format must be like '%d/%m/%Y': {error}.") from None
-
-    @property
-    def mark(self) -> str | None:
-        return self.decimal or {".": ",", ",": "."}.get(self.thousands or "")
+    missing: Sequence[str] = ()
+    notations: Mapping[str, str] = field(default_factory=dict)
 
 
-def as_text(cells: pa.ChunkedArray, spelling: Spelling) -> pa.ChunkedArray:
-    is_missing = pc.is_in(cells, pa.array(["", *spelling.missing]))
-    return pc.if_else(is_missing, None, cells) if pc.any(is_missing).as_py() else cells
+def typed(name: str, cells: Any, is_label: bool | None, how: Reading, commas: bool) -> tuple[pd.Series, str]:
+    """Return the values of a column of Arrow strings, and their notation. `is_label` is None if it is unused."""
+    codes = ["", *(how.missing or _MISSING), *(f"{code}.0" for code in how.missing)]
+    cells = pc.if_else(pc.is_in(cells, pa.array(codes)), None, cells)
+    if is_label is None or (fitted := how.notations.get(name, "")) == TEXT:
+        return cells.to_pandas(), TEXT
+    numbers, notation = _as_numbers(name, cells, is_label, how.decimal or fitted, commas)
+    are_dates = how.date_format and _parse(cells.drop_null()[:50].to_pandas(), format=how.date_format).notna().all()
+    if numbers is not None and not are_dates and not _are_codes(cells, numbers, is_label, fitted):
+        return numbers.to_pandas(types_mapper=_STORAGE.get), notation
+    text = pd.Index((distinct := cells.drop_null().unique()).to_pandas())
+    times, notation = _as_dates(name, text, is_label, [form for form in (how.date_format or "", fitted) if "%" in form])
+    if times is None and numbers is None and not is_label and (times := read_quantities(text)) is None:
+        _check_levels(name, cells, text)
+    if times is None:
+        return cells.to_pandas(), TEXT
+    return pd.Series(times.array.take(pc.index_in(cells, distinct).fill_null(-1), allow_fill=True)), notation
 
 
-def typed(name: str, cells: pa.ChunkedArray, is_label: bool, spelling: Spelling, has_semicolons: bool) -> pd.Series:
-    """`is_label` says that the model uses the column as a grouping, so that it may hold anything."""
-    numerals = _numerals(cells, spelling, has_semicolons)
-    values = _cast(numerals)
-    if values is None or ((is_label or values.type == pa.int64()) and _count(cells, _CODE)):
-        dates = _as_dates(name, cells, is_label, spelling.date_format)
-        if dates is not None:
-            return dates
-        if not is_label:
-            _refuse_damaged_numbers(name, cells, numerals)
-            _warn_of_twins(name, cells)
-        return cells.to_pandas()
-    if is_label and pc.count_distinct(values) != pc.count_distinct(cells):
-        return cells.to_pandas()  # as numbers, 1.1 and 1.10 would be one group
-    may_group = _takes_commas(spelling, has_semicolons) and spelling.thousands != "." and not is_label
-    if may_group and 0 < _count(cells, _GROUPED) == _count(cells, r"\."):
-        raise DataContractError(
-            f"In '{name}', the point in {_matching(cells, _GROUPED)[0]} could mark thousands or decimals. "
-            "Say which with --thousands '.' or --decimal '.'."
-        )
-    return values.to_pandas(types_mapper=_STORAGE.get)
+def without_codes(column: pd.Series, codes: Sequence[str]) -> pd.Series:
+    """Return the column with each value missing that equals a code, as text or as a number: -999 finds -999.0."""
+    numbers = read_numbers(pd.Index(codes))
+    if not codes or column.dtype in ("float32", "float64"):
+        return column.mask(column.isin(numbers.astype(column.dtype))) if codes else column
+    places, values = column.factorize(use_na_sentinel=False)
+    is_code = values.astype(str).isin(codes) | (read_numbers(values)[:, None] == numbers).any(axis=1)
+    return column.convert_dtypes().mask(is_code[places])
 
 
-def _count(cells: pa.ChunkedArray, pattern: str) -> int:
+def count(cells: Any, pattern: str) -> int:
     return pc.sum(pc.match_substring_regex(cells, pattern)).as_py() or 0
 
 
-def _matching(cells: pa.ChunkedArray, pattern: str) -> list[str]:
-    return cells.filter(pc.match_substring_regex(cells, pattern)).unique().to_pylist()
+def _are_codes(cells: Any, numbers: Any, is_label: bool, fitted: str) -> bool:
+    """Return whether numbers would lose a leading zero, the last digits of an id, or the difference of 1.10 and 1.1."""
+    if numbers.type == pa.int64():
+        return (is_label or not fitted) and count(cells, r"^0[\dxX]|\d\D" if is_label else r"^0[\dxX]") > 0
+    return is_label and (count(cells, r"^0\d|^-?\d{16}") > 0 or pc.count_distinct(numbers) != pc.count_distinct(cells))
 
 
-def _takes_commas(spelling: Spelling, has_semicolons: bool) -> bool:
-    return spelling.mark == "," if spelling.mark else has_semicolons
+def _as_numbers(name: str, cells: Any, is_label: bool, mark: str, commas: bool) -> tuple[Any, str]:
+    """Return the cells as numbers or booleans, or else None, and their notation. A percentage gives a proportion."""
+    if mark != "," and not commas and ((plain := _cast(cells)) is not None or is_label):
+        return plain, PLAIN
+    unit = next((unit for unit in "$£¥₹€%" if not is_label and count(cells[:1000], f"[{unit}]")), "")
+    if unit and (unit != "%" or count(cells, "%$") == pc.count(cells).as_py()):
+        cells = pc.replace_substring_regex(cells, rf"[\s\pZ]*[{unit}][\s\pZ]*", "", max_replacements=1)
+        cells = pc.replace_substring_regex(cells, r"^\((.*)\)$", r"-\1")  # Accountants bracket a negative amount.
+    found = {each: numbers for each in ".," if (numbers := _cast(cells, each)) is not None}
+    if len(found) == 2 and not found["."].equals(found[","]):
+        written = "," if count(cells, ",") else "."
+        likely = "." if unit in set("$£¥₹") else written if unit == "%" or (commas and written == ",") else ""
+        if not (mark := mark if mark in found else likely) and not is_label:
+            doubt = f"the mark in {cells.filter(pc.not_equal(*found.values()))[0]} could be for thousands or decimals"
+            raise DataContractError(f"In '{name}', {doubt}. Say which with --decimal or --thousands.")
+        found = {mark: found[mark]} if mark else {}
+    mark, numbers = next(iter(found.items()), (TEXT, None))
+    return pc.divide(numbers, 100.0) if found and unit == "%" else numbers, mark if len(found) == 1 else PLAIN
 
 
-def _numerals(cells: pa.ChunkedArray, spelling: Spelling, has_semicolons: bool) -> pa.ChunkedArray:
-    """The cells as a program would write them, if they are numbers."""
-    if spelling.thousands:
-        marks = {" ": r" \x{a0}\x{202f}", "'": "'’"}.get(spelling.thousands, spelling.thousands)
-        cells = pc.replace_substring_regex(cells, rf"[{marks}](\d{{3}})\b", r"\1")
-    if _takes_commas(spelling, has_semicolons):
-        cells = pc.replace_substring(cells, ",", ".")
-    return cells if pc.all(pc.string_is_ascii(cells)).as_py() else pc.replace_substring(cells, "−", "-")
-
-
-def _cast(numerals: pa.ChunkedArray) -> pa.ChunkedArray | None:
+def _cast(cells: Any, mark: str | None = None) -> Any:
+    """Return the cells as integers, floats or booleans, or else None. With a decimal `mark` they may have thousands."""
+    if mark:
+        if marked := count(cells, thousands := rf"[{'.,'.replace(mark, '')}'’\pZ]"):
+            if marked > count(cells, rf"^[-+−]?[1-9]\d{{0,2}}({thousands}\d{{3}})+([{mark}]\d*)?$"):
+                return None
+            cells = pc.replace_substring_regex(cells, thousands, "")
+        cells = pc.replace_substring(pc.replace_substring(cells, mark, "."), "−", "-")
     for kind in _STORAGE:
         with suppress(pa.ArrowInvalid):
-            numerals[:100].cast(kind)  # a failing cast is slow, so most should fail here
-            return numerals.cast(kind)
+            cells[:100].cast(kind)  # A failing cast is slow, so most should fail here.
+            return cells.cast(kind)
     return None
 
 
-def _refuse_damaged_numbers(name: str, cells: pa.ChunkedArray, numerals: pa.ChunkedArray) -> None:
-    """Such a column would otherwise be a factor."""
-    is_word = pc.invert(pc.match_substring_regex(cells, r"\d"))
-    others = numerals.filter(pc.invert(is_word))
-    if pc.sum(is_word).as_py() > _MOST_STRAYS * pc.count(cells).as_py():
-        return
-    if len(others) < pc.count(cells).as_py() and _cast(others) is not None:
-        raise DataContractError(
-            f"'{name}' holds numbers, but also {listing(cells.filter(is_word).unique().to_pylist(), 5)} (first in row "
-            f"{pc.index(is_word, True).as_py()}). Correct these, name them with --missing, or write C({name})."
-        )
-    if (found := _matching(cells, _PUNCTUATED)) and _count(others, r"^[-+]?[\d.,'’ \x{a0}\x{202f}]+$") == len(others):
-        raise DataContractError(
-            f"'{name}' holds numbers such as {found[0]}. Name their marks with --decimal or --thousands, "
-            f"or for a factor write C({name})."
-        )
+def _check_levels(name: str, cells: Any, levels: pd.Index) -> None:
+    """Refuse a factor that is numbers but for a few words, and warn of levels that differ only in case."""
+    words, filled = cells.filter(is_word := pc.match_substring_regex(cells, r"^\D*$")), pc.count(cells).as_py()
+    if 0 < len(words) <= _MOST_STRAYS * filled and len(words) + count(cells, r"^[-+]?[\d.,]*\d$") == filled:
+        strays = f"{listing(words.unique(), 5)} (first in row {pc.index(is_word, True)})"
+        raise DataContractError(f"'{name}' holds numbers, but also {strays}. {_ADVICE.format(name)}.")
+    # Short levels, such as the genotypes Aa and aa, may well differ only in case.
+    folded = levels[levels.str.len() > 2].to_series().str.normalize("NFKC").str.casefold().str.rstrip(".")
+    if len(twins := folded[folded.duplicated(keep=False)].sort_values(kind="stable").index):
+        warn(f"'{name}' has both '{twins[0]}' and '{twins[1]}', which count as two levels. Check their spelling.")
 
 
-def _warn_of_twins(name: str, cells: pa.ChunkedArray) -> None:
-    """Short levels, such as the genotypes Aa and aa, may well differ only in case."""
-    first: dict[str, str] = {}
-    for level in cells.drop_null().unique().to_pylist():
-        if (
-            len(level) > 2
-            and (twin := first.setdefault(normalize("NFKC", level).casefold().rstrip("."), level)) != level
-        ):
-            warn(f"'{name}' has both '{twin}' and '{level}', which count as two levels. Check their spelling.")
-            return
-
-
-def _as_dates(name: str, cells: pa.ChunkedArray, is_label: bool, date_format: str | None) -> pd.Series | None:
-    """The column as dates, if one reading fits all of it."""
-    distinct = cells.drop_null().unique()
-    text = distinct.to_pandas()
-    formats = dict.fromkeys([*filter(None, [date_format]), *_formats(text[:5], is_label)])
-    readings = {form: pd.to_datetime(text, format=form, errors="coerce", utc=True) for form in formats}
-    fitting = {form: dates for form, dates in readings.items() if dates.notna().all()}
-    if not fitting:
-        best = max(readings.values(), key=pd.Series.count, default=None)
-        if best is None or is_label or best.count() <= len(text) / 2:
-            return None
-        raise DataContractError(
-            f"'{name}' holds dates such as {text[best.notna()].iloc[0]}, but also {listing(text[best.isna()], 5)}. "
-            f"Correct these, name them with --missing, or write C({name})."
-        )
-    (form, dates), *rivals = fitting.items()
-    if form != date_format:
-        for rival in (rival for rival, other in rivals if not other.equals(dates)):
-            raise DataContractError(
-                f"The dates in '{name}', such as {text[0]}, could have the day or the month first. "
-                f"Say which with --date-format '{form}' or '{rival}'."
-            )
-        if "%y" in form and dates.max().year > _LAST_SHORT_YEAR:
-            raise DataContractError(
-                f"The date {text[dates.idxmax()]} in '{name}' could be in either century. Write the years in full, "
-                f"or give --date-format '{form}' if it is in {dates.max().year}."
-            )
-    places = pc.index_in(cells, distinct).fill_null(-1).to_numpy()
-    return pd.Series(dates.array.take(places, allow_fill=True))
-
-
-def _formats(examples: pd.Series, is_label: bool) -> list[str]:
-    formats = []
-    for text in (text for text in examples if len(text) < 60 and not text.isdigit()):
-        with warnings.catch_warnings(action="ignore"):  # pandas remarks on the order that it is asked to try
-            guesses = [guess_datetime_format(text, dayfirst=order) for order in (False, not text[:4].isdigit())]
-        formats += [
-            "ISO8601" if guess.startswith("%Y-%m-%d") else guess
-            for guess in guesses
-            if guess and "%d" in guess and "%Y" in guess
-        ]
-        if not is_label and text[0].isdigit():  # as a label, 1.2.10 is a code
-            formats += [form for form in _SHORT_DATES if pd.notna(pd.to_datetime(text, format=form, errors="coerce"))]
-    return formats
+def _as_dates(name: str, text: pd.Index, is_label: bool, given: list[str]) -> tuple[pd.Index | None, str]:
+    """Return distinct cells as dates, or else None, and the format that fits them all. A `given` one settles doubts."""
+    formats = list(given)
+    for cell in (cell for cell in text[:5] if len(cell) < 60 and not cell.isdigit()):
+        with warnings.catch_warnings(action="ignore"):  # pandas remarks on the order that it is asked to try.
+            guesses = [guess_datetime_format(cell, dayfirst=order) or "" for order in (False, not cell[:4].isdigit())]
+        formats += ["ISO8601" if each[:8] == "%Y-%m-%d" else each for each in guesses if "%d" in each and "%Y" in each]
+        if not is_label and re.search(r"\d\d", cell):  # As a label, 1.2.10 is a code.
+            formats += [form for form in _DATES if pd.notna(_parse(cell, format=form))]
+    readings = {form: _parse(text, format=form) for form in dict.fromkeys(formats)}
+    form = max(readings, key=lambda form: readings[form].notna().sum(), default=None)
+    if form is None or (dates := readings[form]).notna().sum() <= (len(text) - 1 if is_label else len(text) / 2):
+        return None, PLAIN
+    others = [other for other, found in readings.items() if not found.hasnans and not found.equals(dates)]
+    if dates.hasnans:
+        doubt = f"but also {listing(text[dates.isna()], 5)}. {_ADVICE.format(name)}"
+    elif others and form not in given:
+        doubt = f"which could have the day or the month first. Say which with --date-format '{form}' or '{others[0]}'"
+    elif "%y" in form and form not in given and (year := dates.max().year) > _LAST_SHORT_YEAR:
+        doubt = f"which could be in either century. Write the years in full, or for {year} give --date-format '{form}'"
+    else:
+        return dates if text.str.contains(r":\d[.\d]+ ?(?:Z|UTC|GMT|[-+]\d)").any() else dates.tz_localize(None), form
+    raise DataContractError(f"'{name}' holds dates such as {text[dates.argmax()]}, {doubt}.")

@@ -1,6 +1,7 @@
 """Reading a graph from a file."""
 
 import json
+import re
 from itertools import islice
 from os import PathLike
 from typing import Any
@@ -9,14 +10,15 @@ from nestla.arguments import as_path
 from nestla.data.files.text import read_small_text
 from nestla.errors import ConfigurationError
 
-MOST_BYTES = 100_000_000
+MOST_BYTES = 100_000_000  # A higher limit admits larger maps, and lets a wrong file take more time and memory.
 
 
 def load_graph_file(path: str | PathLike[str]) -> dict[str, Any]:
-    """A mapping from each node to its neighbours.
+    """Return the mapping from each node to its neighbours that a file holds.
 
     A `.json` file holds the mapping itself. Any other is in R-INLA's format: the number of nodes and then, for
-    each node, its id, its number of neighbours and their ids. Ids run from 1, and are returned as strings.
+    each node, its id, its number of neighbours and their ids. Ids run from 0 or from 1, and are returned as they are
+    written, as strings. `#` starts a comment.
     """
     path = as_path(path)
     text = read_small_text(path, MOST_BYTES)
@@ -45,7 +47,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _from_inla(text: str) -> dict[str, Any]:
-    tokens = text.split()
+    tokens = re.sub("#.*", "", text).split()
     for token in tokens:
         if not token.isdecimal():
             raise ValueError(f"it must hold whole numbers, but has '{token[:20]}'")
@@ -57,9 +59,10 @@ def _from_inla(text: str) -> dict[str, Any]:
         neighbours = list(islice(numbers, min(max(degree, 0), len(tokens))))
         if len(neighbours) != degree:
             raise ValueError(f"it ends after {done} of its {count} nodes")
-        for outside in (each for each in (node, *neighbours) if not 1 <= each <= count):
-            raise ValueError(f"ids must run from 1 to {count}, but it has {outside}")
-        entries.append((str(node), list(map(str, neighbours))))
+        entries.append((node, neighbours))
     if next(numbers, None) is not None:
         raise ValueError(f"numbers are left over after its {count} nodes")
-    return _without_repeats(entries)
+    first = min(1, *(node for node, _ in entries))
+    for outside in (each for node, near in entries for each in (node, *near) if not first <= each < first + count):
+        raise ValueError(f"ids must run from {first} to {first + count - 1}, but it has {outside}")
+    return _without_repeats([(str(node), list(map(str, near))) for node, near in entries])

@@ -1,150 +1,187 @@
-"""A table from a delimited file, a spreadsheet or a Parquet file."""
+"""Finding a model's columns in a file of any format, and reading them as a table."""
 
 import csv
 import io
 import re
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
-from itertools import islice
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 from unicodedata import normalize
-from zipfile import BadZipFile
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
-from python_calamine import CalamineError, CalamineWorkbook, CellError
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
+from python_calamine import CalamineWorkbook, CellError, SheetVisibleEnum
 
-from nestla.data.files.cells import Spelling, as_text, typed
-from nestla.data.files.text import check_zip, decoded, reading, require_unpackable
-from nestla.errors import ConfigurationError, listing, suggestion
+from nestla.arguments import optional_module
+from nestla.data.dtypes import from_arrow
+from nestla.data.files.cells import PLAIN, Reading, count, typed, without_codes
+from nestla.data.files.text import chosen, decoded, opening, require_unpackable, unpacked
+from nestla.errors import warn
 from nestla.numerics.runtime.memory import require_memory
 
-MOST_TITLE_ROWS, MOST_COLUMNS, MOST_SHEET_CELLS = 100, 20_000, 50_000_000
-_PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-_SEPARATORS = ",;\t|"
-_BLOCK_BYTES, _HEAD_CHARACTERS = 2**23, 2**20
+MOST_TITLE_ROWS = 100  # A higher limit allows longer titles and footers, and makes their search slower.
+MOST_COLUMNS = 20_000  # Each column of text has a fixed cost, so a higher limit lets a small file take minutes.
+MOST_SHEET_CELLS = 50_000_000  # Empty cells take memory too, so a higher limit lets one stray cell fill it.
+_ARROW = {".parquet": "parquet", ".pq": "parquet", ".feather": "ipc", ".arrow": "ipc"}
+_READSTAT = {".dta": "dta", ".sav": "sav", ".zsav": "sav", ".por": "por", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
+
+Columns = list[tuple[str, Any]]  # Each is a Series if the file gives its type, and otherwise an array of Arrow strings.
 
 
-def read_table(
-    path: Path, wanted: Mapping[str, bool], spelling: Spelling, encoding: str | None = None, sheet: str | None = None
-) -> pd.DataFrame:
-    """The columns that are `wanted` get their types, and each says whether it holds labels. The others stay text."""
-    suffix, separator = path.suffix.lower(), None
-    try:
-        with reading(path), path.open("rb") as file:
-            if suffix in (".parquet", ".pq"):
-                return _from_parquet(file, path)
-            if suffix in (".xlsx", ".xlsm"):
-                check_zip(file, path)
-                grid = _from_workbook(CalamineWorkbook.from_filelike(file), wanted, sheet, spelling.mark or ".")
-            else:
-                advice = "Name its encoding, as in --encoding cp1252, or save it as UTF-8 CSV or as xlsx."
-                grid, separator = _from_text(decoded(_unpacked(file, path), path, encoding, advice), wanted)
-    except (pa.ArrowException, csv.Error, CalamineError, BadZipFile, _Unreadable) as error:
-        raise ConfigurationError(f"'{path}' cannot be read as a table: {error}") from None
-    grid = [pc.utf8_trim_whitespace(column) for column in grid]
-    names = [column[0].as_py() for column in grid]
-    is_filled = reduce(pc.or_, (pc.not_equal(column[1:], "") for column in grid))
-    texts = (as_text(column[1:].filter(is_filled), spelling) for column in grid)
-    columns = [
-        typed(name, cells, wanted[name], spelling, separator == ";") if name in wanted else cells.to_pandas()
-        for name, cells in zip(names, texts, strict=True)
-    ]
-    return pd.concat(columns, axis=1, keys=names)
-
-
-class _Unreadable(Exception):
-    """What is wrong with a file, without its name."""
+def read_table(path: Path, wanted: Mapping[str, bool], how: Reading) -> tuple[pd.DataFrame, Reading]:
+    """Return a file's table, and `how` with the notations found. `wanted` says whether each column is a grouping."""
+    separator, series, notations = "", [], {}
+    with opening(path):
+        if path.is_dir() or path.suffix.lower() in _ARROW:
+            columns = _from_arrow(path)
+        elif (file := unpacked(path, how.sheet)).suffix in _READSTAT:
+            columns = _from_readstat(file.content, _READSTAT[file.suffix], wanted, how, path)
+        elif file.suffix in (".rds", ".rda", ".rdata"):
+            columns = _from_r(file.content, how.sheet)
+        elif file.content.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+            columns = _from_workbook(CalamineWorkbook.from_filelike(io.BytesIO(file.content)), wanted, how)
+        else:
+            columns, separator = _from_text(decoded(file.content, how.encoding), wanted)
+    texts = [each[:100] for name, each in columns if wanted.get(name) is False and not isinstance(each, pd.Series)]
+    commas = separator == ";" or any(count(text, r"^-?[\d.]*\d,(\d\d?|\d{4,})$") for text in texts)
+    for name, column in columns:
+        if not isinstance(column, pd.Series):
+            column, notations[name] = typed(name, column, wanted.get(name), how, commas)
+        elif column.dtype.kind in "iuf":
+            notations[name] = PLAIN
+        series.append(without_codes(column, how.missing) if name in wanted else column)
+    frame = pd.DataFrame(dict(enumerate(series)), copy=False).set_axis([name for name, _ in columns], axis=1)
+    return frame, replace(how, notations=notations)
 
 
 def _header(rows: Iterable[Sequence[object]], wanted: Collection[str]) -> tuple[tuple[int, int], int]:
-    """The merit and the place of the row that names the most of the model's columns. Those above it are a title."""
+    """Return the score and the index of the row that names the most of the model's columns, or else of the fullest."""
     names = {name.casefold() for name in wanted}
     cells = [{normalize("NFC", str(cell)).strip().casefold() for cell in row} - {""} for row in rows]
-    merits = [(len(row & names), 0 if row & names else len(row)) for row in cells] or [(0, 0)]
-    return max(merits), merits.index(max(merits))
+    scores = [(len(row & names), 0 if row & names else len(row)) for row in cells] or [(0, 0)]
+    return max(scores), scores.index(max(scores))
 
 
-def _unpacked(file: io.BufferedReader, path: Path) -> bytes:
-    if not (packing := _PACKINGS.get(path.suffix.lower())):
-        require_memory(path.stat().st_size / 2, f"Reading '{path}'")
-        return file.read()
-    blocks: list[bytes] = []
-    stream = pa.input_stream(file, packing)
-    while block := stream.read(_BLOCK_BYTES):
-        blocks.append(block)
-        require_unpackable(sum(map(len, blocks)), path.stat().st_size, path)
-    return b"".join(blocks)
+def _below_header(grid: list[Any]) -> Columns:
+    """Return the columns of a grid under the names in its first row, without empty rows or final notes and totals."""
+    grid = [pc.utf8_trim_whitespace(column) for column in grid]
+    is_filled = reduce(pc.or_, (pc.not_equal(column[1:], "") for column in grid))
+    names, grid = [column[0].as_py() for column in grid], [column[1:].filter(is_filled) for column in grid]
+    for last in range(len(grid[0]) - 1, 0, -1)[: MOST_TITLE_ROWS if len(grid) > 1 else 0]:
+        first, *rest = (column for column in grid if column[-1].as_py())
+        text, is_numeric = first[-1].as_py(), re.match(r"[-+]?\.?\d", first[0].as_py())
+        is_note = (is_numeric or not rest) and re.match(r"[^-+.\d].* " if is_numeric and not rest else r"\w+: ", text)
+        if not (is_note or re.fullmatch(r"(?i)(grand )?totals?:?|sum", text)) or pc.index(first, text).as_py() < last:
+            break
+        warn(f"The row that starts with {text!r:.60} is taken for a footer, and is left out.")
+        grid = [column[:-1] for column in grid]
+    return list(zip(names, grid, strict=True))
 
 
-def _from_text(text: str, wanted: Collection[str]) -> tuple[list[pa.ChunkedArray], str]:
-    """The columns from the header down, and the separator under which there is a header."""
-    lines = list(islice(io.StringIO(text[:_HEAD_CHARACTERS] + "\n", newline=""), MOST_TITLE_ROWS))
-    splits = {
-        mark: [
-            next(csv.reader([line[: csv.field_size_limit()]], delimiter=mark, skipinitialspace=True)) for line in lines
-        ]
-        for mark in _SEPARATORS
-    }
-    headers = {mark: _header(rows, wanted) for mark, rows in splits.items()}
-    separator = max(headers, key=lambda mark: (headers[mark][0], len(splits[mark][headers[mark][1]])))
-    merit, title = headers[separator]
-    if not any(merit):
-        raise _Unreadable("it is empty.")
-    if lines[title].count(separator) >= MOST_COLUMNS:
-        raise _Unreadable(f"it has more than {MOST_COLUMNS:,} columns.")
-    # Arrow's reader takes a quotation mark as one only at the very start of a cell.
-    text = re.sub(f'{re.escape(separator)} +"(?!")', f'{separator}"', text[sum(map(len, lines[:title])) :])
-    most_columns = min(MOST_COLUMNS, text.count(separator, 0, _HEAD_CHARACTERS) + 1)
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader((text if text.endswith("\n") else text + "\n").encode()),
-        pyarrow.csv.ReadOptions(autogenerate_column_names=True, block_size=_BLOCK_BYTES),
-        pyarrow.csv.ParseOptions(
-            delimiter=separator,
-            newlines_in_values=True,
-            invalid_row_handler=lambda row: "error" if row.text.strip(" " + _SEPARATORS) else "skip",
-        ),
-        pyarrow.csv.ConvertOptions(column_types={f"f{index}": pa.string() for index in range(most_columns)}),
+def _from_text(text: str, wanted: Collection[str]) -> tuple[Columns, str]:
+    """Return the columns of delimited text, and the separator, which is the one that reveals the best header."""
+    lines = [line[: csv.field_size_limit()].strip(" ") for line in text[: 2**20].split("\n")[:MOST_TITLE_ROWS]]
+    rows = {m: [next(csv.reader([line], delimiter=m, skipinitialspace=True)) for line in lines] for m in "\x1f,;\t| "}
+    headers = {mark: _header(split, wanted) for mark, split in rows.items()}
+    # A title may name columns between spaces, so spaces are the last resort. A single column gets the unused 0x1F.
+    mark = max(rows, key=lambda m: (m != " " and headers[m][0][0], headers[m][0], len(rows[m][headers[m][1]])))
+    if not any(headers[mark][0]) or lines[title := headers[mark][1]].count(mark) >= MOST_COLUMNS:
+        raise ValueError(f"it has more than {MOST_COLUMNS:,} columns." if text.strip() else "it is empty.")
+    # Arrow takes a quote for one only at the very start of a cell, and takes each space for a separator.
+    padding = r'(?m)("[^"\n]*")|^ +| +$|( ) +' if mark == " " else rf'([{mark}]) +(")(?!")'
+    text = re.sub(padding, r"\1\2", text.split("\n", title)[-1]) + "\n"
+    header, *body = filter(any, rows[mark][title:])
+    if 2 * len({row[0] for row in body if len(row) == len(header) + 1 and row[-1]}) > len(body):
+        text = mark + text  # R writes no name above its row names.
+    # This skips each quote within a cell and each cell quoted on one line, and finds a cell that spans lines.
+    spanning = rf'(?:[^"]++|(?<=[^{mark}\n])"|"(?:[^"\n]++|"")*+")*+(?:"((?:[^"]++|"")*+)("?))?'
+    for cell in (found for found in re.finditer(spanning, text) if found[1]):
+        # A stray quote takes in a row's worth of separators. In prose, unlike in the header, a space follows each.
+        prose = len(re.findall(rf"\D[{mark}] ", cell[1])) * (f"{mark} " not in lines[title])
+        if not cell[2] or cell[1].count(mark) - prose >= len(header) - 1:
+            line = title + 1 + text.count("\n", 0, cell.start(1))
+            raise ValueError(f"the quote that opens on line {line} takes in the rows below it. Remove it, or close it.")
+    ragged: Any = []
+    table = read_csv(
+        pa.BufferReader(text.encode()),
+        ReadOptions(autogenerate_column_names=True, block_size=2**23, use_threads=False),
+        ParseOptions(delimiter=mark, newlines_in_values=True, invalid_row_handler=lambda r: ragged.append(r) or "skip"),
+        ConvertOptions(column_types={f"f{index}": pa.string() for index in range(MOST_COLUMNS + 1)}),
     )
-    return [column.cast(pa.string()) for column in table.columns], separator
+    for skipped, row in (each for each in enumerate(ragged) if each[1].text.strip(" ,;\t|")):
+        line = title + 2 + text.count("\n", 0, text.find(f"\n{row.text}\n"))
+        is_last = row.number - skipped > len(table) and len(ragged) - skipped <= MOST_TITLE_ROWS
+        if not is_last or re.match(rf"(?!\w+: )(.*[;\t{mark}])?-?[\d.]+([,;\t{mark}]|$)", row.text):  # It is a record.
+            raise ValueError(f"line {line} has {row.actual_columns} cells, not {table.num_columns}: {row.text!r:.80}")
+        warn(f"Line {line}, {row.text!r:.60}, is taken for a footer, and is left out.")
+    return _below_header(table.columns), mark
 
 
-def _from_workbook(
-    book: CalamineWorkbook, wanted: Collection[str], sheet: str | None, mark: str
-) -> list[pa.ChunkedArray]:
-    if sheet not in (None, *book.sheet_names):
-        raise _Unreadable(f"it has no sheet '{sheet}'. {suggestion(sheet, book.sheet_names)}")
-    headers = {}
-    for name in [sheet] if sheet else book.sheet_names:
-        cells = book.get_sheet_by_name(name, load_merged_cells=False)
-        if cells.height * cells.width > MOST_SHEET_CELLS:
-            raise _Unreadable(f"the sheet '{name}' spans more than {MOST_SHEET_CELLS:,} cells.")
-        headers[name] = _header(cells.to_python(nrows=MOST_TITLE_ROWS), wanted)
-    best = max((merit for merit, _ in headers.values()), default=(0, 0))
-    if not any(best):
-        raise _Unreadable("it is empty.")
-    chosen, *rivals = (name for name, (merit, _) in headers.items() if merit == best)
-    if rivals:
-        raise _Unreadable(f"it could be any of the sheets {listing([chosen, *rivals])}. Choose one with --sheet.")
+def _from_workbook(book: CalamineWorkbook, wanted: Collection[str], how: Reading) -> Columns:
+    """Return the columns of the sheet with the best header, as a CSV file would hold them. Visible sheets win ties."""
 
-    cells = book.get_sheet_by_name(chosen, load_merged_cells=False)
-    require_memory(12 * cells.height * cells.width, f"Reading the sheet '{chosen}'")
-    rows = cells.to_python(preserve_errors=True)[headers[chosen][1] :]
-    return [pa.chunked_array([[_written(cell, mark) for cell in column]]) for column in zip(*rows, strict=True)]
+    def rows(name: str, most: int | None = None) -> Any:
+        if (sheet := book.get_sheet_by_name(name, load_merged_cells=False)).height * sheet.width > MOST_SHEET_CELLS:
+            raise ValueError(f"the sheet '{name}' spans more than {MOST_SHEET_CELLS:,} cells.")
+        require_memory(12 * min(sheet.height, most or sheet.height) * sheet.width, f"Reading the sheet '{name}'")
+        return sheet.to_python(nrows=most, preserve_errors=True)
+
+    def written(cell: object, name: str) -> str:
+        text = cell.value if isinstance(cell, CellError) else normalize("NFC", str(cell))
+        mark = "," if (how.decimal or how.notations.get(name)) == "," else "."
+        return text.removesuffix(".0").replace(".", mark) if isinstance(cell, float) else text
+
+    visible = {sheet.name: sheet.visible == SheetVisibleEnum.Visible for sheet in book.sheets_metadata}
+    names = [chosen(book.sheet_names, how.sheet)] if how.sheet else book.sheet_names
+    headers = {name: _header(rows(name, MOST_TITLE_ROWS), wanted) for name in names}
+    scores = {name: (score, visible[name]) for name, (score, _) in headers.items() if any(score)}
+    grid = rows(best := chosen([name for name in scores if scores[name] == max(scores.values())]))[headers[best][1] :]
+    return _below_header([pa.array([written(cell, each[0]) for cell in each]) for each in zip(*grid, strict=True)])
 
 
-def _written(cell: object, mark: str) -> str:
-    """A cell as a CSV file would hold it, so that both are typed by the same rules."""
-    if isinstance(cell, float):
-        return str(cell).removesuffix(".0").replace(".", mark)
-    return cell.value if isinstance(cell, CellError) else normalize("NFC", str(cell))
+def _from_arrow(path: Path) -> Columns:
+    """Return the columns of a Parquet or Feather file, or of a directory of Parquet parts such as `year=2021/...`."""
+    dataset, kind = import_module("pyarrow.dataset"), _ARROW.get(path.suffix.lower(), "parquet")
+    names = [str(Path(file).relative_to(path)) for file in dataset.dataset(path, format=kind).files if path.is_dir()]
+    keys = pa.schema({key: pa.string() for name in names for key in re.findall(r"([^/\\=]+)=[^/\\]*[/\\]", name)})
+    parts = dataset.dataset(path, format=kind, partitioning=dataset.partitioning(keys, flavor="hive") if keys else None)
+    require_memory(2 * (cells := parts.count_rows() * len(parts.schema)), f"Reading '{path}'")
+    if kind == "ipc":
+        require_unpackable(8 * cells, path.stat().st_size, path)
+    table = zip(parts.schema.names, parts.to_table().columns, strict=True)
+    return [(name, column if name in keys.names else from_arrow(column)) for name, column in table]
 
 
-def _from_parquet(file: io.BufferedReader, path: Path) -> pd.DataFrame:
-    from pyarrow.parquet import ParquetFile
+def _from_readstat(content: bytes, kind: str, wanted: Mapping[str, bool], how: Reading, path: Path) -> Columns:
+    """Return the columns of a Stata, SPSS or SAS file. A covariate with a label for each value is a factor."""
+    read = getattr(import_module("pyreadstat"), f"read_{kind}")
+    header = read(io.BytesIO(content), metadataonly=True)[1]
+    require_unpackable(8 * (header.number_rows or 0) * header.number_columns, path.stat().st_size, path)
+    frame = read(io.BytesIO(content), **({"encoding": how.encoding} if how.encoding else {}))[0]
+    for name in frame.columns.intersection(list(wanted)):
+        column = frame[name].astype("float32") if header.readstat_variable_types[name] == "float" else frame[name]
+        frame[name] = column = without_codes(column.replace("", None), how.missing)
+        labels = header.variable_value_labels.get(name) if how.notations.get(name) != PLAIN else None
+        if labels and column.dropna().isin(labels).all():
+            frame[name] = pd.Categorical(column.map(labels), dict.fromkeys(map(labels.get, sorted(labels))))
+    return list(frame.items())
 
-    stored = ParquetFile(file)
-    require_memory(2 * stored.metadata.num_rows * stored.metadata.num_columns, f"Reading '{path}'")
-    return stored.read().to_pandas(ignore_metadata=True, date_as_object=False, integer_object_nulls=True)
+
+def _from_r(content: bytes, member: str | None) -> Columns:
+    """Return the columns of a data frame that R saved, alone or as the `member` of a list or a workspace."""
+    rdata = optional_module("rdata", "rds")
+    classes = {
+        "Date": lambda days, _: pd.to_datetime(days, unit="D"),
+        "POSIXct": lambda t, its: pd.to_datetime(t, unit="s", utc=True).tz_convert(its.get("tzone", [0])[0] or "UTC"),
+        "integer64": lambda bits, _: pd.arrays.IntegerArray(whole := bits.astype("f8").view("i8"), whole == -(2**63)),
+    }
+    with warnings.catch_warnings(action="ignore"):  # rdata remarks on each class that it reads as its parent.
+        frame = rdata.read_rds(io.BytesIO(content), constructor_dict=rdata.conversion.DEFAULT_CLASS_MAP | classes)
+    frame = frame[chosen(list(map(str, frame)), member)] if isinstance(frame, dict) else frame
+    return [(str(name), column) for name, column in pd.DataFrame(frame).reset_index(drop=True).items()]

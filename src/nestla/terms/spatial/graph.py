@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import sparse
 
 from nestla.data.column import Column
-from nestla.data.levels import looked_up
+from nestla.data.levels import find_levels, looked_up
 from nestla.data.table import column_names, select
 from nestla.errors import ArgumentTypeError, ModelValidationError, NestlaError, listing, plural
 from nestla.numerics.arrays import Floats, Ints
@@ -97,19 +97,37 @@ def read_graph(graph: Any) -> Graph:
     if isinstance(near := getattr(graph, "neighbors", None), Mapping):
         weights = graph.weights
         return _from_mapping({node: dict(zip(near[node], weights[node], strict=True)) for node in near})
-    if isinstance(graph, pd.DataFrame) and _is_labelled_matrix(graph):
-        return _from_matrix(graph.loc[:, graph.index].to_numpy(), graph.index)
+    if isinstance(graph, pd.DataFrame):
+        return _from_table(graph)
     if isinstance(graph, np.ndarray | list | tuple):
         return _from_rows(graph)
     try:
         columns = select(graph, column_names(graph))[0]
     except NestlaError:
         raise ArgumentTypeError(f"{_FORMS}, not a {type(graph).__name__}.") from None
-    return _from_edges(pd.DataFrame(columns))
+    return _from_table(pd.DataFrame(columns))
 
 
-def _is_labelled_matrix(frame: pd.DataFrame) -> bool:
-    return set(frame.index) == set(frame.columns) and frame.shape[0] == frame.shape[1] and _is_numeric(frame)
+def _from_table(frame: pd.DataFrame) -> Graph:
+    """Read an adjacency table, whose rows are named by its index, its first column or its header, or else edges."""
+    size, width = frame.shape
+    matrix = frame.set_index(frame.columns[0]) if width == size + 1 > 2 else frame
+    if matrix.shape[1] == size and _is_numeric(matrix):
+        # A CSV reader leaves the header as text, and turns the same codes into numbers where they name the rows.
+        weights, header = matrix.to_numpy(np.float64), pd.Index([_label(name) for name in matrix.columns])
+        rows = find_levels("graph", matrix.index, header) if header.is_unique else np.full(size, -1)
+        if sorted(rows) == list(range(size)):
+            return _from_matrix(weights[np.argsort(rows)], header)
+        if width > 3 or (size == 3 and np.array_equal(weights, weights.T) and not weights.diagonal().any()):
+            if matrix is frame and frame.index.equals(pd.RangeIndex(size)):
+                return _from_matrix(weights, header)
+            if (rows < 0).all():  # R makes up column names such as V1 or X01001.
+                return _from_matrix(weights, matrix.index)
+            raise ModelValidationError(
+                f"The rows and columns of an adjacency table must name the same nodes, but only one of them has "
+                f"{listing([*matrix.index[rows < 0], *header.delete(rows[rows >= 0])], 4)}."
+            )
+    return _from_edges(frame)
 
 
 def _is_numeric(frame: pd.DataFrame) -> bool:
