@@ -1,6 +1,8 @@
 """No file can do harm: limits, text that stays text, and writes that are cut short."""
 
+import errno
 import gzip
+import io
 import json
 import signal
 import subprocess
@@ -174,6 +176,22 @@ def test_names_and_levels_stay_text_in_the_files_of_a_run():
     assert "ParseException" not in report.text
     CliRunner().invoke(app, ["predict", "run/model.npz", "marked.csv", "--keep", f"={NAME}", "--output", "out.csv"])
     assert set(pd.read_csv("out.csv")[f"'={NAME}"]) == {LEVELS["a"], "'" + LEVELS["b"], "'" + LEVELS["c"]}
+
+
+def test_a_run_is_written_where_files_cannot_seek_or_be_reopened_for_writing(monkeypatch):
+    class Sequential(io.FileIO):
+        def seek(self, *_):
+            raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    def on_a_volume(path, mode="r", *arguments, ordinary=Path.open, **options):
+        assert "+" not in mode or sys.platform == "win32"
+        return Sequential(path, "w") if mode == "wb" else ordinary(path, mode, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", on_a_volume)
+    monkeypatch.setattr("nestla.app.runs.directory.report_html", lambda *_: "")
+    assert CliRunner().invoke(app, [*formula("x"), "--output", "run"]).exit_code == 0
+    assert nestla.load("run/model.npz").summary().n_rows == len(DATA)
+    assert dict(np.load("run/posterior.npz"))["mean"].shape == (2,)
 
 
 # Each write is made by a forked child, which meets its fate part of the way through.

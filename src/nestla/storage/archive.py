@@ -12,7 +12,7 @@ import numpy as np
 
 from nestla import __version__
 from nestla.arguments import as_path
-from nestla.data.files.atomic import staged
+from nestla.data.files.atomic import staged, write_npz
 from nestla.data.files.text import check_zip
 from nestla.errors import ConfigurationError, NestlaError
 from nestla.numerics.runtime.threads import running
@@ -42,8 +42,8 @@ def write_document(path: Path, kind: Kind, document: Any) -> Path:
 
     header = {"format": FORMAT_VERSION, "kind": kind, "written_by": __version__, "content": document}
     arrays["nestla"] = np.frombuffer(json.dumps(header, allow_nan=False, default=set_aside).encode(), np.uint8)
-    with staged(path) as draft, draft.open("wb") as file:
-        np.savez(file, allow_pickle=False, checksum=checksum(arrays), **arrays)
+    with staged(path) as draft:
+        write_npz(draft, {"checksum": checksum(arrays)} | arrays)
     return path
 
 
