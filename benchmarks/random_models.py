@@ -13,12 +13,13 @@ import numpy as np
 from random_data import Case, random_case
 
 import nestla
-from nestla.engines.laplace.reml import estimate
+from nestla.engines.laplace.objective import Objective
+from nestla.engines.laplace.reml import estimate, marginalised
 from nestla.model.problem import Problem
 from nestla.numerics.runtime.threads import running
 
-TOLERANCE = 0.1  # in log evidence
-RIVALS, FARTHEST = 3, 5.0  # each starts up to this far from the default, in every log variance and logit
+TOLERANCE = 0.1  # in log marginal likelihood
+STARTS, FARTHEST = 3, 5.0  # each starts up to this far from the default, in every log variance and logit
 PATIENCE = 120  # seconds of processor time for all that is done with one model
 
 
@@ -37,22 +38,18 @@ def other_start(problem: Problem, rng: np.random.Generator) -> dict[str, float]:
 
 
 def judge_optimum(model: nestla.Model, seed: int) -> Outcome:
-    """The rivals search the same problem, with the bases and meshes that the fit ended on.
-
-    A scale is estimated at the joint mode or in turns. Those approximate the evidence differently even at the same
-    hyperparameters, so a rival that the engine sends the other way is counted apart.
-    """
-    fit, rng, leads = model._fit, np.random.default_rng(seed), {True: 0.0, False: 0.0}
-    for _ in range(RIVALS):
+    """The other starts search the same problem, with the bases and meshes that the fit ended on."""
+    fit, rng, lead = model._fit, np.random.default_rng(seed), 0.0
+    objective = Objective(fit.problem)
+    for _ in range(STARTS):
         with running(1), suppress(nestla.InferenceError):
-            rival = estimate(fit.problem, other_start(fit.problem, rng), not fit.record.is_joint_mode)
-            if rival.is_exact_optimum:
-                is_alike = rival.is_joint_mode == fit.record.is_joint_mode
-                leads[is_alike] = max(leads[is_alike], rival.mode.log_marginal_likelihood - fit.log_marginal_likelihood)
-    for verdict, lead in (("beaten", leads[True]), ("lower than in turns", leads[False])):
-        if lead > TOLERANCE:
-            return Outcome(verdict, f"by {lead:.2f}")
-    return Outcome("best" if fit.record.is_exact_optimum else "short of a pole")
+            other = marginalised(fit.problem, estimate(fit.problem, other_start(fit.problem, rng)))
+            if other.is_exact_optimum:
+                ours, theirs = (objective.integral(mode).log_marginal_likelihood for mode in (fit.mode, other.mode))
+                lead = max(lead, theirs - ours)
+    if lead > TOLERANCE:
+        return Outcome("beaten", f"by {lead:.2f}")
+    return Outcome("best" if fit.record.is_exact_optimum else "short of a singular Hessian")
 
 
 def predictions(model: nestla.Model, case: Case) -> np.ndarray:
@@ -103,7 +100,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--models", type=int, default=500)
-    parser.add_argument("--use", choices=["optimize", "integrate"], help="read and save such fits, with no rivals")
+    parser.add_argument(
+        "--use", choices=["optimize", "integrate"], help="read and save such fits, with no other starts"
+    )
     arguments, counts = parser.parse_args(), Counter[str]()
     signal.signal(signal.SIGPROF, give_up)
     warnings.simplefilter("ignore", nestla.NestlaWarning)

@@ -77,7 +77,7 @@ def test_a_gaussian_model_is_a_dense_normal_density(index):
 def test_a_poisson_model_is_the_dense_laplace_approximation(index):
     data = simulated("poisson", rows=150, groups=110)
     predictor, design, prior = assembled(data, index)
-    result = LGM("y", Poisson(), predictor).fit(data)
+    result = LGM("y", Poisson(), predictor).fit(data, engine="laplace")
 
     root = square_root(prior)
     whitened, y = design @ root, data.y.to_numpy()

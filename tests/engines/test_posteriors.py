@@ -72,11 +72,7 @@ def test_paired_binary_outcomes_against_quadrature():
     log_joint = 20 * np.log((p * p @ normal) * ((1 - p) ** 2 @ normal)) + 10 * np.log(p * (1 - p) @ normal)
     weights = special.softmax(log_joint - RATE * sd[:, None]).sum(axis=1)
 
-    with pytest.warns(
-        nestla.NestlaWarning, match=r"groups of 'g' are too small.*sample\(hyperparameters=\"integrate\"\)"
-    ):
-        model = nestla.fit(PAIRS, "y ~ 1 + (1|g)")
-    assert_allclose(model.hyperparameters["sd(1|g)"], 3.0172, atol=1e-3)
+    model = nestla.fit(PAIRS, "y ~ 1 + (1|g)")
     draws = model.sample(PAIRS, hyperparameters="integrate", samples=2000, warmup=100, chains=2).hyperparameters
     check_quantiles(np.quantile(draws["sd(1|g)"], LEVELS), sd, weights, 0.2)
     integrated = nestla.fit(PAIRS, "y ~ 1 + (1|g)", hyperparameters="integrate")

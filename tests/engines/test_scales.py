@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize
 from scipy.special import expit
 from scipy.stats import multivariate_normal
+from support import simulated
 
 import nestla
 
@@ -28,7 +29,30 @@ def test_a_varying_sigma_beside_small_groups_is_that_of_dense_reml(pairs):
     model = nestla.fit(pairs, "y ~ (1|g)", noise_formula="v")
     found = [*model.predict({"g": [0, 0], "v": [0, 1]})["sigma"], model.hyperparameters["sd(1|g)"]]
     assert_allclose(found, np.exp(minimize(loss, np.zeros(3), options={"eps": 1e-5}).x), rtol=0.01)
-    assert "noise_formula maximise the marginal likelihood" in str(model.summary())
+
+
+@pytest.mark.parametrize("family", ["gaussian", "gamma", "beta", "nbinomial", "student-t"])
+def test_a_constant_noise_formula_changes_nothing(family):
+    table = simulated(family, rows=120)
+    plain, varying = (nestla.fit(table, "y ~ z + s(x, k=8)", family=family, noise_formula=n) for n in (None, "1"))
+    found, expected = (model.predict(table, interval=0.9) for model in (varying, plain))
+    assert_allclose((found.eta - expected.eta) / expected.effective_se, 0, atol=0.02)
+
+
+def test_random_effects_on_sigma_maximise_the_penalised_restricted_likelihood(pairs, rng):
+    table = pairs.assign(x=rng.uniform(size=160))
+    table["y"] += rng.normal(0, np.exp(np.sin(5 * table.x) - 1))
+    table["bin"] = (6 * table.x).astype(int)
+    priors = {"sd(1|g)": 1.0, "sd(scale:1|bin)": 0.5}
+    model = nestla.fit(table, "y ~ (1|g)", noise_formula="0 + (1|bin)", priors=priors)
+    same = np.equal.outer(*[table.g.to_numpy()] * 2)
+
+    def loss(logs):
+        covariance = np.diag(np.exp(2 * logs)[table.bin]) + same + 1e4
+        return 2 * logs @ logs - multivariate_normal.logpdf(table.y, cov=covariance)
+
+    found = model.predict({"g": [0] * 6, "bin": range(6)})["sigma"]
+    assert_allclose(found, np.exp(minimize(loss, np.zeros(6), options={"eps": 1e-5}).x), rtol=0.01)
 
 
 def test_such_a_fit_integrates_samples_and_saves(pairs, tmp_path):
@@ -50,8 +74,7 @@ def test_a_binomial_scale_beside_many_effects_does_not_run_off(rng):
 def test_a_flexible_link_does_not_follow_the_noise_in_many_effects(rng):
     g = rng.integers(300, size=700)
     data = {"g": g, "y": rng.random(700) < expit(rng.normal(0, 1.3, 300)[g])}
-    with pytest.warns(nestla.NestlaWarning, match="too small"):
-        plain = nestla.fit(data, "y ~ (1|g)")
+    plain = nestla.fit(data, "y ~ (1|g)")
     flexible = nestla.fit(data, "y ~ (1|g)", flexible_link=True)
     assert flexible.log_marginal_likelihood > plain.log_marginal_likelihood - 1e-3
     assert_allclose(flexible.predict(data)["mean"], plain.predict(data)["mean"], atol=0.1)

@@ -64,9 +64,11 @@ def test_tiny_noise_is_estimated_beside_a_large_signal(rng):
     assert_allclose(nestla.fit(data, "y ~ x").hyperparameters["sigma"], np.sqrt(residuals @ residuals / 498), rtol=1e-4)
 
 
-@pytest.mark.parametrize("formula", ["y ~ x", "y ~ s(x)", "y ~ x + (1|g)", "constant ~ s(x) + (1|g)", "g ~ x + (1|g)"])
+@pytest.mark.parametrize(
+    "formula", ["y ~ x", "y ~ s(x)", "y ~ x + (1|g)", "constant ~ s(x) + (1|g)", "level ~ x + (1|g)"]
+)
 def test_a_response_with_no_noise_is_reproduced(wave, formula):
-    data = wave.assign(y=1 + 2 * wave.x, constant=3.0)
+    data = wave.assign(y=1 + 2 * wave.x, constant=3.0, level=wave.g)
     model = nestla.fit(data, formula)
     assert_allclose(model.predict(data).eta, data[formula.split()[0]], atol=1e-6)
     assert "'sigma' is on the boundary" in str(model.summary())

@@ -46,7 +46,7 @@ def test_the_posterior_is_that_of_the_conditioned_prior():
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
 def test_the_gradient_matches_finite_differences_and_vanishes_at_the_estimate(family):
     likelihood = Poisson() if family == "poisson" else Gaussian(Hyperparameter("sigma", 1.0))
-    fit = estimated(likelihood).fit(simulated(family))._fit
+    fit = estimated(likelihood).fit(simulated(family), engine="laplace" if family == "poisson" else None)._fit
     with running(1):
         rows, start = likelihood_of(fit.problem), np.linspace(-1, 0.5, fit.theta.size)
 

@@ -75,8 +75,8 @@ def test_a_noise_formula_gives_each_group_its_own_sigma():
     predicted, by_level = model.predict(data, interval=0.9), data.groupby("f").y
     assert model.model_class == "gaussian location-scale"
     assert predicted.columns[-2:].tolist() == ["log_sigma_se", "sigma"]
-    assert_allclose(predicted.sigma, by_level.transform("std", ddof=0), rtol=1e-6)
-    assert_allclose(predicted.log_sigma_se, (2 * by_level.transform("size")) ** -0.5, rtol=1e-5)
+    assert_allclose(predicted.sigma, by_level.transform("std"), rtol=1e-6)
+    assert_allclose(predicted.log_sigma_se, (2 * by_level.transform("size") - 2) ** -0.5, rtol=1e-5)
     assert "scale:f[T.b]" in coefficients(model).index
 
 

@@ -32,6 +32,6 @@ def test_a_poisson_fit(effect, evidence, first, second_label):
     frame = frame.assign(a=np.sin(i), b=np.sin(2 * i), c=np.cos(3 * i))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*lacks a main effect")
-        result = LGM("y", Poisson(), Fixed("1", prior_precision=1e-6) + effect).fit(frame)
+        result = LGM("y", Poisson(), Fixed("1", prior_precision=1e-6) + effect).fit(frame, engine="laplace")
     assert_allclose([result.log_marginal_likelihood, result.mean[1]], [evidence, first], atol=1e-7, rtol=0)
     assert result.labels[2] == second_label

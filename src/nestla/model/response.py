@@ -97,11 +97,9 @@ class Response:
         return [k for k, auxiliary in numbered if auxiliary.keyword and k not in self.known]
 
     @property
-    def given_scales(self) -> "Response":
-        """Return a copy that treats the `scales` predictors as known."""
-        given = copy(self)
-        given.known = self.known + self.scales
-        return given
+    def dispersions(self) -> list[int]:
+        """Return the `scales` whose parameter REML would estimate if it were constant."""
+        return [k for k in self.scales if self.predicted[k - 1].scale and not self.predicted[k - 1].trades_with_mean]
 
     @property
     def model_class(self) -> str:

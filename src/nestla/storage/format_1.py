@@ -472,6 +472,14 @@ def _term_name(term: _Object, waiting: Mapping[str, Plain]) -> str | None:
     return term["name"] if "name" in term else next(iter(waiting), None)
 
 
+def _note_on_scales(response: _Object) -> str:
+    keywords = sorted({auxiliary["keyword"] for auxiliary in response["predicted"] if auxiliary["keyword"]})
+    return (
+        f"The coefficients of the {' and '.join(keywords)} maximise the marginal likelihood with the others "
+        "integrated out, as a dispersion does in REML. With so few rows to each effect the joint mode is biased."
+    )
+
+
 def _model(fit: Plain, formula: Plain | None) -> Plain:
     structure, record, aliasing, mixture = fit["structure"], fit["record"], fit["aliasing"], fit.get("mixture")
     numbers = np.arange(structure["units"].size)
@@ -499,6 +507,7 @@ def _model(fit: Plain, formula: Plain | None) -> Plain:
         integration=mixture and _integration_report(mixture),
         notes=formula["notes"] if formula else [],
         warnings=record["cautions"],
+        estimator_notes=[] if record["is_joint_mode"] else [_note_on_scales(structure["response"])],
         trace=[],
     )
     return _record(

@@ -138,13 +138,14 @@ _INTEGRATION = section(
 )
 _POSTERIOR = section(
     "posterior",
-    "It has one component unless there is an `integration`. Without `joint_mode`, the coefficients of a scale "
-    "maximise the marginal likelihood.",
+    "It has one component unless there is an `integration`. Without `joint_mode`, some coefficients maximise a "
+    "marginal likelihood, and `laplace_correction` is what its log has beyond Laplace's value for the component.",
     components=ListOf(_COMPONENT, 1)(_components),
     sparsity=_SPARSITY(lambda fit: TermOrder(fit.structure).sparsity(fit.problem.pattern)),
     hyperparameter_covariance=(_COVARIANCE | None)(lambda fit: fit.record.correction and fit),
     integration=(_INTEGRATION | None)(_if_integrated),
     joint_mode=FLAG(lambda fit: fit.record.is_joint_mode),
+    laplace_correction=NUMBER(lambda fit: fit.mode.correction, default=0.0),
 )
 
 _SEPARATION = Record(
@@ -190,6 +191,7 @@ _REPORT = section(
     integration=(_INTEGRATION_REPORT | None)(lambda saved: _if_integrated(saved.fit)),
     notes=NAMES(lambda saved: saved.notes),
     warnings=NAMES(lambda saved: saved.fit.record.cautions),
+    estimator_notes=NAMES(lambda saved: saved.fit.record.estimator_notes),
     trace=ListOf(_EVENT)(lambda saved: saved.fit.trace),
 )
 _FORMULA = Record(
@@ -221,7 +223,8 @@ def _read_model(f: Fields) -> SavedModel:
     totals = Totals(report["rows"], report["total_frequency"], report["log_constant"])
     system, record = System(structure, pattern, aliasing, totals), _record(structure, order, f)
     mixture = integration and _mixture(structure, f, thetas[1:], quadratics[1:])
-    fit = fit_from_sums(system, quadratics[0], thetas[0], report["newton_iterations"], record, mixture)
+    kept = report["newton_iterations"], posterior["laplace_correction"]
+    fit = fit_from_sums(system, quadratics[0], thetas[0], *kept, record, mixture)
     fit.deviance, fit.trace = report["deviance"], report["trace"]
     if isinstance(fit, IntegratedFit):
         require_shape(integration["skewness"], fit.label_count)
@@ -258,6 +261,7 @@ def _record(structure: Structure, order: TermOrder, f: Fields) -> FitRecord:
         separation=report["separation"],
         cautions=report["warnings"],
         correction=correction,
+        estimator_notes=report["estimator_notes"],
         is_joint_mode=f["posterior"]["joint_mode"],
     )
 

@@ -168,6 +168,7 @@ class Block(ABC):
     bounds: Bounds | None = None  # maps x to bounded coefficients, before `basis` and `report` apply
     span = 1  # how many consecutive predictors the block enters; if several, it has one strip for each
     is_testable = True  # whether a smooth's coefficients are all zero where it has no effect
+    group_size = 0  # the effects in each group, if groups are independent and each row is in one
     basis_size = 0  # a smooth's k
     is_intercept = False  # whether the design is a single column of ones
 

@@ -95,7 +95,10 @@ class Experiment:
             for name, model in self.plan.candidates.items():
                 try:
                     scored.append(
-                        known.assign(candidate=name, **forecast(model.fit(frame[is_past]), targets, outcomes, levels))
+                        known.assign(
+                            candidate=name,
+                            **forecast(model.fit(frame[is_past], self.plan.engine), targets, outcomes, levels),
+                        )
                     )
                 except NestlaError as error:
                     failures.append({"candidate": name, "origin": label, "message": str(error)})

@@ -33,6 +33,7 @@ class Plan:
     foresight: dict[str, float]  # for each covariate in use, how many times ahead it is known
     evaluation: Evaluation
     config: dict[str, Any]
+    engine: str | None  # if the document names one
 
 
 def read_plan(document: DocumentSection) -> Plan:
@@ -60,7 +61,8 @@ def read_plan(document: DocumentSection) -> Plan:
     evaluation = _read_evaluation(document.section("evaluation"))
     settings = {"engine": engine, "allow_large_dense": inference.get("allow_large_dense", bool, False)}
     filled = {"model": resolved, "inference": inference.content | settings, "evaluation": asdict(evaluation)}
-    return Plan(candidates, _foresight(data.section("covariates"), candidates), evaluation, document.content | filled)
+    foresight = _foresight(data.section("covariates"), candidates)
+    return Plan(candidates, foresight, evaluation, document.content | filled, engine if "engine" in inference else None)
 
 
 def _estimating(model: LGM, optimize: DocumentSection, candidate: str) -> LGM:

@@ -16,12 +16,13 @@ def fit_from_sums(
     quadratic: QuadraticApproximation,
     theta: Floats,
     iterations: int,
+    correction: float,
     record: Record,
     mixture: HyperMixture | None,
 ) -> Fit:
     """Return the fit whose likelihood is `quadratic`, at `theta` (m,). Its factor is computed afresh."""
     with running(None):
-        mode = replace(gaussian_mode(system, quadratic, theta), iterations=iterations)
+        mode = replace(gaussian_mode(system, quadratic, theta), iterations=iterations, correction=correction)
     return IntegratedFit(mode, record, mixture) if mixture else Fit(mode, record)
 
 
@@ -30,7 +31,10 @@ def detached(fit: Fit, threads: int | None) -> Fit:
     problem, mixture = fit.problem, fit.mixture if isinstance(fit, IntegratedFit) else None
     with running(None):
         system = System(problem.structure, problem.pattern, problem.aliasing, problem.totals)
-    light = fit_from_sums(system, fit.mode.point.quadratic, fit.theta, fit.mode.iterations, fit.record, mixture)
+    mode = fit.mode
+    light = fit_from_sums(
+        system, mode.point.quadratic, fit.theta, mode.iterations, mode.correction, fit.record, mixture
+    )
     light.deviance, light.trace, light.threads = fit.deviance, fit.trace, threads
     if isinstance(fit, IntegratedFit) and isinstance(light, IntegratedFit):
         light.label_thirds = fit.label_thirds

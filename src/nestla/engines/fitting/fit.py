@@ -42,6 +42,7 @@ class Record(NamedTuple):
     separation: Separation | None = None
     cautions: tuple[str, ...] = ()  # each was a warning, and is a note in the summary
     correction: ThetaCorrection | None = None
+    estimator_notes: tuple[str, ...] = ()  # for the summary, if the estimator is not the default one
     is_joint_mode: bool = True
 
 

@@ -8,6 +8,7 @@ from nestla.data.source import Source, added
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit, Record
 from nestla.engines.fitting.separation import Separation, find_separation
+from nestla.engines.laplace.descent import SearchResult
 from nestla.engines.laplace.likelihood import RowLikelihood
 from nestla.engines.laplace.reml import estimate
 from nestla.errors import OptimizationError
@@ -31,24 +32,22 @@ class Attempt(NamedTuple):
 
     fit: Fit
     problem: Problem
-    information: Floats
+    found: SearchResult
     settings: Settings
     separation: Separation | None = None
 
+    @classmethod
+    def of(cls, problem: Problem, found: SearchResult, observed: Source, settings: Settings) -> "Attempt":
+        head, searched = observed.head, (found.at_boundary, found.evaluations, found.is_exact_optimum)
+        fit = Fit(found.mode, Record(list(head.columns), head.zones, *searched, is_joint_mode=found.is_joint_mode))
+        return cls(fit, problem, found, settings)
 
-def attempt(
-    problem: Problem,
-    observed: Source,
-    starts: Mapping[str, float],
-    settings: Settings,
-    avoid_singularities: bool = False,
-) -> Attempt:
-    mode, at_boundary, information, evaluations, is_exact, is_joint = estimate(problem, starts, avoid_singularities)
+
+def attempt(problem: Problem, observed: Source, starts: Mapping[str, float], settings: Settings) -> Attempt:
+    found = estimate(problem, starts)
     sizes = ", ".join(f"{placed.block.name} ({placed.block.size:,})" for placed in problem.structure.blocks)
-    record("fit", f"of {sizes}", mode.log_marginal_likelihood)
-    head = observed.head
-    fit = Fit(mode, Record(list(head.columns), head.zones, at_boundary, evaluations, is_exact, is_joint_mode=is_joint))
-    return Attempt(fit, problem, information, settings)
+    record("fit", f"of {sizes}", found.mode.log_marginal_likelihood)
+    return Attempt.of(problem, found, observed, settings)
 
 
 def grown(

@@ -12,7 +12,7 @@ from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.integrated import STRATEGIES, HyperMixture, IntegratedFit, is_tiny
 from nestla.engines.inla.integration import Integral, integrate, quantiles
 from nestla.engines.laplace.newton import gaussian_mode
-from nestla.engines.laplace.scales import likelihood_around
+from nestla.engines.laplace.reml import first_objective
 from nestla.errors import ModelValidationError, UnsupportedEngineError
 from nestla.families.base import Family
 from nestla.model.problem import Problem
@@ -35,9 +35,8 @@ def choose_strategy(hyperparameters: object, strategy: str | None = None) -> str
 
 def integral_from(estimate: Fit, problem: Problem) -> Integral:
     record, mode = estimate.record, estimate.mode
-    likelihood = likelihood_around(problem, mode, record.is_joint_mode)
     # Under separation a predictor's spread is hundreds of times its density's features, and no quadrature holds.
-    return integrate(problem, likelihood, mode, record.at_boundary, can_propagate=not record.separation)
+    return integrate(first_objective(problem), mode, record.at_boundary, can_propagate=not record.separation)
 
 
 def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:

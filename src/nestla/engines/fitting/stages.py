@@ -1,6 +1,6 @@
-"""From a description and its rows to a fit."""
+"""The stages that lead from a description and its rows to a fit."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -8,30 +8,66 @@ import numpy as np
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.engines.fitting.detached import detached
-from nestla.engines.fitting.diagnostics import too_small, unidentified
+from nestla.engines.fitting.diagnostics import unidentified
 from nestla.engines.fitting.fit import Fit
-from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, attempt, grown
+from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, grown
 from nestla.engines.fitting.integrating import bounds_that_shape, integrated
-from nestla.engines.fitting.separation import find_separation
 from nestla.engines.laplace.correction import find_correction
+from nestla.engines.laplace.objective import random_coefficients
+from nestla.engines.laplace.reml import marginalised
 from nestla.errors import plural, warn
 from nestla.model.description import Description
 from nestla.numerics.runtime.trace import record, tolerating, tracing
 
+_AT_JOINT_MODE = (
+    "engine='laplace' gives the joint mode of the fixed and random effects, which understates the size of the fixed "
+    "ones. With no engine named, they maximise the marginal likelihood."
+)
+_NOT_MARGINAL = (
+    "The likelihood with the random effects integrated out has no maximum that could be reached. So the fixed effects "
+    "are at their joint mode with the random effects, which understates their size. Simplify the model."
+)
+
 
 def fit_model(
-    description: Description, observed: Source, with_targets: Source, threads: int | None, strategy: str | None = None
+    description: Description,
+    observed: Source,
+    with_targets: Source,
+    threads: int | None,
+    strategy: str | None = None,
+    at_joint_mode: bool = False,
 ) -> Fit:
-    """With a `strategy` for the latent marginals, the hyperparameters are integrated out."""
+    """Fit a model to the `observed` rows, give its warnings, and keep its trace.
+
+    `with_targets` also has the rows that are only to be predicted. With a `strategy` for the latent marginals, the
+    hyperparameters are integrated out. With `at_joint_mode`, random effects are not integrated out for the fixed ones.
+    """
     with tracing() as events:
-        fit = _fit_model(description, observed, with_targets, strategy)
+        description = replace(description, is_integrated=strategy is not None).learned_from(observed)
+        best = in_stages(description, observed, with_targets)
+        if not (strategy or at_joint_mode):
+            best = _marginalised(best, observed)
+        fit = _completed(best, strategy)
+    if at_joint_mode and not strategy and random_coefficients(best.problem).any():
+        fit.record = fit.record._replace(estimator_notes=(_AT_JOINT_MODE,))
     fit.threads, fit.trace = threads, tuple(events)
-    return fit
+    return _without_rows(fit) if best.problem.is_streamed else fit
 
 
-def _fit_model(description: Description, observed: Source, with_targets: Source, strategy: str | None) -> Fit:
-    description = replace(description, is_integrated=strategy is not None).learned_from(observed)
-    fit, problem, information, settings, separation = in_stages(description, observed, with_targets)
+def _marginalised(first: Attempt, observed: Source) -> Attempt:
+    """Return the fit whose fixed effects maximise the marginal likelihood, or failing that the first with a warning."""
+    with tolerating("Integrating the random effects out"):
+        if (found := marginalised(first.problem, first.found)) is first.found:
+            return first
+        record("fit", "with the random effects integrated out", found.mode.log_marginal_likelihood)
+        return Attempt.of(first.problem, found, observed, first.settings)._replace(separation=first.separation)
+    first.settings.cautions += [] if first.separation else [_NOT_MARGINAL]
+    return first
+
+
+def _completed(best: Attempt, strategy: str | None) -> Fit:
+    """Add the uncertainty of the hyperparameters to the best attempt, and give its warnings."""
+    fit, problem, found, settings, separation = best
     cautions = (*dict.fromkeys(settings.cautions), *([separation.message] if separation else []))
     fit.record = fit.record._replace(separation=separation)
     if strategy:
@@ -40,16 +76,16 @@ def _fit_model(description: Description, observed: Source, with_targets: Source,
         cautions += (*bounds_that_shape(fit),)
     else:
         fit.record = fit.record._replace(correction=find_correction(problem, fit.mode, fit.record.at_boundary))
-        cautions += (*unidentified(fit.structure, fit.theta, fit.edf, information, fit.record.at_boundary),)
-        cautions += (*bounds_reached(fit), *too_small(fit, problem))
+        cautions += (*unidentified(fit.structure, fit.theta, fit.edf, found.information, fit.record.at_boundary),)
+        cautions += (*bounds_reached(fit),)
     for message in cautions:
         warn(message)
     fit.record = fit.record._replace(cautions=cautions)
-    return _without_rows(fit) if problem.is_streamed else fit
+    return fit
 
 
 def _without_rows(fit: Fit) -> Fit:
-    """What a saved file would hold, since the rows are about to be released."""
+    """Return the fit as a saved file would hold it, since the rows are about to be released."""
     if fit.structure.response.is_least_squares:  # its likelihood holds the sum of squares, so that needs no pass
         half_squares = -fit.mode.point.quadratic.value - 0.5 * fit.problem.totals.frequency * fit.theta[0]
         fit.deviance = max(float(2 * np.exp(fit.theta[0]) * half_squares), 0.0)
@@ -57,11 +93,12 @@ def _without_rows(fit: Fit) -> Fit:
 
 
 def pilot_fit(description: Description, observed: Table) -> Fit:
-    """A fit that only shapes a fuller model, and so warns of nothing."""
+    """Return a fit that only serves to shape a fuller model, and so gives no warnings."""
     return grown(description.learned_from(observed), observed, observed, {}, is_whole=False).fit
 
 
 def bounds_reached(fit: Fit) -> Iterator[str]:
+    """Yield a warning for each hyperparameter that stopped at a bound which the user gave."""
     for j in np.flatnonzero(fit.record.at_boundary):
         parameter = fit.problem.parameters[j]
         if any(abs(fit.theta[j] - limit) < 1e-6 for limit in parameter.given_limits):
@@ -72,7 +109,10 @@ def bounds_reached(fit: Fit) -> Iterator[str]:
 
 
 def in_stages(description: Description, observed: Source, with_targets: Source) -> Attempt:
-    """Constant dispersions go first, or the mean could come to pass through every row with a dispersion of nothing."""
+    """Fit with constant auxiliary parameters first, and then give them their predictors.
+
+    From a cold start, the mean could come to pass through every row, with a dispersion of nothing.
+    """
     constant, promoted = description.with_constant_auxiliaries(), description.better_as_coefficients()
     is_constant = len(constant.predictors) == len(description.predictors)
     simpler = grown(constant, observed, with_targets, {}, is_whole=is_constant)
@@ -86,7 +126,7 @@ def in_stages(description: Description, observed: Source, with_targets: Source) 
     def whole(variant: Description, **moved: float) -> Attempt:
         return grown(variant, observed, with_targets, starts | moved, is_whole=True)
 
-    # The user did not ask for these intercepts, so any trouble with them leaves their dispersions hyperparameters.
+    # The user did not ask for these intercepts, so any trouble with them leaves them hyperparameters.
     vanished = []
     with tolerating("Estimating auxiliary parameters as coefficients"):
         if promoted:
@@ -96,7 +136,7 @@ def in_stages(description: Description, observed: Source, with_targets: Source) 
             ]
             if not vanished and (fuller.fit.record.is_exact_optimum or not is_constant):
                 return fuller
-    plain = simpler if is_constant else _off_the_limit(whole(description), observed, starts)
+    plain = simpler if is_constant else whole(description)
     with tolerating("The fit with auxiliary parameters at their limit"):
         if vanished:
             lowest = {name: simpler.problem.parameters[parameters[name]].limits[0] for name in vanished}
@@ -104,17 +144,3 @@ def in_stages(description: Description, observed: Source, with_targets: Source) 
             if plain.fit.mode.log_marginal_likelihood < without.fit.mode.log_marginal_likelihood + WORTH_KEEPING:
                 return without
     return plain
-
-
-def _off_the_limit(found: Attempt, observed: Source, starts: Mapping[str, float]) -> Attempt:
-    """As a dispersion's predictor runs to its limit the posterior flattens, which the Laplace evidence rewards.
-
-    So the other dispersions can be drawn to values that send it there, though the data speak against them.
-    """
-    problem = found.problem
-    if found.separation and any(parameter.is_free for parameter in problem.response.parameters):
-        with tolerating("The restart away from the limit"):
-            restart = attempt(problem, observed, starts, found.settings, avoid_singularities=True)
-            if not find_separation(problem, restart.fit.mode, observed):
-                return restart
-    return found

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from nestla.engines.inla.expectation_propagation import Propagated, Sites, propagate, sites_at
 from nestla.engines.laplace.derivatives import mean_shift
-from nestla.engines.laplace.likelihood import Likelihood, QuadraticApproximation, likelihood_of, settled
+from nestla.engines.laplace.likelihood import QuadraticApproximation, likelihood_of
 from nestla.engines.laplace.newton import Mode, Newton, gaussian_mode
+from nestla.engines.laplace.objective import Objective
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.trace import tolerating
@@ -28,7 +29,7 @@ class Conditional(NamedTuple):
 def with_sites(problem: Problem, near: Mode) -> tuple[Mode, list[Sites] | None]:
     """Return the Gaussian approximation at the θ of `near`, with its sites if expectation propagation applies."""
     mode = Newton(problem, likelihood_of(problem), near.theta).approach(near.x, _CENTRAL_TOLERANCE)
-    center = Conditionals(problem, likelihood_of(problem), mode).center
+    center = Conditionals(Objective(problem), mode).center
     return (gaussian_mode(problem, center.quadratic, center.theta) if center.sites else mode), center.sites
 
 
@@ -38,13 +39,14 @@ class Conditionals:
     Where neither applies it uses the Laplace approximation, with a first-order correction to the mean.
     """
 
-    def __init__(self, problem: Problem, likelihood: Likelihood, mode: Mode, can_propagate: bool = True) -> None:
+    def __init__(self, objective: Objective, mode: Mode, can_propagate: bool = True) -> None:
+        problem = objective.problem
         self._problem, self.mode, self._offset = problem, mode, 0.0
-        self._likelihood = settled(likelihood, mode.x, mode.theta)
+        self._objective = objective.for_threads(mode)
         self._start: Propagated | None = None
         self._is_frozen = False
         is_linear = problem.response.predictors == 1 and not problem.structure.columns.bounds
-        if can_propagate and is_linear and not self._likelihood.is_quadratic:
+        if can_propagate and is_linear and not objective.likelihood.is_quadratic:
             with tolerating("Expectation propagation at the mode"):
                 self._start = self._from_mode(mode, _CENTRAL_TOLERANCE)
                 self._offset = self._start.log_marginal_likelihood - mode.log_marginal_likelihood
@@ -73,12 +75,12 @@ class Conditionals:
         if self._start:
             with tolerating("Expectation propagation from the central sites"):
                 return Conditional(theta, *propagate(self._problem, theta, self._start, _TOLERANCE))
-        mode, likelihood = self.laplace(theta), self._likelihood
+        mode, likelihood = self.laplace(theta), self._objective.likelihood
         if self._start:
             with tolerating("Expectation propagation from Laplace's sites"):
                 return Conditional(theta, *self._from_mode(mode, _TOLERANCE))
         quadratic = mode.point.quadratic
-        if likelihood.is_quadratic:
+        if likelihood.is_quadratic or self._objective.is_nested:
             return Conditional(theta, mode.log_marginal_likelihood, quadratic)
         pull, is_sound = mean_shift(mode, likelihood)
         log_marginal_likelihood = mode.log_marginal_likelihood - float(pull @ mode.step) + self._offset
@@ -88,7 +90,8 @@ class Conditionals:
 
     def laplace(self, theta: Floats) -> Mode:
         """Return the conditional mode at θ. A likelihood caches its last pass, so each search gets a copy."""
-        return Newton(self._problem, copy(self._likelihood), theta).approach(self.mode.x, _CENTRAL_TOLERANCE)
+        objective = copy(self._objective)
+        return objective.gaussian(objective.mode(theta, self.mode.x, _CENTRAL_TOLERANCE))
 
     def _from_mode(self, mode: Mode, tolerance: float) -> Propagated:
         quadratic = mode.point.quadratic

@@ -7,10 +7,8 @@ import numpy as np
 from scipy.special import expit
 
 from nestla.engines.inla.hyperprior import Hyperprior
-from nestla.engines.laplace.derivatives import objective_derivatives
-from nestla.engines.laplace.likelihood import Likelihood, settled
-from nestla.engines.laplace.newton import Mode, Newton
-from nestla.model.problem import Problem
+from nestla.engines.laplace.newton import Mode
+from nestla.engines.laplace.objective import Objective
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.calculus.differences import differenced
 from nestla.numerics.runtime.threads import parallel_map
@@ -71,16 +69,14 @@ class Axes(NamedTuple):
         return float(np.log(self.sds).sum())
 
 
-def find_peak(
-    problem: Problem, likelihood: Likelihood, prior: Hyperprior, estimate: Mode, at_boundary: Mask
-) -> tuple[Mode, Axes]:
+def find_peak(objective: Objective, prior: Hyperprior, estimate: Mode, at_boundary: Mask) -> tuple[Mode, Axes]:
     """Return the conditional mode at the posterior mode of u, found by damped Newton steps, and the axes there."""
-    shared = settled(likelihood, estimate.x, estimate.theta)
+    problem, shared = objective.problem, objective.for_threads(estimate)
 
     def visit(u: Floats, x: Floats, gap: float = 1e-4) -> Point:
-        likelihood = copy(shared)
-        mode = Newton(problem, likelihood, prior.theta(u)).approach(x, gap)
-        derivatives, stretch = objective_derivatives(mode, likelihood), prior.stretch(u)
+        own = copy(shared)
+        mode = own.mode(prior.theta(u), x, gap)
+        derivatives, stretch = own.derivatives(mode), prior.stretch(u)
         log_prior, prior_gradient, prior_curvature = differenced(prior.log_densities, u)
         gradient = derivatives.gradient[prior.free] * stretch
         curvature = derivatives.curvature[np.ix_(prior.free, prior.free)] * stretch * stretch[:, None]

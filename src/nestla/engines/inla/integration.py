@@ -10,10 +10,9 @@ from nestla.engines.inla.conditional import Conditional, Conditionals
 from nestla.engines.inla.hypermode import Axes, find_peak
 from nestla.engines.inla.hyperprior import Hyperprior
 from nestla.engines.inla.surrogate import IntegrationDesign, explore
-from nestla.engines.laplace.likelihood import Likelihood
 from nestla.engines.laplace.newton import Mode
+from nestla.engines.laplace.objective import Objective
 from nestla.errors import InferenceError
-from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.runtime.progress import progress
 from nestla.numerics.runtime.threads import parallel_map
@@ -36,22 +35,21 @@ class Integral(NamedTuple):
         return self.axes.u(self.surface.sample)
 
 
-def integrate(
-    problem: Problem, likelihood: Likelihood, estimate: Mode, at_boundary: Mask, can_propagate: bool
-) -> Integral:
+def integrate(objective: Objective, estimate: Mode, at_boundary: Mask, can_propagate: bool) -> Integral:
     """Integrate over the hyperparameters, starting from `estimate`, the fit at their optimised values."""
+    problem = objective.problem
     prior = Hyperprior(problem.structure)
     with problem.solver.threads(), progress("Integrating") as tick:
         if not prior.free.size:
-            conditionals = Conditionals(problem, likelihood, estimate, can_propagate)
+            conditionals = Conditionals(objective, estimate, can_propagate)
             center, point, one = conditionals.center, np.zeros((1, 0)), np.ones(1)
             axes, surface = (
                 Axes(point[0], point[0], point[:0], point[0] > 0),
                 IntegrationDesign(0.0, point, one, point, one),
             )
             return Integral(prior, conditionals, axes, surface, center.log_marginal_likelihood, [center])
-        peak, axes = find_peak(problem, likelihood, prior, estimate, at_boundary)
-        conditionals = Conditionals(problem, likelihood, peak, can_propagate)
+        peak, axes = find_peak(objective, prior, estimate, at_boundary)
+        conditionals = Conditionals(objective, peak, can_propagate)
         conditionals.freeze_if_alike(prior.theta(axes.u(np.full(axes.sds.size, side))) for side in (-2, 2))
         top = conditionals.center.log_marginal_likelihood + prior.log_densities(axes.origin).sum()
         kept = {(0.0,) * axes.sds.size: conditionals.center}

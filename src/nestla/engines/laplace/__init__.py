@@ -1,1 +1,1 @@
-"""The Laplace step, and REML: the search for the hyperparameters that maximise its evidence."""
+"""Laplace's approximation to the marginal likelihood, and the search for the hyperparameters that maximise it."""

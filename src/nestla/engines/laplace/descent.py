@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.derivatives import Derivatives, objective_derivatives
-from nestla.engines.laplace.likelihood import Likelihood, WorkingModel
-from nestla.engines.laplace.newton import MAX_ITERATIONS, Mode, Newton
+from nestla.engines.laplace.derivatives import Derivatives
+from nestla.engines.laplace.newton import Mode, Newton
+from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.space import Space
+from nestla.engines.laplace.subproblem import Visit
 from nestla.engines.laplace.trust_region import Optimum, minimise
 from nestla.errors import InferenceError, OptimizationError
 from nestla.model.problem import Problem
@@ -16,119 +17,148 @@ from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.runtime.trace import record, tolerating
 from nestla.parameters.parameter import Parameter
 
-
-class SearchResult(NamedTuple):
-    mode: Mode
-    at_boundary: Mask
-    information: Floats  # the average information about θ
-    evaluations: int
-    is_exact_optimum: bool = True  # and not that of a working model
-    is_joint_mode: bool = True  # and not one whose scales were found in turns
-
-
-# The search ends when it expects to gain less than this in log evidence.
+# The search ends when it expects to gain less than this in log marginal likelihood. The last step is still taken.
 TOLERANCE = 1e-8
-# On this many rows no pass goes on confirming a step that promises so little. The step itself is still taken.
-_LONG_ROWS, _LONG_TOLERANCE, _LAST_GAP = 50_000, 1e-6, 1e-10
-_FAITHFUL_ROWS = 2_000  # to a coefficient, from which the optimum of a working model is all but the exact one
-_OVERHEAD_FLOPS = 2e6  # of one evaluation
-_LEAST_EDF, _MOST_MISSES = -1.0, 5
-_STEPS_TO_JOINT_MODE = 25  # a search that needs more is on its way down a funnel
-# A link's penalties can stand in for each other, so its evidence has long valleys that are level to within this.
+# From this many rows a pass is too expensive to spend on confirming a step, so the tolerance is the next one.
+_LONG_ROWS = 50_000
+_LONG_TOLERANCE = 1e-6
+# That of a nested objective, whose every step costs several. It leaves an estimate within 0.01 standard errors.
+_NESTED_TOLERANCE = 1e-4
+# Below this gain a nested objective's steps are judged by its gradients, whose error could hide the gain in its values.
+_NESTED_NOISE = 0.1
+# What a final mode may leave to gain where it is not confirmed by a further pass
+_LAST_GAP = 1e-10
+# From this many rows to a coefficient, the optimum of a working model is all but the exact one.
+_ROWS_FOR_EXACT_WORKING_MODEL = 2_000
+# The Python overhead of one evaluation. A pass that costs less than this is not worth sparing.
+_OVERHEAD_FLOPS = 2e6
+# A term with fewer degrees of freedom than this is near a singular Hessian. Slightly negative ones occur in sound fits.
+_LEAST_EDF = -1.0
+# After this many failed evaluations, a search is taken to be drawn towards a singular Hessian.
+_MOST_FAILURES = 5
+# A link's penalties can stand in for each other, so its objective has long valleys that are level to within this.
 _LEVEL_VALLEY = 0.005
 
 
-def tolerance_for(problem: Problem, likelihood: Likelihood) -> float:
-    is_long = not likelihood.is_quadratic and (problem.is_streamed or problem.totals.rows >= _LONG_ROWS)
+class SearchResult(NamedTuple):
+    """What a search for the hyperparameters finds."""
+
+    mode: Mode
+    at_boundary: Mask  # (m,)
+    last: Visit | None  # near the optimum, unless nothing was searched for
+    evaluations: int
+    is_exact_optimum: bool = True  # and not that of a working model
+    is_joint_mode: bool = True  # of all coefficients
+
+    @property
+    def information(self) -> Floats:
+        """The average information about θ, (m, m)."""
+        return self.last.information if self.last else np.zeros((self.at_boundary.size,) * 2)
+
+
+def tolerance_for(objective: Objective) -> float:
+    problem = objective.problem
+    if objective.is_nested:
+        return _NESTED_TOLERANCE
+    is_long = not objective.likelihood.is_quadratic and (problem.is_streamed or problem.totals.rows >= _LONG_ROWS)
     return _LONG_TOLERANCE if is_long else TOLERANCE
 
 
-def settles_convex(problem: Problem) -> bool:
-    """Whether working models do without the exact Hessian. Unless through an index, that uncouples the predictors."""
-    return problem.response.may_have_several_modes and (problem.response.is_indexed or not _is_faithful(problem))
+def uses_convex_working_model(problem: Problem) -> bool:
+    """Return whether working models use the convex Hessian. Unless through an index, that uncouples predictors."""
+    response = problem.response
+    return response.may_have_several_modes and (response.is_indexed or not _has_exact_working_model(problem))
 
 
-def _is_faithful(problem: Problem) -> bool:
-    return problem.totals.rows > _FAITHFUL_ROWS * problem.pattern.size
+def _has_exact_working_model(problem: Problem) -> bool:
+    return problem.totals.rows > _ROWS_FOR_EXACT_WORKING_MODEL * problem.pattern.size
 
 
 class Descent:
-    """A caller may narrow the `parameters` between descents."""
+    """Local searches of one objective. A caller may narrow the `parameters` between them."""
 
-    def __init__(
-        self, problem: Problem, likelihood: Likelihood, tick: Callable[[], None], tolerance: float, is_near: bool
-    ) -> None:
-        self.problem, self.likelihood, self.tolerance, self._tick = problem, likelihood, tolerance, tick
+    def __init__(self, objective: Objective, tick: Callable[[], None], tolerance: float, is_near: bool) -> None:
+        """A search that `is_near` its optimum has no use for working models."""
+        problem = self.problem = objective.problem
+        self.objective, self.tolerance, self._tick = objective, tolerance, tick
         self.parameters: Sequence[Parameter] = problem.parameters
         self.evaluations, self.auxiliaries = 0, len(problem.response.parameters)
         self.may_be_singular = problem.response.may_have_several_modes or bool(problem.structure.columns.bounds)
         self.of_link = _link_parameters(problem)
-        self._patience = _STEPS_TO_JOINT_MODE if problem.response.scales else MAX_ITERATIONS
         pass_flops = problem.totals.rows * (problem.design.row_cost + 100)
-        self.passes_are_expensive = not (likelihood.is_quadratic or is_near) and (
+        self.passes_are_expensive = not (objective.likelihood.is_quadratic or is_near) and (
             problem.is_streamed or pass_flops > problem.solver.flops + _OVERHEAD_FLOPS
         )
 
     def descend(self, theta: Floats, x: Floats, known: float = np.inf) -> Optimum:
-        """It ends early if it is about to arrive at the value of a `known` optimum."""
+        """Find the nearest optimum, but end early if the search is about to arrive at the value of a `known` one."""
         if self.passes_are_expensive:
-            rested, has_settled = self.settle_on_working_models(theta, x, rounds=8, enough=1.0)
+            rested, has_settled = self.penalised_quasi_likelihood(theta, x, rounds=8, enough=1.0)
             # Among several modes, rounds that do not settle can wander far from any good one.
             if rested and (has_settled or not self.may_be_singular):
                 theta, x = rested.theta, rested.x
-        return self.minimise(self.likelihood, theta, x, self.tolerance, known=known)
+        return self.minimise(self.objective, theta, x, self.tolerance, known=known)
 
-    def mode(self, theta: Floats, x: Floats) -> Mode:
-        newton = Newton(self.problem, self.likelihood, theta)
-        if self.tolerance == TOLERANCE:
-            return newton.converge(x)
-        return newton.approach(x, max(self.tolerance**2, _LAST_GAP))
+    def finish(self, theta: Floats, x: Floats, optimum: Optimum | None = None) -> SearchResult:
+        """Return the result at an optimum, or at a θ that was not searched for."""
+        objective = self.objective
+        if objective.is_nested:
+            mode = objective.gaussian(objective.mode(theta, x, self.tolerance if optimum else _LAST_GAP))
+        elif self.tolerance == TOLERANCE:
+            mode = Newton(self.problem, objective.likelihood, theta).converge(x)
+        else:
+            mode = objective.mode(theta, x, max(self.tolerance**2, _LAST_GAP))
+        at_boundary = optimum.at_boundary if optimum else np.zeros(theta.size, dtype=bool)
+        last = optimum.last if optimum else None
+        return SearchResult(mode, at_boundary, last, self.evaluations, is_joint_mode=not objective.is_nested)
 
-    def finish(self, optimum: Optimum) -> SearchResult:
-        mode = self.mode(optimum.theta, optimum.x)
-        return SearchResult(mode, optimum.at_boundary, optimum.last.information, self.evaluations)
+    def finish_at(self, optimum: Optimum) -> SearchResult:
+        return self.finish(optimum.theta, optimum.x, optimum)
 
     def minimise(
-        self, likelihood: Likelihood, theta: Floats, x: Floats, tolerance: float, hold: int = 0, known: float = np.inf
+        self, objective: Objective, theta: Floats, x: Floats, tolerance: float, hold: int = 0, known: float = np.inf
     ) -> Optimum:
-        # Where the Hessian changes fast with the coefficients, the slopes need a closer mode.
-        is_bent, misses = self.may_be_singular and not likelihood.is_quadratic, 0
+        """Run the trust-region search on this objective or a working one, with the first `hold` parameters fixed."""
+        is_watched, failures = self.may_be_singular and not objective.likelihood.is_quadratic, 0
 
-        def objective(theta: Floats, x: Floats, gap: float) -> tuple[Floats, Derivatives]:
-            nonlocal misses
-            self.evaluations += likelihood is self.likelihood
+        def evaluate(theta: Floats, x: Floats, gap: float) -> tuple[Floats, Derivatives]:
+            nonlocal failures
+            self.evaluations += objective is self.objective
             self._tick()
-            if is_bent and misses > _MOST_MISSES:
-                raise _SingularHessian
-            misses += 1
-            newton = Newton(self.problem, likelihood, theta)
-            mode = newton.approach(x, max(gap / 100, 1e-14), self._patience) if is_bent else newton.approach(x, gap)
-            if is_bent and least_edf(mode) < _LEAST_EDF:
+            if is_watched and failures > _MOST_FAILURES:
+                raise _SingularHessian("The search is being drawn to where the Hessian is singular.")
+            failures += 1
+            # Where the Hessian changes fast with the coefficients, the gradient needs a closer mode.
+            mode = objective.mode(theta, x, max(gap / 100, 1e-14) if is_watched and not objective.is_nested else gap)
+            integral = objective.integral(mode)
+            if is_watched and least_edf(integral) < _LEAST_EDF:
                 raise OptimizationError("The posterior has several modes, so its Laplace approximation breaks down.")
-            if _is_overcorrected(mode, slopes := objective_derivatives(mode, likelihood)):
-                slopes = objective_derivatives(mode := newton.approach(mode.x, _LAST_GAP), likelihood)
-            misses -= 1
-            record("step", "exact" if likelihood is self.likelihood else "on a working model", -slopes.value)
-            return mode.x, slopes
+            derivatives = objective.derivatives(mode, integral)
+            if _is_overcorrected(integral, derivatives):
+                derivatives = objective.derivatives(mode := objective.mode(theta, mode.x, _LAST_GAP))
+            failures -= 1
+            record("step", "exact" if objective is self.objective else "on a working model", -derivatives.value)
+            return mode.x, derivatives
 
-        space = Space(self.parameters, theta, hold)
-        return minimise(objective, space, x, tolerance, _LEVEL_VALLEY * self.of_link.any(), known)
+        space, level = Space(self.parameters, theta, hold), _LEVEL_VALLEY * self.of_link.any()
+        return minimise(evaluate, space, x, tolerance, level, known, _NESTED_NOISE * objective.is_nested)
 
-    def settle_on_working_models(
+    def penalised_quasi_likelihood(
         self, theta: Floats, x: Floats, rounds: int, enough: float, convex: bool = False
     ) -> tuple[Optimum | None, bool]:
-        """Alternate a pass over the rows with optimising the Gaussian model that it leaves.
+        """Alternate a pass over the rows with optimising the Gaussian model that it leaves (Breslow and Clayton 1993).
 
-        It has settled when a Newton step promises no more than `enough`. It also ends at the first sign of trouble.
+        Return the last optimum, and whether it has settled, which is when a Newton step promises less than `enough`.
+        The rounds also end at the first failure.
         """
-        problem, best, convex = self.problem, None, convex or settles_convex(self.problem)
-        here = self.likelihood.quadratic_at(x, theta, convex)
-        tolerance = max(min(1e-2 * enough, _LONG_TOLERANCE if _is_faithful(problem) else np.inf), TOLERANCE)
+        problem, likelihood, best = self.problem, self.objective.likelihood, None
+        convex = convex or uses_convex_working_model(problem)
+        here = likelihood.quadratic_at(x, theta, convex)
+        tolerance = max(min(1e-2 * enough, _LONG_TOLERANCE if _has_exact_working_model(problem) else np.inf), TOLERANCE)
         with tolerating("Penalised quasi-likelihood"):
             for _ in range(rounds):
-                working = WorkingModel(problem, here)
-                found = self.minimise(working, theta, here.x, tolerance, self.auxiliaries)
-                newton = Newton(problem, self.likelihood, found.theta, convex)
+                found = self.minimise(self.objective.working(here), theta, here.x, tolerance, self.auxiliaries)
+                newton = Newton(problem, likelihood, found.theta, convex)
                 mode = newton.mode_from(here)
                 if mode.decrement < enough:
                     return found._replace(x=mode.x), True
@@ -139,22 +169,22 @@ class Descent:
 
 
 def least_edf(mode: Mode) -> float:
-    """Of any term. Near a pole the posterior is wider than the prior in some direction, and so this is negative."""
+    """Return the least edf of any term. It is negative near a singular H, where the posterior outgrows the prior."""
     edf = mode.edf
     return min(float(edf[placed.coefficients].sum()) for placed in mode.problem.structure.blocks)
 
 
-def _is_overcorrected(mode: Mode, slopes: Derivatives) -> bool:
-    """Whether the step that was not taken would change the Hessian too much for a correction of the first order."""
-    return (slopes.value + mode.log_marginal_likelihood) ** 2 > max(2 * mode.decrement * mode.step.size, 1)
+def _is_overcorrected(mode: Mode, derivatives: Derivatives) -> bool:
+    """Return whether the step that was not taken would change the Hessian too much for a first-order correction."""
+    return (derivatives.value + mode.log_marginal_likelihood) ** 2 > max(2 * mode.decrement * mode.step.size, 1)
 
 
 class _SingularHessian(InferenceError):
-    """The search is being drawn to where the Hessian is singular."""
+    """This ends a search, where its subclasses that a trial step raises only shorten the step."""
 
 
 def _link_parameters(problem: Problem) -> Mask:
-    """Those of the predictors that shape an index, and that no formula gives."""
+    """Return the hyperparameters of a flexible link: those of predictors that shape an index and have no formula."""
     response, is_of_link = problem.response, np.zeros(len(problem.parameters), dtype=bool)
     for placed in problem.structure.blocks if response.is_indexed else ():
         is_of_link[placed.parameters] = placed.predictor and not response.predicted[placed.predictor - 1].keyword

@@ -1,45 +1,56 @@
 """The log-likelihood as a function of the coefficients: by a pass over the rows, or in closed form."""
 
+from collections.abc import Callable
 from copy import copy
+from functools import reduce
+from operator import add, mul
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from nestla.model.problem import Chunk, Problem, System, total
 from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.calculus.jet import Jet
+from nestla.numerics.calculus.quadrature import normal_nodes
 
-# Sums of squares lose this many times the rounding error before they are taken afresh.
+# Sums of squares may lose this many times the rounding error before they are taken afresh, at the cost of a pass.
 _MOST_CANCELLATION = 1e7
+# The precision that holds a bounded coefficient still in the pilot. It swamps any other.
 _HELD = 1e30
+# The Gauss-Hermite nodes that average a row's density over its predictors. Each costs a pass.
+_AVERAGING_NODES = 5
 
 
 class QuadraticApproximation(NamedTuple):
     """The log-likelihood at x to second order, without its constant."""
 
-    x: Floats
+    x: Floats  # (p,)
     value: float
-    gradient: Floats
-    hessian: Floats  # XᵀWX, the negative second derivative
+    gradient: Floats  # (p,)
+    hessian: Floats  # XᵀWX, the negative second derivative, on the pattern
 
 
 class Sensitivity(NamedTuple):
-    """The likelihood's part in the slopes of -log evidence. Its own parameters come first in θ."""
+    """The likelihood's part in the derivatives of minus the log marginal likelihood, for its a auxiliary parameters."""
 
-    pull: Floats  # the gradient of ½ log|H| in x
-    forces: Floats  # -∂²ℓ/∂θ∂x, a row per parameter
-    observed: Floats  # with x held still, the slope in θ is `expected - observed`
+    log_det_gradient: Floats  # of ½ log|H| in x, (p,)
+    mixed: Floats  # -∂²ℓ/∂θ∂x, (a, p)
+    observed: Floats  # with x held still, the gradient in θ is `expected - observed`
     expected: Floats
-    curvature: Floats  # -∂²ℓ/∂θ²
-    score_products: Floats | None = None  # of the rows' shares of the slopes, if no closed form gives the information
+    curvature: Floats  # -∂²ℓ/∂θ², (a,)
+    score_products: Floats | None = None  # of the rows' shares of that gradient, (a, a), if no closed form is known
 
 
 class Likelihood(Protocol):
+    """The log-likelihood as a function of the coefficients x (p,) and of θ (m,)."""
+
     is_quadratic: bool
 
     def quadratic_at(self, x: Floats, theta: Floats, convex: bool = False) -> QuadraticApproximation:
-        """With `convex`, the Hessian is replaced by one that is never indefinite."""
+        """Return the approximation at x. With `convex`, the Hessian is replaced by one that is never indefinite."""
 
-    def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity: ...
+    def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity:
+        """Return the derivatives that need third derivatives of the density, given Σ on the pattern."""
 
 
 def likelihood_of(problem: Problem) -> Likelihood:
@@ -47,14 +58,14 @@ def likelihood_of(problem: Problem) -> Likelihood:
 
 
 def settled(likelihood: Likelihood, x: Floats, theta: Floats) -> Likelihood:
-    """One for threads to take copies of. Least squares may take its sums afresh near x, which is done here once."""
+    """Return a likelihood for threads to copy. Least squares may take its sums afresh near x, and does so here."""
     shared = copy(likelihood)
     shared.quadratic_at(x, theta)
     return shared
 
 
 class RowLikelihood:
-    """Any family. Each call is one pass over the rows."""
+    """The likelihood of any family. Each call is one pass over the rows."""
 
     is_quadratic = False
 
@@ -65,26 +76,33 @@ class RowLikelihood:
         self._latest: tuple[QuadraticApproximation, Any] | None = None
 
     def quadratic_at(self, x: Floats, theta: Floats, convex: bool = False) -> QuadraticApproximation:
-        """One stage of a search often begins where another has just looked."""
+        """The last result is kept, because one stage of a search often begins where another has just looked."""
         setting = theta[: len(self._problem.response.parameters)].tolist(), convex
         if not (self._latest and self._latest[0].x is x and self._latest[1] == setting):
             self._latest = self._pass(x, theta, convex), setting
         return self._latest[0]
 
-    def _pass(self, x: Floats, theta: Floats, convex: bool) -> QuadraticApproximation:
+    def averaged(self, x: Floats, theta: Floats, covariance: Floats) -> QuadraticApproximation:
+        """Return the value at x, with the derivatives averaged over a normal around it, whose covariance is given."""
+        return self._pass(x, theta, False, self._design.at(x).spread(covariance))
+
+    def _pass(self, x: Floats, theta: Floats, convex: bool, spread: Floats | None = None) -> QuadraticApproximation:
         problem, design = self._problem, self._design.at(x)
         raw = self._design.columns.to_raw(x)
 
         def sums(chunk: Chunk) -> tuple[float, Floats, Floats]:
             response, rows, eta = problem.response, chunk.observations, problem.predictors(chunk, raw)
             is_straightened = convex and response.is_indexed
-            density = (
-                response.straightened_density(rows, eta, theta)
-                if is_straightened
-                else response.log_density(rows, eta, theta, 2)
-            )
-            scores = _counted(chunk, [density[k] for k in range(design.predictors)])
-            weights = _counted(chunk, [density[pair] for pair in design.predictor_pairs], -1.0)
+            if spread is not None:
+                forms = zip(design.predictor_pairs, design.quadratic_forms(chunk.rows, spread), strict=True)
+                sds = np.sqrt([form.clip(0) for (k, m), form in forms if k == m])
+                density = _averaged(lambda z: response.log_density(rows, eta + z * sds, theta, 2))
+            elif is_straightened:
+                density = response.straightened_density(rows, eta, theta)
+            else:
+                density = response.log_density(rows, eta, theta, 2)
+            scores = counted(chunk, [density[k] for k in range(design.predictors)])
+            weights = counted(chunk, [density[pair] for pair in design.predictor_pairs], -1.0)
             if is_straightened:
                 weights *= np.sign(weights[0])
             elif convex:
@@ -100,25 +118,25 @@ class RowLikelihood:
         return QuadraticApproximation(x, value, gradient, hessian)
 
     def _in_x(self, x: Floats, gradients: Floats) -> Floats:
-        """From gradients in the raw coefficients."""
+        """Return gradients in x, from those in the raw coefficients."""
         if self._bounds is None:
             return self._design.columns.from_raw(gradients)
         return self._bounds.pulled_back(x, self._design.columns.linear.from_raw(gradients))
 
     def scores(self, x: Floats, theta: Floats) -> Floats:
-        """The slope of each row's log density in each predictor."""
+        """Return the derivative of each row's log density in each predictor, with shape (K, n)."""
         problem, raw = self._problem, self._design.columns.to_raw(x)
 
         def of_chunk(chunk: Chunk) -> Floats:
             density = problem.response.log_density(chunk.observations, problem.predictors(chunk, raw), theta, 1)
-            return _counted(chunk, [density[k] for k in range(self._design.predictors)])
+            return counted(chunk, [density[k] for k in range(self._design.predictors)])
 
         return np.hstack(problem.each(of_chunk))
 
     def values_and_gradients(self, xs: Floats, theta: Floats) -> tuple[Floats, Floats, Floats]:
-        """The value and the gradient at each column of a matrix, in one pass.
+        """Return the value and the gradient at each column of `xs` (p, c), in one pass.
 
-        If θ has a column for each too, the last result is the gradient in the family's free parameters.
+        If θ is (m, c), the last result is the gradient in the free auxiliary parameters.
         """
         problem, design = self._problem, self._design
         raws = np.ascontiguousarray(design.columns.to_raw(xs).T)
@@ -152,12 +170,12 @@ class RowLikelihood:
             vectors, numbers = np.zeros((1 + count, raw.size)), np.zeros((3, count))
             shares = np.zeros((count, len(chunk.rows)))
             vectors[0] = design.multiply_transposed(
-                chunk.rows, _counted(chunk, [through_weights(k) for k in predictors], -0.5)
+                chunk.rows, counted(chunk, [through_weights(k) for k in predictors], -0.5)
             )
             for j in self._varying:
                 own = ~j
                 vectors[1 + j] = design.multiply_transposed(
-                    chunk.rows, _counted(chunk, [density[own, k] for k in predictors], -1.0)
+                    chunk.rows, counted(chunk, [density[own, k] for k in predictors], -1.0)
                 )
                 observed, expected = density[own], -0.5 * through_weights(own)
                 shares[j] = observed - expected
@@ -169,14 +187,14 @@ class RowLikelihood:
         if bounds := self._bounds:
             own = bounds.places - problem.pattern.sparse_size
             columns = (problem.pattern.split(matrix)[1][:, own] for matrix in (at.hessian, covariance))
-            pull, weights = bounds.pull(at.x, at.gradient, *columns)
-            vectors[0] += pull
+            of_map, weights = bounds.pull(at.x, at.gradient, *columns)
+            vectors[0] += of_map
             numbers[1] += vectors[1:] @ weights
         return Sensitivity(vectors[0], vectors[1:], numbers[0], numbers[1], numbers[2], products)
 
 
 class WorkingModel:
-    """The Gaussian likelihood that agrees with another to second order at one point."""
+    """The Gaussian likelihood that agrees with another to second order at one point, as in IRLS and PQL."""
 
     is_quadratic = True
 
@@ -222,7 +240,7 @@ class LeastSquares(WorkingModel):
 def pilot_quadratic(
     problem: Problem, x: Floats, hessian: Floats | None = None, level: float | None = None
 ) -> QuadraticApproximation:
-    """The family's least-squares pilot at x, or with `level` the same aimed at one value of η.
+    """Return the least-squares problem that gives a first guess, expanded at x. With `level`, it aims at that one η.
 
     Bounded coefficients are not linear, so it holds them where they are.
     """
@@ -249,14 +267,22 @@ def pilot_quadratic(
     return QuadraticApproximation(x, value, gradient, hessian)
 
 
+def _averaged(density_at: Callable[[float], Jet]) -> Jet:
+    """Return the value at z = 0, with the derivatives averaged over a standard normal z."""
+    nodes, log_weights = normal_nodes(_AVERAGING_NODES)
+    densities = [density_at(z) for z in nodes]
+    mean = reduce(add, map(mul, densities, np.exp(log_weights)))
+    return Jet(densities[nodes.size // 2].value, mean.partials, 2)
+
+
 def _among(problem: Problem, places: Ints) -> Ints:
-    """Where a matrix has its entries among some coefficients of the border."""
+    """Return where a matrix on the pattern has its entries among some coefficients of the border."""
     pattern = problem.pattern
     return pattern.rows.size + places[:, None] * pattern.border_size + places - pattern.sparse_size
 
 
 def _convex(weights: Floats, scores: Floats, pairs: list[tuple[int, int]], chunk: Chunk) -> Floats:
-    """Roughly the expected weights: predictors are uncoupled, and all rows tell as much of a dispersion."""
+    """Return roughly the expected weights (pairs, n): predictors are uncoupled, and a further one's are all equal."""
     counts = np.broadcast_to(chunk.observations.frequency, len(chunk.rows))
     convex = np.zeros_like(weights)
     for row, (k, m) in enumerate(pairs):
@@ -268,8 +294,8 @@ def _convex(weights: Floats, scores: Floats, pairs: list[tuple[int, int]], chunk
     return convex
 
 
-def _counted(chunk: Chunk, rows: list[Any], factor: float = 1.0) -> Floats:
-    """Values per row, times a factor and each row's count, as one array for the kernels."""
+def counted(chunk: Chunk, rows: list[Any], factor: float = 1.0) -> Floats:
+    """Stack some values for each row, times a factor and the row's count, as one array for the kernels."""
     stacked, count = np.empty((len(rows), len(chunk.rows))), chunk.observations.frequency * factor
     for values, out in zip(rows, stacked, strict=True):
         np.multiply(values, count, out=out)

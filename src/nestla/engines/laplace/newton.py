@@ -1,6 +1,5 @@
 """Damped Newton's method for the mode of the coefficients, at fixed hyperparameters."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,33 +9,68 @@ from nestla.engines.laplace.likelihood import Likelihood, QuadraticApproximation
 from nestla.errors import InferenceConvergenceError
 from nestla.model.prior import PriorValue
 from nestla.model.problem import System
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite
 from nestla.numerics.linalg.solver import Factorisation
 
-MAX_ITERATIONS, TOLERANCE = 100, 1e-8
+# More steps let a hopeless model run longer. A concave one needs under twenty.
+MAX_ITERATIONS = 100
+# The gradient, and the gain still to be had, at which a mode is final. Less is lost to rounding.
+TOLERANCE = 1e-8
+# A line search gives up below this share of the Newton step, where rounding hides every gain.
 _SHORTEST_STEP = 1e-10
+# If even this share of a step gives some row a mean that the family cannot have, the search is at that edge.
+_EDGE_STEP = 1e-4
+# The shares of a convex Hessian that are blended into an indefinite one, in turn. Less keeps more of Newton's speed.
 _CONVEX_SHARES = (0.02, 0.1, 0.4, 1.0)
+# The precision that holds a coefficient still, in units of its predictor. More would swamp a constraint that it shares.
+_HOLDING_PRECISION = 1e10
+
+
+class Subset:
+    """Some of a system's coefficients, with the others held still.
+
+    A matrix is restricted to them within the system's own pattern, so one symbolic factorisation serves every subset.
+    """
+
+    def __init__(self, system: System, is_free: Mask) -> None:
+        """`is_free` has shape (p,)."""
+        self.is_free, self.entries = is_free, system.pattern.is_among(is_free)
+        held = np.flatnonzero(~is_free)
+        self._diagonal = system.pattern.locate(held, held)
+        self._holding = _HOLDING_PRECISION / system.structure.units[held] ** 2
+        self.held_log_det = float(np.log(self._holding).sum())
+
+    def restrict(self, matrix: Floats) -> Floats:
+        """Cut the held coefficients out of a matrix on the pattern, in place, and return it."""
+        matrix *= self.entries
+        matrix[self._diagonal] = self._holding
+        return matrix
+
+
+def within(subset: Subset | None, x: Floats) -> Floats:
+    """Return a vector (p,) or matrix (p, c) with zeros for the coefficients that a subset holds. None holds none."""
+    return (x.T * subset.is_free).T if subset else x
 
 
 @dataclass(frozen=True)
 class Point:
-    """The log posterior at some coefficients, up to a constant."""
+    """The log posterior at some coefficients, up to a constant, and its gradient within the constraint set."""
 
     quadratic: QuadraticApproximation
     value: float
-    gradient: Floats  # within the constraint set
+    gradient: Floats
 
     @classmethod
     def at(cls, problem: System, prior: PriorValue, quadratic: QuadraticApproximation) -> "Point":
-        penalty, force = prior.penalty(quadratic.x)
+        penalty, penalty_gradient = prior.penalty(quadratic.x)
         value = quadratic.value - float(penalty)
-        return cls(quadratic, value, problem.solver.project(quadratic.gradient - force))
+        return cls(quadratic, value, problem.solver.project(quadratic.gradient - penalty_gradient))
 
 
 @dataclass(frozen=True)
 class Mode:
-    """The Gaussian approximation near the mode. One more Newton `step` would gain `decrement`."""
+    """The Gaussian approximation near the mode. One more Newton `step` from its `point` would gain `decrement`."""
 
     problem: System
     theta: Floats
@@ -46,50 +80,69 @@ class Mode:
     step: Floats
     decrement: float
     iterations: int
+    subset: Subset | None = None  # the coefficients that the step and the factor are for, if not all
+    correction: float = 0.0  # what the log marginal likelihood has beyond Laplace's approximation here
 
     @cached_property
     def x(self) -> Floats:
-        """Always the same array, by which a likelihood knows a point that it has just expanded."""
+        """The mode. It is always the same array, by which a likelihood knows a point that it has just evaluated."""
         return self.point.quadratic.x + self.step
 
     @property
     def log_marginal_likelihood(self) -> float:
+        """The log of the integral over the coefficients, by Laplace's approximation and any `correction` to it."""
         peak = self.point.value + self.decrement + self.problem.totals.log_constant
-        return float(peak + 0.5 * (self.prior.log_det - self.factor.log_det))
+        return float(peak + 0.5 * (self.prior.log_det - self.factor.log_det) + self.correction)
 
     @property
     def gradient_norm(self) -> float:
-        """The largest component, in standardised coordinates."""
+        """The largest component of the gradient, in units of the predictors."""
         return float(np.abs(self.point.gradient * self.problem.structure.units).max())
 
     @cached_property
     def covariance(self) -> Floats:
-        """Σ on the problem's pattern."""
+        """The entries of Σ on the problem's pattern."""
         return self.factor.inverse(self.problem.pattern)
 
     @property
     def edf(self) -> Floats:
-        """The share of each coefficient that the data determine."""
+        """The effective degrees of freedom of each coefficient, which is the share of it that the data determine."""
         shrinkage = self.prior.shrinkage(self.covariance)
         return np.asarray(1 - shrinkage - self.problem.solver.normals.shares())
 
+    def respond(self, change: Floats) -> Floats:
+        """Return how far the mode moves if the gradient changes by a vector (p,), or by each column of a matrix."""
+        return within(self.subset, self.factor.solve(within(self.subset, change)))
+
+    def multiply_hessian(self, x: Floats) -> Floats:
+        """Return H times a vector (p,), or times each column of a matrix."""
+        if x.ndim > 1:
+            return np.reshape([self.multiply_hessian(column) for column in x.T.copy()], x.shape[::-1]).T
+        return self.problem.pattern.multiply(self.point.quadratic.hessian, x) + self.prior.multiply(x)
+
 
 def gaussian_mode(system: System, quadratic: QuadraticApproximation, theta: Floats) -> Mode:
-    """The posterior under the Gaussian likelihood that an expansion describes."""
+    """Return the posterior under the Gaussian likelihood that a quadratic approximation describes."""
     return Newton(system, WorkingModel(system, quadratic), theta).mode_from(quadratic)
 
 
 class Newton:
-    """The search at one θ."""
+    """The search for the mode at one θ, in all coefficients or in a `subset`.
 
-    def __init__(self, problem: System, likelihood: Likelihood, theta: Floats, convex: bool = False) -> None:
-        self._problem, self._likelihood, self._theta, self._convex = (problem, likelihood, theta, convex)
-        self._prior = problem.prior.at(theta)
+    With `convex` it uses the likelihood's convex Hessian throughout, as Fisher scoring does.
+    """
+
+    def __init__(
+        self, problem: System, likelihood: Likelihood, theta: Floats, convex: bool = False, subset: Subset | None = None
+    ) -> None:
+        self._problem, self.likelihood, self._theta, self._convex = problem, likelihood, theta, convex
+        self._prior, self._subset = problem.prior.at(theta), subset
+        self._is_at_edge = False  # whether the last line search was stopped by the range of the mean
 
     def approach(self, start: Floats, gap: float, max_iterations: int = MAX_ITERATIONS) -> Mode:
         """Stop within `gap` of the maximum, or as near as rounding allows."""
         mode = self._first(start)
-        if self._likelihood.is_quadratic and mode.decrement > gap:
+        if self.likelihood.is_quadratic and mode.decrement > gap:
             arrived = self._point(mode.x)  # the one step is exact, so nothing is left to solve for
             return replace(mode, point=arrived, step=np.zeros(start.size), decrement=0.0, iterations=1)
         while mode.decrement > gap or not self._is_exact:
@@ -100,11 +153,12 @@ class Newton:
         return mode
 
     def converge(self, start: Floats, max_iterations: int = MAX_ITERATIONS, tolerance: float = TOLERANCE) -> Mode:
-        """Stop when the gradient vanishes. Large counts can put that below rounding error, so once
-        progress stalls a small decrement is enough.
+        """Stop when the gradient vanishes.
+
+        Large counts can put that below rounding error, so once progress stalls a small decrement is enough.
         """
         mode = self._first(start)
-        max_iterations = min(max_iterations, 3) if self._likelihood.is_quadratic else max_iterations
+        max_iterations = min(max_iterations, 3) if self.likelihood.is_quadratic else max_iterations
         while mode.gradient_norm >= tolerance or mode.decrement >= tolerance or not self._is_exact:
             # The last step is always taken. Where a pass is a job on a cluster, one so short is not also checked.
             at_rounding = mode.decrement < (1e-10 if self._problem.is_streamed else 1e-20)
@@ -114,77 +168,21 @@ class Newton:
             mode = better
         return mode
 
-    def _accepted(self, mode: Mode, tolerance: float) -> Mode:
-        if self._likelihood.is_quadratic:  # its step is exact, so all that is left is rounding
-            tolerance = max(tolerance, 1e-3)
-        if mode.decrement < tolerance and self._is_exact:
-            return mode
-        raise self._failure(f"after {mode.iterations} steps the log posterior could still gain {mode.decrement:.2g}")
-
-    def _failure(self, reason: str) -> InferenceConvergenceError:
-        response = self._problem.response
-        advice = "Check that the family and link suit the response, or simplify the model."
-        for slot in (slot for slot in response.predicted if slot.keyword):
-            advice = (
-                f"There may be too few rows to keep '{slot.name}' from running off in some of them. Simplify the "
-                f"{slot.keyword}, or give its coefficients priors."
-            )
-        return InferenceConvergenceError(
-            f"The coefficients of the {response.family.title} model did not converge: {reason}. {advice}"
-        )
-
-    def _point(self, x: Floats) -> Point:
-        return Point.at(self._problem, self._prior, self._likelihood.quadratic_at(x, self._theta, self._convex))
-
-    def _first(self, start: Floats) -> Mode:
-        return self.mode_from(self._likelihood.quadratic_at(start, self._theta, self._convex))
-
     def mode_from(self, quadratic: QuadraticApproximation) -> Mode:
-        """The Newton step from an expansion that is already at hand."""
+        """Return the Newton step from a quadratic approximation that is already at hand."""
         point = Point.at(self._problem, self._prior, quadratic)
         if not np.isfinite(point.value):
-            raise self._failure("no starting point gives every row a valid mean")
-        return self._mode(point, self._factorise(point), 0)
-
-    def _factorise(self, point: Point) -> Factorisation:
-        """Away from the mode the Hessian may be indefinite. A convex one still points uphill."""
-        solver, prior = self._problem.solver, self._prior
-        try:
-            self._is_exact = True
-            return solver.factorise(prior.added_to(point.quadratic.hessian))
-        except NotPositiveDefinite:
-            self._is_exact = False
-        if not self._likelihood.is_quadratic:
-            exact, convex = (
-                point.quadratic.hessian,
-                self._likelihood.quadratic_at(point.quadratic.x, self._theta, True).hessian,
-            )
-            for share in _CONVEX_SHARES:
-                with suppress(NotPositiveDefinite):
-                    return solver.factorise(prior.added_to(convex if share == 1 else exact + share * (convex - exact)))
-        raise self._failure("its terms overlap so much, or differ so much in precision, that rounding hides the answer")
-
-    def _mode(self, point: Point, factor: Factorisation, iterations: int) -> Mode:
-        step = self._problem.solver.project(factor.solve(point.gradient))
-        decrement = abs(0.5 * float(step @ point.gradient))
-        if not np.isfinite(decrement):
-            raise self._failure("the gradient overflowed")
-        return Mode(self._problem, self._theta, self._prior, point, factor, step, decrement, iterations)
-
-    def _next(self, mode: Mode) -> Mode | None:
-        if (point := self.line_search(mode)) is None:
-            return None
-        return self._mode(
-            point, mode.factor if self._likelihood.is_quadratic else self._factorise(point), mode.iterations + 1
-        )
+            raise not_converged(self._problem, "no starting point gives every row a valid mean")
+        return self._mode(point, self.factorise(quadratic, self._subset), 0)
 
     def line_search(self, mode: Mode) -> Point | None:
-        """A better point along the Newton step, if there is one."""
-        here, length = mode.point, 1.0
+        """Return a better point along the Newton step, by backtracking, or None if there is none."""
+        here, length, self._is_at_edge = mode.point, 1.0, False
         while length > _SHORTEST_STEP:
             trial = self._point(here.quadratic.x + length * mode.step)
+            self._is_at_edge |= length < _EDGE_STEP and not np.isfinite(trial.value)
             gain, promised = trial.value - here.value, 2 * length * mode.decrement
-            # Where rounding hides the gain, the slopes at the two ends still measure it.
+            # Where rounding hides the gain, the gradients at the two ends still measure it.
             hidden = abs(gain) < 1e-3 + 1e-13 * abs(here.value)
             if gain > 1e-4 * promised or (hidden and trial.gradient @ mode.step > -1.9 * mode.decrement):
                 return trial
@@ -192,3 +190,69 @@ class Newton:
                 break
             length *= 0.5 if gain > -10 * promised else 0.2
         return None
+
+    def factorise(self, quadratic: QuadraticApproximation, subset: Subset | None) -> Factorisation:
+        """Factorise H. Away from the mode it may be indefinite, and then a convex blend still points uphill."""
+        hessian, convex = quadratic.hessian, None
+        for share in (0.0, *(() if self.likelihood.is_quadratic else _CONVEX_SHARES)):
+            if share:
+                if convex is None:
+                    convex = self.likelihood.quadratic_at(quadratic.x, self._theta, True).hessian
+                hessian = convex if share == 1 else quadratic.hessian + share * (convex - quadratic.hessian)
+            matrix, self._is_exact = self._prior.added_to(hessian), not share
+            try:
+                return self._problem.solver.factorise(subset.restrict(matrix) if subset else matrix)
+            except NotPositiveDefinite:
+                continue
+        raise not_converged(
+            self._problem, "its terms overlap so much, or differ so much in precision, that rounding hides the answer"
+        )
+
+    def _accepted(self, mode: Mode, tolerance: float) -> Mode:
+        if self.likelihood.is_quadratic:  # its step is exact, so all that is left is rounding
+            tolerance = max(tolerance, 1e-3)
+        if mode.decrement < tolerance and self._is_exact:
+            return mode
+        if self._is_at_edge and (family := self._problem.response.family).link != family.links[0]:
+            raise InferenceConvergenceError(
+                f"The best fit of the {family.title} model lies on the edge of the range of its mean, which the "
+                f"{family.link} link does not keep it within, so it has no standard errors. Use the {family.links[0]} "
+                "link, and get ratios or differences of means from contrast()."
+            )
+        raise not_converged(
+            self._problem, f"after {mode.iterations} steps the log posterior could still gain {mode.decrement:.2g}"
+        )
+
+    def _point(self, x: Floats) -> Point:
+        return Point.at(self._problem, self._prior, self.likelihood.quadratic_at(x, self._theta, self._convex))
+
+    def _first(self, start: Floats) -> Mode:
+        return self.mode_from(self.likelihood.quadratic_at(start, self._theta, self._convex))
+
+    def _mode(self, point: Point, factor: Factorisation, iterations: int) -> Mode:
+        gradient = within(self._subset, point.gradient)
+        step = within(self._subset, self._problem.solver.project(factor.solve(gradient)))
+        decrement = abs(0.5 * float(step @ gradient))
+        if not np.isfinite(decrement):
+            raise not_converged(self._problem, "the gradient overflowed")
+        return Mode(self._problem, self._theta, self._prior, point, factor, step, decrement, iterations, self._subset)
+
+    def _next(self, mode: Mode) -> Mode | None:
+        if (point := self.line_search(mode)) is None:
+            return None
+        factor = mode.factor if self.likelihood.is_quadratic else self.factorise(point.quadratic, self._subset)
+        return self._mode(point, factor, mode.iterations + 1)
+
+
+def not_converged(problem: System, reason: str) -> InferenceConvergenceError:
+    """Return the error for coefficients that did not converge, with advice that suits the model."""
+    advice = "Check that the family and link suit the response, or simplify the model."
+    for auxiliary in problem.response.predicted:
+        if auxiliary.keyword:
+            advice = (
+                f"There may be too few rows to keep '{auxiliary.name}' from running off in some of them. Simplify the "
+                f"{auxiliary.keyword}, or give its coefficients priors."
+            )
+    return InferenceConvergenceError(
+        f"The coefficients of the {problem.response.family.title} model did not converge: {reason}. {advice}"
+    )

@@ -1,15 +1,16 @@
-"""REML: maximise the Laplace evidence, with every coefficient integrated out."""
+"""The estimator: REML for the hyperparameters, and maximum marginal likelihood for the fixed effects."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
 
-from nestla.engines.laplace.alternating import AlternatingSearch, holding
-from nestla.engines.laplace.descent import SearchResult, settles_convex, tolerance_for
+from nestla.engines.laplace.descent import Descent, SearchResult, tolerance_for, uses_convex_working_model
 from nestla.engines.laplace.likelihood import Likelihood, WorkingModel, likelihood_of, pilot_quadratic
-from nestla.engines.laplace.newton import Mode, Newton
-from nestla.engines.laplace.scales import is_crowded, starts_crowded
+from nestla.engines.laplace.newton import Mode, Newton, Subset
+from nestla.engines.laplace.objective import Objective, random_coefficients
+from nestla.engines.laplace.quadrature import GroupQuadrature
 from nestla.engines.laplace.search import Search
 from nestla.engines.laplace.space import Space
 from nestla.errors import InferenceError
@@ -17,77 +18,118 @@ from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.progress import progress
 from nestla.numerics.runtime.trace import record, tolerating
+from nestla.parameters.parameter import Parameter
 
+# The search on a sample of the rows only finds a start, so it ends with this much still to gain.
 _SAMPLE_TOLERANCE = 1.0
+# Exact steps on a sample follow a ridge between predictors. If these do not reach its mode, the convex steps' is used.
+_EXACT_STEPS = 15
+# A shift of the fixed effects by fewer standard errors than this is not worth a second search.
+_NEGLIGIBLE_SHIFT = 0.05
 
 
-def estimate(problem: Problem, starts: Mapping[str, float], avoid_singularities: bool = False) -> SearchResult:
-    """The mode at the best hyperparameters. Free ones begin at any working values in `starts`."""
+def first_objective(problem: Problem) -> Objective:
+    """Return the objective of the first search, which is at the joint mode wherever that is a sound start.
+
+    It is not if a further predictor can trade the noise against the random effects, since that leads down a funnel.
+    """
+    return Objective(problem, integrates_random=bool(problem.response.scales))
+
+
+def estimate(problem: Problem, starts: Mapping[str, float]) -> SearchResult:
+    """Search the `first_objective`, with its restarts. Free hyperparameters begin at any working values in `starts`."""
     space = Space(problem.parameters, np.array([starts.get(p.name, p.start) for p in problem.parameters]))
-    theta, likelihood = space.start.clip(*space.limits), likelihood_of(problem)
+    theta, objective = space.start.clip(*space.limits), first_objective(problem)
     with problem.solver.threads(), progress("Fitting") as tick:
         theta = _with_auxiliaries_of_sample(problem, theta, starts.keys())
-        search = Search(problem, likelihood, tick, tolerance_for(problem, likelihood))
-        x = first_guess(problem, likelihood, theta)
+        search = Search(objective, tick, tolerance_for(objective))
+        x = first_guess(problem, objective.likelihood, theta)
         try:
-            if not problem.response.scales:
-                return search.run(theta, x)
-            if not (avoid_singularities or starts_crowded(problem, likelihood, theta, x)):
-                with tolerating("The search at the joint mode"):
-                    if not is_crowded((joint := search.exactly(theta, x)).mode):
-                        return joint
-            return AlternatingSearch(problem, tick).run(theta, x)
+            return search.run(theta, x)
         except InferenceError as error:
             if not problem.structure.description.is_integrated:
                 raise
+            # Integration only needs a start, and its priors can give an optimum where the likelihood alone has none.
             record("failure", f"The search for a start of the integration failed. {error}")
-            # Integration only needs a start, and its priors can give an optimum where the evidence alone has none.
             return search.held_at(theta, x)
 
 
-def _with_auxiliaries_of_sample(problem: Problem, theta: Floats, known: Collection[str]) -> Floats:
-    """No working model can move a dispersion, so each step in one costs a long table several passes."""
-    sought = [p.name for p in problem.response.parameters if p.is_free and p.name not in known]
-    if sought and (thinned := problem.thinned()):
-        sample = holding(thinned, np.array([p.name not in sought for p in problem.parameters]))
-        with tolerating("The search on a sample of the rows"):
-            search = Search(sample, likelihood := likelihood_of(sample), lambda: None, _SAMPLE_TOLERANCE, is_near=True)
-            found = search.exactly(theta, first_guess(sample, likelihood, theta))
-            return np.where(found.at_boundary, theta, found.mode.theta)
-    return theta
+def marginal_objective(problem: Problem, near: Mode) -> Objective:
+    """Return the objective with the random effects integrated out, by quadrature where this mode needs it."""
+    quadratures = GroupQuadrature.where_needed(problem, near, random_coefficients(problem))
+    return Objective(problem, integrates_random=True, quadratures=quadratures)
 
 
-def mode_again(problem: Problem, theta: Floats, x: Floats, is_joint_mode: bool) -> Mode:
-    """An estimate's mode on rows that may differ from its own, at the same hyperparameters."""
+def marginalised(problem: Problem, found: SearchResult) -> SearchResult:
+    """Go on from the first search to the optimum of the `marginal_objective`, unless that would move nothing."""
+    if not random_coefficients(problem).any():
+        return found
+    objective, theta = marginal_objective(problem, found.mode), found.mode.theta
+    if not objective.quadratures and (problem.response.scales or _shift(problem, found) < _NEGLIGIBLE_SHIFT):
+        return found
+    with problem.solver.threads(), progress("Fitting") as tick:
+        descent, is_held = Descent(objective, tick, tolerance_for(objective), is_near=True), np.zeros(theta.size, bool)
+        # Smoothing parameters could follow a singular Hessian here that the first search kept clear of.
+        for placed in problem.structure.in_role("smooth") if descent.may_be_singular else ():
+            is_held[placed.parameters] = True
+        descent.parameters = _holding(problem, is_held)
+        with tolerating("The search with the random effects integrated out"):
+            better = descent.finish_at(descent.descend(theta, found.mode.x))
+            return better._replace(
+                at_boundary=np.where(is_held, found.at_boundary, better.at_boundary),
+                evaluations=found.evaluations + better.evaluations,
+                is_exact_optimum=found.is_exact_optimum,
+            )
+        return found._replace(
+            mode=descent.finish(theta, found.mode.x).mode, is_exact_optimum=False, is_joint_mode=False
+        )
+
+
+def _holding(problem: Problem, is_held: Iterable[bool]) -> list[Parameter]:
+    return [replace(p, is_free=p.is_free and not held) for p, held in zip(problem.parameters, is_held, strict=True)]
+
+
+def _shift(problem: Problem, found: SearchResult) -> float:
+    """Return about how many standard errors any combination of fixed effects would move by, from a joint mode."""
+    if found.last is None:
+        return np.inf
+    mode, gradient = found.mode, found.last.derivatives.log_det_gradient
+    newton = Newton(problem, WorkingModel(problem, mode.point.quadratic), mode.theta)
+    within = newton.factorise(mode.point.quadratic, Subset(problem, random_coefficients(problem)))
+    return float(np.sqrt(abs((mode.factor.solve(gradient) - within.solve(gradient)) @ gradient)))
+
+
+def mode_again(problem: Problem, fitted: Mode, is_joint_mode: bool, is_start: bool) -> Mode:
+    """Return a fit's Gaussian approximation on rows that may differ from its own, at the same hyperparameters.
+
+    One that `is_start` of an exact method has the first search's objective.
+    """
+    theta, objective = fitted.theta, first_objective(problem)
     if is_joint_mode:
-        return Newton(problem, likelihood_of(problem), theta).converge(x)
-    fixed = holding(problem, np.ones(theta.size, dtype=bool))
-    return replace(AlternatingSearch(fixed, lambda: None).run(theta, x).mode, problem=problem)
-
-
-_EXACT_STEPS = 15
+        return Newton(problem, objective.likelihood, theta).converge(fitted.x)
+    if not is_start:
+        objective = marginal_objective(problem, objective.mode(theta, fitted.x, 1.0))
+    return Descent(objective, lambda: None, tolerance_for(objective), is_near=True).finish(theta, fitted.x).mode
 
 
 def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floats:
-    """The mode of a sample of the rows, the pilot's solution, or a constant: the first that is valid."""
+    """Return the mode of a sample of the rows, the pilot's solution, or a constant: the first that is a valid start."""
     origin, convex = np.zeros(problem.pattern.size), problem.response.may_have_several_modes
     if likelihood.is_quadratic:
         return origin
     if thinned := problem.thinned():
         with tolerating("Starting from a sample of the rows"):
             on_sample = likelihood_of(thinned)
-            mode = Newton(thinned, on_sample, theta, convex).approach(
-                first_guess(thinned, on_sample, theta), origin.size
-            )
+            start = first_guess(thinned, on_sample, theta)
+            mode = Newton(thinned, on_sample, theta, convex).approach(start, origin.size)
             if convex and not problem.response.is_indexed:  # uncoupled predictors crawl along any ridge between them
                 with tolerating("Newton's method on a sample of the rows"):
                     mode = Newton(thinned, on_sample, theta).approach(mode.x, origin.size, _EXACT_STEPS)
-            x, foreseen = mode.x, mode.point.quadratic.value
             # An outlying row that the sample missed can make its mode a very bad start.
-            if likelihood.quadratic_at(x, theta, settles_convex(problem)).value > foreseen - 0.2 * (
-                abs(foreseen) + problem.totals.frequency
-            ):
-                return x
+            expected = mode.point.quadratic.value
+            value = likelihood.quadratic_at(mode.x, theta, uses_convex_working_model(problem)).value
+            if value > expected - 0.2 * (abs(expected) + problem.totals.frequency):
+                return mode.x
 
     def solution(level: float | None) -> Floats:
         pilot = WorkingModel(problem, pilot_quadratic(problem, origin, level=level))
@@ -98,3 +140,16 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
         return x
     totals = problem.sum(lambda chunk: [family.initial_mean(chunk.observations).sum(), len(chunk.rows)])
     return solution(float(family.link_function.eta(totals[0] / totals[1])))
+
+
+def _with_auxiliaries_of_sample(problem: Problem, theta: Floats, known: Collection[str]) -> Floats:
+    """Start auxiliary parameters at their estimates on a sample, since each exact step in one costs several passes."""
+    sought = [p.name for p in problem.response.parameters if p.is_free and p.name not in known]
+    if sought and (thinned := problem.thinned()):
+        sample = copy(thinned)
+        sample.parameters = _holding(problem, (p.name not in sought for p in problem.parameters))
+        with tolerating("The search on a sample of the rows"):
+            search = Search(objective := first_objective(sample), lambda: None, _SAMPLE_TOLERANCE, is_near=True)
+            found = search.exactly(theta, first_guess(sample, objective.likelihood, theta))
+            return np.where(found.at_boundary, theta, found.mode.theta)
+    return theta

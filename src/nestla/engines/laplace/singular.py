@@ -1,4 +1,8 @@
-"""Ways to an estimate when the exact descent is drawn into a pole of the Laplace evidence."""
+"""Ways to an estimate when the exact search is drawn to a singular Hessian.
+
+With bounded coefficients, or a density that is not log-concave, the posterior can have several modes. Where one is
+about to vanish, |H| falls to zero and Laplace's approximation grows without bound. These searches stop short of there.
+"""
 
 import numpy as np
 
@@ -7,71 +11,82 @@ from nestla.engines.laplace.descent import Descent, SearchResult
 from nestla.engines.laplace.newton import Newton
 from nestla.engines.laplace.trust_region import Optimum
 from nestla.errors import InferenceError, OptimizationError, listing
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.runtime.trace import record, tolerating
 
-_AUXILIARY_ROUNDS, _LEAST_AUXILIARY_GAIN, _SETTLED = 60, 1e-4, 1e-6
-_PLAIN_LINK, _LINK_LOG_VARIANCES = -20.0, (-6.0, -3.5, -1.0, 1.0, 3.0)
+# The log variance at which a term of a further predictor is as good as absent
+_ABSENT = -20.0
+# The limits to which it is then raised in turn. More stages get nearer to the singularity, at a search each.
+_LOG_VARIANCE_LIMITS = (-6.0, -3.5, -1.0, 1.0, 3.0)
+# Auxiliary parameters move by half steps, so they need many rounds. One that has not settled by then will not.
+_MOST_ROUNDS = 60
+# They have settled when a step promises less than this. Smaller steps would cost rounds and change nothing.
+_LEAST_GAIN = 1e-4
+# What the coefficients may then leave to gain
+_SETTLED = 1e-6
 
 
-def loosening_link(descent: Descent, theta: Floats, x: Floats) -> SearchResult:
-    """A link that bends within the uncertainty of a row's predictor gives the evidence poles.
+def short_of_singularity(descent: Descent, theta: Floats, x: Floats) -> SearchResult:
+    """Return an estimate by continuation if an index has further terms to stiffen, and otherwise by PQL."""
+    response, is_stiffened = descent.problem.response, descent.of_link.copy()
+    for placed in descent.problem.structure.blocks:
+        if response.is_indexed and placed.predictor in response.scales:
+            is_stiffened[placed.parameters] = [bool(p.marginal_share) for p in placed.block.parameters]
+    found = _by_continuation(descent, theta, x, is_stiffened) if is_stiffened.any() else _by_pql(descent, theta, x)
+    return found._replace(evaluations=descent.evaluations)
 
-    So it starts as the plain one, and is allowed to bend further in stages. The best that meets none is kept.
-    """
 
-    def loosened(theta: Floats, most: float) -> Floats:
+def _by_continuation(descent: Descent, theta: Floats, x: Floats, is_stiffened: Mask) -> SearchResult:
+    """Start with some variances at zero, and raise their upper limit in stages. Keep the best stage that converges."""
+
+    def limited(theta: Floats, limit: float) -> Floats:
         descent.parameters = [
-            parameter.within(high=most) if is_of_link else parameter
-            for parameter, is_of_link in zip(descent.problem.parameters, descent.of_link, strict=True)
+            parameter.within(high=limit) if is_chosen else parameter
+            for parameter, is_chosen in zip(descent.problem.parameters, is_stiffened, strict=True)
         ]
-        return np.where(descent.of_link, [p.limits[1] if p.is_free else p.start for p in descent.parameters], theta)
+        return np.where(is_stiffened, [p.limits[1] if p.is_free else p.start for p in descent.parameters], theta)
 
-    descent.passes_are_expensive, theta = False, loosened(theta, _PLAIN_LINK)
+    descent.passes_are_expensive, theta = False, limited(theta, _ABSENT)
     try:
-        best = descent.finish(descent.descend(theta, x))
+        best = descent.finish_at(descent.descend(theta, x))
     except InferenceError as error:
-        record("failure", f"The search with the plain link failed. {error}")
-        best = among_several_modes(descent, theta, x)
-    for most in _LINK_LOG_VARIANCES:
-        with tolerating("Letting the link bend further"):
-            found = descent.finish(descent.descend(loosened(best.mode.theta, most), best.mode.x))
-            best = max(best, found, key=lambda estimate: estimate.mode.log_marginal_likelihood)
-    return best._replace(evaluations=descent.evaluations, is_exact_optimum=False)
+        record("failure", f"The search without the terms of further predictors failed. {error}")
+        best = _by_pql(descent, theta, x)
+    for limit in _LOG_VARIANCE_LIMITS:
+        with tolerating("Loosening the terms of further predictors"):
+            found = descent.finish_at(descent.descend(limited(best.mode.theta, limit), best.mode.x))
+            best = max(best, found, key=lambda result: result.mode.log_marginal_likelihood)
+    return best._replace(is_exact_optimum=False)
 
 
-def among_several_modes(descent: Descent, theta: Floats, x: Floats) -> SearchResult:
-    """With bounded coefficients, or a density that is not log-concave, the posterior can have several modes.
-
-    Where one is about to vanish the Laplace evidence has a pole, which draws the search in. The working
-    model's has none.
-    """
-    x = Newton(descent.problem, descent.likelihood, theta, convex=True).approach(x, 1.0).x
+def _by_pql(descent: Descent, theta: Floats, x: Floats) -> SearchResult:
+    """Use penalised quasi-likelihood with convex working models, whose Hessians are never singular."""
+    x = Newton(descent.problem, descent.objective.likelihood, theta, convex=True).approach(x, 1.0).x
     free = [j for j in range(descent.auxiliaries) if descent.parameters[j].is_free]
     gain = 10.0 * bool(free)
-    for _ in range(_AUXILIARY_ROUNDS):
-        # While the dispersions are on the move, the rest need only keep up with them.
-        enough = 0.1 * gain if gain > _LEAST_AUXILIARY_GAIN else _SETTLED
-        settled, _ = descent.settle_on_working_models(theta, x, rounds=20, enough=enough, convex=True)
+    for _ in range(_MOST_ROUNDS):
+        # While the auxiliary parameters are on the move, the rest need only keep up with them.
+        enough = 0.1 * gain if gain > _LEAST_GAIN else _SETTLED
+        settled, _ = descent.penalised_quasi_likelihood(theta, x, rounds=20, enough=enough, convex=True)
         if settled is None:
             raise OptimizationError(
                 "The posterior has several modes, and the variances do not settle among them. Simplify the model."
             )
-        (theta, gain), x = _rescored(descent, settled, free) if free else (settled.theta, 0.0), settled.x
-        if enough == _SETTLED and not gain > _LEAST_AUXILIARY_GAIN:
-            return descent.finish(settled)._replace(is_exact_optimum=False)
+        (theta, gain), x = _auxiliary_step(descent, settled, free) if free else (settled.theta, 0.0), settled.x
+        if enough == _SETTLED and not gain > _LEAST_GAIN:
+            return descent.finish_at(settled)._replace(is_exact_optimum=False)
     raise OptimizationError(
         f"The posterior has several modes, and the estimate of {listing(descent.parameters[j].name for j in free)} "
         "does not settle among them. Fix that with priors=, or simplify the model."
     )
 
 
-def _rescored(descent: Descent, settled: Optimum, free: list[int]) -> tuple[Floats, float]:
-    """A working model holds the dispersions still. This is θ after a step in the `free` ones, and its likely gain."""
-    theta = settled.theta.copy()
-    mode = Newton(descent.problem, descent.likelihood, theta, convex=True).approach(settled.x, np.inf)
-    slopes = objective_derivatives(mode, descent.likelihood)
-    gradient = slopes.gradient[free]
-    step = -0.5 * gradient / (np.abs(slopes.curvature.diagonal()[free]) + np.abs(gradient) / 2 + 1e-300)
+def _auxiliary_step(descent: Descent, settled: Optimum, free: list[int]) -> tuple[Floats, float]:
+    """Return θ after a damped scoring step in the `free` auxiliary parameters, which PQL holds, and its likely gain."""
+    theta, likelihood = settled.theta.copy(), descent.objective.likelihood
+    mode = Newton(descent.problem, likelihood, theta, convex=True).approach(settled.x, np.inf)
+    derivatives = objective_derivatives(mode, likelihood)
+    gradient = derivatives.gradient[free]
+    step = -0.5 * gradient / (np.abs(derivatives.curvature.diagonal()[free]) + np.abs(gradient) / 2 + 1e-300)
     theta[free] = (theta[free] + step).clip(*np.transpose([descent.parameters[j].limits for j in free]))
     return theta, float(gradient @ (settled.theta - theta)[free])

@@ -1,7 +1,7 @@
 """The space of hyperparameters, and the coordinates in which the search takes its steps.
 
 A step is linear in a variance or a correlation, and is measured so that to first order it is the
-change in θ. The evidence is smooth in those coordinates right up to the boundary, so one step can
+change in θ. The objective is smooth in those coordinates right up to the boundary, so one step can
 reach a variance of zero, or leave it. In θ the same journey is endless.
 """
 
@@ -19,7 +19,7 @@ from nestla.parameters.scales import Interval, LogVariance
 
 
 class Chart:
-    """Steps from one θ. The domain ends at a step of -1/`down` and at one of 1/`up`, or never."""
+    """Local coordinates for steps from one θ. A domain ends at a step of -1/`down` and at one of 1/`up`, or never."""
 
     def __init__(self, space: "Space", theta: Floats) -> None:
         self.theta, self._space = theta, space
@@ -42,13 +42,13 @@ class Chart:
 
     @property
     def jacobian(self) -> Floats:
-        """Of θ in the step."""
-        slopes, series = np.eye(self.theta.size), self._space.series
-        slopes[series, series + 1] = self.up[series + 1] - self.down[series + 1]
-        return slopes
+        """The derivatives of θ in the step, (m, m)."""
+        jacobian, series = np.eye(self.theta.size), self._space.series
+        jacobian[series, series + 1] = self.up[series + 1] - self.down[series + 1]
+        return jacobian
 
     def change(self, step: Floats) -> Floats:
-        """In the log of each variance, the logit of each correlation, or anything else. It is NaN off the domain."""
+        """Return a step (m,) as a change in each log variance or logit correlation. It is NaN off the domain."""
         change = np.empty(step.size)
         _fill_changes(step, self.down, self.up, change)
         return change
@@ -61,6 +61,7 @@ class Chart:
             curvature[entries, entries] += frame.bend(half + half.T)
 
     def moved(self, step: Floats) -> Floats:
+        """Return θ after a step (m,)."""
         theta, (low, high) = self.theta + self.change(step), self._space.limits
         if (series := self._space.series).size:
             theta[series] -= np.log((1 + self.down * step) * (1 - self.up * step))[series + 1]
@@ -106,6 +107,8 @@ def _fill_chart(
 
 
 class Space:
+    """The limits of the hyperparameters, and the kind of step that each takes."""
+
     def __init__(self, parameters: Sequence[Parameter], start: Floats | None = None, hold: int = 0) -> None:
         """The first `hold` parameters stay at their start, as fixed ones do."""
         self.parameters = parameters
@@ -127,7 +130,7 @@ class Space:
         self._with_priors = [j for j, parameter in enumerate(parameters) if parameter.prior and self.is_free[j]]
 
     def add_priors(self, chart: Chart, gradient: Floats, curvature: Floats) -> float:
-        """Add the slopes of -log prior, and return its value."""
+        """Add the derivatives of minus the log prior, in place, and return its value."""
         total = 0.0
         for j in self._with_priors:
             value, first, second = differenced(self.parameters[j].log_prior, chart.theta[j])

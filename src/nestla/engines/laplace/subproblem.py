@@ -1,4 +1,4 @@
-"""The local quadratic model of -log evidence, and its best step within a region of trust.
+"""The trust-region subproblem: a quadratic model of the objective, and its best step within a box.
 
 There are few hyperparameters, so NumPy would spend its time being called. The arithmetic is in kernels.
 """
@@ -10,28 +10,41 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
+from nestla.engines.laplace.derivatives import Derivatives
 from nestla.engines.laplace.space import Chart, Space, change_of, step_of
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.runtime.kernel import inlined, kernel
 
-# Within this many standard errors per unit of radius, a step may change θ by up to _LONGEST_LEAP.
-_ERRORS_PER_RADIUS, _MOST_ERRORS, _LONGEST_LEAP = 0.25, 0.5, 14.0
-# A variance whose slope is this small has become zero. Any smaller, and rounding could hide a
-# change of sign that calls it back.
-_NEGLIGIBLE_SLOPE = 5e-9
+# Near a boundary a large change in θ is a small one to the model. So a step may leap by this many standard errors for
+# each unit of radius, whatever that is in θ. More reaches a variance of zero sooner, and overshoots more often.
+_ERRORS_PER_RADIUS = 0.25
+# The longest such leap in standard errors, however large the radius
+_MOST_ERRORS = 0.5
+# The longest in θ, which takes a typical variance to where it no longer matters
+_LONGEST_LEAP = 14.0
+# A variance whose gradient is this small has become zero. Any smaller, and rounding could hide a change of sign.
+_NEGLIGIBLE_GRADIENT = 5e-9
+# A θ this near a limit is on it, but for rounding.
 _AT_LIMIT = 1e-6
-_SHORT_STEP = 0.2  # in squared standard errors
+# A secant shows the curvature here if it starts within this relative change of every parameter,
+_SHORT_CHANGE = 0.4
+# or within this many squared standard errors. Longer ones would bring in the curvature of other places.
+_SHORT_STEP = 0.2
 
 
 class Visit(NamedTuple):
+    """The objective with its priors at one θ, and its derivatives in the coordinates of the chart there."""
+
     chart: Chart
     x: Floats
     value: float
     gradient: Floats
     straight_gradient: Floats  # in the coordinates that all charts share
+    straight_omitted: Floats
     curvature: Floats
     information: Floats
     dx_dtheta: Floats
+    derivatives: Derivatives  # in θ itself, and without the priors
 
 
 class Proposal(NamedTuple):
@@ -44,12 +57,12 @@ class Proposal(NamedTuple):
 
 class Subproblem:
     def __init__(self, path: Sequence[Visit], space: Space) -> None:
-        """The model at the end of a path, corrected by what its last steps saw."""
+        """Build the model at the end of a path, with the curvature corrected by the secants of its last steps."""
         self.here, self._space = path[-1], space
         chart, self._curvature = self.here.chart, self.here.curvature.copy()
         places = (np.array([visit.chart.straight for visit in path]) - chart.straight) @ chart.shrink.T
-        slopes = np.array([visit.straight_gradient for visit in path]) @ chart.stretch
-        _add_secants(places, slopes, self._curvature, *np.empty((3, chart.theta.size)))
+        gradients = np.array([visit.straight_gradient for visit in path]) @ chart.stretch
+        _add_secants(places, gradients, self._curvature, *np.empty((3, chart.theta.size)))
         chart.add_bend(self.here.gradient, self._curvature)
 
     def propose(self, radius: float, may_leap: bool = True) -> Proposal:
@@ -62,7 +75,7 @@ class Subproblem:
         return Proposal(chart.moved(step), here.x + here.dx_dtheta @ felt, *verdict)
 
     def at_boundary(self, final: Floats) -> Mask:
-        """The `final` θ is at a limit, or a Newton step would reach one, or the end of the domain."""
+        """Return whether each of the `final` θ is at a limit, or a Newton step would reach one or leave the domain."""
         chart, (low, high) = self.here.chart, self._space.limits
         change = chart.change(-self.here.gradient / np.abs(self._curvature.diagonal()))
         is_inside = (
@@ -72,7 +85,7 @@ class Subproblem:
 
 
 def made_positive(curvature: Floats, is_free: Mask) -> Floats:
-    """The nearest safely positive definite matrix, with the fixed parameters cut loose."""
+    """Return an (m, m) matrix with its eigenvalues made positive, and with the fixed parameters uncoupled."""
     scale, scaled = np.empty(is_free.size), np.empty(curvature.shape)
     _to_correlations(np.ascontiguousarray(curvature), is_free, scale, scaled)
     eigenvalues, vectors, _ = lapack.dsyevd(scaled)
@@ -91,7 +104,7 @@ def _to_correlations(matrix: Floats, is_free: Mask, scale: Floats, out: Floats) 
 
 @inlined
 def _form(matrix: Floats, vector: Floats, product: Floats) -> float:
-    """vᵀMv. It leaves Mv in `product`."""
+    """Return vᵀMv, and leave Mv in `product`."""
     total = 0.0
     for j in range(vector.size):
         product[j] = 0
@@ -103,26 +116,29 @@ def _form(matrix: Floats, vector: Floats, product: Floats) -> float:
 
 @kernel
 def _add_secants(
-    places: Floats, slopes: Floats, curvature: Floats, step: Floats, seen: Floats, foreseen: Floats
+    places: Floats, gradients: Floats, curvature: Floats, step: Floats, seen: Floats, predicted: Floats
 ) -> None:
-    """Correct the curvature by what the last short steps saw of it, as BFGS does. The last three are scratch."""
+    """Update the curvature (m, m) by BFGS from the short steps among `places` (k, m). The last three are scratch."""
     for index in range(1, len(places)):
-        if not _form(curvature, places[index - 1], foreseen) < _SHORT_STEP:
+        farthest = 0.0
+        for j in range(step.size):
+            farthest = max(farthest, abs(places[index - 1, j]))
+        if not (farthest < _SHORT_CHANGE or _form(curvature, places[index - 1], predicted) < _SHORT_STEP):
             continue
         found = 0.0
         for j in range(step.size):
-            step[j], seen[j] = places[index, j] - places[index - 1, j], slopes[index, j] - slopes[index - 1, j]
+            step[j], seen[j] = places[index, j] - places[index - 1, j], gradients[index, j] - gradients[index - 1, j]
             found += step[j] * seen[j]
-        expected = _form(curvature, step, foreseen)
+        expected = _form(curvature, step, predicted)
         if not expected > 1e-14:
             continue
         if found < 0.1 * expected:  # Powell's damping keeps the model convex
             for j in range(step.size):
-                seen[j] = foreseen[j] + (seen[j] - foreseen[j]) * (0.9 * expected / (expected - found))
+                seen[j] = predicted[j] + (seen[j] - predicted[j]) * (0.9 * expected / (expected - found))
             found = 0.1 * expected
         for j in range(step.size):
             for k in range(step.size):
-                curvature[j, k] += seen[j] * (seen[k] / found) - foreseen[j] * (foreseen[k] / expected)
+                curvature[j, k] += seen[j] * (seen[k] / found) - predicted[j] * (predicted[k] / expected)
 
 
 @kernel
@@ -130,13 +146,13 @@ def _fill_box(
     curvature: Floats, gradient: Floats, down: Floats, up: Floats, stride: Floats, room: Floats,
     radius: float, may_leap: bool, low: Floats, high: Floats, nearby: Floats,
 ) -> None:  # fmt: skip
-    """A step may go as far as the radius. Near a boundary a large change in θ is a small one to the model.
+    """Fill `low` and `high` with the limits of a step, and `nearby` with how far it may leap for each unit of radius.
 
-    So it may also leap by a step that is `nearby`: a share of a standard error, and of a correlation's own range.
+    A leap is a share of a standard error, and of a correlation's own range.
     """
     for j in range(gradient.size):
         nearby[j] = may_leap * min(_ERRORS_PER_RADIUS / math.sqrt(abs(curvature[j, j])), 0.02 / (up[j] * down[j]))
-        vanishing = min(max(math.log(abs(gradient[j]) / _NEGLIGIBLE_SLOPE), 0.0), _LONGEST_LEAP)
+        vanishing = min(max(math.log(abs(gradient[j]) / _NEGLIGIBLE_GRADIENT), 0.0), _LONGEST_LEAP)
         for sign, ends in ((-1.0, low), (1.0, high)):
             is_outward = sign * (down[j] - up[j]) < 0
             change = sign * (vanishing if is_outward else _LONGEST_LEAP if down[j] else 2.0)
@@ -151,7 +167,7 @@ def _weigh(
     curvature: Floats, gradient: Floats, down: Floats, up: Floats, stride: Floats,
     nearby: Floats, step: Floats, felt: Floats,
 ) -> tuple[float, float, float]:  # fmt: skip
-    """The last fields of a step's `Proposal`. It leaves in `felt` the change in θ that the coefficients follow."""
+    """Return the last three fields of a step's `Proposal`. Leave in `felt` the change in θ that x follows."""
     promised, tempered, reach = -0.5 * _form(curvature, step, felt), 0.0, 0.0
     for j in range(step.size):
         change = change_of(step[j], down[j], up[j])
@@ -165,20 +181,20 @@ def _weigh(
 
 
 @kernel
-def _descend_by_coordinates(curvature: Floats, slope: Floats, low: Floats, high: Floats, step: Floats) -> None:
-    """Minimise a quadratic within a box."""
+def _descend_by_coordinates(curvature: Floats, gradient: Floats, low: Floats, high: Floats, step: Floats) -> None:
+    """Minimise a quadratic within a box by coordinate descent. The result is left in `step`."""
     total = 0.0
     for _ in range(20_000):
         progress = 0.0
         for j in range(step.size):
             if curvature[j, j] > 0:
-                move = min(max(step[j] - slope[j] / curvature[j, j], low[j]), high[j]) - step[j]
+                move = min(max(step[j] - gradient[j] / curvature[j, j], low[j]), high[j]) - step[j]
             else:
-                move = (low[j] if slope[j] > 0 else high[j]) - step[j]
+                move = (low[j] if gradient[j] > 0 else high[j]) - step[j]
             step[j] += move
             progress += move * move * abs(curvature[j, j])
             for k in range(step.size):
-                slope[k] += move * curvature[j, k]
+                gradient[k] += move * curvature[j, k]
         total += progress
         if progress <= 1e-14 * total:
             break

@@ -1,4 +1,4 @@
-"""A trust-region Newton method for the hyperparameters, with an approximate Hessian."""
+"""A trust-region Newton method for the hyperparameters (Nocedal and Wright 2006), with an approximate Hessian."""
 
 import math
 from collections.abc import Callable
@@ -13,14 +13,29 @@ from nestla.errors import InferenceConvergenceError, OptimizationError
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.runtime.trace import tolerating
 
+# About ten steps are usual. The rest are for curved valleys, at the cost of a slow failure.
 MAX_STEPS = 200
-_FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 2.5, 4.0, 1e-4
-# An ill-conditioned evidence is noisy. Up to this much noise, its optimum still means something.
+# The radius is a change in a log variance. A larger first one arrives sooner, and is refused more often.
+_FIRST_RADIUS = 2.5
+# A larger radius could step over an optimum.
+_LARGEST_RADIUS = 4.0
+# Below this radius a refused step is put down to rounding.
+_SMALLEST_RADIUS = 1e-4
+# A smaller gain can be hidden by rounding in the values, so the gradients judge it.
+_ROUNDING = 1e-4
+# An ill-conditioned objective is noisy. Up to this much noise, its optimum still means something.
 _MOST_ROUNDING = 0.3
-_SECANTS, _WIDEST_GAP, _CRAWL, _NEAR = 3, 0.1, 0.05, 0.1
+# More secants learn more of the curvature, but the oldest were taken elsewhere.
+_SECANTS = 3
+# The most that the coefficients may leave to gain. More spares passes, and blurs the gradient.
+_WIDEST_GAP = 0.1
+# A smaller gain than this changes no inference, so a search that crawls or stalls within it has converged.
+_IMMATERIAL = 0.05
+# A step that promises less than this is predicted well enough to recognise a known optimum.
+_NEAR = 0.1
 
-# Called with θ, a start for the coefficients, and how near their mode must be.
-Objective = Callable[[Floats, Floats, float], tuple[Floats, Derivatives]]
+# It takes θ, a start for the coefficients and the gap to their mode, and returns that mode and the derivatives.
+Evaluate = Callable[[Floats, Floats, float], tuple[Floats, Derivatives]]
 
 
 class Optimum(NamedTuple):
@@ -31,16 +46,16 @@ class Optimum(NamedTuple):
 
 
 def minimise(
-    objective: Objective, space: Space, x: Floats, tolerance: float, level: float = 0.0, known: float = np.inf
+    evaluate: Evaluate, space: Space, x: Floats, tolerance: float, level: float, known: float, noise: float
 ) -> Optimum:
     """Stop when a full step promises less than `tolerance`. That last step is still taken.
 
-    Also stop once a few steps together have gained less than `level`, if the next promises little more, and once
-    the next would arrive at the value of a `known` optimum.
+    Also stop once a few steps together have gained less than `level`, if the next promises little more, and once the
+    next would arrive at the value of a `known` optimum. Gains below `noise` are judged by the gradients.
     """
     values: list[float] = []
-    path, radius = [_visit(objective, space, space.start, x, _WIDEST_GAP)], _FIRST_RADIUS
-    steepest, refusals = 0.0, 0  # the most that any step from here has changed the evidence, and how many have failed
+    path, radius = [_visit(evaluate, space, space.start, x, _WIDEST_GAP)], _FIRST_RADIUS
+    steepest, refusals = 0.0, 0  # the most that any step from here has changed the value, and how many have failed
     for _ in range(MAX_STEPS):
         model = Subproblem(path, space)
         here, proposal = model.here, model.propose(radius, may_leap=refusals < 2)
@@ -49,78 +64,75 @@ def minimise(
             return Optimum(proposal.theta, proposal.x, model.at_boundary(proposal.theta), here)
         values.append(here.value)
         is_level = len(values) > _SECANTS and values[-1 - _SECANTS] - here.value < level
-        is_arriving = (
-            proposal.promised < _NEAR and abs(here.value - known - proposal.promised) < 0.3 * proposal.promised
-        )
+        is_arriving = abs(here.value - known - proposal.promised) < 0.3 * proposal.promised < 0.3 * _NEAR
         if (is_level and proposal.promised < 4 * level) or is_arriving:
-            return _resting(model)
-        trial = _try(objective, space, proposal, here)
-        gain = _gain(here, trial, proposal)
+            return _stopped(model)
+        trial = _try(evaluate, space, proposal, here)
+        gain = _gain(here, trial, proposal, max(noise, _ROUNDING))
         steepest, refusals = max(steepest, abs(gain)), refusals + 1
         if trial and gain > 0.01 * proposal.expected:
             path, steepest, refusals = [*path[-_SECANTS:], trial], 0.0, 0
         elif proposal.promised < max(tolerance, 1e-6) or radius < _SMALLEST_RADIUS:
             rounding = min(abs(trial.value - here.value), _MOST_ROUNDING) if trial else 0
-            # The slope of a vanished variance can be all rounding, and then steps of every length find level ground.
+            # The gradient of a variance at zero can be all rounding, and then steps of every length find level ground.
             promised = model.propose(_FIRST_RADIUS).promised
-            if promised > 0.05 + 5 * rounding and (steepest > 0.05 or promised > 1):
+            if promised > _IMMATERIAL + 5 * rounding and (steepest > _IMMATERIAL or promised > 1):
                 break
-            return _resting(model)  # only rounding is left
+            return _stopped(model)
         if gain < 0.2 * proposal.expected:
             radius = proposal.reach / 3
         elif gain > 0.5 * proposal.expected and not is_full:
             radius = min(2 * radius, _LARGEST_RADIUS)
     else:
-        # Along a curved and level valley, such as that of a singular covariance, or of variances under separation
-        if values[-MAX_STEPS // 4] - here.value < _CRAWL:
-            return _resting(model)
-    raise _unsettled(path[-1], space)
+        # This is a curved and level valley, such as that of a singular covariance, or of variances under separation.
+        if values[-MAX_STEPS // 4] - here.value < _IMMATERIAL:
+            return _stopped(model)
+    worst = space.parameters[int(np.abs(path[-1].gradient).argmax())]
+    raise OptimizationError(
+        f"The marginal likelihood has no optimum that can be reached: '{worst.name}' does not settle. The terms may "
+        "reproduce the response exactly. Remove one, or fix this parameter or give it a prior."
+    )
 
 
-def _resting(model: Subproblem) -> Optimum:
+def _stopped(model: Subproblem) -> Optimum:
     here = model.here
     return Optimum(here.chart.theta, here.x, model.at_boundary(here.chart.theta), here)
 
 
-def _visit(objective: Objective, space: Space, theta: Floats, x: Floats, gap: float) -> Visit:
-    x, (value, gradient, curvature, information, dx_dtheta) = objective(theta, x, gap)
-    chart = Chart(space, theta)
+def _visit(evaluate: Evaluate, space: Space, theta: Floats, x: Floats, gap: float) -> Visit:
+    """Evaluate the objective, add the priors, and express the derivatives in the chart at θ."""
+    x, derivatives = evaluate(theta, x, gap)
+    value, gradient, curvature, information, dx_dtheta, _, omitted = derivatives
+    chart, gradient, curvature = Chart(space, theta), gradient.copy(), curvature.copy()
     value += space.add_priors(chart, gradient, curvature)
     if space.series.size:
-        slopes = chart.jacobian
-        gradient, dx_dtheta = gradient @ slopes, dx_dtheta @ slopes
-        curvature, information = (slopes.T @ matrix @ slopes for matrix in (curvature, information))
+        jacobian = chart.jacobian
+        gradient, omitted, dx_dtheta = gradient @ jacobian, omitted @ jacobian, dx_dtheta @ jacobian
+        curvature, information = (jacobian.T @ matrix @ jacobian for matrix in (curvature, information))
     gradient = np.where(space.is_free, gradient, 0)
     if not math.isfinite(value + gradient.sum() + curvature.sum()):
         raise OptimizationError("The marginal likelihood, or a prior, is not finite at the initial hyperparameters.")
-    curvature = made_positive(curvature, space.is_free)
-    return Visit(chart, x, value, gradient, gradient @ chart.shrink, curvature, information, dx_dtheta)
+    shared = gradient @ chart.shrink, omitted @ chart.shrink
+    return Visit(
+        chart, x, value, gradient, *shared, made_positive(curvature, space.is_free), information, dx_dtheta, derivatives
+    )
 
 
-def _try(objective: Objective, space: Space, proposal: Proposal, here: Visit) -> Visit | None:
-    """The nearer the optimum, the more exact the mode must be."""
+def _try(evaluate: Evaluate, space: Space, proposal: Proposal, here: Visit) -> Visit | None:
+    """Visit a proposal, or return None if it has no mode. The nearer the optimum, the more exact that must be."""
     gap = min(max(0.02 * proposal.promised, 1e-14), _WIDEST_GAP)
     for start in (proposal.x, here.x):
         with tolerating("A trial step", (InferenceConvergenceError, OptimizationError)):
-            return _visit(objective, space, proposal.theta, start, gap)
+            return _visit(evaluate, space, proposal.theta, start, gap)
     return None
 
 
-def _gain(here: Visit, trial: Visit | None, proposal: Proposal) -> float:
-    """Where rounding could hide the gain, the slopes at the two ends measure it."""
+def _gain(here: Visit, trial: Visit | None, proposal: Proposal, noise: float) -> float:
+    """Return what a step gained. Where noise could hide that, the trapezoid rule on the gradients measures it."""
     if trial is None:
         return -np.inf
-    gain = here.value - trial.value
-    if proposal.promised < 1e-4 and abs(gain) < 1e-3:
-        slopes = here.straight_gradient + trial.straight_gradient
-        return -0.5 * float(slopes @ (trial.chart.straight - here.chart.straight))
+    step = trial.chart.straight - here.chart.straight
+    gain = here.value - trial.value + 0.5 * float((here.straight_omitted + trial.straight_omitted) @ step)
+    if proposal.promised < noise and abs(gain) < 10 * noise:
+        return -0.5 * float((here.straight_gradient + trial.straight_gradient) @ step)
     return gain
-
-
-def _unsettled(here: Visit, space: Space) -> OptimizationError:
-    worst = space.parameters[int(np.abs(here.gradient).argmax())]
-    return OptimizationError(
-        f"The marginal likelihood has no optimum that can be reached: '{worst.name}' does not "
-        "settle. The terms may reproduce the response exactly. Remove one, or fix this parameter "
-        "or give it a prior."
-    )

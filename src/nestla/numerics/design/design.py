@@ -80,6 +80,12 @@ class Rows:
         indptr = entries.shape[1] * np.arange(len(self) + 1)
         return sparse.csr_array((entries.ravel(), np.hstack(places).ravel(), indptr), shape=(len(self), columns))
 
+    def strip_of(self, block: int) -> tuple[Ints, Floats]:
+        """Return the first raw column (n,) and the values (n, width) of a block that has one strip."""
+        index = [shape.block for shape in self.shapes].index(block)
+        start, width = len(self) * sum(shape.width for shape in self.shapes[:index]), self.shapes[index].width
+        return self.keys[index], self.values[start : start + len(self) * width].reshape(len(self), width)
+
     def __len__(self) -> int:
         return self.keys.shape[1]
 

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
 from nestla.numerics.linalg.lanes import axpy, dot
 from nestla.numerics.runtime.kernel import kernel
@@ -61,6 +61,21 @@ class ArrowPattern:
         keys = self.cols * self.sparse_size + self.rows
         found[is_sparse] = np.searchsorted(keys, (low * self.sparse_size + high)[is_sparse])
         return found
+
+    def locate_both(self, rows: Ints, cols: Ints) -> Ints:
+        """Return where entries and their mirror images are stored, along a new first axis. Only the corner's differ."""
+        found = self.locate(rows, cols)
+        high, low = np.maximum(rows, cols), np.minimum(rows, cols)
+        return np.array([found, np.where(low < self.sparse_size, found, found + (high - low) * (self.border_size - 1))])
+
+    def is_among(self, is_chosen: Mask) -> Mask:
+        """Return whether each stored entry has both its row and its column among some chosen ones."""
+        return self.scaled(1.0, is_chosen * 1.0) > 0
+
+    def scaled(self, values: Floats | float, scale: Floats) -> Floats:
+        """Return a matrix with its rows and its columns each multiplied by a vector (size,)."""
+        products: Floats = np.append(scale[self.rows] * scale[self.cols], np.outer(scale, scale[self.sparse_size :]))
+        return values * products
 
     def multiply(self, values: Floats, x: Floats) -> Floats:
         """Return a matrix on the pattern times a vector, (size,)."""

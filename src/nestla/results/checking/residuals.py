@@ -12,7 +12,7 @@ from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.inla.conditional import Conditionals
 from nestla.engines.laplace.newton import gaussian_mode
-from nestla.engines.laplace.scales import likelihood_around
+from nestla.engines.laplace.objective import Objective
 from nestla.errors import ModelValidationError, listing
 from nestla.families.base import Observations
 from nestla.model.response import observe
@@ -105,11 +105,12 @@ class Residuals:
         is_skewed = not (fit.record.separation or self._response.is_least_squares)
         if fit.structure.description.is_integrated or not (is_skewed and self._fitted):
             return Fit(fit.mode, record, fit.threads), is_skewed and fit.structure.description.is_integrated
+        if not fit.record.is_joint_mode:
+            return Fit(fit.mode, record, fit.threads), bool(fit.structure.in_role("random"))
         if fit.edf.sum() < _NEGLIGIBLE_EDF * fit.problem.totals.frequency:
             return Fit(fit.mode, record, fit.threads), False
         problem = self._fitted.problem(fit)
-        likelihood = likelihood_around(problem, fit.mode, fit.record.is_joint_mode)
-        center = Conditionals(problem, likelihood, replace(fit.mode, problem=problem), can_propagate=False).center
+        center = Conditionals(Objective(problem), replace(fit.mode, problem=problem), can_propagate=False).center
         return Fit(gaussian_mode(problem, center.quadratic, fit.theta), record, fit.threads), True
 
     def _site(self, rows: Observations, predictors: Predictors, is_at_mean: bool) -> Site:

@@ -73,7 +73,7 @@ def sample(
             # Priors are on sds and correlations, not on a covariance matrix's entries, so refit in those terms.
             fit = fit_model(fit.structure.description, observed, observed, threads, "gaussian")
         problem = problem_of(fit.structure, observed, fit.problem.aliasing)
-        mode = mode_again(problem, fit.theta, fit.mode.x, fit.record.is_joint_mode)
+        mode = mode_again(problem, fit.mode, fit.record.is_joint_mode, is_start=is_joint or method == "nuts")
         if is_joint:
             estimate = Fit(mode, fit.record)
             posterior = (_jointly if method == "nuts" else _from_mixture)(fit, estimate, problem, config)

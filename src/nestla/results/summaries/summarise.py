@@ -161,12 +161,7 @@ def _notes(fit: Fit) -> Iterator[str]:
     priors = {parameter.name: repr(parameter.prior) for parameter in fit.problem.parameters if parameter.prior}
     for name, prior in (fit.mixture.priors if isinstance(fit, IntegratedFit) else priors).items():
         yield f"'{name}' has the prior {prior}."
-    if not fit.record.is_joint_mode:
-        keywords = sorted({slot.keyword for slot in fit.structure.response.predicted if slot.keyword})
-        yield (
-            f"The coefficients of the {' and '.join(keywords)} maximise the marginal likelihood with the others "
-            "integrated out, as a dispersion does in REML. With so few rows to each effect the joint mode is biased."
-        )
+    yield from fit.record.estimator_notes
     if not fit.record.is_exact_optimum:
         yield (
             "The posterior has more than one mode near these smoothing parameters, where the Laplace approximation "

@@ -33,6 +33,10 @@ class GroupBlock(Block):
         self.name, self.size, self.parameters = name, groups.size * coding.size, tuple(parameters)
         self.groups, self.coding, self.prefix, self.closed_factors = groups, coding, prefix, coding.factors
 
+    @property
+    def group_size(self) -> int:  # type: ignore[override]
+        return self.coding.size
+
     @cached_property
     def report(self) -> Any:
         if self.coding.names == ["Intercept"]:

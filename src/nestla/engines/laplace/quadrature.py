@@ -1,0 +1,200 @@
+"""Adaptive Gauss-Hermite quadrature over each group's random effects, given all other coefficients.
+
+Laplace's approximation takes a group's posterior to be normal, which it is not if the group holds a few binary rows or
+low counts. Quadrature (Pinheiro and Bates 1995) corrects the log marginal likelihood by
+
+    c = Σ_groups log E exp(ρ(δ)),        δ ~ N(0, h⁻¹),
+
+where h is the group's diagonal block of H, and ρ is what the quadratic approximation leaves of its rows' log density
+when its effects change by δ. With one grouping the result is the exact likelihood. With several, their c are added.
+"""
+
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nestla.engines.laplace.likelihood import counted
+from nestla.engines.laplace.newton import Mode
+from nestla.model.layout import Placed
+from nestla.model.problem import Chunk, Problem, total
+from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.calculus.jet import Jet
+from nestla.numerics.calculus.quadrature import normalised, product_rule
+
+# For each posterior sd of a group's effect on the link scale, the nodes along an axis that integrate it. Every node
+# costs a pass over the rows. Each count is odd, so that the middle node is the mode.
+_NODES_BY_SD = {0.55: 5, 0.85: 7, 1.15: 9, 1.5: 13, 2.2: 19, np.inf: 31}
+# A group with several effects gets fewer nodes along each axis, so that it has no more than this in all.
+_MOST_NODES = 250
+# c is at most about an eighth of Σ edf · variance over the groups. Below this sum, it is not worth its passes.
+_NEGLIGIBLE_SKEW = 0.8
+
+
+class GroupIntegrals(NamedTuple):
+    """The correction c, and what its derivatives need. Expectations are over each group's exact posterior."""
+
+    value: float
+    mean: Floats  # E δ, (p,)
+    second_moment: Floats  # E δδᵀ, on the pattern
+    laplace_variance: Floats  # h⁻¹, on the pattern
+    gradient_change: Floats  # how far the likelihood's expected gradient in x exceeds that at the mode, (p,)
+    auxiliary_change: Floats  # the same for its gradient in each auxiliary parameter
+
+
+class GroupQuadrature:
+    """The quadrature over the groups of one term."""
+
+    def __init__(self, problem: Problem, index: int, mode: Mode) -> None:
+        """`index` is the place of the term among the problem's blocks."""
+        self._problem, self._index, self._count = problem, index, 0
+        self._placed: Placed = problem.structure.blocks[index]
+        places = np.arange(mode.x.size)[self._placed.coefficients].reshape(-1, self._placed.block.group_size)
+        # The pattern need not hold the block of a group with no rows.
+        has_rows = mode.point.quadratic.hessian[problem.pattern.locate(places, places)].any(axis=1)
+        self._groups, self._seen, self._places = len(places), np.flatnonzero(has_rows), places[has_rows]
+        self._entries = problem.pattern.locate_both(
+            *np.broadcast_arrays(self._places[..., None], self._places[:, None])
+        )
+
+    @classmethod
+    def where_needed(cls, problem: Problem, mode: Mode, is_integrated: Mask) -> list["GroupQuadrature"]:
+        """Return the quadrature of each integrated term whose groups are too far from normal at this mode."""
+        terms = [
+            cls(problem, index, mode)
+            for index, (block, _, coefficients, _) in enumerate(problem.structure.blocks)
+            if block.group_size and 3**block.group_size <= _MOST_NODES
+            if is_integrated[coefficients].any()
+        ]
+        return [term for term in terms if term._matters(mode)]
+
+    def integrate(self, mode: Mode) -> GroupIntegrals:
+        """Integrate around the mode's point, in two passes over the rows."""
+        problem, theta, quadratic = self._problem, mode.theta, mode.point.quadratic
+        curvature, variance = self._blocks(mode)
+        nodes, log_weights = self._rule(curvature, variance)
+        deltas = np.einsum("gij,kj->ikg", _root(variance), nodes)  # (d, nodes, groups)
+        raw, middle = problem.design.columns.to_raw(quadratic.x), len(nodes) // 2
+        varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
+        design, steps, kept = problem.design, self._for_all_groups(deltas), dict[int, Jet]()
+        index, shifted, group_count = self._index, self._placed.predictor, self._groups
+
+        def density_at_nodes(chunk: Chunk) -> Jet:
+            groups, effects = _groups_of(problem, index, chunk)
+            eta: Any = list(problem.predictors(chunk, raw))
+            for step, effect in zip(steps, effects.T, strict=True):
+                eta[shifted] = eta[shifted] + step.take(groups, axis=1) * effect
+            return problem.response.log_density(chunk.observations, eta, theta, 1, varying)
+
+        def group_sums(chunk: Chunk) -> list[Floats]:
+            density, groups = density_at_nodes(chunk), _groups_of(problem, index, chunk)[0]
+            if not problem.is_streamed:  # streamed rows are encoded afresh in each pass
+                kept[id(chunk)] = density
+            changes = (density.value - density.value[middle]) * chunk.observations.frequency
+            return [np.array([np.bincount(groups, change, group_count) for change in changes])]
+
+        [changes] = problem.sum(group_sums)
+        remainders = changes[:, self._seen] - np.einsum("ikg,gi->kg", deltas, quadratic.gradient[self._places])
+        remainders += 0.5 * np.einsum("ikg,gij,jkg->kg", deltas, curvature, deltas)
+        # A mean that the family cannot have has no weight.
+        weights, log_integrals = normalised(np.fmax(remainders + log_weights[:, None], -np.inf))
+        all_weights = self._for_all_groups(weights)
+
+        def expected_gradients(chunk: Chunk) -> list[Floats]:
+            density = kept.get(id(chunk)) or density_at_nodes(chunk)
+            shares = all_weights.take(_groups_of(problem, index, chunk)[0], axis=1)
+
+            def change(variable: int) -> Floats:
+                values = np.broadcast_to(density[variable], shares.shape)
+                expected = np.einsum("kn,kn->n", shares, values)
+                if not np.isfinite(expected).all():
+                    expected = np.where(shares > 0, shares * values, 0).sum(axis=0)
+                return expected - values[middle]
+
+            in_theta = np.zeros(len(problem.response.parameters))
+            in_theta[varying] = [total(chunk, change(~j)) for j in varying]
+            scores = counted(chunk, [change(k) for k in range(design.predictors)])
+            return [design.multiply_transposed(chunk.rows, scores), in_theta]
+
+        in_raw, in_theta = problem.sum(expected_gradients)
+        mean, (second_moment, laplace_variance) = np.zeros(quadratic.x.size), np.zeros((2, problem.pattern.length))
+        mean[self._places] = np.einsum("kg,ikg->gi", weights, deltas)
+        second_moment[self._entries] = np.einsum("kg,ikg,jkg->gij", weights, deltas, deltas)
+        laplace_variance[self._entries] = variance
+        in_x = design.columns.at(quadratic.x).from_raw(in_raw)
+        return GroupIntegrals(float(log_integrals.sum()), mean, second_moment, laplace_variance, in_x, in_theta)
+
+    def matched(self, mode: Mode, integrals: GroupIntegrals, hessian: Floats) -> Floats:
+        """Return an averaged XᵀWX, changed so that each group has its exact posterior variance V, given the rest.
+
+        A skewed posterior has more variance than its mean curvature A + Q shows. A group's entries with the other
+        coefficients are scaled too, so that it leaves them the exact information about a shift of its effects, Q - QVQ.
+        """
+        entries, mean, pattern = self._entries[0], integrals.mean[self._places], self._problem.pattern
+        variance = integrals.second_moment[entries] - mean[:, :, None] * mean[:, None]
+        prior = mode.prior.added_to(np.zeros(pattern.length))[entries]
+        av, qv = hessian[entries] @ variance, prior @ variance
+        taken, whole = _trace(av - qv + qv @ qv), _trace(av @ av)
+        scale = np.ones(pattern.size)
+        scale[self._places] = np.sqrt(np.nan_to_num(np.minimum(taken, _trace(av)) / whole, nan=1).clip(0))[:, None]
+        matched = pattern.scaled(hessian, scale)
+        matched[self._entries] = _inverse(variance) - prior
+        return matched
+
+    def _blocks(self, mode: Mode) -> tuple[Floats, Floats]:
+        """Return each group's block of XᵀWX, and the inverse of its block of H. Both are (groups, d, d)."""
+        hessian, entries = mode.point.quadratic.hessian, self._entries[0]
+        return hessian[entries], _inverse(mode.prior.added_to(hessian)[entries])
+
+    def _spread(self, curvature: Floats, variance: Floats) -> Floats:
+        """Return each group's typical variance of η, on the scale over which a row's density departs from a normal."""
+        if self._problem.response.family.link == "identity" and not self._placed.predictor:
+            return (
+                np.abs(np.einsum("gij,gij->g", curvature, variance)) * self._seen.size / self._problem.totals.frequency
+            )
+        return _trace(variance)
+
+    def _matters(self, mode: Mode) -> bool:
+        curvature, variance = self._blocks(mode)
+        edf = np.abs(np.einsum("gij,gij->g", curvature, variance))
+        return bool(edf @ self._spread(curvature, variance) > _NEGLIGIBLE_SKEW)
+
+    def _rule(self, curvature: Floats, variance: Floats) -> tuple[Floats, Floats]:
+        """Return the nodes (nodes, d) and their log weights. Their number never falls, so that a search can settle."""
+        typical_sd, width = np.sqrt(np.quantile(self._spread(curvature, variance), 0.75)), variance.shape[1]
+        wanted = next(count for sd, count in _NODES_BY_SD.items() if not typical_sd > sd)
+        affordable = int(_MOST_NODES ** (1 / width) - 1) // 2 * 2 + 1
+        self._count = max(self._count, min(wanted, affordable))
+        return product_rule(self._count, width)
+
+    def _for_all_groups(self, values: Floats) -> Floats:
+        """Give an array whose last axis is the groups with rows a zero for each other group."""
+        if self._seen.size == self._groups:
+            return values
+        padded = np.zeros((*values.shape[:-1], self._groups))
+        padded[..., self._seen] = values
+        return padded
+
+
+def summed(integrals: list[GroupIntegrals]) -> GroupIntegrals:
+    """Return the total of several terms' corrections."""
+    return GroupIntegrals._make(reduce(np.add, parts) for parts in zip(*integrals, strict=True))
+
+
+def _groups_of(problem: Problem, index: int, chunk: Chunk) -> tuple[Ints, Floats]:
+    """Return each row's group (n,) in a block, and its values of the group's effects (n, d)."""
+    first, effects = chunk.rows.strip_of(index)
+    return (first - problem.design.columns.raw_starts[index]) // effects.shape[1], effects
+
+
+def _trace(matrices: Floats) -> Floats:
+    return np.einsum("gii->g", matrices)
+
+
+# LAPACK is slow to be called on many single numbers.
+def _root(matrices: Floats) -> Floats:
+    return np.sqrt(matrices) if matrices.shape[1] == 1 else np.linalg.cholesky(matrices)
+
+
+def _inverse(matrices: Floats) -> Floats:
+    return 1 / matrices if matrices.shape[1] == 1 else np.linalg.inv(matrices)
