@@ -1,4 +1,4 @@
-"""Noticing coefficients that only the vague prior keeps finite."""
+"""Detecting separation: coefficients that only the vague prior keeps finite."""
 
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from nestla.terms.base import VAGUE_SD
 # With the vague prior gone, one Newton step moves a separated row's predictor by 0.05 to 1, and
 # any other by about a millionth.
 _RUNAWAY = 0.01
+# A smooth whose coefficients and their sds are both this many units of the predictor has run away.
 _WILD = 10.0
 
 
@@ -25,6 +26,7 @@ class Separation(NamedTuple):
 
 
 def find_separation(problem: Problem, mode: Mode, observed: Source) -> Separation | None:
+    """Return the coefficients that would go on growing without the vague prior, with a warning, or None."""
     structure, design, flat = problem.structure, problem.design, problem.prior.layout.flat
     if problem.response.is_least_squares:
         return None
