@@ -293,8 +293,8 @@ _MARGINS = ListOf(NOT_NEGATIVE, 2, 2)(lambda block: block.precision.margins)
 _SERIES = {"index": _TIMELINE(lambda block: block.times), "variance": _VARIANCE}
 _AREAS = {"index": EXPRESSION(lambda block: block.expression), "variance": _VARIANCE}
 _INTRINSIC = _AREAS | {
-    "scaling": POSITIVES(lambda block: block.field.scaling),
-    "log_determinant": NUMBER(lambda block: block.field.log_det),
+    "scaling": POSITIVES(lambda block: block.scaling),
+    "log_determinant": NUMBER(lambda block: block.log_det),
 }
 
 

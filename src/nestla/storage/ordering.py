@@ -56,25 +56,41 @@ class TermOrder:
 
     def quadratics(self, sparsity: Sparsity, sums: Sequence[Sums]) -> tuple[ArrowPattern, list[QuadraticApproximation]]:
         """Return the engines' pattern, which also holds the prior's entries, and each of the sums on it."""
-        size, edge, prior = self.places.size, self._structure.columns.sparse_size, self._structure.prior_pattern
+        size, edge = self.places.size, self._structure.columns.sparse_size
         self._check(sparsity, sums)
-        if not (is_border := np.array_equal(self.places[sparsity.whole], np.arange(edge, size))):
+        if is_same_layout := self._is_engines_own(sparsity):
+            pattern = ArrowPattern(edge, size - edge, self.places[sparsity.rows], self.places[sparsity.cols])
+        else:
             sparsity, sums = _as_entries(sparsity, sums)
-        rows, cols = self.places[sparsity.rows], self.places[sparsity.cols]
-        pattern = ArrowPattern.holding(edge, size - edge, np.append(rows, prior.rows), np.append(cols, prior.cols))
-        positions = pattern.locate(rows, cols)
-        require(np.bincount(positions).max(initial=0) <= 1, "an entry of the information is listed twice")
+            rows, cols, prior = self.places[sparsity.rows], self.places[sparsity.cols], self._structure.prior_pattern
+            pattern = ArrowPattern.holding(edge, size - edge, np.append(rows, prior.rows), np.append(cols, prior.cols))
+            positions = pattern.locate(rows, cols)
+            require(np.bincount(positions).max(initial=0) <= 1, "an entry of the information is listed twice")
 
         def arranged(own: Sums) -> QuadraticApproximation:
-            hessian = np.zeros(pattern.length)
-            hessian[positions], panel = own.entries, pattern.split(hessian)[1]
-            if is_border:
-                panel[self.places] = own.columns
+            entries, panel = pattern.split(hessian := np.zeros(pattern.length))
+            if is_same_layout:
+                entries[:] = own.entries
+                np.take(own.columns, self.ranks, axis=0, out=panel, mode="clip")  # the one mode that needs no buffer
             else:
+                hessian[positions] = own.entries
                 panel[edge:] += np.triu(panel[edge:], 1).T
             return QuadraticApproximation(self.in_engine(own.point), own.value, self.in_engine(own.gradient), hessian)
 
         return pattern, list(map(arranged, sums))
+
+    def _is_engines_own(self, sparsity: Sparsity) -> bool:
+        """Return whether the whole columns are the border, and the entries are in order and include the prior's."""
+        edge, prior = self._structure.columns.sparse_size, self._structure.prior_pattern
+        rows, cols = self.places[sparsity.rows], self.places[sparsity.cols]
+        keys, high = cols * edge + rows, np.maximum(prior.rows, prior.cols)
+        needed = (np.minimum(prior.rows, prior.cols) * edge + high)[high < edge]
+        return bool(
+            np.array_equal(self.places[sparsity.whole], np.arange(edge, self.places.size))
+            and (rows >= cols).all()
+            and (keys[1:] > keys[:-1]).all()
+            and (np.append(keys, -1)[np.searchsorted(keys, needed)] == needed).all()
+        )
 
     def _check(self, sparsity: Sparsity, sums: Sequence[Sums]) -> None:
         require_within(self.places.size, *sparsity)

@@ -45,6 +45,13 @@ class BSpline:
         self._guesses = np.searchsorted(breaks, np.arange(-1, _CELLS + 1) / _CELLS, side="right")
         self._rates = 1 / np.concatenate([widths[:1], widths, widths[-1:]])
 
+    def __getstate__(self) -> tuple[Floats, int, bool]:
+        return self._breaks, self.degree, self.is_cyclic
+
+    def __setstate__(self, state: tuple[Floats, int, bool]) -> None:
+        """Rebuild the kernel's tables, which would be most of a small model's pickle."""
+        BSpline.__init__(self, *state)
+
     @property
     def breaks(self) -> Floats:
         return self._breaks

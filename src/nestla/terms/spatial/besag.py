@@ -117,12 +117,8 @@ class IntrinsicField:
 class BesagBlock(GraphBlock):
     def __init__(self, name: str, expression: Node, field: IntrinsicField, variance: Parameter) -> None:
         super().__init__(name, field.graph, expression, variance)
-        self.field, self.precision, self.constraints, self.notes = (
-            field,
-            field.precision,
-            field.constraints,
-            [field.note],
-        )
+        self.scaling, self.log_det, self.notes = field.scaling, field.log_det, [field.note]
+        self.precision, self.constraints = field.precision, field.constraints
 
     @classmethod
     def learn(cls, term: Besag, data: Training, advice_on_islands: str | None = None) -> Self:
@@ -142,7 +138,7 @@ class BYM2Block(GraphBlock):
 
     def __init__(self, name: str, expression: Node, field: IntrinsicField, variance: Parameter, phi: Parameter) -> None:
         super().__init__(name, field.graph, expression, variance, phi)
-        self.field, nodes = field, self.size
+        self.scaling, self.log_det, nodes = field.scaling, field.log_det, self.size
         identity = sparse.eye_array(nodes, format="csr")
         self.size, self.notes, self.report = 2 * nodes, [field.note], sparse.hstack([identity, identity], format="csr")
         self.precision = Mixture([Scaled(identity, nodes, 0.0), field.precision])

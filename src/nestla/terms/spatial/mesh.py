@@ -33,7 +33,7 @@ class Mesh:
             raise ModelValidationError(f"Each vertex of the mesh needs {dimension} coordinates, as numbers.") from None
         if cells.dtype.kind not in "iu" or cells.shape[1:] != (dimension + 1,):
             raise ModelValidationError(f"Each cell of the mesh must be a row of {dimension + 1} whole numbers.")
-        if not np.array_equal(np.unique(cells), np.arange(len(vertices))):
+        if not cells.size or (cells.min(), cells.max()) != (0, len(vertices) - 1) or not _uses_all(cells):
             raise ModelValidationError("The cells of the mesh must number its vertices from 0, and use every one.")
         if not np.isfinite(vertices).all():
             raise ModelValidationError("The vertices of the mesh must be finite.")
@@ -71,17 +71,17 @@ class Mesh:
 
     @property
     def _sides(self) -> Floats:
-        return self.vertices[self.cells[:, 1:]] - self.vertices[self.cells[:, :1]]
+        return self.vertices.take(self.cells[:, 1:], axis=0) - self.vertices.take(self.cells[:, :1], axis=0)
 
-    @property
+    @cached_property
     def _volumes(self) -> Floats:
         return np.asarray(np.abs(np.linalg.det(self._sides)) / math.factorial(self.dimension))
 
     @property
     def edges(self) -> Floats:
         """Return the length of each cell's longest edge, with shape (cells,)."""
-        corners = self.vertices[self.cells]
-        return np.asarray(np.linalg.norm(corners - np.roll(corners, 1, axis=1), axis=2).max(axis=1))
+        corners = self.vertices.T.take(self.cells.T, axis=1)  # with the cells last, so that NumPy's loops are long
+        return np.asarray(np.sqrt(np.square(corners - np.roll(corners, 1, axis=1)).sum(axis=0).max(axis=0)))
 
     @cached_property
     def _gradients(self) -> Floats:
@@ -93,7 +93,8 @@ class Mesh:
         """Return the diagonal (vertices,) of the lumped mass matrix, and the stiffness matrix (vertices, vertices)."""
         corners, volumes = self.dimension + 1, self._volumes
         local = np.einsum("c,cki,ckj->cij", volumes, self._gradients, self._gradients)
-        local[np.abs(local) < 1e-12 * np.abs(local).max(axis=(1, 2), keepdims=True)] = 0  # across a right angle
+        largest = np.maximum.reduce([local[:, k, k] for k in range(corners)])  # a Gram matrix's is on its diagonal
+        local[np.abs(local) < 1e-12 * largest[:, None, None]] = 0  # across a right angle
         places = self.cells.repeat(corners, axis=1).ravel(), np.tile(self.cells, corners).ravel()
         stiffness = sparse.csr_array((local.ravel(), places))
         stiffness.eliminate_zeros()
@@ -132,3 +133,7 @@ class Mesh:
         found, weights = np.zeros(len(points), dtype=np.int64), np.zeros((len(points), self.dimension + 1))
         found[point[inside]], weights[point[inside]] = cell[inside], shares[inside]
         return self.cells[found], weights
+
+
+def _uses_all(cells: Ints) -> bool:
+    return bool(np.bincount(cells.ravel().astype(np.int64)).all())
