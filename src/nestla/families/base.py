@@ -34,6 +34,7 @@ class Observations(NamedTuple):
     frequency: Floats | float = 1.0  # multiplies the log density
     event: Floats | float = 1.0  # 0 if the response is censored on the right
     entry: Floats | float = 0.0  # the point of left truncation
+    earliest: Floats | float = 0.0  # with a grid of times, an event fell after this, or at y if the two are equal
 
     @property
     def copies(self) -> Value:
@@ -212,6 +213,11 @@ class Family(ABC):
         width = np.abs(self.log_density(rows, Jet.variable(eta, 0, 2), *auxiliaries)[0, 0]) ** -0.5
         # A nonlinear link makes one tail of the cdf fall sharply, however large the noise is.
         return eta, width if self.link == "identity" else np.fmin(width, 1)
+
+    @property
+    def gives_probabilities(self) -> bool:
+        """Return whether the likelihood of a row is a probability, and not a density."""
+        return self.support.is_discrete
 
     @property
     def scores(self) -> Floats | None:

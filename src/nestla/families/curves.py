@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
-from scipy.special import xlogy
+from scipy.special import exprel, xlogy
 
 from nestla.arguments import check_name
 from nestla.data.column import Column
@@ -18,7 +18,10 @@ from nestla.formula.expressions import evaluate
 from nestla.formula.tree import Node, name
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet, Value
+from nestla.numerics.calculus.rules import where
 from nestla.numerics.calculus.splines import MonotoneSpline
+
+SAME_TIME = 1e-6  # times that differ by a smaller share are equal; a smaller one would tell rounding errors apart
 
 
 @dataclass(frozen=True)
@@ -88,10 +91,15 @@ class CurveFamily(Family):
 
 @dataclass(frozen=True)
 class Survival(CurveFamily):
-    """A time to an event, modelled in u = log t. It may be censored on the right, and truncated on the left."""
+    """A time to an event, modelled in u = log t. It may be censored on the right, and truncated on the left.
+
+    `grid` holds the start and end of some intervals, in order. An event at the end of one is interval-censored: it fell
+    somewhere within it.
+    """
 
     event: str | Node
     link: str = field(default="log", kw_only=True)
+    grid: tuple[tuple[float, float], ...] = field(default=(), kw_only=True, repr=False)
 
     entry = cast("str | Node | None", None)  # each subclass makes this a field, to choose its position
     links: ClassVar[tuple[str, ...]] = ("log",)
@@ -162,7 +170,17 @@ class Survival(CurveFamily):
             need = f"An entry time must be at least 0 and less than '{response.name}'"
             table.require(is_valid, column, need, "Leave out any rows that were never at risk.")
             rows = rows._replace(entry=start)
-        return rows
+        return rows._replace(earliest=self.earliest(rows.y, rows.entry)) if self.grid else rows
+
+    def earliest(self, y: Floats, entry: Floats | float = 0.0) -> Floats:
+        """Return the time after which an event at each y fell, (n,). It is y itself for a time off the grid."""
+        starts, ends = np.transpose(self.grid)
+        nearest = np.searchsorted((ends[:-1] + ends[1:]) / 2, y)
+        return np.where(np.abs(y - ends[nearest]) <= SAME_TIME * y, np.maximum(starts[nearest], entry), y)
+
+    @property
+    def gives_probabilities(self) -> bool:
+        return bool(self.grid)
 
     def clock(self, y: Floats) -> Floats:
         """Return log t. A time of zero has no exposure, so any finite value can stand for it."""
@@ -175,19 +193,38 @@ class Survival(CurveFamily):
         """Return the auxiliary parameters that give the curve at the time of entry."""
         return auxiliaries
 
+    def at_earliest(self, *auxiliaries: Value) -> tuple[Value, ...]:
+        """Return the auxiliary parameters that give the curve at the start of a row's interval."""
+        return auxiliaries
+
     def log_density(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:
-        density = self.log_likelihood(self.clock(rows.y), rows.event, _exposure(rows.y), eta, *auxiliaries)
+        """Return the log density of an exact event, log S(y) if censored, or else log(S(earliest) - S(y))."""
+        exact = self._exact_events(rows)
+        density = self.log_likelihood(self.clock(rows.y), exact, _exposure(rows.y), eta, *auxiliaries)
+        if self.grid and (is_interval := rows.event != exact).any():
+            before = self._log_survival_to(rows.earliest, eta, *self.at_earliest(*auxiliaries))
+            # In any other row the difference could be zero, whose log would turn the derivatives to NaN.
+            within = np.log(-np.expm1(where(is_interval, density - before, -1.0)))
+            density = where(is_interval, before + within, density)
         if self.entry is None:
             return density
-        entry = np.asarray(rows.entry)
-        return density - self.log_likelihood(
-            self.clock(entry), 0.0, _exposure(entry), eta, *self.at_entry(*auxiliaries)
-        )
+        return density - self._log_survival_to(rows.entry, eta, *self.at_entry(*auxiliaries))
+
+    def _exact_events(self, rows: Observations) -> Value:
+        return rows.event * (rows.earliest >= rows.y) if self.grid else rows.event
+
+    def _log_survival_to(self, times: Floats | float, eta: Value, /, *auxiliaries: Value) -> Value:
+        times = np.asarray(times)
+        return self.log_likelihood(self.clock(times), 0.0, _exposure(times), eta, *auxiliaries)
 
     def log_constant(self, rows: Observations) -> Value:
-        return -rows.event * self.clock(rows.y)
+        return -self._exact_events(rows) * self.clock(rows.y)
 
     def log_survival_since_entry(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:
+        """Return log P(T > y | T > entry). With a grid, y may be either end of the row's interval."""
+        if self.grid:
+            pairs = zip(self.at_earliest(*auxiliaries), auxiliaries, strict=True)
+            auxiliaries = tuple(where(rows.y == rows.earliest, *pair) for pair in pairs)
         return Survival.log_density(self, rows._replace(event=0.0), eta, *auxiliaries)
 
     def cdf(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
@@ -195,11 +232,18 @@ class Survival(CurveFamily):
         return np.where(rows.event, -np.expm1(self.log_survival_since_entry(rows, eta, *auxiliaries)), np.nan)
 
     def bracket(self, rows: Observations, cdf: Callable[[Observations], Floats]) -> tuple[Floats, Floats]:
-        low = cdf(rows._replace(event=np.ones_like(rows.y)))
-        return low, np.where(rows.event, low, 1)
+        events = rows._replace(event=np.ones_like(rows.y))
+        at_exit = cdf(events)
+        low = np.where(rows.event, cdf(events._replace(y=np.asarray(rows.earliest))), at_exit) if self.grid else at_exit
+        return low, np.where(rows.event, at_exit, 1)
 
     def expected_events(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
-        return -self.log_survival_since_entry(rows, eta, *auxiliaries)
+        """Return the cumulative hazard from entry to the event or censoring, averaged over an event's interval."""
+        at_exit = -self.log_survival_since_entry(rows, eta, *auxiliaries)
+        if not self.grid:
+            return at_exit
+        before = -self.log_survival_since_entry(rows._replace(y=np.asarray(rows.earliest)), eta, *auxiliaries)
+        return np.where(rows.event, mean_hazard_between(before, at_exit), at_exit)
 
     def own_residuals(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> dict[str, Floats]:
         gap = rows.event - (expected := self.expected_events(rows, eta, *auxiliaries))
@@ -209,6 +253,11 @@ class Survival(CurveFamily):
     @property
     def title(self) -> str:
         return self.label
+
+
+def mean_hazard_between(low: Floats, high: Floats) -> Floats:
+    """Return the mean of H(T) given that it lies between two bounds, where H(T) is standard exponential."""
+    return np.asarray(low + 1 - 1 / exprel(high - low))
 
 
 def _durations(column: Column) -> Floats:

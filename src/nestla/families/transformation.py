@@ -18,9 +18,9 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Value
 from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, finite_exp, log_normal_cdf, softplus
 
-BASELINE, _RATE, _AT_ENTRY = (
+BASELINE, _RATE, _AT_ENTRY, _AT_EARLIEST = (
     AuxiliaryParameter(name, None, "the responses do not bound it", None, "identity")
-    for name in ("baseline", "baseline's slope", "baseline at entry")
+    for name in ("baseline", "baseline's slope", "baseline at entry", "baseline at the interval's start")
 )
 
 
@@ -91,10 +91,13 @@ class RoystonParmar(Transformation, Survival):
 
     @property
     def of_spline(self) -> tuple[AuxiliaryParameter, ...]:
-        return (BASELINE, _RATE) if self.entry is None else (BASELINE, _RATE, _AT_ENTRY)
+        return BASELINE, _RATE, *(_AT_ENTRY,) * (self.entry is not None), *(_AT_EARLIEST,) * bool(self.grid)
 
     def at_entry(self, *auxiliaries: Value) -> tuple[Value, ...]:
         return auxiliaries[2], *auxiliaries[1:]
+
+    def at_earliest(self, *auxiliaries: Value) -> tuple[Value, ...]:
+        return auxiliaries[len(self.of_spline) - 1], *auxiliaries[1:]
 
     def error(self, baseline: Value, eta: Value, *further: Value) -> tuple[Value, Value]:
         return baseline + eta, 0.0

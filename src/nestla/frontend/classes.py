@@ -27,6 +27,7 @@ from nestla.formula.tree import Node
 from nestla.frontend.request import PREFIXES, Request
 from nestla.frontend.responses import guess_family, with_counted_response
 from nestla.frontend.splines import with_baseline, with_flexible_link
+from nestla.frontend.ties import with_grid
 from nestla.model.description import Description, LinearPredictor
 from nestla.parameters.parameter import Settings
 from nestla.terms import Smooth
@@ -88,6 +89,7 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
         request.priors,
         is_corrected=True,
     )
+    description = with_grid(description, observed, notes)
     if isinstance(family, Transformation):
         return with_baseline(description, request.main, data)
     if request.is_flexible:

@@ -9,6 +9,7 @@ from nestla.engines.fitting.stages import pilot_fit
 from nestla.errors import DataContractError, ModelValidationError, warn
 from nestla.families.curves import CurveFamily, Survival
 from nestla.families.indexed import LinkWiggle
+from nestla.families.transformation import Transformation
 from nestla.formula.expressions import names_in, numbers
 from nestla.formula.options import Options
 from nestla.frontend.sides import RightSide
@@ -34,7 +35,7 @@ def with_baseline(description: Description, main: RightSide, data: Training) -> 
         description.family.learned_from(description.response, data.observed, description.frequencies),
         main.directives.get("timewiggle"),
     )
-    assert isinstance(family, CurveFamily)
+    assert isinstance(family, Transformation)
     wiggle = Wiggle().with_options(Options(call, (*WIGGLE_OPTIONS, "by"))) if call else Wiggle()
     every, events = _tallied(description, data)
     u, counts = family.clock(every[events > 0]), events[events > 0]
@@ -53,7 +54,7 @@ def with_baseline(description: Description, main: RightSide, data: Training) -> 
     # The slope starts low enough that no row's hazard is enormous.
     term = Baseline(family, times, 1 / max(spread, (last - anchor) / 3), wiggle, main.strata)
     first, *others = description.predictors
-    own = [LinearPredictor((term,) * (k == 0), (), family.auxiliaries[k].name) for k in range(len(times) + 1)]
+    own = [LinearPredictor((term,) * (k == 0), (), each.name) for k, each in enumerate(family.of_spline)]
     return replace(description, family=family, predictors=(first, *own, *others))
 
 

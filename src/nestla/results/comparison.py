@@ -104,7 +104,7 @@ def _shared_counts(fits: Mapping[str, tuple[Fit, GivenRows]]) -> Floats:
                 f"counts of {plural(differ.size, 'row')} (first: row {given.table.positions[differ[0]]}). The rows "
                 "must be in the same order, and the response on the same scale."
             )
-        if other.family.support.is_discrete != fit.family.support.is_discrete:
+        if other.family.gives_probabilities != fit.family.gives_probabilities:
             warn(
                 f"Of '{first}' and '{name}', one gives probabilities and the other densities. These compare only if "
                 "the response spreads over many whole numbers."

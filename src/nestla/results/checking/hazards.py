@@ -10,6 +10,7 @@ from scipy.special import chdtrc
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.families.base import Observations
+from nestla.families.curves import mean_hazard_between
 from nestla.model.response import observe
 from nestla.numerics.arrays import Floats
 from nestla.results.checking.statistics import Test
@@ -70,7 +71,12 @@ def _periods(fit: Fit, table: Table, rows: Observations) -> _Periods:
     ends = np.unique(np.quantile(event_times, np.arange(1, _PERIODS + 1) / _PERIODS, method="lower"))
     found = (np.searchsorted(ends, rows.y) == np.arange(ends.size)[:, None]) * rows.event
     times = np.vstack([entry, ends[:, None].clip(entry, rows.y)])
-    expected = -np.diff(FittedCurves(fit, table).log_survival(times), axis=0)
+    curves = FittedCurves(fit, table)
+    hazards = -curves.log_survival(times)
+    if fit.family.gives_probabilities:  # an event's exposure ended within its interval
+        at_event = mean_hazard_between(*-curves.log_survival(np.array([rows.earliest, rows.y])))
+        hazards = np.where(rows.event, np.minimum(hazards, at_event), hazards)
+    expected = np.diff(hazards, axis=0)
     is_exposed = expected.sum(axis=1) > 0  # a period that ends at time zero has no exposure
     found, expected = found[is_exposed], expected[is_exposed]
     return _Periods(found, expected * (found.sum(axis=1) / expected.sum(axis=1))[:, None])

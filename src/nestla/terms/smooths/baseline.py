@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from nestla.data.table import Table
-from nestla.families.curves import CurveFamily
+from nestla.families.curves import Survival
+from nestla.families.transformation import Transformation
 from nestla.formula.expressions import can_evaluate, numbers
 from nestla.formula.tree import Node
 from nestla.numerics.design.strips import Strip
@@ -17,9 +18,12 @@ from nestla.terms.view import View
 
 @dataclass(frozen=True)
 class Baseline(Term):
-    """The term that gives a family the spline M(u) and M′(u) at the response, and M(u) at any entry time."""
+    """The term that gives a family the spline M(u) and M′(u) at the response.
 
-    family: CurveFamily
+    It also gives M(u) at any entry time, and at the start of any interval in which an event fell.
+    """
+
+    family: Transformation
     times: tuple[Node, ...]  # the response, and any entry
     slope: float  # an initial estimate, on which the prior of the slopes is centred
     wiggle: Wiggle
@@ -42,14 +46,17 @@ class BaselineBlock(MonotoneBlock):
     def __init__(self, term: Baseline, factor: Factor | None, roughness: Roughness) -> None:
         assert term.family.spline is not None
         super().__init__(term.name, term.family.spline, factor, roughness, term.slope)
-        self._family, self._times, self.span = term.family, term.times, len(term.times) + 1
+        self._family, self._times, self.span = term.family, term.times, len(term.family.of_spline)
 
     def encode(self, table: Table) -> list[Strip]:
         first = self._curve_of(table) * self.spline.size
         if not all(can_evaluate(node, table) for node in self._times):
             return []
-        response, *entry = (self.spline.series(self._family.clock(numbers(node, table)), 1) for node in self._times)
-        return [Strip(first, next(series)) for series in (response, response, *entry)]
+        times = [numbers(node, table) for node in self._times]
+        if isinstance(self._family, Survival) and self._family.grid:
+            times.append(self._family.earliest(*times))
+        response, *earlier = (self.spline.series(self._family.clock(each), 1) for each in times)
+        return [Strip(first, next(series)) for series in (response, response, *earlier)]
 
     def coefficient_names(self) -> list[str]:
         return [f"baseline:M{name.removeprefix(self.name)}" for name in super().coefficient_names()]
