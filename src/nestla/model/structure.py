@@ -80,6 +80,13 @@ class Structure:
     def in_role(self, role: Role) -> list[Placed]:
         return [placed for placed in self.blocks if placed.block.role == role]
 
+    def reported_thetas(self, thetas: Floats) -> Floats:
+        """Return, for each row of θ, (k, m), the working values of the hyperparameters that users read."""
+        reported = thetas.copy()
+        for block, _, _, parameters in self.blocks:
+            reported[:, parameters] = block.reported_thetas(thetas[:, parameters])
+        return reported
+
     def chunks(self, table: Table) -> list[Table]:
         """Split a table into chunks. Each accumulates its own XᵀWX, so a wide model gets longer and fewer chunks."""
         return table.chunks(at_least=self.panel_size // 4 + self.columns.sparse_size)

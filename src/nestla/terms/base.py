@@ -222,9 +222,19 @@ class Block(ABC):
         """Return the coefficients that belong to each of the block's lines in a summary."""
         return {self.name: slice(0, self.size)}
 
+    @property
+    def prior_remark(self) -> str:
+        """Return any words that the summary adds after the prior of each hyperparameter."""
+        return ""
+
+    def reported_thetas(self, thetas: Floats) -> Floats:
+        """Return, for each row of `thetas` (k, m), the working values of the hyperparameters that users read."""
+        return thetas
+
     def estimates(self, theta: Floats) -> list[float]:
         """Return the hyperparameters `theta` (m,) on the scales that users read."""
-        return [float(p.scale.natural(value)) for p, value in zip(self.parameters, theta, strict=True)]
+        reported = self.reported_thetas(theta[None])[0]
+        return [float(p.scale.natural(value)) for p, value in zip(self.parameters, reported, strict=True)]
 
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
         """Return notes on the hyperparameters that the mask `at_boundary` (m,) marks."""

@@ -85,7 +85,8 @@ class IntegratedFit(Fit):
     @cached_property
     def hyperparameters(self) -> dict[str, float]:
         """Posterior medians."""
-        return self.read_theta(self.mixture.quantiles[SCORES.size // 2])
+        medians = zip(self.problem.parameters, self.mixture.quantiles[SCORES.size // 2], strict=True)
+        return {parameter.name: float(parameter.scale.natural(median)) for parameter, median in medians}
 
     def hyperparameter_marginals(self) -> dict[str, TabulatedMarginals]:
         columns = zip(self.problem.parameters, self.mixture.quantiles.T, strict=True)

@@ -8,6 +8,7 @@ import numpy as np
 from nestla.arguments import check_choice
 from nestla.data.source import Source
 from nestla.data.table import Table
+from nestla.engines.fitting.conflict import conflicts
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.integrated import STRATEGIES, HyperMixture, IntegratedFit, is_tiny
 from nestla.engines.inla.integration import Integral, integrate, quantiles
@@ -16,6 +17,8 @@ from nestla.engines.laplace.reml import first_objective
 from nestla.errors import ModelValidationError, UnsupportedEngineError
 from nestla.families.base import Family
 from nestla.model.problem import Problem
+from nestla.model.structure import Structure
+from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running
 
 # A bound shapes the posterior if the last stretch before it holds this share of what a flat density would.
@@ -52,7 +55,7 @@ def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
         np.array([component.theta for component in components]),
         quadratics,
         integral.log_marginal_likelihood,
-        quantiles(integral),
+        _reported_quantiles(problem.structure, integral),
         strategy,
         {name: density.text for name, density in zip(names, integral.prior.densities, strict=True)},
         {name: estimate.hyperparameters[name] if estimate.record.evaluations else np.nan for name in names},
@@ -61,7 +64,19 @@ def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
     center = conditionals.center
     record = estimate.record._replace(at_boundary=np.zeros(center.theta.size, dtype=bool), is_exact_optimum=True)
     quadratic = center.quadratic._replace(value=conditionals.mode.point.quadratic.value)  # a true log-likelihood
-    return IntegratedFit(gaussian_mode(problem, quadratic, center.theta), record, mixture, center.sites)
+    mode = gaussian_mode(problem, quadratic, center.theta)
+    record = record._replace(cautions=(*conflicts(Fit(mode, record), integral),))
+    return IntegratedFit(mode, record, mixture, center.sites)
+
+
+def _reported_quantiles(structure: Structure, integral: Integral) -> Floats:
+    """Return the marginal quantiles of the reported θ, with a row for each normal score."""
+    prior, sample, weights = integral.prior, integral.sample, integral.surface.sample_weights
+    found, thetas = prior.theta(quantiles(sample, weights)), prior.theta(sample)
+    reported = structure.reported_thetas(thetas)
+    changed = prior.free[(reported != thetas).any(axis=0)[prior.free]]
+    found[:, changed] = quantiles(reported[:, changed], weights)
+    return found
 
 
 def _active_bounds(problem: Problem, integral: Integral) -> list[str]:

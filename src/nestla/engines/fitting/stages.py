@@ -73,7 +73,7 @@ def _completed(best: Attempt, strategy: str | None) -> Fit:
     if strategy:
         fit = integrated(fit, problem, strategy)
         record("fit", f"integrated over {plural(fit.weights.size, 'point')}", fit.log_marginal_likelihood)
-        cautions += (*bounds_that_shape(fit),)
+        cautions += (*bounds_that_shape(fit), *fit.record.cautions)
     else:
         fit.record = fit.record._replace(correction=find_correction(problem, fit.mode, fit.record.at_boundary))
         cautions += (*unidentified(fit.structure, fit.theta, fit.edf, found.information, fit.record.at_boundary),)

@@ -30,6 +30,7 @@ class Point(NamedTuple):
     value: float
     gradient: Floats
     curvature: Floats
+    information: Floats  # the likelihood's, about each free θ
     dx_dtheta: Floats  # ∂x/∂u, (p, m)
 
     def extrapolated(self, step: Floats) -> tuple[Floats, Floats]:
@@ -69,8 +70,8 @@ class Axes(NamedTuple):
         return float(np.log(self.sds).sum())
 
 
-def find_peak(objective: Objective, prior: Hyperprior, estimate: Mode, at_boundary: Mask) -> tuple[Mode, Axes]:
-    """Return the conditional mode at the posterior mode of u, found by damped Newton steps, and the axes there."""
+def find_peak(objective: Objective, prior: Hyperprior, estimate: Mode, at_boundary: Mask) -> tuple[Point, Axes]:
+    """Return the posterior mode of u, found by damped Newton steps, and the axes there."""
     problem, shared = objective.problem, objective.for_threads(estimate)
 
     def visit(u: Floats, x: Floats, gap: float = 1e-4) -> Point:
@@ -82,7 +83,10 @@ def find_peak(objective: Objective, prior: Hyperprior, estimate: Mode, at_bounda
         curvature = derivatives.curvature[np.ix_(prior.free, prior.free)] * stretch * stretch[:, None]
         curvature += np.diag(np.maximum(-prior_curvature, 0) + np.maximum(gradient, 0))
         gradient, dx_dtheta = gradient - prior_gradient, derivatives.dx_dtheta[:, prior.free] * stretch
-        return Point(u, mode, derivatives.value - log_prior.sum(), gradient, _positive(curvature), dx_dtheta)
+        information = derivatives.curvature.diagonal()[prior.free]
+        return Point(
+            u, mode, derivatives.value - log_prior.sum(), gradient, _positive(curvature), information, dx_dtheta
+        )
 
     typical = np.array([parameter.start for parameter in problem.parameters])
     start = np.where(at_boundary, estimate.theta.clip(typical - _FARTHEST_START, typical + 2), estimate.theta)
@@ -112,7 +116,7 @@ def find_peak(objective: Objective, prior: Hyperprior, estimate: Mode, at_bounda
     root[among] = np.linalg.cholesky(covariance[among])
     sds = root.diagonal().copy()
     is_bounded = np.array([isinstance(p.scale, Interval) and not p.is_autocorrelation for p in problem.parameters])
-    return here.mode, Axes(here.u, sds, root / sds - np.eye(sds.size), is_bounded[prior.free])
+    return here, Axes(here.u, sds, root / sds - np.eye(sds.size), is_bounded[prior.free])
 
 
 def _positive(matrix: Floats) -> Floats:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import betaln, expit
 
 from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats
@@ -14,8 +14,11 @@ from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import STANDARD_DEVIATION, Interval, LogVariance, Scale
 
-_PC_RATE = -math.log(0.01)
-_AUXILIARY_SD = 10.0  # of the log
+# A standard deviation's default prior is a half-t (Gelman 2006). This is its scale, in units of the predictor. A
+# smaller one shrinks real variation, and a larger one widens the intervals of a design with very few groups.
+_SD_SCALE = 2.5
+_SD_DF = 3  # fewer give way to a huge sd more readily, and leave a longer tail to integrate
+_AUXILIARY_SD = 10.0  # of the log; a smaller one would pull a shape or a dispersion towards 1
 
 
 class Density(NamedTuple):
@@ -27,7 +30,7 @@ class Density(NamedTuple):
 
 
 class Hyperprior:
-    """u is θ, but near a limit, which it pushes off to infinity. Fixed parameters have no u."""
+    """The prior of the free parameters. u equals θ except near a limit, which it moves to infinity."""
 
     def __init__(self, structure: Structure) -> None:
         parameters = structure.parameters
@@ -37,24 +40,24 @@ class Hyperprior:
         self.low, self.high = np.reshape([density.limits for density in self.densities], (-1, 2)).T
 
     def theta(self, u: Floats) -> Floats:
-        """For one u, or for each row of a matrix."""
+        """Return the whole of θ for one u, or for each row of a matrix."""
         theta = np.tile(self._fixed, (*u.shape[:-1], 1))
         theta[..., self.free] = self.low + np.logaddexp(0, u - self.low) - np.logaddexp(0, u - self.high)
         return theta
 
     def u(self, theta: Floats) -> Floats:
-        """A θ at or past a limit is moved a little inside."""
+        """Return the u of the free parameters. A θ at or past a limit is first moved a little inside."""
         width = self.high - self.low
         margin = np.minimum(0.2, 0.2 * width)
         above = np.clip(theta[self.free] - self.low, margin, width - margin)
         return np.asarray(self.low + above + np.log(np.expm1(-above) / np.expm1(above - width)))
 
     def stretch(self, u: Floats) -> Floats:
-        """dθ/du"""
+        """Return dθ/du for each free parameter."""
         return np.asarray(expit(u - self.low) * expit(self.high - u) * -np.expm1(self.low - self.high))
 
     def log_densities(self, u: Floats) -> Floats:
-        """Of each coordinate. They are independent."""
+        """Return the log density of each coordinate of u. The coordinates are independent."""
         pairs = zip(self.densities, self.theta(u)[self.free].tolist(), strict=True)
         return np.array([density.log(theta) for density, theta in pairs]) + np.log(self.stretch(u))
 
@@ -70,34 +73,36 @@ def _densities(structure: Structure) -> Iterator[Density | None]:
     for block, _, coefficients, _ in structure.blocks:
         unit = structure.units[coefficients.start]
         for parameter in block.parameters:
-            upper = 2 * math.log(unit) - math.log(parameter.marginal_share or 1)
-            yield _density(parameter, upper) if _varies(parameter) else None
+            reference = 2 * math.log(unit) - math.log(parameter.marginal_share or 1)
+            density = _density(parameter, reference) if _varies(parameter) else None
+            yield density and density._replace(text=density.text + block.prior_remark)
 
 
-def _density(parameter: Parameter, upper: float) -> Density:
-    """A standard deviation is unlikely to pass the θ `upper`."""
+def _density(parameter: Parameter, reference: float) -> Density:
+    """Return a parameter's prior. At the θ `reference`, its term varies by one unit of the predictor."""
     scale, limits = parameter.scale, parameter.limits
     if not (parameter.prior or parameter.uniform_over):
         parameter = replace(parameter, prior=parameter.default_prior)
     if prior := parameter.prior:
         own = parameter.prior_scale or scale
-        return Density(repr(prior), lambda theta: parameter.log_prior(theta) + _log_slope(own, theta), limits)
+        return Density(repr(prior), lambda theta: parameter.log_prior(theta) + log_jacobian(own, theta), limits)
     if parameter.uniform_over or isinstance(scale, Interval):
         low, high = limits = parameter.uniform_over or limits
         ends = sorted(float(scale.natural(end)) for end in limits)
         text = f"uniform from {ends[0]:.4g} to {ends[1]:.4g}"
         if isinstance(scale, LogVariance) and not parameter.is_linear:
             return Density(f"log-{text}", lambda theta: -math.log(high - low), limits)
-        return Density(text, lambda theta: _log_slope(scale, theta) - math.log(ends[1] - ends[0]), limits)
+        return Density(text, lambda theta: log_jacobian(scale, theta) - math.log(ends[1] - ends[0]), limits)
     if share := parameter.marginal_share:
+        center, constant = reference + math.log(_SD_DF * _SD_SCALE**2), float(betaln(0.5, _SD_DF / 2))
 
-        def exponential_sd(theta: float) -> float:
-            half = (theta - upper) / 2
-            return math.log(_PC_RATE / 2) + half - _PC_RATE * math.exp(half)
+        def half_t(theta: float) -> float:
+            return 0.5 * (theta - center) - (_SD_DF + 1) / 2 * math.log1p(math.exp(theta - center)) - constant
 
-        sd = math.exp(upper / 2) * math.sqrt(share) * scale.unit
-        subject = "" if share == 1 and scale.power == 2 else " on its term's typical sd"
-        return Density(f"PCPrecision({sd:.4g}, 0.01){subject}", exponential_sd, limits)
+        sd, subject = _SD_SCALE * math.exp(reference / 2) * scale.unit, ""
+        if scale.power != 2:
+            sd, subject = sd * math.sqrt(share), " on its term's typical sd"
+        return Density(f"half-t with {_SD_DF} df and scale {sd:.4g}{subject}", half_t, limits)
     center, spread = scale.working(1), _AUXILIARY_SD * abs(scale.power)
     return Density(
         f"log-normal with median 1 and log sd {_AUXILIARY_SD:g}",
@@ -106,8 +111,8 @@ def _density(parameter: Parameter, upper: float) -> Density:
     )
 
 
-def _log_slope(scale: Scale, theta: float) -> float:
-    """Of the parameter itself, in θ."""
+def log_jacobian(scale: Scale, theta: float) -> float:
+    """Return the log of the absolute derivative of a parameter's natural value in θ."""
     if isinstance(scale, Interval):
         return math.log(scale.high - scale.low) - abs(theta) - 2 * math.log1p(math.exp(-abs(theta)))
     return theta / scale.power + math.log(scale.unit / abs(scale.power))

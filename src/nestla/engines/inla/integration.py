@@ -28,6 +28,7 @@ class Integral(NamedTuple):
     surface: IntegrationDesign
     log_marginal_likelihood: float
     components: list[Conditional]  # one for each of `surface.points`
+    information: Floats  # the likelihood's, about each free θ at the posterior mode
 
     @property
     def sample(self) -> Floats:
@@ -47,9 +48,9 @@ def integrate(objective: Objective, estimate: Mode, at_boundary: Mask, can_propa
                 Axes(point[0], point[0], point[:0], point[0] > 0),
                 IntegrationDesign(0.0, point, one, point, one),
             )
-            return Integral(prior, conditionals, axes, surface, center.log_marginal_likelihood, [center])
+            return Integral(prior, conditionals, axes, surface, center.log_marginal_likelihood, [center], point[0])
         peak, axes = find_peak(objective, prior, estimate, at_boundary)
-        conditionals = Conditionals(objective, peak, can_propagate)
+        conditionals = Conditionals(objective, peak.mode, can_propagate)
         conditionals.freeze_if_alike(prior.theta(axes.u(np.full(axes.sds.size, side))) for side in (-2, 2))
         top = conditionals.center.log_marginal_likelihood + prior.log_densities(axes.origin).sum()
         kept = {(0.0,) * axes.sds.size: conditionals.center}
@@ -73,7 +74,7 @@ def integrate(objective: Objective, estimate: Mode, at_boundary: Mask, can_propa
         surface = explore(log_density, np.maximum(axes.sds, 0.15 * shifts), axes.warp)
         components = parallel_map(at, list(surface.points))
     log_marginal_likelihood = float(top + surface.log_mass + axes.log_volume)
-    return Integral(prior, conditionals, axes, surface, log_marginal_likelihood, components)
+    return Integral(prior, conditionals, axes, surface, log_marginal_likelihood, components, peak.information)
 
 
 SCORES = np.linspace(-4.5, 4.5, 361)  # the normal scores at which quantiles are tabulated
@@ -87,15 +88,15 @@ def knot_quantiles(values: Floats, weights: Floats) -> Floats:
     return np.interp(ndtr(KNOTS), np.cumsum(weights[order]) - weights[order] / 2, values[order]) + 1e-9 * KNOTS
 
 
-def quantiles(integral: Integral) -> Floats:
-    """Return the marginal quantiles of θ, with a row for each of the `SCORES` and a column for each parameter."""
-    curves = np.empty((SCORES.size, integral.sample.shape[1]))
-    for u, curve in zip(integral.sample.T, curves.T, strict=True):
-        at_knots = knot_quantiles(u, integral.surface.sample_weights)
+def quantiles(sample: Floats, weights: Floats) -> Floats:
+    """Return smooth quantiles of each column of a sample, (k, m), with a row for each of the `SCORES`."""
+    curves = np.empty((SCORES.size, sample.shape[1]))
+    for values, curve in zip(sample.T, curves.T, strict=True):
+        at_knots = knot_quantiles(values, weights)
         inside = SCORES.clip(KNOTS[0], KNOTS[-1])
         spline = scipy.interpolate.CubicSpline(KNOTS, at_knots, bc_type="natural")
         if spline(inside, 1).min() < 0.3 * (np.diff(at_knots) / np.diff(KNOTS)).min():
             spline = scipy.interpolate.PchipInterpolator(KNOTS, at_knots)  # less smooth, but monotone
         outer = np.diff(at_knots)[[0, -1]] / np.diff(KNOTS)[[0, -1]]
         curve[:] = spline(inside) + (SCORES - inside) * outer[(SCORES > 0).astype(int)]
-    return integral.prior.theta(curves)
+    return curves

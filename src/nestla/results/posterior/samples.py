@@ -102,7 +102,8 @@ class PosteriorSamples:
         """The draws of each hyperparameter, on its natural scale. There are none if they were held fixed."""
         if self._thetas is None:
             return {}
-        columns = zip(self._model().problem.parameters, self._thetas.T, strict=True)
+        structure = self._model().structure
+        columns = zip(structure.parameters, structure.reported_thetas(self._thetas).T, strict=True)
         return {p.name: read_only(p.scale.natural(theta)) for p, theta in columns if p.is_free and np.ptp(theta)}
 
     @cached_property

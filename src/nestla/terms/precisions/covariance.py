@@ -85,16 +85,27 @@ class PartialCorrelations(Correlated):
     C-vine of Lewandowski, Kurowicka and Joe (2009).
     """
 
-    def _exact_covariance(self, theta: Floats) -> tuple[Floats, Floats]:
+    def _root_entries(self, variables: Sequence[Value]) -> dict[tuple[int, int], Value]:
+        """Return the entries of the Cholesky factor of Σ, by row and column."""
         width = self._width
-        variables = [Jet.variable(value, index, 1) for index, value in enumerate(theta)]
         unexplained: list[Value] = [np.exp(variable * 0.5) for variable in variables[:width]]
         entries = {}
         for (col, row), variable in zip(combinations(range(width), 2), variables[width:], strict=True):
             partial = CORRELATION.natural(variable)
             entries[row, col] = unexplained[row] * partial
             unexplained[row] = unexplained[row] * np.sqrt(1 - partial * partial)
-        entries |= {(row, row): unexplained[row] for row in range(width)}
+        return entries | {(row, row): unexplained[row] for row in range(width)}
+
+    def roots(self, thetas: Floats) -> Floats:
+        """Return the Cholesky factor of Σ, (k, width, width), for each row of `thetas` (k, m)."""
+        roots = np.zeros((len(thetas), self._width, self._width))
+        for (row, col), entry in self._root_entries(list(thetas.T)).items():
+            roots[:, row, col] = entry
+        return roots
+
+    def _exact_covariance(self, theta: Floats) -> tuple[Floats, Floats]:
+        width = self._width
+        entries = self._root_entries([Jet.variable(value, index, 1) for index, value in enumerate(theta)])
         root, derivatives = np.zeros((width, width)), np.zeros((theta.size, width, width))
         for (row, col), entry in entries.items():
             root[row, col] = entry.value

@@ -136,6 +136,24 @@ class CorrelatedBlock(GroupBlock):
         return self.precision.covariance(theta)[0]
 
 
+class CentredBlock(CorrelatedBlock):
+    """A correlated block whose hyperparameters, and so their priors, describe the effects of centred covariates."""
+
+    precision: PartialCorrelations
+    prior_remark = ", with its covariates counted from their means"
+
+    def reported_thetas(self, thetas: Floats) -> Floats:
+        """Move the origins back. The parameters' own scales restore the units."""
+        report = self.coding.report().toarray()
+        roots = report / report.diagonal()[:, None] @ self.precision.roots(thetas)
+        sds = np.linalg.norm(roots, axis=2, keepdims=True)
+        rows, cols = np.triu_indices(self.coding.size, 1)
+        first, second = (roots / sds)[:, rows], (roots / sds)[:, cols]
+        # For unit vectors this ratio is (1 + r)/(1 - r), and it keeps its digits as r nears ±1.
+        odds = np.square(first + second).sum(axis=2) / np.square(first - second).sum(axis=2)
+        return np.log(np.hstack([np.square(sds[..., 0]), odds]))
+
+
 class UnstructuredBlock(CorrelatedBlock):
     """A correlated block whose hyperparameters are the entries of a covariance matrix, for centred covariates."""
 

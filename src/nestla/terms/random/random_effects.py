@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import chain, combinations
+from itertools import chain, combinations, compress
+
+import numpy as np
 
 from nestla.errors import CompilationError, ModelValidationError
 from nestla.formula.algebra import Product, expand, products
@@ -14,7 +16,7 @@ from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import CORRELATION, STANDARD_DEVIATION, LogVariance
 from nestla.terms.base import Block, Term
 from nestla.terms.parametric.coding import INTERCEPT, Coding
-from nestla.terms.random.group_block import CorrelatedBlock, IndependentBlock, UnstructuredBlock
+from nestla.terms.random.group_block import CentredBlock, CorrelatedBlock, IndependentBlock, UnstructuredBlock
 from nestla.terms.random.grouping import Grouping
 from nestla.terms.structured import StructuredTerm
 from nestla.terms.training import Training
@@ -101,12 +103,14 @@ class RandomEffects(Term):
         if pairs and not (data.settings.is_integrated or any(map(data.settings.mentions, sds + correlations))):
             return self._unstructured(grouping, sds, correlations, typical, data)
 
+        centred = self._centred(sds, correlations, data) if pairs else None
+        coding = centred or coding
         units = coding.report().diagonal() if any(self.effects) else [1.0]
         parameters = [
-            replace(data.settings.bind(ESTIMATE, sd, LogVariance(2, unit), math.log(typical)), marginal_share=1.0)
-            for sd, unit in zip(sds, units, strict=True)
+            replace(data.settings.bind(ESTIMATE, sd, LogVariance(2, unit), math.log(typical)), marginal_share=share)
+            for sd, unit, share in zip(sds, units, coding.varying_shares(data), strict=True)
         ]
-        if coding.remoteness > 10:
+        if coding.remoteness > 10 and not centred:
             undersmoothed = math.log(coding.remoteness * data.unit**2)
             parameters = [
                 replace(parameter, undersmoothed=undersmoothed, lifts_intercepts=True) for parameter in parameters
@@ -114,7 +118,15 @@ class RandomEffects(Term):
         if not pairs:
             return IndependentBlock(self.name, grouping, coding, parameters, self.prefix)
         parameters += [data.settings.bind(ESTIMATE, name, CORRELATION, 0.0) for name in correlations]
-        return CorrelatedBlock(self.name, grouping, coding, parameters, self.prefix)
+        kind = CentredBlock if centred else CorrelatedBlock
+        return kind(self.name, grouping, coding, parameters, self.prefix)
+
+    def _centred(self, sds: list[str], correlations: list[str], data: Training) -> Coding | None:
+        """Return the coding of centred covariates, unless there is none or it would change what a given prior means."""
+        coding = Coding.learn(self.effects, data)
+        is_moved = np.diff(coding.report().indptr) > 1
+        moved = [*compress(sds, is_moved), *correlations]
+        return None if not is_moved.any() or any(map(data.settings.mentions, moved)) else coding
 
     def _unstructured(
         self, grouping: Grouping, sds: list[str], correlations: list[str], typical: float, data: Training

@@ -213,7 +213,7 @@ def _hyperparameters(term: Matern, width: float, edge: float, data: Training) ->
     bind, typical = data.settings.bind, math.log(0.25 * data.unit**2)
     sd = replace(bind(term.sd or ESTIMATE, f"sd({term.name})", STANDARD_DEVIATION, typical), marginal_share=1.0)
     range_ = bind(term.range or ESTIMATE, f"range({term.name})", scale, scale.working(0.3 * width))
-    range_ = replace(range_, default_prior=PCRange(0.1 * float(width), 0.05, dimension))
+    range_ = replace(range_, default_prior=PCRange(0.1 * float(width), 0.25, dimension))
     if not isinstance(term.mesh, DefaultMesh):  # a refined mesh starts from the optimum that a coarser one chose
         sd = replace(sd, undersmoothed=typical)
         range_ = replace(range_, undersmoothed=scale.working(_SHORT_RANGE_IN_EDGES * edge), is_range=True)
