@@ -172,7 +172,7 @@ def test_integration_and_the_joint_sampler_agree(family):
     assert_allclose((predicted["mean"] - drawn.mean.mean(axis=0)) / drawn.mean.std(axis=0), 0, atol=0.12)
     assert_allclose((drawn.mean < predicted.mean_upper.to_numpy()).mean(axis=0), 0.95, atol=0.025)
     assert_allclose((drawn.mean > 1 / 2).mean(axis=0), predicted.p_exceed, atol=0.04)
-    responses, above = model.simulate(new, 4000), model.predict(new, observation=True, exceed=0.5).p_exceed
+    responses, above = model.simulate(new, 4000, seed=1), model.predict(new, observation=True, exceed=0.5).p_exceed
     assert_allclose((responses > 0.5).mean(axis=0), above, atol=0.03)
 
 

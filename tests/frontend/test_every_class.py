@@ -109,6 +109,6 @@ def test_frequencies_repeat_rows_in_any_order(case):
 
 def test_simulated_responses_follow_the_truth(case):
     _, simulation, table, model = case
-    draws = model.simulate(table[:300], 20)
+    draws = model.simulate(table[:300], 20, seed=1)
     above = simulation.law(0.0 * table.x[:300].to_numpy() + 0.7 * (not simulation.is_binary), table[:300])
     assert (draws > 0.7).mean() == pytest.approx(above.mean(), abs=0.06)

@@ -14,7 +14,7 @@ def test_rows_of_one_new_group_share_its_effect(wave):
     assert_array_equal(eta[:, 0], eta[:, 1])
     assert_allclose(np.var(eta[:, 0] - eta[:, 2]) / 2, model.hyperparameters["sd(1|g)"] ** 2, rtol=0.04)
     assert_allclose(eta.std(axis=0), model.predict(new, interval=0.9).effective_se, rtol=0.02)
-    y = model.simulate(new, 20_000)
+    y = model.simulate(new, 20_000, seed=1)
     assert_allclose(np.std(y[:, 0] - y[:, 1]) / np.sqrt(2), model.hyperparameters["sigma"], rtol=0.02)
 
 
@@ -58,7 +58,7 @@ VARIANCES = {
 @pytest.mark.parametrize("family", VARIANCES)
 def test_responses_have_their_familys_moments(family):
     model, new = nestla.fit(simulated(family, 20_000), "y ~ x", family=family, weights="w"), {"x": [0.1], "w": [2]}
-    y, mean = model.simulate(new, 100_000), model.predict(new)["mean"][0]
+    y, mean = model.simulate(new, 100_000, seed=1), model.predict(new)["mean"][0]
     assert_allclose([y.mean(), y.var()], [mean, VARIANCES[family](mean, model.hyperparameters)], rtol=0.03)
 
 
@@ -84,7 +84,9 @@ def test_excluded_terms_and_their_columns_are_left_out():
     design = np.column_stack([np.ones(5), new.x])
     assert_allclose(predicted.effective_se**2, (design @ model.covariance().iloc[:2, :2] * design).sum(axis=1))
     assert_allclose(
-        model.simulate(new, 50_000, exclude=others).mean(axis=0), model.predict(new, exclude=others).eta, atol=0.03
+        model.simulate(new, 50_000, exclude=others, seed=1).mean(axis=0),
+        model.predict(new, exclude=others).eta,
+        atol=0.03,
     )
     with pytest.raises(KeyError, match=r"Did you mean 's\(t\)'"):
         model.predict(new, exclude="s(tt)")

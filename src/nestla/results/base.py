@@ -88,7 +88,8 @@ class BaseResult:
             warmup: Discarded iterations per chain; by default as many as `samples`.
             chains: 2 for up to 50 coefficients, and otherwise 4.
             target_accept: The acceptance rate that the step size aims for; 0.8 by default.
-            seed: 42 by default. Equal arguments give equal draws, at any number of threads.
+            seed: 42 by default. Equal arguments give equal draws, at any number of threads. Other models and
+                other data get independent ones.
             method: "nuts" is exact, and "laplace" draws from the normal approximation.
                 "auto" is NUTS, except for the location-scale, latent, transformation-normal and Bernoulli
                 marginal-slope classes.

@@ -205,6 +205,7 @@ class Model(BaseResult):
         """Return joint draws of new responses, a row per draw, with coefficients from the Laplace approximation.
 
         There is a column for each row of `data`, or with `by` for the total of each of that column's levels, in order.
+        Without a `seed`, every call gives new draws.
         """
         return simulate(self._without(exclude), data, draws, by, seed)
 

@@ -18,6 +18,9 @@ from nestla.parameters.scales import STANDARD_DEVIATION, Interval, Scale
 from nestla.priors import GaussianPrior
 
 _CONFLICT = 9.0  # A larger χ² is a conflict. A lower limit finds milder ones, and warns of more sound priors.
+# A default prior has heavy tails, and mostly gives way. It is reported only if it moves the estimate by this many
+# standard errors. A lower limit would warn of every wiggly curve.
+_NOTABLE_SHIFT = 0.5
 _POINTS = 181  # at which a prior's peak is sought; more find a narrow one more closely, and take longer
 _LEAST_EXPLAINED = 1e-8  # If the data remove a smaller share of a prior's variance, rounding hides how much.
 
@@ -49,11 +52,14 @@ def _of_hyperparameters(peak: Fit, integral: Integral) -> Iterator[tuple[str, st
     prior = integral.prior
     for j, density, information in zip(prior.free, prior.densities, integral.information, strict=True):
         parameter = peak.problem.parameters[j]
-        yield parameter.name, density.text, _chi_square(density, parameter.scale, peak.theta[j], information)
+        of_prior, of_likelihood = _falls(density, parameter.scale, peak.theta[j], information)
+        if parameter.prior or of_likelihood > _NOTABLE_SHIFT**2:
+            yield parameter.name, density.text, of_prior + of_likelihood
 
 
-def _chi_square(density: Density, scale: Scale, theta: float, information: float) -> float:
-    """Return the χ² for one hyperparameter, given its posterior mode and the likelihood's information about it there.
+def _falls(density: Density, scale: Scale, theta: float, information: float) -> tuple[float, float]:
+    """Return twice the falls of the log prior and of the log-likelihood, from their peaks to the posterior mode
+    `theta`.
 
     A density's peak depends on its scale, so a prior must conflict both as one of θ and as one of the sd or share.
     Otherwise every variance of zero would conflict with a prior that is flat near a zero sd.
@@ -67,4 +73,4 @@ def _chi_square(density: Density, scale: Scale, theta: float, information: float
     in_theta = differenced(density.log, theta)[1]
     in_natural = in_theta - differenced(lambda place: log_jacobian(natural, place), theta)[1]
     gradient = np.median([in_theta, in_natural, 0])
-    return float(2 * fall + gradient**2 / max(information, 1e-300))
+    return float(2 * fall), float(gradient**2 / max(information, 1e-300))

@@ -55,6 +55,7 @@ class PosteriorSamples:
     _hidden: Floats | None = None  # (draws, hidden) the coefficients that prediction needs but no label reports
     _fit: Fit | None = None
     _thetas: Floats | None = None  # (draws, m), if the hyperparameters were drawn too
+    _stream_seed: int | None = None  # seeds the effects of new levels, in place of the user's seed
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "samples", read_only(self.samples))
@@ -242,7 +243,7 @@ class PosteriorSamples:
                 x[coefficients] = self.samples[:, start : start + block.size].T
             start += block.label_count
         x[fit.structure.hidden] = np.transpose(self._hidden)  # type: ignore[arg-type]
-        return kind(fit, table, x, self.config.seed, self._thetas)
+        return kind(fit, table, x, self._stream_seed or self.config.seed, self._thetas)
 
     def save(self, path: PathLike) -> Path:
         """Write an `.npz` file that `nestla.load_posterior` opens, and return its path."""

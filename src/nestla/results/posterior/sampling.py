@@ -1,6 +1,7 @@
 """This module chooses a sampler for a fit, runs it, and labels and diagnoses the draws."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import blas_threads, parallel_map, running
 from nestla.results.posterior.samples import PosteriorSamples
+from nestla.results.posterior.streams import stream_seed
 
 _PARETO_DRAWS = 1000  # More draws steady the estimate of Pareto k, at one pass over the rows each.
 _PARETO_LIMIT = 0.7  # This is the usual threshold for a warning. A lower one would also flag usable draws.
@@ -74,17 +76,16 @@ def sample(
             fit = fit_model(fit.structure.description, observed, observed, threads, "gaussian")
         problem = problem_of(fit.structure, observed, fit.problem.aliasing)
         mode = mode_again(problem, fit.mode, fit.record.is_joint_mode, is_start=is_joint or method == "nuts")
+        estimate = Fit(mode, fit.record)
+        run = replace(config, seed=stream_seed(config.seed, estimate))
         if is_joint:
-            estimate = Fit(mode, fit.record)
-            posterior = (_jointly if method == "nuts" else _from_mixture)(fit, estimate, problem, config)
+            posterior = (_jointly if method == "nuts" else _from_mixture)(fit, estimate, problem, run)
         else:
             target = WhitenedPosterior(problem, mode, find_correction(problem, mode, fit.record.at_boundary))
             is_checked = not problem.is_streamed
-            posterior = (
-                _by_nuts(fit, target, config) if method == "nuts" else _by_laplace(fit, target, config, is_checked)
-            )
+            posterior = _by_nuts(fit, target, run) if method == "nuts" else _by_laplace(fit, target, run, is_checked)
     _warn_if_poor(posterior)
-    return posterior
+    return replace(posterior, config=config, _stream_seed=run.seed)
 
 
 def _by_nuts(fit: Fit, target: WhitenedPosterior, config: SamplingConfig) -> PosteriorSamples:

@@ -1,5 +1,6 @@
 """This module draws new responses jointly from the approximate posterior predictive distribution."""
 
+import secrets
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import blas_threads, running
 from nestla.results.posterior.joint import BATCH_NUMBERS, draws_for
+from nestla.results.posterior.streams import stream_seed
 from nestla.results.prediction.predictors import read_with_trials, unobserved
 
 
 def simulate(fit: Fit, data: Any, draws: int, by: str | None, seed: int | None) -> Floats:
     """Return new responses (draws, n), or their totals (draws, groups) within each level of the column `by`."""
-    draws, seed = check_count(draws, "draws", 1), resolve_seed(seed)
+    draws = check_count(draws, "draws", 1)
+    seed = stream_seed(secrets.randbits(64) if seed is None else resolve_seed(seed), fit)
     if by is not None:
         check_name(by, "by, the name of a column,")
     with running(fit.threads), blas_threads(1):
