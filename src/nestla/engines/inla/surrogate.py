@@ -83,7 +83,7 @@ class Profile:
 _SAMPLE_SIZE = 4096  # of the importance sample; a larger one gives steadier quantiles and slower rounds
 _CANDIDATES = 2048  # sample points from which new evaluations are chosen; more make the choice better and slower
 _MOST_ROUNDS = 12  # limits the cost when the quantiles do not settle
-_SETTLED = 0.07  # stop when a round moves the quantiles by fewer sds than this; less takes more rounds
+_SETTLED = 0.05  # stop when a round moves the quantiles by fewer sds than this; less takes more rounds
 _WATCHED = np.array([0.02, 0.16, 0.5, 0.84, 0.98])  # the quantiles that must settle
 _NARROW = 0.12  # a narrower axis is treated as linear, which saves mixture components
 _VAGUE = 0.2  # two wider axes can interact strongly, and earn an extra round
