@@ -47,6 +47,8 @@ def with_baseline(description: Description, main: RightSide, data: Training) -> 
     )
     count = min(count if wiggle.internal_knots is None else wiggle.internal_knots, max(u.size - 2, 0))
     knots = np.unique(_quantiles(u, counts, np.linspace(0, 1, count + 2)))
+    if family.gives_probabilities and u.size == count + 2:  # quantiles would merge, and skip points of a short grid
+        knots = u
     anchor = float(_quantiles(u, counts, np.array(0.5)))
     spread = np.sqrt(np.average(np.square(u - anchor), weights=counts))
     family = replace(family, spline=MonotoneSpline(knots, anchor), typical=anchor)
