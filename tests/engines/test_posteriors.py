@@ -67,17 +67,17 @@ def test_a_gaussian_mixed_model_against_a_dense_grid(rng):
 
 
 def test_paired_binary_outcomes_against_quadrature():
-    sd, intercept, z = np.linspace(0.005, 7, 700), np.linspace(-3, 3, 41), np.linspace(-7, 7, 141)
+    sd, intercept, z = np.linspace(0.02, 16, 400), np.linspace(-6, 6, 41), np.linspace(-7, 7, 141)
     p, normal = special.expit(intercept[:, None] + sd[:, None, None] * z), special.softmax(-z * z / 2)
     log_joint = 20 * np.log((p * p @ normal) * ((1 - p) ** 2 @ normal)) + 10 * np.log(p * (1 - p) @ normal)
-    weights = special.softmax(log_joint - RATE * sd[:, None]).sum(axis=1)
+    weights = special.softmax(log_joint + stats.t(3, scale=2.5).logpdf(sd[:, None])).sum(axis=1)
 
     model = nestla.fit(PAIRS, "y ~ 1 + (1|g)")
     draws = model.sample(PAIRS, hyperparameters="integrate", samples=2000, warmup=100, chains=2).hyperparameters
     check_quantiles(np.quantile(draws["sd(1|g)"], LEVELS), sd, weights, 0.2)
     integrated = nestla.fit(PAIRS, "y ~ 1 + (1|g)", hyperparameters="integrate")
     check_quantiles(quantiles(integrated.hyperparameter_marginals()["sd(1|g)"]), sd, weights, 0.2)
-    assert "'sd(1|g)' has the prior PCPrecision(1, 0.01)" in str(integrated.summary())
+    assert "'sd(1|g)' has the prior half-t with 3 df and scale 2.5" in str(integrated.summary())
 
 
 @pytest.mark.parametrize(("strategy", "tolerance"), [("simplified_laplace", 0.06), ("laplace", 0.04)])
