@@ -51,7 +51,7 @@ def test_a_prior_does_not_depend_on_units(term):
     assert_allclose(second / 100, first, rtol=1e-3)
 
 
-def test_centred_effects_are_reported_at_the_users_origin():
+def test_centred_effects_are_reported_at_the_users_origin(tmp_path):
     """The groups' own least-squares lines are independent, so the posterior is known up to importance sampling."""
     table = SLEEP.assign(Days=SLEEP.Days + 5)
     model, scale = integrated(table, "Reaction ~ Days + (1 + Days|Subject)"), 2.5 * table.Reaction.std()
@@ -66,6 +66,7 @@ def test_centred_effects_are_reported_at_the_users_origin():
     weights = special.softmax(log_joint + stats.t(3, scale=scale).logpdf([sigma, level, slope * x.std()]).sum(axis=0))
     at_zero = np.sqrt(level**2 - 19 * c + 9.5**2 * slope**2)
     exact = {"sd(1|Subject)": at_zero, "cor(1,Days|Subject)": (c - 9.5 * slope**2) / (at_zero * slope)}
+    model = nestla.load(model.save(tmp_path / "model"))
     draws = model.sample(table, samples=1000, warmup=100).hyperparameters
     for name, values in exact.items():
         below = weights @ (values[:, None] < quantiles(model, name))

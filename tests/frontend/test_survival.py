@@ -48,6 +48,7 @@ def test_the_curves_agree_with_one_another(case):
         assert_allclose(curves.restricted_mean(horizon), area, rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:The posterior is far")  # Pareto k is noisy, and these draws are meant to be normal
 def test_errors_and_limits_of_curves_are_those_of_draws(case):
     table, _, model = case
     posterior, rows = model.sample(table, method="laplace", samples=3000), table[:6].assign(exit=1.0)

@@ -47,7 +47,13 @@ from nestla.terms.parametric.scalars import ScalarBlock
 from nestla.terms.precisions.base import Constant
 from nestla.terms.products.kronecker import ProductBlock
 from nestla.terms.products.rebased import RebasedBlock
-from nestla.terms.random.group_block import CorrelatedBlock, ExchangeableBlock, IndependentBlock, UnstructuredBlock
+from nestla.terms.random.group_block import (
+    CentredBlock,
+    CorrelatedBlock,
+    ExchangeableBlock,
+    IndependentBlock,
+    UnstructuredBlock,
+)
 from nestla.terms.random.grouping import Grouping
 from nestla.terms.smooths.axis import Curve, Surface
 from nestla.terms.smooths.baseline import BaselineBlock
@@ -357,6 +363,14 @@ BLOCK.add(
         lambda term, f: _effects(CorrelatedBlock, term, f, margins=f["variance_margins"]),
         "Log variances, and then partial correlations. Each variance is raised by the two `variance_margins` times "
         "itself and times their total.",
+        **_EFFECTS,
+        variance_margins=_MARGINS,
+    ),
+    _block(
+        "centred_correlated_effects",
+        CentredBlock,
+        lambda term, f: _effects(CentredBlock, term, f, margins=f["variance_margins"]),
+        "As `correlated_effects`, but θ describes centred covariates, and its quantiles the user's own.",
         **_EFFECTS,
         variance_margins=_MARGINS,
     ),

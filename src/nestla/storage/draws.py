@@ -41,6 +41,7 @@ class SavedDraws(NamedTuple):
     hidden: Floats | None
     fit: Fit | None
     thetas: Floats | None
+    stream_seed: int | None
 
 
 def _read_draws(f: Fields) -> SavedDraws:
@@ -69,6 +70,7 @@ def _read_draws(f: Fields) -> SavedDraws:
         hidden=f["latent_coefficients"],
         fit=fit,
         thetas=thetas,
+        stream_seed=f["stream_seed"],
     )
 
 
@@ -89,7 +91,8 @@ DRAWS = Record(
     SavedDraws,
     _read_draws,
     "Each array has a row for each draw, but `statistics` have one for each chain. `latent_coefficients` are those of "
-    "the terms whose reported ones differ from them.",
+    "the terms whose reported ones differ from them. `stream_seed`, or else the settings' seed, draws the "
+    "effects of new levels.",
     coefficients=_DRAWN(lambda draws: draws.samples),
     coefficient_names=NAMES(lambda draws: draws.coefficient_names),
     latent_coefficients=(MATRIX | None)(lambda draws: draws.hidden),
@@ -98,6 +101,7 @@ DRAWS = Record(
     model_class=TEXT(lambda draws: draws.model_class),
     link=TEXT(lambda draws: draws.family_kind),
     settings=_SETTINGS(lambda draws: draws.config),
+    stream_seed=(COUNT | None)(lambda draws: draws.stream_seed, default=None),
     rhat=EXTENDED(lambda draws: draws.rhat),
     effective_sample_size=EXTENDED(lambda draws: draws.ess),
     divergences=COUNT(lambda draws: draws.n_divergent),

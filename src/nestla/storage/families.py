@@ -69,6 +69,7 @@ _SURVIVAL = {
     "event": COLUMN(lambda family: family.event),
     "entry": (COLUMN | None)(lambda family: family.entry),
     "typical_log_time": _TYPICAL,
+    "event_intervals": ListOf(ListOf(NOT_NEGATIVE, 2, 2))(lambda family: family.grid, default=()),
 }
 _HAZARDS = _SURVIVAL | {"log_time_unit": NUMBER(lambda family: family.origin)}
 _FRAILTY = _HAZARDS | {
@@ -80,7 +81,10 @@ _LEVEL = Converted(FLAG | NUMBER | TEXT, itself, lambda v: v if isinstance(v, Re
 
 
 def _survival(kind: Any, f: Fields, **own: Any) -> Any:
-    return kind(f["event"], entry=f["entry"], link=f["link"], typical=f["typical_log_time"], **own)
+    grid = f["event_intervals"]
+    is_ordered = (np.diff(np.ravel(grid)) >= 0).all() and all(start < end for start, end in grid)
+    require(is_ordered, "the intervals of events must be in order")
+    return kind(f["event"], entry=f["entry"], link=f["link"], typical=f["typical_log_time"], grid=grid, **own)
 
 
 def _frailty(kind: type[Latent], f: Fields) -> Any:

@@ -217,10 +217,10 @@ class Coding:
         return sparse.csr_array((values, (rows.astype(int), cols.astype(int))), shape=(self.size, self.size))
 
     def varying_shares(self, data: Training) -> list[float]:
-        """Return each column's squared multiple of a column whose covariates are measured in standard deviations."""
+        """Return, for each column, the product of its covariates' variances once they are in the columns' units."""
         sds = {node: sd for node, (_, sd) in zip(self.covariates, data.moments(*self.covariates), strict=True)}
         shares = np.ones(self.size)
-        for run, standards in self._standards.items():
+        for run, standards in self.standards.items():
             ratios = ((sds[node] / standards[node][1] or 1) ** power for node, power in run.powers)
             shares[[column for _, column in run.cells()]] = math.prod(ratios) ** 2
         return shares.tolist()
