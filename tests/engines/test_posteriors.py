@@ -66,6 +66,7 @@ def test_a_gaussian_mixed_model_against_a_dense_grid(rng):
     assert result.diagnostics["inla_mode_sigma"] > 0
 
 
+@pytest.mark.filterwarnings("ignore:The prior of")
 def test_paired_binary_outcomes_against_quadrature():
     sd, intercept, z = np.linspace(0.02, 16, 400), np.linspace(-6, 6, 41), np.linspace(-7, 7, 141)
     p, normal = special.expit(intercept[:, None] + sd[:, None, None] * z), special.softmax(-z * z / 2)
@@ -75,9 +76,12 @@ def test_paired_binary_outcomes_against_quadrature():
     model = nestla.fit(PAIRS, "y ~ 1 + (1|g)")
     draws = model.sample(PAIRS, hyperparameters="integrate", samples=2000, warmup=100, chains=2).hyperparameters
     check_quantiles(np.quantile(draws["sd(1|g)"], LEVELS), sd, weights, 0.2)
-    integrated = nestla.fit(PAIRS, "y ~ 1 + (1|g)", hyperparameters="integrate")
+    integrated = nestla.fit(
+        PAIRS, "y ~ 1 + (1|g)", hyperparameters="integrate", priors={"sd(1|g)": PCPrecision(1, 0.01)}
+    )
+    weights = special.softmax(log_joint - RATE * sd[:, None]).sum(axis=1)
     check_quantiles(quantiles(integrated.hyperparameter_marginals()["sd(1|g)"]), sd, weights, 0.2)
-    assert "'sd(1|g)' has the prior half-t with 3 df and scale 2.5" in str(integrated.summary())
+    assert "'sd(1|g)' has the prior PCPrecision(upper_sd=1, alpha=0.01)" in str(integrated.summary())
 
 
 @pytest.mark.parametrize(("strategy", "tolerance"), [("simplified_laplace", 0.06), ("laplace", 0.04)])
