@@ -66,7 +66,6 @@ def test_a_gaussian_mixed_model_against_a_dense_grid(rng):
     assert result.diagnostics["inla_mode_sigma"] > 0
 
 
-@pytest.mark.filterwarnings("ignore:The prior of")
 def test_paired_binary_outcomes_against_quadrature():
     sd, intercept, z = np.linspace(0.02, 16, 400), np.linspace(-6, 6, 41), np.linspace(-7, 7, 141)
     p, normal = special.expit(intercept[:, None] + sd[:, None, None] * z), special.softmax(-z * z / 2)
@@ -76,12 +75,38 @@ def test_paired_binary_outcomes_against_quadrature():
     model = nestla.fit(PAIRS, "y ~ 1 + (1|g)")
     draws = model.sample(PAIRS, hyperparameters="integrate", samples=2000, warmup=100, chains=2).hyperparameters
     check_quantiles(np.quantile(draws["sd(1|g)"], LEVELS), sd, weights, 0.2)
-    integrated = nestla.fit(
-        PAIRS, "y ~ 1 + (1|g)", hyperparameters="integrate", priors={"sd(1|g)": PCPrecision(1, 0.01)}
+    integrated = nestla.fit(PAIRS, "y ~ 1 + (1|g)", hyperparameters="integrate")
+    check_quantiles(quantiles(integrated.hyperparameter_marginals()["sd(1|g)"]), sd, weights, 0.15)
+    assert "'sd(1|g)' has the prior half-t with 3 df and scale 2.5" in str(integrated.summary())
+
+
+@pytest.mark.parametrize(
+    ("family", "groups", "rows", "level", "true_sd"),
+    [
+        ("binomial", 15, 4, 0, 2),
+        ("binomial", 300, 3, -2, 3),
+        ("binomial", 2000, 2, -1, 2),
+        ("ordinal", 200, 2, -1, 2),  # the same model, without expectation propagation
+        ("poisson", 40, 2, -2, 2),
+    ],
+)
+def test_a_group_sd_with_small_groups_against_dense_quadrature(family, groups, rows, level, true_sd):
+    rng, is_count = np.random.default_rng(groups), family == "poisson"
+    eta = np.tile(rng.normal(level, true_sd, (groups, 1)), rows)
+    y = rng.poisson(np.exp(eta)) if is_count else rng.binomial(1, special.expit(eta))
+    table = {"y": y.ravel(), "g": np.arange(groups).repeat(rows)}
+    model = nestla.fit(table, "y ~ (1|g)", family=family, hyperparameters="integrate")
+
+    # A group's likelihood depends on its total alone.
+    totals, counts = np.unique(y.sum(axis=1), return_counts=True)
+    sd, z = np.linspace(0.01, 1.5, 120) * (true_sd + 30 / groups**0.5), np.linspace(-7, 7, 141)
+    eta = level + np.linspace(-40, 40, 61)[:, None] / groups**0.5 + sd[:, None, None] * z
+    rest = -rows * (np.exp(eta) if is_count else np.logaddexp(0, eta)) - z * z / 2
+    log_joint = sum(
+        count * special.logsumexp(total * eta + rest, axis=2) for total, count in zip(totals, counts, strict=True)
     )
-    weights = special.softmax(log_joint - RATE * sd[:, None]).sum(axis=1)
-    check_quantiles(quantiles(integrated.hyperparameter_marginals()["sd(1|g)"]), sd, weights, 0.2)
-    assert "'sd(1|g)' has the prior PCPrecision(upper_sd=1, alpha=0.01)" in str(integrated.summary())
+    weights = special.softmax(log_joint + stats.t(3, scale=2.5).logpdf(sd[:, None])).sum(axis=1)
+    check_quantiles(quantiles(model.hyperparameter_marginals()["sd(1|g)"]), sd, weights, 0.1)
 
 
 @pytest.mark.parametrize(("strategy", "tolerance"), [("simplified_laplace", 0.06), ("laplace", 0.04)])

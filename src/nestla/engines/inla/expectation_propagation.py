@@ -5,12 +5,15 @@ poor when few rows inform each effect. These match the moments of the tilted dis
 marginal likelihood, the means and the variances together.
 """
 
+from copy import copy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.likelihood import QuadraticApproximation
-from nestla.engines.laplace.newton import Mode, gaussian_mode
+from nestla.engines.laplace.likelihood import QuadraticApproximation, WorkingModel
+from nestla.engines.laplace.newton import Mode, Point, gaussian_mode
+from nestla.engines.laplace.quadrature import GroupQuadrature
 from nestla.errors import InferenceConvergenceError
 from nestla.families.base import Observations
 from nestla.model.problem import Chunk, Problem, totals
@@ -89,7 +92,7 @@ def _sweep(problem: Problem, mode: Mode, sites: list[Sites], damping: float) -> 
             chunk.observations.copies,
         )
         tilted = tilt(problem, chunk.observations, mode.theta, old, sd)
-        mean, second, third = (tilted.nodes**power @ tilted.weights for power in (1, 2, 3))
+        mean, second, third = tilted.nodes ** np.array([[1], [2], [3]]) @ tilted.weights
         variance = (second - mean**2).clip(0.2, 5)
         new = Sites(
             old.eta,
@@ -112,6 +115,27 @@ def _sweep(problem: Problem, mode: Mode, sites: list[Sites], damping: float) -> 
     )
     change += 0.5 * abs(residual @ mode.factor.solve(residual))
     return Propagated(float(log_marginal_likelihood), quadratic, [new for new, _ in updated]), float(change)
+
+
+def group_correction(problem: Problem, mode: Mode, sites: list[Sites], groups: GroupQuadrature) -> float:
+    """Return what the log marginal likelihood gains if the rows of each group are tilted together, and not one by one.
+
+    `mode` is the Gaussian that the sites give. Both ways hold the other coefficients at their means, so the gain is
+    zero for groups of one row. It is the correction of Paquet, Winther and Opper (2009), summed within groups.
+    """
+    design, theta, raw = problem.design, mode.theta, problem.design.columns.to_raw(mode.x)
+    at_mean = WorkingModel(problem, mode.point.quadratic).quadratic_at(mode.x, theta)
+    # A quadrature remembers its number of nodes, which must not depend on what other threads have asked of it.
+    integrals = copy(groups).integrate(replace(mode, point=Point.at(problem, mode.prior, at_mean), step=0 * mode.step))
+    spread = design.spread(integrals.laplace_variance)
+
+    def row_by_row(chunk: Chunk, own: Sites) -> float:
+        rows, own = chunk.observations, own.moved_to(problem.predictors(chunk, raw)[0])
+        sd = resolvable_sd(problem, design.quadratic_forms(chunk.rows, spread)[0], own)
+        density = problem.response.family.log_density(rows, own.eta, *problem.response.auxiliaries([0.0], theta))
+        return float((rows.copies * tilt(problem, rows, theta, own, sd).log_scale - rows.frequency * density).sum())
+
+    return integrals.value - sum(problem.each(row_by_row, sites))
 
 
 def tilt(problem: Problem, rows: Observations, theta: Floats, sites: Sites, sd: Floats) -> Tilted:

@@ -51,6 +51,7 @@ def integrate(objective: Objective, estimate: Mode, at_boundary: Mask, can_propa
             return Integral(prior, conditionals, axes, surface, center.log_marginal_likelihood, [center], point[0])
         peak, axes = find_peak(objective, prior, estimate, at_boundary)
         conditionals = Conditionals(objective, peak.mode, can_propagate)
+        conditionals.correct_small_groups(np.eye(len(problem.parameters))[:, prior.free] @ axes.sds)
         conditionals.freeze_if_alike(prior.theta(axes.u(np.full(axes.sds.size, side))) for side in (-2, 2))
         top = conditionals.center.log_marginal_likelihood + prior.log_densities(axes.origin).sum()
         kept = {(0.0,) * axes.sds.size: conditionals.center}

@@ -48,8 +48,8 @@ class GroupQuadrature:
     def __init__(self, problem: Problem, index: int, mode: Mode) -> None:
         """`index` is the place of the term among the problem's blocks."""
         self._problem, self._index, self._count = problem, index, 0
-        self._placed: Placed = problem.structure.blocks[index]
-        places = np.arange(mode.x.size)[self._placed.coefficients].reshape(-1, self._placed.block.group_size)
+        self.placed: Placed = problem.structure.blocks[index]
+        places = np.arange(mode.x.size)[self.placed.coefficients].reshape(-1, self.placed.block.group_size)
         # The pattern need not hold the block of a group with no rows.
         has_rows = mode.point.quadratic.hessian[problem.pattern.locate(places, places)].any(axis=1)
         self._groups, self._seen, self._places = len(places), np.flatnonzero(has_rows), places[has_rows]
@@ -77,7 +77,7 @@ class GroupQuadrature:
         raw, middle = problem.design.columns.to_raw(quadratic.x), len(nodes) // 2
         varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
         design, steps, kept = problem.design, self._for_all_groups(deltas), dict[int, Jet]()
-        index, shifted, group_count = self._index, self._placed.predictor, self._groups
+        index, shifted, group_count = self._index, self.placed.predictor, self._groups
 
         def density_at_nodes(chunk: Chunk) -> Jet:
             groups, effects = _groups_of(problem, index, chunk)
@@ -148,7 +148,7 @@ class GroupQuadrature:
 
     def _spread(self, curvature: Floats, variance: Floats) -> Floats:
         """Return each group's typical variance of η, on the scale over which a row's density departs from a normal."""
-        if self._problem.response.family.link == "identity" and not self._placed.predictor:
+        if self._problem.response.family.link == "identity" and not self.placed.predictor:
             return (
                 np.abs(np.einsum("gij,gij->g", curvature, variance)) * self._seen.size / self._problem.totals.frequency
             )
