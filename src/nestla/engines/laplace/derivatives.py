@@ -32,13 +32,11 @@ class Derivatives(NamedTuple):
     omitted: Floats  # the part of the value's gradient that the estimator leaves out of `gradient`
 
 
-def objective_derivatives(
-    mode: Mode, likelihood: Likelihood, integral: Mode | None = None, weights: Floats | float = 1.0
-) -> Derivatives:
-    """Differentiate F. Its log determinant is that of the `integral`, which has `weights` on the entries of XᵀWX."""
+def objective_derivatives(mode: Mode, likelihood: Likelihood, integral: Mode | None = None) -> Derivatives:
+    """Differentiate F. Its log determinant is that of the `integral`, if that is not the mode itself."""
     integral, nested = integral or mode, mode if isinstance(mode, NestedMode) else None
     covariance, integrals = integral.covariance, nested.integrals if nested else None
-    rows = sensitivity_of(mode, likelihood, covariance * weights if nested else covariance, integrals)
+    rows = sensitivity_of(mode, likelihood, nested.level.weighted(covariance) if nested else covariance, integrals)
     if integrals:
         covariance = covariance + integrals.second_moment - integrals.laplace_variance
     mixed, observed, expected, information, surprise, fisher = mode.prior.derivatives(mode.x, covariance)

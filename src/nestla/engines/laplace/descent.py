@@ -26,6 +26,8 @@ _LONG_TOLERANCE = 1e-6
 _NESTED_TOLERANCE = 1e-4
 # Below this gain a nested objective's steps are judged by its gradients, whose error could hide the gain in its values.
 _NESTED_NOISE = 0.1
+# Its last step is not taken if that would change no θ by more than this, which is 0.1% of a standard deviation.
+_SAME = 2e-3
 # What a final mode may leave to gain where it is not confirmed by a further pass
 _LAST_GAP = 1e-10
 # From this many rows to a coefficient, the optimum of a working model is all but the exact one.
@@ -84,6 +86,7 @@ class Descent:
         self.parameters: Sequence[Parameter] = problem.parameters
         self.evaluations, self.auxiliaries = 0, len(problem.response.parameters)
         self.may_be_singular = problem.response.may_have_several_modes or bool(problem.structure.columns.bounds)
+        self._latest: Mode | None = None  # of a nested objective, for which solving again is expensive
         self.of_link = _link_parameters(problem)
         pass_flops = problem.totals.rows * (problem.design.row_cost + 100)
         self.passes_are_expensive = not (objective.likelihood.is_quadratic or is_near) and (
@@ -103,7 +106,10 @@ class Descent:
         """Return the result at an optimum, or at a θ that was not searched for."""
         objective = self.objective
         if objective.is_nested:
-            mode = objective.gaussian(objective.mode(theta, x, self.tolerance if optimum else _LAST_GAP))
+            mode = self._latest
+            if not (optimum and mode and mode.decrement < self.tolerance and np.allclose(mode.theta, theta, 0, _SAME)):
+                mode = objective.mode(theta, x, self.tolerance if optimum else _LAST_GAP)
+            mode = objective.gaussian(mode)
         elif self.tolerance == TOLERANCE:
             mode = Newton(self.problem, objective.likelihood, theta).converge(x)
         else:
@@ -136,7 +142,7 @@ class Descent:
             derivatives = objective.derivatives(mode, integral)
             if _is_overcorrected(integral, derivatives):
                 derivatives = objective.derivatives(mode := objective.mode(theta, mode.x, _LAST_GAP))
-            failures -= 1
+            failures, self._latest = failures - 1, mode if objective.is_nested else None
             record("step", "exact" if objective is self.objective else "on a working model", -derivatives.value)
             return mode.x, derivatives
 

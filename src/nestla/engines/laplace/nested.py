@@ -30,11 +30,15 @@ class Level(NamedTuple):
     """The coefficients of a level and of all inside it, and a factor for each entry of XᵀWX in its log determinant."""
 
     subset: Subset | None  # None is all of them
-    weights: Floats | float = 1.0
+    weights: Floats | None = None
+
+    def weighted(self, matrix: Floats) -> Floats:
+        """Return a matrix on the pattern times the `weights`."""
+        return matrix if self.weights is None else matrix * self.weights
 
     def factorise(self, newton: Newton, mode: Mode) -> Factorisation:
         quadratic = mode.point.quadratic
-        return newton.factorise(quadratic._replace(hessian=quadratic.hessian * self.weights), self.subset)
+        return newton.factorise(quadratic._replace(hessian=self.weighted(quadratic.hessian)), self.subset)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +53,8 @@ class NestedMode(Mode):
     profile_gradient: Floats
 
     def respond(self, change: Floats) -> Floats:
+        if self.level.weights is None:
+            return super().respond(change)
         response = self.inner.respond(change)
         move = super().respond(change - self.inner.multiply_hessian(response))
         return response + _with_inner_response(self.inner, move)
@@ -114,11 +120,12 @@ class NestedNewton:
     ) -> NestedMode:
         """Return the state of this level at an inner solution. `arrival` is the last state, and the step from it."""
         if isinstance(inner, NestedMode):
-            integrals, weights, counted, value = inner.integrals, inner.level.weights, inner.inner_log_det_gradient, 0.0
+            integrals, counted, value = inner.integrals, inner.inner_log_det_gradient, 0.0
+            covariance = inner.level.weighted(inner.covariance)
         else:
-            integrals, weights, counted = self._integrate(inner), 1.0, np.zeros(inner.step.size)
+            integrals, counted, covariance = self._integrate(inner), np.zeros(inner.step.size), inner.covariance
             value = integrals.value if integrals else 0.0
-        slope = sensitivity_of(inner, newton.likelihood, inner.covariance * weights, integrals).log_det_gradient
+        slope = sensitivity_of(inner, newton.likelihood, covariance, integrals).log_det_gradient
         value += inner.log_marginal_likelihood - float((slope - counted) @ inner.step)
         whole = inner.point.gradient - slope
         gradient = within(self.level.subset, whole - inner.multiply_hessian(inner.respond(whole)))

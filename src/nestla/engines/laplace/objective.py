@@ -102,7 +102,7 @@ class Objective:
     def derivatives(self, mode: Mode, integral: Mode | None = None) -> Derivatives:
         """Return minus the objective and its derivatives in θ, from a mode and perhaps its `integral`."""
         integral = integral or self.integral(mode)
-        found = objective_derivatives(mode, self.likelihood, integral, self._integrated.weights)
+        found = objective_derivatives(mode, self.likelihood, integral)
         if not self.integrates_random or not isinstance(mode, NestedMode):
             return found
         # REML's adjustment of a random term's variance is that of a linear model with the present weights. Fixed
@@ -129,9 +129,9 @@ class Objective:
 
     def _quadratics(self, mode: NestedMode) -> Iterator[QuadraticApproximation]:
         """Yield centres and Hessians for `gaussian`, the best first. All but the last can be indefinite."""
-        likelihood, theta, weights = self.likelihood, mode.theta, self._levels[-1].weights
+        likelihood, theta, weighted = self.likelihood, mode.theta, mode.level.weighted
         assert isinstance(likelihood, RowLikelihood)
-        exact, first = mode.point.quadratic.hessian * weights, _first_level(mode)
+        exact, first = weighted(mode.point.quadratic.hessian), _first_level(mode)
         shift = self.problem.solver.project(first.inner.respond(first.inner_log_det_gradient))
         # A shift longer than a typical draw is beyond what the first order can tell.
         if self.integrates_random and shift @ first.inner_log_det_gradient < shift.size:
@@ -144,7 +144,7 @@ class Objective:
                 yield averaged._replace(hessian=hessian)
             yield averaged
         at_mode = likelihood.quadratic_at(mode.x, theta)
-        yield at_mode._replace(hessian=at_mode.hessian * weights)
+        yield at_mode._replace(hessian=weighted(at_mode.hessian))
         yield likelihood.quadratic_at(mode.x, theta, convex=True)
 
     def _newton(self, theta: Floats) -> Newton:
@@ -180,7 +180,7 @@ def _coefficients(problem: Problem, is_chosen: Callable[[Placed], bool]) -> Mask
 def _levels(problem: Problem, integrates_random: bool) -> list[Level]:
     """Return the levels from the innermost outwards. The last holds every coefficient."""
     response, inner = problem.response, [random_coefficients(problem)] * integrates_random
-    weights: Floats | float = 1.0
+    weights = None
     if dispersions := response.dispersions:
         is_mean = _coefficients(problem, lambda placed: placed.predictor not in dispersions)
         inner += [is_mean, is_mean | _coefficients(problem, lambda placed: placed.block.role == "random")]
@@ -191,7 +191,7 @@ def _levels(problem: Problem, integrates_random: bool) -> list[Level]:
             weights = np.where(is_within, 1, np.sqrt(0.5))
     sizes = [0, *(int(is_free.sum()) for is_free in inner)]
     levels = [
-        Level(Subset(problem, is_free), weights if index > integrates_random else 1.0)
+        Level(Subset(problem, is_free), weights if index > integrates_random else None)
         for index, is_free in enumerate(inner)
         if sizes[index] < sizes[index + 1] < problem.pattern.size
     ]

@@ -25,7 +25,7 @@ _SAMPLE_TOLERANCE = 1.0
 # Exact steps on a sample follow a ridge between predictors. If these do not reach its mode, the convex steps' is used.
 _EXACT_STEPS = 15
 # A shift of the fixed effects by fewer standard errors than this is not worth a second search.
-_NEGLIGIBLE_SHIFT = 0.05
+_NEGLIGIBLE_SHIFT = 0.1
 
 
 def first_objective(problem: Problem) -> Objective:

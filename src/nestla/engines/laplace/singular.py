@@ -19,7 +19,7 @@ _ABSENT = -20.0
 # The limits to which it is then raised in turn. More stages get nearer to the singularity, at a search each.
 _LOG_VARIANCE_LIMITS = (-6.0, -3.5, -1.0, 1.0, 3.0)
 # Auxiliary parameters move by half steps, so they need many rounds. One that has not settled by then will not.
-_MOST_ROUNDS = 60
+_MOST_ROUNDS = 120
 # They have settled when a step promises less than this. Smaller steps would cost rounds and change nothing.
 _LEAST_GAIN = 1e-4
 # What the coefficients may then leave to gain
