@@ -1,4 +1,4 @@
-"""The gradient of the evidence against finite differences, for every family and every term."""
+"""The gradient of the log marginal likelihood against finite differences, for every family and every term."""
 
 import pytest
 from support import GRAPHS, RESPONSES, require_exact_gradient, simulated

@@ -87,7 +87,8 @@ def fit(
         transformation_normal=transformation_normal, terms=terms, priors=priors, graphs=graphs,
         hyperparameters=hyperparameters,
     )  # fmt: skip
-    names, optional = names_in(*(inputs := request.inputs)), constants_among(*inputs)
+    inputs = request.inputs
+    names, optional = names_in(*inputs), constants_among(*inputs)  # a name such as pi need not be a column
     data = within_reach(data, names, optional, max_driver_rows)
     with running(threads), opened(data, names, optional, max_driver_rows) as rows:
         table = on_one_clock(rows, inputs)

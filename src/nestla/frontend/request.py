@@ -107,10 +107,12 @@ class Request:
 
     @property
     def score(self) -> Node | None:
+        """Return the expression of the `z_column`, if there is one."""
         return column(self.options.get("z_column"), "z_column")
 
     @property
     def weighting(self) -> list[Node]:
+        """Return the expressions of the weights and the frequencies, where they were given."""
         return list(filter(None, (self.weights, self.frequencies)))
 
     @property
@@ -146,6 +148,7 @@ class Request:
         return replace(self, left=left, main=of_side(self.main), further=further)
 
     def _require_roles_apart(self) -> None:
+        """Refuse a covariate that is also the response, the event or the `z_column`."""
         covariates = [
             node for side in self.sides for each in side.inputs for node in each.walk() if node.kind == "name"
         ]
@@ -165,6 +168,7 @@ class Request:
 
 
 def column(given: object, keyword: str) -> Node | None:
+    """Return the expression that reads the column which a keyword names, or None if it names none."""
     if not isinstance(given, str | None):
         raise ModelValidationError(f"{keyword} must be the name of a column, not a {type(given).__name__}.")
     return None if given is None else name(given)
@@ -196,6 +200,7 @@ def _effects(given: object) -> list[Term]:
 
 
 def _given(keywords: Mapping[str, Any], left: LeftSide) -> dict[str, Any]:
+    """Check the keywords, and return those that differ from their defaults."""
     options = {keyword: value for keyword, value in keywords.items() if value is not None}
     for keyword in options.keys() & {"flexible_link", "transformation_normal"}:
         check_flag(options[keyword], keyword)
@@ -214,6 +219,7 @@ def _given(keywords: Mapping[str, Any], left: LeftSide) -> dict[str, Any]:
 
 
 def _kind(left: LeftSide, options: Mapping[str, Any]) -> str:
+    """Return the class of model, as a key of `_CLASSES`."""
     if left.event:
         kind = _spelled(options.get("survival_likelihood", "transformation"))
         if kind not in SURVIVAL_CLASSES:
@@ -231,6 +237,7 @@ def _spelled(key: object) -> str:
 
 
 def _require_usable(kind: str, given: list[str]) -> None:
+    """Refuse an option that this class of model does not take, and the lack of one that it needs."""
     for option in given:
         if option not in _CLASSES[kind]:
             takers = [key for key, own in _CLASSES.items() if option in own]

@@ -24,6 +24,8 @@ _STANDALONE = (*_TERMS, "diag", "offset", *_DIRECTIVES)
 
 
 class LeftSide(NamedTuple):
+    """The left side holds the expression of the response, and of any trials, event indicator and entry time."""
+
     response: Node
     trials: Node | None = None
     event: Node | None = None
@@ -75,6 +77,8 @@ def reused(side: Node) -> Node:
 
 @dataclass
 class RightSide:
+    """A right side holds one predictor's parametric products, other terms, offsets and directives such as `link()`."""
+
     prefix: str
     parametric: list[Product] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
@@ -85,6 +89,7 @@ class RightSide:
 
     @classmethod
     def read(cls, tree: Node, prefix: str = "") -> "RightSide":
+        """Sort the terms of a parsed right side by kind. `prefix` starts the names in a further predictor."""
         side = cls(prefix)
         for product in expand(tree):
             special = [node for node in product if node.function in _STANDALONE or node.kind == "()"]

@@ -25,6 +25,8 @@ class Placed(NamedTuple):
 
 
 class PriorPart(NamedTuple):
+    """A part is one diagonal block of Q, with the indices of its coefficients and hyperparameters."""
+
     precision: Precision
     coefficients: slice
     parameters: Ints

@@ -16,6 +16,9 @@ from nestla.model.structure import Structure, offsets
 from nestla.parameters.parameter import Settings
 from nestla.terms.training import Training
 
+# The information that sets where the search starts comes from this many rows. More make it more precise, and slower.
+_SAMPLE_ROWS = 50_000
+
 
 def learn_structure(
     description: Description,
@@ -27,36 +30,37 @@ def learn_structure(
 ) -> Structure:
     """Learn the levels, knots and scales of every term from the training rows.
 
+    `with_targets` holds the `observed` rows and any that are only to be predicted, whose levels get coefficients too.
     `starts` are working values from a simpler model, and `kept` are its blocks for the terms that both models have.
     """
-    y, weight, *share = observed.gather(partial(_spreads, description), merged)
-    response = Response.learn(description, Moments(y.mean, _scale(y), weight.mean), settings, starts)
+    y, weight, *less_offset = observed.gather(partial(_response_moments, description), merged)
+    response = Response.learn(description, Moments(y.mean, _positive_variance(y), weight.mean), settings, starts)
     data = Training(observed, with_targets, description.frequencies, settings)
-    sample = observed.sample(1 + len(observed) // 50_000)  # the information only sets where the search starts
+    sample = observed.sample(1 + len(observed) // _SAMPLE_ROWS)
     information = len(observed) / len(sample) * response.pilot(observe(description, sample)).weights
     if response.is_least_squares:
         information /= response.initial[response.estimated[0].name] ** 2
-    scales = [replace(data, information=float(weights.sum())) for weights in information]
-    if share:
-        scales[0] = replace(scales[0], center=share[0].mean, unit=_scale(share[0]) ** 0.5)
+    trainings = [replace(data, information=float(weights.sum())) for weights in information]
+    if less_offset:
+        trainings[0] = replace(trainings[0], center=less_offset[0].mean, unit=_positive_variance(less_offset[0]) ** 0.5)
     for k, center in enumerate(response.initial_predictors, 1):
-        scales[k] = replace(scales[k], center=center)
+        trainings[k] = replace(trainings[k], center=center)
     bound = {(placed.predictor, placed.block.name): placed.block for placed in kept}
     blocks = [
         (k, block)
-        for k, (predictor, scale) in enumerate(zip(description.predictors, scales, strict=True))
+        for k, (predictor, training) in enumerate(zip(description.predictors, trainings, strict=True))
         for term in predictor.terms
-        if (block := bound.get((k, term.name)) or term.bind(scale))
+        if (block := bound.get((k, term.name)) or term.bind(training))
     ]
     for predictor in description.predictors:
         settings.cautions += [caution for term in predictor.terms for caution in term.cautions(predictor.terms)]
-    units = [scale.unit for scale in scales]
+    units = [training.unit for training in trainings]
     if not any(k == 0 and np.any(block.center) for k, block in blocks):  # no intercept absorbs the mean
-        units[0] = float(np.hypot(units[0], scales[0].center))
+        units[0] = float(np.hypot(units[0], trainings[0].center))
     return Structure(description, response, blocks, units)
 
 
-def _spreads(description: Description, part: Table) -> list[Spread]:
+def _response_moments(description: Description, part: Table) -> list[Spread]:
     """Return the moments of the response, of the weights and, under the identity link, of response minus offset."""
     rows = observe(description, part)
     values = [rows.y, np.broadcast_to(rows.weight, len(part))]
@@ -65,6 +69,6 @@ def _spreads(description: Description, part: Table) -> list[Spread]:
     return [Spread.of(each, rows.frequency) for each in values]
 
 
-def _scale(spread: Spread) -> float:
+def _positive_variance(spread: Spread) -> float:
     """Return the variance. For a constant return its square, or 1, so that there is always a positive scale."""
     return spread.variance or spread.mean * spread.mean or 1.0

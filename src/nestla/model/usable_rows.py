@@ -35,9 +35,9 @@ def usable_rows(source: Source, response: Collection[str], weights: Iterable[Nod
         lacking = Counter(name for name in part.columns if part[name].missing.any())
         return [len(part), np.count_nonzero(incomplete), np.count_nonzero(incomplete | unobserved), lacking]
 
-    def keep(targets: bool, part: Table) -> Table:
+    def keep(with_targets: bool, part: Table) -> Table:
         part, incomplete, unobserved = weighed(part)
-        return part.take(~incomplete if targets else ~(incomplete | unobserved))
+        return part.take(~incomplete if with_targets else ~(incomplete | unobserved))
 
     def first_incomplete(part: Table) -> float:
         part, incomplete, _ = weighed(part)
@@ -65,5 +65,6 @@ def _without_zeros(table: Table, weights: Node) -> Table:
 
 
 def rows_to_fit(description: Description, source: Source) -> Source:
+    """Return the rows that have a response, every covariate and a weight above zero."""
     weights = filter(None, (description.weights, description.frequencies))
     return usable_rows(source, description.response_names, weights)[0]

@@ -1,1 +1,1 @@
-"""The faces that the two front doors give a fit."""
+"""This package presents a fit to users, through the formula API's `Model` and the declarative API's results."""

@@ -52,7 +52,7 @@ class BaseResult:
 
     @property
     def trace(self) -> pd.DataFrame:
-        """What the fit did, in order: each `step`, `restart`, `fit` of a set of terms, and `failure` that it got past.
+        """Return what the fit did, in order: each `step`, `restart`, `fit` of some terms, and `failure` it got past.
 
         The columns are `kind`, `message` and `log_marginal_likelihood`. The logger `nestla` gets the same events.
         """

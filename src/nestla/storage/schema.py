@@ -256,7 +256,7 @@ class Array(Type):
         return isinstance(plain, np.ndarray) and plain.dtype.kind in self._kinds and plain.ndim == self._dimensions
 
     def write(self, value: Any) -> Any:
-        """The kernels take one size of integer and one of float."""
+        """Return the array with 64-bit integers or floats, which are all that the kernels take."""
         return np.asarray(value, {"f": np.float64, "i": np.int64}.get(self._kinds))
 
     def build(self, plain: Any) -> Any:

@@ -117,7 +117,7 @@ _AREAL = _SERIES | {"graph": _GRAPH(lambda term: term.graph)}
 
 
 def _products(f: Fields) -> Any:
-    """Format 1 has only the text of a declarative formula, which is kept if it still means what it did."""
+    """Return the products of fixed effects, or the formula's text from format 1 if it still means what it did."""
     if f["products"] is not None:
         return f["products"]
     products = released_products(f["formula"])

@@ -100,7 +100,7 @@ def _levels(values: Any) -> pd.Index:
 
 
 def _plain_levels(levels: pd.Index) -> Any:
-    """Levels that are neither numbers nor times are matched by their text from now on."""
+    """Return levels in a form that can be saved. Any that are neither numbers nor times become their text."""
     values = levels.to_numpy()
     return values if values.dtype.kind in "biufMm" else values.tolist()
 

@@ -1,1 +1,1 @@
-"""The one fit that both front doors share: how it is reached, and what it holds."""
+"""This package runs the stages of a fit, and defines the `Fit` that both the formula and declarative APIs wrap."""

@@ -1,4 +1,4 @@
-"""A fit without its rows, as it is loaded or sent to Spark's executors: its structure, and its sums over them."""
+"""This module rebuilds a fit from its structure and its sums, without rows, for loading and for Spark's executors."""
 
 from dataclasses import replace
 

@@ -124,10 +124,12 @@ class Conditionals:
         quadratic = mode.point.quadratic
         if likelihood.is_quadratic or self._objective.is_nested:
             return Conditional(theta, mode.log_marginal_likelihood, quadratic)
-        pull, is_sound = mean_shift(mode, likelihood)
-        log_marginal_likelihood = mode.log_marginal_likelihood - float(pull @ mode.step) + self._offset
+        log_det_gradient, is_sound = mean_shift(mode, likelihood)
+        log_marginal_likelihood = mode.log_marginal_likelihood - float(log_det_gradient @ mode.step) + self._offset
         return Conditional(
-            theta, log_marginal_likelihood, quadratic._replace(gradient=quadratic.gradient - is_sound * pull)
+            theta,
+            log_marginal_likelihood,
+            quadratic._replace(gradient=quadratic.gradient - is_sound * log_det_gradient),
         )
 
     def laplace(self, theta: Floats) -> Mode:

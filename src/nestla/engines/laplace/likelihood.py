@@ -76,7 +76,7 @@ class RowLikelihood:
         self._latest: tuple[QuadraticApproximation, Any] | None = None
 
     def quadratic_at(self, x: Floats, theta: Floats, convex: bool = False) -> QuadraticApproximation:
-        """The last result is kept, because one stage of a search often begins where another has just looked."""
+        """Return the approximation at x. The last is kept, since a search often begins where another has looked."""
         setting = theta[: len(self._problem.response.parameters)].tolist(), convex
         if not (self._latest and self._latest[0].x is x and self._latest[1] == setting):
             self._latest = self._pass(x, theta, convex), setting
@@ -187,7 +187,7 @@ class RowLikelihood:
         if bounds := self._bounds:
             own = bounds.places - problem.pattern.sparse_size
             columns = (problem.pattern.split(matrix)[1][:, own] for matrix in (at.hessian, covariance))
-            of_map, weights = bounds.pull(at.x, at.gradient, *columns)
+            of_map, weights = bounds.log_det_gradient(at.x, at.gradient, *columns)
             vectors[0] += of_map
             numbers[1] += vectors[1:] @ weights
         return Sensitivity(vectors[0], vectors[1:], numbers[0], numbers[1], numbers[2], products)

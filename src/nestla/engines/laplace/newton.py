@@ -34,7 +34,7 @@ class Subset:
     """
 
     def __init__(self, system: System, is_free: Mask) -> None:
-        """`is_free` has shape (p,)."""
+        """Keep free the coefficients that the mask `is_free` (p,) marks."""
         self.is_free, self.entries = is_free, system.pattern.is_among(is_free)
         held = np.flatnonzero(~is_free)
         self._diagonal = system.pattern.locate(held, held)
@@ -85,28 +85,28 @@ class Mode:
 
     @cached_property
     def x(self) -> Floats:
-        """The mode. It is always the same array, by which a likelihood knows a point that it has just evaluated."""
+        """Return the mode (p,). It is always the same array, by which a likelihood knows a point it has just seen."""
         return self.point.quadratic.x + self.step
 
     @property
     def log_marginal_likelihood(self) -> float:
-        """The log of the integral over the coefficients, by Laplace's approximation and any `correction` to it."""
+        """Return the log of the integral over the coefficients, by Laplace's approximation and any `correction`."""
         peak = self.point.value + self.decrement + self.problem.totals.log_constant
         return float(peak + 0.5 * (self.prior.log_det - self.factor.log_det) + self.correction)
 
     @property
     def gradient_norm(self) -> float:
-        """The largest component of the gradient, in units of the predictors."""
+        """Return the largest component of the gradient, in units of the predictors."""
         return float(np.abs(self.point.gradient * self.problem.structure.units).max())
 
     @cached_property
     def covariance(self) -> Floats:
-        """The entries of Σ on the problem's pattern."""
+        """Return the entries of Σ on the problem's pattern."""
         return self.factor.inverse(self.problem.pattern)
 
     @property
     def edf(self) -> Floats:
-        """The effective degrees of freedom of each coefficient, which is the share of it that the data determine."""
+        """Return each coefficient's effective degrees of freedom (p,), the share of it that the data determine."""
         shrinkage = self.prior.shrinkage(self.covariance)
         return np.asarray(1 - shrinkage - self.problem.solver.normals.shares())
 

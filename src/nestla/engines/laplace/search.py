@@ -22,8 +22,10 @@ _LEAST_GAIN = 1e-3
 
 
 class Search:
+    """A search runs one descent in θ and then the restarts, and keeps the best optimum."""
+
     def __init__(self, objective: Objective, tick: Callable[[], None], tolerance: float, is_near: bool = False) -> None:
-        """A search that `is_near` its optimum goes straight there, and looks for no other."""
+        """Set up a search. One that `is_near` its optimum goes straight there, and looks for no other."""
         self._problem, self._is_near = objective.problem, is_near
         self._descent = Descent(objective, tick, tolerance, is_near)
 

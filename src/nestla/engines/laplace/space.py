@@ -42,7 +42,7 @@ class Chart:
 
     @property
     def jacobian(self) -> Floats:
-        """The derivatives of θ in the step, (m, m)."""
+        """Return the derivatives of θ in the step, (m, m)."""
         jacobian, series = np.eye(self.theta.size), self._space.series
         jacobian[series, series + 1] = self.up[series + 1] - self.down[series + 1]
         return jacobian
@@ -110,7 +110,7 @@ class Space:
     """The limits of the hyperparameters, and the kind of step that each takes."""
 
     def __init__(self, parameters: Sequence[Parameter], start: Floats | None = None, hold: int = 0) -> None:
-        """The first `hold` parameters stay at their start, as fixed ones do."""
+        """Lay out the hyperparameters. The first `hold` of them stay at their start, as fixed ones do."""
         self.parameters = parameters
         self.start = np.array([parameter.start for parameter in parameters]) if start is None else start
         self.is_free = np.array([parameter.is_free and j >= hold for j, parameter in enumerate(parameters)], dtype=bool)

@@ -10,7 +10,7 @@ _MOST_STEPS = 100  # enough for bisection alone to reach rounding error
 
 
 def bracketed_newton(
-    gap_and_slope: Callable[[Floats], tuple[Floats, Floats]],
+    value_and_derivative: Callable[[Floats], tuple[Floats, Floats]],
     x: Floats,
     bracket: tuple[Floats | float, Floats | float],
     tolerance: Floats | float,
@@ -18,15 +18,16 @@ def bracketed_newton(
 ) -> Floats:
     """Return roots, in the shape of the start x, by Newton's method safeguarded with bisection.
 
-    `gap_and_slope` returns the functions' values and derivatives. A step that would leave the bracket goes `between`
-    its ends instead. A NaN value gives a NaN root.
+    `value_and_derivative` returns the functions' values and derivatives. A step that would leave the bracket goes
+    `between` its ends instead. A NaN value gives a NaN root.
     """
     low, high = bracket
     for _ in range(_MOST_STEPS):
-        gap, slope = gap_and_slope(x)
-        low, high = np.where(gap < 0, x, low), np.where(gap > 0, x, high)
-        newton = x - gap / np.maximum(slope, 1e-300)
-        previous, x = x, np.where((low <= newton) & (newton <= high) & (slope < np.inf), newton, between(low, high))
+        value, derivative = value_and_derivative(x)
+        low, high = np.where(value < 0, x, low), np.where(value > 0, x, high)
+        newton = x - value / np.maximum(derivative, 1e-300)
+        is_inside = (low <= newton) & (newton <= high) & (derivative < np.inf)
+        previous, x = x, np.where(is_inside, newton, between(low, high))
         if not (np.abs(x - previous) > tolerance + 1e-15 * np.abs(x)).any():
             break
-    return np.where(np.isnan(gap), np.nan, x)
+    return np.where(np.isnan(value), np.nan, x)

@@ -73,7 +73,9 @@ class Bounds(NamedTuple):
         second = self._higher_derivatives(self._share(self._gamma(x)), gradient)[0]
         return self.rotation.T * (np.abs(second) if convex else second) @ self.rotation
 
-    def pull(self, x: Floats, gradient: Floats, hessian: Floats, covariance: Floats) -> tuple[Floats, Floats]:
+    def log_det_gradient(
+        self, x: Floats, gradient: Floats, hessian: Floats, covariance: Floats
+    ) -> tuple[Floats, Floats]:
         """Return what the map adds to the gradient of ½ log|H| in x, and a vector w, both (p,).
 
         Any other change -f in the gradient adds w·f to ½ log|H|. `hessian` and `covariance` are the columns of H and Σ
@@ -85,10 +87,10 @@ class Bounds(NamedTuple):
         straight[self.places] -= rotation.T * second
         across = covariance @ rotation.T
         ratio, variances = 1 - 2 * share, np.vecdot(rotation, across[self.places].T)
-        pull, weights = straight @ (0.5 * ratio * variances), np.zeros(x.size)
-        pull[self.places] += (ratio * np.vecdot(straight.T, across.T) + 0.5 * third * variances) @ rotation
+        added, weights = straight @ (0.5 * ratio * variances), np.zeros(x.size)
+        added[self.places] += (ratio * np.vecdot(straight.T, across.T) + 0.5 * third * variances) @ rotation
         weights[self.places] = (0.5 * ratio * variances) @ rotation
-        return pull, weights
+        return added, weights
 
     def _higher_derivatives(self, share: Floats, gradient: Floats) -> tuple[Floats, Floats]:
         """Return -(β″g + P″) and -(β‴g + P‴) in each γ, where g is the gradient in β and P is `log_prior`."""

@@ -15,15 +15,15 @@ class LatentMarginals(Protocol):
 
     @property
     def mean(self) -> Floats:
-        """The posterior means."""
+        """Return the posterior means."""
 
     @property
     def variance(self) -> Floats:
-        """The posterior variances."""
+        """Return the posterior variances."""
 
     @property
     def std(self) -> Floats:
-        """The posterior standard deviations."""
+        """Return the posterior standard deviations."""
 
     def quantile(self, probability: float) -> Floats:
         """Return each element's quantile at a probability."""
@@ -48,22 +48,22 @@ class Skewed:
 
     @property
     def mean(self) -> Floats:
-        """The posterior means."""
+        """Return the posterior means."""
         return read_only(self._moments[0])
 
     @property
     def variance(self) -> Floats:
-        """The posterior variances."""
+        """Return the posterior variances."""
         return read_only(self._moments[1])
 
     @property
     def std(self) -> Floats:
-        """The posterior standard deviations."""
+        """Return the posterior standard deviations."""
         return read_only(np.sqrt(self.variance))
 
     @property
     def skewness(self) -> Floats:
-        """The third central moments, over the cubes of the standard deviations."""
+        """Return the third central moments, over the cubes of the standard deviations."""
         return read_only(self._moments[2] / np.where(self.variance > 0, self.std**3, 1))
 
     def select(self, elements: slice) -> Self:

@@ -30,7 +30,7 @@ class GaussianMarginals:
 
     @property
     def std(self) -> Floats:
-        """The standard deviations."""
+        """Return the standard deviations."""
         return read_only(np.sqrt(self.variance))
 
     def quantile(self, probability: float) -> Floats:
@@ -61,9 +61,9 @@ class NormalMixture(NamedTuple):
         if self.weights.size == 1:
             return np.asarray(own[0])
 
-        def gap_and_slope(x: Floats) -> tuple[Floats, Floats]:
+        def value_and_derivative(x: Floats) -> tuple[Floats, Floats]:
             densities = np.exp(-0.5 * np.square((x - self.means) / sds) - LOG_ROOT_TWO_PI) / sds
             return 1 - self.above(x) - probability, self.weights @ densities
 
         ends, tolerance = (own.min(axis=0), own.max(axis=0)), 1e-6 * (self.weights @ sds)
-        return bracketed_newton(gap_and_slope, self.weights @ own, ends, tolerance)
+        return bracketed_newton(value_and_derivative, self.weights @ own, ends, tolerance)

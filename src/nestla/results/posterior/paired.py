@@ -43,22 +43,22 @@ class CumulativeIncidenceDraws:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of `draws`, which is `(n_draws, n_rows, n_times)`."""
+        """Return the shape of `draws`, which is `(n_draws, n_rows, n_times)`."""
         return self.draws.shape
 
     @property
     def n_draws(self) -> int:
-        """The number of pairs of draws."""
+        """Return the number of pairs of draws."""
         return self.shape[0]
 
     @property
     def n_rows(self) -> int:
-        """The number of rows predicted."""
+        """Return the number of rows predicted."""
         return self.shape[1]
 
     @property
     def n_times(self) -> int:
-        """The number of times asked for."""
+        """Return the number of times asked for."""
         return self.shape[2]
 
 
@@ -71,7 +71,7 @@ class PairedPosteriorSamples:
 
     @property
     def n_draws(self) -> int:
-        """The number of pairs of draws."""
+        """Return the number of pairs of draws."""
         return self.target.n_draws
 
     def cumulative_incidence(self, new_data: Any, times: ArrayLike, level: float = 0.95) -> CumulativeIncidenceDraws:

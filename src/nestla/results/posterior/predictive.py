@@ -26,17 +26,17 @@ class PosteriorPredictive:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of `eta` and `mean`, which is `(n_draws, n_rows)`."""
+        """Return the shape of `eta` and `mean`, which is `(n_draws, n_rows)`."""
         return self.eta.shape
 
     @property
     def n_draws(self) -> int:
-        """The number of draws, over all chains."""
+        """Return the number of draws, over all chains."""
         return self.shape[0]
 
     @property
     def n_rows(self) -> int:
-        """The number of rows predicted."""
+        """Return the number of rows predicted."""
         return self.shape[1]
 
     def summary(self, level: float = 0.95) -> dict[str, Floats]:

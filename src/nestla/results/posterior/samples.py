@@ -75,32 +75,32 @@ class PosteriorSamples:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of `samples`, which is `(n_draws, n_coeffs)`."""
+        """Return the shape of `samples`, which is `(n_draws, n_coeffs)`."""
         return self.samples.shape
 
     @property
     def n_draws(self) -> int:
-        """The number of draws, over all chains."""
+        """Return the number of draws, over all chains."""
         return self.shape[0]
 
     @property
     def n_coeffs(self) -> int:
-        """The number of coefficients."""
+        """Return the number of coefficients."""
         return self.shape[1]
 
     @property
     def is_exact(self) -> bool:
-        """Whether the draws come from NUTS, and not from the normal approximation."""
+        """Return whether the draws come from NUTS, and not from the normal approximation."""
         return self.method == "nuts"
 
     @property
     def converged(self) -> bool:
-        """Whether R-hat is below 1.1, with at most 1% of the draws divergent."""
+        """Return whether R-hat is below 1.1, with at most 1% of the draws divergent."""
         return self.rhat < 1.1 and self.n_divergent <= 0.01 * self.n_draws
 
     @cached_property
     def hyperparameters(self) -> Mapping[str, Floats]:
-        """The draws of each hyperparameter, on its natural scale. There are none if they were held fixed."""
+        """Return the draws of each hyperparameter, on its natural scale. There are none if they were held fixed."""
         if self._thetas is None:
             return {}
         structure = self._model().structure
@@ -109,12 +109,12 @@ class PosteriorSamples:
 
     @cached_property
     def mean(self) -> Floats:
-        """Each coefficient's posterior mean."""
+        """Return each coefficient's posterior mean."""
         return read_only(self.samples.mean(axis=0))
 
     @cached_property
     def std(self) -> Floats:
-        """Each coefficient's posterior standard deviation."""
+        """Return each coefficient's posterior standard deviation."""
         return read_only(self.samples.std(axis=0, ddof=int(self.n_draws > 1)))
 
     def __len__(self) -> int:
