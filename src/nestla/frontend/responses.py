@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +37,10 @@ class _Census(NamedTuple):
 
     @classmethod
     def of(cls, rows: Source, response: Node, weights: Node | None = None) -> "_Census":
-        return cls(*rows.gather(partial(cls._counts, response, weights), np.add).tolist())
+        def count(part: Table) -> Ints:
+            return np.sum([cls._counts(response, weights, chunk) for chunk in part.chunks()], axis=0)
+
+        return cls(*rows.gather(count, np.add).tolist())
 
     @staticmethod
     def _counts(response: Node, weights: Node | None, part: Table) -> Ints:
@@ -80,14 +82,15 @@ def guess_family(request: Request, rows: Source) -> str:
     response, link, offsets = request.left.response, request.link, request.main.offsets
     if request.trials:
         return Binomial.key
+    # One negative value decides for most continuous responses, and spares them the census.
+    if rows.gather(lambda part: snapped(numbers(response, part).min(keepdims=True))[0], min) < 0:
+        return Gaussian.key
     census = _Census.of(rows, response, request.weights)
 
     def doubt(reason: str, **meanings: str) -> ModelValidationError:
         choices = ", or ".join(f"family='{family}' {meaning}" for family, meaning in meanings.items())
         return ModelValidationError(f"The family cannot be guessed: '{response.text}' {reason}. Pass {choices}.")
 
-    if census.negative:
-        return Gaussian.key
     if not (census.above_one or census.fractional):
         if offsets and link not in _PROBABILITY_LINKS and not all(node.function == "logit" for node in offsets):
             raise doubt("is 0 or 1 and has an offset", poisson="for a rate of events", binomial="for a probability")
