@@ -119,7 +119,10 @@ def _numbers(series: pd.Series, are_integers: bool) -> pd.Series:
 
 
 def _dates(series: pd.Series) -> pd.Series:
-    """Dates with no time zone stay so. Beside dates that have one, they are read on the clock of the first such."""
+    """Return the values as dates. If some have a time zone, all are put in the first such zone.
+
+    A date with no zone is then read on that zone's clock.
+    """
     zones = [getattr(value, "tzinfo", None) for value in series]
     zone = next(filter(None, zones), None)
     if zone is None:

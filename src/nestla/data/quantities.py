@@ -45,7 +45,7 @@ def _dates(texts: pd.Index, form: str = "ISO8601", utc: bool = False) -> pd.Inde
 
 
 def _instants(texts: pd.Index) -> pd.Index:
-    """An index has one zone, so the first offset stands for the local clock of them all."""
+    """Return the texts as dates at the first one's offset from UTC, since an index has only one time zone."""
     return _dates(texts, utc=True).tz_convert(_dates(texts[:1]).tz)
 
 

@@ -1,3 +1,5 @@
+"""This module defines the gamma family."""
+
 from dataclasses import dataclass, field
 
 import numpy as np

@@ -27,7 +27,7 @@ class LocationFamily(Family):
     support, means = REALS, (-np.inf, np.inf)
 
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
-        """A floor under sigma keeps the likelihood bounded where the mean can pass through a row."""
+        """Return sigma, with a floor that keeps the likelihood bounded where the mean can pass through a row."""
         return np.exp(eta) + self.sigma_floor * self.initial_auxiliaries(moments)[0]
 
 

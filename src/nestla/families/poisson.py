@@ -1,3 +1,5 @@
+"""This module defines the Poisson family, and the base class that it shares with other families of counts."""
+
 from dataclasses import dataclass, field
 from typing import ClassVar
 

@@ -52,6 +52,8 @@ def items(node: Node) -> tuple[Node, ...]:
 
 
 def word(choices: Collection[str]) -> Callable[[Node], str]:
+    """Return a reader of one of the `choices`, quoted or not."""
+
     def read(node: Node) -> str:
         if node.kind not in ("name", "string") or node.value not in choices:
             raise node.error(f"Expected one of {listing(choices)} here, not {node.text}.")
@@ -68,6 +70,8 @@ def flag(node: Node) -> bool:
 
 
 def whole(lowest: int, highest: int) -> Callable[[Node], int]:
+    """Return a reader of a whole number from `lowest` to `highest`, both included."""
+
     def read(node: Node) -> int:
         value = number(node)
         if not value.is_integer() or not lowest <= value <= highest:

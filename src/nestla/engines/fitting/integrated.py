@@ -1,4 +1,4 @@
-"""The result of integrating over the hyperparameters: a mixture of fits, one for each of a few θ."""
+"""An integrated fit is a mixture of normal approximations, one for each of a few values of the hyperparameters."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -29,29 +29,36 @@ from nestla.numerics.runtime.threads import parallel_map, running
 Result = TypeVar("Result")
 
 STRATEGIES = ("gaussian", "simplified_laplace", "laplace")
+_POINTS = 301  # on each full-Laplace marginal's grid; more give finer quantiles, and take more memory
+_BATCH_NUMBERS = 2**20  # larger batches of full-Laplace marginals take more memory and fewer passes
+_FLOPS_PER_ROW = 500  # a row of a pass costs about as much as this many operations of a factorisation
+_LEAST_THREADED_FLOPS = 2e6  # a lower limit lets smaller models use threads, which then contend for the GIL
 
 
 def is_tiny(system: System) -> bool:
-    """Its work is mostly Python's, so threads would only wait for each other."""
-    return system.solver.flops + 500 * system.totals.rows < 2e6
+    """Return whether a model is so small that its time is mostly Python's, and threads would only wait."""
+    return system.solver.flops + _FLOPS_PER_ROW * system.totals.rows < _LEAST_THREADED_FLOPS
 
 
 class HyperMixture(NamedTuple):
-    """All that integration adds to a fit. It holds no factor and no rows."""
+    """This holds all that integration adds to a fit, for c components. It holds no factor and no rows."""
 
-    weights: Floats
-    thetas: Floats
-    quadratics: list[QuadraticApproximation]
+    weights: Floats  # (c,)
+    thetas: Floats  # (c, m)
+    quadratics: list[QuadraticApproximation]  # each component's Gaussian likelihood
     log_marginal_likelihood: float
-    quantiles: Floats  # of θ, at the normal `SCORES`
-    strategy: str
+    quantiles: Floats  # of θ, with a row of m for each of the normal `SCORES`
+    strategy: str  # one of `STRATEGIES`, for the latent marginals
     priors: dict[str, str]  # as the summary lists them
-    optimised: dict[str, float]
-    active_bounds: list[str]
+    optimised: dict[str, float]  # the estimates from which integration started
+    active_bounds: list[str]  # the hyperparameters whose posterior a bound cuts off
 
 
 class IntegratedFit(Fit):
-    """`mode` and `theta` are those at the hyperparameters' peak, as is `x`."""
+    """An integrated fit averages over θ, as in INLA (Rue, Martino and Chopin 2009).
+
+    Its `mode`, `theta` and `x` are those at the mode of the hyperparameters' posterior.
+    """
 
     engine = "inla"
 
@@ -84,7 +91,7 @@ class IntegratedFit(Fit):
 
     @cached_property
     def hyperparameters(self) -> dict[str, float]:
-        """Posterior medians."""
+        """Return each hyperparameter's posterior median, on its natural scale."""
         medians = zip(self.problem.parameters, self.mixture.quantiles[SCORES.size // 2], strict=True)
         return {parameter.name: float(parameter.scale.natural(median)) for parameter, median in medians}
 
@@ -94,14 +101,14 @@ class IntegratedFit(Fit):
 
     @cached_property
     def _label_moments(self) -> Floats:
-        """The mean and the variance, by label and component."""
+        """Return each label's mean and variance in each mixture component, with shape (2, labels, c)."""
         blocks = self.structure.blocks
         report = self.report(blocks)
         return np.stack(self.map_mixture(lambda fit: (fit.means(blocks), fit.variances(report))), axis=-1)
 
     @cached_property
     def label_thirds(self) -> Floats:
-        """Each label's third cumulant over the cube of its variance, which changes little with θ."""
+        """Return each label's third cumulant over the cube of its variance, a ratio that changes little with θ."""
         report = self.report(self.structure.blocks)
         if self._sites is None:
             return np.zeros(report.shape[0])
@@ -126,18 +133,18 @@ class IntegratedFit(Fit):
         if self.mixture.strategy != "laplace" or is_quick:
             return skewed
         with running(self.threads):
-            return tabulate(self, self.report(self.structure.blocks)[labels], skewed)
+            return _full_laplace_marginals(self, self.report(self.structure.blocks)[labels], skewed)
 
     def means(self, blocks: Sequence[Placed]) -> Floats:
         return np.concatenate([self._label_moments[0, self.labels_of(p.block.name)] @ self.weights for p in blocks])
 
-    def _place(self, component: Fit) -> Floats:
-        """Its mean, up to a constant. What is reported can depend on θ directly."""
+    def _reported_mean(self, component: Fit) -> Floats:
+        """Return a component's reported mean (p,), up to a constant. What is reported can depend on θ directly."""
         return component.x + reported(self.structure, self.x, component.theta)
 
     def variances(self, weights: sparse.csr_array) -> Floats:
         means, variances = np.stack(
-            self.map_mixture(lambda fit: (weights @ self._place(fit), fit.variances(weights))), axis=1
+            self.map_mixture(lambda fit: (weights @ self._reported_mean(fit), fit.variances(weights))), axis=1
         )
         return NormalMixture(self.weights, means, np.sqrt(variances)).variance
 
@@ -145,13 +152,16 @@ class IntegratedFit(Fit):
         means, total = np.empty((self.weights.size, weights.shape[0])), 0.0
         for index, share in enumerate(self.weights):  # in turn, so that one dense matrix is held at a time
             fit = self.mixture_component(index)
-            means[index], total = weights @ self._place(fit), total + share * fit.covariance(weights, allow_large)
-        gaps = (means - self.weights @ means) * np.sqrt(self.weights)[:, None]
-        return np.asarray(total + gaps.T @ gaps)
+            means[index], total = (
+                weights @ self._reported_mean(fit),
+                total + share * fit.covariance(weights, allow_large),
+            )
+        deviations = (means - self.weights @ means) * np.sqrt(self.weights)[:, None]
+        return np.asarray(total + deviations.T @ deviations)
 
 
 def tabulated(values: Floats) -> TabulatedMarginals:
-    """The density of a variable that takes these values at the normal `SCORES`, in either order."""
+    """Return the density of a variable from its quantiles at the normal `SCORES`, which may rise or fall."""
     values = values if values[-1] > values[0] else values[::-1]
     # At a limit, rounding can make neighbours equal.
     kept = np.append(True, values[1:] > np.maximum.accumulate(values)[:-1])
@@ -159,11 +169,12 @@ def tabulated(values: Floats) -> TabulatedMarginals:
     return TabulatedMarginals(values[None], (np.exp(-0.5 * scores**2) / np.gradient(values, scores))[None])
 
 
-_POINTS, _BATCH_NUMBERS = 301, 2**20
+def _full_laplace_marginals(fit: Fit, elements: sparse.csr_array, initial: SkewNormalMarginals) -> TabulatedMarginals:
+    """Return the marginals of `elements @ x`, for elements of shape (q, p), by the "laplace" strategy.
 
-
-def tabulate(fit: Fit, elements: sparse.csr_array, initial: SkewNormalMarginals) -> TabulatedMarginals:
-    """`initial` has the same components, places the grid, and stands in where the rows cannot improve on it."""
+    `initial` holds their skew-normal marginals, with the same mixture components. It places each grid, and stands in
+    where the rows cannot improve on it.
+    """
     problem = fit.problem
     if not isinstance(problem, Problem):
         raise DataContractError(
@@ -175,12 +186,14 @@ def tabulate(fit: Fit, elements: sparse.csr_array, initial: SkewNormalMarginals)
     grid = middle + steps * np.maximum(np.where(steps < 0, middle - low, high - middle), 1e-12 * abs(middle) + 1e-100)
 
     def density(index: int) -> Floats:
-        alone = SkewNormalMarginals(
+        skew_normal = SkewNormalMarginals(
             np.ones_like(middle), *(a[:, index, None] for a in (initial.location, initial.scale, initial.shape))
         )
-        values = np.array([alone.pdf(column) for column in grid.T]).T
+        values = np.array([skew_normal.pdf(column) for column in grid.T]).T
         mode, sites = with_sites(problem, fit.mixture_component(index).mode)
-        varying = np.flatnonzero(alone.std > 1e-12 * abs(alone.mean) + 1e-25) if sites else np.zeros(0, np.int64)
+        varying = (
+            np.flatnonzero(skew_normal.std > 1e-12 * abs(skew_normal.mean) + 1e-25) if sites else np.zeros(0, np.int64)
+        )
         for batch in np.array_split(varying, 1 + varying.size * fit.x.size // _BATCH_NUMBERS) if varying.size else ():
             weights = elements[batch].toarray()
             covariances = mode.factor.solve(weights.T)

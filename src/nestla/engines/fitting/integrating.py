@@ -1,4 +1,4 @@
-"""From a fit at the optimised hyperparameters to one that integrates over them."""
+"""This module turns a fit at the optimised hyperparameters into one that integrates over them."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -21,12 +21,16 @@ from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running
 
-# A bound shapes the posterior if the last stretch before it holds this share of what a flat density would.
-_LAST_STRETCH, _TELLING_SHARE = 0.05, 0.25
+# The zone beside a bound is this share of θ's range. A wider one is less noisy, and catches mass that is not cut off.
+_EDGE_SHARE = 0.05
+# A longer range of θ counts as this long, so that the zone stays near the bound.
+_LONGEST_RANGE = 14
+# A bound is active if that zone holds this share of what a flat density would put there. Less gives more warnings.
+_ACTIVE_SHARE = 0.25
 
 
 def choose_strategy(hyperparameters: object, strategy: str | None = None) -> str | None:
-    """None stands for optimising."""
+    """Return the strategy for the latent marginals, or None if the hyperparameters are to be optimised."""
     check_choice(hyperparameters, "hyperparameters", ("optimize", "integrate"))
     check_choice(strategy, "latent_strategy", (None, *STRATEGIES))
     if hyperparameters == "integrate":
@@ -37,12 +41,14 @@ def choose_strategy(hyperparameters: object, strategy: str | None = None) -> str
 
 
 def integral_from(estimate: Fit, problem: Problem) -> Integral:
+    """Explore the hyperparameters' posterior, starting from the optimised fit `estimate`."""
     record, mode = estimate.record, estimate.mode
-    # Under separation a predictor's spread is hundreds of times its density's features, and no quadrature holds.
+    # Under separation a predictor's posterior is too wide for the quadrature of expectation propagation.
     return integrate(first_objective(problem), mode, record.at_boundary, can_propagate=not record.separation)
 
 
 def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
+    """Return the fit that integrates over the hyperparameters, starting from the optimised fit `estimate`."""
     with running(1) if is_tiny(problem) else nullcontext():
         integral = integral_from(estimate, problem)
     conditionals, components = integral.conditionals, integral.components
@@ -80,25 +86,30 @@ def _reported_quantiles(structure: Structure, integral: Integral) -> Floats:
 
 
 def _active_bounds(problem: Problem, integral: Integral) -> list[str]:
+    """Return the names of the hyperparameters with much posterior mass beside a bound that the user set."""
     prior, weights, active = integral.prior, integral.surface.sample_weights, []
     for j, theta, low, high in zip(
         prior.free, prior.theta(integral.sample)[:, prior.free].T, prior.low, prior.high, strict=True
     ):
         parameter = problem.parameters[j]
         bounds = parameter.given_limits if parameter.prior else parameter.uniform_over or parameter.given_limits
-        stretch = _LAST_STRETCH * min(high - low, 14)
-        if any(weights @ (abs(theta - b) < stretch) > _LAST_STRETCH * _TELLING_SHARE for b in bounds):
+        zone = _EDGE_SHARE * min(high - low, _LONGEST_RANGE)
+        if any(weights @ (abs(theta - b) < zone) > _EDGE_SHARE * _ACTIVE_SHARE for b in bounds):
             active.append(parameter.name)
     return sorted(active)
 
 
 def bounds_that_shape(fit: IntegratedFit) -> Iterator[str]:
+    """Yield a warning for each hyperparameter whose posterior a bound cuts off."""
     for name in fit.mixture.active_bounds:
         yield f"The posterior of '{name}' runs up against a bound, which so shapes it. Widen that, or give it a prior."
 
 
 def require_integrable(rows: Source, family: Family | None) -> None:
-    """Refuse, before any pass, to integrate where that would keep numbers for each row. None is an unknown family."""
+    """Refuse to integrate rows on Spark's executors, unless the family is known to be least squares.
+
+    Any other family would need numbers kept for each row. `family` is None if it has not been chosen yet.
+    """
     if not (isinstance(rows, Table) or (family and family.is_least_squares)):
         raise UnsupportedEngineError(
             "hyperparameters='integrate' works on Spark's executors only for a Gaussian family that is named, with the "

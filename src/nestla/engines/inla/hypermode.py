@@ -22,7 +22,7 @@ _WIDEST_SD = 3.0  # a cap, since on a plateau the curvature would imply far too 
 _FARTHEST_START = 7.0  # how far below a typical θ to start; an estimate of zero lies deep in the posterior's tail
 
 
-class Point(NamedTuple):
+class HyperPoint(NamedTuple):
     """The negative log posterior at u, (m,), with its gradient and an approximate Hessian, (m, m)."""
 
     u: Floats
@@ -70,11 +70,11 @@ class Axes(NamedTuple):
         return float(np.log(self.sds).sum())
 
 
-def find_peak(objective: Objective, prior: Hyperprior, estimate: Mode, at_boundary: Mask) -> tuple[Point, Axes]:
+def find_peak(objective: Objective, prior: Hyperprior, estimate: Mode, at_boundary: Mask) -> tuple[HyperPoint, Axes]:
     """Return the posterior mode of u, found by damped Newton steps, and the axes there."""
     problem, shared = objective.problem, objective.for_threads(estimate)
 
-    def visit(u: Floats, x: Floats, gap: float = 1e-4) -> Point:
+    def visit(u: Floats, x: Floats, gap: float = 1e-4) -> HyperPoint:
         own = copy(shared)
         mode = own.mode(prior.theta(u), x, gap)
         derivatives, stretch = own.derivatives(mode), prior.stretch(u)
@@ -84,7 +84,7 @@ def find_peak(objective: Objective, prior: Hyperprior, estimate: Mode, at_bounda
         curvature += np.diag(np.maximum(-prior_curvature, 0) + np.maximum(gradient, 0))
         gradient, dx_dtheta = gradient - prior_gradient, derivatives.dx_dtheta[:, prior.free] * stretch
         information = derivatives.curvature.diagonal()[prior.free]
-        return Point(
+        return HyperPoint(
             u, mode, derivatives.value - log_prior.sum(), gradient, _positive(curvature), information, dx_dtheta
         )
 

@@ -43,7 +43,7 @@ _LEVEL_VALLEY = 0.005
 
 
 class SearchResult(NamedTuple):
-    """What a search for the hyperparameters finds."""
+    """This holds what a search for the hyperparameters finds."""
 
     mode: Mode
     at_boundary: Mask  # (m,)
@@ -54,11 +54,12 @@ class SearchResult(NamedTuple):
 
     @property
     def information(self) -> Floats:
-        """The average information about θ, (m, m)."""
+        """Return the average information about θ, (m, m)."""
         return self.last.information if self.last else np.zeros((self.at_boundary.size,) * 2)
 
 
 def tolerance_for(objective: Objective) -> float:
+    """Return the gain in log marginal likelihood below which a search of this objective ends."""
     problem = objective.problem
     if objective.is_nested:
         return _NESTED_TOLERANCE
@@ -80,7 +81,7 @@ class Descent:
     """Local searches of one objective. A caller may narrow the `parameters` between them."""
 
     def __init__(self, objective: Objective, tick: Callable[[], None], tolerance: float, is_near: bool) -> None:
-        """A search that `is_near` its optimum has no use for working models."""
+        """Set up the searches. Those that start `is_near` their optimum skip the working models."""
         problem = self.problem = objective.problem
         self.objective, self.tolerance, self._tick = objective, tolerance, tick
         self.parameters: Sequence[Parameter] = problem.parameters

@@ -44,7 +44,7 @@ class Objective:
         integrates_random: bool = False,
         quadratures: Sequence[GroupQuadrature] = (),
     ) -> None:
-        """A `likelihood` takes the place of the problem's own."""
+        """Set up the levels of the problem's coefficients. A `likelihood` takes the place of the problem's own."""
         self.problem, self.likelihood = problem, likelihood or likelihood_of(problem)
         self.quadratures, self._integrated = quadratures, Level(None)
         self.integrates_random = integrates_random and bool(random_coefficients(problem).any())
@@ -67,7 +67,7 @@ class Objective:
 
     @property
     def is_nested(self) -> bool:
-        """Whether some coefficients are not at the joint mode. The gradient in θ is then not quite exact."""
+        """Return whether some coefficients are not at the joint mode. The gradient in θ is then not quite exact."""
         return bool(self._searches)
 
     def for_threads(self, near: Mode) -> "Objective":

@@ -36,8 +36,8 @@ class Rows:
     """One chunk of a design, packed for the kernels."""
 
     shapes: tuple[Shape, ...]
-    values: Floats
-    keys: Ints
+    values: Floats  # each strip's (n, width) values, flattened one after another
+    keys: Ints  # a row (n,) for each strip's first raw column, and then one for each pair of sparse strips' tile
 
     @classmethod
     def pack(cls, columns: Columns, count: int, blocks: Sequence[tuple[range, list[Strip]]]) -> "Rows":
@@ -230,7 +230,7 @@ class Design:
         return matrix
 
     def spread(self, covariance: Floats) -> Floats:
-        """Rearrange a matrix on the pattern into the layout that `quadratic_forms` reads."""
+        """Return a covariance on the pattern in raw coefficients, in the layout that `quadratic_forms` reads."""
         entries, panel = self.pattern.split(covariance)
         return np.concatenate([self.columns.panel_to_raw(panel).ravel(), entries[self._tile_entries]])
 

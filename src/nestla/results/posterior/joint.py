@@ -51,7 +51,7 @@ class JointDraws:
     """
 
     def __init__(self, fit: Fit, table: Table, coefficients: Floats, seed: int, thetas: Floats | None = None) -> None:
-        """`coefficients` is (p, draws). `thetas` is (draws, m), or None if θ is fixed."""
+        """Take draws of the `coefficients` (p, draws), and of the `thetas` (draws, m) unless θ is fixed."""
         self._fit, self._seed, self._count = fit, seed, coefficients.shape[1]
         self._table, self._places = complete_rows(fit, table)
         self.rows, self.theta = len(table), fit.theta if thetas is None else thetas.T

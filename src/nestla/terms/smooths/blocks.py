@@ -32,7 +32,7 @@ class CurvesBlock(PenalisedBlock):
     _run: int
 
     def __init__(self, name: str, factor: Factor | None, first_level: int = 0) -> None:
-        """The levels before `first_level` have no curve."""
+        """Name a curve for each level of the `factor`, from `first_level` on."""
         self.name, self.factor, self.closed_factors = name, factor, [factor] if factor else []
         self.first_level, self._curves = first_level, curve_names(name, factor)[first_level:]
 

@@ -93,7 +93,7 @@ class ShapedBlock(MonotoneBlock):
         slope: float,
         means: Floats,
     ) -> None:
-        """`means` (curves, functions) are subtracted from the functions, to centre each curve."""
+        """Build the block, subtracting `means` (curves, functions) from the functions to centre each curve."""
         super().__init__(term.name, spline, factor, roughness, slope)
         self.covariate, self.means, (self._sign, self._integrals) = covariate, means, _SHAPES[term.shape]
         curves, self._bounded, self._range = len(self._curves), self.size, spline.knots[-1] - spline.knots[0]

@@ -23,7 +23,7 @@ class Plane:
     """
 
     def __init__(self, axes: Sequence[Covariate], frame: Floats | None) -> None:
-        """For degrees, the rows of `frame` (3, 3) point east, north and up at the centre of the projection."""
+        """Take the axes, and for degrees a `frame` (3, 3) whose rows point east, north and up at the map's centre."""
         require(frame is None or (frame.shape == (3, 3) and len(axes) == 2), "a projection needs two axes and a frame")
         self.axes, self.frame = axes, frame
         self.names = [axis.name for axis in axes] if frame is None else ["km east", "km north"]

@@ -23,7 +23,7 @@ class SeasonalBlock(PatternedBlock):
     """The block of a seasonal term: a drift with no periodic part, and then that part in all phases but the last."""
 
     def __init__(self, times: Timeline, variance: Parameter, period: int, ridge: float) -> None:
-        """`ridge` is the precision of the patterns that repeat exactly."""
+        """Build the block, with the precision `ridge` for the patterns that repeat exactly."""
         super().__init__(times, variance)
         if not times.is_whole:
             raise CompilationError(
