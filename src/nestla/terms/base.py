@@ -214,6 +214,11 @@ class Block(ABC):
         return [f"{self.name}[{label}]" for label in self.labels()]
 
     @property
+    def is_random(self) -> bool:
+        """Return whether the hyperparameters are variances to be read, and not mere smoothing parameters."""
+        return self.role == "random"
+
+    @property
     def parametric(self) -> Ints:
         """Return the indices of the coefficients with which a later `flat` coefficient can be aliased."""
         return self.flat

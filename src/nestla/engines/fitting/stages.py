@@ -8,9 +8,9 @@ import numpy as np
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.engines.fitting.detached import detached
-from nestla.engines.fitting.diagnostics import unidentified
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, grown
+from nestla.engines.fitting.identifiability import unidentified
 from nestla.engines.fitting.integrating import bounds_that_shape, integrated
 from nestla.engines.laplace.correction import find_correction
 from nestla.engines.laplace.objective import random_coefficients
@@ -45,6 +45,7 @@ def fit_model(
     with tracing() as events:
         description = replace(description, is_integrated=strategy is not None).learned_from(observed)
         best = in_stages(description, observed, with_targets)
+        best.settings.cautions += unidentified(best.problem, best.fit.mode)
         if not (strategy or at_joint_mode):
             best = _marginalised(best, observed)
         fit = _completed(best, strategy)
@@ -67,7 +68,7 @@ def _marginalised(first: Attempt, observed: Source) -> Attempt:
 
 def _completed(best: Attempt, strategy: str | None) -> Fit:
     """Add the uncertainty of the hyperparameters to the best attempt, and give its warnings."""
-    fit, problem, found, settings, separation = best
+    fit, problem, _, settings, separation = best
     cautions = (*dict.fromkeys(settings.cautions), *([separation.message] if separation else []))
     fit.record = fit.record._replace(separation=separation)
     if strategy:
@@ -76,7 +77,6 @@ def _completed(best: Attempt, strategy: str | None) -> Fit:
         cautions += (*bounds_that_shape(fit), *fit.record.cautions)
     else:
         fit.record = fit.record._replace(correction=find_correction(problem, fit.mode, fit.record.at_boundary))
-        cautions += (*unidentified(fit.structure, fit.theta, fit.edf, found.information, fit.record.at_boundary),)
         cautions += (*bounds_reached(fit),)
     for message in cautions:
         warn(message)

@@ -100,6 +100,10 @@ class FactorSmoothBlock(PenalisedBlock):
         ]
         return cls(term.name, axis, groups, multiplier, vectors, np.array(list(parts.values())), parameters)
 
+    @property
+    def is_random(self) -> bool:
+        return True
+
     def encode(self, table: Table) -> list[Strip]:
         return [Strip(self.groups.match(table) * self.basis_size, self._functions(table))]
 
