@@ -1,4 +1,4 @@
-"""Finds the unpenalised columns that are linear combinations of earlier ones."""
+"""Finds the unpenalised columns that are linear combinations of earlier ones, or nearly so."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,13 +18,21 @@ from nestla.numerics.runtime.memory import require_memory
 _TOLERANCE = 1e-10
 _JITTER = 1e-13  # lets the factorisation pass an aliased column, and must be well below the tolerance
 _WORTH_A_SPARSE_TRY = 300  # with more columns, a sparse factor is tried first, which usually spares the dense one
+# Beyond this variance inflation factor, a coefficient's vague prior widens in proportion. Under a larger value the prior
+# would shrink more, and under a smaller one ordinary correlations would change the marginal likelihood.
+_HARMLESS_INFLATION = 100.0
 
 
 class Aliasing(NamedTuple):
-    """The aliased `coefficients` are held at zero. A new row is estimable if it is orthogonal to `probe`, (p,)."""
+    """The aliased `coefficients` are held at zero. A new row is estimable if it is orthogonal to `probe`, (p,).
+
+    The coefficients of nearly collinear columns are large, and so are their errors. So that the vague prior does not
+    shrink them, its variances are multiplied by `inflation`, (p,).
+    """
 
     coefficients: Ints
     probe: Floats | None = None
+    inflation: Floats | None = None
 
 
 def find_aliasing(structure: Structure, pattern: ArrowPattern, gram: Callable[[Sequence[int]], Floats]) -> Aliasing:
@@ -44,15 +52,19 @@ def find_aliasing(structure: Structure, pattern: ArrowPattern, gram: Callable[[S
     empty = norms == 0
     norms[empty] = 1
     values = values / norms[rows] / norms[cols] + _JITTER * (rows == cols)
+    # Many columns that each have few rows add up their shrinkage, so each is allowed less.
+    crowding = np.maximum(chosen.size / norms**2, 1)
     if chosen.size > _WORTH_A_SPARSE_TRY and not empty.any():
         with suppress(NotPositiveDefinite):
-            if SparseCholesky(SparseAnalysis(chosen.size, rows, cols), values).pivots.min() ** 2 > 1e3 * _TOLERANCE:
-                return Aliasing(np.zeros(0, dtype=np.int64))
+            factor, every = SparseCholesky(SparseAnalysis(chosen.size, rows, cols), values), np.arange(chosen.size)
+            if factor.pivots.min() ** 2 > 1e3 * _TOLERANCE:
+                factors = crowding * factor.inverse_at(every, every)
+                return Aliasing(every[:0], None, _inflation(factors, chosen, pattern.size))
 
     require_memory(3 * chosen.size**2, f"Finding the aliased ones among {chosen.size:,} fixed effects")
     matrix = np.zeros((chosen.size, chosen.size))
     matrix[rows, cols] = matrix[cols, rows] = values
-    redundant = _redundant(matrix, empty)
+    redundant, root = _redundant(matrix, empty)
     unestimable = redundant & flat[chosen] & fixed[chosen]
     probe = None
     if unestimable.any():
@@ -62,17 +74,32 @@ def find_aliasing(structure: Structure, pattern: ArrowPattern, gram: Callable[[S
         combination[kept] = -np.linalg.solve(matrix[np.ix_(kept, kept)], matrix[kept] @ combination)
         probe = np.zeros(pattern.size)
         probe[chosen] = combination / norms
-    return Aliasing(chosen[redundant & flat[chosen]], probe)
+    factors = np.square(linalg.lapack.dtrtri(root, lower=True)[0]).sum(axis=0) if root.size else np.zeros(0)
+    inflation = _inflation(crowding[~redundant] * factors, chosen[~redundant], pattern.size)
+    return Aliasing(chosen[redundant & flat[chosen]], probe, inflation)
 
 
-def _redundant(matrix: Floats, empty: Mask) -> Mask:
-    """Return a mask of the columns whose Cholesky pivots vanish, in a square Gram matrix with a unit diagonal."""
+def _inflation(factors: Floats, coefficients: Ints, size: int) -> Floats | None:
+    """Return `Aliasing.inflation` from the variance inflation `factors` of some coefficients, or None if it is all 1."""
+    if factors.max(initial=0) <= _HARMLESS_INFLATION:
+        return None
+    inflation = np.ones(size)
+    inflation[coefficients] = np.maximum(factors / _HARMLESS_INFLATION, 1)
+    return inflation
+
+
+def _redundant(matrix: Floats, empty: Mask) -> tuple[Mask, Floats]:
+    """Return a mask of the columns whose Cholesky pivots vanish, and the lower Cholesky factor of the others.
+
+    `matrix` is a square Gram matrix with a unit diagonal.
+    """
     redundant = empty.copy()
     while True:
         kept = np.flatnonzero(~redundant)
         root, failed_at = linalg.lapack.dpotrf(matrix[np.ix_(kept, kept)], lower=True)
-        if not failed_at:
-            redundant[kept] = root.diagonal() ** 2 < _TOLERANCE
-            return redundant
-        redundant[kept[:failed_at]] = root.diagonal()[:failed_at] ** 2 < _TOLERANCE
-        redundant[kept[failed_at - 1]] = True
+        vanishes = root.diagonal()[: failed_at or None] ** 2 < _TOLERANCE
+        if failed_at:
+            vanishes[-1] = True
+        if not vanishes.any():
+            return redundant, root
+        redundant[kept[: vanishes.size]] = vanishes

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.errors import InferenceConvergenceError
+from nestla.model.aliasing import Aliasing
 from nestla.model.structure import Structure
-from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.arrays import Floats
 from nestla.numerics.linalg.arrow import ArrowPattern, symmetric_product
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite
 from nestla.numerics.linalg.solver import Solver
@@ -20,14 +21,16 @@ _HELD_AT_ZERO = 1e60
 class CoefficientPrior:
     """The Gaussian prior of the coefficients, as a function of θ."""
 
-    def __init__(self, structure: Structure, pattern: ArrowPattern, aliased: Ints) -> None:
-        layout = structure.prior_pattern
+    def __init__(self, structure: Structure, pattern: ArrowPattern, aliasing: Aliasing) -> None:
+        layout, units = structure.prior_pattern, structure.units
         self.layout, self.pattern, self.size = layout, pattern, pattern.size
         self.positions = pattern.locate(layout.rows, layout.cols)
         self.multiplicity = np.where(layout.rows == layout.cols, 1.0, 2.0)
+        # The size of a large but ordinary coefficient, of which the vague prior's sd is a multiple
+        self.units = units if aliasing.inflation is None else units * np.sqrt(aliasing.inflation)
         vague = np.zeros(self.size)
-        vague[layout.flat] = (structure.vague_sd * structure.units[layout.flat]) ** -2
-        vague[aliased] *= _HELD_AT_ZERO
+        vague[layout.flat] = (structure.vague_sd * self.units[layout.flat]) ** -2
+        vague[aliasing.coefficients] *= _HELD_AT_ZERO
         self.vague = vague[layout.flat]
         self.vague_log_det = float(np.log(self.vague).sum())
 
@@ -125,8 +128,8 @@ class PriorValue:
 class ConditionedPrior(CoefficientPrior):
     """The prior given a user's constraints. They couple the blocks, so log|Q| needs a factor of the whole of Q."""
 
-    def __init__(self, structure: Structure, solver: Solver, aliased: Ints) -> None:
-        super().__init__(structure, solver.pattern, aliased)
+    def __init__(self, structure: Structure, solver: Solver, aliasing: Aliasing) -> None:
+        super().__init__(structure, solver.pattern, aliasing)
         self.solver, self.origin = solver, structure.origin
 
     def at(self, theta: Floats) -> PriorValue:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -41,11 +41,19 @@ class System:
         self.response, self.parameters = structure.response, structure.parameters
         # The constraints leave out aliased coefficients, since projection would move them from exactly zero.
         self.solver = Solver(pattern, structure.constraints().without(aliasing.coefficients), structure.factor_purpose)
-        self.prior = (
-            ConditionedPrior(structure, self.solver, aliasing.coefficients)
-            if structure.imposed.size
-            else CoefficientPrior(structure, pattern, aliasing.coefficients)
-        )
+        self.prior = self._coefficient_prior()
+
+    def _coefficient_prior(self) -> CoefficientPrior:
+        if self.structure.imposed.size:
+            return ConditionedPrior(self.structure, self.solver, self.aliasing)
+        return CoefficientPrior(self.structure, self.pattern, self.aliasing)
+
+    def with_vaguer_prior(self, inflation: Floats) -> Self:
+        """Return a copy in which the variances of the vague prior are multiplied by `inflation`, (p,)."""
+        vaguer, earlier = copy(self), self.aliasing.inflation
+        vaguer.aliasing = self.aliasing._replace(inflation=inflation if earlier is None else earlier * inflation)
+        vaguer.prior = vaguer._coefficient_prior()
+        return vaguer
 
 
 Result = TypeVar("Result")

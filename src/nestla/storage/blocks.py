@@ -126,7 +126,8 @@ def _coding(f: Fields) -> Coding:
             tuple(own["stride"] for own in product["contrasts"]),
         )
         standards[run] = {node: (power["origin"], power["unit"]) for node, power in powers.items()}
-    return Coding(list(f["column_names"]), list(f["column_terms"]), list(f["factors"]), f["covariates"], standards)
+    names, terms = list(f["column_names"]), list(f["column_terms"])
+    return Coding(names, terms, list(f["factors"]), f["covariates"], standards, f["rotation"])
 
 
 _CONTRAST = section(
@@ -155,11 +156,13 @@ _CODING = Record(
     "design_columns",
     Coding,
     _coding,
+    "A `rotation` multiplies the columns that involve no factor.",
     column_names=NAMES(lambda coding: coding.names),
     column_terms=NAMES(lambda coding: coding.terms),
     factors=ListOf(_FACTOR)(lambda coding: coding.factors),
     covariates=ListOf(_COVARIATE)(lambda coding: coding.covariates.values()),
     products=ListOf(_PRODUCT, 1)(_products),
+    rotation=(MATRIX | None)(lambda coding: coding.rotation, default=None),
 )
 _COEFFICIENT_PRIOR = Record(
     "constant_precision",

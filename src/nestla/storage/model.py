@@ -240,9 +240,9 @@ def _require_finite_values(structure: Structure, thetas: Floats) -> None:
 
 
 def _aliasing(structure: Structure, order: TermOrder, learned: Fields) -> Aliasing:
-    aliased, probe = order.places[learned["aliased"]], learned["null_vector"]
+    aliased, vectors = order.places[learned["aliased"]], (learned["null_vector"], learned["vague_inflation"])
     require(np.isin(aliased, structure.prior_pattern.flat).all(), "a coefficient with a prior cannot be aliased")
-    return Aliasing(aliased, None if probe is None else order.in_engine(probe))
+    return Aliasing(aliased, *(None if vector is None else order.in_engine(vector) for vector in vectors))
 
 
 def _record(structure: Structure, order: TermOrder, f: Fields) -> FitRecord:

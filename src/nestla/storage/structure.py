@@ -10,7 +10,7 @@ from nestla.model.constraints import Equation
 from nestla.model.description import Description, LinearPredictor
 from nestla.model.response import Response
 from nestla.model.structure import Structure
-from nestla.numerics.arrays import require
+from nestla.numerics.arrays import Floats, require
 from nestla.storage.blocks import BLOCK
 from nestla.storage.families import FAMILY
 from nestla.storage.ordering import TermOrder
@@ -19,6 +19,7 @@ from nestla.storage.schema import (
     INDICES,
     NUMBER,
     POSITIVE,
+    POSITIVES,
     TEXT,
     VECTOR,
     Converted,
@@ -114,19 +115,20 @@ _LEARNED_RESPONSE = section(
 )
 
 
-def _probe(fit: Fit) -> Any:
-    probe = fit.problem.aliasing.probe
-    return None if probe is None else probe[TermOrder(fit.structure).places]
+def _in_term_order(fit: Fit, values: Floats | None) -> Floats | None:
+    return None if values is None else values[TermOrder(fit.structure).places]
 
 
 LEARNED_STATE = section(
     "learned_state",
-    "The `aliased` coefficients are held at zero. A new row can be predicted if it is orthogonal to `null_vector`.",
+    "The `aliased` coefficients are held at zero. A new row can be predicted if it is orthogonal to `null_vector`. "
+    "The variances of the vague prior are multiplied by `vague_inflation`.",
     responses=ListOf(_LEARNED_RESPONSE, 1)(lambda fit: [fit.structure]),
     columns=NAMES(lambda fit: fit.record.column_names),
     time_zones=Named(ZONE | None)(lambda fit: fit.record.zones),
     aliased=INDICES(lambda fit: TermOrder(fit.structure).ranks[fit.problem.aliasing.coefficients]),
-    null_vector=(VECTOR | None)(_probe),
+    null_vector=(VECTOR | None)(lambda fit: _in_term_order(fit, fit.problem.aliasing.probe)),
+    vague_inflation=(POSITIVES | None)(lambda fit: _in_term_order(fit, fit.problem.aliasing.inflation), default=None),
 )
 
 

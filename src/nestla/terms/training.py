@@ -36,7 +36,7 @@ class Training:
         def on_chunk(rows: Table, counts: Floats | float) -> Floats:
             return function(rows, np.require(np.broadcast_to(counts, len(rows)), requirements=["C", "W"]))
 
-        return self._over_chunks(on_chunk, np.add)
+        return self.over_chunks(on_chunk, np.add)
 
     def moments(self, *expressions: Node) -> list[tuple[float, float]]:
         """Return the mean and standard deviation of each expression. A constant gives exactly its value and 0."""
@@ -44,11 +44,12 @@ class Training:
         def spreads(rows: Table, counts: Floats | float) -> list[Spread]:
             return [Spread.of(numbers(expression, rows), counts) for expression in expressions]
 
-        return [(each.mean, each.variance**0.5) for each in self._over_chunks(spreads, merged)] if expressions else []
+        return [(each.mean, each.variance**0.5) for each in self.over_chunks(spreads, merged)] if expressions else []
 
-    def _over_chunks(
+    def over_chunks(
         self, function: Callable[[Table, Floats | float], Result], combine: Callable[[Result, Result], Result]
     ) -> Result:
+        """Return `function(rows, frequencies)` for each chunk of the observed rows, merged by `combine`."""
         frequencies = self.frequencies
 
         def on_chunk(rows: Table) -> Result:

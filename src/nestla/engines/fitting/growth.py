@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nestla.data.source import Source, added
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit, Record
-from nestla.engines.fitting.separation import Separation, find_separation
+from nestla.engines.fitting.separation import Separation, find_separation, without_shrinkage
 from nestla.engines.laplace.descent import SearchResult
 from nestla.engines.laplace.likelihood import RowLikelihood
 from nestla.engines.laplace.reml import estimate
@@ -19,7 +19,7 @@ from nestla.model.problem import Problem
 from nestla.model.streamed import problem_of
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import parallel_map
-from nestla.numerics.runtime.trace import record
+from nestla.numerics.runtime.trace import record, tolerating
 from nestla.parameters.parameter import Settings
 from nestla.terms.base import Term
 
@@ -81,7 +81,21 @@ def grown(
         is_refined = any(term.grows_for_accuracy for term in larger.values())
         description, starts = description.with_terms(larger), _starts_for(larger, latest.fit, starts)
         kept = [placed for placed in structure.blocks if placed.block.name not in larger]
-    return best._replace(separation=find_separation(best.problem, best.fit.mode, observed)) if is_whole else best
+    return _checked_for_separation(best, observed) if is_whole else best
+
+
+def _checked_for_separation(found: Attempt, observed: Source) -> Attempt:
+    """Return the attempt with any separation noted, or else refitted if the vague prior moved a finite estimate."""
+    separation = find_separation(found.problem, found.fit.mode, observed)
+    if separation and (vaguer := without_shrinkage(found.problem, found.fit.mode, observed)):
+        with tolerating("The fit under a vaguer prior"):
+            found = attempt(vaguer, observed, _estimates(found.fit), found.settings)
+            separation = find_separation(vaguer, found.fit.mode, observed)
+    return found._replace(separation=separation)
+
+
+def _estimates(fit: Fit) -> dict[str, float]:
+    return {parameter.name: value for parameter, value in zip(fit.structure.parameters, fit.theta, strict=True)}
 
 
 def _starts_for(larger: Mapping[str, Term], fit: Fit, earlier: Mapping[str, float]) -> dict[str, float]:
@@ -90,7 +104,7 @@ def _starts_for(larger: Mapping[str, Term], fit: Fit, earlier: Mapping[str, floa
     regrown = [block for block in blocks if block.name in larger and not larger[block.name].grows_for_accuracy]
     if regrown and fit.structure.in_role("random"):
         return {name: earlier[name] for name in earlier.keys() - {p.name for b in regrown for p in b.parameters}}
-    starts = {**earlier, **{p.name: value for p, value in zip(fit.structure.parameters, fit.theta, strict=True)}}
+    starts = {**earlier, **_estimates(fit)}
     # A basis that was too coarse for a wave may have been smoothed away.
     return starts | {p.name: max(starts[p.name], p.start) for block in regrown for p in block.parameters}
 

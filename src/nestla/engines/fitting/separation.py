@@ -7,17 +7,23 @@ import numpy as np
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.engines.laplace.likelihood import RowLikelihood
-from nestla.engines.laplace.newton import Mode
+from nestla.engines.laplace.newton import Mode, Newton
 from nestla.errors import listing, plural
-from nestla.model.problem import Problem
-from nestla.numerics.arrays import Ints, Mask
+from nestla.model.problem import Chunk, Problem
+from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.runtime.trace import tolerating
 from nestla.terms.base import VAGUE_SD
 
 # With the vague prior gone, one Newton step moves a separated row's predictor by 0.05 to 1, and
 # any other by about a millionth.
 _RUNAWAY = 0.01
+# A huge predictor must also move by this share of itself, since that millionth is relative.
+_RELATIVE_RUNAWAY = 1e-5
 # A smooth whose coefficients and their sds are both this many units of the predictor has run away.
 _WILD = 10.0
+# The variance of a prior that moves an estimate is multiplied by this. More would free the slopes of even more skewed
+# covariates, but rounding then hides whether they are finite.
+_WIDENING = 1e12
 
 
 class Separation(NamedTuple):
@@ -25,25 +31,50 @@ class Separation(NamedTuple):
     message: str
 
 
+def _drift(problem: Problem, mode: Mode) -> Floats:
+    """Return the Newton step (p,) that removing the vague prior would give, in units of the predictors."""
+    force, flat = np.zeros(mode.x.size), problem.prior.layout.flat
+    force[flat] = problem.prior.vague * mode.x[flat]
+    return (mode.factor.solve(force) + mode.step) / problem.structure.units
+
+
+def without_shrinkage(problem: Problem, mode: Mode, observed: Source) -> Problem | None:
+    """Return the problem with a much vaguer prior if what looks like separation is a finite but huge coefficient.
+
+    A few far values of a covariate set its standard deviation, while the other rows determine its slope. Unlike a
+    separated coefficient, that slope settles once the prior lets it.
+    """
+    inflation, flat = np.ones(mode.x.size), problem.prior.layout.flat
+    inflation[flat[np.abs(_drift(problem, mode)[flat]) > 0.1 * _RUNAWAY]] = _WIDENING
+    vaguer = problem.with_vaguer_prior(inflation)
+    with tolerating("The search for the mode under a vaguer prior"):
+        settled = Newton(vaguer, RowLikelihood(vaguer), mode.theta).converge(mode.x)
+        if not find_separation(vaguer, settled, observed):
+            return vaguer
+    return None
+
+
 def find_separation(problem: Problem, mode: Mode, observed: Source) -> Separation | None:
     """Return the coefficients that would go on growing without the vague prior, with a warning, or None."""
-    structure, design, flat = problem.structure, problem.design, problem.prior.layout.flat
+    structure, design, units = problem.structure, problem.design, problem.prior.units
     if problem.response.is_least_squares:
         return None
-    force, every = np.zeros(mode.x.size), np.arange(mode.x.size)
-    force[flat] = problem.prior.vague * mode.x[flat]
-    drift = mode.factor.solve(force) / structure.units
-    sd = np.sqrt(mode.covariance[problem.pattern.locate(every, every)]) / structure.units
+    drift, every = _drift(problem, mode), np.arange(mode.x.size)
+    sd = np.sqrt(mode.covariance[problem.pattern.locate(every, every)]) / units
     # A penalised smooth runs away by inflating its own variance, to both its size and its uncertainty.
-    is_wild = (sd > _WILD) & (np.abs(mode.x) / structure.units > _WILD)
+    is_wild = (sd > _WILD) & (np.abs(mode.x) / units > _WILD)
     smooths = [p.block.name for p in structure.in_role("smooth") if is_wild[p.coefficients].any()]
     if np.abs(drift).max() < 0.1 * _RUNAWAY and not smooths:
         return None
     raw, x, theta = structure.columns.at(mode.x).to_raw(drift), mode.x, mode.theta
 
+    def runs_away(chunk: Chunk) -> Mask:
+        eta = problem.predictors(chunk, structure.columns.to_raw(x))
+        return np.abs(design.multiply(chunk.rows, raw)) > np.maximum(_RUNAWAY, _RELATIVE_RUNAWAY * np.abs(eta))
+
     def is_lost(part: Table) -> Mask:
         held = problem.on(part)
-        lost = np.hstack(held.each(lambda chunk: np.abs(design.multiply(chunk.rows, raw)) > _RUNAWAY))
+        lost = np.hstack(held.each(runs_away))
         if smooths:
             lost[0] |= np.abs(RowLikelihood(held).scores(x, theta)[0]) < 1e-10
         return lost

@@ -20,7 +20,7 @@ from nestla.errors import CompilationError
 from nestla.formula.algebra import Product
 from nestla.formula.expressions import can_evaluate
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats, Ints, require
+from nestla.numerics.arrays import Floats, Ints, require, require_shape
 from nestla.numerics.design.strips import Strip
 from nestla.terms.training import Training
 from nestla.terms.variables import FACTOR_FUNCTIONS, Covariate, Factor, polynomials
@@ -31,6 +31,13 @@ MAX_COLUMNS = 200_000
 _DENSE_MODEL = 12
 # In a larger model, so does a term with at most this many columns.
 _DENSE_TERM = 2
+# A covariate is replaced by its residual on the earlier ones if that is below this share of its size. A larger share
+# would condition more designs better, and cost each of them a pass over the rows.
+_COLLINEAR = 1e-3
+# Below this share it is left to be dropped as aliased. A smaller share would keep columns that differ only by rounding.
+_ALIASED = 3e-7
+# This many rows show whether that pass is needed. More would spare some needless passes, and slow every small fit.
+_SCREENING_ROWS = 500
 
 Monomial = frozenset[tuple[Node, int]]  # expressions and their powers
 Cell = frozenset[tuple[Factor, int]]  # a level of each of some factors
@@ -133,8 +140,12 @@ class Coding:
         factors: list[Factor],
         covariates: Iterable[Covariate],
         standards: Mapping[Run, Mapping[Node, tuple[float, float]]],
+        rotation: Floats | None = None,
     ) -> None:
-        """Take each column's name and term, and for each run the origin and unit of each of its covariates."""
+        """Take each column's name and term, and for each run the origin and unit of each of its covariates.
+
+        A `rotation` is an upper triangular matrix that multiplies the columns which involve no factor.
+        """
         self.names, self.terms, self.factors, self.standards = names, terms, factors, standards
         self.covariates = {covariate.expression: covariate for covariate in covariates}
         self.size, self.runs = len(names), list(standards)
@@ -147,6 +158,9 @@ class Coding:
             is_shifted = any(origin for origin, _ in own.values())
             require(not is_shifted or _is_shiftable(run, self._spanning), "a covariate cannot be centred")
         require(counts.all(), "each column must belong to one product")
+        self.rotation = rotation
+        if rotation is not None:
+            require_shape(rotation, len(self._plain_runs), len(self._plain_runs))
 
     @classmethod
     def learn(cls, terms: Sequence[Product], data: Training, centre: bool = True) -> Self:
@@ -164,6 +178,38 @@ class Coding:
         coding = cls(found.names, column_terms, factors, found.covariates.values(), standards)
         coding.remoteness = max(((mean / sd) ** 2 for mean, sd in moments.values() if sd), default=0.0)
         return coding
+
+    def orthogonalise(self, data: Training) -> None:
+        """Replace each nearly collinear covariate by its standardised residual on the earlier ones, by QR.
+
+        Cross products square the condition number, so a cubic in calendar years would otherwise keep few digits.
+        """
+        if sum(bool(run.powers) and not run.contrasts for run in self.runs) < 2:
+            return
+
+        def triangle(rows: Table, counts: Floats | float = 1.0) -> Floats:
+            roots = np.broadcast_to(np.sqrt(counts), len(rows))
+            columns = [roots * values for run, values in self._values(rows) if not run.contrasts]
+            return np.linalg.qr(np.column_stack(columns), mode="r")
+
+        sample = triangle(data.observed.sample(1 + len(data.observed) // _SCREENING_ROWS))
+        if (np.abs(sample.diagonal()) > 3 * _COLLINEAR * np.linalg.norm(sample, axis=0)[: len(sample)]).all():
+            return
+        columns = data.over_chunks(triangle, lambda *two: np.linalg.qr(np.vstack(two), mode="r"))
+        rotation, kept = np.eye(columns.shape[1]), list[int]()
+        for j, column in enumerate(columns.T):
+            earlier = columns @ rotation[:, kept]
+            weights = np.linalg.lstsq(earlier, column)[0]
+            share = np.linalg.norm(column - earlier @ weights) / (np.linalg.norm(column) or 1)
+            if _ALIASED < share < _COLLINEAR:
+                rotation[:, j] = (rotation[:, j] - rotation[:, kept] @ weights) / share
+                self.rotation = rotation
+            kept += [j] * bool(share > _ALIASED)
+
+    @property
+    def _plain_runs(self) -> list[Run]:
+        """Return the runs that involve no factor. Each is one dense column."""
+        return [run for run in self.runs if not run.contrasts]
 
     def _columns_of(self, cell: Cell, powers: Monomial) -> Iterator[tuple[int, int]]:
         """Yield the columns, with their signs, that add up to a cell's indicator times a monomial."""
@@ -214,7 +260,12 @@ class Coding:
                     if shift:
                         entries += [(row, column, sign * shift * scale) for row, sign in self._columns_of(cell, lower)]
         rows, cols, values = np.array(entries).reshape(-1, 3).T
-        return sparse.csr_array((values, (rows.astype(int), cols.astype(int))), shape=(self.size, self.size))
+        report = sparse.csr_array((values, (rows.astype(int), cols.astype(int))), shape=(self.size, self.size))
+        if self.rotation is None:
+            return report
+        plain, rotation = [run.first for run in self._plain_runs], sparse.eye_array(self.size, format="lil")
+        rotation[np.ix_(plain, plain)] = self.rotation
+        return report @ rotation.tocsr()
 
     def varying_shares(self, data: Training) -> list[float]:
         """Return, for each column, the product of its covariates' variances once they are in the columns' units."""
@@ -239,11 +290,7 @@ class Coding:
         dense, rows, strips = np.zeros((len(table), place[-1] + 1)), np.arange(len(table)), []
         # A table lacks the columns of terms that are left out of a prediction. Any value serves for those.
         codes = {f: f.codes(table) if can_evaluate(f.expression, table) else 0 * rows for f in self.factors}
-        covariates = {n: c.values(table) if can_evaluate(n, table) else 0.0 for n, c in self.covariates.items()}
-        for run, standards in self.standards.items():
-            values: Floats | float = 1.0
-            for node, power in run.powers:
-                values = values * ((covariates[node] - standards[node][0]) / standards[node][1]) ** power
+        for run, values in self._values(table):
             if not run.contrasts:
                 dense[:, place[run.first]] = values
                 continue
@@ -257,9 +304,21 @@ class Coding:
                 dense[rows, place[column]] = values
             else:
                 strips.append(Strip(column, np.broadcast_to(values, len(table))[:, None]))
+        if self.rotation is not None:
+            plain = place[[run.first for run in self._plain_runs]]
+            dense[:, plain] = dense[:, plain] @ self.rotation
         padded = np.concatenate([[False], is_dense, [False]])
         edges = np.flatnonzero(padded[1:] != padded[:-1]).reshape(-1, 2).tolist()
         return [Strip(start, dense[:, place[start] : place[start] + stop - start]) for start, stop in edges] + strips
+
+    def _values(self, table: Table) -> Iterator[tuple[Run, Floats | float]]:
+        """Yield each run with the product (n,) of its standardised covariates."""
+        covariates = {n: c.values(table) if can_evaluate(n, table) else 0.0 for n, c in self.covariates.items()}
+        for run, standards in self.standards.items():
+            values: Floats | float = 1.0
+            for node, power in run.powers:
+                values = values * ((covariates[node] - standards[node][0]) / standards[node][1]) ** power
+            yield run, values
 
 
 def term_name(term: Product) -> str:

@@ -29,6 +29,10 @@ from nestla.terms.training import Training
 from nestla.terms.variables import declared_factors, slope_limits, underlying
 from nestla.terms.view import Dimension, View
 
+# Without an intercept, covariates are counted from their means if a standardised column exceeds this at their zero.
+# A larger value keeps the user's origin more often, but H loses digits as its square.
+_FARTHEST_EXTRAPOLATION = 1e6
+
 
 @dataclass(frozen=True)
 class Fixed(Term):
@@ -94,8 +98,11 @@ class Slopes(Fixed):
 
     def bind(self, data: Training) -> Block | None:
         coding = Coding.learn(self.products, data)
-        is_centred = coding.remoteness > self.keeps_origins**2
-        return SlopesBlock(FixedBlock.learn(self, coding, data), is_centred) if coding.size > 1 else None
+        if coding.size <= 1:
+            return None
+        whole = FixedBlock.learn(self, coding, data)
+        is_remote = coding.remoteness > self.keeps_origins**2 or abs(whole.report[:1]).max() > _FARTHEST_EXTRAPOLATION
+        return SlopesBlock(whole, bool(is_remote))
 
 
 class FixedBlock(Block):
@@ -135,9 +142,12 @@ class FixedBlock(Block):
         priors = [shared or _coefficient_prior(term.prefix + name, data) for name in coding.names]
         flat = np.flatnonzero([prior is None for prior in priors])
         block = cls(term, coding, data.center * coding.constant(), flat, None, None)
+        limited = [node for product in term.products for node in product if slope_limits(node)]
         if flat.size < block.size:
             block._inform({index: prior for index, prior in enumerate(priors) if prior})
-        block._confine([node for product in term.products for node in product if slope_limits(node)], data.unit)
+        elif not limited:  # priors and limits apply to single columns, so those must not be mixed
+            coding.orthogonalise(data)
+        block._confine(limited, data.unit)
         return block
 
     def _set_bounds(self, bounds: Bounds) -> None:
