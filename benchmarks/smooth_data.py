@@ -59,6 +59,23 @@ DEVELOPMENT = [
     Case("ggplot2", "diamonds", "log(price)", "s(carat) + s(depth) + s(table) + color"),
 ]
 
+# Counts that vary more than their family allows, as most do. The sizes under overdispersion were chosen on these.
+OVERDISPERSED = [
+    Case("datasets", "Seatbelts", "DriversKilled", "s(kms) + s(PetrolPrice)", "poisson"),
+    Case("datasets", "AirPassengers", "value", "s(time)", "poisson"),
+    Case("datasets", "lynx", "value", "s(time)", "poisson"),
+    Case("datasets", "discoveries", "value", "s(time)", "poisson"),
+    Case("datasets", "airquality", "Ozone", "s(Wind) + s(Temp)", "poisson"),
+    Case("datasets", "airquality", "Ozone", "te(Wind, Temp)", "poisson"),
+    Case("AER", "NMES1988", "visits", "s(age) + s(income) + s(school) + chronic", "poisson"),
+    Case("AER", "RecreationDemand", "trips", "s(costS) + quality", "poisson"),
+    Case("AER", "Journals", "subs", "s(log(price)) + s(log(citations))", "poisson"),
+    Case("AER", "PhDPublications", "articles", "s(mentor) + s(prestige)", "poisson"),
+    Case("MASS", "epil", "y", "s(lbase) + s(age)", "poisson"),
+    Case("ISLR", "Hitters", "HmRun", "s(AtBat) + s(Years)", "poisson"),
+    Case("ISLR", "College", "Enroll", "s(log(Apps)) + s(Outstate)", "poisson"),
+]
+
 # These were first run once the defaults were settled.
 CONFIRMATION = [
     Case("MASS", "geyser", "duration", "s(waiting)"),

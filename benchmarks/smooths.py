@@ -16,7 +16,7 @@ import pandas as pd
 from install import rscript
 from run import ENVIRONMENT
 from scipy.special import expit, ndtri, xlogy
-from smooth_data import CONFIRMATION, DEVELOPMENT, FOLD_COLUMNS, FOLDS, Case
+from smooth_data import CONFIRMATION, DEVELOPMENT, FOLD_COLUMNS, FOLDS, OVERDISPERSED, Case
 
 import nestla
 
@@ -55,7 +55,8 @@ def accuracy() -> bool:
     """Cross-validated deviance per row, with each program's defaults."""
     print("| Data | Rows | Family | Model | nestla | mgcv | Difference |\n|---|--:|---|---|--:|--:|--:|")
     verdicts = []
-    for title, cases in (("development", DEVELOPMENT), ("confirmation", CONFIRMATION)):
+    collections = {"development": DEVELOPMENT, "confirmation": CONFIRMATION, "overdispersed": OVERDISPERSED}
+    for title, cases in collections.items():
         extras = []
         for case in cases:
             table = case.table()
@@ -231,7 +232,7 @@ TIMED = [
     ("s(x, bs='cr', k=20) + s(z, bs='cr', k=20)", additive),
     ("s(x, bs='tp') + s(z, bs='tp')", additive),
     ("s(x, z)", hill),
-    ("ti(x) + ti(z) + ti(x, z)", hill),
+    ("ti(x, k=5) + ti(z, k=5) + ti(x, z, k=5)", hill),
     ("te(x, z, bs=c('cc', 'cr'), k=c(8, 5))", additive),
     ("s(x, k=10) + s(x, g, bs='fs', k=6)", curves),
 ]

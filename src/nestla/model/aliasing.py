@@ -18,8 +18,8 @@ from nestla.numerics.runtime.memory import require_memory
 _TOLERANCE = 1e-10
 _JITTER = 1e-13  # lets the factorisation pass an aliased column, and must be well below the tolerance
 _WORTH_A_SPARSE_TRY = 300  # with more columns, a sparse factor is tried first, which usually spares the dense one
-# Beyond this variance inflation factor, a coefficient's vague prior widens in proportion. Under a larger value the prior
-# would shrink more, and under a smaller one ordinary correlations would change the marginal likelihood.
+# Beyond this variance inflation factor, a coefficient's vague prior widens in proportion. With a larger value it would
+# shrink more, and with a smaller one ordinary correlations would change the marginal likelihood.
 _HARMLESS_INFLATION = 100.0
 
 
@@ -80,7 +80,7 @@ def find_aliasing(structure: Structure, pattern: ArrowPattern, gram: Callable[[S
 
 
 def _inflation(factors: Floats, coefficients: Ints, size: int) -> Floats | None:
-    """Return `Aliasing.inflation` from the variance inflation `factors` of some coefficients, or None if it is all 1."""
+    """Return `Aliasing.inflation` from some coefficients' variance inflation `factors`, or None if it is all 1."""
     if factors.max(initial=0) <= _HARMLESS_INFLATION:
         return None
     inflation = np.ones(size)

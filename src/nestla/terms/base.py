@@ -5,7 +5,7 @@ the number of its own hyperparameters θ. θ is on its working scale, where a va
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -170,6 +170,7 @@ class Block(ABC):
     is_testable = True  # whether a smooth's coefficients are all zero where it has no effect
     group_size = 0  # the effects in each group, if groups are independent and each row is in one
     basis_size = 0  # a smooth's k
+    is_resizable = False  # whether its size is a default, which `larger` and `smaller` may change
     is_intercept = False  # whether the design is a single column of ones
 
     @abstractmethod
@@ -249,12 +250,16 @@ class Block(ABC):
         """Return the sums of the rows' `scores` (n,) that `larger` needs. Sums over parts of a table add up."""
         return np.zeros(0)
 
-    def larger(self, edf: Floats, score_sums: Callable[[], Floats]) -> Term | None:
+    def larger(self, edf: Floats, score_sums: Floats) -> Term | None:
         """Return a term with a larger basis to try, or None if this basis is large enough.
 
-        `edf` (p,) holds each coefficient's effective degrees of freedom. `score_sums` computes those of all the
-        training rows, which takes a pass over them.
+        `edf` (p,) holds each coefficient's effective degrees of freedom. `score_sums` are those of all the
+        training rows.
         """
+        return None
+
+    def smaller(self, edf: Floats) -> Term | None:
+        """Return a term with a smaller basis that still has room for `edf` (p,), or None if there is none."""
         return None
 
     def cautions(self, table: Table) -> list[str]:

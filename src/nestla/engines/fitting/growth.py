@@ -1,21 +1,22 @@
 """Fitting a description, with bases of default size that grow until they are large enough."""
 
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from nestla.data.source import Source, added
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit, Record
 from nestla.engines.fitting.separation import Separation, find_separation, without_shrinkage
 from nestla.engines.laplace.descent import SearchResult
-from nestla.engines.laplace.likelihood import RowLikelihood
 from nestla.engines.laplace.reml import estimate
-from nestla.errors import OptimizationError
+from nestla.formula.tree import Node, number
 from nestla.model.description import Description
 from nestla.model.layout import Placed
 from nestla.model.learning import learn_structure
-from nestla.model.problem import Problem
+from nestla.model.problem import Chunk, Problem, total
 from nestla.model.streamed import problem_of
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import parallel_map
@@ -25,6 +26,9 @@ from nestla.terms.base import Term
 
 # A larger basis, or a dispersion that may be nothing, must raise the log evidence by this much to be kept.
 WORTH_KEEPING = 1.0
+# A dispersion counts if it exceeds the one that was assumed by this factor. A lower value would guard against slighter
+# overfitting, and make more models pay for further fits.
+_OVERDISPERSED = 1.3
 
 
 class Attempt(NamedTuple):
@@ -53,35 +57,111 @@ def attempt(problem: Problem, observed: Source, starts: Mapping[str, float], set
 def grown(
     description: Description, observed: Source, with_targets: Source, starts: Mapping[str, float], is_whole: bool
 ) -> Attempt:
-    """Fit, and fit again for as long as a term of default size seems cramped. The best attempt is kept.
+    """Fit a model, and refit it until its bases and meshes of default size are as large as the data support.
 
     A description that is not `is_whole` is a stage on the way, so priors may name what it lacks.
     """
-    best, is_refined, kept = None, False, list[Placed]()
     settings = Settings(description.priors, description.is_integrated)
-    while True:
-        structure = learn_structure(description, observed, with_targets, starts, settings, kept)
+
+    def fitted(variant: Description, start: Mapping[str, float], kept: Iterable[Placed] = ()) -> Attempt:
+        structure = learn_structure(variant, observed, with_targets, start, settings, kept)
         if is_whole:
             settings.require_all_claimed()
-        try:
-            latest = attempt(problem_of(structure, observed), observed, starts, settings)
-        except OptimizationError as error:  # nobody asked for this larger basis, which may reproduce the response
-            if best is None:
-                raise
-            record("failure", f"The fit with larger bases failed. {error}")
-            break
-        if (
-            best is None
-            or is_refined
-            or latest.fit.mode.log_marginal_likelihood > best.fit.mode.log_marginal_likelihood + WORTH_KEEPING
-        ):
-            best = latest
-        if not (larger := _larger_terms(latest.fit, latest.problem, observed)):
-            break
-        is_refined = any(term.grows_for_accuracy for term in larger.values())
-        description, starts = description.with_terms(larger), _starts_for(larger, latest.fit, starts)
-        kept = [placed for placed in structure.blocks if placed.block.name not in larger]
-    return _checked_for_separation(best, observed) if is_whole else best
+        return attempt(problem_of(structure, observed), observed, start, settings)
+
+    def resized(earlier: Fit, terms: Mapping[str, Term]) -> Attempt:
+        nonlocal starts
+        starts, kept = _starts_for(terms, earlier, starts), earlier.structure.blocks
+        return fitted(earlier.structure.description.with_terms(terms), starts, _other_blocks(kept, terms))
+
+    def assessed(found: Attempt) -> _Assessment:
+        """Alternate between the dispersion and the fit under it, since an undersmoothed fit understates it."""
+        quasi, structure, dispersion = found.fit, found.fit.structure, 1.0
+        estimated, score_sums = _residual_sums(found.problem, quasi, observed)
+        while estimated > _OVERDISPERSED * dispersion:
+            dispersion = estimated
+            record("fit", f"The response varies {dispersion:.3g} times as much as its family allows.")
+            quasi = fitted(_tempered(structure.description, dispersion), starts, structure.blocks).fit
+            estimated, _ = _residual_sums(found.problem, quasi, observed)
+        return _Assessment(found, dispersion, quasi.edf, score_sums)
+
+    found = fitted(description, starts)
+    if any(placed.block.is_resizable for placed in found.fit.structure.blocks):
+        # Nobody asked for these other sizes, so one that cannot be fitted only ends the search.
+        with tolerating("A fit with another size of basis"):
+            best = latest = assessed(found)
+            while larger := latest.larger_terms():
+                latest = assessed(resized(latest.attempt.fit, larger))
+                if any(term.grows_for_accuracy for term in larger.values()) or latest.gain_over(best) > WORTH_KEEPING:
+                    best, found = latest, latest.attempt
+            if smaller := best.smaller_terms():
+                found = resized(found.fit, smaller)
+    return _checked_for_separation(found, observed) if is_whole else found
+
+
+class _Assessment(NamedTuple):
+    """What a fit shows about the sizes of its terms, even if the family understates the variance.
+
+    Smoothing parameters that trust such a family treat the extra noise as signal, and use up any basis. So sizes
+    follow the quasi-likelihood (Wedderburn 1974), which is the log-likelihood over an estimated `dispersion`.
+    """
+
+    attempt: Attempt
+    dispersion: float
+    edf: Floats  # (p,), with hyperparameters that were chosen by quasi-likelihood
+    score_sums: list[Floats]  # for each block
+
+    def larger_terms(self) -> dict[str, Term]:
+        blocks = zip(self.attempt.fit.structure.blocks, self.score_sums, strict=True)
+        terms = (placed.block.larger(self.edf[placed.coefficients], sums) for placed, sums in blocks)
+        return {term.name: term for term in terms if term}
+
+    def smaller_terms(self) -> dict[str, Term]:
+        """Return terms with small enough bases to limit the overfitting that overdispersion causes."""
+        blocks = self.attempt.fit.structure.blocks if self.dispersion > 1 else []
+        terms = (placed.block.smaller(self.edf[placed.coefficients]) for placed in blocks)
+        return {term.name: term for term in terms if term}
+
+    def gain_over(self, other: "_Assessment") -> float:
+        """Return the gain in log marginal likelihood, with the gain in penalised fit divided by the dispersion."""
+        ours, theirs = self.attempt.fit.mode, other.attempt.fit.mode
+        discount = 1 - (self.dispersion * other.dispersion) ** -0.5
+        gain = ours.log_marginal_likelihood - theirs.log_marginal_likelihood
+        return gain - discount * (ours.point.value - theirs.point.value)
+
+
+def _residual_sums(problem: Problem, fit: Fit, observed: Source) -> tuple[float, list[Floats]]:
+    """Return the dispersion of the problem's rows about a fit, and each block's `score_sums`, from one pass."""
+    blocks, raw = fit.structure.blocks, fit.structure.columns.to_raw(fit.mode.x)
+
+    def of_chunk(chunk: Chunk) -> tuple[Floats, Floats]:
+        density = problem.response.log_density(chunk.observations, problem.predictors(chunk, raw), fit.theta, 2)
+        scores, ones = [density[k] for k in range(problem.response.predictors)], np.ones(len(chunk.rows))
+        sums = np.array([total(chunk, np.square(scores[0])), total(chunk, -density[0, 0] * ones)])
+        return np.array([score * chunk.observations.frequency * ones for score in scores]), sums
+
+    def of_part(part: Table) -> list[Floats]:
+        by_chunk, sums = zip(*problem.on(part).each(of_chunk), strict=True)
+        scores = np.hstack(by_chunk)
+        by_block = parallel_map(lambda placed: placed.block.score_sums(part, scores[placed.predictor]), blocks)
+        return [np.sum(sums, axis=0), *by_block]
+
+    (squares, information), *score_sums = observed.gather(of_part, added)
+    if any(p.is_free for p in problem.response.parameters) or problem.response.scales:  # the variance is estimated
+        return 1.0, score_sums
+    # Under the family's own variance, the squared scores add up to the information, less the share that was fitted.
+    rows = max(problem.totals.frequency, problem.totals.rows)
+    return float(squares / information * rows / max(rows - fit.edf.sum(), 1e-6 * rows)), score_sums
+
+
+def _tempered(description: Description, dispersion: float) -> Description:
+    """Return the model whose log-likelihood is divided by the `dispersion`."""
+    frequencies = Node("/", (description.frequencies or number(1.0), number(dispersion)))
+    return replace(description, frequencies=frequencies)
+
+
+def _other_blocks(blocks: Iterable[Placed], terms: Mapping[str, Term]) -> list[Placed]:
+    return [placed for placed in blocks if placed.block.name not in terms]
 
 
 def _checked_for_separation(found: Attempt, observed: Source) -> Attempt:
@@ -107,18 +187,3 @@ def _starts_for(larger: Mapping[str, Term], fit: Fit, earlier: Mapping[str, floa
     starts = {**earlier, **_estimates(fit)}
     # A basis that was too coarse for a wave may have been smoothed away.
     return starts | {p.name: max(starts[p.name], p.start) for block in regrown for p in block.parameters}
-
-
-def _larger_terms(fit: Fit, problem: Problem, observed: Source) -> dict[str, Term]:
-    blocks, x, theta = fit.structure.blocks, fit.mode.x, fit.theta
-
-    def of_part(part: Table) -> list[Floats]:
-        scores = RowLikelihood(problem.on(part)).scores(x, theta)
-        return parallel_map(lambda placed: placed.block.score_sums(part, scores[placed.predictor]), blocks)
-
-    sums = cache(lambda: observed.gather(of_part, added))
-    larger = (
-        placed.block.larger(fit.edf[placed.coefficients], lambda index=index: sums()[index])  # type: ignore[misc]
-        for index, placed in enumerate(blocks)
-    )
-    return {term.name: term for term in larger if term}

@@ -190,12 +190,12 @@ class Coding:
         def triangle(rows: Table, counts: Floats | float = 1.0) -> Floats:
             roots = np.broadcast_to(np.sqrt(counts), len(rows))
             columns = [roots * values for run, values in self._values(rows) if not run.contrasts]
-            return np.linalg.qr(np.column_stack(columns), mode="r")
+            return _triangle(np.column_stack(columns))
 
         sample = triangle(data.observed.sample(1 + len(data.observed) // _SCREENING_ROWS))
         if (np.abs(sample.diagonal()) > 3 * _COLLINEAR * np.linalg.norm(sample, axis=0)[: len(sample)]).all():
             return
-        columns = data.over_chunks(triangle, lambda *two: np.linalg.qr(np.vstack(two), mode="r"))
+        columns = data.over_chunks(triangle, lambda *two: _triangle(np.vstack(two)))
         rotation, kept = np.eye(columns.shape[1]), list[int]()
         for j, column in enumerate(columns.T):
             earlier = columns @ rotation[:, kept]
@@ -319,6 +319,11 @@ class Coding:
             for node, power in run.powers:
                 values = values * ((covariates[node] - standards[node][0]) / standards[node][1]) ** power
             yield run, values
+
+
+def _triangle(matrix: Floats) -> Floats:
+    """Return the R of the QR factorisation of `matrix` (n, k), which has the same cross products."""
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
 def term_name(term: Product) -> str:

@@ -39,7 +39,7 @@ class Fixed(Term):
     """The columns of a right-hand side such as `"1 + x + C(g)"`.
 
     `prior_precision` gives every coefficient a N(0, 1/prior_precision) prior in the user's units.
-    Without it the prior is N(0, 1000²) on a standardised scale, which is flat for all purposes.
+    Without it the prior is N(0, 1000²) on a standardised scale, and wider where that would move an estimate.
     """
 
     formula: str | tuple[Product, ...]

@@ -21,7 +21,7 @@ from nestla.terms.structured import StructuredTerm
 from nestla.terms.temporal.ar1 import AR1Block
 from nestla.terms.temporal.random_walks import RW1Block
 from nestla.terms.training import Training
-from nestla.terms.variables import as_expression
+from nestla.terms.variables import Factor, as_expression
 
 LINKS_BETWEEN_GROUPS = ("iid", "ar1", "rw1")
 
@@ -62,6 +62,10 @@ class GroupableTerm(StructuredTerm):
     @property
     def label_inputs(self) -> tuple[Node, ...]:
         return () if self.group is None else (as_expression(self.group),)
+
+    def copies(self, data: Training) -> int:
+        """Return the number of groups, which is 1 without `group`."""
+        return 1 if self.group is None else len(Factor.learn(self.inputs[-1], data).levels)
 
     @abstractmethod
     def bind_one(self, data: Training) -> Block:

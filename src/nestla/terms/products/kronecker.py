@@ -11,7 +11,7 @@ from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import FEW_CONSTRAINTS, Constraints, require_room_for_constraints
 from nestla.numerics.runtime.memory import require_memory
-from nestla.terms.base import Block, NewLevelCovariance, Projection
+from nestla.terms.base import Block, NewLevelCovariance, Projection, Term
 from nestla.terms.precisions.base import Precision, PrecisionValue
 from nestla.terms.prior_covariance import PriorCovariance
 from nestla.terms.products.rebased import without_constraints
@@ -162,6 +162,15 @@ class ProductBlock(Block):
 
     def new_groups(self, table: Table) -> dict[str, Mask]:
         return self.outer.new_groups(table) | self.inner.new_groups(table)
+
+    @property
+    def is_resizable(self) -> bool:  # type: ignore[override]
+        return self.inner.is_resizable
+
+    def larger(self, edf: Floats, score_sums: Floats) -> Term | None:
+        """All copies share a size, so it must suit the one that has the most degrees of freedom."""
+        by_copy = edf.reshape(self.outer.size, -1)
+        return self.inner.larger(by_copy[by_copy.sum(axis=1).argmax()], score_sums)
 
     def cautions(self, table: Table) -> list[str]:
         return self.inner.cautions(table)

@@ -47,6 +47,11 @@ class Axis(ABC):
     def dimensions(self) -> list[Dimension]:
         """Return an axis of a plot for each covariate."""
 
+    @property
+    def is_resizable(self) -> bool:
+        """Return whether k is a default that may change. That of a thin plate is mgcv's, and stays."""
+        return not self.margin.k_is_given and self.margin.basis != "tp"
+
     def notes(self, term: str) -> list[str]:
         """Return a note if too few distinct values made the default basis smaller."""
         if self.k == self.margin.k or self.k < self.supported or self.margin.k_is_given:

@@ -1,7 +1,7 @@
 """These are the penalised splines `s(x)`, and the tensor products `te(x, z)` and `ti(x, z)` (Wood 2006)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self
@@ -37,10 +37,17 @@ _DEFAULT_K = {"s": 20, "te": 5, "ti": 5}
 _OTHER_TERMS: dict[str, type[Term]] = {"re": RandomEffects, "fs": FactorSmooth}
 # A default basis doubles up to this size. A larger one follows finer detail, at a cost that grows as its cube.
 _LARGEST_DEFAULT_K = 160
-# It doubles if its edf exceed this share of its size. A lower share leaves less bias, and refits more often.
+# The same for all the coefficients of a product. Twice as many would take some seconds for each fit.
+_LARGEST_DEFAULT_PRODUCT = 500
+# A margin doubles if its edf exceed this share of its size. A lower share leaves less bias, and refits more often.
 _CRAMPED_SHARE = 0.75
 # It also doubles if the residuals' autocorrelation has a z-score above this, which trades the same two things.
 _CLEAR_PATTERN = 2.5
+# Under overdispersion a basis is cut to this many functions for each degree of freedom that the quasi-likelihood
+# supports. More leave less bias, and fit more noise.
+_ROOM = 2.0
+# It is never cut below this size, which can still follow a peak.
+_SMALLEST_DEFAULT_K = 5
 # Residuals are summed in this many cells between two knots. More cells see finer waves, but each sum is noisier.
 _CELLS_PER_INTERVAL = 12
 
@@ -193,35 +200,57 @@ class SmoothBlock(CurvesBlock):
         return by + [dimension for axis in self.axes for dimension in axis.dimensions()]
 
     @property
-    def _larger_k(self) -> int | None:
-        """Return the next basis size, or None if this basis may not grow."""
-        axis = self.axes[0]
-        if len(self._term.margins) > 1 or self._term.is_interaction:
-            return None
-        if axis.margin.k_is_given or axis.margin.basis == "tp":
-            return None
-        k = min(2 * axis.k, axis.supported)
-        return None if k == axis.k or k > _LARGEST_DEFAULT_K or k * len(self._curves) > MAX_BASIS else k
+    def is_resizable(self) -> bool:  # type: ignore[override]
+        return any(axis.is_resizable for axis in self.axes)
 
     def score_sums(self, table: Table, scores: Floats) -> Floats:
-        """Return the sum of the scores and the number of rows in short cells of the covariate, as (2, cells)."""
-        axis = self.axes[0]
-        if not (self._larger_k and isinstance(axis, Curve)):
+        """Return the sum of the scores and the number of rows in a grid of small cells, as (2, curves, *cells)."""
+        if not self.is_resizable:
             return np.zeros(0)
-        cell, cells = axis.spline.cells(axis.covariate.values(table), _CELLS_PER_INTERVAL)
-        if self.factor:
-            cell += cells * self.factor.codes(table)
+        curves = [axis for axis in self.axes if isinstance(axis, Curve)]
+        cell, shape = self.factor.codes(table) if self.factor else 0, [self.first_level + len(self._curves)]
+        for axis in curves:
+            own, count = axis.spline.cells(axis.covariate.values(table), _CELLS_PER_INTERVAL // len(curves))
+            cell, shape = cell * count + own, [*shape, count]
         weights = scores * self.multiplier.values(table) if self.multiplier else scores
-        skipped = cells * self.first_level
-        sums = [np.bincount(cell, each, skipped + cells * len(self._curves)) for each in (weights, None)]
-        return np.array(sums, dtype=np.float64)[:, skipped:]
+        sums = [np.bincount(cell, each, math.prod(shape)).reshape(shape) for each in (weights, None)]
+        return np.array(sums, dtype=np.float64)[:, self.first_level :]
 
-    def larger(self, edf: Floats, score_sums: Callable[[], Floats]) -> Term | None:
-        if not (k := self._larger_k):
+    def larger(self, edf: Floats, score_sums: Floats) -> Term | None:
+        """Double each margin that the fit nearly fills, or every margin if the residuals show a pattern."""
+        if not self.is_resizable:
             return None
-        used = max(edf[part].mean() for part in self.parts().values())
-        is_cramped = used > _CRAMPED_SHARE or _residual_pattern(*score_sums()) > _CLEAR_PATTERN
-        return replace(self._term, margins=(replace(self.axes[0].margin, k=k),)) if is_cramped else None
+        has_pattern, sizes = _residual_pattern(*score_sums) > _CLEAR_PATTERN, [axis.k for axis in self.axes]
+        shares, most = self._shares_used(edf), _LARGEST_DEFAULT_PRODUCT if len(sizes) > 1 else MAX_BASIS
+        for j in np.argsort(shares)[::-1]:
+            axis, k = self.axes[j], min(2 * sizes[j], self.axes[j].supported)
+            fits = k <= _LARGEST_DEFAULT_K and math.prod(sizes) // sizes[j] * k * len(self._curves) <= most
+            if axis.is_resizable and fits and (has_pattern or shares[j] > _CRAMPED_SHARE):
+                sizes[j] = k
+        return self._with_sizes(sizes)
+
+    def smaller(self, edf: Floats) -> Term | None:
+        if not self.is_resizable:
+            return None
+        sizes = []
+        for axis, share in zip(self.axes, self._shares_used(edf), strict=True):
+            needed = max(math.ceil(_ROOM * share * axis.k), _SMALLEST_DEFAULT_K)
+            sizes.append(min(needed, axis.k) if axis.is_resizable else axis.k)
+        return self._with_sizes(sizes)
+
+    def _shares_used(self, edf: Floats) -> list[float]:
+        """Return the mean of `edf` (p,) along each margin, at the curve and other functions where it is highest."""
+        shape = [axis.k - self._term.is_interaction for axis in self.axes]
+        by_curve = edf.reshape(len(self._curves), -1)
+        # The constant, if it was left out, comes first.
+        grid = np.pad(by_curve, ((0, 0), (math.prod(shape) - self._run, 0)), constant_values=np.nan).reshape(-1, *shape)
+        return [float(np.nanmean(grid, axis=1 + j).max()) for j in range(len(shape))]
+
+    def _with_sizes(self, sizes: Sequence[int]) -> Term | None:
+        """Return the term with these sizes for its axes, or None if it has them already."""
+        changed = {axis.margin: k for axis, k in zip(self.axes, sizes, strict=True) if k != axis.k}
+        margins = tuple(replace(margin, k=changed.get(margin, margin.k)) for margin in self._term.margins)
+        return replace(self._term, margins=margins) if changed else None
 
 
 def _functions(
@@ -289,9 +318,12 @@ def _strips(axes: Sequence[Axis], factor: Factor | None, table: Table) -> list[S
 
 
 def _residual_pattern(sums: Floats, counts: Floats) -> float:
-    """Return a z-score for the autocorrelation of the cells' `sums` (cells,), which detail beyond the basis causes."""
-    sums = sums[counts > 0]
-    products = sums[1:] * sums[:-1]
+    """Return a z-score for the correlation of neighbouring cells' `sums`, which detail beyond the basis causes.
+
+    Both arrays have shape (curves, *cells). Along each axis, cells with no rows are skipped.
+    """
+    by_axis = (np.moveaxis(sums, j, -1)[np.moveaxis(counts, j, -1) > 0] for j in range(1, sums.ndim))
+    products = np.concatenate([filled[1:] * filled[:-1] for filled in by_axis])
     return float(products.sum() / np.linalg.norm(products))
 
 

@@ -1,7 +1,7 @@
 """This is the finite-element Matérn field of Lindgren, Rue and Lindström (2011), with α = 2."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -160,7 +160,11 @@ class MaternBlock(Block):
         constant = math.gamma(nu) * (2 * nu / math.pi) ** half
         return SquaredSeries(constant * mass, constant / (8 * nu) * stiffness, (-half, 2 - half), range_)
 
-    def larger(self, edf: Floats, score_sums: Callable[[], Floats]) -> Term | None:
+    @property
+    def is_resizable(self) -> bool:  # type: ignore[override]
+        return bool(self._resolution and not self._resolution.is_capped)
+
+    def larger(self, edf: Floats, score_sums: Floats) -> Term | None:
         finer = self._resolution and self._resolution.finer(float(edf.sum()))
         return replace(self._term, mesh=finer) if finer else None
 
@@ -245,7 +249,7 @@ def _grid_edge(term: Matern, plane: Plane, bounds: Floats, data: Training) -> tu
         require_memory(size, f"A mesh for '{term.name}' with edges of {edge:g}")
         return edge, None
     known_range = float(term.range) if isinstance(term.range, Real) else None
-    resolution = Resolution.chosen(plane, bounds, data, term.mesh, known_range, is_copied=term.group is not None)
+    resolution = Resolution.chosen(plane, bounds, data, term.mesh, known_range, term.copies(data), term.over != "iid")
     return resolution.edge, resolution
 
 

@@ -15,8 +15,11 @@ from nestla.terms.training import Training
 # better, and make each factorisation slower.
 _FIRST_BOXES = (200, 1_600)
 _MOST_BOXES = (5_000, 40_000)
-# The cap is lower when each group has a copy of the field.
-_MOST_FOR_A_COPY = (200, 400)
+# When each group has a copy of the field, the first grid is coarser, and no cap is lower than this.
+_FIRST_FOR_A_COPY = (200, 400)
+# The cap on the boxes of all copies together. It is lower if they are linked, since the factor then fills in.
+_MOST_IN_INDEPENDENT_COPIES = 160_000
+_MOST_IN_LINKED_COPIES = 16_000
 # A mesh is refined until it has this many boxes for each effective degree of freedom.
 _BOXES_PER_DEGREE = (10, 60)
 # Few rows resolve little, so the first grid is no finer than the larger of these two allows.
@@ -47,15 +50,18 @@ class Resolution:
         data: Training,
         asked: DefaultMesh | None,
         known_range: float | None,
-        is_copied: bool,
+        copies: int,
+        are_linked: bool,
     ) -> "Resolution":
-        """Return the resolution for the box between the corners `bounds` (2, dimension)."""
+        """Return the resolution for the box between the corners `bounds` (2, dimension), and a field with `copies`."""
         dimension, volume = bounds.shape[1], volume_within(bounds)
         count = float(data.sum(lambda _, counts: counts.sum(keepdims=True))[0])
-        boxes = asked.boxes if asked else min(_FIRST_BOXES[dimension - 1], max(_FEWEST_BOXES, _BOXES_PER_ROW * count))
+        first = (_FIRST_FOR_A_COPY if copies > 1 else _FIRST_BOXES)[dimension - 1]
+        boxes = asked.boxes if asked else min(first, max(_FEWEST_BOXES, _BOXES_PER_ROW * count))
         if known_range is not None:
             boxes = max(boxes, volume * (10 / known_range) ** dimension)
-        most = (_MOST_FOR_A_COPY if is_copied else _MOST_BOXES)[dimension - 1]
+        share = (_MOST_IN_LINKED_COPIES if are_linked else _MOST_IN_INDEPENDENT_COPIES) / copies
+        most = min(max(share, first), _MOST_BOXES[dimension - 1])
         filled = _filled_share(plane, bounds, data.observed, count) if boxes < most else None
         boxes = min(boxes, most)
         return cls(math.sqrt(dimension) * (volume / boxes) ** (1 / dimension), boxes, filled, dimension)
