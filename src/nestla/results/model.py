@@ -37,7 +37,7 @@ class Model(BaseResult):
     _table = _index = None
 
     def __init__(self, fit: Fit, formula: str, trained_on: str, notes: list[str], terms: dict[str, list[str]]) -> None:
-        """`terms` maps each term's text in the formula to the short names that it gives."""
+        """Wrap a fit. `terms` maps each term's text in the formula to the short names that it gives."""
         self._fit, self._formula, self._trained_on, self._notes, self._terms = (fit, formula, trained_on, notes, terms)
 
     def _holding(self, table: Table, data: Any) -> "Model":

@@ -1,4 +1,4 @@
-"""Fitting a description, with bases of default size that grow until they are large enough."""
+"""This module fits a description, and refits it until its bases of default size are large enough."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -24,7 +24,8 @@ from nestla.numerics.runtime.trace import record, tolerating
 from nestla.parameters.parameter import Settings
 from nestla.terms.base import Term
 
-# A larger basis, or a dispersion that may be nothing, must raise the log evidence by this much to be kept.
+# A larger basis, or an auxiliary parameter that could be zero, must raise the log marginal likelihood by this much to
+# be kept. A lower value follows finer detail, and more noise.
 WORTH_KEEPING = 1.0
 # A dispersion counts if it exceeds the one that was assumed by this factor. A lower value would guard against slighter
 # overfitting, and make more models pay for further fits.
@@ -32,7 +33,7 @@ _OVERDISPERSED = 1.3
 
 
 class Attempt(NamedTuple):
-    """A fit that may yet lose to another, with what its warnings will need."""
+    """An attempt is a fit that another may yet replace, kept with what its warnings will need."""
 
     fit: Fit
     problem: Problem
@@ -48,6 +49,7 @@ class Attempt(NamedTuple):
 
 
 def attempt(problem: Problem, observed: Source, starts: Mapping[str, float], settings: Settings) -> Attempt:
+    """Estimate a problem's hyperparameters from any working values in `starts`, and add the fit to the trace."""
     found = estimate(problem, starts)
     sizes = ", ".join(f"{placed.block.name} ({placed.block.size:,})" for placed in problem.structure.blocks)
     record("fit", f"of {sizes}", found.mode.log_marginal_likelihood)
@@ -179,7 +181,11 @@ def _estimates(fit: Fit) -> dict[str, float]:
 
 
 def _starts_for(larger: Mapping[str, Term], fit: Fit, earlier: Mapping[str, float]) -> dict[str, float]:
-    """The estimates, unless a term gains more than accuracy, and may now take over from a series or a group."""
+    """Return the working values, by name, from which to refit with some terms resized.
+
+    They are the last fit's estimates. But a smooth with a new basis may take over from a series or a group, so a model
+    with random terms goes back to the `earlier` starts.
+    """
     blocks = [placed.block for placed in fit.structure.blocks]
     regrown = [block for block in blocks if block.name in larger and not larger[block.name].grows_for_accuracy]
     if regrown and fit.structure.in_role("random"):

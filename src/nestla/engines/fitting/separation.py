@@ -1,4 +1,4 @@
-"""Detecting separation: coefficients that only the vague prior keeps finite."""
+"""This module detects separation, in which only the vague prior keeps some coefficients finite."""
 
 from typing import NamedTuple
 
@@ -33,9 +33,9 @@ class Separation(NamedTuple):
 
 def _drift(problem: Problem, mode: Mode) -> Floats:
     """Return the Newton step (p,) that removing the vague prior would give, in units of the predictors."""
-    force, flat = np.zeros(mode.x.size), problem.prior.layout.flat
-    force[flat] = problem.prior.vague * mode.x[flat]
-    return (mode.factor.solve(force) + mode.step) / problem.structure.units
+    prior_gradient, flat = np.zeros(mode.x.size), problem.prior.layout.flat
+    prior_gradient[flat] = problem.prior.vague * mode.x[flat]
+    return (mode.factor.solve(prior_gradient) + mode.step) / problem.structure.units
 
 
 def without_shrinkage(problem: Problem, mode: Mode, observed: Source) -> Problem | None:

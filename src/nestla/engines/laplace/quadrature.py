@@ -46,7 +46,7 @@ class GroupQuadrature:
     """The quadrature over the groups of one term."""
 
     def __init__(self, problem: Problem, index: int, mode: Mode) -> None:
-        """`index` is the place of the term among the problem's blocks."""
+        """Prepare to integrate over the groups of the problem's block number `index`."""
         self._problem, self._index, self._count = problem, index, 0
         self.placed: Placed = problem.structure.blocks[index]
         places = np.arange(mode.x.size)[self.placed.coefficients].reshape(-1, self.placed.block.group_size)

@@ -40,7 +40,7 @@ _LARGEST_DEFAULT_K = 160
 # The same for all the coefficients of a product. Twice as many would take some seconds for each fit.
 _LARGEST_DEFAULT_PRODUCT = 500
 # A margin doubles if its edf exceed this share of its size. A lower share leaves less bias, and refits more often.
-_CRAMPED_SHARE = 0.75
+_MOST_USED_SHARE = 0.75
 # It also doubles if the residuals' autocorrelation has a z-score above this, which trades the same two things.
 _CLEAR_PATTERN = 2.5
 # Under overdispersion a basis is cut to this many functions for each degree of freedom that the quasi-likelihood
@@ -225,7 +225,7 @@ class SmoothBlock(CurvesBlock):
         for j in np.argsort(shares)[::-1]:
             axis, k = self.axes[j], min(2 * sizes[j], self.axes[j].supported)
             fits = k <= _LARGEST_DEFAULT_K and math.prod(sizes) // sizes[j] * k * len(self._curves) <= most
-            if axis.is_resizable and fits and (has_pattern or shares[j] > _CRAMPED_SHARE):
+            if axis.is_resizable and fits and (has_pattern or shares[j] > _MOST_USED_SHARE):
                 sizes[j] = k
         return self._with_sizes(sizes)
 

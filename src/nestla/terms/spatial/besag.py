@@ -122,7 +122,7 @@ class BesagBlock(GraphBlock):
 
     @classmethod
     def learn(cls, term: Besag, data: Training, advice_on_islands: str | None = None) -> Self:
-        """If `advice_on_islands` is given, an island is an error whose message ends with that advice."""
+        """Learn the block. If `advice_on_islands` is given, an island is an error that ends with that advice."""
         expression, field = learn_areas(term, data), IntrinsicField.learn(term, term.scale)
         if advice_on_islands:
             refuse_islands(term, field.degrees, advice_on_islands)

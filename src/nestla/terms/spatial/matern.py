@@ -122,7 +122,7 @@ class MaternBlock(Block):
         edge: float | None,
         is_capped: bool,
     ) -> None:
-        """`edge` is the longest over the data of a regular mesh, which `is_capped` if a default can be no finer."""
+        """Build the block. `edge` is a regular mesh's longest over the data, and `is_capped` if it can be no finer."""
         self.name, self._term, self._dimension = term.name, term, len(term.coordinates)
         require(
             self._dimension == len(plane.axes) == mesh.dimension, "the mesh and the coordinates differ in dimension"
