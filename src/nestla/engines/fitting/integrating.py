@@ -13,7 +13,7 @@ from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.integrated import STRATEGIES, HyperMixture, IntegratedFit, is_tiny
 from nestla.engines.inla.integration import Integral, integrate, quantiles
 from nestla.engines.laplace.newton import gaussian_mode
-from nestla.engines.laplace.reml import first_objective
+from nestla.engines.laplace.reml import funnel_free_objective
 from nestla.errors import ModelValidationError, UnsupportedEngineError
 from nestla.families.base import Family
 from nestla.model.problem import Problem
@@ -44,7 +44,7 @@ def integral_from(estimate: Fit, problem: Problem) -> Integral:
     """Explore the hyperparameters' posterior, starting from the optimised fit `estimate`."""
     record, mode = estimate.record, estimate.mode
     # Under separation a predictor's posterior is too wide for the quadrature of expectation propagation.
-    return integrate(first_objective(problem), mode, record.at_boundary, can_propagate=not record.separation)
+    return integrate(funnel_free_objective(problem), mode, record.at_boundary, can_propagate=not record.separation)
 
 
 def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:

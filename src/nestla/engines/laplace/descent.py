@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.engines.laplace.derivatives import Derivatives
-from nestla.engines.laplace.newton import Mode, Newton
+from nestla.engines.laplace.newton import MAX_ITERATIONS, Mode, Newton
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.space import Space
 from nestla.engines.laplace.subproblem import Visit
@@ -36,6 +36,8 @@ _ROWS_FOR_EXACT_WORKING_MODEL = 2_000
 _OVERHEAD_FLOPS = 2e6
 # A term with fewer degrees of freedom than this is near a singular Hessian. Slightly negative ones occur in sound fits.
 _LEAST_EDF = -1.0
+# With a further predictor, a search for the mode that needs more steps than this is on its way down a funnel.
+_STEPS_TO_FUNNEL = 25
 # After this many failed evaluations, a search is taken to be drawn towards a singular Hessian.
 _MOST_FAILURES = 5
 # A link's penalties can stand in for each other, so its objective has long valleys that are level to within this.
@@ -136,9 +138,10 @@ class Descent:
                 raise _SingularHessian("The search is being drawn to where the Hessian is singular.")
             failures += 1
             # Where the Hessian changes fast with the coefficients, the gradient needs a closer mode.
-            mode = objective.mode(theta, x, max(gap / 100, 1e-14) if is_watched and not objective.is_nested else gap)
+            gap = max(gap / 100, 1e-14) if is_watched and not objective.is_nested else gap
+            mode = objective.mode(theta, x, gap, _STEPS_TO_FUNNEL if self.problem.response.scales else MAX_ITERATIONS)
             integral = objective.integral(mode)
-            if is_watched and least_edf(integral) < _LEAST_EDF:
+            if is_watched and (least_edf(integral) < _LEAST_EDF or not integral.is_exact):
                 raise OptimizationError("The posterior has several modes, so its Laplace approximation breaks down.")
             derivatives = objective.derivatives(mode, integral)
             if _is_overcorrected(integral, derivatives):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.engines.laplace.likelihood import Likelihood, Sensitivity
-from nestla.engines.laplace.newton import MAX_ITERATIONS, Mode, Newton, Subset, not_converged, within
+from nestla.engines.laplace.newton import Mode, Newton, Subset, not_converged, within
 from nestla.engines.laplace.quadrature import GroupIntegrals
 from nestla.numerics.arrays import Floats
 from nestla.numerics.linalg.solver import Factorisation
@@ -20,6 +20,8 @@ from nestla.numerics.runtime.trace import tolerating
 
 # The shares of a step that are tried in turn. Each costs a solution of all inner levels.
 _LENGTHS = 0.4 ** np.arange(6)
+# Under ten steps are usual. Each solves all inner levels, so more would make a failure slow.
+_MOST_STEPS = 40
 # More secants learn more of the curvature, but the oldest were taken elsewhere.
 _SECANTS = 6
 # A level that stalls with more than this still to gain has no optimum. Less can be the error of its gradient.
@@ -88,7 +90,7 @@ class NestedNewton:
     ) -> NestedMode:
         """Stop within `gap` of the solution. `solve_inner` takes a start and a gap."""
         here = self._linearised(newton, solve_inner(start, gap / 2), 0)
-        while here.decrement > gap and here.iterations < MAX_ITERATIONS:
+        while here.decrement > gap and here.iterations < _MOST_STEPS:
             if there := self._line_search(newton, solve_inner, here, max(gap / 2, here.decrement / 1000)):
                 here = there
             elif self._secants:
@@ -156,6 +158,7 @@ class NestedNewton:
             inner_log_det_gradient=slope,
             profile_value=value,
             profile_gradient=gradient,
+            is_exact=newton.is_exact,
         )
 
     def _quasi_newton_step(self, inner: Mode, factor: Factorisation, gradient: Floats) -> Floats:

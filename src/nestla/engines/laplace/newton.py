@@ -81,6 +81,7 @@ class Mode:
     decrement: float
     iterations: int
     subset: Subset | None = None  # the coefficients that the step and the factor are for, if not all
+    is_exact: bool = True  # whether the factor is of the exact Hessian, and not of a convex blend
     correction: float = 0.0  # what the log marginal likelihood has beyond Laplace's approximation here
 
     @cached_property
@@ -137,6 +138,7 @@ class Newton:
     ) -> None:
         self._problem, self.likelihood, self._theta, self._convex = problem, likelihood, theta, convex
         self._prior, self._subset = problem.prior.at(theta), subset
+        self.is_exact = True  # whether the last factor was of the exact Hessian
         self._is_at_edge = False  # whether the last line search was stopped by the range of the mean
 
     def approach(self, start: Floats, gap: float, max_iterations: int = MAX_ITERATIONS) -> Mode:
@@ -145,7 +147,7 @@ class Newton:
         if self.likelihood.is_quadratic and mode.decrement > gap:
             arrived = self._point(mode.x)  # the one step is exact, so nothing is left to solve for
             return replace(mode, point=arrived, step=np.zeros(start.size), decrement=0.0, iterations=1)
-        while mode.decrement > gap or not self._is_exact:
+        while mode.decrement > gap or not mode.is_exact:
             better = self._next(mode) if mode.iterations < max_iterations else None
             if better is None or (mode.decrement < 1e-6 and better.decrement >= mode.decrement):
                 return self._accepted(mode, max(gap, 1e-6))
@@ -159,7 +161,7 @@ class Newton:
         """
         mode = self._first(start)
         max_iterations = min(max_iterations, 3) if self.likelihood.is_quadratic else max_iterations
-        while mode.gradient_norm >= tolerance or mode.decrement >= tolerance or not self._is_exact:
+        while mode.gradient_norm >= tolerance or mode.decrement >= tolerance or not mode.is_exact:
             # The last step is always taken. Where a pass is a job on a cluster, one so short is not also checked.
             at_rounding = mode.decrement < (1e-10 if self._problem.is_streamed else 1e-20)
             better = None if at_rounding or mode.iterations >= max_iterations else self._next(mode)
@@ -199,7 +201,7 @@ class Newton:
                 if convex is None:
                     convex = self.likelihood.quadratic_at(quadratic.x, self._theta, True).hessian
                 hessian = convex if share == 1 else quadratic.hessian + share * (convex - quadratic.hessian)
-            matrix, self._is_exact = self._prior.added_to(hessian), not share
+            matrix, self.is_exact = self._prior.added_to(hessian), not share
             try:
                 return self._problem.solver.factorise(subset.restrict(matrix) if subset else matrix)
             except NotPositiveDefinite:
@@ -211,7 +213,7 @@ class Newton:
     def _accepted(self, mode: Mode, tolerance: float) -> Mode:
         if self.likelihood.is_quadratic:  # its step is exact, so all that is left is rounding
             tolerance = max(tolerance, 1e-3)
-        if mode.decrement < tolerance and self._is_exact:
+        if mode.decrement < tolerance and mode.is_exact:
             return mode
         if self._is_at_edge and (family := self._problem.response.family).link != family.links[0]:
             raise InferenceConvergenceError(
@@ -235,7 +237,18 @@ class Newton:
         decrement = abs(0.5 * float(step @ gradient))
         if not np.isfinite(decrement):
             raise not_converged(self._problem, "the gradient overflowed")
-        return Mode(self._problem, self._theta, self._prior, point, factor, step, decrement, iterations, self._subset)
+        return Mode(
+            self._problem,
+            self._theta,
+            self._prior,
+            point,
+            factor,
+            step,
+            decrement,
+            iterations,
+            self._subset,
+            self.is_exact,
+        )
 
     def _next(self, mode: Mode) -> Mode | None:
         if (point := self.line_search(mode)) is None:

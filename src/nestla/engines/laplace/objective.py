@@ -94,10 +94,10 @@ class Objective:
         if subset is None:
             return mode
         if isinstance(mode, NestedMode) and np.array_equal(subset.is_free, self._levels[-2].subset.is_free):  # type: ignore[union-attr]
-            factor = mode.inner.factor
+            factor, is_exact = mode.inner.factor, mode.inner.is_exact
         else:
-            factor = self._integrated.factorise(self._newton(mode.theta), mode)
-        return replace(mode, factor=factor, correction=mode.correction + 0.5 * subset.held_log_det)
+            factor, is_exact = self._integrated.factorise(newton := self._newton(mode.theta), mode), newton.is_exact
+        return replace(mode, factor=factor, is_exact=is_exact, correction=mode.correction + 0.5 * subset.held_log_det)
 
     def derivatives(self, mode: Mode, integral: Mode | None = None) -> Derivatives:
         """Return minus the objective and its derivatives in θ, from a mode and perhaps its `integral`."""

@@ -28,22 +28,21 @@ _EXACT_STEPS = 15
 _NEGLIGIBLE_SHIFT = 0.1
 
 
-def first_objective(problem: Problem) -> Objective:
-    """Return the objective of the first search, which is at the joint mode wherever that is a sound start.
-
-    It is not if a further predictor can trade the noise against the random effects, since that leads down a funnel.
-    """
-    return Objective(problem, integrates_random=bool(problem.response.scales))
-
-
 def estimate(problem: Problem, starts: Mapping[str, float]) -> SearchResult:
-    """Search the `first_objective`, with its restarts. Free hyperparameters begin at any working values in `starts`."""
+    """Run the first search, with its restarts. Free hyperparameters begin at any working values in `starts`.
+
+    It is at the joint mode of fixed and random effects, which is quick. Where a further predictor can trade the noise
+    against the random effects, that mode may lie down a funnel, and then they are integrated out from the start.
+    """
     space = Space(problem.parameters, np.array([starts.get(p.name, p.start) for p in problem.parameters]))
-    theta, objective = space.start.clip(*space.limits), first_objective(problem)
+    theta, joint = space.start.clip(*space.limits), Objective(problem)
     with problem.solver.threads(), progress("Fitting") as tick:
         theta = _with_auxiliaries_of_sample(problem, theta, starts.keys())
-        search = Search(objective, tick, tolerance_for(objective))
-        x = first_guess(problem, objective.likelihood, theta)
+        search, x = Search(joint, tick, tolerance_for(joint)), first_guess(problem, joint.likelihood, theta)
+        if problem.response.scales and random_coefficients(problem).any():
+            with tolerating("The search at the joint mode"):
+                return search.exactly(theta, x)
+            search = Search(objective := funnel_free_objective(problem), tick, tolerance_for(objective))
         try:
             return search.run(theta, x)
         except InferenceError as error:
@@ -52,6 +51,11 @@ def estimate(problem: Problem, starts: Mapping[str, float]) -> SearchResult:
             # Integration only needs a start, and its priors can give an optimum where the likelihood alone has none.
             record("failure", f"The search for a start of the integration failed. {error}")
             return search.held_at(theta, x)
+
+
+def funnel_free_objective(problem: Problem) -> Objective:
+    """Return the cheapest objective that is sound at any θ: at the joint mode, unless that could lie down a funnel."""
+    return Objective(problem, integrates_random=bool(problem.response.scales))
 
 
 def marginal_objective(problem: Problem, near: Mode) -> Objective:
@@ -65,7 +69,7 @@ def marginalised(problem: Problem, found: SearchResult) -> SearchResult:
     if not random_coefficients(problem).any():
         return found
     objective, theta = marginal_objective(problem, found.mode), found.mode.theta
-    if not objective.quadratures and (problem.response.scales or _shift(problem, found) < _NEGLIGIBLE_SHIFT):
+    if not objective.quadratures and _shift(problem, found) < _NEGLIGIBLE_SHIFT:
         return found
     with problem.solver.threads(), progress("Fitting") as tick:
         descent, is_held = Descent(objective, tick, tolerance_for(objective), is_near=True), np.zeros(theta.size, bool)
@@ -102,9 +106,9 @@ def _shift(problem: Problem, found: SearchResult) -> float:
 def mode_again(problem: Problem, fitted: Mode, is_joint_mode: bool, is_start: bool) -> Mode:
     """Return a fit's Gaussian approximation on rows that may differ from its own, at the same hyperparameters.
 
-    One that `is_start` of an exact method has the first search's objective.
+    One that `is_start` of an exact method needs no quadrature.
     """
-    theta, objective = fitted.theta, first_objective(problem)
+    theta, objective = fitted.theta, funnel_free_objective(problem)
     if is_joint_mode:
         return Newton(problem, objective.likelihood, theta).converge(fitted.x)
     if not is_start:
@@ -149,7 +153,7 @@ def _with_auxiliaries_of_sample(problem: Problem, theta: Floats, known: Collecti
         sample = copy(thinned)
         sample.parameters = _holding(problem, (p.name not in sought for p in problem.parameters))
         with tolerating("The search on a sample of the rows"):
-            search = Search(objective := first_objective(sample), lambda: None, _SAMPLE_TOLERANCE, is_near=True)
+            search = Search(objective := Objective(sample), lambda: None, _SAMPLE_TOLERANCE, is_near=True)
             found = search.exactly(theta, first_guess(sample, objective.likelihood, theta))
             return np.where(found.at_boundary, theta, found.mode.theta)
     return theta
