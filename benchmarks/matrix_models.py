@@ -70,7 +70,7 @@ def in_mgcv(right: str, family: str = "gaussian") -> tuple[Peer, ...]:
 def in_lme4(formula: str, family: str = "gaussian") -> tuple[Peer, ...]:
     if family == "gaussian":
         return (Peer(f"lmer({formula}, d, control = lmerControl(calc.derivs = FALSE))"),)
-    return (Peer(f"glmer({formula}, d, {family}, nAGQ = 0, control = glmerControl(calc.derivs = FALSE))"),)
+    return (Peer(f"glmer({formula}, d, {family}, control = glmerControl(calc.derivs = FALSE))"),)
 
 
 def of_family(family: str, in_r: str) -> Case:

@@ -15,7 +15,7 @@ fits <- switch(job$peer,
   lme4 = list(if (job$family == "gaussian") {
     function() lmer(formula, table, control = lmerControl(calc.derivs = FALSE))
   } else {
-    function() glmer(formula, table, family, nAGQ = 0, control = glmerControl(calc.derivs = FALSE))
+    function() glmer(formula, table, family, nAGQ = job$nodes, control = glmerControl(calc.derivs = FALSE))
   })
 )
 
@@ -36,4 +36,5 @@ for (fit in rep(fits, job$repeats)) {
 }
 eta <- if (job$peer == "lme4") predict(model) else as.matrix(model$linear.predictors)[, 1]
 writeBin(as.numeric(eta), job$eta)
+if (job$peer == "lme4") writeBin(as.numeric(fixef(model)), job$fixed)
 cat(jsonlite::toJSON(list(seconds = seconds, megabytes = megabytes), auto_unbox = TRUE, digits = 8))

@@ -15,13 +15,14 @@ def nestla_steps(job, table):
 
     def fit(rows):
         model = nestla.fit(rows, job["formula"], **job["options"])
-        model.covariance()  # the peers' fits include their standard errors
+        model.summary()
         return model
 
     def save(model):
-        predicted = model.predict(table, interval=0.95)
-        predicted.eta.to_numpy().tofile(job["eta"])
-        predicted.effective_se.to_numpy().tofile(job["se"])
+        model.predict(table).eta.to_numpy().tofile(job["eta"])
+        fixed = pd.DataFrame(model.summary().fixed_effects)
+        fixed.estimate.to_numpy().tofile(job["fixed"])
+        fixed.std_error.to_numpy().tofile(job["se"])
 
     fit(table.sample(2_000, random_state=0))  # loads the compiled kernels, which are no part of a fit
     return lambda: fit(table), save
@@ -39,6 +40,7 @@ def gpboost_steps(job, table):
         effects = np.asarray(model.predict_training_data_random_effects()).sum(axis=1)
         coefficients = np.atleast_2d(model.get_coef())[0]
         (design @ coefficients + effects).tofile(job["eta"])
+        np.roll(coefficients, 1).tofile(job["fixed"])
 
     return lambda: gpboost.GPModel(group_data=groups, likelihood=likelihood).fit(y=table.y, X=design), save
 

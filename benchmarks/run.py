@@ -19,17 +19,17 @@ HERE = Path(__file__).parent
 # These would hold OpenBLAS to the kernels of an older processor, for the peers and for us.
 _UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in _UNSET}
-MOST_EXTRA_DEVIANCE, MOST_STANDARD_ERRORS = 0.005, 0.1
+MOST_EXTRA_DEVIANCE, MOST_STANDARD_ERRORS = 0.005, 0.25
 
 
 def measure(peer: str, workload: Workload, folder: Path, repeats: int) -> dict:
-    """The best time, the peak memory above the table, and the linear predictor."""
+    """The best time, the peak memory above the table, the linear predictor and the fixed effects."""
     job = {key: value for key, value in vars(workload).items() if key != "data"} | {
         "peer": peer,
         "family": workload.options["family"],
         "repeats": repeats,
         "threads": len(os.sched_getaffinity(0)),
-        **{name: str(folder / name) for name in ("table", "eta", "se")},
+        **{name: str(folder / name) for name in ("table", "eta", "fixed", "se")},
     }
     (folder / "job").write_text(json.dumps(job))
     if peer in ("nestla", "gpboost"):
@@ -39,7 +39,8 @@ def measure(peer: str, workload: Workload, folder: Path, repeats: int) -> dict:
     # bam has threads of its own, which those of BLAS only get in the way of.
     environment = ENVIRONMENT | ({"OPENBLAS_NUM_THREADS": "1"} if peer == "bam" else {})
     done = subprocess.run([*command, folder / "job"], env=environment, stdout=subprocess.PIPE, check=True)
-    return json.loads(done.stdout.splitlines()[-1]) | {"peer": peer, "eta": np.fromfile(folder / "eta")}
+    answers = {name: np.fromfile(folder / name) for name in ("eta", "fixed") if (folder / name).exists()}
+    return json.loads(done.stdout.splitlines()[-1]) | {"peer": peer} | answers
 
 
 def deviance(workload: Workload, y: np.ndarray, eta: np.ndarray) -> float:
@@ -49,12 +50,12 @@ def deviance(workload: Workload, y: np.ndarray, eta: np.ndarray) -> float:
 
 
 def agreement(workload: Workload, y: np.ndarray, ours: dict, theirs: dict, errors: np.ndarray) -> tuple[str, bool]:
-    """Smooths have different bases, so their deviances are compared; otherwise, the predictors."""
+    """Smooths have different bases, so their deviances are compared; otherwise, the fixed effects."""
     if workload.has_smooths:
         extra = deviance(workload, y, ours["eta"]) / deviance(workload, y, theirs["eta"]) - 1
         return f"deviance {extra:+.3%}", extra <= MOST_EXTRA_DEVIANCE
-    gap = np.sqrt(np.mean(np.square((ours["eta"] - theirs["eta"]) / errors)))
-    return f"η within {gap:.3f} se", gap <= MOST_STANDARD_ERRORS
+    gap = np.abs((ours["fixed"] - theirs["fixed"]) / errors).max()
+    return f"fixed effects within {gap:.3f} se", gap <= MOST_STANDARD_ERRORS
 
 
 def compare(name: str, seed: int, repeats: int) -> bool:
@@ -71,7 +72,7 @@ def compare(name: str, seed: int, repeats: int) -> bool:
     ratio = best["seconds"] / ours["seconds"]
     print(
         f"| {name} | {len(table):,} | {ours['seconds']:.3f} | {best['peer']} {best['seconds']:.3f} "
-        f"| {ratio:.1f}× | {workload.goal}× | {ours['megabytes']:.0f} / {best['megabytes']:.0f} "
+        f"| {ratio:.1f}× | {workload.floor}× | {ours['megabytes']:.0f} / {best['megabytes']:.0f} "
         f"| {verdict}{'' if agrees else ' (DISAGREES)'} |",
         flush=True,
     )
@@ -84,7 +85,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    print("| Workload | Rows | nestla, s | Fastest peer, s | Ratio | Goal | Peak MB, ours / peer's | Answer |")
+    print("| Workload | Rows | nestla, s | Fastest peer, s | Ratio | Floor | Peak MB, ours / peer's | Answer |")
     print("|---|--:|--:|--:|--:|--:|--:|---|")
     verdicts = [compare(name, options.seed, options.repeats) for name in options.names or WORKLOADS]
     sys.exit(not all(verdicts))

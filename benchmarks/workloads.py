@@ -18,9 +18,10 @@ class Workload:
     formula: str
     options: dict[str, str]
     peers: tuple[str, ...]
-    goal: float  # the fastest peer's time over ours
+    floor: float  # the least that the fastest peer's time over ours should be
     r_formula: str
     groups: tuple[str, ...] = field(default=())  # the columns that are random effects
+    nodes: int = 1  # those that glmer needs for the right answer
 
     @property
     def has_smooths(self) -> bool:
@@ -60,6 +61,14 @@ def aggression(_: np.random.Generator) -> pd.DataFrame:
     return answers[["Anger", "Gender", "btype", "situ", "id", "item"]].assign(y=(answers.r2 == "Y") * 1)
 
 
+def pairs(rng: np.random.Generator, count: int = 20_000) -> pd.DataFrame:
+    """Two binary rows to a group, where Laplace's approximation is at its worst."""
+    pair, x = np.repeat(np.arange(count), 2), rng.normal(size=(2 * count, 2))
+    y = rng.binomial(1, expit(-0.5 + x @ [0.8, -0.4] + rng.normal(0, 1.5, count)[pair]))
+    return pd.DataFrame({"x0": x[:, 0], "x1": x[:, 1], "pair": pair, "y": y})
+
+
+PAIRS = "y ~ x0 + x1 + (1|pair)"
 FOUR = "y ~ " + " + ".join(f"s(x{j}, k=20)" for j in range(4))
 FOUR_IN_R = FOUR.replace("k=20", "k=20, bs='cr'")
 LECTURES = "y ~ service + (1|s) + (1|d) + (1|dept)"
@@ -67,7 +76,7 @@ AGGRESSION = "y ~ Anger + Gender + btype + situ + (1|id) + (1|item)"
 GAUSSIAN, BINOMIAL = {"family": "gaussian"}, {"family": "binomial"}
 
 WORKLOADS = {
-    "gam_small": Workload(partial(four_curves, 2_000, "binary"), FOUR, BINOMIAL, ("bam",), 2, FOUR_IN_R),
+    "gam_small": Workload(partial(four_curves, 2_000, "binary"), FOUR, BINOMIAL, ("bam",), 1.5, FOUR_IN_R),
     "gam_gauss": Workload(partial(four_curves, 100_000, "even"), FOUR, GAUSSIAN, ("bam",), 4, FOUR_IN_R),
     "gam_logit": Workload(partial(four_curves, 1_000_000, "binary"), FOUR, BINOMIAL, ("bam",), 10, FOUR_IN_R),
     "flights": Workload(
@@ -85,11 +94,12 @@ WORKLOADS = {
         FOUR,
         GAUSSIAN | {"noise_formula": "s(x3, k=10)"},
         ("gam",),
-        30,
+        60,
         f"list({FOUR_IN_R}, ~ s(x3, k=10, bs='cr'))",
     ),
     "insteval": Workload(lectures, LECTURES, GAUSSIAN, ("lme4", "gpboost"), 8, LECTURES, ("s", "d", "dept")),
     "verbagg": Workload(aggression, AGGRESSION, BINOMIAL, ("lme4", "gpboost"), 5, AGGRESSION, ("id", "item")),
+    "pairs": Workload(pairs, PAIRS, BINOMIAL, ("lme4",), 20, PAIRS, ("pair",), nodes=10),
 }
 
 

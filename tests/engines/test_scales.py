@@ -55,6 +55,7 @@ def test_random_effects_on_sigma_maximise_the_penalised_restricted_likelihood(pa
     assert_allclose(found, np.exp(minimize(loss, np.zeros(6), options={"eps": 1e-5}).x), rtol=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:The posterior is far from its Laplace")  # its Pareto k is about at the limit
 def test_such_a_fit_integrates_samples_and_saves(pairs, tmp_path):
     plain, mixed = (nestla.fit(pairs, "y ~ (1|g)", noise_formula="v", hyperparameters=h) for h in (None, "integrate"))
     assert_allclose(mixed.predict(pairs).sigma, plain.predict(pairs).sigma, rtol=0.05)
