@@ -1,11 +1,14 @@
 """What several test modules share."""
 
+from copy import copy
+
 import numpy as np
 import pandas as pd
 from dense import lattice
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
+from nestla.engines.fitting.fit import Fit
 from nestla.engines.laplace.derivatives import objective_derivatives
 from nestla.engines.laplace.likelihood import likelihood_of
 from nestla.engines.laplace.newton import Newton
@@ -43,6 +46,13 @@ def simulated(family="gaussian", rows=300, seed=0, groups=80):
 
 def coefficients(model):
     return model.summary().coefficients_frame().set_index("name")
+
+
+def given_theta(model):
+    """The same model, with intervals that take its hyperparameters as known."""
+    held = copy(model)
+    held._fit = Fit(model._fit.mode, model._fit.record.given_theta())
+    return held
 
 
 def central_difference(function, step=1e-3):

@@ -122,7 +122,7 @@ def declared(case, data):
     family = nestla.ExponentialSurv(event, entry)
     if "alpha" in case["expect"]:
         family = nestla.WeibullSurv(event, nestla.Hyperparameter("alpha", 1.0), entry)
-    return nestla.LGM(time, family, effects).fit(data)
+    return nestla.LGM(time, family, effects).fit(data, engine="laplace")
 
 
 def test_cumulative_incidence_agrees_with_cmprsk():

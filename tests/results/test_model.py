@@ -62,7 +62,7 @@ def test_trials_have_three_spellings():
 
 
 def test_limits_are_the_inverse_link_of_normal_limits():
-    predicted = nestla.fit(simulated("beta"), "y ~ s(x)", family="beta").predict(DATA, interval=0.8)
+    predicted = nestla.fit(simulated("beta"), "y ~ s(x)", family=nestla.Beta(20)).predict(DATA, interval=0.8)
     assert predicted.columns.tolist() == ["eta", "mean", "effective_se", "mean_lower", "mean_upper"]
     assert_allclose(
         predicted.iloc[:, 3:].T, special.expit(stats.norm(predicted.eta, predicted.effective_se).interval(0.8))

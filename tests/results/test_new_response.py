@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
-from support import RESPONSES, simulated
+from support import RESPONSES, given_theta, simulated
 
 import nestla
 from nestla.families.base import Observations
@@ -68,7 +68,7 @@ def test_quantiles_and_tails_match_a_fine_grid_however_uncertain_the_predictor(f
 )
 def test_they_agree_with_simulated_responses(family, options):
     data = simulated(family).assign(x=lambda d: d.x + 100)
-    model, new = nestla.fit(data, "y ~ x + (1|h)", family=family, **options), NEW.assign(x=NEW.x + 100)
+    model, new = given_theta(nestla.fit(data, "y ~ x + (1|h)", family=family, **options)), NEW.assign(x=NEW.x + 100)
     threshold = float(data.y.quantile(0.4))
     found = model.predict(new, interval=0.8, observation=True, exceed=threshold)
     draws, error = model.simulate(new, 200_000, seed=1), 0.004
@@ -81,7 +81,7 @@ def test_they_agree_with_simulated_responses(family, options):
 
 
 def test_gaussian_limits_add_the_two_variances_and_read_the_weights():
-    model = nestla.fit(simulated(), "y ~ x + (1|h)", weights="w")
+    model = given_theta(nestla.fit(simulated(), "y ~ x + (1|h)", weights="w"))
     found = model.predict(NEW.assign(w=[1, 4, 9]), interval=0.95, observation=True)
     sd = np.hypot(found.effective_se, model.hyperparameters["sigma"] / np.array([1, 2, 3]))
     assert_allclose(found.y_upper, found["mean"] + stats.norm.ppf(0.975) * sd, rtol=1e-4)
@@ -103,7 +103,7 @@ def test_the_mean_exceeds_its_upper_limit_as_often_as_the_level_says(family):
     model = nestla.fit(simulated(family), "y ~ x + (1|h)", family=family)
     upper = model.predict(NEW, interval=0.9).mean_upper[2]
     assert_allclose(model.predict(NEW, exceed=upper).p_exceed[2], 0.05)
-    assert_array_equal([model.predict(NEW, exceed=c).p_exceed for c in (-1e9, 1e30)], [[1] * 3, [0] * 3])
+    assert_allclose([model.predict(NEW, exceed=c).p_exceed for c in (-1e9, 1e300)], [[1] * 3, [0] * 3], atol=1e-12)
 
 
 def test_what_cannot_be_exceeded_is_refused():

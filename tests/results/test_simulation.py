@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import coefficients, simulated
+from support import coefficients, given_theta, simulated
 
 import nestla
 from nestla import AR1, LGM, RW1, RW2, Fixed, Gaussian
@@ -22,7 +22,7 @@ def test_a_new_groups_slope_is_correlated_with_its_intercept():
     data = simulated(rows=500)
     model, new = nestla.fit(data, "y ~ z + (1 + z|f:h)"), pd.DataFrame({"z": [-3, 0, 3], "f": "a", "h": 50})
     eta = model.sample(data, samples=10_000).predict_draws(new).eta
-    assert_allclose(eta.std(axis=0), model.predict(new, interval=0.9).effective_se, rtol=0.02)
+    assert_allclose(eta.std(axis=0), given_theta(model).predict(new, interval=0.9).effective_se, rtol=0.02)
     assert_allclose(eta[:, 0] + eta[:, 2], 2 * eta[:, 1], atol=1e-9)
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from support import GRAPHS, patterned, simulated
+from scipy import optimize, stats
+from support import GRAPHS, given_theta, patterned, simulated
 
 import nestla
 from nestla import LGM, RW1, DataContractError, Fixed, Gaussian, NestlaError
@@ -37,7 +38,7 @@ TERMS = [
 @pytest.mark.parametrize(("response", "family"), MGCV)
 def test_effects_and_their_errors_are_those_of_mgcv(response, family):
     data = patterned()
-    model = nestla.fit(data, f"{response} ~ {SIDE}", family=family)
+    model = given_theta(nestla.fit(data, f"{response} ~ {SIDE}", family=family))
     for term, expected in MGCV[response, family].items():
         found = model.term_effects(term, at=data.iloc[[3, 50, 119, 196]])
         assert list(found.index) == [3, 50, 119, 196]
@@ -120,7 +121,7 @@ def test_rows_without_a_response_are_the_forecast_of_a_declarative_fit(wave):
 
 def test_a_simultaneous_band_holds_whole_draws_as_often_as_it_says():
     data = simulated()
-    model = nestla.fit(data, "y ~ 0 + s(x, by=z)")
+    model = given_theta(nestla.fit(data, "y ~ 0 + s(x, by=z)"))
     at = pd.DataFrame({"x": np.linspace(0, 1, 100), "z": 1.0})
     curves = model.sample(data, method="laplace", samples=4000, seed=5).predict_draws(at).eta
     shares = []
@@ -131,10 +132,15 @@ def test_a_simultaneous_band_holds_whole_draws_as_often_as_it_says():
     assert shares[1] < 0.7
 
 
-def test_new_levels_are_independent_under_a_simultaneous_band():
-    model = nestla.fit(simulated(), "y ~ (1|h)")
-    band = model.term_effects("(1|h)", at={"h": [*range(100, 120), None]}, simultaneous=True)
+def test_new_levels_share_only_their_sd_under_a_simultaneous_band():
+    model, at = nestla.fit(simulated(), "y ~ (1|h)"), {"h": [*range(100, 120), None]}
+    band = given_theta(model).term_effects("(1|h)", at=at, simultaneous=True)
     assert_allclose((band.ci_upper / band.std_error)[:20], 3.016, atol=0.06)  # Šidák's, for 20
+    pointwise, band = (model.term_effects("(1|h)", at=at, simultaneous=each) for each in (False, True))
+    df = optimize.brentq(lambda df: stats.t.ppf(0.975, df) - pointwise.ci_upper[0] / pointwise.std_error[0], 1, 7)
+    sds = np.sqrt(stats.chi2.ppf((np.arange(2000) + 0.5) / 2000, df) / df)
+    held = (2 * stats.norm.cdf(band.ci_upper[0] / band.std_error[0] * sds) - 1) ** 20
+    assert held.mean() == pytest.approx(0.95, abs=0.008)
     assert band.iloc[20].isna().all()
 
 

@@ -35,6 +35,7 @@ class Observations(NamedTuple):
     event: Floats | float = 1.0  # 0 if the response is censored on the right
     entry: Floats | float = 0.0  # the point of left truncation
     earliest: Floats | float = 0.0  # with a grid of times, an event fell after this, or at y if the two are equal
+    sampling_weight: Floats | float = 1.0  # the factor of `frequency` that does not stand for more rows
 
     @property
     def copies(self) -> Value:
@@ -74,7 +75,7 @@ class AuxiliaryParameter(NamedTuple):
     limits: tuple[float, float] | None = None  # bounds on its estimate, if narrower than the scale's
     is_scale: bool = False  # whether every row's variance is roughly proportional to exp(θ)
     trades_with_mean: bool = False  # whether to estimate it as a coefficient, so that intervals allow for it
-    needs_correction: bool = False  # whether intervals and draws are corrected for its uncertainty
+    is_always_drawn: bool = False  # whether intervals and draws are corrected for its uncertainty
     prior_sd: float | None = None  # the sd of its normal prior, if it is a single coefficient
     unit: float = 1.0  # the unit of that coefficient, on the user's scale
 

@@ -18,7 +18,7 @@ from nestla.parameters.declared import Estimate, Hyperparameter, Setting
 from nestla.parameters.scales import LogVariance
 
 _SHAPE = AuxiliaryParameter(
-    "alpha", LogVariance(1), "the times say nothing of it", None, limits=(1e-3, 1e3), needs_correction=True
+    "alpha", LogVariance(1), "the times say nothing of it", None, limits=(1e-3, 1e3), is_always_drawn=True
 )
 
 

@@ -142,8 +142,9 @@ class LGM:
             table = on_one_clock(rows, self._inputs)
             if strategy:
                 require_integrable(table, self.likelihood)
+            description = replace(self._description, is_corrected=engine is None)
             fit = fit_model(
-                self._description, *self._usable(data, table), threads, strategy, at_joint_mode=engine is not None
+                description, *self._usable(data, table), threads, strategy, at_joint_mode=engine is not None
             )
         fit.input_rows, fit.max_driver_rows = len(table), max_driver_rows
         if not isinstance(table, Table):

@@ -3,11 +3,15 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from nestla.data.source import Source
+from nestla.data.table import Table
 from nestla.families.base import AuxiliaryParameter, Family
-from nestla.formula.expressions import names_in
+from nestla.formula.expressions import names_in, numbers
 from nestla.formula.tree import Node
 from nestla.model.constraints import Equation
+from nestla.numerics.arrays import Floats, snapped
 from nestla.parameters.declared import ESTIMATE
 from nestla.terms.base import Term
 from nestla.terms.parametric.scalars import Scalar, intercept_of
@@ -43,7 +47,8 @@ class Description:
     is_integrated: bool = False
     vanished: frozenset[str] = frozenset()  # the auxiliary parameters that are held at their lower bound
     constraints: tuple[Equation, ...] = ()
-    is_corrected: bool = False  # whether standard errors allow for parameters with `needs_correction`
+    sampling_scale: float | None = None  # the factor on the `weights`, if they are sampling weights
+    is_corrected: bool = False  # whether intervals allow for the hyperparameters being estimated
 
     @property
     def response_names(self) -> list[str]:
@@ -80,7 +85,24 @@ class Description:
             for d in family.auxiliaries
             if not d.scale and d not in self.predicted
         ]
-        return replace(self, family=family, predictors=(main, *others))
+        return replace(self, family=family, predictors=(main, *others), sampling_scale=self._sampling_scale(rows))
+
+    def _sampling_scale(self, rows: Source) -> float | None:
+        """Return the factor that makes sampling weights add up to the effective number of rows (Kish 1965), if any.
+
+        Weights are sampling weights if they multiply the log density and are not all whole. With this factor their
+        unit does not matter, and penalties and variances are estimated from as much information as the rows hold.
+        """
+        weights, frequencies = self.weights, self.frequencies
+        if weights is None or self.family.weights_divide_dispersion:
+            return None
+
+        def sums(part: Table) -> Floats:
+            w, counts = numbers(weights, part), numbers(frequencies, part) if frequencies else 1.0
+            return np.array([np.count_nonzero(snapped(w) % 1), np.sum(counts * w), np.sum(counts * w * w)])
+
+        fractional, total, squares = rows.gather(sums, np.add)
+        return float(total / squares) if fractional else None
 
     def with_constant_auxiliaries(self) -> "Description":
         """Return a simpler model, in which every auxiliary parameter that can be a hyperparameter is one."""

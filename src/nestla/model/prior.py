@@ -78,6 +78,15 @@ class PriorValue:
         np.add.at(total, self._prior.positions, self.entries)
         return total
 
+    def with_derivative(self, matrix: Floats, direction: Floats) -> Floats:
+        """Return a symmetric matrix on the pattern plus the derivative of Q along a direction (m,) in θ."""
+        parts, pattern, total = zip(self._layout.parts, self._values, strict=True), self._prior.pattern, matrix * 0
+        entries = np.concatenate([direction[part.parameters] @ value.derivatives for part, value in parts])
+        np.add.at(total, self._prior.positions[: entries.size], entries)
+        corner = pattern.split(total)[1][pattern.sparse_size :]
+        corner += np.triu(corner, 1).T
+        return total + matrix
+
     def shrinkage(self, covariance: Floats) -> Floats:
         """Return the diagonal of ΣQ, (p,), which is the share of each coefficient that the prior determines."""
         products, rows, cols = (covariance[self._prior.positions] * self.entries, self._layout.rows, self._layout.cols)

@@ -32,9 +32,11 @@ def observe(description: Description, table: Table) -> Observations:
     weight, count = (
         1.0 if node is None else numbers(node, table) for node in (description.weights, description.frequencies)
     )
-    if not family.weights_divide_dispersion:
-        weight, count = 1.0, count * weight
     rows = Observations(family.read_response(column), family.read_trials(table), weight, count)
+    if (scale := description.sampling_scale) is not None:
+        rows = rows._replace(weight=1.0, frequency=count * weight * scale, sampling_weight=weight * scale)
+    elif not family.weights_divide_dispersion:
+        rows = rows._replace(weight=1.0, frequency=count * weight)
     support = family.support
     table.require(support.holds(rows), column, f"{family.label} needs {support.description}", support.advice)
     return family.completed(rows, column, table)

@@ -52,6 +52,7 @@ class Structure:
         if self.columns.bounds:
             self.units[self.columns.bounds.places], response.is_least_squares = 1, False
         self.imposed: Floats = np.zeros((0, self.columns.size))  # the user's constraints
+        self._only: frozenset[str] | None = None
         self.origin: Floats = np.zeros(0)  # the shift of the center that those constraints required
         names: set[str] = set()
         for parameter in self.parameters:
@@ -65,6 +66,11 @@ class Structure:
     @cached_property
     def prior_pattern(self) -> PriorPattern:
         return PriorPattern(self.blocks, self.columns, len(self.parameters))
+
+    @property
+    def main_unit(self) -> float:
+        """Return the natural scale of the main predictor."""
+        return float(max((self.units[p.coefficients].max() for p in self.blocks if not p.predictor), default=1.0))
 
     @property
     def panel_size(self) -> int:
@@ -99,7 +105,9 @@ class Structure:
         strips, variance = [], np.zeros((self.response.predictors, len(table)))
         for placed in self.blocks:
             block, predictor, _, parameters = placed
-            if block.name in self._reduced:
+            if self._only is not None and block.name not in self._only:
+                projection = Projection([])
+            elif block.name in self._reduced:
                 projection = Projection(block.project_without(table, self.description.excluded))
             else:
                 projection = block.project(table, theta[parameters])
@@ -130,6 +138,12 @@ class Structure:
     def without(self, components: Collection[str]) -> "Structure":
         reduced = copy(self)
         reduced.description = replace(self.description, excluded=frozenset(components))
+        return reduced
+
+    def only(self, blocks: Collection[str]) -> "Structure":
+        """Return a copy whose design has zeros for all but these blocks, even for those that the family needs."""
+        reduced = copy(self)
+        reduced._only = frozenset(blocks)
         return reduced
 
     @property

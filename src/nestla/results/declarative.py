@@ -198,13 +198,11 @@ class Result(BaseResult):
 
     def _predict(self, table: Table, keys: pd.Index) -> Prediction:
         def moments(fit: Fit) -> tuple[Floats, Floats, Floats]:
-            eta, forms = predict(fit, table)
-            auxiliaries = fit.structure.response.auxiliaries(eta, fit.theta)
-            return (
-                fit.family.index(eta[0], *auxiliaries),
-                forms[0, 0],
-                fit.family.fitted_mean(eta[0], forms[0, 0], *auxiliaries),
-            )
+            predictors, response = predict(fit, table), fit.structure.response
+            eta, jets = predictors.mean, predictors.jets()
+            index = predictors.linearised(fit.family.index(jets[0], *response.auxiliaries(jets, fit.theta_jets)))
+            fitted = fit.family.fitted_mean(eta[0], index.variance, *response.auxiliaries(eta, fit.theta))
+            return index.value, index.variance, fitted
 
         with running(self._fit.threads):
             trials = unobserved(self._fit, table).trials

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nestla.engines.fitting.detached import fit_from_sums
-from nestla.engines.fitting.fit import Fit
+from nestla.engines.fitting.fit import Conventions, Fit
 from nestla.engines.fitting.fit import Record as FitRecord
 from nestla.engines.fitting.integrated import STRATEGIES, HyperMixture, IntegratedFit
+from nestla.engines.fitting.sandwich import Sandwich
 from nestla.engines.fitting.separation import Separation
 from nestla.engines.inla.integration import SCORES
-from nestla.engines.laplace.correction import ThetaCorrection
+from nestla.engines.laplace.correction import ThetaUncertainty
 from nestla.engines.laplace.likelihood import QuadraticApproximation
 from nestla.model.aliasing import Aliasing
 from nestla.model.problem import System, Totals
@@ -120,11 +121,49 @@ _SPARSITY = Record(
     rows=INDICES(lambda sparsity: sparsity.rows),
     columns=INDICES(lambda sparsity: sparsity.cols),
 )
+_SYMMETRIC = Record(
+    "symmetric_matrix",
+    Sums,
+    lambda f: Sums(np.zeros(len(f["columns"])), 0.0, np.zeros(len(f["columns"])), f["columns"], f["entries"]),
+    "It has the `sparsity` of the information.",
+    columns=MATRIX(lambda sums: sums.columns),
+    entries=VECTOR(lambda sums: sums.entries),
+)
+
+
+def _symmetric(fit: Fit, matrix: Floats) -> Sums:
+    return TermOrder(fit.structure).sums(fit.problem.pattern, fit.mode.point.quadratic._replace(hessian=matrix))
+
+
 _COVARIANCE = section(
     "hyperparameter_covariance",
-    "It is RRᵀ, for the rows of R in `root`. `coefficient_shifts` is dx/dθ times R.",
-    root=Named(VECTOR)(lambda fit: by_name(fit, fit.record.correction.theta)),
-    coefficient_shifts=MATRIX(lambda fit: fit.record.correction.x[TermOrder(fit.structure).places]),
+    "It is RRᵀ, for the rows of R in `root`. `coefficient_shifts` is dx/dθ times R. Along column j of R the "
+    "information changes by the `information_derivatives`, weighted by column j of `information_steps`, and in a "
+    "Gaussian model also with its variance.",
+    root=Named(VECTOR)(lambda fit: by_name(fit, fit.record.theta_uncertainty.theta)),
+    coefficient_shifts=MATRIX(lambda fit: fit.record.theta_uncertainty.x[TermOrder(fit.structure).places]),
+    information_derivatives=ListOf(_SYMMETRIC)(
+        lambda fit: [_symmetric(fit, own) for own in fit.record.theta_uncertainty.hessians], default=()
+    ),
+    information_steps=ListOf(VECTOR)(lambda fit: list(fit.record.theta_uncertainty.hessian_steps), default=()),
+)
+_SANDWICH = section(
+    "sandwich",
+    "It is the covariance of the scores less the information, among the coefficients and the family's hyperparameters.",
+    coefficients=_SYMMETRIC(lambda fit: _symmetric(fit, fit.record.sandwich.coefficients)),
+    mixed=MATRIX(lambda fit: fit.record.sandwich.mixed[TermOrder(fit.structure).places]),
+    hyperparameters=MATRIX(lambda fit: fit.record.sandwich.auxiliaries),
+)
+_CONVENTIONS = Record(
+    "conventions",
+    Conventions,
+    lambda f: Conventions(f["known_hyperparameters"], f["expected_mean"], f["held_effects"], f["whole_smooth_tests"]),
+    "A new fit has none of them. Limits take the hyperparameters as known; an integrated `mean` is an expectation; "
+    "averages hold random effects at their estimates; a smooth's test has one variance.",
+    known_hyperparameters=FLAG(lambda conventions: conventions.takes_theta_as_known),
+    expected_mean=FLAG(lambda conventions: conventions.mean_is_expectation),
+    held_effects=FLAG(lambda conventions: conventions.holds_random_effects),
+    whole_smooth_tests=FLAG(lambda conventions: conventions.tests_smooths_whole),
 )
 _INTEGRATION = section(
     "integration",
@@ -142,7 +181,9 @@ _POSTERIOR = section(
     "marginal likelihood, and `laplace_correction` is what its log has beyond Laplace's value for the component.",
     components=ListOf(_COMPONENT, 1)(_components),
     sparsity=_SPARSITY(lambda fit: TermOrder(fit.structure).sparsity(fit.problem.pattern)),
-    hyperparameter_covariance=(_COVARIANCE | None)(lambda fit: fit.record.correction and fit),
+    hyperparameter_covariance=(_COVARIANCE | None)(lambda fit: fit.record.theta_uncertainty and fit),
+    sandwich=(_SANDWICH | None)(lambda fit: fit.record.sandwich and fit, default=None),
+    conventions=_CONVENTIONS(lambda fit: fit.record.conventions, default=Conventions(True, True, True, True)),
     integration=(_INTEGRATION | None)(_if_integrated),
     joint_mode=FLAG(lambda fit: fit.record.is_joint_mode),
     laplace_correction=NUMBER(lambda fit: fit.mode.correction, default=0.0),
@@ -216,12 +257,14 @@ def _read_model(f: Fields) -> SavedModel:
     every = [integration["peak"], *components] if integration else components
     thetas = np.array([in_order(structure, own.theta) for own in every])
     _require_finite_values(structure, thetas)
-    pattern, quadratics = order.quadratics(posterior["sparsity"], [own.sums for own in every])
+    pattern, quadratics = order.quadratics(posterior["sparsity"], [*(own.sums for own in every), *_matrices(posterior)])
+    quadratics, matrices = quadratics[: len(every)], [own.hessian for own in quadratics[len(every) :]]
 
     aliasing = _aliasing(structure, order, learned)
     structure.settle_center(aliasing.coefficients)
     totals = Totals(report["rows"], report["total_frequency"], report["log_constant"])
-    system, record = System(structure, pattern, aliasing, totals), _record(structure, order, f)
+    system, record = System(structure, pattern, aliasing, totals), _record(structure, f)
+    record = record._replace(**_uncertainty(system, order, posterior, matrices))
     mixture = integration and _mixture(structure, f, thetas[1:], quadratics[1:])
     kept = report["newton_iterations"], posterior["laplace_correction"]
     fit = fit_from_sums(system, quadratics[0], thetas[0], *kept, record, mixture)
@@ -245,11 +288,36 @@ def _aliasing(structure: Structure, order: TermOrder, learned: Fields) -> Aliasi
     return Aliasing(aliased, *(None if vector is None else order.in_engine(vector) for vector in vectors))
 
 
-def _record(structure: Structure, order: TermOrder, f: Fields) -> FitRecord:
-    report, correction = f["report"], None
-    if covariance := f["posterior"]["hyperparameter_covariance"]:
-        shifts = order.in_engine(covariance["coefficient_shifts"])
-        correction = ThetaCorrection(in_order(structure, covariance["root"], shifts.shape[1]), shifts)
+def _matrices(posterior: Fields) -> list[Sums]:
+    """Return the matrices that share the sparsity of the information, with that of any sandwich last."""
+    covariance, sandwich = posterior["hyperparameter_covariance"], posterior["sandwich"]
+    return [
+        *(covariance["information_derivatives"] if covariance else ()),
+        *([sandwich["coefficients"]] if sandwich else ()),
+    ]
+
+
+def _uncertainty(system: System, order: TermOrder, posterior: Fields, matrices: list[Floats]) -> dict[str, Any]:
+    """Return the fields of the fit's record from which its standard errors come, given its `_matrices`."""
+    found: dict[str, Any] = {}
+    if own := posterior["sandwich"]:
+        count, mixed = len(system.response.parameters), order.in_engine(own["mixed"])
+        require_shape(mixed, system.pattern.size, count)
+        require_shape(own["hyperparameters"], count, count)
+        found["sandwich"] = Sandwich(matrices.pop(), mixed, own["hyperparameters"])
+    if own := posterior["hyperparameter_covariance"]:
+        shifts = order.in_engine(own["coefficient_shifts"])
+        root, hessians = (
+            in_order(system.structure, own["root"], shifts.shape[1]),
+            np.reshape(matrices, (len(matrices), system.pattern.length)),
+        )
+        steps = np.reshape(own["information_steps"], (len(matrices), shifts.shape[1]))
+        found["theta_uncertainty"] = ThetaUncertainty(root, shifts, hessians, steps)
+    return found
+
+
+def _record(structure: Structure, f: Fields) -> FitRecord:
+    report = f["report"]
     at_boundary = np.array([parameter.name in report["on_boundary"] for parameter in structure.parameters], dtype=bool)
     require(at_boundary.sum() == len(report["on_boundary"]), "an unknown hyperparameter is on its boundary")
     return FitRecord(
@@ -260,8 +328,8 @@ def _record(structure: Structure, order: TermOrder, f: Fields) -> FitRecord:
         is_exact_optimum=report["exact_optimum"],
         separation=report["separation"],
         cautions=report["warnings"],
-        correction=correction,
         estimator_notes=report["estimator_notes"],
+        conventions=f["posterior"]["conventions"],
         is_joint_mode=f["posterior"]["joint_mode"],
     )
 

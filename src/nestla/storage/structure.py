@@ -44,12 +44,14 @@ _PREDICTOR = section(
 )
 _RESPONSE = section(
     "response",
-    "Those parameters that are `absent` stay at the lower end of their range.",
+    "Those parameters that are `absent` stay at the lower end of their range. With a `sampling_scale`, the weights "
+    "are sampling weights, and are multiplied by it.",
     outcome=EXPRESSION(lambda description: description.response),
     family=FAMILY(lambda description: description.family),
     predictors=ListOf(_PREDICTOR, 1)(lambda description: description.predictors),
     weights=(EXPRESSION | None)(lambda description: description.weights),
     frequencies=(EXPRESSION | None)(lambda description: description.frequencies),
+    sampling_scale=(POSITIVE | None)(lambda description: description.sampling_scale, default=None),
     priors=Named(SETTING | PRIOR | None)(lambda description: description.priors),
     absent=NAMES(lambda description: sorted(description.vanished)),
 )
@@ -163,6 +165,7 @@ def _description(specification: Fields) -> Description:
         tuple(predictors),
         weights=f["weights"],
         frequencies=f["frequencies"],
+        sampling_scale=f["sampling_scale"],
         priors=f["priors"],
         is_integrated=specification["integrated"],
         vanished=frozenset(f["absent"]),

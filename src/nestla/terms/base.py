@@ -188,6 +188,15 @@ class Block(ABC):
         """
         return None
 
+    @property
+    def is_random(self) -> bool:
+        """Return whether its effects are draws from a population, so that its variances are variance components."""
+        return self.role == "random"
+
+    def population_variance(self, table: Table, theta: Floats) -> Floats | None:
+        """Return the variance (n,) of each row's effect between groups, or None if the block has no groups."""
+        return None
+
     def labelled(self, x: Floats) -> Floats:
         """Return coefficients `x` (p,) or (p, draws) as users see them, with a row for each label."""
         return x if self.report is None else self.report @ x
@@ -213,11 +222,6 @@ class Block(ABC):
     def coefficient_names(self) -> list[str]:
         """Return the labels as the formula API spells them."""
         return [f"{self.name}[{label}]" for label in self.labels()]
-
-    @property
-    def is_random(self) -> bool:
-        """Return whether the hyperparameters are variances to be read, and not mere smoothing parameters."""
-        return self.role == "random"
 
     @property
     def parametric(self) -> Ints:

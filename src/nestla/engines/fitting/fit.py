@@ -11,15 +11,17 @@ from scipy import sparse
 
 from nestla.data.spark_frames import MAX_DRIVER_ROWS
 from nestla.data.table import Table
+from nestla.engines.fitting.covariance import Covariance, Variances
+from nestla.engines.fitting.sandwich import Sandwich
 from nestla.engines.fitting.separation import Separation
-from nestla.engines.laplace.correction import ThetaCorrection
+from nestla.engines.laplace.correction import ThetaUncertainty
 from nestla.engines.laplace.newton import Mode
 from nestla.errors import DenseReferenceLimitError, UnknownNameError, suggestion
 from nestla.model.layout import Placed
 from nestla.model.problem import Chunk, Problem, total
 from nestla.model.reporting import reported, reported_jacobian
 from nestla.numerics.arrays import Floats, Mask
-from nestla.numerics.linalg.arrow import ArrowPattern, pairs_within_rows
+from nestla.numerics.calculus.jet import Jet, Value
 from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.marginals.gaussian import GaussianMarginals
 from nestla.numerics.runtime.threads import parallel_map, running
@@ -29,6 +31,18 @@ from nestla.parameters.parameter import squeezed
 Result = TypeVar("Result")
 
 MAX_DENSE_SIZE = 4096  # a larger dense covariance would serve more models, and take over 128 MiB
+# An auxiliary parameter is drawn with at most this sd on its working scale. A higher limit carries more of its
+# uncertainty into simulations, and trusts the normal approximation further than it holds near a boundary.
+_WIDEST_DRAWN_SD = 0.5
+
+
+class Conventions(NamedTuple):
+    """These say what a fit's answers mean. A saved fit keeps the conventions that it was saved with."""
+
+    takes_theta_as_known: bool = False  # Limits are then normal, but for a summary's, which have n - edf degrees.
+    mean_is_expectation: bool = False  # After integration a predicted mean is then the posterior mean, not the median.
+    holds_random_effects: bool = False  # An average then takes every random effect as equal to its estimate.
+    tests_smooths_whole: bool = False  # A smooth's line and its curvature then share one variance in its test.
 
 
 class Record(NamedTuple):
@@ -41,9 +55,16 @@ class Record(NamedTuple):
     is_exact_optimum: bool
     separation: Separation | None = None
     cautions: tuple[str, ...] = ()  # each was a warning, and is a note in the summary
-    correction: ThetaCorrection | None = None
+    theta_uncertainty: ThetaUncertainty | None = None
+    sandwich: Sandwich | None = None
+    conventions: Conventions = Conventions()
     estimator_notes: tuple[str, ...] = ()  # for the summary, if the estimator is not the default one
     is_joint_mode: bool = True
+
+    def given_theta(self) -> "Record":
+        """Return the record for a fit whose covariance is Σ alone."""
+        conventions = self.conventions._replace(takes_theta_as_known=True)
+        return self._replace(theta_uncertainty=None, sandwich=None, conventions=conventions)
 
 
 class Fit:
@@ -64,22 +85,29 @@ class Fit:
         with running(self.threads):
             return self.mode.edf
 
+    @cached_property
+    def uncertainty(self) -> Covariance:
+        """Return the covariance from which every standard error and degree of freedom comes."""
+        record, description = self.record, self.structure.description
+        is_corrected = description.is_corrected and not description.is_integrated
+        of_theta = (is_corrected and record.theta_uncertainty) or ThetaUncertainty.none(self.problem)
+        is_conditional = record.conventions.takes_theta_as_known or not is_corrected
+        return Covariance(self.mode, of_theta, record.sandwich, is_conditional)
+
     @property
-    def correction(self) -> ThetaCorrection | None:
-        """Return the correction for hyperparameter uncertainty that standard errors include, if any."""
-        return self.record.correction if self.structure.description.is_corrected else None
+    def theta_jets(self) -> list[Value]:
+        """Return θ, in which each auxiliary parameter j that is uncertain is the variable `~j` of a Jet."""
+        varying = self.uncertainty.auxiliaries
+        return [Jet.variable(value, ~j, 1) if j in varying else value for j, value in enumerate(self.theta)]
 
     @cached_property
     def _reported_jacobian(self) -> tuple[sparse.csr_array, Floats]:
         return reported_jacobian(self.structure, self.x, self.theta)
 
-    @property
-    def _loadings(self) -> Floats:
-        """Return the L, of shape (p, r), for which Σ + LLᵀ is the covariance of the reported coefficients."""
-        if self.correction is None:
-            return np.zeros((self.x.size, 0))
-        in_theta = self._reported_jacobian[1]
-        return self.correction.x + in_theta @ self.correction.theta[: in_theta.shape[1]]
+    def _in_theta(self, weights: sparse.csr_array) -> Floats:
+        """Return the gradients (q, m) in θ of reported values whose gradients in x are the `weights`, (q, p)."""
+        in_auxiliaries = weights @ self._reported_jacobian[1]
+        return np.pad(in_auxiliaries, ((0, 0), (0, self.theta.size - in_auxiliaries.shape[1])))
 
     @property
     def log_marginal_likelihood(self) -> float:
@@ -135,6 +163,7 @@ class Fit:
     def without(self, components: Collection[str]) -> "Fit":
         """Return a copy of the fit whose predictions leave out some components of terms."""
         reduced = copy(self)
+        reduced.uncertainty = self.uncertainty  # so that its factors are computed only once
         reduced.structure = self.structure.without(components)
         return reduced
 
@@ -190,20 +219,12 @@ class Fit:
 
     def variances(self, weights: sparse.csr_array) -> Floats:
         """Return the variance of each entry of `weights @ x`, for weights of shape (q, p), without forming Σ."""
-        own, lengths = self.problem.pattern, np.diff(weights.indptr)
-        variances, is_long = np.square(weights @ self._loadings).sum(axis=1), lengths > 32
+        return self.differentiated_variances(weights, with_derivatives=False).values
+
+    def differentiated_variances(self, weights: sparse.csr_array, with_derivatives: bool = True) -> Variances:
+        """Return those variances at this θ alone, with the derivatives that give their degrees of freedom."""
         with running(self.threads):
-            for batch in np.array_split(np.flatnonzero(is_long), 1 + is_long.sum() * own.size // 2**22):
-                dense = weights[batch].toarray().T
-                variances[batch] += (dense * self.mode.factor.solve(dense)).sum(axis=0)
-            # Short rows need only the entries of Σ that pair up their own.
-            row, first, second = pairs_within_rows(weights.indptr, np.where(is_long, 0, lengths))
-            i, j = weights.indices[first].astype(np.int64), weights.indices[second].astype(np.int64)
-            pattern = ArrowPattern.holding(own.sparse_size, own.border_size, i, j)
-            entries = self.mode.factor.inverse(pattern)[pattern.locate(i, j)]
-        return np.maximum(
-            variances + np.bincount(row, weights.data[first] * weights.data[second] * entries, lengths.size), 0
-        )
+            return self.uncertainty.variances(weights, self._in_theta(weights), with_derivatives)
 
     def covariance(self, weights: sparse.csr_array, allow_large: bool = False) -> Floats:
         """Return the dense covariance of `weights @ x`, for weights of shape (q, p)."""
@@ -215,9 +236,8 @@ class Fit:
                 "work at any size."
             )
         with running(self.threads):
-            covariance = weights @ self.mode.factor.solve(weights.T.toarray())
-        loadings = weights @ self._loadings
-        return np.asarray((covariance + covariance.T) / 2 + loadings @ loadings.T)
+            covariance = self.uncertainty.among(weights.T.toarray(), self._in_theta(weights).T)
+        return np.asarray((covariance + covariance.T) / 2)
 
     def is_aliased(self, placed: Placed) -> Mask:
         """Mark the labels of a block that depend only on aliased coefficients, which are held at zero."""
@@ -261,10 +281,12 @@ def approximate_draws(fit: Fit, count: int, seed: int) -> tuple[Floats, Floats]:
     """Draw from the Gaussian approximation. Return x, of shape (p, count), and θ, of shape (count, m)."""
     rng = np.random.default_rng(seed)
     x, chosen = rng.standard_normal((fit.x.size, count)), rng.choice(fit.weights.size, count, p=fit.weights)
+    thetas, auxiliaries = np.empty((count, fit.theta.size)), len(fit.structure.response.parameters)
     for index in np.unique(chosen):
         component, own = fit.mixture_component(index), chosen == index
-        x[:, own] = component.x[:, None] + component.mode.factor.multiply_root(x[:, own])
-    if correction := fit.record.correction:
-        z = rng.standard_normal((correction.x.shape[1], count))
-        return x + correction.x @ z, fit.theta + (correction.theta @ z).T
-    return x, fit.thetas[chosen]
+        uncertainty = component.uncertainty
+        errors, of_theta = uncertainty.draws(x[:, own], rng)
+        sds = np.sqrt(uncertainty.with_theta[fit.x.size :].diagonal()[:auxiliaries])
+        x[:, own], thetas[own] = component.x[:, None] + errors, uncertainty.widening.theta
+        thetas[own, :auxiliaries] += of_theta[:auxiliaries].T / np.maximum(sds / _WIDEST_DRAWN_SD, 1)
+    return x, thetas

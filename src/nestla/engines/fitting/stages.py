@@ -12,7 +12,8 @@ from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, grown
 from nestla.engines.fitting.identifiability import unidentified
 from nestla.engines.fitting.integrating import bounds_that_shape, integrated
-from nestla.engines.laplace.correction import find_correction
+from nestla.engines.fitting.sandwich import sandwich
+from nestla.engines.laplace.correction import theta_uncertainty
 from nestla.engines.laplace.objective import random_coefficients
 from nestla.engines.laplace.reml import marginalised
 from nestla.errors import plural, warn
@@ -68,15 +69,18 @@ def _marginalised(first: Attempt, observed: Source) -> Attempt:
 
 def _completed(best: Attempt, strategy: str | None) -> Fit:
     """Add the uncertainty of the hyperparameters to the best attempt, and give its warnings."""
-    fit, problem, _, settings, separation = best
+    fit, problem, found, settings, separation = best
     cautions = (*dict.fromkeys(settings.cautions), *([separation.message] if separation else []))
     fit.record = fit.record._replace(separation=separation)
+    if problem.structure.description.sampling_scale is not None:
+        fit.record = fit.record._replace(sandwich=sandwich(problem, fit.mode))
     if strategy:
         fit = integrated(fit, problem, strategy)
         record("fit", f"integrated over {plural(fit.weights.size, 'point')}", fit.log_marginal_likelihood)
         cautions += (*bounds_that_shape(fit), *fit.record.cautions)
     else:
-        fit.record = fit.record._replace(correction=find_correction(problem, fit.mode, fit.record.at_boundary))
+        if problem.structure.description.is_corrected:
+            fit.record = fit.record._replace(theta_uncertainty=theta_uncertainty(problem, found))
         cautions += (*bounds_reached(fit),)
     for message in cautions:
         warn(message)

@@ -1,42 +1,237 @@
-"""This module corrects the coefficients' covariance for the uncertainty of a family's auxiliary parameters."""
+"""This module measures how uncertain the variance parameters are, and how the coefficients' posterior follows them.
 
+The parameters are the auxiliary ones, those of random terms, and the coefficients of a `noise_formula`. Their
+covariance is the inverse of the objective's Hessian. One on its boundary is taken as known, as in lmerTest
+(Kuznetsova, Brockhoff and Christensen 2017).
+"""
+
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 
-from nestla.engines.laplace.derivatives import objective_derivatives
-from nestla.engines.laplace.likelihood import RowLikelihood
-from nestla.engines.laplace.newton import Mode, Newton
-from nestla.model.problem import Problem
-from nestla.numerics.arrays import Floats, Mask
+from nestla.engines.laplace.derivatives import Derivatives, objective_derivatives
+from nestla.engines.laplace.descent import SearchResult
+from nestla.engines.laplace.likelihood import (
+    LeastSquares,
+    Likelihood,
+    QuadraticApproximation,
+    RowLikelihood,
+    WorkingModel,
+)
+from nestla.engines.laplace.newton import Mode
+from nestla.engines.laplace.objective import Objective
+from nestla.engines.laplace.reml import marginal_objective
+from nestla.model.problem import Problem, System
+from nestla.numerics.arrays import Floats, Ints, Mask, covariance_root
 from nestla.numerics.calculus.differences import differenced
+from nestla.numerics.runtime.trace import tolerating
+from nestla.parameters.parameter import Parameter
+from nestla.parameters.scales import LogVariance
 
-_SPACING = 1e-4  # a longer difference suffers less from rounding, and more from truncation
-_WIDEST_SD = 3.0  # on a plateau, the curvature says nothing of the spread
+# A longer difference suffers less from rounding, and more from truncation.
+_SPACING = 1e-4
+# Where the mode is searched for, a difference is this many standard errors long. A shorter one needs a closer search.
+_SEARCHED_SPACING = 0.03
+# That search ends within this share of the difference's length. A smaller share costs more Newton steps.
+_SEARCH_ERROR = 0.003
+# A parameter with more degrees of freedom keeps the search's curvature. A higher limit costs more evaluations, and
+# makes large degrees of freedom more exact, which no interval would show.
+_AMPLE_DF = 500
+# A parameter that adds a smaller share to every fixed effect's variance is differenced in the working model. A lower
+# limit costs more passes over the rows, and makes that share more exact.
+_SLIGHT_INFLATION = 0.02
+# A parameter with less information is taken as known. A lower limit admits more of those that only rounding informs.
+_LEAST_INFORMATION = 1e-6
+# The eigenvalues of the information, scaled to a unit diagonal, are raised to this. A lower floor is truer to a long
+# ridge, and magnifies the differences' errors along a flat one.
+_FLATTEST = 1e-5
+# A `noise_formula` with more coefficients moves in this many random directions. Each costs a pass and a saved Hessian.
+_MOST_NOISE_DIRECTIONS = 24
 
 
-class ThetaCorrection(NamedTuple):
-    """Each of r columns is a change of one standard error in θ, of shape (m, r), and in x, of shape (p, r)."""
+class ThetaUncertainty(NamedTuple):
+    """The variance parameters' error is a sum of r independent directions, each one standard error long.
 
-    theta: Floats
-    x: Floats
+    θ is in the coordinates of `Derivatives`, so its covariance there is `theta @ theta.T`.
+    """
+
+    theta: Floats  # (m, r): the change in θ along each direction
+    x: Floats  # (p, r): dx_dtheta times that, if standard errors allow for it, and otherwise zero
+    hessians: Floats  # (k, entries): the derivative of XᵀWX in each of k parameters that it depends on
+    hessian_steps: Floats  # (k, r): the change in each of those along each direction
+
+    @classmethod
+    def none(cls, system: System) -> "ThetaUncertainty":
+        """Return the uncertainty of a fit whose parameters are all taken as known."""
+        m, pattern = len(system.parameters), system.pattern
+        return cls(np.zeros((m, 0)), np.zeros((pattern.size, 0)), np.zeros((0, pattern.length)), np.zeros((0, 0)))
 
 
-def find_correction(problem: Problem, mode: Mode, at_boundary: Mask) -> ThetaCorrection | None:
-    """Return the first-order correction of Kass and Steffey (1989), or None if no parameter needs it."""
-    slots = zip(problem.response.estimated, problem.response.parameters, at_boundary, strict=False)
-    carried = [
-        j for j, (slot, own, is_stuck) in enumerate(slots) if slot.needs_correction and own.is_free and not is_stuck
-    ]
-    if not carried:
-        return None
+def theta_uncertainty(problem: Problem, found: SearchResult) -> ThetaUncertainty:
+    """Return the uncertainty of all variance parameters, at the optimum that a search has found."""
+    mode, is_chosen = found.mode, np.arange(found.mode.theta.size) < len(problem.response.parameters)
+    for placed in problem.structure.blocks:
+        is_chosen[placed.parameters] = placed.block.is_random
+
+    def searched() -> tuple[Objective, Floats]:
+        objective = Objective(problem) if found.is_joint_mode else marginal_objective(problem, mode)
+        return objective, found.last.x if found.last else mode.x
+
+    of_theta = uncertainty_of(is_chosen & ~found.at_boundary, problem, mode, searched)
+    if not (hessians := _noise_hessians(problem, mode)):
+        return of_theta
+    theta, x = (np.pad(each, ((0, 0), (0, len(hessians)))) for each in of_theta[:2])
+    steps = block_diag(of_theta.hessian_steps, np.eye(len(hessians)))
+    return ThetaUncertainty(theta, x, np.vstack([of_theta.hessians, *hessians]), steps)
+
+
+def uncertainty_of(
+    is_chosen: Mask, problem: Problem, mode: Mode, exact: Callable[[], tuple[Objective, Floats]]
+) -> ThetaUncertainty:
+    """Return the uncertainty of the chosen hyperparameters that are free, with the others held at their estimates.
+
+    The analytic curvature serves where it cannot matter, and differences of the working model's gradient where only
+    the degrees of freedom depend on it. The rest take passes over the rows, with the objective and start from `exact`.
+    """
+    response, parameters = problem.response, problem.parameters
+    chosen = np.flatnonzero(is_chosen & np.array([parameter.is_free for parameter in parameters], dtype=bool))
+    if not chosen.size:
+        return ThetaUncertainty.none(problem)
+    working = Objective(problem, _working_model(problem, mode))
+    needs_rows = (np.arange(mode.theta.size) < len(response.parameters)) & (not response.is_least_squares)
+    here = in_working = working.derivatives(mode)
+    if needs_rows[chosen].any():
+        here = objective_derivatives(mode, RowLikelihood(problem))
+    information, dx_dtheta = here.curvature.copy(), here.dx_dtheta.copy()
+    chosen = chosen[information[chosen, chosen] > _LEAST_INFORMATION]
+
+    # The standard errors of a Gaussian model are conditional on θ, as those of lm and lmerTest are.
+    allows_for_theta = not response.family.is_least_squares
+    is_vague = 2 * information.diagonal() < _AMPLE_DF
+    for placed in problem.structure.blocks:  # The information about a correlation is no count of degrees of freedom.
+        is_vague[placed.parameters] = is_vague[placed.parameters].any()
+    is_exact = needs_rows & is_vague
+    if allows_for_theta:
+        is_exact |= _inflation(mode, dx_dtheta) > _SLIGHT_INFLATION * information.diagonal()
+    sds, hessians = information.diagonal().clip(_LEAST_INFORMATION) ** -0.5, dict[int, Floats]()
+    with tolerating("Differencing the gradient of the marginal likelihood"):
+        for j in chosen[(is_vague & ~is_exact)[chosen]]:
+            column, dx_dtheta[:, j], _ = _differences(
+                working, mode, in_working, j, _SPACING * sds[j].clip(1, 10), np.inf
+            )
+            information[~needs_rows, j] = information[j, ~needs_rows] = column[~needs_rows]
+        if (own := chosen[is_exact[chosen]]).size:
+            lengths, (objective, start) = _SEARCHED_SPACING * sds.clip(max=1), exact()
+            gap = max(0.5 * (_SEARCH_ERROR * (lengths / sds)[own].min()) ** 2, 1e-14)
+            centre = objective.mode(mode.theta, start, gap)
+            here = objective.derivatives(centre)
+            for j in own:
+                column, dx_dtheta[:, j], hessian = _differences(objective, centre, here, j, lengths[j], gap)
+                information[:, j] = information[j] = column
+                hessians |= {j: hessian} if needs_rows[j] else {}
+    for j in (j for j in chosen if parameters[j].prior):
+        information[j, j] -= differenced(parameters[j].log_prior, mode.theta[j])[2]
+
+    steps = np.zeros((mode.theta.size, chosen.size))
+    steps[chosen] = inverse_root(information[np.ix_(chosen, chosen)])
+    stacked = np.reshape(list(hessians.values()), (len(hessians), problem.pattern.length))
+    return ThetaUncertainty(steps, dx_dtheta @ steps * allows_for_theta, stacked, steps[list(hessians)])
+
+
+def inverse_root(information: Floats) -> Floats:
+    """Return an R for which RRᵀ is the inverse of an information matrix, once that is made positive definite."""
+    scale = np.abs(information.diagonal()).clip(_LEAST_INFORMATION) ** -0.5
+    values, vectors = np.linalg.eigh(information * scale * scale[:, None])
+    return np.asarray(scale[:, None] * vectors / np.sqrt(np.abs(values).clip(_FLATTEST)))
+
+
+def moved(parameters: Sequence[Parameter], theta: Floats, step: Floats) -> Floats:
+    """Return θ after a step of shape (m,) in the coordinates of `Derivatives`.
+
+    The step in a variance is the change in its log. In a covariance matrix those are the variances of its LDLᵀ form.
+    """
+    there = theta + step
+    for matrix in dict.fromkeys(parameter.matrix for parameter in parameters if parameter.matrix):
+        entries = [j for j, parameter in enumerate(parameters) if parameter.matrix is matrix]
+        own = step[entries]
+        own[: matrix.width] = np.expm1(own[: matrix.width])
+        there[entries] = matrix.frame(theta[entries]).moved(own)[matrix.places] if own.any() else theta[entries]
+    return there
+
+
+def fixed_coefficients(system: System) -> Ints:
+    """Return the positions in x of the fixed effects of all predictors."""
+    numbers = np.arange(system.pattern.size)
+    return np.concatenate([numbers[:0], *(numbers[p.coefficients] for p in system.structure.in_role("fixed"))])
+
+
+def _differences(
+    objective: Objective, mode: Mode, here: Derivatives, j: int, length: float, gap: float
+) -> tuple[Floats, Floats, Floats]:
+    """Return the derivatives in θⱼ of the gradient (m,), of x (p,) and of XᵀWX (entries,), by a forward step."""
+    step, parameter = length * np.eye(mode.theta.size)[j], mode.problem.parameters[j]
+    beside = objective.mode(moved(mode.problem.parameters, mode.theta, step), mode.x + here.dx_dtheta @ step, gap)
+    if is_variance := isinstance(parameter.scale, LogVariance):
+        length = -np.expm1(-length)  # A linear model's gradient is linear in the precision, so n - p comes out exactly.
+    column = (objective.derivatives(beside).gradient - here.gradient) / length
+    # What is left of the gradient would pass for curvature in the log of a variance that is near zero.
+    column[j] -= here.gradient[j] * (is_variance and not parameter.prior)
+    hessian = beside.point.quadratic.hessian - mode.point.quadratic.hessian
+    return column, (beside.x - mode.x) / length, hessian / length
+
+
+def _inflation(mode: Mode, changes: Floats) -> Floats:
+    """Return, for each column of changes in x, its greatest square over the variance among the fixed effects."""
+    fixed = fixed_coefficients(mode.problem)
+    variances = mode.covariance[mode.problem.pattern.locate(fixed, fixed)]
+    return np.asarray((np.square(changes[fixed]) / variances[:, None].clip(1e-300)).max(axis=0, initial=0))
+
+
+class _KnownSquares(LeastSquares):
+    """The Gaussian likelihood, rebuilt from a mode's sums so that it needs no pass over the rows."""
+
+    def __init__(self, problem: Problem, mode: Mode) -> None:
+        (x, value, gradient, hessian), variance = mode.point.quadratic, np.exp(mode.theta[0])
+        value += 0.5 * problem.totals.frequency * mode.theta[0]
+        anchor = QuadraticApproximation(x, value * variance, gradient * variance, hessian * variance)
+        WorkingModel.__init__(self, problem, anchor)
+
+
+def _working_model(problem: Problem, mode: Mode) -> Likelihood:
+    if problem.response.is_least_squares:
+        return _KnownSquares(problem, mode)
+    return WorkingModel(problem, mode.point.quadratic)
+
+
+def _noise_hessians(problem: Problem, mode: Mode) -> list[Floats]:
+    """Return the change in XᵀWX along each independent direction of error in a `noise_formula`'s coefficients.
+
+    These give the degrees of freedom of Welch (1947). There are none if every row's dispersion is known closely.
+    """
+    response, is_noise = problem.response, np.zeros(problem.pattern.size, dtype=bool)
+    for placed in problem.structure.blocks:
+        is_noise[placed.coefficients] = placed.predictor in response.dispersions
+    if not is_noise.any():
+        return []
+    design = problem.design.at(mode.x)
+    spread, pairs = design.spread(mode.covariance), [design.predictor_pairs.index((k, k)) for k in response.dispersions]
+    # The mean of this over a sample of one variance is 1 / df, and its fourth power lets the vaguest rows dominate.
+    [total] = problem.sum(lambda chunk: [np.sum((2 * design.quadratic_forms(chunk.rows, spread)[pairs]) ** 4)])
+    if (total / problem.totals.rows) ** 0.25 < 1 / _AMPLE_DF:
+        return []
+    if (count := int(is_noise.sum())) <= _MOST_NOISE_DIRECTIONS:
+        units = np.zeros((is_noise.size, count))
+        units[is_noise] = np.eye(count)
+        directions = units @ covariance_root(mode.factor.solve(units)[is_noise])
+    else:
+        draws = np.random.default_rng(0).standard_normal((is_noise.size, _MOST_NOISE_DIRECTIONS))
+        directions = mode.factor.multiply_root(draws) * is_noise[:, None] / np.sqrt(_MOST_NOISE_DIRECTIONS)
     likelihood = RowLikelihood(problem)
-    here, steps = objective_derivatives(mode, likelihood), np.eye(mode.theta.size)[:, carried]
-    for j, step in zip(carried, steps.T, strict=True):
-        beside = Newton(problem, likelihood, mode.theta + _SPACING * step)
-        there = objective_derivatives(beside.approach(mode.x + _SPACING * here.dx_dtheta[:, j], np.inf), likelihood)
-        curvature = (there.gradient[j] - here.gradient[j]) / _SPACING
-        if (parameter := problem.parameters[j]).prior:
-            curvature -= differenced(parameter.log_prior, mode.theta[j])[2]
-        step /= np.sqrt(max(curvature, _WIDEST_SD**-2))
-    return ThetaCorrection(steps, here.dx_dtheta @ steps)
+    centre = likelihood.quadratic_at(mode.x, mode.theta).hessian
+    spacings = _SPACING / np.abs(directions).max(axis=0).clip(1)
+    return [
+        (likelihood.quadratic_at(mode.x + spacing * direction, mode.theta).hessian - centre) / spacing
+        for spacing, direction in zip(spacings, directions.T, strict=True)
+    ]

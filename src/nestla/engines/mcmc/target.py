@@ -3,7 +3,7 @@
 import numpy as np
 
 from nestla.engines.inla.hyperprior import Density, Hyperprior
-from nestla.engines.laplace.correction import ThetaCorrection
+from nestla.engines.laplace.correction import ThetaUncertainty
 from nestla.engines.laplace.derivatives import mean_shift
 from nestla.engines.laplace.likelihood import RowLikelihood
 from nestla.engines.laplace.newton import Mode
@@ -22,7 +22,7 @@ class WhitenedPosterior:
     of z move the hyperparameters that it covers, and the mode with them.
     """
 
-    def __init__(self, problem: Problem, mode: Mode, correction: ThetaCorrection | None = None) -> None:
+    def __init__(self, problem: Problem, mode: Mode, correction: ThetaUncertainty | None = None) -> None:
         self._mode, self._center, self._idle, self._correction = mode, mode.x[:, None], mode.factor.idle, correction
         self._likelihood = None if problem.response.is_least_squares else RowLikelihood(problem)
         self.size = self._count = mode.x.size

@@ -78,11 +78,11 @@ class ArrowPattern:
         return values * products
 
     def multiply(self, values: Floats, x: Floats) -> Floats:
-        """Return a matrix on the pattern times a vector, (size,)."""
+        """Return a matrix on the pattern times x, of shape (size,) or (size, k)."""
         entries, panel = self.split(values)
         if not (edge := self.sparse_size):
-            return x @ panel
-        on_border = np.concatenate([panel[:edge] @ x[edge:], x @ panel])
+            return panel.T @ x
+        on_border = np.concatenate([panel[:edge] @ x[edge:], panel.T @ x])
         return on_border + symmetric_product(self.rows, self.cols, entries, x, self.size)
 
     def trace(self, left: Floats, right: Floats) -> float:

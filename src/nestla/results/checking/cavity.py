@@ -6,12 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.results.prediction.predictors import Predictors
 
 # A row whose cavity keeps less than this share of the posterior precision counts as unpredictable from the other rows.
 # A lower value scores more rows, but with cavities that are mostly rounding error.
 LEAST_SHARE = 1e-4
+# Where the noise is all but zero, a row outweighs the others however well they predict it. So a share down to this is
+# accepted if the cavity's sd is within the next limit, in units of the predictor, which a vague prior's never is.
+_LEAST_EXACT_SHARE = 1e-11
+_WIDEST_SD = 10.0
 
 
 class Cavity(NamedTuple):
@@ -20,6 +24,11 @@ class Cavity(NamedTuple):
     predictors: Predictors
     log_scale: Floats  # (n,) minus the log of the site's mean under the cavity
     share: Floats  # (n,) the cavity's precision over the posterior's, in the direction where that is least
+
+    def is_informed(self, unit: float) -> Mask:
+        """Mark the rows that the other rows can predict, given the natural scale of the main predictor."""
+        is_narrow = self.predictors.forms[0, 0] < (_WIDEST_SD * unit) ** 2
+        return np.asarray(self.share > np.where(is_narrow, _LEAST_EXACT_SHARE, LEAST_SHARE))
 
 
 class Site(NamedTuple):

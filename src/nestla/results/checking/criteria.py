@@ -50,7 +50,7 @@ def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
             "A saved or distributed fit holds none of its rows, so it has no criteria. nestla.compare takes data=."
         )
     parts = np.stack(fit.map_mixture(lambda component: _row_criteria(problem, component)), axis=1)
-    at_mean, mean, variance, log_mean, log_cpo, pit, share = parts
+    at_mean, mean, variance, log_mean, log_cpo, pit, is_informed = parts
     count = np.concatenate(problem.each(lambda chunk: np.broadcast_to(chunk.observations.copies, len(chunk.rows))))
     weights, log_weights = fit.weights, np.log(fit.weights)[:, None]
     overall = weights @ mean
@@ -68,7 +68,7 @@ def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
         read_only(by_row[0]),
         float(mixed @ count),
         read_only(by_row[1]),
-        int(np.count_nonzero(~(weights @ share > LEAST_SHARE) | ~np.isfinite(mixed))),
+        int(np.count_nonzero((weights @ is_informed < 0.5) | ~np.isfinite(mixed))),
         mixed,
     )
 
@@ -76,7 +76,7 @@ def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
 def _row_criteria(problem: Problem, fit: Fit) -> Floats:
     """Return each row's terms of the criteria at one θ (7, n).
 
-    They are the first four of `_integrals`, the log CPO, the PIT and the cavity's share of the precision.
+    They are the first four of `_integrals`, the log CPO, the PIT and whether the other rows can predict it.
     """
     is_regular = problem.response.predictors == 1 and not fit.record.separation
     mode, sites = with_sites(problem, fit.mode) if is_regular else (fit.mode, None)
@@ -104,7 +104,9 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
         pit = np.full(mean.size, np.nan)
         with suppress(NestlaError):  # a user's family may have no distribution function
             pit = NewResponses.of(response, theta, rows, cavity.predictors).cdf(rows.y)
-        return np.array([at_mean, mean, variance, log_mean, log_cpo, pit, cavity.share])
+        return np.array(
+            [at_mean, mean, variance, log_mean, log_cpo, pit, cavity.is_informed(problem.structure.main_unit)]
+        )
 
     return np.hstack(problem.each(of_chunk, sites) if sites else problem.each(lambda chunk: of_chunk(chunk, None)))
 

@@ -20,7 +20,7 @@ from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.calculus.jet import Jet
 from nestla.numerics.calculus.quadrature import normal_nodes
 from nestla.numerics.runtime.threads import parallel_map
-from nestla.results.checking.cavity import LEAST_SHARE, Site
+from nestla.results.checking.cavity import Site
 from nestla.results.prediction.given_rows import GivenRows
 from nestla.results.prediction.new_response import NewResponses
 from nestla.results.prediction.predictors import Predictors, predict
@@ -83,8 +83,8 @@ class Residuals:
             predictors = Predictors(own.mean[:, batch], {pair: form[batch] for pair, form in own.forms.items()})
             is_known = np.ones(batch.size, dtype=bool)
             if self._fitted:
-                predictors, _, share = self._site(some, predictors, is_at_mean).cavity()
-                is_known = share > LEAST_SHARE
+                cavity = self._site(some, predictors, is_at_mean).cavity()
+                predictors, is_known = cavity.predictors, cavity.is_informed(fit.structure.main_unit)
             responses = NewResponses.of(self._response, fit.theta, some, predictors)
             low, high = responses.bracket()
             uniform = (low + shares[batch] * (high - low)).clip(_SMALLEST_TAIL, 1 - _SMALLEST_TAIL)
@@ -101,7 +101,7 @@ class Residuals:
 
         With few rows for each effect the mode is far from the mean, and would bias all residuals in one direction.
         """
-        fit, record = self._fit, self._fit.record._replace(correction=None)
+        fit, record = self._fit, self._fit.record.given_theta()
         is_skewed = not (fit.record.separation or self._response.is_least_squares)
         if fit.structure.description.is_integrated or not (is_skewed and self._fitted):
             return Fit(fit.mode, record, fit.threads), is_skewed and fit.structure.description.is_integrated
@@ -115,7 +115,7 @@ class Residuals:
 
     def _site(self, rows: Observations, predictors: Predictors, is_at_mean: bool) -> Site:
         """Return the rows' sites, from the derivatives at the mode or from their averages around the mean."""
-        eta, forms = predictors
+        eta, forms = predictors.mean, predictors.forms
         fit, step = self._fit, np.zeros_like(eta)
         step[0] = np.sqrt(forms[0, 0])
         nodes = zip(*normal_nodes(_SITE_NODES if is_at_mean else 1), strict=True)

@@ -1,8 +1,9 @@
 """This module computes weighted averages of predictions and their delta-method covariance, in one pass."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,11 @@ from nestla.errors import DataContractError, ModelValidationError
 from nestla.families.curves import CurveFamily, Survival
 from nestla.families.links import LINKS, Link
 from nestla.numerics.arrays import Floats
-from nestla.numerics.calculus.jet import Jet, Value
+from nestla.numerics.calculus.jet import Jet, Partials, Value
 from nestla.numerics.runtime.threads import parallel_map
-from nestla.results.prediction.curves import BaselineSlopes, Curves, uncertain_theta
+from nestla.results.effects.spread import Spread, new_level_covariance
+from nestla.results.estimates import Linearised
+from nestla.results.prediction.curves import BaselineSlopes, Curves
 from nestla.results.prediction.predictors import Predictors, predict
 
 
@@ -36,79 +39,107 @@ class Averages(NamedTuple):
     names: list[Hashable]  # of those things: "mean", a level's probability, or a time
     means: Floats
     covariance: Floats
+    covariance_derivatives: Floats  # (r, q, q), along each direction of the variance parameters' error
     link: Link  # on whose scale they are nearest to normal
-    are_posterior_means: bool  # and not values at the mode
+    are_posterior_means: bool  # and not posterior medians
+
+    def take(self, some: slice) -> "Averages":
+        covariance, derivatives = self.covariance[some, some], self.covariance_derivatives[:, some, some]
+        return self._replace(means=self.means[some], covariance=covariance, covariance_derivatives=derivatives)
+
+    def linearised(self, weights: Floats) -> Linearised:
+        """Return the linear combinations of the q averages that have these weights, of shape (combinations, q)."""
+        variance, *derivatives = (
+            np.vecdot(weights @ each, weights) for each in (self.covariance, *self.covariance_derivatives)
+        )
+        return Linearised(weights @ self.means, variance, derivatives)
 
 
 class _Predicted(NamedTuple):
-    values: Jet  # of the predictors, and then of any carried hyperparameters
+    values: Jet  # a function of the predictors and of `Fit.theta_jets`
     add_spline: Callable[[Floats, Floats], None] | None = None  # the part that the design lacks, if it reads one
 
 
 class _Reading(NamedTuple):
-    """This says what is predicted for each row. Only the mean of an integrated fit is averaged over its posterior."""
+    """This says what is predicted for each row, and whether it is averaged over its posterior or random effects."""
 
     of: Callable[[Fit, Table, Predictors], dict[Hashable, _Predicted]]
     link: Link
     is_averaged: bool
+    allows_for_spread: bool
 
 
-def averages(fit: Fit, table: Table, shares: Floats, times: Floats | None) -> list[Averages]:
-    """Return the averages under each mixture component. `shares` has the shape (averages, n)."""
+def averages(
+    fit: Fit, table: Table, shares: Floats, times: Floats | None, integrated_out: Collection[str] = ()
+) -> list[Averages]:
+    """Return the averages under each mixture component.
+
+    `shares` has the shape (averages, n), and each row is in one average. The random terms that are `integrated_out`
+    are averaged over their populations, and the others over their posteriors.
+    """
     if isinstance(fit.family, Survival) != (times is not None):
         raise ModelValidationError(
             "A survival model predicts curves, so give the times= at which to compare them."
             if times is None
             else "times= is only for survival models."
         )
+    conventions, is_integrated = fit.record.conventions, fit.structure.description.is_integrated
+    of: Callable[[Fit, Table, Predictors], dict[Hashable, _Predicted]]
     if isinstance(fit.family, CurveFamily):
-        link = LINKS["identity"] if times is None else _LogCumulativeHazard()
-        reading = _Reading(partial(_of_curves, times), link, is_averaged=False)
+        of, link = partial(_of_curves, times), LINKS["identity"] if times is None else _LogCumulativeHazard()
+        is_averaged = False
     else:
-        reading = _Reading(_of_means, fit.family.link_function, fit.structure.description.is_integrated)
-    return fit.map_mixture(lambda component: _averages(component, table, shares, reading))
+        of, link, is_averaged = _of_means, fit.family.link_function, is_integrated and conventions.mean_is_expectation
+    reading = _Reading(of, link, is_averaged, link is not LINKS["identity"] and not conventions.holds_random_effects)
+    return fit.map_mixture(lambda component: _averages(component, table, shares, reading, integrated_out))
 
 
-def _averages(fit: Fit, table: Table, shares: Floats, reading: _Reading) -> Averages:
-    structure, columns, is_averaged = fit.structure, fit.structure.columns, reading.is_averaged
-    predictors, new_level_covariances = (
-        predict(fit, table, is_averaged),
-        structure.new_level_covariances(table, fit.theta),
-    )
+def _averages(whole: Fit, table: Table, shares: Floats, reading: _Reading, integrated_out: Collection[str]) -> Averages:
+    fit = whole.without({*whole.structure.description.excluded, *integrated_out})
+    structure, columns, uncertainty = fit.structure, fit.structure.columns, fit.uncertainty
+    predictors = predict(fit, table, reading.is_averaged)
     if (lost := table.positions[np.isnan(predictors.mean).any(axis=0)]).size:
         raise DataContractError(f"Row {lost[0]} cannot be estimated, so neither can an average that holds it.")
-    size, carried = len(predictors.mean), fit.correction.x.shape[1] if fit.correction else 0
+    spread = Spread.of(fit, table, shares, integrated_out) if reading.allows_for_spread else Spread.none(fit, table)
+    size, has_new_levels = len(predictors.mean), bool(structure.new_level_covariances(table, fit.theta))
 
-    def sums(rows: Table) -> tuple[list[Hashable], list[Any]]:
+    def sums(rows: Table) -> tuple[list[Hashable], list[Floats], Floats]:
         places, design = rows.positions, structure.project(rows, fit.theta)[0]
-        own = Predictors(predictors.mean[:, places], {pair: form[places] for pair, form in predictors.forms.items()})
-        found = reading.of(fit, rows, own)
+        forms = {pair: form[places] for pair, form in predictors.forms.items()}
         weights, matrices = shares[:, places], [design.matrix(k, columns.raw_size).T for k in range(size)]
+        found: dict[Hashable, _Predicted] = {}
+        for shifts, weight, in_theta in spread.nodes(places):
+            for name, own in reading.of(fit, rows, Predictors(predictors.mean[:, places] + shifts, forms)).items():
+                # The spread itself depends on θ.
+                direct: Partials = {
+                    (~j,): sum(own.values[k] * each for k, each in enumerate(own_j)) for j, own_j in in_theta
+                }
+                values = (own.values + Jet(0.0, direct, 1)) * weight
+                found[name] = own._replace(values=values + found[name].values if name in found else values)
 
         def of_one(values: Jet, add_spline: Callable[[Floats, Floats], None] | None) -> list[Floats]:
-            slopes = [(weights * values[k]).T for k in range(size + carried)]
+            slopes = np.array([(weights * values[k]).T for k in range(size)])
             raw = np.asarray(sum(map(lambda matrix, slope: matrix @ slope, matrices, slopes)))
             if add_spline:
                 add_spline(slopes[1], raw)
-            in_theta = np.reshape([slope.sum(axis=0) for slope in slopes[size:]], (carried, len(weights)))
-            return [
-                weights @ values.value,
-                raw,
-                in_theta,
-                *(new.loadings[places].T @ slopes[k] for k, new in new_level_covariances),
-            ]
+            in_theta = np.reshape(
+                [(weights * values[~j]).sum(axis=1) for j in range(fit.theta.size)], (-1, len(weights))
+            )
+            return [weights @ values.value, raw, in_theta, slopes if has_new_levels else slopes[:, :0].copy()]
 
-        return list(found), [
-            np.hstack(parts) for parts in zip(*(of_one(*each) for each in found.values()), strict=True)
-        ]
+        *totals, slopes = (np.concatenate(each, -1) for each in zip(*starmap(of_one, found.values()), strict=True))
+        return list(found), totals, slopes
 
-    names, parts = zip(*parallel_map(sums, replace(table, positions=np.arange(len(table))).chunks()), strict=True)
-    means, raw, in_theta, *in_new_levels = reduce(added, parts)
+    numbered = replace(table, positions=np.arange(len(table)))
+    names, parts, by_chunk = zip(*parallel_map(sums, numbered.chunks()), strict=True)
+    (means, raw, in_theta), slopes = reduce(added, parts), np.concatenate(by_chunk, axis=1)
     gradients = columns.at(fit.x).from_raw(raw)
-    loadings = [new.root.T @ each for (_, new), each in zip(new_level_covariances, in_new_levels, strict=True)]
-    loadings += [fit.correction.x.T @ gradients + in_theta] if fit.correction else []
-    covariance = gradients.T @ fit.mode.factor.solve(gradients) + sum(each.T @ each for each in loadings)
-    return Averages(names[0], means, covariance, reading.link, is_averaged)
+    covariance, derivatives = uncertainty.among(gradients, in_theta), uncertainty.derivatives_among(gradients)
+    if has_new_levels:
+        of_new_levels = partial(new_level_covariance, fit, table, slopes)
+        covariance += of_new_levels(uncertainty.widening.theta)
+        derivatives += uncertainty.derivatives_of(of_new_levels)
+    return Averages(names[0], means, covariance, derivatives, reading.link, reading.is_averaged)
 
 
 def _of_means(fit: Fit, rows: Table, predictors: Predictors) -> dict[Hashable, _Predicted]:
@@ -122,9 +153,9 @@ def _of_means(fit: Fit, rows: Table, predictors: Predictors) -> dict[Hashable, _
 
 def _of_curves(times: Floats | None, fit: Fit, rows: Table, predictors: Predictors) -> dict[Hashable, _Predicted]:
     """Return survival at each time, or the median response if there are no times."""
-    (size, count), baseline = predictors.mean.shape, BaselineSlopes.of(fit, rows, fit.x)
+    count, baseline = len(rows), BaselineSlopes.of(fit, rows, fit.x)
     curves = Curves(fit.structure.response, predictors.mean, fit.theta, baseline and baseline.slopes(slice(None)))
-    theta = uncertain_theta(fit, size)
+    theta = fit.theta_jets
 
     def at(function: Any, u: Floats) -> Value:
         eta = [Jet.variable(np.broadcast_to(row, count), k, 1) for k, row in enumerate(curves.predictors(u))]

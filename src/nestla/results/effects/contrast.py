@@ -16,15 +16,18 @@ from nestla.arguments import check_choice, check_name, check_number
 from nestla.data.table import Table, existing_columns, select
 from nestla.engines.fitting.fit import Fit
 from nestla.errors import DataContractError, ModelValidationError, plural, warn
+from nestla.families.curves import CurveFamily
 from nestla.formula.expressions import names_in
 from nestla.numerics.arrays import Floats, covariance_root
 from nestla.numerics.calculus.jet import Jet
 from nestla.results.effects.averages import Averages, averages
+from nestla.results.estimates import Linearised, t_quantile
 from nestla.results.prediction.survival import read_times
 
 _KINDS = {"difference": np.subtract, "ratio": np.divide}
 _POINTS = 10_946  # more give limits with more digits, and take longer to sort
 _GOLDEN = 6765  # the Fibonacci number before `_POINTS`, which makes the lattice even
+_NORMAL_POINTS = ndtri((np.outer([1, _GOLDEN], np.arange(_POINTS)) % _POINTS + 0.5) / _POINTS)
 
 
 def contrast(
@@ -34,11 +37,11 @@ def contrast(
     level, times = check_number(level, "level", 0, 1), None if times is None else read_times(times)
     if times is not None and not times.size:
         raise ModelValidationError("times must have at least one time.")
-    parts = averages(fit, *_stacked(fit, new_a, new_b, weights), times)
+    table, shares = _stacked(fit, new_a, new_b, weights)
+    parts = averages(fit, table, shares, times, _integrated_out(fit, table, shares))
 
     def of_one(pair: slice) -> dict[str, float]:
-        own = [part._replace(means=part.means[pair], covariance=part.covariance[pair, pair]) for part in parts]
-        return _compared(fit, own, kind, level)
+        return _compared(fit, [part.take(pair) for part in parts], kind, level)
 
     records = [of_one(slice(2 * j, 2 * j + 2)) for j in range(len(parts[0].names))]
     return pd.DataFrame(records, pd.Index(parts[0].names, name=None if times is None else "time"))
@@ -71,6 +74,34 @@ def _stacked(fit: Fit, new_a: Any, new_b: Any, weights: str | None) -> tuple[Tab
     return replace(both, positions=positions), block_diag(*own)
 
 
+def _integrated_out(fit: Fit, table: Table, shares: Floats) -> list[str]:
+    """Return the random terms that read a column which differs between the tables and has an effect of its own.
+
+    Such a term is noise about that effect, as a whole plot is about its treatment.
+    """
+    description = fit.structure.description
+    random = {placed.block.name for placed in fit.structure.blocks if placed.block.is_random}
+    reads = {
+        name: set(names_in(*nodes))
+        for predictor in description.predictors
+        for term in predictor.terms
+        for name, nodes in term.components().items()
+        if name not in description.excluded
+    }
+
+    def differs(name: str) -> bool:
+        codes = pd.factorize(table[name].values)[0]
+        return bool(np.abs(np.bincount(codes, shares[0] - shares[1])).max() > 1e-9)
+
+    with_effects = {column for name, columns in reads.items() if name not in random for column in columns}
+    found = (
+        name
+        for name in reads
+        if name in random and any(map(differs, reads[name] & with_effects & table.columns.keys()))
+    )
+    return [] if fit.record.conventions.holds_random_effects else list(found)
+
+
 def _shares(table: Table, counted: list[str], label: str) -> Floats:
     table.require_finite()
     weights: Floats = np.ones(len(table))
@@ -82,27 +113,38 @@ def _shares(table: Table, counted: list[str], label: str) -> Floats:
 
 
 def _compared(fit: Fit, parts: list[Averages], kind: str, level: float) -> dict[str, float]:
-    a, b = fit.weights @ np.array([part.means for part in parts])
-    values = np.concatenate([_KINDS[kind](*_spread(part, kind)) for part in parts])
-    weights = fit.weights.repeat(_POINTS) / _POINTS
+    """Return the contrast's row. Its degrees of freedom are those of the difference on the scale of the link."""
+    means, link = np.array([part.means for part in parts]), parts[0].link
+    is_median = len(parts) > 1 and not (parts[0].are_posterior_means or isinstance(fit.family, CurveFamily))
+    a, b = link.mean(fit.weights @ link.eta(means)) if is_median else fit.weights @ means  # as in a prediction
+    df = _linked_difference(parts[0]).df
+    weights, tails = fit.weights.repeat(_POINTS) / _POINTS, np.array([0.5 - level / 2, 0.5 + level / 2])
+
+    def spread(widening: float) -> Floats:
+        return np.concatenate([_KINDS[kind](*_spread(part, kind, widening)) for part in parts])
+
+    values = spread(float(t_quantile(df, tails[1])[0] / ndtri(tails[1])))
     order = np.argsort(values)
-    lower, upper = np.interp(
-        [0.5 - level / 2, 0.5 + level / 2], (weights[order].cumsum() - weights[order] / 2), values[order]
-    )
-    error = np.sqrt(weights @ np.square(values - weights @ values))
+    lower, upper = np.interp(tails, (weights[order].cumsum() - weights[order] / 2), values[order])
+    values = spread(1 / _NORMAL_POINTS[0].std())
     return {
         "mean_a": a,
         "mean_b": b,
         "estimate": _KINDS[kind](a, b),
-        "std_error": error,
+        "std_error": np.sqrt(weights @ np.square(values - weights @ values)),
         "ci_lower": lower,
         "ci_upper": upper,
     }
 
 
-def _spread(averages: Averages, kind: str) -> Floats:
+def _linked_difference(averages: Averages) -> Linearised:
+    pace = averages.link.mean(Jet.variable(averages.link.eta(averages.means), 0, 1))[0]
+    return averages.linearised(np.array([[1.0, -1.0]]) / pace)
+
+
+def _spread(averages: Averages, kind: str, widening: float) -> Floats:
     """Return lattice points of the two averages' distribution, finest in the direction that moves the contrast."""
-    _, means, covariance, link, are_posterior_means = averages
+    _, means, covariance, _, link, are_posterior_means = averages
     centre = target = link.eta(means)
     pace = np.broadcast_to(link.averaged_mean(Jet.variable(centre, 0, 1), None)[0], 2)
     for _ in range(20 * are_posterior_means):  # to the normal whose inverse link has that mean and slope
@@ -110,8 +152,6 @@ def _spread(averages: Averages, kind: str) -> Floats:
         centre, pace = centre + target - link.eta(mean.value), np.broadcast_to(mean[0], 2)
     root = covariance_root(np.nan_to_num(covariance / pace / pace[:, None], posinf=0, neginf=0))
     x, y = (pace * [1, -1] / (means if kind == "ratio" else 1)) @ root
-    angle, steps = np.nan_to_num(np.arctan2(y, x)), np.arange(_POINTS)
+    angle = np.nan_to_num(np.arctan2(y, x))
     turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-    return np.asarray(
-        link.mean(centre[:, None] + root @ turn @ ndtri((np.array([steps, steps * _GOLDEN % _POINTS]) + 0.5) / _POINTS))
-    )
+    return np.asarray(link.mean(centre[:, None] + widening * root @ turn @ _NORMAL_POINTS))

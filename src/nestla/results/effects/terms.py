@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.special import ndtri
+from scipy.special import chdtri
 
 from nestla.arguments import check_count, check_flag, check_number
 from nestla.data.table import Table
@@ -19,14 +19,16 @@ from nestla.model.layout import Placed
 from nestla.numerics.arrays import Floats, Ints, covariance_root
 from nestla.numerics.design.design import Design, Rows
 from nestla.numerics.design.strips import Strip
-from nestla.numerics.marginals.gaussian import NormalMixture
 from nestla.numerics.runtime.memory import require_memory
 from nestla.results.effects.grid import Grid
+from nestla.results.estimates import Estimates, Linearised, label_estimates, t_quantile
+from nestla.results.prediction.predictors import RowCovariance
 from nestla.terms.base import Projection
 from nestla.terms.view import View
 
 _COLUMNS = ("estimate", "std_error", "ci_lower", "ci_upper")
 _BAND_DRAWS = 4000  # more make a simultaneous band's width more precise, and take longer
+_DF_POINTS = 5  # that width is interpolated between this many degrees of freedom, which each cost a sort
 _BATCH_NUMBERS = 2**23  # larger batches of draws are quicker, and take more memory
 
 # How far the term moves at each point, for a column of small changes in the coefficients per draw
@@ -42,15 +44,25 @@ class Band:
         check_number(self.level, "level", 0, 1)
         check_flag(self.simultaneous, "simultaneous")
 
-    def width(self, covariance: Floats) -> float:
-        """Return the band's half-width in standard errors, for normal points with a covariance of shape (q, q)."""
-        pointwise, varies = float(ndtri(0.5 + self.level / 2)), covariance.diagonal() > 0
+    def width(self, covariance: Floats, df: Floats) -> Floats:
+        """Return the half-width (q,) in standard errors, for points with a covariance (q, q) and degrees of freedom."""
+        varies = covariance.diagonal() > 0
         if not self.simultaneous or not varies.any():
-            return pointwise
+            return t_quantile(df, 0.5 + self.level / 2)
         sd = np.sqrt(covariance.diagonal()[varies])
         root = covariance_root(covariance[np.ix_(varies, varies)] / sd / sd[:, None])
         draws = root @ np.random.default_rng(0).standard_normal((sd.size, _BAND_DRAWS))
-        return max(float(np.quantile(np.abs(draws).max(axis=0), self.level)), pointwise)
+        return self.width_holding(np.abs(draws).max(axis=0), df)
+
+    def width_holding(self, farthest: Floats, df: Floats) -> Floats:
+        """Return the half-width (q,) that holds its share of draws, given each normal one's largest absolute score.
+
+        As in a multivariate t, all the scores of a draw are divided by one estimate of their sd.
+        """
+        grid, ranks = np.unique(np.linspace(1 / df.max(), 1 / df.min(), _DF_POINTS)), np.arange(farthest.size)
+        sds = (np.sqrt(chdtri(1 / each, (ranks + 0.5) / ranks.size) * each) if each else 1.0 for each in grid)
+        widths = np.interp(1 / df, grid, np.log([np.quantile(farthest / sd, self.level) for sd in sds]))
+        return np.maximum(np.exp(widths), t_quantile(df, 0.5 + self.level / 2))
 
 
 class Component(NamedTuple):
@@ -142,7 +154,7 @@ def effect_in_rows(fit: Fit, component: Component, table: Table, index: pd.Index
 
 def columns_in_rows(fit: Fit, component: Component, table: Table) -> sparse.csr_array:
     """Return the model's raw design for these rows, with zeros in the columns of all other terms."""
-    return _Projected(component, table, None).design(fit)[0].matrix(0, fit.structure.columns.raw_size)
+    return _Projected(component, table, None).design(fit, fit.theta)[0].matrix(0, fit.structure.columns.raw_size)
 
 
 class _Projected(NamedTuple):
@@ -152,41 +164,39 @@ class _Projected(NamedTuple):
     table: Table
     training: Table | None
 
-    def design(self, fit: Fit) -> tuple[Rows, Floats | float]:
-        """Return the term's rows as the design of a model with one predictor, and the variance of new levels."""
-        strips, variance = self._project(fit, self.table)
+    def design(self, fit: Fit, theta: Floats) -> tuple[Rows, Floats]:
+        """Return the term's rows as the design of a model with one predictor, and the variance (1, n) of new levels."""
+        strips, variance = self._project(theta, self.table)
         if self.component.view.is_relative and self.training is not None:
             [name] = self.table.columns
             values = self.training[name].values
             middle = np.full(len(self.table), np.argpartition(values, values.size // 2)[values.size // 2])
-            there = self._project(fit, Table({name: self.training[name].take(middle)}, self.table.positions)).strips
+            there = self._project(theta, Table({name: self.training[name].take(middle)}, self.table.positions)).strips
             strips = [Strip(a.first, a.values - b.values) for a, b in zip(strips, there, strict=True)]
         blocks = [
             (range(1), strips if placed.block is self.component.placed.block else []) for placed in fit.structure.blocks
         ]
         columns = fit.structure.columns
-        return Rows.pack(columns, len(self.table), blocks).checked(columns, 1), variance
+        return Rows.pack(columns, len(self.table), blocks).checked(columns, 1), np.broadcast_to(
+            variance, (1, len(self.table))
+        )
 
-    def moments(self, fit: Fit) -> Floats:
-        (rows, novel), columns = self.design(fit), fit.structure.columns
+    def linearised(self, fit: Fit) -> Linearised:
+        (rows, novel), columns = self.design(fit, fit.uncertainty.widening.theta), fit.structure.columns
         design = Design(columns, 1, [rows])
-        [variance] = design.quadratic_forms(rows, design.at(fit.x).spread(fit.mode.factor.inverse(design.pattern)))
-        if fit.correction:
-            variance += np.square(rows.matrix(0, columns.raw_size) @ columns.at(fit.x).to_raw(fit.correction.x)).sum(
-                axis=1
-            )
-        return np.array([design.multiply(rows, columns.to_raw(fit.x))[0], np.maximum(variance, 0) + novel])
+        forms = RowCovariance(fit, design, with_df=True).forms(rows, novel, lambda theta: self.design(fit, theta)[1])
+        return Linearised(design.multiply(rows, columns.to_raw(fit.x))[0], forms[0, 0], forms[1:, 0])
 
-    def _project(self, fit: Fit, table: Table) -> Projection:
+    def _project(self, theta: Floats, table: Table) -> Projection:
         placed = self.component.placed
         if self.component.siblings:
             return Projection(placed.block.project_without(table, self.component.siblings))
-        return placed.block.project(table, fit.theta[placed.parameters])
+        return placed.block.project(table, theta[placed.parameters])
 
     def drawn(self, fit: Fit) -> _Drawn:
         columns, placed = fit.structure.columns, self.component.placed
-        matrix = self.design(fit)[0].matrix(0, columns.raw_size)
-        new = placed.block.new_level_covariance(self.table, fit.theta[placed.parameters])
+        matrix = self.design(fit, fit.theta)[0].matrix(0, columns.raw_size)
+        new = placed.block.new_level_covariance(self.table, fit.uncertainty.widening.theta[placed.parameters])
 
         def values(x: Floats, rng: np.random.Generator) -> Floats:
             novel = new.loadings @ (new.root @ rng.standard_normal((new.root.shape[1], x.shape[1]))) if new else 0
@@ -197,18 +207,16 @@ class _Projected(NamedTuple):
 
 def _projected_numbers(fit: Fit, terms: Sequence[_Projected], band: Band) -> Iterator[Floats]:
     """Yield an array of shape (4, points) for each term, factorising each mixture component only once."""
-    parts = fit.map_mixture(lambda own: [term.moments(own) for term in terms])
-    for term, *moments in zip(terms, *parts, strict=True):
-        means, variances = np.stack(moments, axis=1)
-        mixture = NormalMixture(fit.weights, means, np.sqrt(variances))
-        limits = _limits(fit, mixture.mean, np.sqrt(mixture.variance), mixture.quantile, term.drawn, band)
+    parts = fit.map_mixture(lambda own: [term.linearised(own) for term in terms])
+    for term, *linearised in zip(terms, *parts, strict=True):
+        limits = _limits(fit, Estimates.of(fit.weights, linearised), lambda values: values, term.drawn, band)
         # A line has no doubt at all only if it is aliased, and so held at zero.
         is_certain = limits[1].max() < 1e-10 * fit.structure.units[term.component.placed.coefficients.start]
         yield np.where(term.component.view.is_relative and term.training is not None and is_certain, np.nan, limits)
 
 
 def _labelled(fit: Fit, component: Component, labels: Ints, band: Band) -> Floats:
-    placed, marginals = component.placed, fit.marginals(component.placed.block.name, is_quick=True)
+    placed = component.placed
 
     def picked(values: Floats) -> Floats:
         return np.concatenate([values, np.zeros_like(values[:1])])[labels]
@@ -217,21 +225,28 @@ def _labelled(fit: Fit, component: Component, labels: Ints, band: Band) -> Float
         report = fit.report([placed])
         return lambda x, _: picked(report @ x)
 
-    mean, sd = picked(marginals.mean), picked(marginals.std)
-    numbers = _limits(fit, mean, sd, lambda p: picked(marginals.quantile(p)), drawn, band)
+    numbers = _limits(fit, label_estimates(fit, placed), picked, drawn, band)
     return np.where(picked(1.0 * fit.is_aliased(placed)), np.nan, numbers) if placed.block.role == "fixed" else numbers
 
 
 def _limits(
-    fit: Fit, mean: Floats, sd: Floats, quantile: Callable[[float], Floats], drawn: Callable[[Fit], _Drawn], band: Band
+    fit: Fit, found: Estimates, picked: Callable[[Floats], Floats], drawn: Callable[[Fit], _Drawn], band: Band
 ) -> Floats:
+    """Return the estimate, the standard error and both limits, (4, points), at the points that are `picked`."""
+    mean, sd = picked(found.estimate), picked(found.std_error)
     if not band.simultaneous:
-        return np.array([mean, sd, quantile(0.5 - band.level / 2), quantile(0.5 + band.level / 2)])
+        return np.array([mean, sd, *map(picked, found.limits(band.level))])
     # The band is as many standard errors wide as hold that share of whole draws (Ruppert, Wand and Carroll 2003).
-    values, rng, scale = drawn(fit), np.random.default_rng(0), np.where(sd > 1e-8 * sd.max(), sd, np.inf)[:, None]
+    values, rng = drawn(fit), np.random.default_rng(0)
+    scale = picked(found.std_error) if fit.record.sandwich is None else None
     count = min(_BAND_DRAWS, 1 + _BATCH_NUMBERS // max(mean.size, fit.x.size))
     centre = (fit.weights @ np.array(fit.map_mixture(lambda own: own.x)))[:, None]
-    batches = (approximate_draws(fit, count, seed)[0] - centre for seed in range(1, 1 + _BAND_DRAWS // count))
-    farthest = np.concatenate([(np.abs(values(x, rng)) / scale).max(axis=0) for x in batches])
-    width = max(np.quantile(farthest, band.level), ndtri(0.5 + band.level / 2)) * sd
+
+    def farthest(seed: int) -> Floats:
+        errors = values(approximate_draws(fit, count, seed)[0] - centre, rng)
+        own = errors.std(axis=1) if scale is None else scale  # Draws lack a sandwich's excess.
+        return np.asarray((np.abs(errors) / np.where(own > 1e-8 * own.max(), own, np.inf)[:, None]).max(axis=0))
+
+    scores = np.concatenate([farthest(seed) for seed in range(1, 1 + _BAND_DRAWS // count)])
+    width = picked(band.width_holding(scores, found.df)) * sd
     return np.array([mean, sd, mean - width, mean + width])

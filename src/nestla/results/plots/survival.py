@@ -76,7 +76,9 @@ def _survival(
     gaps = (means - mean) * np.sqrt(fit.weights)[:, None]
     covariance = gaps.T @ gaps + sum(weight * part.covariance for weight, part in zip(fit.weights, parts, strict=True))
     sd = np.sqrt(covariance.diagonal().clip(0))
-    width = band.width(covariance) * np.nan_to_num(sd / (mean * -np.log(mean)), posinf=0, neginf=0)
+    width = band.width(covariance, parts[0].linearised(np.eye(mean.size)).df) * np.nan_to_num(
+        sd / (mean * -np.log(mean)), posinf=0, neginf=0
+    )
     numbers = np.array([mean, sd, link.mean(link.eta(mean) + width), link.mean(link.eta(mean) - width)])
     numbers, at_knots = np.split(numbers.reshape(4, -1, len(shares)), [times.size], axis=1)
     numbers[2:] = bounded_by_knots(numbers[2:], times[:, None], at_knots[2:], knots)

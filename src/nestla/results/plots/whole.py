@@ -37,10 +37,10 @@ def learned_link(fit: Fit, rows: Table, band: Band, axes: Axes) -> None:
     grid = np.linspace(own.mean[0].min(), own.mean[0].max(), _POINTS)
     eta = Predictors(np.vstack([grid, own.mean[1:, :1].repeat(grid.size, 1)]), {}).jets()
     index = fit.family.index(eta[0], *fit.structure.response.auxiliaries(eta, fit.theta))
-    pairs = ((index[k], index[m], form[0]) for (k, m), form in own.forms.items() if k)
+    pairs = ((index[k], index[m], form[0]) for (k, m), form in own.forms.items() if k > 0)
     covariance = np.asarray(sum((np.outer(a, b) + np.outer(b, a)) * form / 2 for a, b, form in pairs))
     sd = np.sqrt(covariance.diagonal().clip(0))
-    width = band.width(covariance) * sd
+    width = band.width(covariance, np.full(sd.size, np.inf)) * sd
     numbers = np.array([index.value, sd, index.value - width, index.value + width])
     axes.plot(grid, grid, color=GREY, linewidth=0.8, linestyle=":")
     curves(axes, Scale("Sum of the terms", pd.Index(grid), own.mean[0]), numbers[:, None], None)

@@ -13,7 +13,9 @@ from nestla.data.spark_frames import is_spark
 from nestla.engines.fitting.fit import Fit, approximate_draws
 from nestla.engines.fitting.integrating import integral_from, integrated, require_integrable
 from nestla.engines.fitting.stages import fit_model
-from nestla.engines.laplace.correction import find_correction
+from nestla.engines.laplace.correction import ThetaUncertainty, uncertainty_of
+from nestla.engines.laplace.newton import Mode
+from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.reml import mode_again
 from nestla.engines.mcmc.config import SamplingConfig
 from nestla.engines.mcmc.diagnostics import rhat_and_ess
@@ -81,11 +83,19 @@ def sample(
         if is_joint:
             posterior = (_jointly if method == "nuts" else _from_mixture)(fit, estimate, problem, run)
         else:
-            target = WhitenedPosterior(problem, mode, find_correction(problem, mode, fit.record.at_boundary))
+            target = WhitenedPosterior(problem, mode, _always_drawn(fit, problem, mode))
             is_checked = not problem.is_streamed
             posterior = _by_nuts(fit, target, run) if method == "nuts" else _by_laplace(fit, target, run, is_checked)
     _warn_if_poor(posterior)
     return replace(posterior, config=config, _stream_seed=run.seed)
+
+
+def _always_drawn(fit: Fit, problem: Problem, mode: Mode) -> ThetaUncertainty | None:
+    """Return the uncertainty of the auxiliary parameters that are drawn even when the hyperparameters are held."""
+    is_drawn = np.zeros(fit.theta.size, dtype=bool)
+    is_drawn[: len(problem.response.estimated)] = [slot.is_always_drawn for slot in problem.response.estimated]
+    found = uncertainty_of(is_drawn & ~fit.record.at_boundary, problem, mode, lambda: (Objective(problem), mode.x))
+    return found if found.x.size else None
 
 
 def _by_nuts(fit: Fit, target: WhitenedPosterior, config: SamplingConfig) -> PosteriorSamples:

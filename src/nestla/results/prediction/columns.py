@@ -1,9 +1,11 @@
 """This module builds the table that `Model.predict` returns."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtr, ndtri, stdtr
 
 from nestla.arguments import check_number
 from nestla.data.table import Table
@@ -12,13 +14,14 @@ from nestla.errors import ModelValidationError
 from nestla.families.base import Family
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.calculus.jet import Value, value_of
-from nestla.numerics.marginals.gaussian import NormalMixture
 from nestla.numerics.runtime.threads import parallel_map
+from nestla.results.estimates import Estimates, Linearised, t_quantile
 from nestla.results.prediction.new_response import NewResponses
 from nestla.results.prediction.predictors import Predictors, predict, unobserved
 
 DEFAULT_LEVEL = 0.95
 _BATCH_ROWS = 4096  # larger batches of new responses spend less time in Python, and leave the cache
+_FARTHEST_SCORE = 5.0  # a higher limit follows a t on very few degrees of freedom further than the quadrature holds
 
 
 class _Part(NamedTuple):
@@ -33,25 +36,34 @@ class _Part(NamedTuple):
 def prediction_columns(
     fit: Fit, table: Table, interval: float | None, observation: bool = False, exceed: float | None = None
 ) -> dict[str, Floats]:
+    """Return the columns of `Model.predict`, each of shape (n,)."""
     exceed = exceed if exceed is None else check_number(exceed, "exceed")
-    family, response, is_integrated = fit.family, fit.structure.response, fit.structure.description.is_integrated
-    with_variance = interval is not None or observation or exceed is not None or is_integrated
+    family, response = fit.family, fit.structure.response
+    is_expectation = fit.record.conventions.mean_is_expectation and fit.structure.description.is_integrated
+    with_variance = interval is not None or observation or exceed is not None or is_expectation
     parts = fit.map_mixture(lambda component: _part(component, table, with_variance))
 
-    def mixture(functions: list[Value]) -> NormalMixture:
-        errors = [part.predictors.standard_error(f) for part, f in zip(parts, functions, strict=True) if with_variance]
-        return NormalMixture(fit.weights, np.array(list(map(value_of, functions))), np.array(errors))
+    def estimates(functions: Iterable[Value]) -> Estimates:
+        return Estimates.of(
+            fit.weights, [part.predictors.linearised(f) for part, f in zip(parts, functions, strict=True)]
+        )
 
-    eta = mixture([part.eta for part in parts])
-    linked = {name: mixture([part.predictands[name] for part in parts]) for name in parts[0].predictands}
-    columns = {"eta": eta.mean}
-    for name, each in linked.items():
-        columns[name] = _posterior_mean(family, each) if is_integrated else family.response_mean(each.mean)
+    def averaged(values: Iterable[Value]) -> Floats:
+        return np.tensordot(fit.weights, np.array(list(map(value_of, values))), 1)
+
+    names = list(parts[0].predictands)
+    linked = {name: estimates(part.predictands[name] for part in parts) for name in names if with_variance}
+    if is_expectation:
+        means = [_posterior_mean(family, linked[name]) for name in names]
+    else:
+        means = [family.response_mean(averaged(part.predictands[name] for part in parts)) for name in names]
+    if len(names) > 1 and not is_expectation:  # The medians of several probabilities need not quite add up to 1.
+        means = list(means / np.sum(means, axis=0))
+    columns = {"eta": averaged(part.eta for part in parts)} | dict(zip(names, means, strict=True))
     if interval is not None:
-        columns["effective_se"] = np.sqrt(eta.variance)
+        columns["effective_se"] = estimates(part.eta for part in parts).std_error
         for name, each in linked.items():
-            columns[f"{name}_lower"] = family.response_mean(each.quantile(0.5 - interval / 2))
-            columns[f"{name}_upper"] = family.response_mean(each.quantile(0.5 + interval / 2))
+            columns[f"{name}_lower"], columns[f"{name}_upper"] = map(family.response_mean, each.limits(interval))
     if observation:
         columns |= _of_new_responses(fit, table, parts, interval or DEFAULT_LEVEL, exceed)
     elif exceed is not None:
@@ -59,48 +71,61 @@ def prediction_columns(
     for slot, *values in zip(family.auxiliaries, *(part.auxiliaries for part in parts), strict=True):
         has_formula = slot.keyword and slot.link != "identity" and slot in response.predicted
         if has_formula and interval is not None and slot.link == "log":
-            columns[f"log_{slot.name}_se"] = np.sqrt(mixture(list(map(np.log, values))).variance)
+            columns[f"log_{slot.name}_se"] = estimates(map(np.log, values)).std_error
         if has_formula or slot.trades_with_mean:
-            columns[slot.name] = np.full(len(table), fit.weights @ np.array(list(map(value_of, values))))
+            columns[slot.name] = np.full(len(table), averaged(values))
     return columns
 
 
 def _part(fit: Fit, table: Table, with_variance: bool) -> _Part:
-    predictors = predict(fit, table, with_variance)
-    eta = predictors.jets() if with_variance else list(predictors.mean)
-    auxiliaries = fit.structure.response.auxiliaries(eta, fit.theta)
+    predictors = predict(fit, table, with_variance, with_df=with_variance)
+    eta, theta = (predictors.jets(), fit.theta_jets) if with_variance else (list(predictors.mean), list(fit.theta))
+    auxiliaries = fit.structure.response.auxiliaries(eta, theta)
     return _Part(
         predictors, fit.family.index(eta[0], *auxiliaries), auxiliaries, fit.family.predictands(eta[0], *auxiliaries)
     )
 
 
-def _posterior_mean(family: Family, linked: NormalMixture) -> Floats:
-    return linked.weights @ family.link_function.averaged_mean(linked.means, linked.sds)
+def _posterior_mean(family: Family, linked: Estimates) -> Floats:
+    weights, means, sds = linked.mixture
+    return weights @ family.link_function.averaged_mean(means, sds)
 
 
 def _of_new_responses(
     fit: Fit, table: Table, parts: list[_Part], level: float, exceed: float | None
 ) -> dict[str, Floats]:
+    """Return the limits of new responses, and any probability of exceeding a threshold.
+
+    Their distribution takes θ as known. So its normal scores are read as Student's t, on the degrees of freedom of the
+    predictor's variance and the noise's together. In a linear model that is exact.
+    """
     rows, response = unobserved(fit, table), fit.structure.response
     each = [
         NewResponses.of(response, theta, rows, part.predictors) for theta, part in zip(fit.thetas, parts, strict=True)
     ]
     responses = replace(each[fit.weights.argmax()], parts=tuple(zip(fit.weights, each, strict=True)))
-    known = np.flatnonzero(np.isfinite(parts[0].predictors.mean.sum(axis=0) * rows.trials * rows.weight))
+    value, variance, derivatives = parts[0].predictors.linearised(parts[0].eta)
+    of_noise = fit.uncertainty.derivatives_of(lambda theta: replace(responses, theta=theta).noise_variance)
+    total = Linearised(value, variance + responses.noise_variance, [*map(np.add, derivatives, of_noise)])
     names = ["y_lower", "y_upper"] + ["p_exceed"] * (exceed is not None)
-    values = np.full((len(names), len(table)), np.nan)
+    if response.is_least_squares and np.isfinite(df := total.df).any():  # The quadrature could not reach a t's tails.
+        found = Estimates.of(fit.weights, [total])
+        return dict(zip(names, [*found.limits(level), found.above(np.array(exceed or 0.0))], strict=False))
+    known = np.flatnonzero(np.isfinite(parts[0].predictors.mean.sum(axis=0) * rows.trials * rows.weight))
+    values, df = np.full((len(names), len(table)), np.nan), total.df
 
     def fill(batch: Ints) -> None:
-        some = responses.take(batch)
-        values[:2, batch] = some.quantile(0.5 - level / 2), some.quantile(0.5 + level / 2)
+        some, reach = responses.take(batch), t_quantile(df[batch], 0.5 + level / 2)
+        reach = np.minimum(reach, max(_FARTHEST_SCORE, ndtri(0.5 + level / 2)))
+        values[:2, batch] = some.quantile(ndtr(-reach)), some.quantile(ndtr(reach))
         if exceed is not None:
-            values[2, batch] = some.exceedance(exceed)
+            values[2, batch] = stdtr(df[batch], ndtri(some.exceedance(exceed)))
 
     parallel_map(fill, [known[start : start + _BATCH_ROWS] for start in range(0, known.size, _BATCH_ROWS)])
     return dict(zip(names, values, strict=True))
 
 
-def _mean_exceeds(family: Family, linked: NormalMixture | None, exceed: float) -> Floats:
+def _mean_exceeds(family: Family, linked: Estimates | None, exceed: float) -> Floats:
     if linked is None:
         raise ModelValidationError(
             f"The {family.key} family predicts no mean for exceed= to compare. "

@@ -18,7 +18,7 @@ from nestla.model.response import Response
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.calculus.jet import Jet, Value
 from nestla.numerics.calculus.roots import bracketed_newton
-from nestla.numerics.marginals.gaussian import NormalMixture
+from nestla.results.estimates import Estimates, Linearised
 from nestla.results.prediction.predictors import Predictors, changes, predict
 
 _EARLIEST = 1e-300  # stands for time zero
@@ -90,14 +90,6 @@ class Curves:
 
     def quantile(self, share: Floats) -> Floats:
         return solve_for_share(self.family, lambda y: (self.log_survival(y), self.log_hazard(y)), share)
-
-
-def uncertain_theta(fit: Fit, first: int) -> list[Value]:
-    """Return θ as Jets in the standard normal variables of the fit's correction, which are numbered from `first`."""
-    theta: list[Value] = list(fit.theta)
-    for j, moves in enumerate(fit.correction.theta.T if fit.correction else (), first):
-        theta = [value + Jet.variable(0.0, j, 1) * move for value, move in zip(theta, moves, strict=True)]
-    return theta
 
 
 def solve_for_share(family: CurveFamily, curve: Callable[[Floats], tuple[Floats, Floats]], share: Floats) -> Floats:
@@ -186,10 +178,9 @@ class FittedCurves:
         """Return the mixture's average of one of the family's functions of u, η and the auxiliary parameters."""
         return np.tensordot(self._weights, [part.curves.at(function, y) for part in self._parts], 1)
 
-    def normal(self, function: Callable[..., Value], y: Floats) -> NormalMixture:
-        """Return the delta-method distribution of such a function, with its elements flattened."""
-        means, errors = np.stack([part.linearised(function, y) for part in self._parts], axis=1)
-        return NormalMixture(self._weights, *(each.reshape(len(each), -1) for each in (means, errors)))
+    def estimates(self, function: Callable[..., Value], y: Floats) -> Estimates:
+        """Return the estimates of such a function, with its elements flattened."""
+        return Estimates.of(self._weights, [part.linearised(function, y) for part in self._parts])
 
 
 class _Component:
@@ -198,29 +189,23 @@ class _Component:
         slopes = self._baseline and self._baseline.slopes(slice(None))
         self.curves = Curves(fit.structure.response, predict(fit, table, with_variance=False).mean, fit.theta, slopes)
 
-    def linearised(self, function: Callable[..., Value], y: Floats) -> tuple[Floats, Floats]:
-        """Return a function's value and standard error, allowing for the predictors, the spline and θ."""
-        curves, u, correction = self.curves, self.curves.clock(y), self._fit.correction
-        eta = [Jet.variable(row, k, 1) for k, row in enumerate(curves.predictors(u))]
-        forms, theta = dict(self._predictors.forms), uncertain_theta(self._fit, len(eta))
+    def linearised(self, function: Callable[..., Value], y: Floats) -> Linearised:
+        """Return a function's value and variance, allowing for the predictors, the spline and θ."""
+        curves, u = self.curves, self.curves.clock(y)
+        eta, forms = (
+            [Jet.variable(row, k, 1) for k, row in enumerate(curves.predictors(u))],
+            dict(self._predictors.forms),
+        )
         if curves.family.spline:
             functions, (among, across) = curves.family.spline.functions(u, 1), self._of_baseline
             forms[1, 1] = np.vecdot((functions[..., None, :] @ among)[..., 0, :], functions)
             forms |= {(min(k, 1), max(k, 1)): 2 * np.vecdot(own, functions) for k, own in across.items()}
-        for j, own in enumerate(self._carried if correction else (), len(eta)):
-            forms |= {(j, j): np.ones(1)} | {(k, j): 2 * row for k, row in enumerate(own)}
-        found = function(u, eta[0], *curves.response.auxiliaries(eta, theta))
-        mean, error = np.broadcast_arrays(found.value, Predictors(curves.eta, forms).standard_error(found))
-        return mean, error
+        found = function(u, eta[0], *curves.response.auxiliaries(eta, self._fit.theta_jets))
+        return self._predictors._replace(forms=forms).linearised(found)
 
     @cached_property
     def _predictors(self) -> Predictors:
-        return predict(self._fit, self._table)
-
-    @cached_property
-    def _carried(self) -> Floats:
-        assert self._fit.correction is not None
-        return changes(self._fit, self._table, self._fit.correction.x)
+        return predict(self._fit, self._table, with_df=True)
 
     @cached_property
     def _of_baseline(self) -> tuple[Floats, dict[int, Floats]]:
@@ -229,7 +214,7 @@ class _Component:
         assert baseline is not None
         jacobian = reported_jacobian(fit.structure, fit.x, fit.theta)[0][baseline.placed.coefficients]
         levels, size = baseline.values.shape
-        with_slopes = fit.mode.factor.solve(jacobian.T.toarray())
+        with_slopes = fit.uncertainty.times(jacobian.T.toarray())
         among = np.einsum("lilj->lij", (jacobian @ with_slopes).reshape(levels, size, levels, size))
         strata = np.zeros(len(self._table), dtype=np.int64) if baseline.strata is None else baseline.strata
         across = np.empty((size, *self.curves.eta.shape))

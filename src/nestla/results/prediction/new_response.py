@@ -107,27 +107,34 @@ class NewResponses:
             return np.full(size, float(threshold < low))
         return 1 - self.cdf(np.full(size, np.floor(threshold) if family.support.is_discrete else threshold))
 
-    def quantile(self, probability: float) -> Floats:
+    def quantile(self, probability: Floats | float) -> Floats:
         """Return, for each row, the least y for which P(Y ≤ y) reaches the probability."""
-        family, score = self.response.family, float(ndtri(probability))
+        family, score = self.response.family, np.broadcast_to(ndtri(probability), self.rows.y.size)
         support, found = family.support, np.zeros(self.rows.y.size)
         open_rows = np.arange(found.size)
         if support.limits[0] == 0 and not support.is_discrete and support.holds(Observations(np.zeros(1))).all():
             open_rows = np.flatnonzero(self.cdf(found) < probability)
-        some = self.take(open_rows)
+        some, score = self.take(open_rows), score[open_rows]
         found[open_rows] = _solve(
-            lambda rows, y: ndtri(some.take(rows).cdf(y)) - score, _axis(support), *some._guess(score), support
+            lambda rows, y: ndtri(some.take(rows).cdf(y)) - score[rows], _axis(support), *some._guess(score), support
         )
         return found if family.scores is None else family.scores[found.astype(np.int64)]
 
-    def _guess(self, score: float) -> tuple[Floats, Floats]:
+    @property
+    def noise_variance(self) -> Floats:
+        """Return roughly the variance (n,) of each response about its predictor, on the scale of the link."""
+        family = self.response.family
+        if family.scores is not None:
+            return np.ones(self.main.mean.size)
+        typical = self.rows._replace(y=family.response_mean(self.main.mean) * self.rows.trials)
+        return np.broadcast_to(np.square(family.turning_point(typical, *self._auxiliaries(0.0))[1]), typical.y.shape)
+
+    def _guess(self, score: Floats) -> tuple[Floats, Floats]:
         """Approximate the quantiles at this normal score and just above, as if the noise were normal in η."""
         family, middle = self.response.family, self.main.mean
         if family.scores is not None:
             return np.full(middle.size, family.scores.size // 2 - 1), np.full(middle.size, family.scores.size // 2)
-        typical = self.rows._replace(y=family.response_mean(middle) * self.rows.trials)
-        noise = family.turning_point(typical, *self._auxiliaries(0.0))[1]
-        spread = np.hypot(self.main.sd, noise)
+        spread = np.sqrt(np.square(self.main.sd) + self.noise_variance)
         first, second = (family.response_mean(middle + spread * z) * self.rows.trials for z in (score, score + 0.1))
         return first, second
 

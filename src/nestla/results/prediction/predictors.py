@@ -1,6 +1,6 @@
 """This module computes the posterior means and covariances of the linear predictors, for any rows."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
@@ -17,42 +17,106 @@ from nestla.numerics.calculus.jet import Jet
 from nestla.numerics.design.design import Design, Rows
 from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import parallel_map
+from nestla.results.estimates import Linearised
 
 # Rows are encoded this many at a time, so that memory does not grow with the table.
 _BATCH_ROWS = 2**19
 
 
-class Predictors(NamedTuple):
-    """These are the moments of K predictors in n rows. Rows that cannot be predicted hold NaN."""
+Forms = dict[tuple[int, int], Floats]
 
-    mean: Floats  # a row for each predictor
-    forms: dict[tuple[int, int], Floats]  # the variance of each, and twice the covariance of each pair
+
+class Predictors(NamedTuple):
+    """These are the moments of K predictors in n rows. Rows that cannot be predicted hold NaN.
+
+    `forms` holds the variance of each variable, and twice the covariance of each pair. The variables are the
+    predictors, numbered from 0, and any uncertain auxiliary parameters, numbered as in `Fit.theta_jets`.
+    """
+
+    mean: Floats  # (K, n)
+    forms: Forms
+    form_derivatives: Sequence[Forms] = ()  # along each direction of the variance parameters' error
 
     def jets(self) -> list[Jet]:
         return [Jet.variable(row, k, 1) for k, row in enumerate(self.mean)]
 
+    def linearised(self, function: Jet) -> Linearised:
+        """Return the estimand that a function of the `jets` and of θ's is in each row, by the delta method."""
+
+        def variance(forms: Forms) -> Floats:
+            involved = [(k, m) for k, m in forms if {(k,), (m,)} <= function.partials.keys()]
+            return sum(
+                (forms[k, m] * function[k] * function[m] for k, m in involved), np.zeros(np.shape(function.value))
+            )
+
+        return Linearised(function.value, variance(self.forms), list(map(variance, self.form_derivatives)))
+
     def standard_error(self, function: Jet) -> Floats:
         """Return the delta-method standard error, of shape (n,), of a function of the `jets`."""
-        involved = [(k, m) for k, m in self.forms if {(k,), (m,)} <= function.partials.keys()]
-        return np.sqrt(np.maximum(sum(self.forms[k, m] * function[k] * function[m] for k, m in involved), 0))
+        return np.sqrt(np.maximum(self._replace(form_derivatives=()).linearised(function).variance, 0))
 
 
-def predict(fit: Fit, table: Table, with_variance: bool = True, is_observed: bool = False) -> Predictors:
+class RowCovariance:
+    """This holds the entries of a fit's covariance that the rows of a design need, and any derivatives of those."""
+
+    def __init__(self, fit: Fit, design: Design, with_df: bool) -> None:
+        self._design, self._uncertainty, self._with_df = design, fit.uncertainty, with_df
+        derivatives = fit.uncertainty.entry_derivatives(design.pattern) if with_df else ()
+        matrices = [fit.uncertainty.entries(design.pattern), *derivatives]
+        self._spreads = list(map(design.at(fit.x).spread, matrices))
+
+    def forms(self, rows: Rows, novel: Floats, novel_at: Callable[[Floats], Floats]) -> Floats:
+        """Return the rows' forms and then their derivatives, with the shape (1 + r, pairs of predictors, n).
+
+        `novel` (K, n) is the variance of new levels and times, and `novel_at` gives it at any θ.
+        """
+        forms = np.array([self._design.quadratic_forms(rows, spread) for spread in self._spreads])
+        variances = [index for index, (k, m) in enumerate(self._design.predictor_pairs) if k == m]
+        forms[0, variances] = np.maximum(forms[0, variances], 0) + novel
+        if self._with_df and novel.any():
+            forms[1:, variances] += self._uncertainty.derivatives_of(novel_at)
+        return forms
+
+
+def predict(
+    fit: Fit, table: Table, with_variance: bool = True, is_observed: bool = False, with_df: bool = False
+) -> Predictors:
     """Return the predictors of a table's rows. With `is_observed`, include those that depend on the response."""
-    count = fit.structure.response.predictors
-    pairs = list(combinations_with_replacement(range(count), 2)) if with_variance else []
     complete, places = complete_rows(fit, table)
-    complete = table.take(places) if is_observed else complete
-    result = np.full((count + len(pairs), len(table)), np.nan)
-    for start in range(0, places.size, _BATCH_ROWS):
-        batch = slice(start, start + _BATCH_ROWS)
-        result[:, batch if places.size == len(table) else places[batch]] = _predict_batch(
-            fit, complete.take(batch), pairs
-        )
+    found = predict_complete(fit, table.take(places) if is_observed else complete, with_variance, with_df)
     if fit.problem.aliasing.probe is not None:
-        warn_unestimable(fit, complete.positions[np.isnan(result[:count]).any(axis=0)[places]])
-    _warn_if_impossible(fit.family, result[0], table.positions)
-    return Predictors(result[:count], dict(zip(pairs, result[count:], strict=True)))
+        warn_unestimable(fit, complete.positions[np.isnan(found.mean).any(axis=0)])
+    _warn_if_impossible(fit.family, found.mean[0], complete.positions)
+    if places.size == len(table):
+        return found
+
+    def spread_out(values: Floats) -> Floats:
+        whole = np.full((*values.shape[:-1], len(table)), np.nan)
+        whole[..., places] = values
+        return whole
+
+    forms, *derivatives = (
+        {pair: spread_out(form) for pair, form in each.items()} for each in (found.forms, *found.form_derivatives)
+    )
+    return Predictors(spread_out(found.mean), forms, derivatives)
+
+
+def predict_complete(fit: Fit, table: Table, with_variance: bool, with_df: bool = False) -> Predictors:
+    """Return the predictors of rows that have no missing value, and warn of nothing."""
+    count, uncertainty = fit.structure.response.predictors, fit.uncertainty
+    pairs = list(combinations_with_replacement(range(count), 2)) if with_variance else []
+    auxiliaries = uncertainty.auxiliaries if with_variance else []
+    mixed, layers = [(~j, k) for j in auxiliaries for k in range(count)], 1 + with_df * uncertainty.directions.shape[1]
+    result = np.empty((count + len(mixed) + layers * len(pairs), len(table)))
+    for start in range(0, len(table), _BATCH_ROWS):
+        batch = slice(start, start + _BATCH_ROWS)
+        result[:, batch] = _predict_batch(fit, table.take(batch), with_variance, with_df)
+    mean, with_theta, *layered = np.split(result, count + np.append(0, len(mixed) + len(pairs) * np.arange(layers)))
+    forms, *derivatives = (dict(zip(pairs, layer, strict=True)) for layer in layered)
+    forms |= dict(zip(mixed, with_theta, strict=True))
+    for i, j in combinations_with_replacement(auxiliaries, 2):
+        forms[~j, ~i] = np.broadcast_to(uncertainty.with_theta[fit.x.size + i, j] * (1 + (j > i)), len(table))
+    return Predictors(mean, forms, derivatives)
 
 
 def _warn_if_impossible(family: Family, eta: Floats, positions: Ints) -> None:
@@ -65,30 +129,28 @@ def _warn_if_impossible(family: Family, eta: Floats, positions: Ints) -> None:
             )
 
 
-def _predict_batch(fit: Fit, table: Table, pairs: list[tuple[int, int]]) -> Floats:
+def _predict_batch(fit: Fit, table: Table, with_variance: bool, with_df: bool) -> Floats:
+    """Return a row for each predictor's mean, for each of its forms with θ, and for each of `RowCovariance.forms`."""
     structure, tables = fit.structure, table.chunks()
-    encoded = parallel_map(lambda chunk: structure.project(chunk, fit.theta), tables)
+    theta = fit.uncertainty.widening.theta if with_variance else fit.theta
+    encoded = parallel_map(lambda chunk: structure.project(chunk, theta), tables)
     design = Design(structure.columns, structure.response.predictors, [rows for rows, _ in encoded])
-    raw = structure.columns.to_raw(fit.x)
-    spread = design.at(fit.x).spread(fit.mode.factor.inverse(design.pattern)) if pairs else None
-    loadings: Iterable[Floats] = structure.columns.at(fit.x).to_raw(fit.correction.x).T if fit.correction else []
+    raw, covariance = structure.columns.to_raw(fit.x), RowCovariance(fit, design, with_df) if with_variance else None
+    with_theta = [
+        structure.columns.at(fit.x).to_raw(2 * fit.uncertainty.with_theta[: fit.x.size, j])
+        for j in (fit.uncertainty.auxiliaries if covariance else ())
+    ]
 
     def moments(index: int) -> Floats:
-        rows, novel = encoded[index]
-        mean, is_lost = (
-            design.multiply(rows, raw, offsets(structure.description, tables[index])),
-            unestimable(fit, rows),
-        )
+        (rows, novel), own = encoded[index], tables[index]
+        mean, is_lost = design.multiply(rows, raw, offsets(structure.description, own)), unestimable(fit, rows)
         mean[is_lost] = np.nan
-        if spread is None:
+        if covariance is None:
             return mean
-        forms = dict(zip(design.predictor_pairs, design.quadratic_forms(rows, spread), strict=True))
-        for moves in (design.multiply(rows, np.ascontiguousarray(each)) for each in loadings):
-            for k, m in pairs:
-                forms[k, m] += moves[k] * moves[m] * (1 + (m > k))
-        for k, variance in enumerate(novel):
-            forms[k, k] = np.where(is_lost[k], np.nan, variance + np.maximum(forms[k, k], 0))
-        return np.vstack([mean, *(forms[pair] for pair in pairs)])
+        forms = covariance.forms(rows, novel, lambda theta: structure.project(own, theta)[1])
+        for k, lost in enumerate(is_lost):
+            forms[0, design.predictor_pairs.index((k, k)), lost] = np.nan
+        return np.vstack([mean, *(design.multiply(rows, each) for each in with_theta), *forms])
 
     return np.concatenate(parallel_map(moments, range(len(tables))), axis=1)
 

@@ -63,7 +63,7 @@ class SurvivalPrediction:
         def survival(*arguments: Value) -> Value:
             return np.exp(self._curves.family.log_survival(*arguments))
 
-        return self._at(times, lambda t: self._shaped(self._curves.normal(survival, t).variance, t) ** 0.5 * (t > 0))
+        return self._at(times, lambda t: self._shaped(self._curves.estimates(survival, t).std_error, t) * (t > 0))
 
     def survival_limits_at(self, times: ArrayLike, level: float = 0.95) -> tuple[Floats, Floats]:
         """Return pointwise limits, which are symmetric in the log cumulative hazard and so stay within 0 and 1."""
@@ -82,8 +82,7 @@ class SurvivalPrediction:
         def log_cumulative(*arguments: Value) -> Value:
             return np.log(-np.minimum(self._curves.family.log_survival(*arguments), -1e-300))
 
-        normal = self._curves.normal(log_cumulative, t)
-        ends = [self._shaped(normal.quantile(share), t) for share in (0.5 + level / 2, 0.5 - level / 2)]
+        ends = [self._shaped(end, t) for end in self._curves.estimates(log_cumulative, t).limits(level)[::-1]]
         return np.exp(-np.exp(ends) * (t > 0))
 
     def quantile(self, p: ArrayLike) -> Floats:
@@ -151,7 +150,7 @@ class SurvivalPrediction:
         if self._exit is None:
             return None
         with running(self._threads):
-            return read_only(self._curves.normal(self._curves.family.linear_predictor, self._exit).variance ** 0.5)
+            return read_only(self._curves.estimates(self._curves.family.linear_predictor, self._exit).std_error)
 
     def _shaped(self, values: Floats, t: Floats) -> Floats:
         return values.reshape(len(t), len(self))

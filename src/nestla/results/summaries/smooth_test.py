@@ -1,18 +1,27 @@
 """This module tests whether a smooth is zero everywhere."""
 
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc, fdtrc
+from scipy.special import chdtrc, chdtri, fdtrc, fdtri, ndtri
 
 from nestla.engines.fitting.fit import Fit
-from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.arrays import Floats, Ints, Mask, read_only
+from nestla.numerics.calculus.quadrature import even_points
 
 # A larger term is tested on this many of its smoothest functions, which keeps the dense algebra quick.
 _MOST_TESTED = 600
 # Relative to the smoothest function, no other is penalised more, or rounding would hide it from the test.
 _STIFFEST = 1e7
-_NULL_DRAWS = 4000  # more make a p-value more precise, and a summary slower
+# Up to this many scores are simply added. A higher limit is fairer to the weaker ones, and dilutes the stronger.
+_FEW_SCORES = 3
+# A part whose best known function has less precision, in units of the predictor, is spanned by the fixed effects. A
+# lower limit would test what only their vague prior leaves over.
+_LEAST_SIGNAL = 1e-3
+_NULL_DRAWS = 1500  # more make a p-value more precise, and a summary slower
+_WHOLE_NULL_DRAWS = 4000  # which is part of the convention that `tests_smooths_whole`
 _BATCH_NUMBERS = 2**20  # larger batches of solves are quicker, and take more memory
 
 
@@ -20,6 +29,9 @@ class SmoothTest(NamedTuple):
     reference_df: float
     statistic: float
     p_value: float
+
+
+_NOTHING = SmoothTest(1.0, 0.0, 1.0)  # for a term that the others span
 
 
 def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest:
@@ -37,15 +49,78 @@ def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest
             # The smoothest function under each penalty gets the same prior variance.
             penalties = sum(part / part[part > 0].min() for part in parts if part.any())
             tested = np.argsort(penalties, kind="stable")[:_MOST_TESTED]
-            return _variance_test(fit, own[tested], np.minimum(penalties, _STIFFEST)[tested], residual_df)
+            is_null = sum(part > 0 for part in parts if np.unique(part[part > 0]).size == 1) == (parts > 0).sum(axis=0)
+            scores = _scores(fit, own[tested], np.minimum(penalties, _STIFFEST)[tested])
+            if fit.record.conventions.tests_smooths_whole:
+                return _whole_test(scores, fit.mode.x[own[tested]], residual_df)
+            return _split_test(scores, is_null[tested], fit.structure.units[own[0]], residual_df)
     return _wald_test(fit, own, residual_df)
 
 
-def _variance_test(fit: Fit, own: Ints, penalties: Floats, residual_df: float) -> SmoothTest:
-    """Apply the restricted likelihood ratio test of Crainiceanu and Ruppert (2004) to the working Gaussian model.
+class _Scores(NamedTuple):
+    """These are the scores of q coefficients at zero, in the working Gaussian model with other terms integrated out.
 
-    The term's own smoothing parameters play no part in the p-value. The statistic shown is Wald's.
+    The term's own smoothing parameters play no part in them.
     """
+
+    score: Floats  # (q,)
+    information: Floats  # (q, q)
+    root: Floats  # (q,): the coefficients' prior sds, up to a common factor
+    noise: float  # a signal below this may be rounding error
+
+    def independent(self, among: Mask) -> tuple[Floats, Floats]:
+        """Return the signals (k,) of some coefficients, and the weights (q, k) of their independent unit scores."""
+        root = self.root[among]
+        signals, directions = np.linalg.eigh(root * self.information[np.ix_(among, among)] * root[:, None])
+        usable = signals > max(1e-10 * signals.max(initial=0), self.noise)
+        weights = np.zeros((among.size, usable.sum()))
+        weights[among] = root[:, None] * directions[:, usable] / np.sqrt(signals[usable])
+        return signals[usable], weights
+
+
+def _split_test(scores: _Scores, is_null: Mask, unit: float, residual_df: float) -> SmoothTest:
+    """Test the null space, such as a line, and then the rest given that, and add the χ² of the two (Lancaster 1961).
+
+    A single variance for both would let the better determined one hide the other.
+    """
+    statistic, df = 0.0, 0
+    for among in (is_null, ~is_null):
+        signals, weights = scores.independent(among)
+        if signals.max(initial=0) * unit**2 < _LEAST_SIGNAL:
+            continue
+        units, shared = scores.score @ weights, scores.information @ weights
+        if signals.size <= _FEW_SCORES:
+            statistic, df = statistic + float(units @ units), df + signals.size
+        else:
+            ratio = _log_ratio(signals, np.square(units))
+            tail = _ratio_tail(signals, ratio)
+            statistic, df = statistic + (float(chdtri(1, tail)) if tail > 1e-290 else ratio), df + 1
+        scores = scores._replace(
+            score=scores.score - shared @ units, information=scores.information - shared @ shared.T
+        )
+    return SmoothTest(float(df), statistic, float(_tail(df, statistic, residual_df))) if df else _NOTHING
+
+
+def _whole_test(scores: _Scores, x: Floats, residual_df: float) -> SmoothTest:
+    """Test one variance for all the coefficients x. The statistic is Wald's, from which the p-value does not follow."""
+    signals, weights = scores.independent(np.ones(x.size, dtype=bool))
+    if not signals.size:
+        return _NOTHING
+    ratio = _log_ratio(signals, np.square(scores.score @ weights))
+    if np.isfinite(residual_df):  # from the square of a t to χ²
+        ratio = (residual_df - 0.5) * np.log1p(max(ratio, 0) / residual_df)
+    return SmoothTest(
+        float(signals.size),
+        max(float(scores.score @ x), 0.0),
+        _ratio_tail(signals, ratio, _WHOLE_NULL_DRAWS, _random_squares) if ratio > 0 else 1.0,
+    )
+
+
+def _tail(df: float, statistic: Floats | float, residual_df: float) -> Floats:
+    return np.asarray(chdtrc(df, statistic) if np.isinf(residual_df) else fdtrc(df, residual_df, statistic / df))
+
+
+def _scores(fit: Fit, own: Ints, penalties: Floats) -> _Scores:
     mode, pattern, quadratic = fit.mode, fit.problem.pattern, fit.mode.point.quadratic
     covariance, learned = np.empty((2, own.size, own.size))
     for batch in np.array_split(np.arange(own.size), min(1 + own.size * pattern.size // _BATCH_NUMBERS, own.size)):
@@ -60,43 +135,58 @@ def _variance_test(fit: Fit, own: Ints, penalties: Floats, residual_df: float) -
     information = np.linalg.solve(correlation, learned / scale[:, None]) / scale[:, None]
     score = information @ mode.x[own] + (quadratic.gradient - pattern.multiply(quadratic.hessian, mode.step))[own]
 
-    root = penalties**-0.5
-    signals, directions = np.linalg.eigh(root * (information + information.T) / 2 * root[:, None])
-    spread = np.zeros(pattern.size)
+    root, spread = penalties**-0.5, np.zeros(pattern.size)
     spread[own] = root
     alone = pattern.multiply(quadratic.hessian, spread)[own] @ root  # the scale of rounding errors
-    usable = signals > 1e-10 * max(signals[-1], 1e-2 * alone)
-    if not usable.any():
-        return SmoothTest(1.0, 0.0, 1.0)
-    squares = np.square((root * score) @ directions[:, usable]) / signals[usable]
-    p_value = _ratio_tail(signals[usable], squares, residual_df)
-    return SmoothTest(float(usable.sum()), max(float(score @ mode.x[own]), 0.0), p_value)
+    return _Scores(score, (information + information.T) / 2, root, 1e-12 * float(alone))
 
 
-def _ratio_tail(signals: Floats, squares: Floats, residual_df: float) -> float:
-    """Return the p-value for τ = 0, given the squares of independent scores whose variances are 1 + τ · signals.
+def _alternatives(signals: Floats) -> Floats:
+    """Return the scores' variances 1 + τ · signals, with a row for τ = 0 and then for each τ on a grid."""
+    taus = np.exp(np.arange(np.log(0.1 / np.linalg.norm(signals)), np.log(100 / signals.min()), 0.5))
+    return 1 + np.append(0, taus)[:, None] * signals
+
+
+def _log_ratio(signals: Floats, squares: Floats) -> float:
+    """Return twice the greatest log likelihood ratio of a τ > 0 to τ = 0, given the squares of independent scores.
+
+    This is the statistic of Crainiceanu and Ruppert (2004), but that it goes on below zero where theirs stops.
+    """
+    variances = _alternatives(signals)[1:]
+    return float(((1 - 1 / variances) @ squares - np.log(variances).sum(axis=1)).max())
+
+
+@lru_cache(maxsize=4)
+def _even_squares(count: int, size: int) -> Floats:
+    """Return squares (count, size) of normal scores, spread evenly by a Kronecker sequence."""
+    return read_only(np.square(ndtri(0.5 + 0.5 * even_points(2 * count, size)[::2])))
+
+
+def _random_squares(count: int, size: int) -> Floats:
+    return np.square(np.random.default_rng(0).standard_normal((count, size)))
+
+
+def _ratio_tail(
+    signals: Floats, observed: float, count: int = _NULL_DRAWS, squares: Callable[[int, int], Floats] = _even_squares
+) -> float:
+    """Return the probability that `_log_ratio` exceeds its observed value, if τ = 0.
 
     Directions are drawn from a mixture of alternatives and reweighted, so that small p-values are resolved too.
     """
-    taus = np.exp(np.arange(np.log(0.1 / np.linalg.norm(signals)), np.log(100 / signals.min()), 0.5))
-    variances = 1 + np.append(0, taus)[:, None] * signals
+    variances = _alternatives(signals)
     shares, costs = 1 - 1 / variances, np.log(variances).sum(axis=1)
-    observed = (shares @ squares - costs).max()
-    if observed <= 0:
-        return 1.0
-    if np.isfinite(residual_df):  # from the square of a t to χ²
-        observed = (residual_df - 0.5) * np.log1p(observed / residual_df)
     mixture = 1 / np.arange(1, len(variances) + 1)
-    counts = np.ceil(_NULL_DRAWS * mixture / mixture.sum()).astype(np.int64)
-    draws = np.square(np.random.default_rng(0).standard_normal((counts.sum(), signals.size)))
-    draws *= variances.repeat(counts, axis=0)
-    directions = draws / draws.sum(axis=1, keepdims=True)
+    counts = np.ceil(count * mixture / mixture.sum()).astype(np.int64)
+    draws = squares(count + 2 ** len(variances).bit_length(), signals.size)[: counts.sum()] * variances.repeat(
+        counts, axis=0
+    )
+    directions = (draws / draws.sum(axis=1, keepdims=True)).T
     # Along a direction the ratio only rises, so the chance of passing the observed one is a χ² tail.
-    reach = ((observed + costs[1:]) / (directions @ shares[1:].T)).min(axis=1)
-    log_odds = -0.5 * (costs + signals.size * np.log(directions @ (1 / variances).T))
-    peaks = log_odds.max(axis=1)
-    weights = np.exp(-peaks) / (np.exp(log_odds - peaks[:, None]) @ counts)
-    return float(weights @ chdtrc(signals.size, reach) / weights.sum())
+    reach = ((observed + costs[1:, None]) / (shares[1:] @ directions)).min(axis=0)
+    log_odds = -0.5 * (costs[:, None] + signals.size * np.log(1 / variances @ directions))
+    peaks = log_odds.max(axis=0)
+    weights = np.exp(-peaks) / (counts @ np.exp(log_odds - peaks))
+    return min(float(weights @ chdtrc(signals.size, reach) / weights.sum()), 1.0)
 
 
 def _wald_test(fit: Fit, own: Ints, residual_df: float) -> SmoothTest:
@@ -122,5 +212,7 @@ def _wald_test(fit: Fit, own: Ints, residual_df: float) -> SmoothTest:
     # A cross term gives the statistic the variance of χ² at a fractional rank. Its sign is
     # arbitrary, as those of eigenvectors are, so both are tried.
     both = statistic + np.array([-1, 1]) * np.sqrt(2 * part * (1 - part)) * scores[whole - 1] * scores[whole]
-    tails = chdtrc(rank, both) if np.isinf(residual_df) else fdtrc(rank, residual_df, both / rank)
-    return SmoothTest(rank, float(statistic), float(tails.mean()))
+    p_value = float(_tail(rank, both, residual_df).mean())
+    if p_value > 1e-290 and not fit.record.conventions.tests_smooths_whole:  # the one statistic with that mean tail
+        statistic = chdtri(rank, p_value) if np.isinf(residual_df) else rank / fdtri(residual_df, rank, p_value)
+    return SmoothTest(rank, float(statistic), p_value)

@@ -1,16 +1,20 @@
 """This module collects the fields, tables and notes of a fit's summary."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri, stdtr, stdtrit
+from scipy.special import ndtri
 
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.integrated import IntegratedFit
 from nestla.engines.inla.integration import SCORES
 from nestla.errors import listing
+from nestla.model.layout import Placed
+from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running
+from nestla.results.estimates import label_estimates
 from nestla.results.summaries.smooth_test import SmoothTest, smooth_test
 from nestla.results.summaries.summary import Section, Summary
 
@@ -24,7 +28,7 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
     has_variance &= not isinstance(fit, IntegratedFit)
     residual_df = max(fit.problem.totals.frequency - edf, 1.0) if has_variance else np.inf
     with running(fit.threads):
-        coefficients, fixed = _coefficients(fit, residual_df)
+        fixed = list(_fixed_effects(fit, residual_df))
         smooths = list(_smooths(fit, residual_df))
     fields: Fields = {
         "formula": formula,
@@ -38,7 +42,7 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
         "edf_total": edf,
         "lambdas": [fit.hyperparameters[name] for name in _smoothing_parameters(fit)],
         "hyperparameters": dict(fit.hyperparameters),
-        "coefficients": coefficients,
+        "coefficients": partial(_coefficients, fit),
         "fixed_effects": fixed,
         "smooth_terms": smooths,
         "notes": [*notes, *_notes(fit)],
@@ -59,33 +63,44 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
     return Summary(fields, heading, sections, fields["notes"])
 
 
-def _coefficients(fit: Fit, residual_df: float) -> tuple[list[Fields], list[Fields]]:
-    """Return a record for every coefficient, and a fuller one for each fixed effect."""
-    every: list[Fields] = []
-    marginals, fixed = fit.marginals(is_quick=True), []
-    pairs = zip(marginals.mean.tolist(), marginals.std.tolist(), strict=True)
-    separated, quantile = (
-        set(fit.record.separation.names if fit.record.separation else ()),
-        float(stdtrit(residual_df, 0.975)),
+def _coefficients(fit: Fit) -> list[Fields]:
+    """Return a record for every coefficient. Few readers want those of a large term, so this is put off till asked."""
+    marginals = fit.marginals(is_quick=True)
+    columns = {"estimate": marginals.mean, "std_error": marginals.std}
+    return [
+        record
+        for placed in fit.structure.blocks
+        for record in _records(
+            fit, placed, {key: own[fit.labels_of(placed.block.name)] for key, own in columns.items()}
+        )[0]
+    ]
+
+
+def _fixed_effects(fit: Fit, residual_df: float) -> Iterator[Fields]:
+    for placed in fit.structure.in_role("fixed"):
+        found = label_estimates(fit, placed)
+        if fit.uncertainty.is_conditional:
+            found = found._replace(df=np.full(found.df.size, residual_df))
+        columns = {"estimate": found.estimate, "std_error": found.std_error}
+        columns["ci_lower"], columns["ci_upper"] = found.limits(0.95)
+        columns |= {"statistic": found.statistic, "df": found.df, "p_value": found.p_value}
+        for record, status in zip(*_records(fit, placed, columns), strict=True):
+            yield record | {"status": status}
+
+
+def _records(fit: Fit, placed: Placed, columns: Mapping[str, Floats]) -> tuple[list[Fields], list[str]]:
+    """Return a record and a status for each of a block's labels, with NaN for the numbers that mean nothing."""
+    separated = set(fit.record.separation.names if fit.record.separation else ())
+    names, start = placed.block.coefficient_names(), fit.labels_of(placed.block.name).start
+    is_aliased = fit.is_aliased(placed) & (placed.block.role == "fixed")
+    is_separated = np.array([name in separated for name in names], dtype=bool)
+    numbers = (
+        np.where(is_aliased | (is_separated & (key != "estimate")), np.nan, own).tolist()
+        for key, own in columns.items()
     )
-    for placed in fit.structure.blocks:
-        for name, aliased in zip(placed.block.coefficient_names(), fit.is_aliased(placed), strict=True):
-            estimate, error = next(pairs)
-            if aliased and placed.block.role == "fixed":
-                estimate = error = np.nan
-            error = np.nan if name in separated else error
-            every.append({"index": len(every), "name": name, "estimate": estimate, "std_error": error})
-            if placed.block.role == "fixed":
-                statistic = float(np.divide(estimate, error))
-                inference = {
-                    "ci_lower": estimate - quantile * error,
-                    "ci_upper": estimate + quantile * error,
-                    "statistic": statistic,
-                    "p_value": float(2 * stdtr(residual_df, -abs(statistic))),
-                    "status": "aliased" if aliased else "separated" if name in separated else "",
-                }
-                fixed.append(every[-1] | inference)
-    return every, with_posterior_limits(fit, fixed) if isinstance(fit, IntegratedFit) else fixed
+    rows = zip(range(start, start + len(names)), names, *numbers, strict=True)
+    records = [dict(zip(("index", "name", *columns), row, strict=True)) for row in rows]
+    return records, np.where(is_aliased, "aliased", np.where(is_separated, "separated", "")).tolist()
 
 
 def _smooths(fit: Fit, residual_df: float) -> Iterator[Fields]:
@@ -101,7 +116,18 @@ def _smooths(fit: Fit, residual_df: float) -> Iterator[Fields]:
 
 
 def _sections(fit: Fit, fixed: list[Fields], smooths: list[Fields], has_variance: bool) -> list[Section]:
-    columns = ("name", "estimate", "std_error", "ci_lower", "ci_upper", "statistic", "p_value", "status")
+    has_df = any(np.isfinite(record["df"]) for record in fixed)
+    columns = (
+        "name",
+        "estimate",
+        "std_error",
+        "ci_lower",
+        "ci_upper",
+        "statistic",
+        *["df"] * has_df,
+        "p_value",
+        "status",
+    )
     smooth_rows = [
         [
             r["name"],
@@ -116,7 +142,7 @@ def _sections(fit: Fit, fixed: list[Fields], smooths: list[Fields], has_variance
     return [
         Section(
             "Fixed effects",
-            ["", "Estimate", "Std. error", "2.5%", "97.5%", "t" if has_variance else "z", "p-value", ""],
+            ["", "Estimate", "Std. error", "2.5%", "97.5%", *(["t", "df"] if has_df else ["z"]), "p-value", ""],
             [[record[column] for column in columns] for record in fixed],
         ),
         Section("Smooth terms", ["", "k", "edf", "Ref. df", "F" if has_variance else "Chi-sq", "p-value"], smooth_rows),
@@ -148,6 +174,11 @@ def _notes(fit: Fit) -> Iterator[str]:
     if aliased := fit.aliased_names():
         yield f"{listing(aliased)}: aliased with earlier columns, and left out."
     yield from fit.record.cautions
+    if fit.record.sandwich and (weights := fit.structure.description.weights):
+        yield (
+            f"'{weights.text}' is not all whole numbers, so it is read as sampling weights. Standard errors are "
+            f"sandwich ones, and the weights are scaled to {fit.problem.totals.frequency:,.1f} effective rows."
+        )
     response = fit.structure.response
     for j, (parameter, auxiliary) in enumerate(zip(response.parameters, response.estimated, strict=True)):
         if fit.record.at_boundary[j]:
@@ -174,19 +205,6 @@ def _smoothing_parameters(fit: Fit) -> list[str]:
 
 
 _LEVELS = (0.5, 0.025, 0.975)
-
-
-def with_posterior_limits(fit: IntegratedFit, fixed: list[Fields]) -> list[Fields]:
-    """Return the fixed effects' records with posterior quantiles in place of Wald limits."""
-    blocks = [placed.block for placed in fit.structure.in_role("fixed")]
-    marginals = [fit.marginals(block.name, is_quick=True) for block in blocks]
-    limits = [
-        pair for m in marginals for pair in zip(m.quantile(0.025).tolist(), m.quantile(0.975).tolist(), strict=True)
-    ]
-    return [
-        record if record["status"] else record | {"ci_lower": low, "ci_upper": high}
-        for record, (low, high) in zip(fixed, limits, strict=True)
-    ]
 
 
 def posterior_sections(fit: IntegratedFit, fixed: list[Fields], smooths: list[Fields]) -> list[Section]:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -26,11 +27,17 @@ class Summary(Mapping[str, Any]):
     def __init__(
         self, fields: dict[str, Any], heading: Sequence[str], sections: Sequence[Section], notes: Sequence[str]
     ) -> None:
+        """A field that is given as a `partial` is computed when it is first read."""
         self._fields, self._heading, self._notes = fields, heading, notes
         self._sections = [section for section in sections if section.rows]
 
     def __getitem__(self, key: str) -> Any:
-        return self._fields[key]
+        if isinstance(value := self._fields[key], partial):
+            value = self._fields[key] = value()
+        return value
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fields": dict(self)}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
@@ -41,18 +48,18 @@ class Summary(Mapping[str, Any]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in self._fields:
             raise AttributeError(f"A summary has no field '{name}'.")
-        return self._fields[name]
+        return self[name]
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._fields]
 
     def to_dict(self) -> dict[str, Any]:
         """Return a copy of the fields."""
-        return deepcopy(self._fields)
+        return deepcopy(dict(self))
 
     def coefficients_frame(self) -> pd.DataFrame:
         """Return the field `coefficients` as a table, with a row for each coefficient."""
-        return pd.DataFrame(self._fields["coefficients"])
+        return pd.DataFrame(self["coefficients"])
 
     def __repr__(self) -> str:
         paragraphs = ["\n".join(self._heading), *map(_as_text, self._sections)]
@@ -86,6 +93,8 @@ def _cell(value: Any, heading: str) -> str:
         return ""
     if heading == "p-value":
         return "<2e-16" if value < 2e-16 else f"{value:.3g}"
+    if heading == "df":
+        return f"{value:,.1f}" if value < 1e6 else ">1e6"
     return f"{value:.2f}" if heading in ("edf", "Ref. df", "z", "t", "Chi-sq", "F") else f"{value:#.5g}".rstrip(".")
 
 

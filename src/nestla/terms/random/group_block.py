@@ -57,6 +57,10 @@ class GroupBlock(Block):
             table, lambda rows: self._effects(rows) @ np.linalg.cholesky(self._covariance(theta))
         )
 
+    def population_variance(self, table: Table, theta: Floats) -> Floats:
+        effects = self._effects(table)
+        return np.asarray(np.vecdot(effects @ self._covariance(theta), effects))
+
     def _effects(self, table: Table) -> Floats:
         """Return the design (n, effects) within each row's own group."""
         return self.coding.strips(table, all_dense=True)[0].values

@@ -118,6 +118,9 @@ class FactorSmoothBlock(PenalisedBlock):
             table, lambda rows: self._functions(rows) * np.sqrt(self._variances(theta))
         )
 
+    def population_variance(self, table: Table, theta: Floats) -> Floats:
+        return np.square(self._functions(table)) @ self._variances(theta)
+
     def _functions(self, table: Table) -> Floats:
         """Return the design (n, k) within each row's own level."""
         values = self.axis.evaluate(table).times(self.vectors)

@@ -1,0 +1,207 @@
+"""This module holds the covariance behind every standard error of a fit, and its derivatives in the variances.
+
+It is never formed. It is known by its products with vectors and by its entries on a sparse pattern, as Σ is.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from nestla.engines.fitting.sandwich import Sandwich
+from nestla.engines.fitting.widening import Widening, widening
+from nestla.engines.laplace.correction import ThetaUncertainty, fixed_coefficients, moved
+from nestla.engines.laplace.newton import Mode
+from nestla.numerics.arrays import Floats
+from nestla.numerics.linalg.arrow import ArrowPattern, pairs_within_rows
+from nestla.numerics.linalg.solver import Factorisation
+
+# The relative change in H by which a selected inverse is differenced. A longer one suffers less from rounding, and
+# more from truncation.
+_SPACING = 1e-5
+# Gradients with at most this many entries use selected inverses, which cost their square. Others cost a solve each.
+_SHORT_GRADIENT = 32
+# Up to this many gradients use solves however short they are, which spares a factorisation for each direction.
+_FEW_GRADIENTS = 64
+# Larger batches of solves are quicker, and take more memory.
+_BATCH_NUMBERS = 2**22
+
+
+class Variances(NamedTuple):
+    """The variances (q,) of some quantities, and their derivatives (r, q) along each direction of θ's error."""
+
+    values: Floats
+    derivatives: Floats
+
+
+class _LowRank(NamedTuple):
+    """A part `left @ right.T` of the covariance of x and θ together. Both have the shape (p + m, rank)."""
+
+    left: Floats
+    right: Floats
+
+
+class Covariance:
+    """The covariance of x and θ: Σ, the first-order correction for θ, any sandwich, and the `Widening`.
+
+    One that `is_conditional` has no degrees of freedom and no widening.
+    """
+
+    def __init__(
+        self, mode: Mode, uncertainty: ThetaUncertainty, sandwich: Sandwich | None, is_conditional: bool
+    ) -> None:
+        self._mode, self._uncertainty, self._sandwich = mode, uncertainty, sandwich
+        self._pattern, self.is_conditional = mode.problem.pattern, is_conditional
+        self.directions = uncertainty.theta[:, :0] if is_conditional else uncertainty.theta  # (m, r)
+        is_uncertain = uncertainty.theta[: len(mode.problem.response.parameters)].any(axis=1)
+        self.auxiliaries: list[int] = np.flatnonzero(is_uncertain).tolist()
+
+    @cached_property
+    def widening(self) -> Widening:
+        return Widening.none(self._mode) if self.is_conditional else widening(self._mode)
+
+    @cached_property
+    def with_theta(self) -> Floats:
+        """Return the covariance (p + m, m) of x and θ with θ."""
+        return self._low_rank.left @ self._low_rank.right[self._pattern.size :].T
+
+    def times(self, gradients: Floats) -> Floats:
+        """Return the covariance of x times a matrix of shape (p, q)."""
+        return self._times(gradients, self._mode.factor.solve(gradients))
+
+    def entries(self, pattern: ArrowPattern) -> Floats:
+        """Return the covariance of x on a pattern that has the model's border."""
+        values, (_, loadings, raised, estimated) = self._mode.factor.inverse(pattern), self.widening
+        if self._sandwich:
+            values += (values - self._sandwiched.inverse(pattern)) / _SPACING
+        if raised and estimated:
+            values += raised.inverse(pattern) - estimated.inverse(pattern)
+        left, right = (np.hstack([each[: pattern.size], loadings]) for each in self._low_rank)
+        if left.size:
+            pattern.add_low_rank(values, left, right)
+        return values
+
+    def entry_derivatives(self, pattern: ArrowPattern) -> Iterator[Floats]:
+        """Yield the derivative of Σ on such a pattern, along each of the `directions`."""
+        here = self._mode.factor.inverse(pattern) if self.directions.size else 0
+        return ((factor.inverse(pattern) - here) / spacing for factor, spacing in self._neighbours)
+
+    def derivatives_of(self, function: Callable[[Floats], Floats]) -> Floats:
+        """Return the derivatives of a function of θ along the `directions`, on a new first axis."""
+        mode, here = self._mode, function(self._mode.theta)
+        steps = zip(self.directions.T, self._spacings, strict=True)
+        found = [(function(moved(mode.problem.parameters, mode.theta, h * step)) - here) / h for step, h in steps]
+        return np.reshape(found, (len(found), *here.shape))
+
+    def among(self, gradients: Floats, in_theta: Floats) -> Floats:
+        """Return the covariance (q, q) of quantities with these gradients in x, (p, q), and in θ, (m, q)."""
+        direct = in_theta.T @ self._through_theta(gradients, in_theta)
+        return np.asarray(gradients.T @ self.times(gradients) + direct + direct.T)
+
+    def derivatives_among(self, gradients: Floats) -> Floats:
+        """Return the derivatives (r, q, q) of gᵀΣg along the `directions`, for gradients of shape (p, q)."""
+        solved, count = self._mode.factor.solve(gradients), gradients.shape[1]
+        return np.reshape(
+            [-solved.T @ each for each in self.precision_changes(solved)], (self.directions.shape[1], count, count)
+        )
+
+    def precision_changes(self, x: Floats) -> Iterator[Floats]:
+        """Yield the derivative of H along each of the `directions`, times a matrix of shape (p, q)."""
+        return (self._pattern.multiply(change, x) for change in self._precision_changes())
+
+    def variances(self, gradients: sparse.csr_array, in_theta: Floats, with_derivatives: bool) -> Variances:
+        """Return the variances of quantities with these gradients in x, (q, p), and in θ, (q, m)."""
+        count, lengths = gradients.shape[0], np.diff(gradients.indptr)
+        found = np.zeros((1 + self.directions.shape[1] * with_derivatives, count))
+        is_solved = (lengths > _SHORT_GRADIENT) | (count <= _FEW_GRADIENTS)
+        for batch in np.array_split(
+            np.flatnonzero(is_solved), 1 + is_solved.sum() * self._pattern.size // _BATCH_NUMBERS
+        ):
+            dense = gradients[batch].toarray().T
+            solved = self._mode.factor.solve(dense)
+            found[0, batch] = (dense * self._times(dense, solved)).sum(axis=0)
+            for row, change in zip(found[1:], self.precision_changes(solved), strict=False):
+                row[batch] = -(solved * change).sum(axis=0)
+        if not is_solved.all():  # A short gradient needs only the entries that pair up its own.
+            owner, first, second = pairs_within_rows(gradients.indptr, np.where(is_solved, 0, lengths))
+            i, j = gradients.indices[first].astype(np.int64), gradients.indices[second].astype(np.int64)
+            pattern = ArrowPattern.holding(self._pattern.sparse_size, self._pattern.border_size, i, j)
+            places, products = pattern.locate(i, j), gradients.data[first] * gradients.data[second]
+            matrices = [self.entries(pattern), *(self.entry_derivatives(pattern) if with_derivatives else ())]
+            found += [np.bincount(owner, products * matrix[places], count) for matrix in matrices]
+        if in_theta.any():
+            found[0] += 2 * (in_theta.T * self._through_theta(gradients.T, in_theta.T)).sum(axis=0)
+        return Variances(np.maximum(found[0], 0), found[1:])
+
+    def draws(self, z: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
+        """Turn standard normal columns (p, draws) into errors of x, and return them with those (m, draws) of θ.
+
+        They lack the excess of any sandwich, which has no root.
+        """
+        mode, (_, loadings, raised, estimated) = self._mode, self.widening
+        x = mode.factor.multiply_root(z)
+        if raised and estimated:  # The part that is independent of the fixed effects is drawn anew.
+            pushes = self._pattern.multiply(mode.point.quadratic.hessian, x) + mode.prior.multiply(x)
+            x += raised.multiply_root(rng.standard_normal(z.shape)) - estimated.solve(pushes)
+        along = rng.standard_normal((self._uncertainty.x.shape[1], z.shape[1]))
+        x += self._uncertainty.x @ along + loadings @ rng.standard_normal((loadings.shape[1], z.shape[1]))
+        return x, self._uncertainty.theta @ along
+
+    def _through_theta(self, gradients: Floats | sparse.csc_array, in_theta: Floats) -> Floats:
+        size = self._pattern.size
+        return np.asarray(self.with_theta[:size].T @ gradients + 0.5 * self.with_theta[size:] @ in_theta)
+
+    def _times(self, gradients: Floats, solved: Floats) -> Floats:
+        left, right = (each[: self._pattern.size] for each in self._low_rank)
+        product = solved + left @ (right.T @ gradients)
+        if self._sandwich:
+            product += self._mode.factor.solve(self._pattern.multiply(self._sandwich.coefficients, solved))
+        # The widening is zero on the fixed effects, so a summary never waits for it.
+        if np.delete(gradients, fixed_coefficients(self._mode.problem), axis=0).any():
+            _, loadings, raised, estimated = self.widening
+            product += loadings @ (loadings.T @ gradients)
+            if raised and estimated:
+                product += raised.solve(gradients) - estimated.solve(gradients)
+        return product
+
+    @cached_property
+    def _low_rank(self) -> _LowRank:
+        """Return BBᵀ for θ's directions B, and the part of a sandwich that involves them."""
+        x, theta = self._uncertainty.x, self._uncertainty.theta
+        both = np.vstack([x, theta])
+        if not self._sandwich:
+            return _LowRank(both, both)
+        among, mixed, of_auxiliaries = self._sandwich
+        own = theta[: len(of_auxiliaries)]
+        pushes = self._pattern.multiply(among, x) + mixed @ own
+        middle = x.T @ pushes + own.T @ (mixed.T @ x + of_auxiliaries @ own)
+        cross = np.vstack([self._mode.factor.solve(pushes), np.zeros_like(theta)])
+        return _LowRank(np.hstack([both + both @ middle + cross, both]), np.hstack([both, cross]))
+
+    @cached_property
+    def _spacings(self) -> Floats:
+        return _SPACING / np.abs(self.directions).max(axis=0, initial=1)
+
+    def _precision_changes(self) -> Iterator[Floats]:
+        mode, (_, _, hessians, steps) = self._mode, self._uncertainty
+        for direction, own in zip(self.directions.T, steps.T, strict=False):
+            change = own @ hessians
+            if mode.problem.response.is_least_squares:
+                change -= direction[0] * mode.point.quadratic.hessian
+            yield mode.prior.with_derivative(change, direction)
+
+    @cached_property
+    def _neighbours(self) -> list[tuple[Factorisation, float]]:
+        pairs = zip(self._precision_changes(), self._spacings, strict=True)
+        return [(self._factor_with(spacing * change), spacing) for change, spacing in pairs]
+
+    @cached_property
+    def _sandwiched(self) -> Factorisation:
+        assert self._sandwich
+        return self._factor_with(_SPACING * self._sandwich.coefficients)
+
+    def _factor_with(self, change: Floats) -> Factorisation:
+        mode = self._mode
+        return mode.problem.solver.factorise(mode.prior.added_to(mode.point.quadratic.hessian + change))

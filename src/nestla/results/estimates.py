@@ -1,0 +1,115 @@
+"""This module turns an estimand into an estimate, a standard error, degrees of freedom and an interval.
+
+An estimand is any function of the predictors. Summaries, predictions, contrasts, effects and curves each linearise
+their own, and all get their numbers here, so one quantity has one interval wherever it appears.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri, stdtr, stdtrit
+
+from nestla.engines.fitting.fit import Fit
+from nestla.model.layout import Placed
+from nestla.numerics.arrays import Floats
+from nestla.numerics.marginals.gaussian import NormalMixture
+
+# Satterthwaite's formula is a first-order one, which falls towards zero where a variance is barely determined. A lower
+# floor follows it further, to intervals that are thousands of standard errors wide.
+_LEAST_DF = 1.0
+# Any more degrees of freedom count as infinite. No digit of an interval shows them, and rounding alone can give them.
+_MOST_DF = 1e8
+# From this many on, a quantile of t comes from a series, ten times as fast. A lower limit would lose its tenth digit.
+_SERIES_DF = 300
+# The series is in 1 / df, highest power first (Abramowitz and Stegun 1964, 26.7.5).
+# Each term is z times a polynomial in z², over a divisor.
+_T_SERIES = (([79, 776, 1482, -1920, -945], 92160), ([3, 19, 17, -15], 384), ([5, 16, 3], 96), ([1, 1], 4), ([1], 1))
+
+
+class Linearised(NamedTuple):
+    """These are estimands of any shape at one θ, by the delta method."""
+
+    value: Floats
+    variance: Floats
+    variance_derivatives: Sequence[Floats] | Floats = ()  # along each direction of the variance parameters' error
+
+    @property
+    def df(self) -> Floats:
+        """Return the degrees of freedom of Satterthwaite (1946), as Giesbrecht and Burns (1985) generalised them."""
+        doubt = sum(map(np.square, self.variance_derivatives), np.zeros(np.shape(self.variance)))
+        squares = 2 * np.square(self.variance)
+        is_finite = squares < _MOST_DF * doubt
+        return np.divide(squares, doubt, out=np.full(doubt.shape, np.inf), where=is_finite).clip(_LEAST_DF)
+
+
+class Estimates(NamedTuple):
+    """These are q estimands. Each has a t distribution, or after integration a mixture of normal ones."""
+
+    mixture: Any  # a `NormalMixture`, or `LatentMarginals` where neither `above` nor `with_noise` is needed
+    df: Floats  # (q,)
+
+    @classmethod
+    def of(cls, weights: Floats, components: Sequence[Linearised]) -> "Estimates":
+        """Mix the estimands of a fit's components, whose elements are flattened."""
+        values, variances = np.stack([np.broadcast_arrays(*each[:2]) for each in components], axis=1)
+        mixture = NormalMixture(
+            weights, *(each.reshape(len(weights), -1) for each in (values, np.sqrt(variances.clip(0))))
+        )
+        return cls(mixture, np.broadcast_to(components[0].df, values.shape[1:]).ravel())
+
+    @property
+    def estimate(self) -> Floats:
+        return self.mixture.mean
+
+    @property
+    def std_error(self) -> Floats:
+        return np.sqrt(self.mixture.variance)
+
+    @property
+    def statistic(self) -> Floats:
+        return self.estimate / self.std_error
+
+    @property
+    def p_value(self) -> Floats:
+        """Return the two-sided p-value for the estimand being zero."""
+        return np.asarray(2 * stdtr(self.df, -np.abs(self.statistic)))
+
+    def with_noise(self, variance: float) -> "Estimates":
+        """Return the estimands plus independent noise whose variance is known."""
+        weights, means, sds = self.mixture
+        total = NormalMixture(weights, means, np.sqrt(np.square(sds) + variance))
+        return Estimates(total, self.df * np.square(1 + variance / self.mixture.variance.clip(1e-100)))
+
+    def quantile(self, probability: float) -> Floats:
+        if np.isinf(self.df).all():
+            return self.mixture.quantile(probability)
+        return self.estimate + t_quantile(self.df, probability) * self.std_error
+
+    def limits(self, level: float) -> tuple[Floats, Floats]:
+        """Return the lower and upper ends of the central interval."""
+        return self.quantile(0.5 - level / 2), self.quantile(0.5 + level / 2)
+
+    def above(self, threshold: Floats) -> Floats:
+        """Return the probability that each estimand exceeds a threshold."""
+        if np.isinf(self.df).all():
+            return self.mixture.above(threshold)
+        return np.asarray(stdtr(self.df, (self.estimate - threshold) / np.maximum(self.std_error, 1e-300)))
+
+
+def label_estimates(fit: Fit, placed: Placed) -> Estimates:
+    """Return the estimates of one block's labelled values. After integration their marginals may be skewed."""
+    if fit.structure.description.is_integrated:
+        return Estimates(fit.marginals(placed.block.name, is_quick=True), np.full(placed.block.label_count, np.inf))
+    return Estimates.of(
+        fit.weights, [Linearised(fit.means([placed]), *fit.differentiated_variances(fit.report([placed])))]
+    )
+
+
+def t_quantile(df: Floats, probability: float) -> Floats:
+    """Return the quantile of Student's t for each of some degrees of freedom, which may be infinite."""
+    z = float(ndtri(probability))
+    terms = [z * np.polyval(polynomial, z * z) / divisor for polynomial, divisor in _T_SERIES]
+    found, is_few = np.polyval(terms, 1 / df), df < _SERIES_DF
+    found[is_few] = stdtrit(df[is_few], probability)
+    return np.asarray(found)
