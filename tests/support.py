@@ -69,7 +69,7 @@ def patterned():
 
 
 def require_exact_gradient(fit):
-    """Of the evidence and of the mode, near where the search for the hyperparameters starts."""
+    """Check the derivatives in θ of the log marginal likelihood and of the mode, near where the search starts."""
     problem, space = fit.problem, Space(fit.problem.parameters)
     with running(1):
         likelihood, start = likelihood_of(problem), Chart(space, space.start)

@@ -61,7 +61,7 @@ def test_many_sparse_constraints_are_exact(border, seed):
     pattern = ArrowPattern.holding(304 - border, border, *np.nonzero(matrix))
     solver = Solver(pattern, constraints)
     factor, basis = solver.factorise(on_pattern(pattern, matrix)), null_space(sums)
-    assert solver.carries
+    assert solver.is_bordered
 
     covariance, root = basis @ np.linalg.inv(basis.T @ matrix @ basis) @ basis.T, factor.multiply_root(np.eye(304))
     assert_allclose(factor.log_det, np.linalg.slogdet(basis.T @ matrix @ basis).logabsdet, rtol=1e-9)

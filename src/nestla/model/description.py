@@ -19,6 +19,8 @@ from nestla.terms.parametric.scalars import Scalar, intercept_of
 
 @dataclass(frozen=True)
 class LinearPredictor:
+    """A linear predictor is a sum of terms and offsets."""
+
     terms: tuple[Term, ...]
     offsets: tuple[Node, ...] = ()
     auxiliary: str | None = None  # the auxiliary parameter that it predicts, or None for the mean

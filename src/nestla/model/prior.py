@@ -41,10 +41,10 @@ class CoefficientPrior:
 class PriorDerivatives(NamedTuple):
     """The derivatives of the prior in θ, where Qⱼ = ∂Q/∂θⱼ.
 
-    `forces` is (m, p), `information` and `fisher` are (m, m), and the others are (m,).
+    `mixed` is (m, p), `information` and `fisher` are (m, m), and the others are (m,).
     """
 
-    forces: Floats  # Qⱼx
+    mixed: Floats  # Qⱼx, the mixed derivative of ½ xᵀQx in θⱼ and x
     observed: Floats  # -½ xᵀQⱼx
     expected: Floats  # ½ tr(ΣQⱼ) - ½ ∂log|Q|/∂θⱼ: for a variance, half its term's degrees of freedom
     information: Floats  # xᵀQⱼQ⁻¹Qₖx
@@ -98,7 +98,7 @@ class PriorValue:
     def derivatives(self, x: Floats, covariance: Floats) -> PriorDerivatives:
         """Return the derivatives in θ at the coefficients x, of shape (p,)."""
         count, stop = self._theta.size, 0
-        forces, (expected, surprise) = np.zeros((count, x.size)), np.zeros((2, count))
+        mixed, (expected, surprise) = np.zeros((count, x.size)), np.zeros((2, count))
         information, fisher = np.zeros((2, count, count))
         posterior = covariance[self._prior.positions]
         paired = posterior * self._prior.multiplicity
@@ -111,17 +111,17 @@ class PriorValue:
             if not theta.size:
                 continue
             among = parameters[:, None], parameters
-            forces[parameters, coefficients] = own_forces = precision.multiply(value.derivatives, own)
+            mixed[parameters, coefficients] = own_mixed = precision.multiply(value.derivatives, own)
             expected[parameters] = own_expected = 0.5 * (value.derivatives @ paired[entries] - value.log_det_gradient)
-            information[among] = own_forces @ precision.displacements(theta, value, own, own_forces).T
+            information[among] = own_mixed @ precision.solve_mixed(theta, value, own, own_mixed).T
             if (known := precision.information(value, posterior[entries])) is not None:
                 fisher[among] = known
             else:
                 shrunk = float(value.entries @ paired[entries])
-                surprise[parameters] = precision.surprise(value, own, -0.5 * (own_forces @ own), own_expected, shrunk)
+                surprise[parameters] = precision.surprise(value, own, -0.5 * (own_mixed @ own), own_expected, shrunk)
         if (border := self._layout.border.parameters).size:
             fisher[border[:, None], border] = self._border_fisher(covariance)
-        return PriorDerivatives(forces, -0.5 * (forces @ x), expected, information, surprise, fisher)
+        return PriorDerivatives(mixed, -0.5 * (mixed @ x), expected, information, surprise, fisher)
 
     def _border_fisher(self, covariance: Floats) -> Floats:
         """Return the exact Fisher information of the border's hyperparameters, which uses the dense corner of Σ."""
@@ -174,6 +174,6 @@ class ConditionedValue(PriorValue):
                 from_mean[parameters, own] = precision.multiply(value.derivatives, away[own])
                 of_mean[parameters, own] = precision.multiply(value.derivatives, (self._origin + self._mean)[own])
                 expected[parameters] = 0.5 * value.derivatives @ learned[entries]
-        forces = from_mean + of_mean
-        observed, information = -(0.5 * from_mean + of_mean) @ away, forces @ self._factor.solve(forces.T)
-        return PriorDerivatives(forces, observed, expected, information, surprise, np.zeros_like(information))
+        mixed = from_mean + of_mean
+        observed, information = -(0.5 * from_mean + of_mean) @ away, mixed @ self._factor.solve(mixed.T)
+        return PriorDerivatives(mixed, observed, expected, information, surprise, np.zeros_like(information))

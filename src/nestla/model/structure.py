@@ -23,6 +23,8 @@ from nestla.terms.base import VAGUE_SD, Block, NewLevelCovariance, Projection, R
 
 
 class Structure:
+    """A structure lays out the blocks' coefficients and hyperparameters, and encodes rows as their design."""
+
     def __init__(
         self,
         description: Description,
@@ -98,6 +100,7 @@ class Structure:
         return table.chunks(at_least=self.panel_size // 4 + self.columns.sparse_size)
 
     def encode(self, table: Table) -> Rows:
+        """Return the design of some training rows."""
         return Rows.pack(self.columns, len(table), [(p.predictors, p.block.encode(table)) for p in self.blocks])
 
     def project(self, table: Table, theta: Floats) -> tuple[Rows, Floats]:
@@ -136,6 +139,7 @@ class Structure:
         return {name: rows for block in blocks for name, rows in block.new_groups(table).items() if rows.any()}
 
     def without(self, components: Collection[str]) -> "Structure":
+        """Return a copy whose predictions leave out the named components of terms."""
         reduced = copy(self)
         reduced.description = replace(self.description, excluded=frozenset(components))
         return reduced

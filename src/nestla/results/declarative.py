@@ -77,23 +77,23 @@ class Result(BaseResult):
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
-        """The name of each latent element, as `effect:level`."""
+        """Return the name of each latent element, as `effect:level`."""
         blocks = (placed.block for placed in self._fit.structure.blocks)
         return tuple(f"{block.name}:{label}" for block in blocks for label in block.labels())
 
     @property
     def block_slices(self) -> Mapping[str, slice]:
-        """Where each effect's elements lie among the labels."""
+        """Return where each effect's elements lie among the labels."""
         return MappingProxyType({p.block.name: self._fit.labels_of(p.block.name) for p in self._fit.structure.blocks})
 
     @cached_property
     def mean(self) -> Floats:
-        """The posterior mean of each element."""
+        """Return the posterior mean of each element."""
         return read_only(self._fit.means(self._fit.structure.blocks))
 
     @cached_property
     def covariance(self) -> Floats:
-        """The dense posterior covariance of the latent elements. By default it is refused for more than 4,096."""
+        """Return the dense posterior covariance of the latent elements, by default for at most 4,096."""
         return read_only(self._fit.covariance(self._fit.report(self._fit.structure.blocks), self._allows_large_dense))
 
     @cached_property
@@ -106,32 +106,32 @@ class Result(BaseResult):
 
     @property
     def predictive_mean(self) -> Floats:
-        """The posterior mean of the linear predictor, in every row of the table."""
+        """Return the posterior mean of the linear predictor, in every row of the table."""
         return self._fitted.predictive_mean
 
     @property
     def predictive_variance(self) -> Floats:
-        """The posterior variance of the linear predictor in every row, without observation noise."""
+        """Return the posterior variance of the linear predictor in every row, without observation noise."""
         return self._fitted.predictive_variance
 
     @property
     def fitted_mean(self) -> Floats:
-        """Each row's expected response: `exp(m + v/2)` under a log link, and otherwise the inverse link of `m`."""
+        """Return each row's expected response: `exp(m + v/2)` under a log link, or else the inverse link of `m`."""
         return self._fitted.fitted_mean
 
     @property
     def observation_variance(self) -> float | None:
-        """`sigma²` for a Gaussian likelihood, and otherwise None."""
+        """Return `sigma²` for a Gaussian likelihood, and otherwise None."""
         return float(self._fit.weights @ np.exp(self._fit.thetas[:, 0])) if self._fit.family.is_least_squares else None
 
     @property
     def link_name(self) -> str:
-        """The link, such as "log"."""
+        """Return the link, such as "log"."""
         return self._fit.family.link
 
     @property
     def hyperparameters(self) -> Mapping[str, float] | None:
-        """The estimated hyperparameters by name, or None if the model declares none to estimate."""
+        """Return the estimated hyperparameters by name, or None if the model declares none to estimate."""
         free = [parameter.name for parameter in self._fit.problem.parameters if parameter.is_free]
         return MappingProxyType({name: self._fit.hyperparameters[name] for name in free}) if free else None
 
@@ -145,7 +145,7 @@ class Result(BaseResult):
 
     @property
     def diagnostics(self) -> Mapping[str, Any]:
-        """The model's sizes, and the record of the searches for the mode and the hyperparameters."""
+        """Return the model's sizes, and the record of the searches for the mode and the hyperparameters."""
         fit, mode, parameters, found = self._fit, self._fit.mode, self._fit.problem.parameters, self._sizes
         if self.engine == "laplace":
             found["newton_iterations"], found["final_gradient_norm"] = (mode.iterations, mode.gradient_norm)
@@ -243,12 +243,12 @@ class INLAResult(Result):
 
     @property
     def hyperparameters(self) -> None:
-        """This is None, since integrated hyperparameters have no single value. See `hyperparameter_marginals()`."""
+        """Return None, since integrated hyperparameters have no single value. See `hyperparameter_marginals()`."""
         return None
 
     @property
     def diagnostics(self) -> Mapping[str, Any]:
-        """The model's sizes, and the record of the integration."""
+        """Return the model's sizes, and the record of the integration."""
         fit, mixture = self._fit, self._fit.mixture
         found = {
             "inla_grid_points": fit.weights.size,

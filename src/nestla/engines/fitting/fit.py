@@ -187,9 +187,9 @@ class Fit:
 
     def report(self, blocks: Sequence[Placed]) -> sparse.csr_array:
         """Return the Jacobian of some blocks' labelled values in x, of shape (labels, p)."""
-        slopes = self._reported_jacobian[0]
+        jacobian = self._reported_jacobian[0]
         parts = [
-            slopes[p.coefficients] if p.block.report is None else p.block.report @ slopes[p.coefficients]
+            jacobian[p.coefficients] if p.block.report is None else p.block.report @ jacobian[p.coefficients]
             for p in blocks
         ]
         return sparse.csr_array(sparse.vstack(parts))

@@ -147,6 +147,6 @@ def _information(problem: Problem, responses: _Responses) -> tuple[Floats, Float
         derivatives, shrinkage = prior.derivatives(x, np.zeros(problem.pattern.length)), prior.multiply(x)
         complete[:-1, :-1] += derivatives.information
         complete[-1, -1] += squares - (scores + shrinkage) @ x  # the residual sum of squares
-        forces = np.vstack([derivatives.forces, shrinkage])
-        missing += forces @ factor.solve(forces.T)
+        mixed = np.vstack([derivatives.mixed, shrinkage])
+        missing += mixed @ factor.solve(mixed.T)
     return complete - missing, complete.diagonal().copy()

@@ -67,9 +67,9 @@ def _widening(mode: Mode) -> Widening:
     there, is_raised = _raised(mode, np.where(is_smoothing, _LEAST_SMOOTH_DF, _LEAST_RANDOM_DF) * is_variance)
     if not (chosen := np.flatnonzero(is_smoothing | is_raised)).size:
         return Widening.none(mode)
-    information, forces = _information(there)
+    information, mixed = _information(there)
     root = inverse_root(information[np.ix_(chosen, chosen)] + np.eye(chosen.size) / _WIDEST_SD**2)
-    pushes, released = [forces[chosen].T @ root], mode.prior.multiply(mode.x) - there.prior.multiply(mode.x)
+    pushes, released = [mixed[chosen].T @ root], mode.prior.multiply(mode.x) - there.prior.multiply(mode.x)
     for placed in system.structure.blocks:  # Each raised term also moves from where it was shrunk to.
         if is_raised[placed.parameters].any():
             pushes.append(np.zeros((mode.x.size, 1)))
@@ -144,11 +144,11 @@ def _information(mode: Mode) -> tuple[Floats, Floats]:
     Where a term cannot give it, the average information stands in, scaled to coefficients of the expected size.
     """
     found = mode.prior.derivatives(mode.x, mode.covariance)
-    average = 0.5 * (found.information - found.forces @ mode.factor.solve(found.forces.T))
+    average = 0.5 * (found.information - found.mixed @ mode.factor.solve(found.mixed.T))
     scale, is_known = np.nan_to_num(found.surprise, nan=1).clip(1e-30) ** -0.5, found.fisher.diagonal() > 0
     scale[is_known] = np.sqrt(found.fisher.diagonal() / average.diagonal().clip(1e-300))[is_known]
     scale[(average.diagonal() <= 0) | (found.expected < 1e-9)] = 0
-    return np.where(is_known & is_known[:, None], found.fisher, average * scale * scale[:, None]), found.forces
+    return np.where(is_known & is_known[:, None], found.fisher, average * scale * scale[:, None]), found.mixed
 
 
 def _given_fixed_effects(mode: Mode) -> Factorisation:

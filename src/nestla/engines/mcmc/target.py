@@ -46,8 +46,8 @@ class WhitenedPosterior:
     def recentre(self) -> None:
         """Move the origin from the mode towards the mean, so that the target is nearer to a standard normal."""
         if self._likelihood:
-            pull, is_sound = mean_shift(self._mode, self._likelihood)
-            self._center = self._center - is_sound * self._mode.factor.solve(pull)[:, None]
+            log_det_gradient, is_sound = mean_shift(self._mode, self._likelihood)
+            self._center = self._center - is_sound * self._mode.factor.solve(log_det_gradient)[:, None]
 
     def __call__(self, z: Floats) -> tuple[Floats, Floats]:
         """Return the log density relative to the mode, (k,), and its gradient, (k, size), at each row of z."""

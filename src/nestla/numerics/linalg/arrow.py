@@ -165,19 +165,19 @@ class ArrowCholesky:
         """Return the selected inverse on the factor's own pattern, or on another with the same border."""
         return self._inverse(pattern, self._corner_inverse)
 
-    def gram(self, carried: sparse.csr_array) -> Floats:
+    def gram(self, appended: sparse.csr_array) -> Floats:
         """Return CᵀH⁻¹C, for the columns C, (size, c), whose sparse part was appended in the analysis."""
         assert self._sparse
-        half = self._corner_root @ self._on_border(carried)
-        return np.asarray(self._sparse.carried_gram + half.T @ half)
+        half = self._corner_root @ self._on_border(appended)
+        return np.asarray(self._sparse.appended_gram + half.T @ half)
 
-    def updated_inverse(self, pattern: ArrowPattern, carried: sparse.csr_array, middle: Floats) -> Floats:
+    def updated_inverse(self, pattern: ArrowPattern, appended: sparse.csr_array, middle: Floats) -> Floats:
         """Return H⁻¹ + WNWᵀ on a pattern, for W = H⁻¹C and `middle` N, (c, c). Only the border of W is formed."""
         assert self._sparse
-        edge, tail = pattern.sparse_size, self._corner_inverse @ self._on_border(carried)
+        edge, tail = pattern.sparse_size, self._corner_inverse @ self._on_border(appended)
         values = self._inverse(pattern, self._corner_inverse + tail @ middle @ tail.T, middle)
         entries, panel = pattern.split(values)
-        cross = self._sparse.solve((carried @ (middle @ tail.T))[:edge])
+        cross = self._sparse.solve((appended @ (middle @ tail.T))[:edge])
         panel[:edge] += cross
         for left, right in (cross, self._regression), (self._regression, cross):
             _add_row_products(pattern.rows, pattern.cols, left.ravel(), right.ravel(), pattern.border_size, entries)

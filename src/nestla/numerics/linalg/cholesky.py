@@ -29,16 +29,16 @@ class NotPositiveDefinite(ArithmeticError):
 class SparseAnalysis:
     """The symbolic analysis of a pattern, which lists each entry of one triangle once.
 
-    Any `carried` columns C are appended to the matrix, as in [[A, C], [Cᵀ, 0]], so that L⁻¹C stays sparse.
+    Any `appended` columns C extend the matrix to [[A, C], [Cᵀ, 0]], so that L⁻¹C stays sparse.
     """
 
     def __init__(
-        self, size: int, rows: Ints, cols: Ints, purpose: str = "The factor", carried: sparse.csr_array | None = None
+        self, size: int, rows: Ints, cols: Ints, purpose: str = "The factor", appended: sparse.csr_array | None = None
     ) -> None:
-        self.carried, self.held = carried, 0 if carried is None else carried.shape[1]
+        self.appended, self.held = appended, 0 if appended is None else appended.shape[1]
         links = np.stack([rows, cols])
-        if carried is not None:
-            extra = carried.tocoo()
+        if appended is not None:
+            extra = appended.tocoo()
             outer = np.stack([extra.row, size + extra.col]).astype(np.int64)
             links = np.hstack([links, outer, size + np.array(np.tril_indices(self.held))])
         graph = Adjacency.from_links(size + self.held, *links)
@@ -48,7 +48,7 @@ class SparseAnalysis:
         self.size = size
         self.order, self.place = elimination.order[:size], inverse_permutation(elimination.order)
         self.layout = Supernodes.from_elimination(graph, elimination, self.held)
-        self.entries, self.carried_entries = self.locate(rows, cols), None if carried is None else self.locate(*outer)
+        self.entries, self.appended_entries = self.locate(rows, cols), None if appended is None else self.locate(*outer)
         self.diagonal = self.layout.locate(self.place[:size], self.place[:size])
         self.flops = elimination.flops
         heights = np.diff(self.layout.below_at)
@@ -71,8 +71,8 @@ class SparseCholesky:
         self.analysis = analysis
         self._factor = np.zeros(analysis.layout.panel_at[-1])
         self._factor[analysis.entries] = values
-        if analysis.carried is not None:
-            self._factor[analysis.carried_entries] = analysis.carried.data
+        if analysis.appended is not None:
+            self._factor[analysis.appended_entries] = analysis.appended.data
         with analysis.threads():
             if not supernodal.factorise(analysis.layout, self._factor, np.empty(analysis.tallest**2)):
                 raise NotPositiveDefinite
@@ -94,7 +94,7 @@ class SparseCholesky:
         return self.backward(self.forward(right))
 
     @property
-    def carried_gram(self) -> Floats:
+    def appended_gram(self) -> Floats:
         """Return CᵀA⁻¹C, for the appended columns C."""
         lower = np.tril(self._held_block(self._factor))
         return -lower - np.tril(lower, -1).T
@@ -113,7 +113,7 @@ class SparseCholesky:
 
     def inverse_at(self, rows: Ints, cols: Ints, middle: Floats | None = None) -> Floats:
         """Return any entries of that same matrix. Those outside the factor's pattern cost a solve per column."""
-        at, carried = self.analysis.locate(rows, cols), self.analysis.carried
+        at, appended = self.analysis.locate(rows, cols), self.analysis.appended
         entries, outside = (self._inverse if middle is None else self._inverted(middle))[at], np.flatnonzero(at < 0)
         if not outside.size:
             return entries
@@ -129,8 +129,8 @@ class SparseCholesky:
             units[some, np.arange(some.size)] = 1
             served = (column >= start) & (column < start + batch)
             solved = self.solve(units)
-            if middle is not None and carried is not None:
-                solved += self.solve(carried @ (middle @ (carried.T @ solved)))
+            if middle is not None and appended is not None:
+                solved += self.solve(appended @ (middle @ (appended.T @ solved)))
             entries[outside[served]] = solved[rows[served], column[served] - start]
         return entries
 

@@ -120,18 +120,19 @@ class Solver:
     def __init__(self, pattern: ArrowPattern, constraints: Constraints, purpose: str = "The factor") -> None:
         self.pattern, self.pins, self.constraint_count = pattern, constraints.pins, constraints.matrix.shape[0]
         edge, border = pattern.sparse_size, pattern.border_size
-        self.carries = bool(edge) and self.constraint_count > FEW_CONSTRAINTS and sparse.issparse(constraints.matrix)
-        self.normals = SparseNormals(constraints.matrix) if self.carries else DenseNormals(constraints.dense)
+        has_many = self.constraint_count > FEW_CONSTRAINTS
+        self.is_bordered = bool(edge) and has_many and sparse.issparse(constraints.matrix)
+        self.normals = SparseNormals(constraints.matrix) if self.is_bordered else DenseNormals(constraints.dense)
         self.directions = self.normals.beside_units(self.pins)
-        carried = self.directions[:edge] if self.carries else None
-        self.analysis = SparseAnalysis(edge, pattern.rows, pattern.cols, purpose, carried) if edge else None
+        appended = self.directions[:edge] if self.is_bordered else None
+        self.analysis = SparseAnalysis(edge, pattern.rows, pattern.cols, purpose, appended) if edge else None
         self.flops = (self.analysis.flops if self.analysis else 0) + (edge + border / 3) * border**2
         self.pinned_entries = pattern.locate(self.pins, self.pins)
 
     def factorise(self, values: Floats) -> "Factorisation":
         """Factorise a matrix, which is overwritten. Raises `NotPositiveDefinite`."""
         with self.threads():
-            return (BorderedFactorisation if self.carries else Factorisation)(self, values)
+            return (BorderedFactorisation if self.is_bordered else Factorisation)(self, values)
 
     def threads(self) -> AbstractContextManager[None]:
         """Return a context that sets the threads of BLAS. Rounding depends on them, so only the pattern decides."""

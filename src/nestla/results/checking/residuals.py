@@ -35,7 +35,7 @@ class Residuals:
     """The residuals of a table. The quantile residual of a training row compares it with its cavity's prediction."""
 
     def __init__(self, fit: Fit, table: Table, fitted: GivenRows | None) -> None:
-        """`fitted` holds all the training rows if `table` is taken from them, and is None for new data."""
+        """Read the rows. `fitted` holds all the training rows if `table` is taken from them, or else is None."""
         self._fit, self._response, self._fitted = fit, fit.structure.response, fitted
         self.rows = Observations(
             *(np.broadcast_to(column, len(table)) for column in observe(fit.structure.description, table))

@@ -17,7 +17,7 @@ from nestla.families.links import LINKS, Link
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet, Partials, Value
 from nestla.numerics.runtime.threads import parallel_map
-from nestla.results.effects.spread import Spread, new_level_covariance
+from nestla.results.effects.spread import RowSpread, new_level_covariance
 from nestla.results.estimates import Linearised
 from nestla.results.prediction.curves import BaselineSlopes, Curves
 from nestla.results.prediction.predictors import Predictors, predict
@@ -100,7 +100,9 @@ def _averages(whole: Fit, table: Table, shares: Floats, reading: _Reading, integ
     predictors = predict(fit, table, reading.is_averaged)
     if (lost := table.positions[np.isnan(predictors.mean).any(axis=0)]).size:
         raise DataContractError(f"Row {lost[0]} cannot be estimated, so neither can an average that holds it.")
-    spread = Spread.of(fit, table, shares, integrated_out) if reading.allows_for_spread else Spread.none(fit, table)
+    spread = (
+        RowSpread.of(fit, table, shares, integrated_out) if reading.allows_for_spread else RowSpread.none(fit, table)
+    )
     size, has_new_levels = len(predictors.mean), bool(structure.new_level_covariances(table, fit.theta))
 
     def sums(rows: Table) -> tuple[list[Hashable], list[Floats], Floats]:
@@ -118,25 +120,25 @@ def _averages(whole: Fit, table: Table, shares: Floats, reading: _Reading, integ
                 found[name] = own._replace(values=values + found[name].values if name in found else values)
 
         def of_one(values: Jet, add_spline: Callable[[Floats, Floats], None] | None) -> list[Floats]:
-            slopes = np.array([(weights * values[k]).T for k in range(size)])
-            raw = np.asarray(sum(map(lambda matrix, slope: matrix @ slope, matrices, slopes)))
+            in_eta = np.array([(weights * values[k]).T for k in range(size)])
+            raw = np.asarray(sum(map(lambda matrix, own: matrix @ own, matrices, in_eta)))
             if add_spline:
-                add_spline(slopes[1], raw)
+                add_spline(in_eta[1], raw)
             in_theta = np.reshape(
                 [(weights * values[~j]).sum(axis=1) for j in range(fit.theta.size)], (-1, len(weights))
             )
-            return [weights @ values.value, raw, in_theta, slopes if has_new_levels else slopes[:, :0].copy()]
+            return [weights @ values.value, raw, in_theta, in_eta if has_new_levels else in_eta[:, :0].copy()]
 
-        *totals, slopes = (np.concatenate(each, -1) for each in zip(*starmap(of_one, found.values()), strict=True))
-        return list(found), totals, slopes
+        *totals, in_eta = (np.concatenate(each, -1) for each in zip(*starmap(of_one, found.values()), strict=True))
+        return list(found), totals, in_eta
 
     numbered = replace(table, positions=np.arange(len(table)))
     names, parts, by_chunk = zip(*parallel_map(sums, numbered.chunks()), strict=True)
-    (means, raw, in_theta), slopes = reduce(added, parts), np.concatenate(by_chunk, axis=1)
+    (means, raw, in_theta), in_eta = reduce(added, parts), np.concatenate(by_chunk, axis=1)
     gradients = columns.at(fit.x).from_raw(raw)
     covariance, derivatives = uncertainty.among(gradients, in_theta), uncertainty.derivatives_among(gradients)
     if has_new_levels:
-        of_new_levels = partial(new_level_covariance, fit, table, slopes)
+        of_new_levels = partial(new_level_covariance, fit, table, in_eta)
         covariance += of_new_levels(uncertainty.widening.theta)
         derivatives += uncertainty.derivatives_of(of_new_levels)
     return Averages(names[0], means, covariance, derivatives, reading.link, reading.is_averaged)
@@ -172,13 +174,13 @@ def _of_curves(times: Floats | None, fit: Fit, rows: Table, predictors: Predicto
     return {time: read_at(u, np.exp(at(curves.family.log_survival, u) * (time > 0))) for time, u in clocks.items()}
 
 
-def _add_spline(curves: Curves, fit: Fit, baseline: BaselineSlopes, clock: Floats, slopes: Floats, raw: Floats) -> None:
+def _add_spline(curves: Curves, fit: Fit, baseline: BaselineSlopes, clock: Floats, in_eta: Floats, raw: Floats) -> None:
     """Add the spline's part of a gradient to `raw`. A prediction's design lacks it, since the rows have no response."""
     spline = curves.family.spline
     assert spline is not None
-    functions = np.broadcast_to(spline.functions(clock, 1), (len(slopes), spline.size))
-    strata = np.zeros(len(slopes), dtype=np.int64) if baseline.strata is None else baseline.strata
+    functions = np.broadcast_to(spline.functions(clock, 1), (len(in_eta), spline.size))
+    strata = np.zeros(len(in_eta), dtype=np.int64) if baseline.strata is None else baseline.strata
     start = fit.structure.columns.raw_starts[[p.block for p in fit.structure.blocks].index(baseline.placed.block)]
     for level in np.unique(strata):
         first, own = start + level * functions.shape[1], strata == level
-        raw[first : first + functions.shape[1]] += functions[own].T @ slopes[own]
+        raw[first : first + functions.shape[1]] += functions[own].T @ in_eta[own]

@@ -26,18 +26,18 @@ _NODES = (1, 5, 9, 25)
 _SPACING = 1e-6
 
 
-class Spread(NamedTuple):
+class RowSpread(NamedTuple):
     """This is the variance over which each of K predictors is integrated in each of n rows."""
 
     variances: Floats  # (K, n)
     derivatives: dict[int, Floats]  # of the variances, in each uncertain parameter of a population
 
     @classmethod
-    def none(cls, fit: Fit, table: Table) -> "Spread":
+    def none(cls, fit: Fit, table: Table) -> "RowSpread":
         return cls(np.zeros((fit.structure.response.predictors, len(table))), {})
 
     @classmethod
-    def of(cls, fit: Fit, table: Table, shares: Floats, integrated_out: Collection[str]) -> "Spread":
+    def of(cls, fit: Fit, table: Table, shares: Floats, integrated_out: Collection[str]) -> "RowSpread":
         """Return the spread of averages with `shares` (averages, n). The fit leaves out the `integrated_out` terms."""
         description, random = fit.structure.description, [p for p in fit.structure.blocks if p.block.is_random]
         held = {placed.block.name for placed in random} - description.excluded
@@ -86,11 +86,11 @@ class Spread(NamedTuple):
             )
 
 
-def new_level_covariance(fit: Fit, table: Table, slopes: Floats, theta: Floats) -> Floats:
-    """Return the covariance (q, q) that new levels and times give to q sums of the rows, with `slopes` (K, n, q)."""
+def new_level_covariance(fit: Fit, table: Table, in_eta: Floats, theta: Floats) -> Floats:
+    """Return the covariance (q, q) that new levels and times give to q sums with gradients `in_eta` (K, n, q)."""
     news = fit.structure.new_level_covariances(table, theta)
-    loadings = [new.root.T @ (new.loadings.T @ slopes[k]) for k, new in news]
-    return sum((each.T @ each for each in loadings), np.zeros((slopes.shape[-1],) * 2))
+    loadings = [new.root.T @ (new.loadings.T @ in_eta[k]) for k, new in news]
+    return sum((each.T @ each for each in loadings), np.zeros((in_eta.shape[-1],) * 2))
 
 
 def _unshared(fit: Fit, table: Table, shares: Floats, variances: Floats) -> Floats:
@@ -98,9 +98,9 @@ def _unshared(fit: Fit, table: Table, shares: Floats, variances: Floats) -> Floa
     columns, theta = fit.structure.columns, fit.uncertainty.widening.theta
     rows, unshared = fit.structure.project(table, theta)[0], np.zeros(variances.shape)
     for k in np.flatnonzero(variances.any(axis=1)).tolist():
-        slopes = np.zeros((len(variances), *shares.T.shape))
-        slopes[k], gradients = shares.T, columns.at(fit.x).from_raw(rows.matrix(k, columns.raw_size).T @ shares.T)
-        shared = gradients.T @ fit.uncertainty.times(gradients) + new_level_covariance(fit, table, slopes, theta)
+        in_eta = np.zeros((len(variances), *shares.T.shape))
+        in_eta[k], gradients = shares.T, columns.at(fit.x).from_raw(rows.matrix(k, columns.raw_size).T @ shares.T)
+        shared = gradients.T @ fit.uncertainty.times(gradients) + new_level_covariance(fit, table, in_eta, theta)
         unshared[k] = (1 - shared.diagonal() / (shares @ variances[k]).clip(1e-300)).clip(0, 1) @ (shares > 0)
     return unshared
 

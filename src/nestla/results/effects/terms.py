@@ -182,9 +182,9 @@ class _Projected(NamedTuple):
         )
 
     def linearised(self, fit: Fit) -> Linearised:
-        (rows, novel), columns = self.design(fit, fit.uncertainty.widening.theta), fit.structure.columns
+        (rows, of_new), columns = self.design(fit, fit.uncertainty.widening.theta), fit.structure.columns
         design = Design(columns, 1, [rows])
-        forms = RowCovariance(fit, design, with_df=True).forms(rows, novel, lambda theta: self.design(fit, theta)[1])
+        forms = RowCovariance(fit, design, with_df=True).forms(rows, of_new, lambda theta: self.design(fit, theta)[1])
         return Linearised(design.multiply(rows, columns.to_raw(fit.x))[0], forms[0, 0], forms[1:, 0])
 
     def _project(self, theta: Floats, table: Table) -> Projection:
@@ -199,8 +199,8 @@ class _Projected(NamedTuple):
         new = placed.block.new_level_covariance(self.table, fit.uncertainty.widening.theta[placed.parameters])
 
         def values(x: Floats, rng: np.random.Generator) -> Floats:
-            novel = new.loadings @ (new.root @ rng.standard_normal((new.root.shape[1], x.shape[1]))) if new else 0
-            return matrix @ columns.at(fit.x).to_raw(x) + novel
+            of_new = new.loadings @ (new.root @ rng.standard_normal((new.root.shape[1], x.shape[1]))) if new else 0
+            return matrix @ columns.at(fit.x).to_raw(x) + of_new
 
         return values
 

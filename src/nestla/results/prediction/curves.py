@@ -99,7 +99,7 @@ def solve_for_share(family: CurveFamily, curve: Callable[[Floats], tuple[Floats,
     """
     unit, target = family.clock_unit, np.log(-np.log1p(-share))
 
-    def gap_and_slope(place: Floats) -> tuple[Floats, Floats]:
+    def value_and_derivative(place: Floats) -> tuple[Floats, Floats]:
         log_survival, log_hazard = curve(family.response_at(family.typical + unit * place))
         level = np.log(-log_survival)
         return level - target, unit * np.exp(log_hazard - level)
@@ -108,7 +108,7 @@ def solve_for_share(family: CurveFamily, curve: Callable[[Floats], tuple[Floats,
         """Bisect on the arcsinh scale, because the bracket is vast and the answer is most often near zero."""
         return np.sinh(0.5 * (np.arcsinh(low) + np.arcsinh(high)))
 
-    place = bracketed_newton(gap_and_slope, np.zeros(target.shape), (-_FARTHEST, _FARTHEST), _TOLERANCE, between)
+    place = bracketed_newton(value_and_derivative, np.zeros(target.shape), (-_FARTHEST, _FARTHEST), _TOLERANCE, between)
     return np.where(place > _FARTHEST - 1, np.inf, family.response_at(family.typical + unit * place))
 
 

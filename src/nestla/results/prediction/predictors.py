@@ -65,16 +65,16 @@ class RowCovariance:
         matrices = [fit.uncertainty.entries(design.pattern), *derivatives]
         self._spreads = list(map(design.at(fit.x).spread, matrices))
 
-    def forms(self, rows: Rows, novel: Floats, novel_at: Callable[[Floats], Floats]) -> Floats:
+    def forms(self, rows: Rows, new_level_variances: Floats, variances_at: Callable[[Floats], Floats]) -> Floats:
         """Return the rows' forms and then their derivatives, with the shape (1 + r, pairs of predictors, n).
 
-        `novel` (K, n) is the variance of new levels and times, and `novel_at` gives it at any θ.
+        `new_level_variances` (K, n) are those of new levels and times, and `variances_at` gives them at any θ.
         """
         forms = np.array([self._design.quadratic_forms(rows, spread) for spread in self._spreads])
         variances = [index for index, (k, m) in enumerate(self._design.predictor_pairs) if k == m]
-        forms[0, variances] = np.maximum(forms[0, variances], 0) + novel
-        if self._with_df and novel.any():
-            forms[1:, variances] += self._uncertainty.derivatives_of(novel_at)
+        forms[0, variances] = np.maximum(forms[0, variances], 0) + new_level_variances
+        if self._with_df and new_level_variances.any():
+            forms[1:, variances] += self._uncertainty.derivatives_of(variances_at)
         return forms
 
 
@@ -142,13 +142,13 @@ def _predict_batch(fit: Fit, table: Table, with_variance: bool, with_df: bool) -
     ]
 
     def moments(index: int) -> Floats:
-        (rows, novel), own = encoded[index], tables[index]
-        mean, is_lost = design.multiply(rows, raw, offsets(structure.description, own)), unestimable(fit, rows)
-        mean[is_lost] = np.nan
+        (rows, new_level_variances), own = encoded[index], tables[index]
+        mean, is_unestimable = design.multiply(rows, raw, offsets(structure.description, own)), unestimable(fit, rows)
+        mean[is_unestimable] = np.nan
         if covariance is None:
             return mean
-        forms = covariance.forms(rows, novel, lambda theta: structure.project(own, theta)[1])
-        for k, lost in enumerate(is_lost):
+        forms = covariance.forms(rows, new_level_variances, lambda theta: structure.project(own, theta)[1])
+        for k, lost in enumerate(is_unestimable):
             forms[0, design.predictor_pairs.index((k, k)), lost] = np.nan
         return np.vstack([mean, *(design.multiply(rows, each) for each in with_theta), *forms])
 
@@ -159,10 +159,10 @@ def changes(fit: Fit, table: Table, directions: Floats) -> Floats:
     """Return the predictors' derivatives, of shape (r, K, n), along directions in x of shape (p, r)."""
     structure, complete, places = fit.structure, *complete_rows(fit, table, is_quiet=True)
     raw, rows = structure.columns.at(fit.x).to_raw(directions), structure.project(complete, fit.theta)[0]
-    moves = np.full((directions.shape[1], structure.response.predictors, len(table)), np.nan)
+    derivatives = np.full((directions.shape[1], structure.response.predictors, len(table)), np.nan)
     for k in range(structure.response.predictors):
-        moves[:, k, places] = (rows.matrix(k, len(raw)) @ raw).T
-    return moves
+        derivatives[:, k, places] = (rows.matrix(k, len(raw)) @ raw).T
+    return derivatives
 
 
 def design_matrix(fit: Fit, table: Table) -> Floats:

@@ -27,7 +27,7 @@ class Summary(Mapping[str, Any]):
     def __init__(
         self, fields: dict[str, Any], heading: Sequence[str], sections: Sequence[Section], notes: Sequence[str]
     ) -> None:
-        """A field that is given as a `partial` is computed when it is first read."""
+        """Take the fields. One that is given as a `partial` is computed when it is first read."""
         self._fields, self._heading, self._notes = fields, heading, notes
         self._sections = [section for section in sections if section.rows]
 

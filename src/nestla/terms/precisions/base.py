@@ -21,7 +21,7 @@ class PrecisionValue(NamedTuple):
     derivatives: Floats  # (m, nnz), the Jacobian of the entries
     log_det: float  # on the block's constraint set, without its flat coefficients
     log_det_gradient: Floats  # (m,)
-    workings: Any = None  # what the precision keeps for its own `displacements` and `information`
+    workings: Any = None  # what the precision keeps for its own `solve_mixed` and `information`
 
 
 class Precision(ABC):
@@ -37,11 +37,11 @@ class Precision(ABC):
         """Return the entries, the log determinant and their derivatives at `theta` (m,)."""
 
     @abstractmethod
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
+    def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         """Return Q⁻¹Qⱼx for each hyperparameter j, where Qⱼ = ∂Q/∂θⱼ.
 
-        `x` has shape (p,), or (p, copies) in a Kronecker product. `forces` holds the products Qⱼx. Like the result, it
-        has a leading axis of length m and then the shape of `x`.
+        `x` has shape (p,), or (p, copies) in a Kronecker product. `mixed` holds the mixed derivatives of ½xᵀQx in
+        θⱼ and x, which are Qⱼx. Like the result, it has a leading axis of length m and then the shape of `x`.
         """
 
     def multiply(self, matrices: Floats, x: Floats) -> Floats:
@@ -83,10 +83,10 @@ class Diagonal(Precision):
         entries = -derivatives.sum(axis=0)
         return PrecisionValue(entries, derivatives, np.log(entries).sum(), derivatives @ (1 / entries))
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
+    def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         inverse = np.zeros(x.size)
         inverse[self.rows] = 1 / value.entries
-        return forces * inverse
+        return mixed * inverse
 
     def surprise(self, value: PrecisionValue, x: Floats, observed: Floats, expected: Floats, shrunk: float) -> Floats:
         return observed / expected
@@ -113,8 +113,8 @@ class Constant(Precision):
     def at(self, theta: Floats) -> PrecisionValue:
         return self._value
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
-        return forces
+    def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
+        return mixed
 
 
 class Scaled(Constant):
@@ -133,7 +133,7 @@ class Scaled(Constant):
         log_det = self._value.log_det - self.rank * theta[0]
         return PrecisionValue(entries, -entries[None], log_det, np.array([-self.rank]))
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
+    def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         return -x[None]
 
 
@@ -157,8 +157,8 @@ class Summed(Precision):
         own, traces = (self.rows, self.cols), (derivatives * inverse).sum(axis=(1, 2))
         return PrecisionValue(matrix[own], derivatives[:, *own], log_det, traces, (inverse, derivatives))
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
-        return np.pad(forces[:, : self.rank] @ value.workings[0], ((0, 0), (0, x.size - self.rank)))
+    def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
+        return np.pad(mixed[:, : self.rank] @ value.workings[0], ((0, 0), (0, x.size - self.rank)))
 
     def information(self, value: PrecisionValue, posterior: Floats) -> Floats:
         inverse, derivatives = value.workings
@@ -200,5 +200,5 @@ class Stacked(Precision):
             entries, -derivatives[:, self._run_of_entry] * entries, log_det, -derivatives @ self._ranks
         )
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
+    def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         return np.array([(-row[self._run_of] * x.T).T for row in self.log_variances(theta)[1]])

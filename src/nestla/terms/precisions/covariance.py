@@ -52,8 +52,8 @@ class Correlated(Precision):
             (covariance, whitening, derivatives),
         )
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
-        return (forces.reshape(-1, self._width) @ value.workings[0]).reshape(forces.shape)
+    def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
+        return (mixed.reshape(-1, self._width) @ value.workings[0]).reshape(mixed.shape)
 
     def information(self, value: PrecisionValue, posterior: Floats) -> Floats:
         """Approximate the Fisher information by treating the groups' posteriors as independent."""

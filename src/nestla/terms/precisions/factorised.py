@@ -61,8 +61,8 @@ class PowerSeries(Precision):
             entries, derivatives, log_det - self.rank * theta[0], np.array([-self.rank, derivative]), solve
         )
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
-        return np.stack([-x, np.exp(theta[0]) * value.workings(forces[1])])
+    def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
+        return np.stack([-x, np.exp(theta[0]) * value.workings(mixed[1])])
 
     def _weights(self, working: float) -> Floats:
         """Return the matrices' weights and their derivatives in the shape's working value, as (2, matrices)."""

@@ -56,11 +56,11 @@ class Kronecker(Precision):
             (a, b),
         )
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
+    def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         """Arrange x as an (outer, inner) table. Each hyperparameter then acts along one of its axes."""
         table = x.reshape(self._shape)
         outer, inner = (
-            precision.displacements(own, part, side, precision.multiply(part.derivatives, side))
+            precision.solve_mixed(own, part, side, precision.multiply(part.derivatives, side))
             for precision, own, part, side in zip(
                 (self._outer, self._inner), self.split(theta), value.workings, (table, table.T.copy()), strict=True
             )

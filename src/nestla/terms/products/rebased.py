@@ -83,11 +83,9 @@ class Congruent(Precision):
         )
         return PrecisionValue(both[0], both[1:], own.log_det + self._log_volume, own.log_det_gradient, own)
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
+    def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         own, original = value.workings, self._basis @ x
-        shifts = self._precision.displacements(
-            theta, own, original, self._precision.multiply(own.derivatives, original)
-        )
+        shifts = self._precision.solve_mixed(theta, own, original, self._precision.multiply(own.derivatives, original))
         return np.array([self._inverse @ shift for shift in shifts])
 
 

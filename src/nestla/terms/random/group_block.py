@@ -28,7 +28,7 @@ class GroupBlock(Block):
     def __init__(
         self, name: str, groups: Grouping, coding: Coding, parameters: Sequence[Parameter], prefix: str, count: int
     ) -> None:
-        """A subclass sets the precision, which takes `count` hyperparameters."""
+        """Set up all but the precision, which a subclass builds with `count` hyperparameters."""
         require(len(parameters) == count, f"it needs {count} hyperparameters")
         self.name, self.size, self.parameters = name, groups.size * coding.size, tuple(parameters)
         self.groups, self.coding, self.prefix, self.closed_factors = groups, coding, prefix, coding.factors

@@ -88,6 +88,6 @@ class Autoregression(Precision):
             np.array([-self.rank, total_derivative]),
         )
 
-    def displacements(self, theta: Floats, value: PrecisionValue, x: Floats, forces: Floats) -> Floats:
+    def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         bands = np.append(value.entries, 0).reshape(2, self.rank)
-        return np.stack([-x, solveh_banded(bands, forces[1], lower=True, check_finite=False)])
+        return np.stack([-x, solveh_banded(bands, mixed[1], lower=True, check_finite=False)])
