@@ -141,3 +141,9 @@ def test_dates_written_as_numbers_are_questioned(form):
         nestla.fit(
             {"t": dates("MS").strftime(form).astype(int), "y": np.sin(np.arange(90) / 9) + YEARS % 0.3}, "y ~ rw1(t)"
         )
+
+
+def test_a_cycle_with_a_default_period_can_grow(rng):
+    day = np.tile(np.arange(1, 366), 2)
+    model = nestla.fit({"x": day, "y": rng.normal(np.sin(day * 18 * np.pi / 365), 0.1)}, "y ~ s(x, bs='cc')")
+    assert model.summary().smooth_terms[0]["k"] > 20

@@ -248,8 +248,9 @@ class SmoothBlock(CurvesBlock):
 
     def _with_sizes(self, sizes: Sequence[int]) -> Term | None:
         """Return the term with these sizes for its axes, or None if it has them already."""
-        changed = {axis.margin: k for axis, k in zip(self.axes, sizes, strict=True) if k != axis.k}
-        margins = tuple(replace(margin, k=changed.get(margin, margin.k)) for margin in self._term.margins)
+        # An axis may have completed its margin with a period, so margins are told apart by their covariates.
+        changed = {axis.margin.nodes: k for axis, k in zip(self.axes, sizes, strict=True) if k != axis.k}
+        margins = tuple(replace(margin, k=changed.get(margin.nodes, margin.k)) for margin in self._term.margins)
         return replace(self._term, margins=margins) if changed else None
 
 
