@@ -188,6 +188,27 @@ def test_new_rows_keep_the_levels_of_the_fit(run, predict, tmp_path, formula, le
     assert_allclose(predict(f"g,one\n{levels[1]},k\n"), model.predict(data[1:2])["mean"])
 
 
+def test_new_rows_are_read_with_the_options_and_notations_of_the_fit(run, predict, tmp_path):
+    data, formula = DATA.assign(place=np.where(DATA.place == "Bern", "Берн", "NA")), "y ~ x + place + day"
+    content = data.to_csv(index=False, sep=";", decimal=",", date_format="%d/%m/%Y").encode("cp1251")
+    run(content, "--encoding", "cp1251", "--missing", "-99", formula=formula)
+    new = pd.DataFrame({"x": 1200, "place": ["Берн", "NA"], "day": pd.Timestamp("2021-03-04")})
+    expected = nestla.fit(data, formula).predict(new)["mean"]
+    text = "x,place,day\n1.200,Берн,04/03/2021\n1.200,NA,04/03/2021\n"
+    moved = nestla.load(tmp_path / "runs/one/model.npz").save(tmp_path / "moved")
+    for encoding in ("cp1251", "utf-8"):
+        assert_allclose(predict(text.encode(encoding), model=moved), expected)
+    assert_allclose(predict(text.replace("04/03", "03/04"), "--date-format", "%m/%d/%Y"), expected)
+    assert_allclose(predict(workbook(new=new)), expected)
+
+
+def test_a_missing_code_of_the_fit_holds_for_new_rows(run, tmp_path):
+    run(CLEAN, "--missing", "-99", formula="y ~ x")
+    (tmp_path / "new.csv").write_text("x\n-99.0\n5\n")
+    printed = CliRunner().invoke(app, ["predict", str(tmp_path / "runs/one"), str(tmp_path / "new.csv")]).stdout
+    assert list(pd.read_csv(io.StringIO(printed))["mean"].isna()) == [True, False]
+
+
 def test_stata_labels_name_the_levels_of_a_covariate_and_leave_the_response_its_codes(run):
     data = DATA.assign(hit=(DATA.y > DATA.y.median()) * 1, place=pd.Categorical(DATA.place))
     data.to_stata(file := io.BytesIO(), version=118, value_labels={"hit": {0: "no", 1: "yes"}})

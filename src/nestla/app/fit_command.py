@@ -74,8 +74,8 @@ def fit(
             given = {key: normalize("NFC", value) if isinstance(value, str) else value for key, value in given.items()}
             loaded = {name: load_graph_file(path) for name, path in graphs.items()}
             pipeline = Pipeline(FormulaModel(given | {"graphs": loaded}), given | {"graphs": graphs})
-        frame, _ = training_table(files[-1], pipeline.model, reading_options(reading))
-        model = pipeline.run(frame, output, threads=threads)
+        frame, how = training_table(files[-1], pipeline.model, reading_options(reading))
+        model = pipeline._run(frame, output, threads, how)
     typer.echo(
         f"{model.summary()}\n\nengine={model._fit.engine} log_marginal_likelihood={model.log_marginal_likelihood:.6f}"
     )

@@ -21,13 +21,14 @@ def training_table(path: Path, model: LGM | FormulaModel, options: dict[str, Any
     numbers = {name: PLAIN for name in model._columns if name not in factors}
     frame, how = read_table(path, model._columns, Reading(**options, notations=numbers))
     notations = {name: notation for name, notation in how.notations.items() if name in model._columns}
-    return frame, replace(how, sheet=None, notations=notations)
+    return frame, replace(how, notations=notations)
 
 
 def new_table(path: Path, model: BaseResult, options: dict[str, Any]) -> pd.DataFrame:
     """Return the rows to predict, read as the fitted rows were unless `options` say otherwise."""
-    fitted = Reading()
-    return read_table(path, model._columns, replace(fitted, notations=_notations(model), **options))[0]
+    fitted = model._fit.reading or Reading()
+    how = replace(fitted, notations=_notations(model) | dict(fitted.notations), **options)
+    return read_table(path, model._columns, how)[0]
 
 
 def _notations(model: BaseResult) -> dict[str, str]:

@@ -268,7 +268,7 @@ def _read_model(f: Fields) -> SavedModel:
     mixture = integration and _mixture(structure, f, thetas[1:], quadratics[1:])
     kept = report["newton_iterations"], posterior["laplace_correction"]
     fit = fit_from_sums(system, quadratics[0], thetas[0], *kept, record, mixture)
-    fit.deviance, fit.trace = report["deviance"], report["trace"]
+    fit.deviance, fit.trace, fit.reading = report["deviance"], report["trace"], learned["reading"]
     if isinstance(fit, IntegratedFit):
         require_shape(integration["skewness"], fit.label_count)
         fit.label_thirds = integration["skewness"]

@@ -14,6 +14,7 @@ from nestla.numerics.arrays import Floats, require
 from nestla.storage.blocks import BLOCK
 from nestla.storage.families import FAMILY
 from nestla.storage.ordering import TermOrder
+from nestla.storage.reading import READING
 from nestla.storage.schema import (
     FLAG,
     INDICES,
@@ -128,6 +129,7 @@ LEARNED_STATE = section(
     responses=ListOf(_LEARNED_RESPONSE, 1)(lambda fit: [fit.structure]),
     columns=NAMES(lambda fit: fit.record.column_names),
     time_zones=Named(ZONE | None)(lambda fit: fit.record.zones),
+    reading=(READING | None)(lambda fit: fit.reading, default=None),
     aliased=INDICES(lambda fit: TermOrder(fit.structure).ranks[fit.problem.aliasing.coefficients]),
     null_vector=(VECTOR | None)(lambda fit: _in_term_order(fit, fit.problem.aliasing.probe)),
     vague_inflation=(POSITIVES | None)(lambda fit: _in_term_order(fit, fit.problem.aliasing.inflation), default=None),

@@ -10,6 +10,7 @@ from nestla.app.documents.vocabulary import read_effect, read_family, with_defau
 from nestla.app.runs.directory import write_run
 from nestla.arguments import as_path
 from nestla.data.files.atomic import require_new
+from nestla.data.files.cells import Reading
 from nestla.families import FAMILIES
 from nestla.families.base import Family
 from nestla.frontend.lgm import LGM
@@ -114,9 +115,15 @@ class Pipeline:
 
     def run(self, frame: Any, output: str | PathLike[str], *, threads: int | None = None) -> Model | Result:
         """Fit the model, and write the results to the new directory `output`."""
+        return self._run(frame, output, threads, None)
+
+    def _run(
+        self, frame: Any, output: str | PathLike[str], threads: int | None, reading: Reading | None
+    ) -> Model | Result:
+        """Do what `run` does, and save with the model how the table was read from its file."""
         require_new(as_path(output))
         result, config = self.model.fit(frame, threads=threads), self.config
-        family = result._fit.family
+        family, result._fit.reading = result._fit.family, reading
         if isinstance(self.model, FormulaModel) and "likelihood" not in config and type(family) in FAMILIES:
             config = {"family": family.key, "link": family.link} | config
         with running(threads):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from scipy import sparse
 
+from nestla.data.files.cells import Reading
 from nestla.data.spark_frames import MAX_DRIVER_ROWS
 from nestla.data.table import Table
 from nestla.engines.fitting.covariance import Covariance, Variances
@@ -73,6 +74,7 @@ class Fit:
     input_rows = 0  # in the table that the user gave, with those that were not fitted
     max_driver_rows = MAX_DRIVER_ROWS
     trace: tuple[Event, ...] = ()
+    reading: Reading | None = None  # how the command line read the file of the training rows
 
     def __init__(self, mode: Mode, record: Record, threads: int | None = None) -> None:
         self.mode, self.record, self.threads = mode, record, threads
