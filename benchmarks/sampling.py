@@ -12,12 +12,14 @@ from pathlib import Path
 import arviz
 import numpy as np
 from install import peer_python
-from run import ENVIRONMENT, HERE, MOST_STANDARD_ERRORS
+from run import ENVIRONMENT, HERE
 from workloads import WORKLOADS
 
 import nestla
 from nestla.engines.mcmc.diagnostics import rhat_and_ess
 from nestla.numerics.runtime.threads import running
+
+MOST_STANDARD_ERRORS = 0.1  # between two samplers' means
 
 PEERS = {"gam_small": (("gamfit", "nutpie"), 5), "verbagg": (("nutpie",), 12)}
 
