@@ -67,7 +67,7 @@ def test_a_constrained_poisson_posterior():
 def test_a_location_scale_posterior():
     data = {"y": np.array([0.3, -1, 2, 0.8, 1.1, -0.2, 0.5, 1.4])}
     points = grid(np.linspace(-4, 5, 300), np.linspace(-2, 3, 300))
-    sigma = np.exp(points[:, 1:]) + 0.01 * data["y"].std(ddof=1)
+    sigma = np.exp(points[:, 1:])
     posterior = nestla.fit(data, "y ~ 1", noise_formula="1").sample(data, method="nuts", **RUN)
     check_moments(posterior.samples, points, stats.norm(points[:, :1], sigma).logpdf(data["y"]).sum(axis=1))
 

@@ -6,7 +6,7 @@ arrays that broadcast against (n,), and the result has their common shape. A `Va
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Self
 
@@ -245,6 +245,13 @@ class Family(ABC):
     def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
         """Return a starting value for each auxiliary parameter, on its own scale."""
         return tuple(float(LINKS[auxiliary.link].mean(0.0)) for auxiliary in self.auxiliaries)
+
+    def given_constant_fit(self, estimates: Mapping[str, float], moments: Moments, responses: Floats) -> Self:
+        """Return the family to use with further predictors, given the auxiliary parameters' constant `estimates`.
+
+        `responses` (n,) are those of the training rows, or of a sample of them.
+        """
+        return self
 
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
         """Return the value of an auxiliary parameter, given its own predictor `eta`."""

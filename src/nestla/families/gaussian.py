@@ -1,4 +1,6 @@
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 from scipy.special import ndtr
@@ -12,8 +14,12 @@ from nestla.parameters.scales import STANDARD_DEVIATION
 
 SIGMA = AuxiliaryParameter("sigma", STANDARD_DEVIATION, "the terms account for all of the variation", is_scale=True)
 
-# A predicted sigma stays above this share of the response's spread. A lower floor biases less, and guards less.
-_SIGMA_FLOOR = 0.01
+# A predicted sigma stays above this share of the constant one. A lower floor admits a wider range of noise, but if
+# some rows have none at all, their weights then swamp the others' in rounding.
+_SIGMA_FLOOR = 1e-6
+# Rounded responses can tie with no noise between them, so there the floor rises to this share of the rounding step, or
+# of the constant sigma if that is less. A lower floor lets the fit chase ties, and a higher one hides small noise.
+_ROUNDING_FLOOR = 0.03
 
 
 @dataclass(frozen=True)
@@ -22,12 +28,19 @@ class LocationFamily(Family):
 
     sigma: Setting = 1.0
     link: str = field(default="identity", kw_only=True)
-    sigma_floor: float = field(default=_SIGMA_FLOOR, kw_only=True, repr=False)
+    sigma_floor: float = field(default=_SIGMA_FLOOR, kw_only=True, repr=False)  # a share of the response's sd
 
     support, means = REALS, (-np.inf, np.inf)
 
+    def given_constant_fit(self, estimates: Mapping[str, float], moments: Moments, responses: Floats) -> Self:
+        """Tie the floor to the noise. The response's own spread can be far larger, from signal or from an outlier."""
+        sigma, gaps = estimates["sigma"], np.diff(np.sort(responses))
+        step = 0.0 if gaps.all() else float(gaps[gaps > 0].min(initial=sigma))
+        floor = max(_SIGMA_FLOOR * sigma, _ROUNDING_FLOOR * step)
+        return replace(self, sigma_floor=floor / self.initial_auxiliaries(moments)[0])
+
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
-        """Return sigma, with a floor that keeps the likelihood bounded where the mean can pass through a row."""
+        """Return sigma, with a floor that keeps the likelihood bounded where some rows have no noise at all."""
         return np.exp(eta) + self.sigma_floor * self.initial_auxiliaries(moments)[0]
 
 

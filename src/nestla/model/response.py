@@ -17,6 +17,7 @@ from nestla.numerics.arrays import Floats, require
 from nestla.numerics.calculus.jet import Jet, Partials, Value
 from nestla.numerics.calculus.traces import Forms, outer_trace, trace
 from nestla.parameters.parameter import Parameter, Settings
+from nestla.parameters.scales import STANDARD_DEVIATION
 
 
 class Pilot(NamedTuple):
@@ -70,11 +71,12 @@ class Response:
         typical = dict(zip(family.auxiliaries, family.initial_auxiliaries(moments), strict=True))
         estimated = (auxiliary for auxiliary in family.auxiliaries if auxiliary not in predicted)
         response = cls(description, moments, [_bound(own, typical[own], settings, description) for own in estimated])
-        response.initial |= {
-            auxiliary.name: float(np.clip(auxiliary.scale.natural(starts[auxiliary.name]), value / 100, value * 100))
-            for auxiliary, value in typical.items()
-            if auxiliary.scale and auxiliary.name in starts
-        }
+        for auxiliary, value in typical.items():
+            if auxiliary.scale and auxiliary.name in starts:
+                # An estimate on its boundary is no start, but noise can truly be a tiny share of the response's spread.
+                lowest = 0 if auxiliary.scale == STANDARD_DEVIATION else value / 100
+                start = auxiliary.scale.natural(starts[auxiliary.name])
+                response.initial[auxiliary.name] = float(np.clip(start, lowest, value * 100))
         return response
 
     @property

@@ -18,8 +18,11 @@ from nestla.engines.laplace.objective import random_coefficients
 from nestla.engines.laplace.reml import marginalised
 from nestla.errors import plural, warn
 from nestla.model.description import Description
+from nestla.model.response import observe
 from nestla.numerics.runtime.trace import record, tolerating, tracing
 
+# So many responses show whether they were rounded. More would see finer rounding, and take longer to sort.
+_SAMPLED_RESPONSES = 20_000
 _AT_JOINT_MODE = (
     "engine='laplace' gives the joint mode of the fixed and random effects, which understates the size of the fixed "
     "ones. With no engine named, they maximise the marginal likelihood."
@@ -112,6 +115,17 @@ def bounds_reached(fit: Fit) -> Iterator[str]:
             )
 
 
+def _given_constant_fit(description: Description, constant: Fit, observed: Source) -> Description:
+    """Return the description whose family has learned from the fit with constant auxiliary parameters."""
+    response = constant.structure.response
+    estimates = {
+        auxiliary.name: float(response.parameters[j].scale.natural(constant.theta[j]))
+        for j, auxiliary in enumerate(response.estimated)
+    }
+    responses = observe(description, observed.sample(1 + len(observed) // _SAMPLED_RESPONSES)).y
+    return replace(description, family=description.family.given_constant_fit(estimates, response.moments, responses))
+
+
 def in_stages(description: Description, observed: Source, with_targets: Source) -> Attempt:
     """Fit with constant auxiliary parameters first, and then give them their predictors.
 
@@ -125,6 +139,8 @@ def in_stages(description: Description, observed: Source, with_targets: Source) 
     description = description.with_terms(
         {term.name: term for term in simpler.fit.structure.description.predictors[0].terms}
     )
+    if not is_constant:
+        description = _given_constant_fit(description, simpler.fit, observed)
     promoted = [name for name in promoted if not simpler.fit.record.at_boundary[parameters[name]]]
 
     def whole(variant: Description, **moved: float) -> Attempt:

@@ -26,6 +26,8 @@ _MOST_STEPS = 40
 _SECANTS = 6
 # A level that stalls with more than this still to gain has no optimum. Less can be the error of its gradient.
 _STALLED = 1e-3
+# No step moves a dispersion's coefficient by more than this, or than its own size. More would overshoot more often.
+_LONGEST_STEP = 4.0
 
 
 class Level(NamedTuple):
@@ -91,7 +93,7 @@ class NestedNewton:
         """Stop within `gap` of the solution. `solve_inner` takes a start and a gap."""
         here = self._linearised(newton, solve_inner(start, gap / 2), 0)
         while here.decrement > gap and here.iterations < _MOST_STEPS:
-            if there := self._line_search(newton, solve_inner, here, max(gap / 2, here.decrement / 1000)):
+            if there := self._line_search(newton, solve_inner, here, max(gap / 2, min(here.decrement / 1000, 1))):
                 here = there
             elif self._secants:
                 self._secants = ()
@@ -105,8 +107,9 @@ class NestedNewton:
     def _line_search(
         self, newton: Newton, solve_inner: Callable[[Floats, float], Mode], here: NestedMode, gap: float
     ) -> NestedMode | None:
+        full = _bounded(here.inner, here.step - here.inner.step)
         for length in _LENGTHS if here.decrement > _STALLED else _LENGTHS[:2]:
-            step, secants = length * (here.step - here.inner.step), self._secants
+            step, secants = length * full, self._secants
             with tolerating("A step in the coefficients of the marginal likelihood"):
                 there = self._linearised(
                     newton, solve_inner(here.inner.x + step, gap), here.iterations + 1, (here, step)
@@ -171,6 +174,13 @@ class NestedNewton:
         for (step, fall), share in zip(self._secants, reversed(shares), strict=True):
             move += step * (share - fall @ move / (step @ fall))
         return inner.problem.solver.project(_with_inner_response(inner, move))
+
+
+def _bounded(mode: Mode, step: Floats) -> Floats:
+    """Shorten a step (p,) that moves a dispersion too far. Far above its estimate, its log has almost no curvature."""
+    own = [p.coefficients for p in mode.problem.structure.blocks if p.predictor in mode.problem.response.dispersions]
+    excess = (np.max(np.abs(step[each]) / np.maximum(np.abs(mode.x[each]), _LONGEST_STEP)) for each in own)
+    return step / max([1.0, *excess])
 
 
 def _with_inner_response(inner: Mode, move: Floats) -> Floats:
