@@ -85,6 +85,7 @@ CUSTOM = nestla.CustomTerm("own", "week", np.eye(30), WALK.T @ WALK)
         ("hit ~ x", {"family": "bernoulli-marginal-slope", "z_column": "score"}),
         ("level ~ x", {"transformation_normal": True}),
         ("Surv(time * u / 2, time, died) ~ x + timewiggle(by=kind)", {}),
+        ("Surv(ceil(4 * time), died) ~ x", {}),
         ("Surv(time, died) ~ x", {"survival_likelihood": "location-scale", "noise_formula": "u"}),
         ("Surv(time, died) ~ x", {"survival_likelihood": "marginal-slope", "z_column": "score"}),
         ("Surv(time, died) ~ x", {"survival_likelihood": "latent", "frailty_sd": 0.5}),

@@ -53,7 +53,8 @@ def _of_hyperparameters(peak: Fit, integral: Integral) -> Iterator[tuple[str, st
     for j, density, information in zip(prior.free, prior.densities, integral.information, strict=True):
         parameter = peak.problem.parameters[j]
         of_prior, of_likelihood = _falls(density, parameter.scale, peak.theta[j], information)
-        if parameter.prior or of_likelihood > _NOTABLE_SHIFT**2:
+        # Under separation the data favour an infinite variance, and a default prior is right to resist that.
+        if parameter.prior or (of_likelihood > _NOTABLE_SHIFT**2 and not peak.record.separation):
             yield parameter.name, density.text, of_prior + of_likelihood
 
 
