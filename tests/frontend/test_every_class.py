@@ -68,6 +68,7 @@ def test_it_survives_saving_and_pickling(case, tmp_path):
         assert str(copy.summary()) == str(model.summary())
 
 
+@pytest.mark.filterwarnings("ignore:The posterior is far")  # Pareto k is too noisy at so few draws
 def test_both_samplers_agree_with_the_fit(case, tmp_path):
     name, simulation, table, model = case
     settings, (eta, error) = {"samples": 400, "warmup": 150}, eta_and_error(model, table[:8])

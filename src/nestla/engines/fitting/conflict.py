@@ -50,17 +50,16 @@ def _of_coefficients(peak: Fit) -> Iterator[tuple[str, str, float]]:
 def _of_hyperparameters(peak: Fit, integral: Integral) -> Iterator[tuple[str, str, float]]:
     """Yield the name, the prior and the χ² of each free hyperparameter."""
     prior = integral.prior
-    for j, density, information in zip(prior.free, prior.densities, integral.information, strict=True):
+    for j, density, scores in zip(prior.free, prior.densities, integral.scores, strict=True):
         parameter = peak.problem.parameters[j]
-        of_prior, of_likelihood = _falls(density, parameter.scale, peak.theta[j], information)
+        of_prior, of_likelihood = _falls(density, parameter.scale, peak.theta[j], *scores)
         # Under separation the data favour an infinite variance, and a default prior is right to resist that.
         if parameter.prior or (of_likelihood > _NOTABLE_SHIFT**2 and not peak.record.separation):
             yield parameter.name, density.text, of_prior + of_likelihood
 
 
-def _falls(density: Density, scale: Scale, theta: float, information: float) -> tuple[float, float]:
-    """Return twice the falls of the log prior and of the log-likelihood, from their peaks to the posterior mode
-    `theta`.
+def _falls(density: Density, scale: Scale, theta: float, score: float, information: float) -> tuple[float, float]:
+    """Return twice the falls of the log prior and of the log-likelihood, from their peaks to the mode `theta`.
 
     A density's peak depends on its scale, so a prior must conflict both as one of θ and as one of the sd or share.
     Otherwise every variance of zero would conflict with a prior that is flat near a zero sd.
@@ -70,8 +69,9 @@ def _falls(density: Density, scale: Scale, theta: float, information: float) -> 
     heights = np.array([density.log(place) for place in places])
     jacobians = np.array([log_jacobian(natural, place) for place in places])
     fall = min(np.nanmax(each) - each[-1] for each in (heights, heights - jacobians))
-    # At the mode the likelihood's gradient balances the prior's, and that gives the likelihood's fall.
+    # The likelihood's fall is the score statistic, for as much of the score as the prior holds back on both scales.
     in_theta = differenced(density.log, theta)[1]
     in_natural = in_theta - differenced(lambda place: log_jacobian(natural, place), theta)[1]
-    gradient = np.median([in_theta, in_natural, 0])
+    pulls = np.array([in_theta, in_natural, -score])
+    gradient = np.clip(0, pulls.min(), pulls.max())
     return float(2 * fall), float(gradient**2 / max(information, 1e-300))

@@ -30,7 +30,7 @@ class HyperPoint(NamedTuple):
     value: float
     gradient: Floats
     curvature: Floats
-    information: Floats  # the likelihood's, about each free θ
+    scores: Floats  # (m, 2), the log-likelihood's derivative in each free θ, and its information about it
     dx_dtheta: Floats  # ∂x/∂u, (p, m)
 
     def extrapolated(self, step: Floats) -> tuple[Floats, Floats]:
@@ -83,9 +83,10 @@ def find_peak(objective: Objective, prior: Hyperprior, estimate: Mode, at_bounda
         curvature = derivatives.curvature[np.ix_(prior.free, prior.free)] * stretch * stretch[:, None]
         curvature += np.diag(np.maximum(-prior_curvature, 0) + np.maximum(gradient, 0))
         gradient, dx_dtheta = gradient - prior_gradient, derivatives.dx_dtheta[:, prior.free] * stretch
-        information = derivatives.curvature.diagonal()[prior.free]
+        information = np.maximum(derivatives.curvature.diagonal(), derivatives.information.diagonal())
+        scores = np.column_stack([-derivatives.gradient, information])[prior.free]
         return HyperPoint(
-            u, mode, derivatives.value - log_prior.sum(), gradient, _positive(curvature), information, dx_dtheta
+            u, mode, derivatives.value - log_prior.sum(), gradient, _positive(curvature), scores, dx_dtheta
         )
 
     typical = np.array([parameter.start for parameter in problem.parameters])

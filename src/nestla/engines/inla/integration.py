@@ -28,7 +28,7 @@ class Integral(NamedTuple):
     surface: IntegrationDesign
     log_marginal_likelihood: float
     components: list[Conditional]  # one for each of `surface.points`
-    information: Floats  # the likelihood's, about each free θ at the posterior mode
+    scores: Floats  # those of the `Point` at the posterior mode
 
     @property
     def sample(self) -> Floats:
@@ -75,7 +75,7 @@ def integrate(objective: Objective, estimate: Mode, at_boundary: Mask, can_propa
         surface = explore(log_density, np.maximum(axes.sds, 0.15 * shifts), axes.warp)
         components = parallel_map(at, list(surface.points))
     log_marginal_likelihood = float(top + surface.log_mass + axes.log_volume)
-    return Integral(prior, conditionals, axes, surface, log_marginal_likelihood, components, peak.information)
+    return Integral(prior, conditionals, axes, surface, log_marginal_likelihood, components, peak.scores)
 
 
 SCORES = np.linspace(-4.5, 4.5, 361)  # the normal scores at which quantiles are tabulated
