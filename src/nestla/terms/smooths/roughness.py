@@ -11,6 +11,7 @@ from nestla.numerics.arrays import Floats, require_shape
 from nestla.parameters.declared import ESTIMATE
 from nestla.parameters.parameter import Parameter, Settings
 from nestla.parameters.scales import PRECISION
+from nestla.priors import PCPrecision
 from nestla.terms.precisions.base import Summed
 
 # The most slopes in one term. Their precision is dense, so time grows as the cube of their number.
@@ -22,6 +23,9 @@ ORDERS = ("slope", "curvature", "curvature-change")
 _TYPICAL_SD = 0.3
 # The largest that it may become. More allows sharper bends, but lets slopes overflow or vanish.
 _LARGEST_SD = 5.0
+# Under integration, the log slopes' typical sd passes this with a probability of 0.01. A larger one lets a spline
+# flatten over whole stretches, which gives the posterior several modes.
+_UNLIKELY_SD = 3.0
 # The prior sd of log slopes that no penalty covers. A larger one shrinks less, and conditions H worse.
 VAGUE_LOG_SD = 100.0
 
@@ -102,4 +106,5 @@ class Roughness(NamedTuple):
 def _smoothing(name: str, penalty: Floats, settings: Settings) -> Parameter:
     parameter = settings.bind(ESTIMATE, name, PRECISION, 2 * math.log(_TYPICAL_SD))
     share = float(np.linalg.pinv(penalty, hermitian=True).diagonal().mean())
-    return replace(parameter, marginal_share=share).within(high=2 * math.log(_LARGEST_SD))
+    prior = PCPrecision(_UNLIKELY_SD / math.sqrt(share), 0.01) if share else None
+    return replace(parameter, marginal_share=share, default_prior=prior).within(high=2 * math.log(_LARGEST_SD))
