@@ -46,8 +46,12 @@ def test_a_cubic_in_calendar_years_is_that_of_least_squares(rng):
 def test_a_cubic_does_not_depend_on_its_origin(rng, family, first_year):
     tables = cubic(rng, family, first_year)
     raw, shifted = (nestla.fit(table, "y ~ a + b + c + (1|g)", family=family) for table in tables)
-    assert effect(raw, "c") == pytest.approx(effect(shifted, "c"), rel=1e-4)
+    assert effect(raw, "c")[0] == pytest.approx(effect(shifted, "c")[0], rel=1e-4)
     assert raw.summary().log_likelihood == pytest.approx(shifted.summary().log_likelihood, abs=1e-4)
+    # A slight allowance for an estimated variance is only approximate, so errors are compared at a known one.
+    known = {"family": family, "priors": {"sd(1|g)": 0.4}}
+    raw, shifted = (nestla.fit(table, "y ~ a + b + c + (1|g)", **known) for table in tables)
+    assert effect(raw, "c") == pytest.approx(effect(shifted, "c"), rel=1e-4)
 
 
 @pytest.mark.parametrize(
