@@ -45,7 +45,7 @@ def test_every_form_gives_the_same_graph(form):
     graph = read_graph(FORMS[form])
     assert list(graph.nodes) == ["0", "1", "2", "3"]
     assert_array_equal(graph.undirected().toarray(), W)
-    assert not graph.one_way_cautions("e")
+    assert not graph.one_way_warnings("e")
 
 
 @pytest.mark.parametrize("nodes", [["b", "a", "d", "c"], ["4", "2", "3", "1"], ["01", "02", "10", "03"], list("abc")])

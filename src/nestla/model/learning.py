@@ -53,7 +53,7 @@ def learn_structure(
         if (block := bound.get((k, term.name)) or term.bind(training))
     ]
     for predictor in description.predictors:
-        settings.cautions += [caution for term in predictor.terms for caution in term.cautions(predictor.terms)]
+        settings.warnings += [warning for term in predictor.terms for warning in term.warnings(predictor.terms)]
     units = [training.unit for training in trainings]
     if not any(k == 0 and np.any(block.center) for k, block in blocks):  # no intercept absorbs the mean
         units[0] = float(np.hypot(units[0], trainings[0].center))

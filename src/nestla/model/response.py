@@ -70,7 +70,9 @@ class Response:
         family, predicted = description.family, description.predicted
         typical = dict(zip(family.auxiliaries, family.initial_auxiliaries(moments), strict=True))
         estimated = (auxiliary for auxiliary in family.auxiliaries if auxiliary not in predicted)
-        response = cls(description, moments, [_bound(own, typical[own], settings, description) for own in estimated])
+        response = cls(
+            description, moments, [_hyperparameter_of(own, typical[own], settings, description) for own in estimated]
+        )
         for auxiliary, value in typical.items():
             if auxiliary.scale and auxiliary.name in starts:
                 # An estimate on its boundary is no start, but noise can truly be a tiny share of the response's spread.
@@ -92,6 +94,7 @@ class Response:
 
     @property
     def is_indexed(self) -> bool:
+        """Return whether the density depends on the predictors only through one function of them, its `index`."""
         return self.family.plain is not self.family
 
     @property
@@ -206,7 +209,9 @@ class Response:
         return Pilot(targets, weights)
 
 
-def _bound(auxiliary: AuxiliaryParameter, typical: float, settings: Settings, description: Description) -> Parameter:
+def _hyperparameter_of(
+    auxiliary: AuxiliaryParameter, typical: float, settings: Settings, description: Description
+) -> Parameter:
     """Return an auxiliary parameter's hyperparameter.
 
     `typical` sets the default prior, so it must not depend on an earlier fit.

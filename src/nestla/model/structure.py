@@ -130,7 +130,7 @@ class Structure:
     def warn_about(self, table: Table) -> None:
         """Give the blocks' warnings about some rows that are to be predicted."""
         for block, *_ in self.blocks:
-            for message in [] if block.name in self._reduced else block.cautions(table):
+            for message in [] if block.name in self._reduced else block.warnings(table):
                 warn(message)
 
     def new_groups(self, table: Table) -> dict[str, Mask]:

@@ -65,7 +65,7 @@ class Settings:
         self._priors = {squeezed(name): prior for name, prior in priors.items()}
         self._unclaimed = {squeezed(name): name for name in priors}
         self._known: list[str] = []
-        self.cautions: list[str] = []  # warnings, held back until it is known which stage of a fit is kept
+        self.warnings: list[str] = []  # these are held back until it is known which stage of a fit is kept
 
     def mentions(self, name: str) -> bool:
         return squeezed(name) in self._priors

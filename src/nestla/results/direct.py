@@ -7,7 +7,7 @@ import pandas as pd
 
 from nestla.arguments import check_count, check_flag, check_number
 from nestla.data.table import Table
-from nestla.engines.fitting.fit import Fit, Record
+from nestla.engines.fitting.fit import Fit, FitRecord
 from nestla.engines.laplace.likelihood import likelihood_of
 from nestla.engines.laplace.newton import MAX_ITERATIONS, TOLERANCE, Newton
 from nestla.engines.laplace.reml import first_guess
@@ -59,6 +59,6 @@ def _fit(model: CompiledModel, max_iterations: int, tolerance: float) -> Fit:
         mode = Newton(problem, likelihood, theta).converge(
             first_guess(problem, likelihood, theta), max_iterations, tolerance
         )
-    fit = Fit(mode, Record(list(model.table.columns), model.table.zones, np.zeros(theta.size, dtype=bool), 0, True))
+    fit = Fit(mode, FitRecord(list(model.table.columns), model.table.zones, np.zeros(theta.size, dtype=bool), 0, True))
     fit.input_rows = len(model.table)
     return fit

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nestla.engines.fitting.detached import fit_from_sums
-from nestla.engines.fitting.fit import Conventions, Fit
-from nestla.engines.fitting.fit import Record as FitRecord
+from nestla.engines.fitting.fit import Conventions, Fit, FitRecord
 from nestla.engines.fitting.integrated import STRATEGIES, HyperMixture, IntegratedFit
 from nestla.engines.fitting.sandwich import Sandwich
 from nestla.engines.fitting.separation import Separation
@@ -57,7 +56,7 @@ class SavedModel(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-class Component(NamedTuple):
+class MixtureComponent(NamedTuple):
     weight: float
     theta: Mapping[str, float]
     sums: Sums
@@ -76,15 +75,15 @@ def in_order(structure: Structure, named: Mapping[str, Any], *shape: int) -> Flo
     return np.array([named[name] for name in names], dtype=np.float64).reshape(len(names), *shape)
 
 
-def _component(fit: Fit, weight: float, theta: Floats, quadratic: QuadraticApproximation) -> Component:
-    return Component(weight, by_name(fit, theta), TermOrder(fit.structure).sums(fit.problem.pattern, quadratic))
+def _component(fit: Fit, weight: float, theta: Floats, quadratic: QuadraticApproximation) -> MixtureComponent:
+    return MixtureComponent(weight, by_name(fit, theta), TermOrder(fit.structure).sums(fit.problem.pattern, quadratic))
 
 
-def _peak(fit: Fit) -> Component:
+def _peak(fit: Fit) -> MixtureComponent:
     return _component(fit, 1.0, fit.theta, fit.mode.point.quadratic)
 
 
-def _components(fit: Fit) -> list[Component]:
+def _components(fit: Fit) -> list[MixtureComponent]:
     if not isinstance(fit, IntegratedFit):
         return [_peak(fit)]
     return [_component(fit, *own) for own in zip(fit.weights, fit.thetas, fit.mixture.quadratics, strict=True)]
@@ -96,8 +95,8 @@ def _if_integrated(fit: Fit) -> Fit | None:
 
 _COMPONENT = Record(
     "component",
-    Component,
-    lambda f: Component(
+    MixtureComponent,
+    lambda f: MixtureComponent(
         f["weight"],
         f["hyperparameters"],
         Sums(f["point"], f["log_likelihood"], f["gradient"], f["information_columns"], f["information_entries"]),
@@ -231,7 +230,7 @@ _REPORT = section(
     separation=(_SEPARATION | None)(lambda saved: saved.fit.record.separation),
     integration=(_INTEGRATION_REPORT | None)(lambda saved: _if_integrated(saved.fit)),
     notes=NAMES(lambda saved: saved.notes),
-    warnings=NAMES(lambda saved: saved.fit.record.cautions),
+    warnings=NAMES(lambda saved: saved.fit.record.warnings),
     estimator_notes=NAMES(lambda saved: saved.fit.record.estimator_notes),
     trace=ListOf(_EVENT)(lambda saved: saved.fit.trace),
 )
@@ -327,7 +326,7 @@ def _record(structure: Structure, f: Fields) -> FitRecord:
         evaluations=report["evaluations"],
         is_exact_optimum=report["exact_optimum"],
         separation=report["separation"],
-        cautions=report["warnings"],
+        warnings=report["warnings"],
         estimator_notes=report["estimator_notes"],
         conventions=f["posterior"]["conventions"],
         is_joint_mode=f["posterior"]["joint_mode"],

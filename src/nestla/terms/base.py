@@ -85,7 +85,7 @@ class Term(ABC):
         """Return "space" or "time" and the index, if the term is such a main effect, and otherwise None."""
         return None
 
-    def cautions(self, terms: Sequence["Term"]) -> list[str]:
+    def warnings(self, terms: Sequence["Term"]) -> list[str]:
         """Return the warnings that the term raises, given all the `terms` of its predictor."""
         return []
 
@@ -266,7 +266,7 @@ class Block(ABC):
         """Return a term with a smaller basis that still has room for `edf` (p,), or None if there is none."""
         return None
 
-    def cautions(self, table: Table) -> list[str]:
+    def warnings(self, table: Table) -> list[str]:
         """Return the warnings to give when these rows are predicted."""
         return []
 

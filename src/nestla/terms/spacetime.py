@@ -65,7 +65,7 @@ class SpaceTime(StructuredTerm):
     def with_graphs(self, graphs: Mapping[str, Any]) -> Self:
         return self if self.graph is None else replace(self, graph=named_graph(self.graph, graphs))
 
-    def cautions(self, terms: Sequence[Term]) -> list[str]:
+    def warnings(self, terms: Sequence[Term]) -> list[str]:
         present = [term.main_effect() for term in terms]
         lacking = [
             f"{effects} effect on '{column.text}'"

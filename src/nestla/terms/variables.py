@@ -61,7 +61,7 @@ class Factor:
         column = evaluate(expression, data.examples(expression))
         levels = column.as_written(column.distinct())
         if doubt := column.rounding_doubt(levels):
-            data.settings.cautions.append(doubt)
+            data.settings.warnings.append(doubt)
         wanted = _reference(node) if node.function in FACTOR_FUNCTIONS else None
         if wanted is None:
             return cls(node.text, expression, levels)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nestla.engines.fitting.fit import Fit, Record
+from nestla.engines.fitting.fit import Fit, FitRecord
 from nestla.engines.fitting.integrated import HyperMixture, IntegratedFit
 from nestla.engines.laplace.likelihood import QuadraticApproximation
 from nestla.engines.laplace.newton import gaussian_mode
@@ -17,7 +17,7 @@ def fit_from_sums(
     theta: Floats,
     iterations: int,
     correction: float,
-    record: Record,
+    record: FitRecord,
     mixture: HyperMixture | None,
 ) -> Fit:
     """Return the fit whose likelihood is `quadratic`, at `theta` (m,). Its factor is computed afresh."""

@@ -46,7 +46,7 @@ class Conventions(NamedTuple):
     tests_smooths_whole: bool = False  # A smooth's line and its curvature then share one variance in its test.
 
 
-class Record(NamedTuple):
+class FitRecord(NamedTuple):
     """This records what happened in a fit, beyond the posterior that it found."""
 
     column_names: list[str]
@@ -55,14 +55,14 @@ class Record(NamedTuple):
     evaluations: int
     is_exact_optimum: bool
     separation: Separation | None = None
-    cautions: tuple[str, ...] = ()  # each was a warning, and is a note in the summary
+    warnings: tuple[str, ...] = ()  # each was given during the fit, and is a note in the summary
     theta_uncertainty: ThetaUncertainty | None = None
     sandwich: Sandwich | None = None
     conventions: Conventions = Conventions()
     estimator_notes: tuple[str, ...] = ()  # for the summary, if the estimator is not the default one
     is_joint_mode: bool = True
 
-    def given_theta(self) -> "Record":
+    def given_theta(self) -> "FitRecord":
         """Return the record for a fit whose covariance is Σ alone."""
         conventions = self.conventions._replace(takes_theta_as_known=True)
         return self._replace(theta_uncertainty=None, sandwich=None, conventions=conventions)
@@ -76,7 +76,7 @@ class Fit:
     trace: tuple[Event, ...] = ()
     reading: Reading | None = None  # how the command line read the file of the training rows
 
-    def __init__(self, mode: Mode, record: Record, threads: int | None = None) -> None:
+    def __init__(self, mode: Mode, record: FitRecord, threads: int | None = None) -> None:
         self.mode, self.record, self.threads = mode, record, threads
         self.problem, self.theta, self.structure = mode.problem, mode.theta, mode.problem.structure
         self.family = self.structure.response.family

@@ -8,7 +8,7 @@ import numpy as np
 
 from nestla.data.source import Source, added
 from nestla.data.table import Table
-from nestla.engines.fitting.fit import Fit, Record
+from nestla.engines.fitting.fit import Fit, FitRecord
 from nestla.engines.fitting.separation import Separation, find_separation, without_shrinkage
 from nestla.engines.laplace.descent import SearchResult
 from nestla.engines.laplace.reml import estimate
@@ -44,7 +44,7 @@ class Attempt(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, found: SearchResult, observed: Source, settings: Settings) -> "Attempt":
         head, searched = observed.head, (found.at_boundary, found.evaluations, found.is_exact_optimum)
-        fit = Fit(found.mode, Record(list(head.columns), head.zones, *searched, is_joint_mode=found.is_joint_mode))
+        fit = Fit(found.mode, FitRecord(list(head.columns), head.zones, *searched, is_joint_mode=found.is_joint_mode))
         return cls(fit, problem, found, settings)
 
 

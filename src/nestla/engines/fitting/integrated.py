@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from scipy import sparse
 
-from nestla.engines.fitting.fit import Fit, Record
+from nestla.engines.fitting.fit import Fit, FitRecord
 from nestla.engines.inla.conditional import with_sites
 from nestla.engines.inla.expectation_propagation import Sites
 from nestla.engines.inla.full_laplace import log_densities
@@ -62,7 +62,7 @@ class IntegratedFit(Fit):
 
     engine = "inla"
 
-    def __init__(self, mode: Mode, record: Record, mixture: HyperMixture, sites: list[Sites] | None = None) -> None:
+    def __init__(self, mode: Mode, record: FitRecord, mixture: HyperMixture, sites: list[Sites] | None = None) -> None:
         super().__init__(mode, record)
         self.mixture, self._sites = mixture, sites
 

@@ -71,7 +71,7 @@ def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
     record = estimate.record._replace(at_boundary=np.zeros(center.theta.size, dtype=bool), is_exact_optimum=True)
     quadratic = center.quadratic._replace(value=conditionals.mode.point.quadratic.value)  # a true log-likelihood
     mode = gaussian_mode(problem, quadratic, center.theta)
-    record = record._replace(cautions=(*conflicts(Fit(mode, record), integral),))
+    record = record._replace(warnings=(*conflicts(Fit(mode, record), integral),))
     return IntegratedFit(mode, record, mixture, center.sites)
 
 

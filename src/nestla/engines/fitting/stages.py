@@ -1,4 +1,4 @@
-"""The stages that lead from a description and its rows to a fit."""
+"""This module runs the stages that lead from a description and its rows to a fit."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -49,7 +49,7 @@ def fit_model(
     with tracing() as events:
         description = replace(description, is_integrated=strategy is not None).learned_from(observed)
         best = in_stages(description, observed, with_targets)
-        best.settings.cautions += unidentified(best.problem, best.fit.mode)
+        best.settings.warnings += unidentified(best.problem, best.fit.mode)
         if not (strategy or at_joint_mode):
             best = _marginalised(best, observed)
         fit = _completed(best, strategy)
@@ -66,28 +66,28 @@ def _marginalised(first: Attempt, observed: Source) -> Attempt:
             return first
         record("fit", "with the random effects integrated out", found.mode.log_marginal_likelihood)
         return Attempt.of(first.problem, found, observed, first.settings)._replace(separation=first.separation)
-    first.settings.cautions += [] if first.separation else [_NOT_MARGINAL]
+    first.settings.warnings += [] if first.separation else [_NOT_MARGINAL]
     return first
 
 
 def _completed(best: Attempt, strategy: str | None) -> Fit:
     """Add the uncertainty of the hyperparameters to the best attempt, and give its warnings."""
     fit, problem, found, settings, separation = best
-    cautions = (*dict.fromkeys(settings.cautions), *([separation.message] if separation else []))
+    warnings = (*dict.fromkeys(settings.warnings), *([separation.message] if separation else []))
     fit.record = fit.record._replace(separation=separation)
     if problem.structure.description.sampling_scale is not None:
         fit.record = fit.record._replace(sandwich=sandwich(problem, fit.mode))
     if strategy:
         fit = integrated(fit, problem, strategy)
         record("fit", f"integrated over {plural(fit.weights.size, 'point')}", fit.log_marginal_likelihood)
-        cautions += (*bounds_that_shape(fit), *fit.record.cautions)
+        warnings += (*bounds_that_shape(fit), *fit.record.warnings)
     else:
         if problem.structure.description.is_corrected:
             fit.record = fit.record._replace(theta_uncertainty=theta_uncertainty(problem, found))
-        cautions += (*bounds_reached(fit),)
-    for message in cautions:
+        warnings += (*bounds_reached(fit),)
+    for message in warnings:
         warn(message)
-    fit.record = fit.record._replace(cautions=cautions)
+    fit.record = fit.record._replace(warnings=warnings)
     return fit
 
 
@@ -129,7 +129,7 @@ def _given_constant_fit(description: Description, constant: Fit, observed: Sourc
 def in_stages(description: Description, observed: Source, with_targets: Source) -> Attempt:
     """Fit with constant auxiliary parameters first, and then give them their predictors.
 
-    From a cold start, the mean could come to pass through every row, with a dispersion of nothing.
+    Fitted together from a cold start, the mean could come to pass through every row while the dispersion falls to zero.
     """
     constant, promoted = description.with_constant_auxiliaries(), description.better_as_coefficients()
     is_constant = len(constant.predictors) == len(description.predictors)

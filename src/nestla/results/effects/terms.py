@@ -141,7 +141,7 @@ def columns_read(fit: Fit, component: Component) -> list[str]:
 def effect_in_rows(fit: Fit, component: Component, table: Table, index: pd.Index, band: Band) -> pd.DataFrame:
     complete, numbers = table.take(~table.missing(table.columns)), np.full((len(_COLUMNS), len(table)), np.nan)
     complete.require_finite()
-    for message in component.placed.block.cautions(complete):
+    for message in component.placed.block.warnings(complete):
         warn(message)
     if (
         not component.inputs and component.view.labels is not None

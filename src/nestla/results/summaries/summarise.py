@@ -173,7 +173,7 @@ def _random_rows(fit: Fit) -> Iterator[list[Any]]:
 def _notes(fit: Fit) -> Iterator[str]:
     if aliased := fit.aliased_names():
         yield f"{listing(aliased)}: aliased with earlier columns, and left out."
-    yield from fit.record.cautions
+    yield from fit.record.warnings
     if fit.record.sandwich and (weights := fit.structure.description.weights):
         yield (
             f"'{weights.text}' is not all whole numbers, so it is read as sampling weights. Standard errors are "

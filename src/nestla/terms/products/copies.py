@@ -86,7 +86,7 @@ class GroupableTerm(StructuredTerm):
             groups = exchangeable(self.name, group, data, sort_as_strings=True)
         examples = data.examples(data.settled(group), with_targets=False) if copy.flat.size else None
         if examples and (unseen := np.setdiff1d(np.arange(groups.size), groups.encode(examples)[0].first)).size:
-            data.settings.cautions.append(
+            data.settings.warnings.append(
                 f"No response was observed for {listing(np.take(groups.labels(), unseen))} of '{group.text}', so their "
                 f"free slopes in '{self.name}' are held at zero, and their predictions understate the uncertainty."
             )

@@ -172,8 +172,8 @@ class ProductBlock(Block):
         by_copy = edf.reshape(self.outer.size, -1)
         return self.inner.larger(by_copy[by_copy.sum(axis=1).argmax()], score_sums)
 
-    def cautions(self, table: Table) -> list[str]:
-        return self.inner.cautions(table)
+    def warnings(self, table: Table) -> list[str]:
+        return self.inner.warnings(table)
 
     def hidden_part(self, name: str, theta: Floats) -> sparse.csr_array | None:
         found = self.inner.hidden_part(name, self.precision.split(theta)[1])

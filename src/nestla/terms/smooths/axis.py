@@ -164,7 +164,7 @@ def learn_axis(margin: Margin, data: Training, term: str, is_alone: bool = True)
         if len(distinct := data.distinct(covariate.expression)) > 1:
             varying.append((covariate, distinct))
         else:
-            data.settings.cautions.append(f"'{covariate.name}' is the same in every row, so {term} leaves it out.")
+            data.settings.warnings.append(f"'{covariate.name}' is the same in every row, so {term} leaves it out.")
     if not varying:
         return None
     covariates = [covariate for covariate, _ in varying]
@@ -174,12 +174,12 @@ def learn_axis(margin: Margin, data: Training, term: str, is_alone: bool = True)
         else Curve.learn(margin, *varying[0], data, is_alone)
     )
     if axis.k < min(margin.k, axis.supported):
-        data.settings.cautions.append(
+        data.settings.warnings.append(
             f"Most values of '{axis.name}' are too close together, beside their range, for a thin plate to tell "
             f"apart, so {term} uses k={axis.k}. Rescale or transform the covariates, or use P-splines."
         )
     elif axis.k < margin.k and margin.k_is_given:
-        data.settings.cautions.append(
+        data.settings.warnings.append(
             f"'{axis.name}' has only {axis.supported} distinct values, so {term} uses k={axis.k}, not k={margin.k}."
         )
     return axis

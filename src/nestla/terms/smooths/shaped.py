@@ -75,7 +75,7 @@ class ShapedSmooth(Term):
         covariate = Covariate.learn(self.covariate, data)
         distinct = data.distinct(covariate.expression)
         if len(distinct) < 2:
-            data.settings.cautions.append(f"'{covariate.name}' is the same in every row, so {self.name} leaves it out.")
+            data.settings.warnings.append(f"'{covariate.name}' is the same in every row, so {self.name} leaves it out.")
             return None
         return ShapedBlock.learn(self, covariate, distinct, data)
 

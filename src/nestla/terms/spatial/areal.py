@@ -112,7 +112,7 @@ def learn_areas(term: GraphTerm, data: Training) -> Node:
     expression = data.settled(term.inputs[0])
     _nodes_of(term.name, term.graph, expression, data.examples(expression), CompilationError)
     if not term.is_directed:
-        data.settings.cautions += term.graph.one_way_cautions(term.name)
+        data.settings.warnings += term.graph.one_way_warnings(term.name)
     return expression
 
 

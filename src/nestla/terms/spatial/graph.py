@@ -68,7 +68,7 @@ class Graph:
             )
         return both
 
-    def one_way_cautions(self, term: str) -> list[str]:
+    def one_way_warnings(self, term: str) -> list[str]:
         """Return a warning if the graph has one-way links, unless it is a table of edges, where they are usual."""
         linked = self.weights != 0
         rows, cols = (linked > linked.T).nonzero()

@@ -188,7 +188,7 @@ class MaternBlock(Block):
         loadings = sparse.csr_array((np.ones(new.size), (new, place_of.ravel())), (len(table), len(places)))
         return NewLevelCovariance(loadings, sparse.csr_array(sd * root))
 
-    def cautions(self, table: Table) -> list[str]:
+    def warnings(self, table: Table) -> list[str]:
         if not (outside := table.positions[_is_outside(self.encode(table))]).size:
             return []
         axes = zip(self.plane.names, self.mesh.vertices.T, strict=True)

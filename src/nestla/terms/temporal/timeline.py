@@ -75,7 +75,7 @@ class Timeline:
         expression = data.settled(index)
         column = evaluate(expression, data.examples(expression))
         levels = column.distinct()
-        reading, times = _read_levels(term, column, levels, data.settings.cautions)
+        reading, times = _read_levels(term, column, levels, data.settings.warnings)
         order = np.argsort(times, kind="stable")
         levels, times = levels[order], times[order]
         seen = evaluate(expression, data.examples(expression, with_targets=False)).match(levels)
@@ -89,7 +89,7 @@ class Timeline:
             spellings = listing(levels[repeated[0] : repeated[0] + 2])
             raise DataContractError(f"'{column.name}' spells one time in two ways: {spellings}.")
         if spells_dates(times):
-            data.settings.cautions.append(
+            data.settings.warnings.append(
                 f"'{column.name}' looks like dates written as numbers, such as {times[0]:.0f}, so '{term}' sees long "
                 "gaps between its years or months. Convert it to dates or periods."
             )
@@ -214,7 +214,7 @@ class Timeline:
         )
 
 
-def _read_levels(term: str, column: Column, levels: pd.Index, cautions: list[str]) -> tuple[str, Any]:
+def _read_levels(term: str, column: Column, levels: pd.Index, warnings: list[str]) -> tuple[str, Any]:
     """Return "time" and each level as a number or a date. For levels that are neither, return "rank" and theirs."""
     if column.levels is None:
         return "time", levels.to_numpy().astype(np.int64) if column.kind == "boolean" else levels.to_numpy()
@@ -226,7 +226,7 @@ def _read_levels(term: str, column: Column, levels: pd.Index, cautions: list[str
     if column.kind == "text":
         if (times := _parse(levels)) is not None:
             return "time", times
-        cautions.append(
+        warnings.append(
             f"'{term}' takes the values of '{column.name}' in alphabetical order "
             f"({listing(levels, 4)}). For another order, make them numbers, dates or an "
             "ordered categorical."
