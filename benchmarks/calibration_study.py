@@ -125,8 +125,8 @@ def answering(study: Study) -> Callable[[str], Any]:
                 ]
             case _ if output.startswith("test of "):
                 # A p-value that is withheld, as under separation, rejects nothing.
-                p_value = records()[output.removeprefix("test of ")]["p_value"]
-                return 1.0 if p_value is None else p_value
+                record = records()[output.removeprefix("test of ")]
+                return 1.0 if record.get("status") == "separated" else record["p_value"]
             case _:
                 return limits(records()[output])
 

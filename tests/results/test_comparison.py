@@ -26,7 +26,7 @@ def test_scores_and_errors_are_those_of_refitting_without_each_row(wave):
     assert_allclose(table.iloc[1, :4], expected, rtol=1e-6)
     assert_allclose(table.iloc[0, 2:4], 0)
     assert table.waic["1 + x"] == models["1 + x"].criteria.waic
-    assert table.log_marginal_likelihood["1 + x"] == models["1 + x"].log_marginal_likelihood
+    assert table.log_marginal_likelihood.isna().all()
 
 
 def test_families_and_kinds_of_fit_compare_and_so_do_loaded_ones(tmp_path):
@@ -75,3 +75,23 @@ def test_probabilities_against_densities_are_warned_of():
     data = simulated("poisson")
     with pytest.warns(NestlaWarning, match="densities"):
         compare(nestla.fit(data, "y ~ x"), nestla.fit(data, "y ~ x", family="poisson"))
+
+
+def test_a_predictor_of_whole_groups_is_judged_with_their_effects_integrated_out(rng):
+    g, dose = np.arange(600) % 30, rng.normal(size=30)
+    rows = {"g": g, "dose": dose[g], "y": rng.normal((dose + rng.normal(0, 0.7, 30))[g], 0.3)}
+    models = {formula: nestla.fit(rows, f"y ~ {formula} + (1|g)") for formula in ("1", "dose")}
+    table = nestla.compare(models)
+    assert list(table.index) == ["dose", "1"]
+    assert "Ranked by aic" in str(table)
+    model, (sigma, sd) = models["dose"], models["dose"].hyperparameters.values()
+    covariance = sigma**2 * np.eye(600) + sd**2 * (g == g[:, None])
+    mean = model.predict(rows, exclude="(1|g)")["mean"]
+    assert table.aic["dose"] == pytest.approx(8 - 2 * stats.multivariate_normal(mean, covariance).logpdf(rows["y"]))
+
+
+def test_the_marginal_likelihood_compares_models_with_the_same_fixed_effects(wave):
+    models = {formula: nestla.fit(wave, formula) for formula in ("y ~ x", "y ~ x + (1|g)")}
+    table = nestla.compare(models)
+    assert table.log_marginal_likelihood["y ~ x"] == models["y ~ x"].log_marginal_likelihood
+    assert "Ranked" not in str(table)

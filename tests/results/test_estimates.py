@@ -240,3 +240,29 @@ def test_a_named_engine_takes_the_hyperparameters_as_known():
 def test_quantiles_of_t(probability):
     df = np.array([1, 2.5, 299, 301, 1e5, np.inf])
     assert_allclose(t_quantile(df, probability), stats.t.ppf(probability, df), rtol=1e-9)
+
+
+def test_groups_with_variances_of_their_own_have_welchs_test():
+    plants = data("datasets", "PlantGrowth")
+    model = nestla.fit(plants, "weight ~ C(group, ref='trt1')", noise_formula="group")
+    first, second = (plants.weight[plants.group == name] for name in ("trt1", "trt2"))
+    welch, found = stats.ttest_ind(second, first, equal_var=False), fixed(model).iloc[2]
+    assert_allclose(found[["df", "p_value"]].astype(float), [welch.df, welch.pvalue], rtol=2e-3)
+    limits = model.predict(pd.DataFrame({"group": ["trt2"]}), interval=0.95)[["mean_lower", "mean_upper"]]
+    assert_allclose(limits, [stats.ttest_1samp(second, 0).confidence_interval()], rtol=1e-4)
+
+
+def test_a_factor_with_baselines_of_its_own_shows_no_hazard_ratio():
+    rows = data("survival", "veteran").assign(arm=lambda d: d.trt.map({1: "a", 2: "b"}))
+    model = nestla.fit(rows, "Surv(time, status) ~ arm * karno + timewiggle(by=arm)")
+    assert [name for name in fixed(model).index if "arm" in name] == ["arm[T.b]:karno"]
+    assert any("no one hazard ratio" in note for note in model.summary().notes)
+    with pytest.raises(nestla.ModelValidationError, match="contrast"):
+        model.term_effects("arm")
+
+
+def test_numbered_areas_come_back_in_their_order():
+    rows = simulated()
+    model = nestla.fit(rows, "y ~ 0 + besag(g, graph=G)", graphs=GRAPHS)
+    assert list(model.random_effects("besag(g)").index) == list(map(str, range(80)))
+    assert_allclose(model.latent_marginals("besag(g)").mean[rows.g], model.predict(rows).eta, atol=1e-12)

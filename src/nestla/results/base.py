@@ -22,16 +22,7 @@ from nestla.results.checking.criteria import ModelCriteria, model_criteria
 from nestla.results.checking.residuals import residuals
 from nestla.results.effects.contrast import contrast
 from nestla.results.effects.grid import Grid
-from nestla.results.effects.terms import (
-    Band,
-    as_frame,
-    chosen_components,
-    columns_read,
-    components_of,
-    effect_in_rows,
-    effects_on,
-    worth_showing,
-)
+from nestla.results.effects.terms import Band, as_frame, columns_read, effect_in_rows, effects_on, shown_components
 from nestla.results.posterior.samples import PosteriorSamples
 from nestla.results.posterior.sampling import sample
 from nestla.results.prediction.given_rows import GivenRows, no_rows
@@ -128,7 +119,7 @@ class BaseResult:
         """
         fit, band, rows = self._fit, Band(level, simultaneous), self._any_rows(data)
         with running(fit.threads):
-            components = chosen_components(components_of(fit, rows, horizon), names := self._named(term))
+            components = shown_components(fit, rows, horizon, names := self._named(term))
             if len(components) > 1:
                 raise UnknownNameError(f"'{term}' is several terms. Ask for one of {listing(names)}.")
             if at is None:
@@ -162,14 +153,12 @@ class BaseResult:
 
         fit, band, rows = self._fit, Band(level, simultaneous), self._any_rows(data)
         with running(fit.threads):
-            components, names, panels = components_of(fit, rows, horizon), self._all_named(terms, "terms"), []
+            names, panels = self._all_named(terms, "terms"), []
             if at is not None:
                 table = fit.read(at, fit.covariate_names)
                 panels = [row_curves(fit, table, row_index(at, len(table)), rows, band)]
-            if names or panels:
-                components = chosen_components(components, names)
-            else:
-                components, panels = worth_showing(components), whole_panels(fit, rows, band)
+            components = shown_components(fit, rows, horizon, names) if names or not panels else []
+            panels = panels if names or panels else whole_panels(fit, rows, band)
             return figure_of(pyplot.figure, panels + term_panels(fit, components, rows, band, geometry))
 
     def residuals(self, kind: str = "quantile", *, data: Any = None, seed: int | None = None) -> pd.Series:

@@ -2,13 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import permutations, product
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
+from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
-from nestla.errors import ArgumentTypeError, DataContractError, ModelValidationError, plural, warn
+from nestla.errors import ArgumentTypeError, DataContractError, ModelValidationError, listing, plural, warn
+from nestla.formula.expressions import names_in
 from nestla.model.response import observe
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running
@@ -21,14 +25,18 @@ class _WholeTable(pd.DataFrame):
     """A table that prints all its columns. pandas would hide the middle ones, which matter most here."""
 
     def __repr__(self) -> str:
-        return str(self.to_string(float_format="{:.2f}".format))
+        return "\n".join([self.to_string(float_format="{:.2f}".format), *self.attrs.get("notes", ())])
 
 
 def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) -> pd.DataFrame:
     """Return a table of the models, best first by leave-one-out prediction (Vehtari, Gelman and Gabry 2017).
 
     `elpd_loo` sums the log density of each row given the others. `elpd_diff` is its shortfall from the best, and
-    `diff_se` is the standard error of that. A lower `waic` is better, and so is a higher `log_marginal_likelihood`.
+    `diff_se` is the standard error of that. A lower `waic` or `aic` is better, and so is a higher
+    `log_marginal_likelihood`, which is NaN unless the models have the same coefficients with vague priors.
+
+    Leaving out a row cannot judge a predictor that random effects stand in for, such as a treatment of whole groups.
+    Models that differ in one are ranked by `aic`, which has the random effects integrated out.
 
     Args:
         models: Two or more that were fitted to the same responses, or one mapping from their names to them.
@@ -42,7 +50,13 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) ->
             name: model.criteria if rows[name].are_held else model_criteria(model._fit, rows[name].problem(model._fit))
             for name, model in named.items()
         }
-    best = max(criteria.values(), key=lambda each: np.nan_to_num(each.log_cpo_sum, nan=-np.inf))
+        aic = {name: _marginal_aic(model._fit) for name, model in named.items()}
+    hidden = _hidden_by_groups([(named[name]._fit, given.table) for name, given in rows.items()])
+    scores = {
+        name: aic[name] if hidden else np.nan_to_num(-own.log_cpo_sum, nan=np.inf) for name, own in criteria.items()
+    }
+    order = sorted(named, key=scores.__getitem__)
+    best, has_same_priors = criteria[order[0]], len({_vague_names(model._fit) for model in named.values()}) == 1
     table = {
         name: {
             "elpd_loo": own.log_cpo_sum,
@@ -51,7 +65,8 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) ->
             "diff_se": _error_of_sum(own._log_cpo - best._log_cpo, count),
             "waic": own.waic,
             "p_waic": own.waic_effective_parameters,
-            "log_marginal_likelihood": named[name].log_marginal_likelihood,
+            "aic": aic[name],
+            "log_marginal_likelihood": named[name].log_marginal_likelihood if has_same_priors else np.nan,
         }
         for name, own in criteria.items()
     }
@@ -61,8 +76,54 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) ->
                 f"'{name}' has {plural(own.cpo_failures, 'row')} that the other rows cannot predict, such as the only "
                 "one of a level. Its leave-one-out score is unreliable there."
             )
-    frame = pd.DataFrame.from_dict(table, "index").rename_axis("model")
-    return _WholeTable(frame.sort_values("elpd_loo", ascending=False, kind="stable"))
+    frame = _WholeTable(pd.DataFrame.from_dict(table, "index").rename_axis("model").loc[order])
+    note = f"Ranked by aic: random effects stand in for {listing(hidden)} when a single row is left out."
+    frame.attrs["notes"] = [note] if hidden else []
+    return frame
+
+
+def _marginal_aic(fit: Fit) -> float:
+    """Return the AIC with penalised terms integrated out, at the fit's estimates of the vague coefficients and of θ.
+
+    In large samples it ranks models as leaving out whole groups does (Fang 2011).
+    """
+    mode, prior = fit.mode, fit.problem.prior
+    is_estimated = ~np.isin(flat := fit.structure.prior_pattern.flat, fit.problem.aliasing.coefficients)
+    flat, vague = flat[is_estimated], prior.vague[is_estimated]
+    units = sparse.eye_array(fit.x.size, format="csr")[flat]
+    variances = np.linalg.eigvalsh(units @ mode.factor.solve(units.T.toarray()) * np.sqrt(np.outer(vague, vague)))
+    variances = variances[variances > 1e-14 * variances.max(initial=0) * bool(fit.problem.solver.constraint_count)]
+    log_likelihood = mode.log_marginal_likelihood + 0.5 * (vague @ np.square(mode.x[flat]) - np.log(variances).sum())
+    return float(2 * (variances.size + sum(parameter.is_free for parameter in fit.problem.parameters) - log_likelihood))
+
+
+def _vague_names(fit: Fit) -> frozenset[str]:
+    """Return the names of the fixed effects, and of other terms that have coefficients with a vague prior."""
+    blocks = [placed.block for placed in fit.structure.blocks if placed.block.flat.size]
+    return frozenset(
+        name for block in blocks for name in (block.coefficient_names() if block.role == "fixed" else [block.name])
+    )
+
+
+def _hidden_by_groups(fits: Sequence[tuple[Fit, Table]]) -> list[str]:
+    """Return the terms that only some of the fits have, and whose effect a random term of another fit can take up.
+
+    That term's columns are constant within the groups, or have random slopes.
+    """
+    effects, hidden = [], set()
+    for fit, table in fits:
+        random = {placed.block.name for placed in fit.structure.blocks if placed.block.is_random}
+        terms = [term for predictor in fit.structure.description.predictors for term in predictor.terms]
+        own = {name: nodes for term in terms if term.name not in random for name, nodes in term.components().items()}
+        effects.append((own, [term for term in terms if term.name in random and term.label_inputs], table))
+    for (own, _, table), (other, random_terms, rows) in permutations(effects, 2):
+        for term, name in product(random_terms, own.keys() - other.keys()):
+            keys = [rows[key].values for key in names_in(*term.label_inputs) if key in rows.columns]
+            read = [key for key in names_in(*own[name]) if key in table.columns]
+            others = pd.DataFrame({key: table[key].values for key in set(read) - set(names_in(*term.inputs))})
+            if keys and read and (others.empty or (others.groupby(keys).nunique() == 1).all(axis=None)):
+                hidden.add(name)
+    return sorted(hidden)
 
 
 def _named(models: Sequence[Any]) -> dict[str, BaseResult]:

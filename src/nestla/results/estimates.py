@@ -1,7 +1,8 @@
 """This module turns an estimand into an estimate, a standard error, degrees of freedom and an interval.
 
 An estimand is any function of the predictors. Summaries, predictions, contrasts, effects and curves each linearise
-their own, and all get their numbers here, so one quantity has one interval wherever it appears.
+their own, and all get their numbers here, so one quantity has one interval wherever it appears. Posterior draws of
+an estimand are summarised here too.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtr, stdtrit
 
+from nestla.arguments import check_number
 from nestla.engines.fitting.fit import Fit
 from nestla.model.layout import Placed
 from nestla.numerics.arrays import Floats
@@ -104,6 +106,30 @@ def label_estimates(fit: Fit, placed: Placed) -> Estimates:
     return Estimates.of(
         fit.weights, [Linearised(fit.means([placed]), *fit.differentiated_variances(fit.report([placed])))]
     )
+
+
+def tails(level: float) -> Floats:
+    """Return the probabilities of the lower and upper limits of an equal-tailed interval."""
+    level = check_number(level, "level", 0, 1)
+    return np.array([1 - level, 1 + level]) / 2
+
+
+def mean_and_limits(draws: Floats, level: float) -> Floats:
+    """Return the mean, lower and upper limits (3, n) of `draws` (n, draws), which is sorted in place.
+
+    The limits equal those of `np.quantile`, at a third of the cost.
+    """
+    if not (draws[:, :-1] <= draws[:, 1:]).all():
+        draws.sort(axis=1)
+    places = tails(level) * (draws.shape[1] - 1)
+    below, above = draws[:, np.floor(places).astype(int)], draws[:, np.ceil(places).astype(int)]
+    return np.vstack([draws.mean(axis=1), np.where(above == below, below, below + (places % 1) * (above - below)).T])
+
+
+def from_draws(draws: Floats, level: float) -> Floats:
+    """Return the mean, lower and upper limits, (3, ...), of estimands with draws of shape (draws, ...)."""
+    by_estimand = np.array(draws.reshape(len(draws), -1).T, order="C")
+    return mean_and_limits(by_estimand, level).reshape(3, *draws.shape[1:])
 
 
 def t_quantile(df: Floats, probability: float) -> Floats:

@@ -98,7 +98,10 @@ class Model(BaseResult):
         return pd.DataFrame(self._fit.covariance(self._fit.report(fixed)) if fixed else None, names, names)
 
     def latent_marginals(self, term: str | None = None) -> LatentMarginals:
-        """Return the marginals of one term's coefficients, or of all. The fixed effects are "fixed"."""
+        """Return the marginals of one term's coefficients, or of all. The fixed effects are "fixed".
+
+        They are in the order of the summary's `coefficients`, which names them. `term_effects` gives a labelled table.
+        """
         fixed = [placed.block.name for placed in self._fit.structure.in_role("fixed")]
         is_plain = term is None or str(term) in fixed or self._fit.hidden_part(str(term)) is not None
         return self._fit.marginals(term if is_plain else self._named(str(term))[0])

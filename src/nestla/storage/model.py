@@ -156,13 +156,17 @@ _SANDWICH = section(
 _CONVENTIONS = Record(
     "conventions",
     Conventions,
-    lambda f: Conventions(f["known_hyperparameters"], f["expected_mean"], f["held_effects"], f["whole_smooth_tests"]),
+    lambda f: Conventions(
+        f["known_hyperparameters"], f["expected_mean"], f["held_effects"], f["whole_smooth_tests"], f["stratum_offsets"]
+    ),
     "A new fit has none of them. Limits take the hyperparameters as known; an integrated `mean` is an expectation; "
-    "averages hold random effects at their estimates; a smooth's test has one variance.",
+    "averages hold random effects at their estimates; a smooth's test has one variance; the offsets between "
+    "strata are shown as effects.",
     known_hyperparameters=FLAG(lambda conventions: conventions.takes_theta_as_known),
     expected_mean=FLAG(lambda conventions: conventions.mean_is_expectation),
     held_effects=FLAG(lambda conventions: conventions.holds_random_effects),
     whole_smooth_tests=FLAG(lambda conventions: conventions.tests_smooths_whole),
+    stratum_offsets=FLAG(lambda conventions: conventions.shows_stratum_offsets),
 )
 _INTEGRATION = section(
     "integration",
@@ -182,7 +186,7 @@ _POSTERIOR = section(
     sparsity=_SPARSITY(lambda fit: TermOrder(fit.structure).sparsity(fit.problem.pattern)),
     hyperparameter_covariance=(_COVARIANCE | None)(lambda fit: fit.record.theta_uncertainty and fit),
     sandwich=(_SANDWICH | None)(lambda fit: fit.record.sandwich and fit, default=None),
-    conventions=_CONVENTIONS(lambda fit: fit.record.conventions, default=Conventions(True, True, True, True)),
+    conventions=_CONVENTIONS(lambda fit: fit.record.conventions, default=Conventions(True, True, True, True, True)),
     integration=(_INTEGRATION | None)(_if_integrated),
     joint_mode=FLAG(lambda fit: fit.record.is_joint_mode),
     laplace_correction=NUMBER(lambda fit: fit.mode.correction, default=0.0),

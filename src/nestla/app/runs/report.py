@@ -11,7 +11,7 @@ from typing import Any
 from nestla.errors import NestlaError
 from nestla.numerics.runtime.threads import running
 from nestla.results.base import BaseResult
-from nestla.results.effects.terms import Band, components_of, worth_showing
+from nestla.results.effects.terms import Band, shown_components
 from nestla.results.summaries.summary import Summary
 
 _MOST_TERMS = 24  # Plotting more terms makes the report more complete, but slower and larger.
@@ -61,7 +61,7 @@ def _terms(model: BaseResult) -> str:
 
     rows = model._rows(None, "a report").table
     with running(model._fit.threads):
-        components = worth_showing(components_of(model._fit, rows))
+        components = shown_components(model._fit, rows, None)
         panels = whole_panels(model._fit, rows, Band()) + term_panels(
             model._fit, components[:_MOST_TERMS], rows, Band()
         )

@@ -4,6 +4,7 @@ It is never formed. It is known by its products with vectors and by its entries 
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from nestla.engines.laplace.correction import ThetaUncertainty, fixed_coefficien
 from nestla.engines.laplace.newton import Mode
 from nestla.numerics.arrays import Floats
 from nestla.numerics.linalg.arrow import ArrowPattern, pairs_within_rows
+from nestla.numerics.linalg.cholesky import NotPositiveDefinite
 from nestla.numerics.linalg.solver import Factorisation
 
 # The relative change in H by which a selected inverse is differenced. A longer one suffers less from rounding, and
@@ -85,7 +87,7 @@ class Covariance:
 
     def entry_derivatives(self, pattern: ArrowPattern) -> Iterator[Floats]:
         """Yield the derivative of Σ on such a pattern, along each of the `directions`."""
-        here = self._mode.factor.inverse(pattern) if self.directions.size else 0
+        here = self._mode.factor.inverse(pattern) if self.directions.shape[1] else 0
         return ((factor.inverse(pattern) - here) / spacing for factor, spacing in self._neighbours)
 
     def derivatives_of(self, function: Callable[[Floats], Floats]) -> Floats:
@@ -204,4 +206,6 @@ class Covariance:
 
     def _factor_with(self, change: Floats) -> Factorisation:
         mode = self._mode
-        return mode.problem.solver.factorise(mode.prior.added_to(mode.point.quadratic.hessian + change))
+        with suppress(NotPositiveDefinite):
+            return mode.problem.solver.factorise(mode.prior.added_to(mode.point.quadratic.hessian + change))
+        return mode.factor  # H is all but singular, as under separation, and its derivative there means nothing.

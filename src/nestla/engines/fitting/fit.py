@@ -44,6 +44,7 @@ class Conventions(NamedTuple):
     mean_is_expectation: bool = False  # After integration a predicted mean is then the posterior mean, not the median.
     holds_random_effects: bool = False  # An average then takes every random effect as equal to its estimate.
     tests_smooths_whole: bool = False  # A smooth's line and its curvature then share one variance in its test.
+    shows_stratum_offsets: bool = False  # A summary then lists the offsets between baselines as fixed effects.
 
 
 class FitRecord(NamedTuple):

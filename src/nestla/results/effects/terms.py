@@ -13,6 +13,7 @@ from nestla.arguments import check_count, check_flag, check_number
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit, approximate_draws
 from nestla.errors import ModelValidationError, warn
+from nestla.families.curves import CurveFamily
 from nestla.formula.expressions import names_in
 from nestla.formula.tree import Node
 from nestla.model.layout import Placed
@@ -95,7 +96,33 @@ def components_of(fit: Fit, rows: Table | None, horizon: int | None = None) -> l
     ]
 
 
-def worth_showing(components: Sequence[Component]) -> list[Component]:
+def stratum_offsets(fit: Fit) -> list[Component]:
+    """Return the main effects of a factor whose levels have baselines of their own.
+
+    They set those baselines apart at one time only, so they are no hazard ratios, and are not shown as effects.
+    """
+    if not isinstance(fit.family, CurveFamily) or not fit.family.spline or fit.record.conventions.shows_stratum_offsets:
+        return []
+    baseline = next(placed.block for placed in fit.structure.blocks if placed.predictor == 1)
+    strata = [set(names_in(factor.expression)) for factor in baseline.closed_factors]
+    fixed = (own for own in (components_of(fit, None) if strata else ()) if own.placed.block.role == "fixed")
+    return [own for own in fixed if not own.placed.predictor and set(names_in(*own.inputs)) in strata]
+
+
+def shown_components(fit: Fit, rows: Table | None, horizon: int | None, names: Sequence[str] = ()) -> list[Component]:
+    """Return the components with these names, or else all that are worth showing."""
+    offsets, components = {own.view.name for own in stratum_offsets(fit)}, components_of(fit, rows, horizon)
+    for name in offsets.intersection(names):
+        raise ModelValidationError(
+            f"Each level of '{name}' has a baseline of its own, so its effect changes with time and is no one number. "
+            "Compare the levels' curves with contrast(times=) or plot()."
+        )
+    if names:
+        return _chosen(components, names)
+    return _worth_showing([own for own in components if own.view.name not in offsets])
+
+
+def _worth_showing(components: Sequence[Component]) -> list[Component]:
     """Return the components that vary between rows, with the parametric ones last."""
     return sorted(
         (component for component in components if component.inputs),
@@ -103,7 +130,7 @@ def worth_showing(components: Sequence[Component]) -> list[Component]:
     )
 
 
-def chosen_components(components: Sequence[Component], names: Sequence[str]) -> list[Component]:
+def _chosen(components: Sequence[Component], names: Sequence[str]) -> list[Component]:
     by_name = {component.view.name: component for component in components}
     for name in names:
         if name not in by_name:

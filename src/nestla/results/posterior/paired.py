@@ -14,8 +14,8 @@ from nestla.families.curves import Survival
 from nestla.numerics.arrays import Floats, Ints, read_only
 from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import blas_threads, parallel_map, running
+from nestla.results.estimates import from_draws, tails
 from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, JointSurvival
-from nestla.results.posterior.predictive import tails
 from nestla.results.posterior.samples import PosteriorSamples
 from nestla.results.posterior.sampling import sample
 from nestla.results.prediction.survival import read_times
@@ -76,7 +76,8 @@ class PairedPosteriorSamples:
 
     def cumulative_incidence(self, new_data: Any, times: ArrayLike, level: float = 0.95) -> CumulativeIncidenceDraws:
         """Return ∫ h₁ exp(-H₁ - H₂) from zero to each time, for each pair of draws, with the target as cause 1."""
-        shares, times, posteriors = tails(level), read_times(times), (self.target, self.competing)
+        tails(level)  # which checks it before the work
+        times, posteriors = read_times(times), (self.target, self.competing)
         # The ratio of the hazards changes fastest near zero, so the steps are shortest there.
         grid, places = np.unique(
             np.append(times, times.max(initial=0) * np.linspace(0, 1, _STEPS + 1) ** 2), return_inverse=True
@@ -104,7 +105,7 @@ class PairedPosteriorSamples:
 
             step = max(1, BATCH_NUMBERS // (4 * self.n_draws))
             parallel_map(fill, np.split(np.arange(len(table)), range(step, len(table), step)))
-        summaries = draws.mean(axis=0), *np.quantile(draws, shares, axis=0)
+        summaries = from_draws(draws, level)
         return CumulativeIncidenceDraws(read_only(draws), read_only(times), level, *map(read_only, summaries))
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nestla.arguments import check_number
 from nestla.numerics.arrays import Floats, Ints
+from nestla.results.estimates import from_draws, mean_and_limits
 from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, Outcome
 
 _FIELDS = ("eta_mean", "eta_lower", "eta_upper", "mean", "mean_lower", "mean_upper")
@@ -41,26 +41,8 @@ class PosteriorPredictive:
 
     def summary(self, level: float = 0.95) -> dict[str, Floats]:
         """Return each row's mean and equal-tailed limits, on both scales."""
-        summaries = (mean_and_limits(np.array(draws.T, order="C"), level) for draws in (self.eta, self.mean))
+        summaries = (from_draws(draws, level) for draws in (self.eta, self.mean))
         return dict(zip(_FIELDS, np.vstack(list(summaries)), strict=True))
-
-
-def tails(level: float) -> Floats:
-    """Return the probabilities of the lower and upper limits of an equal-tailed interval."""
-    level = check_number(level, "level", 0, 1)
-    return np.array([1 - level, 1 + level]) / 2
-
-
-def mean_and_limits(draws: Floats, level: float) -> Floats:
-    """Return the mean, lower and upper limits (3, n) of `draws` (n, draws), which is sorted in place.
-
-    The limits equal those of `np.quantile`, at a third of the cost.
-    """
-    if not (draws[:, :-1] <= draws[:, 1:]).all():
-        draws.sort(axis=1)
-    places = tails(level) * (draws.shape[1] - 1)
-    below, above = draws[:, np.floor(places).astype(int)], draws[:, np.ceil(places).astype(int)]
-    return np.vstack([draws.mean(axis=1), np.where(above == below, below, below + (places % 1) * (above - below)).T])
 
 
 def summarise_rows(

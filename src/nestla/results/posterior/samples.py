@@ -18,8 +18,9 @@ from nestla.errors import InferenceError, ModelValidationError, UnknownNameError
 from nestla.numerics.arrays import Floats, Ints, read_only
 from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import blas_threads, running
+from nestla.results.estimates import from_draws, tails
 from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, Outcome, draws_for
-from nestla.results.posterior.predictive import PosteriorPredictive, summarise_rows, tails
+from nestla.results.posterior.predictive import PosteriorPredictive, summarise_rows
 from nestla.results.prediction.predictors import warn_of_new_groups
 from nestla.results.summaries.draws import summarise_draws
 from nestla.results.summaries.summary import Summary
@@ -148,7 +149,7 @@ class PosteriorSamples:
 
     def interval(self, level: float = 0.95) -> Floats:
         """Return equal-tailed credible limits, of shape `(n_coeffs, 2)`."""
-        return np.quantile(self.samples, tails(level), axis=0).T
+        return from_draws(self.samples, level)[1:].T
 
     def summary(self, level: float = 0.95) -> Summary:
         """Return tables of the means, limits and diagnostics."""

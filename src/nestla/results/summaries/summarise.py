@@ -14,6 +14,7 @@ from nestla.errors import listing
 from nestla.model.layout import Placed
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running
+from nestla.results.effects.terms import stratum_offsets
 from nestla.results.estimates import label_estimates
 from nestla.results.summaries.smooth_test import SmoothTest, smooth_test
 from nestla.results.summaries.summary import Section, Summary
@@ -77,6 +78,7 @@ def _coefficients(fit: Fit) -> list[Fields]:
 
 
 def _fixed_effects(fit: Fit, residual_df: float) -> Iterator[Fields]:
+    offsets = stratum_offsets(fit)
     for placed in fit.structure.in_role("fixed"):
         found = label_estimates(fit, placed)
         if fit.uncertainty.is_conditional:
@@ -84,8 +86,10 @@ def _fixed_effects(fit: Fit, residual_df: float) -> Iterator[Fields]:
         columns = {"estimate": found.estimate, "std_error": found.std_error}
         columns["ci_lower"], columns["ci_upper"] = found.limits(0.95)
         columns |= {"statistic": found.statistic, "df": found.df, "p_value": found.p_value}
-        for record, status in zip(*_records(fit, placed, columns), strict=True):
-            yield record | {"status": status}
+        hidden = {j for own in offsets if own.placed is placed and own.view.labels is not None for j in own.view.labels}
+        for j, (record, status) in enumerate(zip(*_records(fit, placed, columns), strict=True)):
+            if j not in hidden:
+                yield record | {"status": status}
 
 
 def _records(fit: Fit, placed: Placed, columns: Mapping[str, Floats]) -> tuple[list[Fields], list[str]]:
@@ -174,6 +178,11 @@ def _notes(fit: Fit) -> Iterator[str]:
     if aliased := fit.aliased_names():
         yield f"{listing(aliased)}: aliased with earlier columns, and left out."
     yield from fit.record.warnings
+    if offsets := stratum_offsets(fit):
+        yield (
+            f"Each level of {listing(own.view.name for own in offsets)} has a baseline of its own, so it has no one "
+            "hazard ratio, and is not among the fixed effects. Compare the levels with contrast(times=) or plot()."
+        )
     if fit.record.sandwich and (weights := fit.structure.description.weights):
         yield (
             f"'{weights.text}' is not all whole numbers, so it is read as sampling weights. Standard errors are "

@@ -24,7 +24,10 @@ _FORMS = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """Nodes sorted as strings, and the `weights` (nodes, nodes) of their links. Row i lists what influences node i."""
+    """The nodes, and the `weights` (nodes, nodes) of their links. Row i lists what influences node i.
+
+    A graph that has just been read has its nodes sorted as strings.
+    """
 
     nodes: pd.Index
     weights: sparse.csr_array
@@ -54,6 +57,11 @@ class Graph:
             by_value = looked_up(pd.to_numeric(column.labels(), errors="coerce"), self._numbers)
             return np.where(nodes < 0, by_value, nodes)
         return nodes
+
+    def in_natural_order(self) -> "Graph":
+        """Return the graph with numbered nodes in the order of their numbers, as a formula's groups are."""
+        order = self._numbers.argsort()
+        return Graph(self.nodes[order], sparse.csr_array(self.weights[order][:, order]), self.is_edge_table)
 
     def undirected(self) -> sparse.csr_array:
         """Return symmetric weights (nodes, nodes), in which each one-way link runs both ways."""
