@@ -104,6 +104,11 @@ class Response:
         return [k for k, auxiliary in numbered if auxiliary.keyword and k not in self.known]
 
     @property
+    def noise_predictors(self) -> list[int]:
+        """Return the `scales` that a `noise_formula` gives."""
+        return [k for k in self.scales if self.predicted[k - 1].keyword == "noise_formula"]
+
+    @property
     def dispersions(self) -> list[int]:
         """Return the `scales` whose parameter REML would estimate if it were constant."""
         return [k for k in self.scales if self.predicted[k - 1].scale and not self.predicted[k - 1].trades_with_mean]

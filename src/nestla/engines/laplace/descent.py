@@ -54,11 +54,6 @@ class SearchResult(NamedTuple):
     is_exact_optimum: bool = True  # and not that of a working model
     is_joint_mode: bool = True  # of all coefficients
 
-    @property
-    def information(self) -> Floats:
-        """Return the average information about θ, (m, m)."""
-        return self.last.information if self.last else np.zeros((self.at_boundary.size,) * 2)
-
 
 def tolerance_for(objective: Objective) -> float:
     """Return the gain in log marginal likelihood below which a search of this objective ends."""

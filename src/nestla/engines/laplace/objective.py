@@ -161,8 +161,7 @@ def random_coefficients(problem: Problem) -> Mask:
     a noise formula, whose joint mode with the mean's would lie down a funnel.
     """
     response = problem.response
-    skipped = [k for k in response.scales if response.predicted[k - 1].keyword == "noise_formula"]
-    skipped += [0] * response.family.is_least_squares
+    skipped = response.noise_predictors + [0] * response.family.is_least_squares
     return _coefficients(problem, lambda placed: placed.block.role == "random" and placed.predictor not in skipped)
 
 

@@ -42,7 +42,7 @@ def estimate(problem: Problem, starts: Mapping[str, float]) -> SearchResult:
         if problem.response.scales and random_coefficients(problem).any():
             with tolerating("The search at the joint mode"):
                 return search.exactly(theta, x)
-            search = Search(objective := funnel_free_objective(problem), tick, tolerance_for(objective))
+            search = Search(objective := Objective(problem, integrates_random=True), tick, tolerance_for(objective))
         try:
             return search.run(theta, x)
         except InferenceError as error:
@@ -55,7 +55,7 @@ def estimate(problem: Problem, starts: Mapping[str, float]) -> SearchResult:
 
 def funnel_free_objective(problem: Problem) -> Objective:
     """Return the cheapest objective that is sound at any θ: at the joint mode, unless that could lie down a funnel."""
-    return Objective(problem, integrates_random=bool(problem.response.scales))
+    return Objective(problem, integrates_random=bool(problem.response.noise_predictors))
 
 
 def marginal_objective(problem: Problem, near: Mode) -> Objective:
