@@ -12,6 +12,16 @@ import nestla
 CELLS = [
     ("few-rows/poisson", 100, ["w", "test of arm", "contrast", "mean", "new response"]),
     ("strong-smooth/gaussian", 60, ["band", "test of s(u)"]),
+    ("equal-clusters/gaussian", 400, ["test of arm", "contrast"]),
+    ("small-groups/binary-pairs", 50, ["w", "Intercept"]),
+    ("small-groups/poisson", 40, ["Intercept"]),
+    ("split-plot/poisson", 40, ["contrast"]),
+    ("random-slopes/gaussian", 40, ["contrast"]),
+    ("weak-smooth/binary", 40, ["band"]),
+    ("further/zi-nbinomial", 40, ["test of zero:arm"]),
+    ("recording/sampling-weights", 40, ["w", "test of arm", "contrast", "mean"]),
+    ("recording/whole-years", 30, ["contrast", "mean"]),
+    ("integrated/binomial-sd-3", 40, ["sd(1|g)"]),
 ]
 
 

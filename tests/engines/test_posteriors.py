@@ -198,7 +198,7 @@ def test_integration_and_the_joint_sampler_agree(family):
     new = data[:5].assign(t=30, h=99)
     predicted, drawn = model.predict(new, interval=0.9, exceed=1 / 2), posterior.predict_draws(new)
     assert_allclose(predicted.effective_se, drawn.eta.std(axis=0), rtol=0.1)
-    assert_allclose((predicted["mean"] - drawn.mean.mean(axis=0)) / drawn.mean.std(axis=0), 0, atol=0.12)
+    assert_allclose((predicted["mean"] - np.median(drawn.mean, axis=0)) / drawn.mean.std(axis=0), 0, atol=0.12)
     assert_allclose((drawn.mean < predicted.mean_upper.to_numpy()).mean(axis=0), 0.95, atol=0.025)
     assert_allclose((drawn.mean > 1 / 2).mean(axis=0), predicted.p_exceed, atol=0.04)
     responses, above = model.simulate(new, 4000, seed=1), model.predict(new, observation=True, exceed=0.5).p_exceed

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from support import simulated
+from support import given_theta, simulated
 
 import nestla
 
@@ -34,7 +34,7 @@ def test_fixing_the_reported_values_reproduces_a_correlated_fit():
 
 
 def test_a_new_group_has_the_variance_of_its_intercept_and_slope():
-    model, row = nestla.fit(DATA, "y ~ z + (1 + z|h)"), np.array([1, 3.0])
+    model, row = given_theta(nestla.fit(DATA, "y ~ z + (1 + z|h)")), np.array([1, 3.0])
     _, first, second, correlation = model.hyperparameters.values()
     between = np.array([[first**2, correlation * first * second], [correlation * first * second, second**2]])
     predicted = model.predict({"z": [3.0], "h": [-1]}, interval=0.9)

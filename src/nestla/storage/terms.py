@@ -1,6 +1,7 @@
 """The saved form of each term, as it was specified. What a term learned from the rows is in `blocks`."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from nestla.errors import FormulaError
@@ -205,7 +206,11 @@ TERM = Either(
         Baseline,
         lambda f: (
             lambda family, response: Baseline(
-                family, (response, *family.outcomes[1:]), f["typical_slope"], f["options"], f["by"]
+                replace(family, typical=family.spline.anchor),
+                (response, *family.outcomes[1:]),
+                f["typical_slope"],
+                f["options"],
+                f["by"],
             )
         ),
         "The slopes of the family's spline, whose prior is centred on `typical_slope`.",

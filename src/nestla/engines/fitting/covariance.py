@@ -4,7 +4,6 @@ It is never formed. It is known by its products with vectors and by its entries 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,7 +16,6 @@ from nestla.engines.laplace.correction import ThetaUncertainty, fixed_coefficien
 from nestla.engines.laplace.newton import Mode
 from nestla.numerics.arrays import Floats
 from nestla.numerics.linalg.arrow import ArrowPattern, pairs_within_rows
-from nestla.numerics.linalg.cholesky import NotPositiveDefinite
 from nestla.numerics.linalg.solver import Factorisation
 
 # The relative change in H by which a selected inverse is differenced. A longer one suffers less from rounding, and
@@ -111,7 +109,8 @@ class Covariance:
 
     def precision_changes(self, x: Floats) -> Iterator[Floats]:
         """Yield the derivative of H along each of the `directions`, times a matrix of shape (p, q)."""
-        return (self._pattern.multiply(change, x) for change in self._precision_changes())
+        changes = map(self._mode.prior.with_derivative, self._likelihood_changes(), self.directions.T)
+        return (self._pattern.multiply(change, x) for change in changes)
 
     def variances(self, gradients: sparse.csr_array, in_theta: Floats, with_derivatives: bool) -> Variances:
         """Return the variances of quantities with these gradients in x, (q, p), and in θ, (q, m)."""
@@ -186,26 +185,29 @@ class Covariance:
     def _spacings(self) -> Floats:
         return _SPACING / np.abs(self.directions).max(axis=0, initial=1)
 
-    def _precision_changes(self) -> Iterator[Floats]:
+    def _likelihood_changes(self) -> Iterator[Floats]:
+        """Yield the derivative of XᵀWX along each of the `directions`."""
         mode, (_, _, hessians, steps) = self._mode, self._uncertainty
         for direction, own in zip(self.directions.T, steps.T, strict=False):
             change = own @ hessians
             if mode.problem.response.is_least_squares:
                 change -= direction[0] * mode.point.quadratic.hessian
-            yield mode.prior.with_derivative(change, direction)
+            yield change
 
     @cached_property
     def _neighbours(self) -> list[tuple[Factorisation, float]]:
-        pairs = zip(self._precision_changes(), self._spacings, strict=True)
-        return [(self._factor_with(spacing * change), spacing) for change, spacing in pairs]
+        """Q is taken afresh, since its tangent is far off along a covariance matrix that is nearly singular."""
+        mode, steps = self._mode, zip(self._likelihood_changes(), self.directions.T, self._spacings, strict=True)
+        return [
+            (self._factor_with(h * change, moved(mode.problem.parameters, mode.theta, h * direction)), h)
+            for change, direction, h in steps
+        ]
 
     @cached_property
     def _sandwiched(self) -> Factorisation:
         assert self._sandwich
-        return self._factor_with(_SPACING * self._sandwich.coefficients)
+        return self._factor_with(_SPACING * self._sandwich.coefficients, self._mode.theta)
 
-    def _factor_with(self, change: Floats) -> Factorisation:
-        mode = self._mode
-        with suppress(NotPositiveDefinite):
-            return mode.problem.solver.factorise(mode.prior.added_to(mode.point.quadratic.hessian + change))
-        return mode.factor  # H is all but singular, as under separation, and its derivative there means nothing.
+    def _factor_with(self, change: Floats, theta: Floats) -> Factorisation:
+        system = self._mode.problem
+        return system.solver.factorise(system.prior.at(theta).added_to(self._mode.point.quadratic.hessian + change))
