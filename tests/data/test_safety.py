@@ -42,7 +42,21 @@ def formula(right):
 
 def saved(name, content):
     header = json.dumps({"format": 1, "kind": "model", "content": content})
-    arrays = {"nestla": np.frombuffer(header.encode(), np.uint8), "none": np.zeros(0, int)}
+    arrays = {"nestla": np.frombuffer(header.encode(), np.uint8)}
+    np.savez(name, checksum=checksum(arrays), **arrays)
+    return ["predict", name, "data.csv"]
+
+
+def with_a_tall_matrix(name):
+    """A whole model, since nothing is built from a file that holds none."""
+    with np.load(Path(__file__).parents[1] / "storage/format-1/corpus/own_terms.npz") as file:
+        arrays = {key: file[key] for key in file if key != "checksum"}
+
+    def stretched(item):
+        return {"sparse": [*item["sparse"][:3], 10**10, item["sparse"][4]]} if "sparse" in item else item
+
+    header = json.dumps(json.loads(arrays["nestla"].tobytes(), object_hook=stretched))
+    arrays["nestla"] = np.frombuffer(header.encode(), np.uint8)
     np.savez(name, checksum=checksum(arrays), **arrays)
     return ["predict", name, "data.csv"]
 
@@ -94,7 +108,7 @@ def excessive_commands():
         ("20,000 columns", [*table, written("wide.csv", "y" + ",x" * 100_000)]),
         ("unpacks to more", ["predict", "zeros.xlsx.npz", "data.csv"]),
         ("5,000,000 objects", saved("doubling.npz", {"frozenset": doubling})),
-        ("GiB", saved("tall.npz", {"sparse": [*[{"array": "none"}] * 3, 10**10, 1]})),
+        ("GiB", with_a_tall_matrix("tall.npz")),
     ]
 
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import interpolate, linalg
-from support import simulated
+from support import given_theta, simulated
 
 import nestla
 from nestla.terms.smooths.thin_plate import ThinPlate
@@ -66,7 +66,7 @@ def test_agrees_with_mgcv(terms, edf, eta, se):
     centred = data[["x", "z"]] - data[["x", "z"]].mean()
     data[["a", "b"]] = centred / centred.abs().max(axis=None)
     model = nestla.fit(data, f"y ~ {terms[:-1]}, double_penalty=false)")
-    predicted = model.predict(NEW, interval=0.9)
+    predicted = given_theta(model).predict(NEW, interval=0.9)  # as mgcv's errors are
     assert_allclose(model.summary().edf_total, edf, atol=5e-3)
     assert_allclose([predicted.eta, predicted.effective_se], [eta, se], atol=1e-3)
 
