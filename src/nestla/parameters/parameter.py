@@ -39,6 +39,7 @@ class Parameter:
     default_prior: Prior | None = None  # replaces the usual default prior under integration
     uniform_over: tuple[float, float] | None = None  # the support of a declared parameter's flat prior
     is_linear: bool = False  # whether that prior is flat on the parameter's own scale rather than the log scale
+    typical: float | None = None  # a θ that suits the data, where `start` is the user's and so may be far from it
 
     @property
     def is_precision(self) -> bool:
@@ -95,7 +96,7 @@ class Settings:
             return replace(default, prior=given, prior_scale=replace(PRECISION, unit=scale.unit**-2))
         if isinstance(given, Prior):
             return replace(default, prior=given)
-        return replace(default, start=_working(given, name, scale), is_free=False)
+        return replace(default, start=_working(given, name, scale), is_free=False, typical=typical)
 
 
 def _declared(given: Hyperparameter, default: Parameter) -> Parameter:
@@ -124,6 +125,7 @@ def _declared(given: Hyperparameter, default: Parameter) -> Parameter:
         prior=given.prior,
         uniform_over=None if given.transform == "logit" else _declared_range(given, scale),
         is_linear=given.transform == "identity",
+        typical=default.start,
     )
 
 

@@ -3,7 +3,7 @@
 Let V be the covariance of the (working) response, Vⱼ its derivative in θⱼ, and P the matrix of REML, which is V⁻¹ with
 the fixed effects projected out. The hyperparameters are identified if the matrices PVⱼP are linearly independent. For a
 random response y, the average information yᵀPVⱼPVₖPy (Gilmour, Thompson and Cullis 1995) is singular just when they are
-not. It is taken at the starting θ, since at an estimate on the boundary rounding hides it.
+not. It is taken at a typical θ, since at an estimate on the boundary, or at a remote start, rounding hides it.
 """
 
 import math
@@ -19,6 +19,7 @@ from nestla.model.problem import Chunk, Problem, total
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite
 from nestla.numerics.runtime.trace import record
+from nestla.parameters.scales import LogVariance
 
 # Information below this share of a parameter's own is none. A larger share would name variances that only a few rows
 # separate, and a smaller one would miss exact ties through rounding.
@@ -82,6 +83,16 @@ def unidentified(problem: Problem, mode: Mode) -> Iterator[str]:
         )
 
 
+def _typical_theta(problem: Problem) -> Floats:
+    """Return variances (m,) that suit the data, whatever the user gave. Other parameters are at their starts."""
+    return np.array(
+        [
+            p.typical if p.typical is not None and isinstance(p.scale, LogVariance) else p.start
+            for p in problem.parameters
+        ]
+    )
+
+
 def _noise_to_separate(problem: Problem, is_free: Mask) -> str:
     """Return the name of the rows' own noise if the terms might imitate it, and otherwise an empty string.
 
@@ -122,7 +133,7 @@ def _responses(problem: Problem, mode: Mode, is_open: Mask, with_noise: bool) ->
 
     # Any positive weights give the same answer. Those of the fit spare a pass over the rows, if they are positive.
     if response.is_least_squares:
-        hessian = mode.point.quadratic.hessian * np.exp(mode.theta[0] - problem.parameters[0].start)
+        hessian = mode.point.quadratic.hessian * np.exp(mode.theta[0] - _typical_theta(problem)[0])
     elif response.predictors == 1 and response.family.is_concave and response.family.link != "identity":
         hessian = mode.point.quadratic.hessian
     else:
@@ -139,7 +150,7 @@ def _information(problem: Problem, responses: _Responses) -> tuple[Floats, Float
     """
     flattened = copy(problem.prior)
     flattened.vague = _FLATTENING * flattened.vague
-    prior = flattened.at(np.array([parameter.start for parameter in problem.parameters]))
+    prior = flattened.at(_typical_theta(problem))
     factor, size = problem.solver.factorise(prior.added_to(responses.hessian)), len(problem.parameters) + 1
     complete, missing = np.zeros((2, size, size))
     for scores, x, squares in zip(responses.scores.T, factor.solve(responses.scores).T, responses.squares, strict=True):
