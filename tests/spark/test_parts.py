@@ -97,6 +97,15 @@ def test_a_fit_to_parts_is_the_fit_to_the_whole(formula, options):
     assert_same(fit_in_parts(data, formula, **options), nestla.fit(data, formula, **options), data)
 
 
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [("level ~ s(x)", {"noise_formula": "u"}), ("u ~ x", {"family": "beta"}), ("hit ~ x + (1|site) + (1|item)", {})],
+)
+def test_a_long_table_whose_search_ends_sooner_is_fitted_alike(formula, options):
+    data = survey(60_000)
+    assert_same(fit_in_parts(data, formula, **options), nestla.fit(data, formula, **options), data[::100])
+
+
 def test_a_gaussian_model_integrates_to_the_same_posterior():
     options = {"family": "gaussian", "hyperparameters": "integrate"}
     ours, theirs = (fit(survey(), "level ~ s(x) + (1|site)", **options) for fit in (fit_in_parts, nestla.fit))

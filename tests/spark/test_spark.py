@@ -49,18 +49,18 @@ def unreadable(frame):
 
 
 @pytest.mark.parametrize(
-    ("formula", "options"),
+    ("formula", "options", "passes"),
     [
-        ("hit ~ s(x) + s(z)", {}),
-        ("hit ~ x + (1|site) + (1|item)", {"family": "binomial"}),
-        ("Surv(time, died) ~ x + u", {"survival_likelihood": "weibull"}),
+        ("hit ~ s(x) + s(z)", {}, 20),
+        ("hit ~ x + (1|site) + (1|item)", {"family": "binomial"}, 50),  # 34 of them integrate the groups out
+        ("Surv(time, died) ~ x + u", {"survival_likelihood": "weibull"}, 20),
     ],
     ids=["gam", "crossed", "weibull"],
 )
-def test_the_executors_give_the_fit_in_memory(frame, formula, options):
+def test_the_executors_give_the_fit_in_memory(frame, formula, options, passes):
     with counting_passes() as (_, own):
         model = nestla.fit(frame, formula, **options, **FEW)
-    assert 2 < own.call_count < 20
+    assert 2 < own.call_count < passes
     assert_same(model, nestla.fit(DATA, formula, **options), DATA)
 
 

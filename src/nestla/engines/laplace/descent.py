@@ -60,7 +60,7 @@ def tolerance_for(objective: Objective) -> float:
     problem = objective.problem
     if objective.is_nested:
         return _NESTED_TOLERANCE
-    is_long = not objective.likelihood.is_quadratic and (problem.is_streamed or problem.totals.rows >= _LONG_ROWS)
+    is_long = not objective.likelihood.is_quadratic and problem.totals.rows >= _LONG_ROWS
     return _LONG_TOLERANCE if is_long else TOLERANCE
 
 
@@ -87,8 +87,9 @@ class Descent:
         self._latest: Mode | None = None  # of a nested objective, for which solving again is expensive
         self.of_link = _link_parameters(problem)
         pass_flops = problem.totals.rows * (problem.design.row_cost + 100)
+        # Where a nested search ends depends on its path, so streamed rows must take the one that they would in memory.
         self.passes_are_expensive = not (objective.likelihood.is_quadratic or is_near) and (
-            problem.is_streamed or pass_flops > problem.solver.flops + _OVERHEAD_FLOPS
+            (problem.is_streamed and not objective.is_nested) or pass_flops > problem.solver.flops + _OVERHEAD_FLOPS
         )
 
     def descend(self, theta: Floats, x: Floats, known: float = np.inf) -> Optimum:
