@@ -56,11 +56,11 @@ def null_case(name: str, seed: int) -> Case:
 
 
 def run_null_case(name: str, seed: int) -> Outcome:
-    """Return which of one model's null p-values reject. A failed fit, or a NaN, counts as one rejection."""
+    """Return which of one model's null p-values reject. A failed fit is a rejection, as is a NaN with no reason."""
     try:
         table, formula, options = null_case(name, seed)
         records = nestla.fit(table, formula, threads=1, **options).summary().fixed_effects
     except Exception as error:
         return Outcome({OUTPUT: [1.0]}, [f"seed {seed}, fit: {error!r}"])
-    p_values = [record["p_value"] for record in records if "null" in record["name"] and record["p_value"] is not None]
+    p_values = [record["p_value"] for record in records if "null" in record["name"] and not record["status"]]
     return Outcome({OUTPUT: [float(not p >= 1 - LEVEL) for p in p_values]}, [], float(np.nanmin([1.0, *p_values])))

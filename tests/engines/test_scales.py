@@ -79,3 +79,12 @@ def test_a_flexible_link_does_not_follow_the_noise_in_many_effects(rng):
     flexible = nestla.fit(data, "y ~ (1|g)", flexible_link=True)
     assert flexible.log_marginal_likelihood > plain.log_marginal_likelihood - 1e-3
     assert_allclose(flexible.predict(data)["mean"], plain.predict(data)["mean"], atol=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:'phi' is at its limit")
+@pytest.mark.parametrize("seed", range(6))
+def test_a_size_that_runs_off_to_the_poisson_limit_has_no_tiny_p_values(seed):
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(rng.normal(size=(400, 5)), columns=list("abcde")).assign(y=rng.binomial(40, 0.2, 400))
+    model = nestla.fit(table, "y ~ a", family="nbinomial", noise_formula="a + b + c + d + e")
+    assert not any(row["p_value"] < 1e-3 for row in model.summary().fixed_effects if row["name"][6:] in list("abcde"))

@@ -4,7 +4,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import betainc
 
-from nestla.families.base import AuxiliaryParameter, Observations
+from nestla.families.base import AuxiliaryParameter, Moments, Observations
 from nestla.families.poisson import CountFamily, draw_counts
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.cumulative import count_cdf
@@ -14,6 +14,7 @@ from nestla.parameters.declared import Setting
 from nestla.parameters.scales import PRECISION
 
 SIZE = AuxiliaryParameter("phi", PRECISION, "no extra dispersion was found, so the counts are Poisson")
+_LARGEST_SIZE = 1e40  # A larger one has a cube that comes near to overflow, and no count could tell the two apart.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class NegativeBinomial(CountFamily):
         # This is log Γ(y + φ) - log Γ(φ) - y log φ, in a form that vanishes smoothly as φ grows.
         rising = (phi + (y - 0.5)) * np.log1p(y / phi) - y + stirling_error(phi + y) - stirling_error(phi)
         return log_mean * y - softplus(log_mean - np.log(phi)) * (phi + y) + rising
+
+    def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
+        """Let phi level off far beyond the Poisson limit, before its powers overflow and feign information."""
+        if auxiliary != SIZE:
+            return super().auxiliary_from(auxiliary, eta, moments)
+        return 1 / (np.exp(-eta) + 1 / _LARGEST_SIZE)
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, phi: Value) -> Value:
         return draw_counts(rng, rng.gamma(phi, self._count(rows, eta).clip(0) / phi))
