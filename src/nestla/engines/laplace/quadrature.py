@@ -9,6 +9,7 @@ where h is the group's diagonal block of H, and ρ is what the quadratic approxi
 when its effects change by δ. With one grouping the result is the exact likelihood. With several, their c are added.
 """
 
+from collections.abc import Iterator
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ from nestla.numerics.calculus.quadrature import normalised, product_rule
 _NODES_BY_SD = {0.55: 5, 0.85: 7, 1.15: 9, 1.5: 13, 2.2: 19, np.inf: 31}
 # A group with several effects gets fewer nodes along each axis, so that it has no more than this in all.
 _MOST_NODES = 250
+# Densities are evaluated this many at a time. More need fewer Python calls, and fewer stay in the cache.
+_BATCH_NUMBERS = 40_000
 # c is at most about an eighth of Σ edf · variance over the groups. Below this sum, it is not worth its passes.
 _NEGLIGIBLE_SKEW = 0.8
 
@@ -76,44 +79,51 @@ class GroupQuadrature:
         deltas = np.einsum("gij,kj->ikg", _root(variance), nodes)  # (d, nodes, groups)
         raw, middle = problem.design.columns.to_raw(quadratic.x), len(nodes) // 2
         varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
-        design, steps, kept = problem.design, self._for_all_groups(deltas), dict[int, Jet]()
+        design, steps, kept = problem.design, self._for_all_groups(deltas), dict[int, list[tuple[slice, Jet]]]()
         index, shifted, group_count = self._index, self.placed.predictor, self._groups
 
-        def density_at_nodes(chunk: Chunk) -> Jet:
+        def densities(chunk: Chunk) -> Iterator[tuple[slice, Jet]]:
+            """Yield the rows' log density at a batch of nodes at a time."""
             groups, effects = _groups_of(problem, index, chunk)
-            eta: Any = list(problem.predictors(chunk, raw))
-            for step, effect in zip(steps, effects.T, strict=True):
-                eta[shifted] = eta[shifted] + step.take(groups, axis=1) * effect
-            return problem.response.log_density(chunk.observations, eta, theta, 1, varying)
+            at_mode, size = problem.predictors(chunk, raw), max(_BATCH_NUMBERS // len(groups), 1)
+            for batch in (slice(start, start + size) for start in range(0, len(nodes), size)):
+                eta: Any = list(at_mode)
+                for step, effect in zip(steps, effects.T, strict=True):
+                    eta[shifted] = eta[shifted] + step[batch].take(groups, axis=1) * effect
+                yield batch, problem.response.log_density(chunk.observations, eta, theta, 1, varying)
 
         def group_sums(chunk: Chunk) -> list[Floats]:
-            density, groups = density_at_nodes(chunk), _groups_of(problem, index, chunk)[0]
+            groups, sums, scores = _groups_of(problem, index, chunk)[0], [], []
+            for batch, density in densities(chunk):
+                sums += [np.bincount(groups, row, group_count) for row in density.value * chunk.observations.frequency]
+                scores.append((batch, Jet(0.0, density.partials, 1)))
             if not problem.is_streamed:  # streamed rows are encoded afresh in each pass
-                kept[id(chunk)] = density
-            changes = (density.value - density.value[middle]) * chunk.observations.frequency
-            return [np.array([np.bincount(groups, change, group_count) for change in changes])]
+                kept[id(chunk)] = scores
+            return [np.array(sums)]
 
         [changes] = problem.sum(group_sums)
+        changes -= changes[middle].copy()
         remainders = changes[:, self._seen] - np.einsum("ikg,gi->kg", deltas, quadratic.gradient[self._places])
         remainders += 0.5 * np.einsum("ikg,gij,jkg->kg", deltas, curvature, deltas)
         # A mean that the family cannot have has no weight.
         weights, log_integrals = normalised(np.fmax(remainders + log_weights[:, None], -np.inf))
-        all_weights = self._for_all_groups(weights)
+        excess = self._for_all_groups(weights - np.eye(len(nodes))[middle, :, None])  # over all weight on the mode
 
         def expected_gradients(chunk: Chunk) -> list[Floats]:
-            density = kept.get(id(chunk)) or density_at_nodes(chunk)
-            shares = all_weights.take(_groups_of(problem, index, chunk)[0], axis=1)
-
-            def change(variable: int) -> Floats:
-                values = np.broadcast_to(density[variable], shares.shape)
-                expected = np.einsum("kn,kn->n", shares, values)
-                if not np.isfinite(expected).all():
-                    expected = np.where(shares > 0, shares * values, 0).sum(axis=0)
-                return expected - values[middle]
-
+            groups, variables = (
+                _groups_of(problem, index, chunk)[0],
+                [*range(design.predictors), *(~j for j in varying)],
+            )
+            found = np.zeros((len(variables), groups.size))
+            for batch, density in kept.get(id(chunk)) or densities(chunk):
+                shares = excess[batch].take(groups, axis=1)
+                for row, variable in zip(found, variables, strict=True):
+                    products = shares * density[variable]
+                    sums = products.sum(axis=0)
+                    row += sums if np.isfinite(sums).all() else np.where(shares != 0, products, 0).sum(axis=0)
             in_theta = np.zeros(len(problem.response.parameters))
-            in_theta[varying] = [total(chunk, change(~j)) for j in varying]
-            scores = counted(chunk, [change(k) for k in range(design.predictors)])
+            in_theta[varying] = [total(chunk, row) for row in found[design.predictors :]]
+            scores = counted(chunk, list(found[: design.predictors]))
             return [design.multiply_transposed(chunk.rows, scores), in_theta]
 
         in_raw, in_theta = problem.sum(expected_gradients)
