@@ -136,11 +136,16 @@ def test_clock_times_are_not_counted_in_hours():
 
 
 @pytest.mark.parametrize("form", ["%Y%m", "%Y%m%d"])
-def test_dates_written_as_numbers_are_questioned(form):
-    with pytest.warns(nestla.NestlaWarning, match="looks like dates written as numbers"):
-        nestla.fit(
-            {"t": dates("MS").strftime(form).astype(int), "y": np.sin(np.arange(90) / 9) + YEARS % 0.3}, "y ~ rw1(t)"
-        )
+@pytest.mark.parametrize("kind", [int, float, str])
+def test_dates_written_as_numbers_are_dates(form, kind, tmp_path):
+    months, y = pd.date_range("2015-01-01", periods=75, freq="MS"), np.sin(np.arange(60) / 9) + YEARS[:60] % 0.3
+    codes = months.strftime(form).astype(kind)
+    coded, dated = (nestla.fit({"t": t[:60], "y": y}, "y ~ rw1(t)") for t in (codes, months))
+    coded.save(tmp_path / "model.npz")
+    for model in (coded, nestla.load(tmp_path / "model.npz")):
+        assert_allclose(model.predict({"t": codes})["mean"], dated.predict({"t": months})["mean"])
+    ours, theirs = (model.term_effects("rw1(t)") for model in (coded, dated))
+    assert list(ours["t"].astype(int)) == list(theirs["t"].dt.strftime(form).astype(int))
 
 
 def test_a_cycle_with_a_default_period_can_grow(rng):

@@ -13,6 +13,7 @@ DAY, MONTH = np.timedelta64(1, "D"), np.timedelta64(1, "M")
 _WANDER = 0.3
 _MARGIN = 0.1  # A new stamp may be this many months outside the range of the fitted ones. More hides real fractions.
 _YEARS = (1000, 3000)
+_CODED_YEARS = (1700, 2200)  # A wider range would take more counters, such as 100001 to 100012, for months.
 
 
 Window = tuple[float, float]  # These are the least and greatest distances from a whole step, in steps.
@@ -52,14 +53,15 @@ def _fitted(months: Floats, wander: float, month_shift: np.timedelta64 | None = 
     return None
 
 
-def spells_dates(times: Any) -> bool:
-    """Return whether sorted numbers (n,) are codes such as 202103 or 20210321, from more than one year or month."""
-    if times.dtype.kind not in "iuf" or (times % 1).any() or times[0] // 100 == times[-1] // 100:
-        return False
+def coded_dates(numbers: Any) -> Any:
+    """Return the dates (n,) of codes such as 202103 or 20210321, or None if any number is no such code."""
+    if numbers.dtype.kind not in "iuf" or (numbers % 1).any():
+        return None
     for form, year in (("%Y%m", 100), ("%Y%m%d", 10_000)):
-        if _YEARS[0] <= times[0] / year and times[-1] / year <= _YEARS[1]:
-            return not pd.to_datetime(times.astype(np.int64).astype(str), format=form, errors="coerce").hasnans
-    return False
+        if _CODED_YEARS[0] <= numbers.min() / year and numbers.max() / year <= _CODED_YEARS[1]:
+            dates = pd.to_datetime(numbers.astype(np.int64).astype(str), format=form, errors="coerce")
+            return None if dates.hasnans else dates.to_numpy().astype("datetime64[us]")
+    return None
 
 
 def exact_month_shift(dates: Any) -> np.timedelta64 | None:

@@ -20,10 +20,10 @@ from nestla.terms.temporal.calendar import (
     MONTH,
     Window,
     calendar_of,
+    coded_dates,
     exact_month_shift,
     in_months,
     next_periods,
-    spells_dates,
     time_of_day,
 )
 from nestla.terms.training import Training
@@ -62,7 +62,7 @@ class Timeline:
         require_shape(positions, len(levels))
         require_shape(origin, 1)
         require(span.start + 1 < span.stop <= len(levels), "the span must hold two or more of the levels")
-        times = _as_times(levels) if reading == "time" else positions
+        times = _like(origin, _as_times(levels)) if reading == "time" else positions
         require(times is not None and _unit_of(times) == _unit_of(origin), "the levels are other times than the origin")
         require(origin.dtype.kind == "M" or (zone is None and month_shift is None), "only dates have zones and months")
         self.term, self.expression, self._name = term, expression, expression.text
@@ -88,11 +88,8 @@ class Timeline:
         if (repeated := np.flatnonzero(times[1:] == times[:-1])).size:
             spellings = listing(levels[repeated[0] : repeated[0] + 2])
             raise DataContractError(f"'{column.name}' spells one time in two ways: {spellings}.")
-        if spells_dates(times):
-            data.settings.warnings.append(
-                f"'{column.name}' looks like dates written as numbers, such as {times[0]:.0f}, so '{term}' sees long "
-                "gaps between its years or months. Convert it to dates or periods."
-            )
+        if (dates := coded_dates(times)) is not None:
+            times = dates
         # Days in a time zone are not all 24 hours long, but they are one step apart all the same.
         is_daily = column.zone and np.unique(time_of_day(_wall_clock(times, column.zone))).size == 1
         times = _wall_clock(times, zone := column.zone if is_daily else None)
@@ -162,7 +159,7 @@ class Timeline:
         if self.reading == "time":
             times = column.values if column.levels is None else _parse(column.labels())
             if times is not None:
-                times = _wall_clock(times, self.zone and column.zone)
+                times = _wall_clock(_like(self.origin, times), self.zone and column.zone)
                 if column.kind == "date" and column.notation and self.is_whole and self.step % 1 == 0:
                     return self._periods_in_steps(times, column.notation)
                 return self._in_steps(times)
@@ -186,6 +183,8 @@ class Timeline:
             known = _as_times(values)
             steps = self.positions[last] + np.arange(1, horizon + 1)
             values, later = pd.Index(known + 0 if known.dtype == bool else known), self._times_at(steps)
+            if _unit_of(known) != _unit_of(self.origin):  # The levels are codes, of six digits or of eight.
+                later = later.strftime("%Y%m" if known[0] < 1e6 else "%Y%m%d").astype(known.dtype)
             if self.zone:
                 values = values.tz_localize("UTC").tz_convert(self.zone)
                 later = later.tz_localize(self.zone, ambiguous=np.ones(horizon, bool), nonexistent="shift_forward")
@@ -237,6 +236,12 @@ def _read_levels(term: str, column: Column, levels: pd.Index, warnings: list[str
 def _as_times(levels: pd.Index) -> Any:
     """Return levels as numbers, dates or durations, or None if they are text that spells none of those."""
     return levels.to_numpy() if levels.dtype.kind in "biufmM" else _parse(levels)
+
+
+def _like(origin: Any, times: Any) -> Any:
+    """Return codes such as 202103 as dates if the origin is a date, and any other times as they are."""
+    dates = coded_dates(times) if origin.dtype.kind == "M" and times is not None else None
+    return times if dates is None else dates
 
 
 def _unit_of(times: Any) -> str:
