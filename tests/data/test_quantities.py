@@ -80,6 +80,8 @@ def test_a_column_that_is_no_quantity_and_no_label_is_refused(values):
     ("text", "value"),
     [
         ("007.50", 7.5),
+        ("Q2 2021", pd.Timestamp("2021-04-01")),
+        ("2021-W05", pd.Timestamp("2021-02-01")),
         *((text, pd.Timestamp("2021-03-21")) for text in ("2021-03-21", "21mar2021", "21-Mar-2021", "21 MAR 2021")),
         *((text, pd.Timestamp("2021-04-01")) for text in ("2021-04", "2021Q2", "2021 q2", "2021m4", "Apr 2021")),
         ("2021-03-21T09:00:00+09:00", pd.Timestamp("2021-03-21", tz="UTC")),
@@ -114,6 +116,7 @@ def test_a_date_keeps_its_local_clock(term, zone):
         (list(map(str, DECIMALS)), STEPS / 4),
         ([f"{step // 4 / 2:06.2f}" for step in STEPS], STEPS // 4 / 2),
         (list(MONTHS.astype(str)), DAYS),
+        (list(MONTHS[STEPS % 12].astype(str)), DAYS[STEPS % 12]),
         (list(MONTHS.start_time.strftime("%d%b%Y").str.lower()), DAYS),
         (list(map(str, TIMES)), STEPS / 144),
     ],
@@ -130,6 +133,13 @@ def test_text_with_a_level_for_nearly_every_row_is_refused(term, spelling):
         nestla.fit(table, f"y ~ {term}")
 
 
+@pytest.mark.parametrize("spelling", ["{:03}", "{}", "{} kg", "03/{:02}/2021"])
+def test_numerals_that_recur_as_measurements_do_are_refused(spelling):
+    values = np.random.default_rng(0).normal(15, 6, 60).astype(int)
+    with pytest.raises(nestla.DataContractError, match=r"linear\(x\).*C\(x\)"):
+        nestla.fit({"x": list(map(spelling.format, values)), "y": Y}, "y ~ x")
+
+
 @pytest.mark.parametrize(
     ("term", "values", "options", "count"),
     [
@@ -141,7 +151,9 @@ def test_text_with_a_level_for_nearly_every_row_is_refused(term, spelling):
         ("x", [str(step // 2) for step in STEPS], {}, 30),
         ("x", [str(step % 3 / 2) for step in STEPS], {}, 3),
         ("x", [f"1.{step % 12 + 1}" for step in STEPS], {}, 12),
-        ("x", MONTHS[STEPS % 12].astype(str), {}, 12),
+        ("x", MONTHS[STEPS % 6].astype(str), {}, 6),
+        ("x", [f"variety {step % 40}" for step in STEPS], {}, 40),
+        ("x", [f"{step % 12 + 1:02}" for step in STEPS], {}, 12),
     ],
 )
 def test_a_factor_that_is_asked_for_or_replicated_stays_one(term, values, options, count):

@@ -12,7 +12,8 @@ _CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?"
 _OFFSET = r"(?:Z|[-+]\d\d(?::?\d\d)?)"
 _ISO_DATE = rf"\d{{4}}(?:[-/]\d\d?|(?:[-/.]\d\d?){{2}}(?:[T ](?:{_CLOCK}|\d\d))?)"
 _ISO_INSTANT = rf"\d{{4}}-\d\d-\d\d[T ]{_CLOCK} ?{_OFFSET}"
-_QUARTER = r"\d{4}[- ]?[Qq][1-4]"
+_QUARTER = r"(?:\d{4}[- ]?[Qq][1-4]|[Qq][1-4][- /]?\d{4})"
+_ISO_WEEK = r"\d{4}-?W\d\d"
 _STATA_MONTH = r"\d{4}[Mm]\d\d?"
 _NAMED_MONTH = r"(?:\d\d?[- ]?)?[A-Za-z]{3}[- ]?\d{4}"
 _DURATION = rf"(?:-?\d+ days?,? \+?)?\d*{_CLOCK}|-?\d+ days?"
@@ -26,8 +27,8 @@ def read_numbers(texts: pd.Index) -> Floats:
 def read_quantities(texts: pd.Index) -> pd.Index | None:
     """Return the texts as numbers, dates or durations, or None unless one notation fits them all.
 
-    A month or a quarter is read as its first day, and a clock time as the duration since midnight. Dates have a time
-    zone only if they are written with one.
+    A week, a month or a quarter is read as its first day, and a clock time as the duration since midnight. Dates have a
+    time zone only if they are written with one.
     """
     first = str(texts[0]).strip() if len(texts) else "0"
     if re.fullmatch(_NUMERAL, first):
@@ -50,6 +51,7 @@ def _instants(texts: pd.Index) -> pd.Index:
 
 
 def _quarters(texts: pd.Index) -> pd.Index:
+    texts = texts.str.replace(r"^[Qq](\d)\D?(\d{4})$", r"\2Q\1", regex=True)
     return _dates(texts.str[:4] + texts.str[-1].map({"1": "-01", "2": "-04", "3": "-07", "4": "-10"}))
 
 
@@ -69,6 +71,7 @@ _READERS = {
     _ISO_DATE: _dates,
     _ISO_INSTANT: _instants,
     _QUARTER: _quarters,
+    _ISO_WEEK: lambda texts: _dates(texts.str.replace("-", "") + "1", "%GW%V%u"),
     _STATA_MONTH: lambda texts: _dates(texts.str.lower(), "%Ym%m"),
     _NAMED_MONTH: _named_months,
     f"(?:{_DURATION})": _durations,

@@ -25,6 +25,9 @@ _FORMATTED_NUMBER = "[-+−($€£ ]*[0-9][0-9.,'’ \u00a0\u202f]*[-)%$€£]*"
 _MANY_LEVELS = 10  # Text with fewer levels is seldom questioned. A lower limit would question doses and grades.
 # Text has a level for nearly every row above this share. It is over a half so that a factor can mark pairs.
 _CROWDED_SHARE = 0.6
+_CROWDED_NAMES = 0.8  # This is that share for names, which are no quantity. Less would refuse small, sparse designs.
+# Numerals are questioned if this share of them occur only once, as measurements do. Less would question rare codes.
+_LONE_SHARE = 0.1
 _TREATMENT = ("contr.treatment", "Treatment")
 
 
@@ -74,7 +77,8 @@ class Factor:
     def learn_unless_quantity(cls, node: Node, data: Training) -> "Factor | None":
         """Return the factor of a variable that could be either, or None if it is text that holds a quantity.
 
-        Text that the formula does not declare a factor is refused if it has a level for nearly every row.
+        Text that the formula does not declare a factor is refused if it has a level for nearly every row, or if it
+        starts with digits and many of its values occur only once.
         """
         factor = cls.learn(node, data)
         if node.function in FACTOR_FUNCTIONS or evaluate(factor.expression, data.observed.head).kind != "text":
@@ -82,12 +86,14 @@ class Factor:
         count, rows = len(factor.levels), float(len(data.with_targets))
         if data.frequencies and count > _CROWDED_SHARE * rows:
             rows = max(rows, float(data.sum(lambda _, counts: counts.sum())))
-        is_crowded, are_many = count > max(_CROWDED_SHARE * rows, 2), count >= _MANY_LEVELS
-        if (is_crowded or are_many) and _are_measurements(read_quantities(factor.levels), is_crowded):
+        quantities, are_numerals = read_quantities(factor.levels), factor.levels.str.match(r"\W*\d").all()
+        share = _CROWDED_SHARE if are_numerals or quantities is not None else _CROWDED_NAMES
+        is_crowded, are_many = count > max(share * rows, 2), count >= _MANY_LEVELS
+        if (is_crowded or are_many) and _are_measurements(quantities):
             return None
         if are_many:
             factor._refuse_stray_words(data.observed)
-        if are_many and is_crowded:
+        if are_many and (is_crowded or (are_numerals and factor._lone_share(data) > _LONE_SHARE)):
             raise DataContractError(
                 f"'{node.text}' holds text with {count:,} different values in {rows:,.0f} rows, such as "
                 f"{listing(factor.levels[:3])}. If it is a quantity, convert it to numbers or dates, or for numerals "
@@ -117,6 +123,11 @@ class Factor:
             )
         return codes.astype(np.int64, copy=False)
 
+    def _lone_share(self, data: Training) -> float:
+        """Return the share of the levels that occur in only one training row."""
+        sizes = data.sum(lambda rows, counts: np.bincount(self.codes(rows), counts, len(self.levels)).astype(float))
+        return float(np.mean(sizes == 1))
+
     def _refuse_stray_words(self, rows: Source) -> None:
         """Raise an error if the column is text that is nearly all numbers, which suggests a damaged covariate."""
         is_word = np.isnan(read_numbers(self.levels))
@@ -130,15 +141,15 @@ class Factor:
         )
 
 
-def _are_measurements(quantities: pd.Index | None, is_crowded: bool) -> bool:
+def _are_measurements(quantities: pd.Index | None) -> bool:
     """Return whether the levels of some text, read as these quantities, are better taken so.
 
-    Whole numbers may be identifiers, and so are numerals such as 1.1 and 1.10. Dates that recur may be labels.
+    Whole numbers may be identifiers, and so are numerals such as 1.1 and 1.10.
     """
     if quantities is None:
         return False
     if quantities.dtype.kind in "Mm":
-        return is_crowded
+        return True
     return quantities.is_unique and bool((quantities.to_numpy() % 1).any())
 
 
