@@ -67,7 +67,7 @@ def parts(name):
     Path(name).mkdir()
     Path(name, "_SUCCESS").touch()
     for index in range(2):
-        TABLE[2 * index : 2 * index + 2].to_parquet(f"{name}/part-{index}.parquet")
+        TABLE[2 * index : 2 * index + 2].convert_dtypes().to_parquet(f"{name}/part-{index}.parquet")
 
 
 ROWS = [TABLE.columns, *TABLE.itertuples(index=False)]
@@ -79,6 +79,7 @@ FORMATS = {
     "t.dta.gz": lambda name: TABLE.to_stata(name),
     "t.feather": TABLE.to_feather,
     "t.PARQUET": TABLE.to_parquet,
+    "t.parquet.gzip": TABLE.to_parquet,
     "parts": parts,
     "t.rds": (SAMPLES / "table.rds").read_bytes(),
     "t.xls": (SAMPLES / "table.xls").read_bytes(),
@@ -96,6 +97,8 @@ FORMATS = {
     "write.table.txt": TABLE.to_csv(sep=" ", index_label=False, quoting=csv.QUOTE_NONNUMERIC),
     "row names.tsv": TABLE.to_csv(sep="\t", index_label=False),
     "write.csv.csv": TABLE.to_csv(quoting=csv.QUOTE_NONNUMERIC),
+    "rows end in commas.csv": CSV.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "header ends in a comma.csv": CSV.replace("\n", ",\n", 1),
     "title.csv": "How y depends on x and g\n" + CSV,
     "notes.csv": TABLE.assign(note=['5" nail', 'a, "b"\nand c, d, e, f', "\n", ""]).to_csv(index=False),
     "inches.csv": CSV.replace("\n", ',5" nail\n'),
@@ -146,6 +149,23 @@ def test_a_footer_is_left_out_with_a_warning(content):
         assert list(read(content).y) == list(TABLE.y)
 
 
+FIRMS = "g,x,y\n" + "".join(f"firm {i},{10 + i},{20 + i}.5\n" for i in range(8))
+
+
+@pytest.mark.parametrize("end", ["Total,108,", "Gesamt,108,192", ",108,192", "Sum,108,192\nAverage,13.5,24"])
+def test_a_row_that_sums_up_the_others_is_left_out(end):
+    with pytest.warns(nestla.NestlaWarning, match="footer"):
+        assert len(read(FIRMS + end)) == 8
+
+
+def test_a_record_is_kept_whatever_its_name():
+    with pytest.warns(nestla.NestlaWarning, match="read as a record"):
+        assert len(read(FIRMS + "Total,13.5,21")) == 9
+    assert len(read(FIRMS + "Giant,500,900")) == 9
+    assert len(read("g,x,y\n1,1,2\n2,2,3\ncontrol: a,3,4")) == 3
+    assert len(read("g,x\n" + "".join(f"dose {i},{2**i}\n" for i in range(12)))) == 12
+
+
 def test_last_rows_that_are_to_be_predicted_are_no_footer():
     assert list(read("g,y\nBern,1\nNew York,\n").g) == ["Bern", "New York"]
 
@@ -159,7 +179,7 @@ def test_a_stray_quote_is_an_error_that_names_its_line(separator, column, notes)
         read("Trial\n" + "\n".join(separator.join(np.roll(row, column)) for row in rows))
 
 
-@pytest.mark.parametrize("row", ["1,2", "Bern,2", "1,2,a,b", "see below\n1,2,a"])
+@pytest.mark.parametrize("row", ["1,2", "Bern,2", "Bern,BE", "1,2,a,b", "see below\n1,2,a"])
 def test_a_ragged_row_is_an_error_that_names_its_line(row):
     with pytest.raises(nestla.ConfigurationError, match="line 7 has"):
         read(f"{CSV}\n{row}\n")
@@ -195,6 +215,7 @@ MONTHS = [pd.Timestamp("2021-01-01"), pd.Timestamp("2021-04-01")]
         (["37%", "5.5 %"], [0.37, 0.055]),
         (["37,5%", "1,250%"], [0.375, 0.0125]),
         (["$3,366.30", "-$5", "($1,000.00)"], [3366.3, -5, -1000]),
+        (["₹1,25,000", "₹950"], [125000, 950]),
         (["£1,200", "£950"], [1200, 950]),
         (["1.200,50\xa0€", "3 €"], [1200.5, 3]),
         (["1'200.5", "1 200 000"], [1200.5, 1.2e6]),
@@ -229,6 +250,18 @@ def test_beside_decimal_commas_a_point_may_mark_thousands(content):
     with pytest.raises(nestla.DataContractError, match=r"1\.200 could be for thousands or decimals"):
         read(content)
     assert read(content, decimal=",").to_dict("list") == {"y": [1.5], "x": [1200]}
+
+
+def test_the_options_apply_to_the_text_of_a_format_with_types():
+    table = pd.DataFrame({"y": ["1,5", "2"], "x": ["01/01/2021", "01/04/2021"], "f": ["1", "2"]})
+    found = read(table.to_parquet, "t.parquet", dict.fromkeys(table, False), decimal=",", date_format="%d/%m/%Y")
+    assert found.to_dict("list") == {"y": [1.5, 2], "x": MONTHS, "f": ["1", "2"]}
+
+
+def test_a_month_with_two_digits_needs_its_format():
+    with pytest.raises(nestla.DataContractError, match="a year or a day"):
+        read("x\nJan-21\nApr-21")
+    assert list(read("x\nJan-21\nApr-21", date_format="%b-%y").x) == MONTHS
 
 
 def test_the_times_of_a_workbook_are_durations():

@@ -22,7 +22,8 @@ _ADVICE = "Correct these, name them with --missing, or write C({})"
 _STORAGE = {pa.int64(): pd.Int64Dtype(), pa.float64(): None, pa.bool_(): pd.BooleanDtype()}
 # pandas guesses no format with a short year or without marks, which is how spreadsheets, Stata and SAS write dates.
 _DAYS = ("%m/%d/%y", "%d/%m/%y", "%m-%d-%y", "%d-%m-%y", "%d.%m.%y", "%d-%b-%y", "%d %b %y", "%d%b%y", "%d%b%Y")
-_DATES = ["%m/%Y", "%B %Y", *(d + t for d in _DAYS for t in ("", " %H:%M", " %H:%M:%S", ":%H:%M:%S", " %I:%M %p"))]
+_TIMES = ("", " %H:%M", " %H:%M:%S", ":%H:%M:%S", " %I:%M %p")
+_DATES = ["%m/%Y", "%B %Y", "%b-%y", *(day + time for day in _DAYS for time in _TIMES)]
 _parse = partial(pd.to_datetime, errors="coerce", utc=True)
 _LAST_SHORT_YEAR = 2039  # A later limit refuses fewer files, but reads 55 as 2055 where a year of birth was meant.
 _MOST_STRAYS = 0.1  # With a larger share of words, a column is taken for a factor instead of for damaged numbers.
@@ -82,13 +83,13 @@ def _are_codes(cells: Any, numbers: Any, is_label: bool, fitted: str) -> bool:
 
 def _as_numbers(name: str, cells: Any, is_label: bool, mark: str, commas: bool) -> tuple[Any, str]:
     """Return the cells as numbers or booleans, or else None, and their notation. A percentage gives a proportion."""
-    if mark != "," and not commas and ((plain := _cast(cells)) is not None or is_label):
+    if mark != "," and not commas and ((plain := cast(cells)) is not None or is_label):
         return plain, PLAIN
     unit = next((unit for unit in "$£¥₹€%" if not is_label and count(cells[:1000], f"[{unit}]")), "")
     if unit and (unit != "%" or count(cells, "%$") == pc.count(cells).as_py()):
         cells = pc.replace_substring_regex(cells, rf"[\s\pZ]*[{unit}][\s\pZ]*", "", max_replacements=1)
         cells = pc.replace_substring_regex(cells, r"^\((.*)\)$", r"-\1")  # Accountants bracket a negative amount.
-    found = {each: numbers for each in ".," if (numbers := _cast(cells, each)) is not None}
+    found = {each: numbers for each in ".," if (numbers := cast(cells, each)) is not None}
     if len(found) == 2 and not found["."].equals(found[","]):
         written = "," if count(cells, ",") else "."
         likely = "." if unit in set("$£¥₹") else written if unit == "%" or (commas and written == ",") else ""
@@ -100,11 +101,11 @@ def _as_numbers(name: str, cells: Any, is_label: bool, mark: str, commas: bool) 
     return pc.divide(numbers, 100.0) if found and unit == "%" else numbers, mark if len(found) == 1 else PLAIN
 
 
-def _cast(cells: Any, mark: str | None = None) -> Any:
+def cast(cells: Any, mark: str | None = None) -> Any:
     """Return the cells as integers, floats or booleans, or else None. With a decimal `mark` they may have thousands."""
     if mark:
         if marked := count(cells, thousands := rf"[{'.,'.replace(mark, '')}'’\pZ]"):
-            if marked > count(cells, rf"^[-+−]?[1-9]\d{{0,2}}({thousands}\d{{3}})+([{mark}]\d*)?$"):
+            if marked > count(cells, rf"^[-+−]?[1-9]\d{{0,2}}(,\d\d)*({thousands}\d{{3}})+([{mark}]\d*)?$"):
                 return None
             cells = pc.replace_substring_regex(cells, thousands, "")
         cells = pc.replace_substring(pc.replace_substring(cells, mark, "."), "−", "-")
@@ -145,6 +146,8 @@ def _as_dates(name: str, text: pd.Index, is_label: bool, given: list[str]) -> tu
         doubt = f"but also {listing(text[dates.isna()], 5)}. {_ADVICE.format(name)}"
     elif others and form not in given:
         doubt = f"which could have the day or the month first. Say which with --date-format '{form}' or '{others[0]}'"
+    elif form == "%b-%y" and form not in given:
+        doubt = f"which could end in a year or a day. For years give --date-format '{form}', or else write C({name})"
     elif "%y" in form and form not in given and (year := dates.max().year) > _LAST_SHORT_YEAR:
         doubt = f"which could be in either century. Write the years in full, or for {year} give --date-format '{form}'"
     else:
