@@ -34,7 +34,7 @@ from nestla.parameters.scales import LogVariance
 _SPACING = 1e-4
 # Where the mode is searched for, a difference is this many standard errors long. A shorter one needs a closer search.
 _SEARCHED_SPACING = 0.03
-# Over this much of θ the gradient is straight, so a parameter that is known closely can take up to a standard error.
+# Over this much of a term's θ the gradient is straight, so one that is known closely can take up to a standard error.
 _STRAIGHT_SPACING = 0.01
 # That search ends within this share of the difference's length. A smaller share costs more Newton steps.
 _SEARCH_ERROR = 0.003
@@ -125,7 +125,7 @@ def uncertainty_of(
             )
             information[~needs_rows, j] = information[j, ~needs_rows] = column[~needs_rows]
         if (own := chosen[is_exact[chosen]]).size:
-            lengths = np.maximum(_SEARCHED_SPACING * sds.clip(max=1), sds.clip(max=_STRAIGHT_SPACING))
+            lengths = np.maximum(_SEARCHED_SPACING * sds.clip(max=1), sds.clip(max=_STRAIGHT_SPACING) * ~needs_rows)
             objective, start = exact()
             gap = max(0.5 * (_SEARCH_ERROR * (lengths / sds)[own].min()) ** 2, 1e-14)
             centre = objective.mode(mode.theta, start, gap)
