@@ -15,7 +15,7 @@ fits <- switch(job$peer,
   lme4 = list(if (job$family == "gaussian") {
     function() lmer(formula, table, control = lmerControl(calc.derivs = FALSE))
   } else {
-    function() glmer(formula, table, family, nAGQ = job$nodes, control = glmerControl(calc.derivs = FALSE))
+    function() glmer(formula, table, family, nAGQ = job$nodes, control = glmerControl("nloptwrap", calc.derivs = FALSE))
   })
 )
 
