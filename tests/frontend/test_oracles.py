@@ -214,6 +214,16 @@ def test_transformation_normal_recovers_the_scores_of_lognormal_data(rng):
     assert np.median(np.abs(found - z)) < 0.06
 
 
+def test_heavy_tails_do_not_pass_for_a_larger_scale(rng):
+    # The scale of the normal scores themselves is the best that any transformation could give.
+    v = np.arange(2000) % 2
+    errors = []
+    for scores in np.exp(0.4 * v) * rng.normal(size=(8, v.size)):
+        model = fit({"y": np.sinh(scores / 1.5), "v": v}, "y ~ 1", transformation_normal=True, noise_formula="v")
+        errors.append(coefficients(model).estimate["scale:v"] - np.log(scores[1::2].std() / scores[::2].std()))
+    assert abs(np.mean(errors)) < 0.015  # half a standard error
+
+
 def test_a_link_that_cannot_bend_is_the_plain_one(gbsg):
     formula = "status ~ hormon + log(nodes) + age"
     held = {f"lambda(linkwiggle, {order})": 1e18 for order in ("slope", "curvature", "curvature-change")}

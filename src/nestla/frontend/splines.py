@@ -36,17 +36,20 @@ def with_baseline(description: Description, main: RightSide, data: Training) -> 
         main.directives.get("timewiggle"),
     )
     assert isinstance(family, Transformation)
-    wiggle = Wiggle().with_options(Options(call, (*WIGGLE_OPTIONS, "by"))) if call else Wiggle()
+    # Whatever a transformation to normality leaves of heavy tails is taken for a larger scale. So its knots crowd
+    # towards the ends, and a penalty on second differences lets its log slopes keep falling there.
+    is_survival = isinstance(family, Survival)
+    wiggle = Wiggle(orders=(1,) if is_survival else (2,))
+    wiggle = wiggle.with_options(Options(call, (*WIGGLE_OPTIONS, "by"))) if call else wiggle
     every, events = _tallied(description, data)
     u, counts = family.clock(every[events > 0]), events[events > 0]
     last = float(family.clock(every[-1:])[0])
     if every.size == 1:
         raise DataContractError(f"'{description.response.text}' is the same in every row, so it has no shape to find.")
-    count = (
-        min(_BASELINE_KNOTS, int(counts.sum()) // _EVENTS_PER_KNOT) if isinstance(family, Survival) else _OTHER_KNOTS
-    )
+    count = min(_BASELINE_KNOTS, int(counts.sum()) // _EVENTS_PER_KNOT) if is_survival else _OTHER_KNOTS
     count = min(count if wiggle.internal_knots is None else wiggle.internal_knots, max(u.size - 2, 0))
-    knots = np.unique(_quantiles(u, counts, np.linspace(0, 1, count + 2)))
+    shares = np.linspace(0, 1, count + 2)
+    knots = np.unique(_quantiles(u, counts, shares if is_survival else np.sin(shares * np.pi / 2) ** 2))
     if family.gives_probabilities and u.size == count + 2:  # quantiles would merge, and skip points of a short grid
         knots = u
     anchor = float(_quantiles(u, counts, np.array(0.5)))
