@@ -45,3 +45,15 @@ def test_ties_from_rounding_are_not_chased(rng):
     y = np.round(rng.normal(3 * x, 0.5 * x))
     sigma = nestla.fit({"x": x, "y": y}, "y ~ s(x)", noise_formula="s(x)").predict({"x": x})["sigma"]
     assert 0.005 < sigma.min() < sigma.max() < 1.5
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_noise_formula_with_no_noise_to_describe_has_no_tests(seed):
+    rng = np.random.default_rng(seed)
+    x, g = rng.normal(size=60), np.arange(60) // 3
+    data = {"x": x, "g": g, "y": 2 * x + rng.normal(size=20)[g]}
+    with pytest.warns(nestla.NestlaWarning, match="no noise for the noise_formula"):
+        model = nestla.fit(data, "y ~ x + (1|g)", noise_formula="x")
+    rows = {row["name"]: row for row in model.summary().fixed_effects}
+    assert rows["x"]["estimate"] == pytest.approx(2, abs=1e-3)
+    assert np.isnan([rows["scale:Intercept"]["p_value"], rows["scale:x"]["p_value"]]).all()

@@ -246,10 +246,12 @@ class Family(ABC):
         """Return a starting value for each auxiliary parameter, on its own scale."""
         return tuple(float(LINKS[auxiliary.link].mean(0.0)) for auxiliary in self.auxiliaries)
 
-    def given_constant_fit(self, estimates: Mapping[str, float], moments: Moments, responses: Floats) -> Self:
+    def given_constant_fit(
+        self, estimates: Mapping[str, float], has_no_noise: bool, moments: Moments, responses: Floats
+    ) -> Self:
         """Return the family to use with further predictors, given the auxiliary parameters' constant `estimates`.
 
-        `responses` (n,) are those of the training rows, or of a sample of them.
+        It `has_no_noise` if the terms left none. `responses` (n,) are those of the training rows, or of a sample.
         """
         return self
 

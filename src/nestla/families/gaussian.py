@@ -32,11 +32,14 @@ class LocationFamily(Family):
 
     support, means = REALS, (-np.inf, np.inf)
 
-    def given_constant_fit(self, estimates: Mapping[str, float], moments: Moments, responses: Floats) -> Self:
+    def given_constant_fit(
+        self, estimates: Mapping[str, float], has_no_noise: bool, moments: Moments, responses: Floats
+    ) -> Self:
         """Tie the floor to the noise. The response's own spread can be far larger, from signal or from an outlier."""
         sigma, gaps = estimates["sigma"], np.diff(np.sort(responses))
         step = 0.0 if gaps.all() else float(gaps[gaps > 0].min(initial=sigma))
-        floor = max(_SIGMA_FLOOR * sigma, _ROUNDING_FLOOR * step)
+        # A constant sigma at its limit is already as small as rounding allows.
+        floor = sigma if has_no_noise else max(_SIGMA_FLOOR * sigma, _ROUNDING_FLOOR * step)
         return replace(self, sigma_floor=floor / self.initial_auxiliaries(moments)[0])
 
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:

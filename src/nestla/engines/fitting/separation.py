@@ -54,6 +54,19 @@ def without_shrinkage(problem: Problem, mode: Mode, observed: Source) -> Problem
     return None
 
 
+def without_noise(problem: Problem) -> Separation:
+    """Return the coefficients of a `noise_formula` that has nothing to describe, with a warning."""
+    blocks = [placed.block for placed in problem.structure.blocks if placed.predictor in problem.response.dispersions]
+    names = [
+        name for block in blocks for name in (block.coefficient_names() if block.role == "fixed" else [block.name])
+    ]
+    return Separation(
+        names,
+        "The terms account for all of the variation, which leaves no noise for the noise_formula to describe. So there "
+        f"is no estimate of {listing(names)}, and no valid interval or p-value. Remove the noise_formula, or a term.",
+    )
+
+
 def find_separation(problem: Problem, mode: Mode, observed: Source) -> Separation | None:
     """Return the coefficients that would go on growing without the vague prior, with a warning, or None."""
     structure, design, units = problem.structure, problem.design, problem.prior.units

@@ -13,6 +13,7 @@ from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, grown
 from nestla.engines.fitting.identifiability import unidentified
 from nestla.engines.fitting.integrating import bounds_that_shape, integrated
 from nestla.engines.fitting.sandwich import sandwich
+from nestla.engines.fitting.separation import without_noise
 from nestla.engines.laplace.correction import theta_uncertainty
 from nestla.engines.laplace.objective import random_coefficients
 from nestla.engines.laplace.reml import marginalised
@@ -123,7 +124,13 @@ def _given_constant_fit(description: Description, constant: Fit, observed: Sourc
         for j, auxiliary in enumerate(response.estimated)
     }
     responses = observe(description, observed.sample(1 + len(observed) // _SAMPLED_RESPONSES)).y
-    return replace(description, family=description.family.given_constant_fit(estimates, response.moments, responses))
+    family = description.family.given_constant_fit(estimates, _has_no_noise(constant), response.moments, responses)
+    return replace(description, family=family)
+
+
+def _has_no_noise(constant: Fit) -> bool:
+    """Return whether a fit's noise variance, which is its first parameter if it has one, fell to its limit."""
+    return any(each.is_scale for each in constant.structure.response.estimated[:1]) and constant.record.at_boundary[0]
 
 
 def in_stages(description: Description, observed: Source, with_targets: Source) -> Attempt:
@@ -144,7 +151,10 @@ def in_stages(description: Description, observed: Source, with_targets: Source) 
     promoted = [name for name in promoted if not simpler.fit.record.at_boundary[parameters[name]]]
 
     def whole(variant: Description, **moved: float) -> Attempt:
-        return grown(variant, observed, with_targets, starts | moved, is_whole=True)
+        found = grown(variant, observed, with_targets, starts | moved, is_whole=True)
+        if _has_no_noise(simpler.fit) and found.problem.response.dispersions:
+            return found._replace(separation=without_noise(found.problem))
+        return found
 
     # The user did not ask for these intercepts, so any trouble with them leaves them hyperparameters.
     vanished = []
