@@ -32,7 +32,7 @@ class Case(NamedTuple):
     data: Callable[[np.random.Generator], tuple[pd.DataFrame, dict]]
     formula: str
     inla_seconds: float
-    goal: float
+    floor: float
 
 
 def clinics(rng: np.random.Generator, rows: int = 50_000, count: int = 1_000) -> tuple[pd.DataFrame, dict]:
@@ -50,9 +50,9 @@ def long_series(rng: np.random.Generator, steps: int = 1_000_000) -> tuple[pd.Da
 
 
 CASES = {
-    "bym2_small": Case(partial(disease_map, 500, 1), MAP, 0.84, 10),
+    "bym2_small": Case(partial(disease_map, 500, 1), MAP, 0.84, 6),
     "bym2": Case(partial(disease_map, 10_000, 1), MAP, 12.9, 15),
-    "spacetime": Case(partial(disease_map, 400, 20), SPACE_TIME, 87, 30),
+    "spacetime": Case(partial(disease_map, 400, 20), SPACE_TIME, 87, 80),
     "frailty": Case(clinics, FRAILTY, 5.3, 15),
     "insteval": Case(lambda rng: (lectures(rng), {}), LECTURES, 13.0, 15),
 }
@@ -104,12 +104,12 @@ def main() -> None:
 
 def compare(names: list[str], seed: int) -> None:
     factor = machine_factor()
-    print("| Workload | nestla, s | R-INLA, recorded and scaled, s | Ratio | Goal |\n|---|--:|--:|--:|--:|")
+    print("| Workload | nestla, s | R-INLA, recorded and scaled, s | Ratio | Floor |\n|---|--:|--:|--:|--:|")
     for name in names:
         case = CASES[name]
         data = case.data(np.random.default_rng(seed))
         ours, theirs = min(seconds(case, *data) for _ in range(3)), factor * case.inla_seconds
-        print(f"| {name} | {ours:.3f} | {theirs:.2f} | {theirs / ours:.1f}× | {case.goal}× |", flush=True)
+        print(f"| {name} | {ours:.3f} | {theirs:.2f} | {theirs / ours:.1f}× | {case.floor}× |", flush=True)
 
 
 if __name__ == "__main__":
