@@ -88,3 +88,14 @@ def test_a_size_that_runs_off_to_the_poisson_limit_has_no_tiny_p_values(seed):
     table = pd.DataFrame(rng.normal(size=(400, 5)), columns=list("abcde")).assign(y=rng.binomial(40, 0.2, 400))
     model = nestla.fit(table, "y ~ a", family="nbinomial", noise_formula="a + b + c + d + e")
     assert not any(row["p_value"] < 1e-3 for row in model.summary().fixed_effects if row["name"][6:] in list("abcde"))
+
+
+@pytest.mark.parametrize("seed", [7, 8, 12])
+def test_a_smooth_and_a_relative_scale_that_have_no_joint_mode_are_still_fitted(seed):
+    rng = np.random.default_rng(seed)
+    (x, z), v = rng.uniform(size=(2, 32)), np.arange(32) % 2
+    y = np.sinh(np.sin(4 * x) + z + np.exp(0.4 * v) * rng.normal(size=32))
+    model = nestla.fit({"x": x, "z": z, "v": v, "y": y}, "y ~ s(x, z)", transformation_normal=True, noise_formula="v")
+    assert model.trace.message.str.contains("the whole mean is integrated out").any()
+    scale = model.summary().fixed_effects[-1]
+    assert abs(scale["estimate"] - 0.4) < 2 * scale["std_error"] < 1

@@ -42,11 +42,18 @@ class System:
         # The constraints leave out aliased coefficients, since projection would move them from exactly zero.
         self.solver = Solver(pattern, structure.constraints().without(aliasing.coefficients), structure.factor_purpose)
         self.prior = self._coefficient_prior()
+        self.outer_predictors = self.response.dispersions  # These are estimated with all the others integrated out.
 
     def _coefficient_prior(self) -> CoefficientPrior:
         if self.structure.imposed.size:
             return ConditionedPrior(self.structure, self.solver, self.aliasing)
         return CoefficientPrior(self.structure, self.pattern, self.aliasing)
+
+    def with_outer_predictors(self, predictors: list[int]) -> Self:
+        """Return a copy in which these predictors are estimated with all the others integrated out."""
+        changed = copy(self)
+        changed.outer_predictors = predictors
+        return changed
 
     def with_vaguer_prior(self, inflation: Floats) -> Self:
         """Return a copy in which the variances of the vague prior are multiplied by `inflation`, (p,)."""

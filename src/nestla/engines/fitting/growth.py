@@ -12,6 +12,7 @@ from nestla.engines.fitting.fit import Fit, FitRecord
 from nestla.engines.fitting.separation import Separation, find_separation, without_shrinkage
 from nestla.engines.laplace.descent import SearchResult
 from nestla.engines.laplace.reml import estimate
+from nestla.errors import InferenceError
 from nestla.formula.tree import Node, number
 from nestla.model.description import Description
 from nestla.model.layout import Placed
@@ -50,7 +51,14 @@ class Attempt(NamedTuple):
 
 def attempt(problem: Problem, observed: Source, starts: Mapping[str, float], settings: Settings) -> Attempt:
     """Estimate a problem's hyperparameters from any working values in `starts`, and add the fit to the trace."""
-    found = estimate(problem, starts)
+    try:
+        found = estimate(problem, starts)
+    except InferenceError as error:
+        # At their joint mode, a penalised mean and any predictor that scales it can run down a funnel together.
+        if problem.outer_predictors == problem.response.scales:
+            raise
+        record("failure", f"The fit failed, so the whole mean is integrated out for the further predictors. {error}")
+        found = estimate(problem := problem.with_outer_predictors(problem.response.scales), starts)
     sizes = ", ".join(f"{placed.block.name} ({placed.block.size:,})" for placed in problem.structure.blocks)
     record("fit", f"of {sizes}", found.mode.log_marginal_likelihood)
     return Attempt.of(problem, found, observed, settings)

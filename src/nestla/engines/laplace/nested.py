@@ -178,7 +178,7 @@ class NestedNewton:
 
 def _bounded(mode: Mode, step: Floats) -> Floats:
     """Shorten a step (p,) that moves a dispersion too far. Far above its estimate, its log has almost no curvature."""
-    own = [p.coefficients for p in mode.problem.structure.blocks if p.predictor in mode.problem.response.dispersions]
+    own = [p.coefficients for p in mode.problem.structure.blocks if p.predictor in mode.problem.outer_predictors]
     excess = (np.max(np.abs(step[each]) / np.maximum(np.abs(mode.x[each]), _LONGEST_STEP)) for each in own)
     return step / max([1.0, *excess])
 

@@ -50,7 +50,7 @@ class Objective:
         self.integrates_random = integrates_random and bool(random_coefficients(problem).any())
         self._levels = _levels(problem, self.integrates_random) if not self.likelihood.is_quadratic else [Level(None)]
         self._searches = [NestedNewton(level, self._integrate) for level in self._levels[1:]]
-        self._is_of_mean = _coefficients(problem, lambda placed: placed.predictor not in problem.response.dispersions)
+        self._is_of_mean = _coefficients(problem, lambda placed: placed.predictor not in problem.outer_predictors)
         self._is_of_random = np.zeros(len(problem.parameters), dtype=bool)
         for placed in problem.structure.in_role("random"):
             self._is_of_random[placed.parameters] = True
@@ -180,7 +180,7 @@ def _levels(problem: Problem, integrates_random: bool) -> list[Level]:
     """Return the levels from the innermost outwards. The last holds every coefficient."""
     response, inner = problem.response, [random_coefficients(problem)] * integrates_random
     weights = None
-    if dispersions := response.dispersions:
+    if dispersions := problem.outer_predictors:
         is_mean = _coefficients(problem, lambda placed: placed.predictor not in dispersions)
         inner += [is_mean, is_mean | _coefficients(problem, lambda placed: placed.block.role == "random")]
         if response.predictors == 1 + len(dispersions):
