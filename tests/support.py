@@ -10,9 +10,9 @@ from scipy.special import expit
 
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.laplace.derivatives import objective_derivatives
-from nestla.engines.laplace.likelihood import likelihood_of
 from nestla.engines.laplace.newton import Newton
 from nestla.engines.laplace.space import Chart, Space
+from nestla.engines.likelihoods.choice import likelihood_of
 from nestla.numerics.runtime.threads import running
 
 GRAPHS = {"G": lattice(8, 10), "H": lattice(1, 7)}  # for the columns g and h of `simulated`

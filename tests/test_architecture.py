@@ -22,7 +22,7 @@ INNER_LAYERS = {
         "precisions training view", "variables", "base", "custom parametric prior_covariance structured",
         "random temporal", "products smooths", "series spatial", "spacetime",
     ],
-    "engines": ["laplace", "inla", "mcmc fitting"],
+    "engines": ["likelihoods", "laplace", "inla", "mcmc fitting"],
 }  # fmt: skip
 # All that the engines and results may know of families and terms
 INTERFACES = {

@@ -15,7 +15,7 @@ from support import GRAPHS, simulated
 import nestla
 from nestla import IID, LGM, Fixed, Gaussian, Hyperparameter, PCPrecision
 from nestla.engines.inla import skewness
-from nestla.engines.laplace.likelihood import RowLikelihood
+from nestla.engines.likelihoods.rows import RowLikelihood
 from nestla.terms.spatial.matern import PCRange
 
 LEVELS = np.array([0.025, 0.5, 0.975])

@@ -11,9 +11,9 @@ from support import RESPONSES, simulated
 
 import nestla
 from nestla.engines.laplace import descent
-from nestla.engines.laplace.likelihood import likelihood_of
 from nestla.engines.laplace.newton import Newton
 from nestla.engines.laplace.space import Chart, Space, step_of
+from nestla.engines.likelihoods.choice import likelihood_of
 from nestla.model.problem import Problem
 from nestla.numerics.runtime.threads import running
 

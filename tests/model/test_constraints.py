@@ -11,8 +11,8 @@ from support import central_difference, simulated
 import nestla
 from nestla import AR1, IID, LGM, RW1, RW2, CompilationError, Fixed, Gaussian, Hyperparameter, Poisson
 from nestla.engines.laplace.derivatives import objective_derivatives
-from nestla.engines.laplace.likelihood import likelihood_of
 from nestla.engines.laplace.newton import Newton
+from nestla.engines.likelihoods.choice import likelihood_of
 from nestla.numerics.runtime.threads import running
 
 ROWS = [({"g:0": 1, "g:1": -2}, 0.7), {"t:3": 1, "g:2": 1, "h:1": 3}, ({"fixed:x": 2, "h:0": 1}, -0.4)]

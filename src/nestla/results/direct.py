@@ -8,9 +8,9 @@ import pandas as pd
 from nestla.arguments import check_count, check_flag, check_number
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit, FitRecord
-from nestla.engines.laplace.likelihood import likelihood_of
 from nestla.engines.laplace.newton import MAX_ITERATIONS, TOLERANCE, Newton
 from nestla.engines.laplace.reml import first_guess
+from nestla.engines.likelihoods.choice import likelihood_of
 from nestla.errors import ArgumentTypeError, UnsupportedEngineError
 from nestla.model.problem import Problem
 from nestla.numerics.runtime.threads import running

@@ -12,7 +12,7 @@ from nestla.engines.fitting.sandwich import Sandwich
 from nestla.engines.fitting.separation import Separation
 from nestla.engines.inla.integration import SCORES
 from nestla.engines.laplace.correction import ThetaUncertainty
-from nestla.engines.laplace.likelihood import QuadraticApproximation
+from nestla.engines.likelihoods.base import QuadraticApproximation
 from nestla.model.aliasing import Aliasing
 from nestla.model.problem import System, Totals
 from nestla.model.structure import Structure

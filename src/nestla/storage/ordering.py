@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.likelihood import QuadraticApproximation
+from nestla.engines.likelihoods.base import QuadraticApproximation
 from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats, Ints, require, require_shape, require_within
 from nestla.numerics.linalg.arrow import ArrowPattern

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from nestla.engines.fitting.fit import Fit, FitRecord
 from nestla.engines.fitting.integrated import HyperMixture, IntegratedFit
-from nestla.engines.laplace.likelihood import QuadraticApproximation
 from nestla.engines.laplace.newton import gaussian_mode
+from nestla.engines.likelihoods.base import QuadraticApproximation
 from nestla.model.problem import System
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.likelihood import pilot_quadratic
 from nestla.engines.laplace.newton import Mode
+from nestla.engines.likelihoods.least_squares import pilot_quadratic
 from nestla.model.problem import Chunk, Problem, total
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite

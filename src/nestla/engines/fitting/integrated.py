@@ -13,8 +13,8 @@ from nestla.engines.inla.expectation_propagation import Sites
 from nestla.engines.inla.full_laplace import log_densities
 from nestla.engines.inla.integration import SCORES
 from nestla.engines.inla.skewness import third_cumulants
-from nestla.engines.laplace.likelihood import QuadraticApproximation
 from nestla.engines.laplace.newton import Mode, gaussian_mode
+from nestla.engines.likelihoods.base import QuadraticApproximation
 from nestla.errors import DataContractError
 from nestla.model.layout import Placed
 from nestla.model.problem import Problem, System

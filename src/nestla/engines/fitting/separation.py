@@ -6,8 +6,8 @@ import numpy as np
 
 from nestla.data.source import Source
 from nestla.data.table import Table
-from nestla.engines.laplace.likelihood import RowLikelihood
 from nestla.engines.laplace.newton import Mode, Newton
+from nestla.engines.likelihoods.rows import RowLikelihood
 from nestla.errors import listing, plural
 from nestla.model.problem import Chunk, Problem
 from nestla.numerics.arrays import Floats, Ints, Mask

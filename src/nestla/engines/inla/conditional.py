@@ -8,10 +8,11 @@ import numpy as np
 
 from nestla.engines.inla.expectation_propagation import Propagated, Sites, group_correction, propagate, sites_at
 from nestla.engines.laplace.derivatives import mean_shift
-from nestla.engines.laplace.likelihood import QuadraticApproximation, likelihood_of
 from nestla.engines.laplace.newton import Mode, Newton, gaussian_mode
 from nestla.engines.laplace.objective import Objective, random_coefficients
 from nestla.engines.laplace.quadrature import GroupQuadrature
+from nestla.engines.likelihoods.base import QuadraticApproximation
+from nestla.engines.likelihoods.choice import likelihood_of
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.trace import tolerating

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.likelihood import QuadraticApproximation, WorkingModel
 from nestla.engines.laplace.newton import Mode, Point, gaussian_mode
 from nestla.engines.laplace.quadrature import GroupQuadrature
+from nestla.engines.likelihoods.base import QuadraticApproximation, WorkingModel
 from nestla.errors import InferenceConvergenceError
 from nestla.families.base import Observations
 from nestla.model.problem import Chunk, Problem, totals

@@ -13,16 +13,12 @@ from scipy.linalg import block_diag
 
 from nestla.engines.laplace.derivatives import Derivatives, objective_derivatives
 from nestla.engines.laplace.descent import SearchResult
-from nestla.engines.laplace.likelihood import (
-    LeastSquares,
-    Likelihood,
-    QuadraticApproximation,
-    RowLikelihood,
-    WorkingModel,
-)
 from nestla.engines.laplace.newton import Mode
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.reml import marginal_objective
+from nestla.engines.likelihoods.base import Likelihood, QuadraticApproximation, WorkingModel
+from nestla.engines.likelihoods.least_squares import LeastSquares
+from nestla.engines.likelihoods.rows import RowLikelihood
 from nestla.model.problem import Problem, System
 from nestla.numerics.arrays import Floats, Ints, Mask, covariance_root
 from nestla.numerics.calculus.differences import differenced

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.likelihood import Likelihood
 from nestla.engines.laplace.nested import NestedMode, sensitivity_of
 from nestla.engines.laplace.newton import Mode
+from nestla.engines.likelihoods.base import Likelihood
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.runtime.kernel import kernel
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.likelihood import Likelihood, Sensitivity
 from nestla.engines.laplace.newton import Mode, Newton, Subset, not_converged, within
 from nestla.engines.laplace.quadrature import GroupIntegrals
+from nestla.engines.likelihoods.base import Likelihood, Sensitivity
 from nestla.numerics.arrays import Floats
 from nestla.numerics.linalg.solver import Factorisation
 from nestla.numerics.runtime.trace import tolerating

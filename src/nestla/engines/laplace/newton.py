@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nestla.engines.laplace.likelihood import Likelihood, QuadraticApproximation, WorkingModel
+from nestla.engines.likelihoods.base import Likelihood, QuadraticApproximation, WorkingModel
 from nestla.errors import InferenceConvergenceError
 from nestla.model.prior import PriorValue
 from nestla.model.problem import System

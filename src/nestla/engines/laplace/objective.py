@@ -17,17 +17,12 @@ from functools import partial
 import numpy as np
 
 from nestla.engines.laplace.derivatives import Derivatives, objective_derivatives
-from nestla.engines.laplace.likelihood import (
-    Likelihood,
-    QuadraticApproximation,
-    RowLikelihood,
-    WorkingModel,
-    likelihood_of,
-    settled,
-)
 from nestla.engines.laplace.nested import Level, NestedMode, NestedNewton
 from nestla.engines.laplace.newton import MAX_ITERATIONS, Mode, Newton, Subset, gaussian_mode, not_converged
 from nestla.engines.laplace.quadrature import GroupIntegrals, GroupQuadrature, summed
+from nestla.engines.likelihoods.base import Likelihood, QuadraticApproximation, WorkingModel, settled
+from nestla.engines.likelihoods.choice import likelihood_of
+from nestla.engines.likelihoods.rows import RowLikelihood
 from nestla.model.layout import Placed
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Mask

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.likelihood import counted
 from nestla.engines.laplace.newton import Mode
+from nestla.engines.likelihoods.base import counted
 from nestla.model.layout import Placed
 from nestla.model.problem import Chunk, Problem, total
 from nestla.numerics.arrays import Floats, Ints, Mask

@@ -7,12 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from nestla.engines.laplace.descent import Descent, SearchResult, tolerance_for, uses_convex_working_model
-from nestla.engines.laplace.likelihood import Likelihood, WorkingModel, likelihood_of, pilot_quadratic
 from nestla.engines.laplace.newton import Mode, Newton, Subset
 from nestla.engines.laplace.objective import Objective, random_coefficients
 from nestla.engines.laplace.quadrature import GroupQuadrature
 from nestla.engines.laplace.search import Search
 from nestla.engines.laplace.space import Space
+from nestla.engines.likelihoods.base import Likelihood, WorkingModel
+from nestla.engines.likelihoods.choice import likelihood_of
+from nestla.engines.likelihoods.least_squares import pilot_quadratic
 from nestla.errors import InferenceError
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats

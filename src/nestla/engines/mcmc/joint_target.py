@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.engines.inla.integration import KNOTS, Integral, knot_quantiles
-from nestla.engines.laplace.likelihood import Likelihood, WorkingModel, likelihood_of, settled
 from nestla.engines.laplace.newton import Newton
+from nestla.engines.likelihoods.base import Likelihood, WorkingModel, settled
+from nestla.engines.likelihoods.choice import likelihood_of
 from nestla.engines.mcmc.target import WhitenedPosterior
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats

@@ -5,8 +5,8 @@ import numpy as np
 from nestla.engines.inla.hyperprior import Density, Hyperprior
 from nestla.engines.laplace.correction import ThetaUncertainty
 from nestla.engines.laplace.derivatives import mean_shift
-from nestla.engines.laplace.likelihood import RowLikelihood
 from nestla.engines.laplace.newton import Mode
+from nestla.engines.likelihoods.rows import RowLikelihood
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.differences import differenced

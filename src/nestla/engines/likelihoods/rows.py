@@ -1,67 +1,20 @@
-"""The log-likelihood as a function of the coefficients: by a pass over the rows, or in closed form."""
+"""The likelihood of independent rows in any family."""
 
 from collections.abc import Callable
-from copy import copy
 from functools import reduce
 from operator import add, mul
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
-from nestla.model.problem import Chunk, Problem, System, total
-from nestla.numerics.arrays import Floats, Ints
+from nestla.engines.likelihoods.base import QuadraticApproximation, Sensitivity, counted, entries_among
+from nestla.model.problem import Chunk, Problem, total
+from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet
 from nestla.numerics.calculus.quadrature import normal_nodes
 
-# Sums of squares may lose this many times the rounding error before they are taken afresh, at the cost of a pass.
-_MOST_CANCELLATION = 1e7
-# The precision that holds a bounded coefficient still in the pilot. It swamps any other.
-_HELD = 1e30
 # The Gauss-Hermite nodes that average a row's density over its predictors. Each costs a pass.
 _AVERAGING_NODES = 5
-
-
-class QuadraticApproximation(NamedTuple):
-    """The log-likelihood at x to second order, without its constant."""
-
-    x: Floats  # (p,)
-    value: float
-    gradient: Floats  # (p,)
-    hessian: Floats  # XᵀWX, the negative second derivative, on the pattern
-
-
-class Sensitivity(NamedTuple):
-    """The likelihood's part in the derivatives of minus the log marginal likelihood, for its a auxiliary parameters."""
-
-    log_det_gradient: Floats  # of ½ log|H| in x, (p,)
-    mixed: Floats  # -∂²ℓ/∂θ∂x, (a, p)
-    observed: Floats  # with x held still, the gradient in θ is `expected - observed`
-    expected: Floats
-    curvature: Floats  # -∂²ℓ/∂θ², (a,)
-    score_products: Floats | None = None  # of the rows' shares of that gradient, (a, a), if no closed form is known
-
-
-class Likelihood(Protocol):
-    """The log-likelihood as a function of the coefficients x (p,) and of θ (m,)."""
-
-    is_quadratic: bool
-
-    def quadratic_at(self, x: Floats, theta: Floats, convex: bool = False) -> QuadraticApproximation:
-        """Return the approximation at x. With `convex`, the Hessian is replaced by one that is never indefinite."""
-
-    def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity:
-        """Return the derivatives that need third derivatives of the density, given Σ on the pattern."""
-
-
-def likelihood_of(problem: Problem) -> Likelihood:
-    return LeastSquares(problem) if problem.response.is_least_squares else RowLikelihood(problem)
-
-
-def settled(likelihood: Likelihood, x: Floats, theta: Floats) -> Likelihood:
-    """Return a likelihood for threads to copy. Least squares may take its sums afresh near x, and does so here."""
-    shared = copy(likelihood)
-    shared.quadratic_at(x, theta)
-    return shared
 
 
 class RowLikelihood:
@@ -114,7 +67,7 @@ class RowLikelihood:
         gradient, hessian = self._in_x(x, gradient), design.assemble(products)
         if bounds := self._bounds:
             value += float(bounds.log_prior(x))
-            hessian[_among(problem, bounds.places)] += bounds.bend(x, gradient, convex)
+            hessian[entries_among(problem, bounds.places)] += bounds.bend(x, gradient, convex)
         return QuadraticApproximation(x, value, gradient, hessian)
 
     def _in_x(self, x: Floats, gradients: Floats) -> Floats:
@@ -193,92 +146,12 @@ class RowLikelihood:
         return Sensitivity(vectors[0], vectors[1:], numbers[0], numbers[1], numbers[2], products)
 
 
-class WorkingModel:
-    """The Gaussian likelihood that agrees with another to second order at one point, as in IRLS and PQL."""
-
-    is_quadratic = True
-
-    def __init__(self, problem: System, anchor: QuadraticApproximation) -> None:
-        self._problem, self.anchor = problem, anchor
-
-    def quadratic_at(self, x: Floats, theta: Floats, convex: bool = False) -> QuadraticApproximation:
-        step = x - self.anchor.x
-        gradient = self.anchor.gradient - self._problem.pattern.multiply(self.anchor.hessian, step)
-        value = self.anchor.value + 0.5 * float((self.anchor.gradient + gradient) @ step)
-        return QuadraticApproximation(x, value, gradient, self.anchor.hessian)
-
-    def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity:
-        count = len(self._problem.response.parameters)
-        return Sensitivity(np.zeros(at.x.size), np.zeros((count, at.x.size)), *np.zeros((3, count)))
-
-
-class LeastSquares(WorkingModel):
-    """The Gaussian likelihood, whose working model is exact: one pass serves every x and variance."""
-
-    _problem: Problem
-
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem, pilot_quadratic(problem, np.zeros(problem.pattern.size)))
-
-    def quadratic_at(self, x: Floats, theta: Floats, convex: bool = False) -> QuadraticApproximation:
-        precision, unit = float(np.exp(-theta[0])), super().quadratic_at(x, theta)
-        lost = abs(unit.value - self.anchor.value)
-        if lost * precision > _MOST_CANCELLATION and lost > abs(unit.value):
-            self.anchor = unit = pilot_quadratic(self._problem, x, self.anchor.hessian)
-        value = precision * unit.value - 0.5 * self._problem.totals.frequency * theta[0]
-        return QuadraticApproximation(x, value, precision * unit.gradient, precision * unit.hessian)
-
-    def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity:
-        count = self._problem.totals.frequency
-        half_squares = -np.exp(-theta[:1]) * super().quadratic_at(at.x, theta).value
-        residual_df = count - self._problem.pattern.trace(covariance, at.hessian)
-        return Sensitivity(
-            np.zeros(at.x.size), at.gradient[None], half_squares, np.array([residual_df / 2]), half_squares
-        )
-
-
-def pilot_quadratic(
-    problem: Problem, x: Floats, hessian: Floats | None = None, level: float | None = None
-) -> QuadraticApproximation:
-    """Return the least-squares problem that gives a first guess, expanded at x. With `level`, it aims at that one η.
-
-    Bounded coefficients are not linear, so it holds them where they are.
-    """
-    design, raw = problem.design.at(x), problem.design.columns.to_raw(x)
-    within, is_moved = [index for index, (k, m) in enumerate(design.predictor_pairs) if k == m], raw.any()
-
-    def sums(chunk: Chunk) -> list[Any]:
-        targets, weights = problem.response.pilot(chunk.observations)
-        if level is not None:
-            targets[0] = level
-        residuals = targets - (problem.predictors(chunk, raw) if is_moved else chunk.offset)
-        scores = weights * residuals
-        shares = [-0.5 * float(np.vdot(scores, residuals)), design.multiply_transposed(chunk.rows, scores)]
-        if hessian is not None:
-            return shares
-        paired = np.zeros((len(design.predictor_pairs), len(chunk.rows)))
-        paired[within] = weights
-        return [*shares, design.cross_products(chunk.rows, paired)]
-
-    value, gradient, *products = problem.sum(sums)
-    gradient, hessian = design.columns.from_raw(gradient), design.assemble(*products) if hessian is None else hessian
-    if bounds := problem.design.columns.bounds:
-        hessian[_among(problem, bounds.places).diagonal()] += _HELD
-    return QuadraticApproximation(x, value, gradient, hessian)
-
-
 def _averaged(density_at: Callable[[float], Jet]) -> Jet:
     """Return the value at z = 0, with the derivatives averaged over a standard normal z."""
     nodes, log_weights = normal_nodes(_AVERAGING_NODES)
     densities = [density_at(z) for z in nodes]
     mean = reduce(add, map(mul, densities, np.exp(log_weights)))
     return Jet(densities[nodes.size // 2].value, mean.partials, 2)
-
-
-def _among(problem: Problem, places: Ints) -> Ints:
-    """Return where a matrix on the pattern has its entries among some coefficients of the border."""
-    pattern = problem.pattern
-    return pattern.rows.size + places[:, None] * pattern.border_size + places - pattern.sparse_size
 
 
 def _convex(weights: Floats, scores: Floats, pairs: list[tuple[int, int]], chunk: Chunk) -> Floats:
@@ -292,11 +165,3 @@ def _convex(weights: Floats, scores: Floats, pairs: list[tuple[int, int]], chunk
             unsigned = min(np.abs(weights[row]).sum(), (np.square(scores[k]) / counts).sum())
             convex[row] = counts * (max(abs(weights[row].sum()), unsigned) / counts.sum())
     return convex
-
-
-def counted(chunk: Chunk, rows: list[Any], factor: float = 1.0) -> Floats:
-    """Stack some values for each row, times a factor and the row's count, as one array for the kernels."""
-    stacked, count = np.empty((len(rows), len(chunk.rows))), chunk.observations.frequency * factor
-    for values, out in zip(rows, stacked, strict=True):
-        np.multiply(values, count, out=out)
-    return stacked
