@@ -2,7 +2,7 @@
 PYTHON ?= python3
 ON_ALL_CORES = --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: example test test-oldest test-newest test-install lint docs benchmark benchmark-calibration benchmark-matrix benchmark-integration benchmark-sampling benchmark-spark
+.PHONY: example test test-oldest test-newest test-install lint docs benchmark benchmark-goals benchmark-calibration benchmark-matrix benchmark-integration benchmark-sampling benchmark-spark
 
 example: .venv-example/ready
 	.venv-example/bin/python examples/ticks/fit.py
@@ -44,6 +44,9 @@ docs: .venv/ready
 
 benchmark: .venv/ready
 	.venv/bin/python benchmarks/run.py $(WORKLOADS)
+
+benchmark-goals: .venv/ready
+	.venv/bin/python benchmarks/goals.py $(WORKLOADS)
 
 benchmark-calibration: .venv/ready
 	.venv/bin/python benchmarks/calibration.py $(DESIGNS) $(OPTIONS)

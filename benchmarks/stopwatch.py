@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from install import peer_python, rscript
 from run import ENVIRONMENT
@@ -28,12 +29,12 @@ for (each in 1:{repeats}) {{
   began <- Sys.time()
   m <- suppressWarnings(suppressMessages({call}))
   seconds <- as.numeric(Sys.time() - began, units = 'secs')
-  cat(seconds, format(as.numeric({answer}), digits = 15), '\\n')
+  cat('timed', seconds, format(as.numeric({answer}), digits = 15), '\\n')
   if (seconds > {enough}) break
 }}
 """
 _IN_PYTHON = """
-import time, warnings, pandas, {package}
+import time, warnings, numpy, pandas, {package}
 warnings.simplefilter('ignore')
 d = pandas.read_csv('{path}')
 print('ready', flush=True)
@@ -41,7 +42,7 @@ for each in range({repeats}):
     began = time.perf_counter()
     m = {call}
     seconds = time.perf_counter() - began
-    print(seconds, float({answer}), flush=True)
+    print('timed', seconds, *numpy.ravel({answer}).astype(float), flush=True)
     if seconds > {enough}:
         break
 """
@@ -58,7 +59,7 @@ class Timing(NamedTuple):
 
 
 class Peer(NamedTuple):
-    """`call` fits the table `d`, and `answer` is a number from its result `m`. It is R, unless it names a `package`."""
+    """`call` fits the table `d`, and `answer` takes numbers from its result `m`. It is R, unless it has a `package`."""
 
     call: str
     answer: str = "0"
@@ -66,7 +67,7 @@ class Peer(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.package or self.call.partition("(")[0].rpartition(":")[2]
+        return self.package or self.call.removeprefix("summary(").partition("(")[0].rpartition(":")[2]
 
     def timed(self, table: pd.DataFrame, patience: float, factors: tuple[str, ...] = ()) -> Timing | None:
         """None means that it failed."""
@@ -88,12 +89,11 @@ class Peer(NamedTuple):
                 except subprocess.TimeoutExpired:
                     peer.kill()
                     return Timing(patience, is_cut_off=True)
-                lines = [line.split() for line in peer.stdout.read().splitlines()]
-        return (
-            None
-            if peer.returncode
-            else Timing(*min((float(a), float(b)) for a, b in (x for x in lines if len(x) == 2)))
-        )
+                lines = [line.split()[1:] for line in peer.stdout.read().splitlines() if line.startswith(b"timed ")]
+        if peer.returncode:
+            return None
+        seconds, *answer = min([float(word) for word in line] for line in lines)
+        return Timing(seconds, answer[0] if len(answer) == 1 else np.array(answer))
 
 
 def _resident_megabytes(field: str) -> float:
