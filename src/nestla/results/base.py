@@ -26,12 +26,13 @@ from nestla.results.effects.terms import Band, as_frame, columns_read, effect_in
 from nestla.results.posterior.samples import PosteriorSamples
 from nestla.results.posterior.sampling import sample
 from nestla.results.prediction.given_rows import GivenRows, no_rows
+from nestla.results.questions.methods import Questions
 from nestla.storage.archive import PathLike, write_archive
 from nestla.storage.model import SavedModel
 from nestla.terms.base import marked
 
 
-class BaseResult:
+class BaseResult(Questions):
     _fit: Fit
     _table: Table | None  # the columns that the fit read, unless it was loaded from a file
     _index: pd.Index | None

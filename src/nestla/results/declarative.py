@@ -178,9 +178,9 @@ class Result(BaseResult):
             matrix @ self.mean, self._fit.variances(matrix @ self._fit.report(self._fit.structure.blocks))
         )
 
-    def summary(self) -> Summary:
-        """Return tables of the effects and hyperparameters, with notes on the fit."""
-        return summarise(self._fit, self._title)
+    def summary(self, exponentiate: bool = False) -> Summary:
+        """Return tables of the effects and hyperparameters, with notes. `exponentiate` gives the effects as ratios."""
+        return summarise(self._fit, self._title, (), exponentiate)
 
     def predict(self, new_data: Any) -> Any:
         """Return a `Prediction` for any rows, new groups and future times included, without refitting.

@@ -9,13 +9,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri, stdtr, stdtrit
+from scipy import sparse
+from scipy.special import chdtrc, fdtrc, ndtri, stdtr, stdtrit
 
 from nestla.arguments import check_number
 from nestla.engines.fitting.fit import Fit
+from nestla.families.links import Link
 from nestla.model.layout import Placed
 from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Jet
 from nestla.numerics.marginals.gaussian import NormalMixture
+
+ESTIMATE_COLUMNS = ("estimate", "std_error", "df", "ci_lower", "ci_upper", "p_value")
 
 # Satterthwaite's formula is a first-order one, which falls towards zero where a variance is barely determined. A lower
 # floor follows it further, to intervals that are thousands of standard errors wide.
@@ -27,6 +32,9 @@ _SERIES_DF = 300
 # The series is in 1 / df, highest power first (Abramowitz and Stegun 1964, 26.7.5).
 # Each term is z times a polynomial in z², over a divisor.
 _T_SERIES = (([79, 776, 1482, -1920, -945], 92160), ([3, 19, 17, -15], 384), ([5, 16, 3], 96), ([1, 1], 4), ([1], 1))
+# A joint test leaves out a direction with less than this share of the greatest variance, as one that a constraint has
+# fixed. A lower limit would test rounding errors.
+_LEAST_VARIANCE = 1e-13
 
 
 class Linearised(NamedTuple):
@@ -43,6 +51,65 @@ class Linearised(NamedTuple):
         squares = 2 * np.square(self.variance)
         is_finite = squares < _MOST_DF * doubt
         return np.divide(squares, doubt, out=np.full(doubt.shape, np.inf), where=is_finite).clip(_LEAST_DF)
+
+
+class WaldTest(NamedTuple):
+    """This is a joint test. Its statistic is F, or χ² if `den_df` is infinite."""
+
+    num_df: float
+    den_df: float
+    statistic: float
+    p_value: float
+
+    @classmethod
+    def of(cls, chi_square: float, num_df: float, den_df: float) -> "WaldTest":
+        if np.isinf(den_df):
+            return cls(num_df, den_df, chi_square, float(chdtrc(num_df, chi_square)))
+        return cls(num_df, den_df, chi_square / num_df, float(fdtrc(num_df, den_df, chi_square / num_df)))
+
+    def with_den_df(self, den_df: float) -> "WaldTest":
+        """Return this χ² test with an F reference."""
+        return self.of(self.statistic, self.num_df, den_df)
+
+
+class JointEstimates(NamedTuple):
+    """These are q estimands with their covariance, by the delta method."""
+
+    value: Floats  # (q,)
+    covariance: Floats  # (q, q)
+    covariance_derivatives: Floats  # (r, q, q), along each direction of the variance parameters' error
+
+    @classmethod
+    def of(cls, fit: Fit, gradients: sparse.csr_array, value: Floats) -> "JointEstimates":
+        """Return the estimands with these values, and gradients (q, p) in x, over all of a fit's mixture components."""
+        derivatives = fit.uncertainty.derivatives_among(gradients.T.toarray())
+        return cls(value, fit.covariance(gradients, allow_large=True), derivatives)
+
+    def combined(self, weights: Floats) -> "JointEstimates":
+        """Return the linear combinations that have these weights, of shape (combinations, q)."""
+        covariance, derivatives = (weights @ each @ weights.T for each in self[1:])
+        return JointEstimates(weights @ self.value, covariance, derivatives)
+
+    def linearised(self, weights: Floats) -> Linearised:
+        """Return those combinations one by one, without their covariances."""
+        variance, *derivatives = (
+            np.vecdot(weights @ each, weights) for each in (self.covariance, *self.covariance_derivatives)
+        )
+        return Linearised(weights @ self.value, variance, derivatives)
+
+    def wald_test(self) -> WaldTest:
+        """Test that all the estimands are zero.
+
+        The denominator's degrees of freedom pool those of the principal components (Fai and Cornelius 1996).
+        """
+        variances, vectors = np.linalg.eigh(self.covariance)
+        parts = self.linearised(vectors.T[variances > _LEAST_VARIANCE * variances.max(initial=0)])
+        if not (count := parts.value.size):
+            return WaldTest(0, np.nan, np.nan, np.nan)
+        df = parts.df
+        # The pooling matches the mean of F, which has none on 2 degrees of freedom or fewer.
+        pooled = min(df.max(), 2) if df.min() <= 2 else np.inf if df.min() == np.inf else 2 + 1 / np.mean(1 / (df - 2))
+        return WaldTest.of(float(np.sum(np.square(parts.value) / parts.variance)), count, float(pooled))
 
 
 class Estimates(NamedTuple):
@@ -92,11 +159,23 @@ class Estimates(NamedTuple):
         """Return the lower and upper ends of the central interval."""
         return self.quantile(0.5 - level / 2), self.quantile(0.5 + level / 2)
 
+    def columns(self, level: float) -> dict[str, Floats]:
+        """Return the columns of an estimate table."""
+        numbers = self.estimate, self.std_error, self.df, *self.limits(level), self.p_value
+        return dict(zip(ESTIMATE_COLUMNS, numbers, strict=True))
+
     def above(self, threshold: Floats) -> Floats:
         """Return the probability that each estimand exceeds a threshold."""
         if np.isinf(self.df).all():
             return self.mixture.above(threshold)
         return np.asarray(stdtr(self.df, (self.estimate - threshold) / np.maximum(self.std_error, 1e-300)))
+
+
+def transformed(columns: dict[str, Floats], link: Link) -> dict[str, Floats]:
+    """Return an estimate table's columns through the inverse of a link. The test stays that of zero on its scale."""
+    mean = link.mean(Jet.variable(columns["estimate"], 0, 1))
+    limits = {name: link.mean(columns[name]) for name in ("ci_lower", "ci_upper")}
+    return columns | {"estimate": mean.value, "std_error": columns["std_error"] * np.abs(mean[0])} | limits
 
 
 def label_estimates(fit: Fit, placed: Placed) -> Estimates:

@@ -87,9 +87,12 @@ class Model(BaseResult):
     def _spellings(self) -> dict[str, list[str]]:
         return self._terms
 
-    def summary(self) -> Summary:
-        """Return tables of the fixed effects, smooths, random effects and dispersions, with notes on the fit."""
-        return summarise(self._fit, self.formula, self._notes)
+    def summary(self, exponentiate: bool = False) -> Summary:
+        """Return tables of the fixed effects, smooths, random effects and dispersions, with notes on the fit.
+
+        `exponentiate` gives the fixed effects as odds, rate or hazard ratios.
+        """
+        return summarise(self._fit, self.formula, self._notes, exponentiate)
 
     def covariance(self) -> pd.DataFrame:
         """Return the covariance matrix of the fixed effects."""

@@ -147,6 +147,14 @@ class NewLevelCovariance(NamedTuple):
     root: sparse.csr_array
 
 
+class TermHypotheses(NamedTuple):
+    """The linear functions of a block's labelled values by which one term is tested. Each has a column per label."""
+
+    own: sparse.csr_array  # its coefficients
+    higher: sparse.csr_array  # those of the terms that contain it
+    marginal: sparse.csr_array  # its effects, averaged equally over the levels of all other factors
+
+
 class Block(ABC):
     """A term's coefficients, their prior, and all that is needed to build their design. It holds no rows.
 
@@ -231,6 +239,10 @@ class Block(ABC):
     def parts(self) -> dict[str, slice]:
         """Return the coefficients that belong to each of the block's lines in a summary."""
         return {self.name: slice(0, self.size)}
+
+    def hypotheses(self) -> dict[str, TermHypotheses]:
+        """Return, by name, the parametric terms that an analysis of variance tests."""
+        return {}
 
     @property
     def prior_remark(self) -> str:

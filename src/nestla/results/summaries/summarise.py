@@ -7,30 +7,31 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
+from nestla.arguments import check_flag
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.integrated import IntegratedFit
 from nestla.engines.inla.integration import SCORES
-from nestla.errors import listing
+from nestla.errors import ModelValidationError, listing
+from nestla.families.links import LINKS
 from nestla.model.layout import Placed
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running
 from nestla.results.effects.terms import stratum_offsets
-from nestla.results.estimates import label_estimates
+from nestla.results.estimates import label_estimates, transformed
 from nestla.results.summaries.smooth_test import SmoothTest, smooth_test
 from nestla.results.summaries.summary import Section, Summary
 
 Fields = dict[str, Any]
 
+_RATIOS = {"log odds": "Odds ratio", "log mean": "Rate ratio", "log hazard": "Hazard ratio", "cloglog": "Hazard ratio"}
 
-def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
-    response, edf = fit.structure.response, float(fit.edf.sum())
-    # An estimated variance turns z and χ² into t and F, as in lm and mgcv.
-    has_variance = fit.family.weights_divide_dispersion and any(p.is_free for p in response.parameters)
-    has_variance &= not isinstance(fit, IntegratedFit)
-    residual_df = max(fit.problem.totals.frequency - edf, 1.0) if has_variance else np.inf
+
+def summarise(fit: Fit, formula: str, notes: Sequence[str] = (), exponentiate: bool = False) -> Summary:
+    response, edf, df = fit.structure.response, float(fit.edf.sum()), residual_df(fit)
+    has_variance, ratio = bool(np.isfinite(df)), ratio_name(fit, exponentiate)
     with running(fit.threads):
-        fixed = list(_fixed_effects(fit, residual_df))
-        smooths = list(_smooths(fit, residual_df))
+        fixed = list(fixed_records(fit, 0.95, exponentiate))
+        smooths = list(smooth_records(fit, df))
     fields: Fields = {
         "formula": formula,
         "family_name": fit.family.title,
@@ -54,6 +55,9 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
             f"Log marginal likelihood: {fit.log_marginal_likelihood:,.2f}",
             posterior_sections(fit, fixed, smooths),
         )
+    if ratio:
+        first = sections[0]
+        sections[0] = first._replace(title=f"{first.title}, exponentiated", headings=["", ratio, *first.headings[2:]])
     heading = [
         f"Formula: {formula}",
         f"Family: {fit.family.title}" + ("" if response.model_class == "standard" else f" ({response.model_class})"),
@@ -62,6 +66,30 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = ()) -> Summary:
         f"{edf:,.2f}",
     ]
     return Summary(fields, heading, sections, fields["notes"])
+
+
+def residual_df(fit: Fit) -> float:
+    """Return the residual degrees of freedom. They are finite if a variance is estimated, as in lm and mgcv."""
+    has_variance = fit.family.weights_divide_dispersion and any(p.is_free for p in fit.structure.response.parameters)
+    if not has_variance or isinstance(fit, IntegratedFit):
+        return np.inf
+    return max(fit.problem.totals.frequency - float(fit.edf.sum()), 1.0)
+
+
+def ratio_name(fit: Fit, exponentiate: bool) -> str | None:
+    """Return what an exponentiated effect is called, if one is asked for. Refuse a predictor that is not a log."""
+    check_flag(exponentiate, "exponentiate")
+    if not exponentiate:
+        return None
+    scale, response = fit.family.predictor_scale, fit.structure.description.response
+    if scale in _RATIOS:
+        return _RATIOS[scale] if scale != "log mean" or fit.family.support.is_discrete else "Ratio"
+    if (fit.family.link in ("log", "logit") and "probit" not in scale) or (scale, response.function) == ("mean", "log"):
+        return "Ratio"
+    raise ModelValidationError(
+        f"exponentiate=True needs effects on the scale of a log or of log odds, but those of this {fit.family.label} "
+        f"model are on the {scale}."
+    )
 
 
 def _coefficients(fit: Fit) -> list[Fields]:
@@ -77,15 +105,15 @@ def _coefficients(fit: Fit) -> list[Fields]:
     ]
 
 
-def _fixed_effects(fit: Fit, residual_df: float) -> Iterator[Fields]:
+def fixed_records(fit: Fit, level: float, exponentiate: bool) -> Iterator[Fields]:
+    """Yield a record for each fixed effect that a summary shows."""
     offsets = stratum_offsets(fit)
     for placed in fit.structure.in_role("fixed"):
         found = label_estimates(fit, placed)
         if fit.uncertainty.is_conditional:
-            found = found._replace(df=np.full(found.df.size, residual_df))
-        columns = {"estimate": found.estimate, "std_error": found.std_error}
-        columns["ci_lower"], columns["ci_upper"] = found.limits(0.95)
-        columns |= {"statistic": found.statistic, "df": found.df, "p_value": found.p_value}
+            found = found._replace(df=np.full(found.df.size, residual_df(fit)))
+        columns = found.columns(level) | {"statistic": found.statistic}
+        columns = transformed(columns, LINKS["log"]) if exponentiate else columns
         hidden = {j for own in offsets if own.placed is placed and own.view.labels is not None for j in own.view.labels}
         for j, (record, status) in enumerate(zip(*_records(fit, placed, columns), strict=True)):
             if j not in hidden:
@@ -107,7 +135,8 @@ def _records(fit: Fit, placed: Placed, columns: Mapping[str, Floats]) -> tuple[l
     return records, np.where(is_aliased, "aliased", np.where(is_separated, "separated", "")).tolist()
 
 
-def _smooths(fit: Fit, residual_df: float) -> Iterator[Fields]:
+def smooth_records(fit: Fit, residual_df: float) -> Iterator[Fields]:
+    """Yield a record for each curve of each smooth, with its test."""
     for block, _, coefficients, _ in fit.structure.blocks:
         if block.role == "smooth":
             for name, part in block.parts().items():

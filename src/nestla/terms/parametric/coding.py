@@ -54,6 +54,11 @@ class Contrast:
     def levels(self) -> list[int]:
         return [i for i in range(len(self.factor.levels)) if self.full or i != self.factor.reference]
 
+    @property
+    def matrix(self) -> sparse.csr_array:
+        """Return the value (levels, columns) of each reported column at each level."""
+        return sparse.eye_array(len(self.factor.levels), format="csr")[:, self.levels]
+
     def names(self) -> list[str]:
         labels = self.factor.labels()
         return [f"{self.factor.name}[{'' if self.full else 'T.'}{labels[i]}]" for i in self.levels]

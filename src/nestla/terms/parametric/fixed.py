@@ -22,8 +22,9 @@ from nestla.numerics.design.bounds import Bounds
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import Constraints
 from nestla.priors import GaussianPrior
-from nestla.terms.base import Block, Term
+from nestla.terms.base import Block, Term, TermHypotheses
 from nestla.terms.parametric.coding import Coding, term_name
+from nestla.terms.parametric.hypotheses import term_hypotheses
 from nestla.terms.precisions.base import Constant, Diagonal
 from nestla.terms.training import Training
 from nestla.terms.variables import declared_factors, slope_limits, underlying
@@ -118,7 +119,7 @@ class FixedBlock(Block):
         require(set(coding.terms) <= set(map(term_name, term.products)), "a column belongs to none of the terms")
         require((np.diff(flat) > 0).all(), "the coefficients with the vague prior must be in order")
         self.name, self.size = term.name, coding.size
-        self._prefix, self.coding = term.prefix, coding
+        self._prefix, self._products, self.coding = term.prefix, term.products, coding
         self.closed_factors = coding.factors
         self.is_intercept = term.products == ((),)
         self.center, self.flat, self.precision = center, flat, precision or Diagonal(np.zeros((0, self.size)))
@@ -208,6 +209,9 @@ class FixedBlock(Block):
     def coefficient_names(self) -> list[str]:
         return [self._prefix + name for name in self.coding.names]
 
+    def hypotheses(self) -> dict[str, TermHypotheses]:
+        return {self._prefix + term: own for term, own in term_hypotheses(self.coding, self._products).items()}
+
     def views(self, horizon: int | None, rows: Table | None) -> list[View]:
         return [self._view(term, rows) for term in dict.fromkeys(self.coding.terms)]
 
@@ -275,6 +279,9 @@ class SlopesBlock(Block):
 
     def coefficient_names(self) -> list[str]:
         return self.whole.coefficient_names()[1:]
+
+    def hypotheses(self) -> dict[str, TermHypotheses]:
+        return {term: TermHypotheses(*(each[:, 1:] for each in own)) for term, own in self.whole.hypotheses().items()}
 
     def views(self, horizon: int | None, rows: Table | None) -> list[View]:
         _, *slopes = self.whole.views(horizon, rows)
