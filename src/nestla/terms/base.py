@@ -266,11 +266,11 @@ class Block(ABC):
         """Return the sums of the rows' `scores` (n,) that `larger` needs. Sums over parts of a table add up."""
         return np.zeros(0)
 
-    def larger(self, edf: Floats, score_sums: Floats) -> Term | None:
+    def larger(self, edf: Floats, score_sums: Floats, theta: Floats) -> Term | None:
         """Return a term with a larger basis to try, or None if this basis is large enough.
 
         `edf` (p,) holds each coefficient's effective degrees of freedom. `score_sums` are those of all the
-        training rows.
+        training rows, and `theta` (m,) is the estimate.
         """
         return None
 

@@ -122,8 +122,8 @@ class _Assessment(NamedTuple):
     score_sums: list[Floats]  # for each block
 
     def larger_terms(self) -> dict[str, Term]:
-        blocks = zip(self.attempt.fit.structure.blocks, self.score_sums, strict=True)
-        terms = (placed.block.larger(self.edf[placed.coefficients], sums) for placed, sums in blocks)
+        theta, blocks = self.attempt.fit.theta, zip(self.attempt.fit.structure.blocks, self.score_sums, strict=True)
+        terms = (p.block.larger(self.edf[p.coefficients], sums, theta[p.parameters]) for p, sums in blocks)
         return {term.name: term for term in terms if term}
 
     def smaller_terms(self) -> dict[str, Term]:

@@ -167,10 +167,10 @@ class ProductBlock(Block):
     def is_resizable(self) -> bool:  # type: ignore[override]
         return self.inner.is_resizable
 
-    def larger(self, edf: Floats, score_sums: Floats) -> Term | None:
+    def larger(self, edf: Floats, score_sums: Floats, theta: Floats) -> Term | None:
         """All copies share a size, so it must suit the one that has the most degrees of freedom."""
         by_copy = edf.reshape(self.outer.size, -1)
-        return self.inner.larger(by_copy[by_copy.sum(axis=1).argmax()], score_sums)
+        return self.inner.larger(by_copy[by_copy.sum(axis=1).argmax()], score_sums, self.precision.split(theta)[1])
 
     def warnings(self, table: Table) -> list[str]:
         return self.inner.warnings(table)

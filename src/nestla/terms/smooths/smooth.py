@@ -216,7 +216,7 @@ class SmoothBlock(CurvesBlock):
         sums = [np.bincount(cell, each, math.prod(shape)).reshape(shape) for each in (weights, None)]
         return np.array(sums, dtype=np.float64)[:, self.first_level :]
 
-    def larger(self, edf: Floats, score_sums: Floats) -> Term | None:
+    def larger(self, edf: Floats, score_sums: Floats, theta: Floats) -> Term | None:
         """Double each margin that the fit nearly fills, or every margin if the residuals show a pattern."""
         if not self.is_resizable:
             return None

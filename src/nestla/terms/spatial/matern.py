@@ -164,7 +164,7 @@ class MaternBlock(Block):
     def is_resizable(self) -> bool:  # type: ignore[override]
         return bool(self._resolution and not self._resolution.is_capped)
 
-    def larger(self, edf: Floats, score_sums: Floats) -> Term | None:
+    def larger(self, edf: Floats, score_sums: Floats, theta: Floats) -> Term | None:
         finer = self._resolution and self._resolution.finer(float(edf.sum()))
         return replace(self._term, mesh=finer) if finer else None
 
