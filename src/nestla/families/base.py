@@ -8,18 +8,19 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from nestla.data.column import Column
 from nestla.data.source import Source
 from nestla.data.table import Table
-from nestla.errors import ModelValidationError, listing
+from nestla.errors import ModelValidationError, UnsupportedEngineError, listing
 from nestla.families.links import LINKS, Link
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats, Mask, snapped
+from nestla.numerics.arrays import Floats, Ints, Mask, snapped
 from nestla.numerics.calculus.jet import Jet, Value
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
 from nestla.parameters.scales import Scale
@@ -78,6 +79,16 @@ class AuxiliaryParameter(NamedTuple):
     is_always_drawn: bool = False  # whether intervals and draws are corrected for its uncertainty
     prior_sd: float | None = None  # the sd of its normal prior, if it is a single coefficient
     unit: float = 1.0  # the unit of that coefficient, on the user's scale
+
+
+class Dependence(Protocol):
+    """How the n rows of one table depend on each other. Only the family's own likelihood reads more of it than this."""
+
+    def links(self, entries: sparse.csr_array) -> tuple[Ints, Ints]:
+        """Return the rows and columns of the entries that the dependence adds to XᵀWX, among q sparse coefficients.
+
+        `entries` (n, q) is positive where a row has a coefficient.
+        """
 
 
 REALS = Support("numbers", lambda rows: np.isfinite(rows.y))
@@ -167,6 +178,27 @@ class Family(ABC):
     def completed(self, rows: Observations, response: Column, table: Table) -> Observations:
         """Read and check the `outcomes` columns, and return the rows with them added."""
         return rows
+
+    @property
+    def dependence_label(self) -> str:
+        """Return what makes the rows depend on each other, in the user's words, or an empty string if nothing does."""
+        return ""
+
+    @property
+    def has_independent_rows(self) -> bool:
+        """Return whether the likelihood is the product of the rows' densities. If not, `dependence_in` is needed."""
+        return not self.dependence_label
+
+    def dependence_in(self, rows: Observations, table: Table) -> Dependence:
+        """Return how all the rows of a table depend on each other."""
+        raise NotImplementedError
+
+    def require_independent_rows(self, subject: str, advice: str = "") -> None:
+        """Refuse a method, named by `subject`, that takes the rows to be independent, unless they are."""
+        if not self.has_independent_rows:
+            raise UnsupportedEngineError(
+                f"{subject} needs independent rows, and with {self.dependence_label} they are not. {advice}".rstrip()
+            )
 
     def beside_free_intercept(self) -> Self:
         """Return an equivalent family that may shift η by a constant, which a free intercept will absorb."""

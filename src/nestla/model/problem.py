@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
+from scipy import sparse
 
 from nestla.data.source import Source
 from nestla.data.table import Table
-from nestla.families.base import Observations
+from nestla.families.base import Dependence, Observations
 from nestla.model.aliasing import Aliasing, find_aliasing
 from nestla.model.prior import CoefficientPrior, ConditionedPrior
 from nestla.model.response import observe
@@ -81,6 +82,8 @@ class Chunk(NamedTuple):
 class Problem(System):
     """A model with its rows. An engine never sees them all: it passes a function of one chunk, and gets the total."""
 
+    dependence: Dependence | None = None  # None if the rows are independent
+
     def __init__(self, structure: Structure, rows: Source, aliasing: Aliasing | None = None) -> None:
         """Encode the rows. `aliasing` is given if the structure was learned from other rows than these."""
         self.structure, self._is_foreign = structure, aliasing is not None
@@ -111,7 +114,12 @@ class Problem(System):
         chunks = parallel_map(partial(encode, structure, self._is_foreign), tables + samples)
         self._chunks, self.positions = chunks[: len(tables)], table.positions
         self._sample = [magnified(chunk, stride) for chunk in chunks[len(tables) :]]
-        links = structure.prior_pattern.rows, structure.prior_pattern.cols
+        links: Any = structure.prior_pattern.rows, structure.prior_pattern.cols
+        if not (family := structure.response.family).has_independent_rows:
+            self.dependence = family.dependence_in(observe(structure.description, table), table)
+            if structure.columns.sparse_size:
+                entries = sparse.vstack([_sparse_entries(structure, chunk.rows) for chunk in self._chunks], "csr")
+                links = tuple(map(np.concatenate, zip(links, self.dependence.links(entries), strict=True)))
         self.design = Design(structure.columns, structure.response.predictors, [chunk.rows for chunk in chunks], links)
 
     def _shift_offsets(self, center: Floats) -> None:
@@ -155,9 +163,19 @@ def encode(structure: Structure, is_foreign: bool, table: Table) -> Chunk:
     return Chunk(rows, offsets(structure.description, table), observe(structure.description, table))
 
 
+def _sparse_entries(structure: Structure, rows: Rows) -> sparse.csr_array:
+    """Return a matrix (n, sparse_size) that is positive where a row has a sparse coefficient in any predictor."""
+    columns, predictors = structure.columns, range(structure.response.predictors)
+    matrices = [rows.matrix(k, columns.raw_size)[:, : columns.sparse_size] for k in predictors]
+    for matrix in matrices:
+        matrix.data[:] = 1
+    return sum(matrices[1:], matrices[0])
+
+
 def _sample_stride(structure: Structure, rows: int) -> int:
     stride = rows // max(_SAMPLE_ROWS, SAMPLE_ROWS_PER_COEFFICIENT * structure.columns.size)
-    return min(stride, 24) if stride >= 6 and not structure.response.is_least_squares else 1
+    can_thin = structure.response.family.has_independent_rows and not structure.response.is_least_squares
+    return min(stride, 24) if stride >= 6 and can_thin else 1
 
 
 def magnified(chunk: Chunk, times: float) -> Chunk:

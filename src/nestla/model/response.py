@@ -62,7 +62,7 @@ class Response:
         self.known = [
             k for k, predictor in enumerate(description.predictors) if predictor.offsets and not predictor.terms
         ]
-        self.is_least_squares = family.is_least_squares and self.predictors == 1
+        self.is_quadratic = family.is_least_squares and self.predictors == 1  # in x, so the posterior is normal
 
     @classmethod
     def learn(cls, description: Description, moments: Moments, settings: Settings, starts: Mapping[str, float]) -> Self:
@@ -80,6 +80,11 @@ class Response:
                 start = auxiliary.scale.natural(starts[auxiliary.name])
                 response.initial[auxiliary.name] = float(np.clip(start, lowest, value * 100))
         return response
+
+    @property
+    def is_least_squares(self) -> bool:
+        """Return whether the log-likelihood is a weighted sum of squares over one variance, which is exp(θ₀)."""
+        return self.is_quadratic and self.family.has_independent_rows
 
     @property
     def initial_predictors(self) -> list[float]:

@@ -29,6 +29,9 @@ class StreamedProblem(Problem):
 
     def _bind_rows(self, rows: Source) -> None:
         structure, self._rows = self.structure, rows
+        structure.response.family.require_independent_rows(
+            "A fit on Spark's executors", "Raise max_driver_rows to fit on the driver."
+        )
         predictors, pattern = structure.response.predictors, structure.prior_pattern
         example = [self._encode(rows.head).rows]
         design = Design(structure.columns, predictors, example)

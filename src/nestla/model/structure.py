@@ -52,7 +52,7 @@ class Structure:
             self.blocks.append(Placed(block, predictor, coefficients, slice(first, len(self.parameters))))
             self.units[coefficients], self.center[coefficients] = units[predictor], block.center
         if self.columns.bounds:
-            self.units[self.columns.bounds.places], response.is_least_squares = 1, False
+            self.units[self.columns.bounds.places], response.is_quadratic = 1, False
         self.imposed: Floats = np.zeros((0, self.columns.size))  # the user's constraints
         self._only: frozenset[str] | None = None
         self.origin: Floats = np.zeros(0)  # the shift of the center that those constraints required

@@ -28,7 +28,7 @@ class CompiledModel(NamedTuple):
 def fit_gaussian(model: CompiledModel, *, allow_large_dense: bool = False) -> GaussianResult:
     """Return the exact posterior. `allow_large_dense` lifts the limit on the size of its `covariance`."""
     _check(model, allow_large_dense)
-    if not model.problem.response.is_least_squares:
+    if not model.problem.response.is_quadratic:
         raise UnsupportedEngineError(f"A {model.problem.response.family.title} model needs fit_laplace.")
     return GaussianResult(_fit(model, MAX_ITERATIONS, TOLERANCE), model.table, model.keys, allow_large_dense)
 

@@ -257,7 +257,7 @@ class Fit:
 
     @property
     def engine(self) -> str:
-        return "exact_gaussian" if self.structure.response.is_least_squares else "laplace"
+        return "exact_gaussian" if self.structure.response.is_quadratic else "laplace"
 
     @property
     def log_likelihood(self) -> float:

@@ -12,6 +12,7 @@ from nestla.engines.fitting.fit import Fit, FitRecord
 from nestla.engines.fitting.separation import Separation, find_separation, without_shrinkage
 from nestla.engines.laplace.descent import SearchResult
 from nestla.engines.laplace.reml import estimate
+from nestla.engines.likelihoods.choice import pass_likelihood_of
 from nestla.errors import InferenceError
 from nestla.formula.tree import Node, number
 from nestla.model.description import Description
@@ -144,6 +145,13 @@ def _residual_sums(problem: Problem, fit: Fit, observed: Source) -> tuple[float,
     """Return the dispersion of the problem's rows about a fit, and each block's `score_sums`, from one pass."""
     blocks, raw = fit.structure.blocks, fit.structure.columns.to_raw(fit.mode.x)
 
+    def by_block(part: Table, scores: Floats) -> list[Floats]:
+        return parallel_map(lambda placed: placed.block.score_sums(part, scores[placed.predictor]), blocks)
+
+    if problem.dependence:
+        scores = pass_likelihood_of(problem).scores(fit.mode.x, fit.theta)
+        return 1.0, observed.gather(lambda part: by_block(part, scores), added)
+
     def of_chunk(chunk: Chunk) -> tuple[Floats, Floats]:
         density = problem.response.log_density(chunk.observations, problem.predictors(chunk, raw), fit.theta, 2)
         scores, ones = [density[k] for k in range(problem.response.predictors)], np.ones(len(chunk.rows))
@@ -152,9 +160,7 @@ def _residual_sums(problem: Problem, fit: Fit, observed: Source) -> tuple[float,
 
     def of_part(part: Table) -> list[Floats]:
         by_chunk, sums = zip(*problem.on(part).each(of_chunk), strict=True)
-        scores = np.hstack(by_chunk)
-        by_block = parallel_map(lambda placed: placed.block.score_sums(part, scores[placed.predictor]), blocks)
-        return [np.sum(sums, axis=0), *by_block]
+        return [np.sum(sums, axis=0), *by_block(part, np.hstack(by_chunk))]
 
     (squares, information), *score_sums = observed.gather(of_part, added)
     if any(p.is_free for p in problem.response.parameters) or problem.response.scales:  # the variance is estimated

@@ -26,6 +26,7 @@ class Sandwich(NamedTuple):
 
 def sandwich(problem: Problem, mode: Mode) -> Sandwich:
     """Return the excess for rows that were sampled independently, with the HC2 of MacKinnon and White (1985)."""
+    problem.response.family.require_independent_rows("A sandwich for sampling weights")
     response, design = problem.response, problem.design.at(mode.x)
     raw, spread = problem.design.columns.to_raw(mode.x), design.spread(mode.covariance)
     count, varying = len(response.parameters), [j for j, own in enumerate(response.parameters) if own.is_free]

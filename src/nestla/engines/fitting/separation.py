@@ -7,7 +7,7 @@ import numpy as np
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.engines.laplace.newton import Mode, Newton
-from nestla.engines.likelihoods.rows import RowLikelihood
+from nestla.engines.likelihoods.choice import pass_likelihood_of
 from nestla.errors import listing, plural
 from nestla.model.problem import Chunk, Problem
 from nestla.numerics.arrays import Floats, Ints, Mask
@@ -48,7 +48,7 @@ def without_shrinkage(problem: Problem, mode: Mode, observed: Source) -> Problem
     inflation[flat[np.abs(_drift(problem, mode)[flat]) > 0.1 * _RUNAWAY]] = _WIDENING
     vaguer = problem.with_vaguer_prior(inflation)
     with tolerating("The search for the mode under a vaguer prior"):
-        settled = Newton(vaguer, RowLikelihood(vaguer), mode.theta).converge(mode.x)
+        settled = Newton(vaguer, pass_likelihood_of(vaguer), mode.theta).converge(mode.x)
         if not find_separation(vaguer, settled, observed):
             return vaguer
     return None
@@ -70,7 +70,7 @@ def without_noise(problem: Problem) -> Separation:
 def find_separation(problem: Problem, mode: Mode, observed: Source) -> Separation | None:
     """Return the coefficients that would go on growing without the vague prior, with a warning, or None."""
     structure, design, units = problem.structure, problem.design, problem.prior.units
-    if problem.response.is_least_squares:
+    if problem.response.is_quadratic:
         return None
     drift, every = _drift(problem, mode), np.arange(mode.x.size)
     sd = np.sqrt(mode.covariance[problem.pattern.locate(every, every)]) / units
@@ -89,7 +89,7 @@ def find_separation(problem: Problem, mode: Mode, observed: Source) -> Separatio
         held = problem.on(part)
         lost = np.hstack(held.each(runs_away))
         if smooths:
-            lost[0] |= np.abs(RowLikelihood(held).scores(x, theta)[0]) < 1e-10
+            lost[0] |= np.abs(pass_likelihood_of(held).scores(x, theta)[0]) < 1e-10
         return lost
 
     lost = observed.gather(lambda part: is_lost(part).sum(axis=1), np.add)

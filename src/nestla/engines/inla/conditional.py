@@ -52,6 +52,7 @@ class Conditionals:
         self._is_frozen, self._central_gain = False, 0.0
         self._groups: list[GroupQuadrature] = []
         is_linear = problem.response.predictors == 1 and not problem.structure.columns.bounds
+        can_propagate &= problem.response.family.has_independent_rows
         if can_propagate and is_linear and not objective.likelihood.is_quadratic:
             with tolerating("Expectation propagation at the mode"):
                 self._start = self._from_mode(mode, _CENTRAL_TOLERANCE)

@@ -17,8 +17,8 @@ from nestla.engines.laplace.newton import Mode
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.reml import marginal_objective
 from nestla.engines.likelihoods.base import Likelihood, QuadraticApproximation, WorkingModel
+from nestla.engines.likelihoods.choice import pass_likelihood_of
 from nestla.engines.likelihoods.least_squares import LeastSquares
-from nestla.engines.likelihoods.rows import RowLikelihood
 from nestla.model.problem import Problem, System
 from nestla.numerics.arrays import Floats, Ints, Mask, covariance_root
 from nestla.numerics.calculus.differences import differenced
@@ -101,7 +101,7 @@ def uncertainty_of(
     needs_rows = (np.arange(mode.theta.size) < len(response.parameters)) & (not response.is_least_squares)
     here = in_working = working.derivatives(mode)
     if needs_rows[chosen].any():
-        here = objective_derivatives(mode, RowLikelihood(problem))
+        here = objective_derivatives(mode, pass_likelihood_of(problem))
     information, dx_dtheta = here.curvature.copy(), here.dx_dtheta.copy()
     chosen = chosen[information[chosen, chosen] > _LEAST_INFORMATION]
 
@@ -227,7 +227,7 @@ def _noise_hessians(problem: Problem, mode: Mode) -> list[Floats]:
     else:
         draws = np.random.default_rng(0).standard_normal((is_noise.size, _MOST_NOISE_DIRECTIONS))
         directions = mode.factor.multiply_root(draws) * is_noise[:, None] / np.sqrt(_MOST_NOISE_DIRECTIONS)
-    likelihood = RowLikelihood(problem)
+    likelihood = pass_likelihood_of(problem)
     centre = likelihood.quadratic_at(mode.x, mode.theta).hessian
     spacings = _SPACING / np.abs(directions).max(axis=0).clip(1)
     return [

@@ -22,7 +22,7 @@ from nestla.engines.laplace.newton import MAX_ITERATIONS, Mode, Newton, Subset, 
 from nestla.engines.laplace.quadrature import GroupIntegrals, GroupQuadrature, summed
 from nestla.engines.likelihoods.base import Likelihood, QuadraticApproximation, WorkingModel, settled
 from nestla.engines.likelihoods.choice import likelihood_of
-from nestla.engines.likelihoods.rows import RowLikelihood
+from nestla.engines.likelihoods.passes import PassLikelihood
 from nestla.model.layout import Placed
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Mask
@@ -125,7 +125,7 @@ class Objective:
     def _quadratics(self, mode: NestedMode) -> Iterator[QuadraticApproximation]:
         """Yield centres and Hessians for `gaussian`, the best first. All but the last can be indefinite."""
         likelihood, theta, weighted = self.likelihood, mode.theta, mode.level.weighted
-        assert isinstance(likelihood, RowLikelihood)
+        assert isinstance(likelihood, PassLikelihood)
         exact, first = weighted(mode.point.quadratic.hessian), _first_level(mode)
         shift = self.problem.solver.project(first.inner.respond(first.inner_log_det_gradient))
         # A shift longer than a typical draw is beyond what the first order can tell.

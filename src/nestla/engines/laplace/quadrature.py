@@ -63,6 +63,8 @@ class GroupQuadrature:
     @classmethod
     def where_needed(cls, problem: Problem, mode: Mode, is_integrated: Mask) -> list["GroupQuadrature"]:
         """Return the quadrature of each integrated term whose groups are too far from normal at this mode."""
+        if not problem.response.family.has_independent_rows:  # Then the groups are not independent either.
+            return []
         terms = [
             cls(problem, index, mode)
             for index, (block, _, coefficients, _) in enumerate(problem.structure.blocks)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import reduce
 from operator import add, mul
-from typing import Any
 
 import numpy as np
 
-from nestla.engines.likelihoods.base import QuadraticApproximation, Sensitivity, counted, entries_among
-from nestla.model.problem import Chunk, Problem, total
+from nestla.engines.likelihoods.base import QuadraticApproximation, Sensitivity, counted
+from nestla.engines.likelihoods.passes import PassLikelihood
+from nestla.model.problem import Chunk, total
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet
 from nestla.numerics.calculus.quadrature import normal_nodes
@@ -17,26 +17,10 @@ from nestla.numerics.calculus.quadrature import normal_nodes
 _AVERAGING_NODES = 5
 
 
-class RowLikelihood:
+class RowLikelihood(PassLikelihood):
     """The likelihood of any family. Each call is one pass over the rows."""
 
-    is_quadratic = False
-
-    def __init__(self, problem: Problem) -> None:
-        self._problem, self._design = problem, problem.design
-        self._varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
-        self._bounds = problem.design.columns.bounds
-        self._latest: tuple[QuadraticApproximation, Any] | None = None
-
-    def quadratic_at(self, x: Floats, theta: Floats, convex: bool = False) -> QuadraticApproximation:
-        """Return the approximation at x. The last is kept, since a search often begins where another has looked."""
-        setting = theta[: len(self._problem.response.parameters)].tolist(), convex
-        if not (self._latest and self._latest[0].x is x and self._latest[1] == setting):
-            self._latest = self._pass(x, theta, convex), setting
-        return self._latest[0]
-
     def averaged(self, x: Floats, theta: Floats, covariance: Floats) -> QuadraticApproximation:
-        """Return the value at x, with the derivatives averaged over a normal around it, whose covariance is given."""
         return self._pass(x, theta, False, self._design.at(x).spread(covariance))
 
     def _pass(self, x: Floats, theta: Floats, convex: bool, spread: Floats | None = None) -> QuadraticApproximation:
@@ -64,20 +48,9 @@ class RowLikelihood:
             return total(chunk, density.value), gradient, design.cross_products(chunk.rows, weights)
 
         value, gradient, products = problem.sum(sums)
-        gradient, hessian = self._in_x(x, gradient), design.assemble(products)
-        if bounds := self._bounds:
-            value += float(bounds.log_prior(x))
-            hessian[entries_among(problem, bounds.places)] += bounds.bend(x, gradient, convex)
-        return QuadraticApproximation(x, value, gradient, hessian)
-
-    def _in_x(self, x: Floats, gradients: Floats) -> Floats:
-        """Return gradients in x, from those in the raw coefficients."""
-        if self._bounds is None:
-            return self._design.columns.from_raw(gradients)
-        return self._bounds.pulled_back(x, self._design.columns.linear.from_raw(gradients))
+        return self._approximation(x, value, gradient, design.assemble(products), convex)
 
     def scores(self, x: Floats, theta: Floats) -> Floats:
-        """Return the derivative of each row's log density in each predictor, with shape (K, n)."""
         problem, raw = self._problem, self._design.columns.to_raw(x)
 
         def of_chunk(chunk: Chunk) -> Floats:
@@ -87,10 +60,6 @@ class RowLikelihood:
         return np.hstack(problem.each(of_chunk))
 
     def values_and_gradients(self, xs: Floats, theta: Floats) -> tuple[Floats, Floats, Floats]:
-        """Return the value and the gradient at each column of `xs` (p, c), in one pass.
-
-        If θ is (m, c), the last result is the gradient in the free auxiliary parameters.
-        """
         problem, design = self._problem, self._design
         raws = np.ascontiguousarray(design.columns.to_raw(xs).T)
         theta, varying = (theta[..., None], self._varying) if theta.ndim > 1 else (theta, [])
@@ -137,13 +106,8 @@ class RowLikelihood:
 
         vectors, numbers, products = problem.sum(sums)
         vectors = design.columns.from_raw(vectors.T).T
-        if bounds := self._bounds:
-            own = bounds.places - problem.pattern.sparse_size
-            columns = (problem.pattern.split(matrix)[1][:, own] for matrix in (at.hessian, covariance))
-            of_map, weights = bounds.log_det_gradient(at.x, at.gradient, *columns)
-            vectors[0] += of_map
-            numbers[1] += vectors[1:] @ weights
-        return Sensitivity(vectors[0], vectors[1:], numbers[0], numbers[1], numbers[2], products)
+        found = Sensitivity(vectors[0], vectors[1:], numbers[0], numbers[1], numbers[2], products)
+        return self._through_bounds(found, at, covariance)
 
 
 def _averaged(density_at: Callable[[float], Jet]) -> Jet:

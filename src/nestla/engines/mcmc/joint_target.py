@@ -33,7 +33,7 @@ class Guide:
         self._scores = np.array(
             [np.interp(t, own, KNOTS) for t, own in zip(surface.points.T, self._places, strict=True)]
         ).T
-        first, is_exact = self._components[0], problem.response.is_least_squares
+        first, is_exact = self._components[0], problem.response.is_quadratic
         self._exact = settled(likelihood_of(problem), first.quadratic.x, first.theta) if is_exact else None
 
     def frame(self, score: Floats) -> "Whitening":

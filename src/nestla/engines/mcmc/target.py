@@ -6,7 +6,7 @@ from nestla.engines.inla.hyperprior import Density, Hyperprior
 from nestla.engines.laplace.correction import ThetaUncertainty
 from nestla.engines.laplace.derivatives import mean_shift
 from nestla.engines.laplace.newton import Mode
-from nestla.engines.likelihoods.rows import RowLikelihood
+from nestla.engines.likelihoods.choice import pass_likelihood_of
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.differences import differenced
@@ -24,7 +24,7 @@ class WhitenedPosterior:
 
     def __init__(self, problem: Problem, mode: Mode, correction: ThetaUncertainty | None = None) -> None:
         self._mode, self._center, self._idle, self._correction = mode, mode.x[:, None], mode.factor.idle, correction
-        self._likelihood = None if problem.response.is_least_squares else RowLikelihood(problem)
+        self._likelihood = None if problem.response.is_quadratic else pass_likelihood_of(problem)
         self.size = self._count = mode.x.size
         if correction:
             self.size += correction.x.shape[1]

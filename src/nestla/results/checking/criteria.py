@@ -49,6 +49,7 @@ def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
         raise DataContractError(
             "A saved or distributed fit holds none of its rows, so it has no criteria. nestla.compare takes data=."
         )
+    fit.family.require_independent_rows("Leaving out one row at a time")
     parts = np.stack(fit.map_mixture(lambda component: _row_criteria(problem, component)), axis=1)
     at_mean, mean, variance, log_mean, log_cpo, pit, is_informed = parts
     count = np.concatenate(problem.each(lambda chunk: np.broadcast_to(chunk.observations.copies, len(chunk.rows))))

@@ -102,7 +102,7 @@ class Residuals:
         With few rows for each effect the mode is far from the mean, and would bias all residuals in one direction.
         """
         fit, record = self._fit, self._fit.record.given_theta()
-        is_skewed = not (fit.record.separation or self._response.is_least_squares)
+        is_skewed = not (fit.record.separation or self._response.is_quadratic)
         if fit.structure.description.is_integrated or not (is_skewed and self._fitted):
             return Fit(fit.mode, record, fit.threads), is_skewed and fit.structure.description.is_integrated
         if not fit.record.is_joint_mode:

@@ -108,7 +108,7 @@ def _of_new_responses(
     of_noise = fit.uncertainty.derivatives_of(lambda theta: replace(responses, theta=theta).noise_variance)
     total = Linearised(value, variance + responses.noise_variance, [*map(np.add, derivatives, of_noise)])
     names = ["y_lower", "y_upper"] + ["p_exceed"] * (exceed is not None)
-    if response.is_least_squares and np.isfinite(df := total.df).any():  # The quadrature could not reach a t's tails.
+    if response.is_quadratic and np.isfinite(df := total.df).any():  # The quadrature could not reach a t's tails.
         found = Estimates.of(fit.weights, [total])
         return dict(zip(names, [*found.limits(level), found.above(np.array(exceed or 0.0))], strict=False))
     known = np.flatnonzero(np.isfinite(parts[0].predictors.mean.sum(axis=0) * rows.trials * rows.weight))
