@@ -54,7 +54,28 @@ class Interval:
         return self.working(self.low + 1e-6), self.working(self.high - 1e-6)
 
 
-Scale = LogVariance | Interval
+@dataclass(frozen=True)
+class Unbounded:
+    """The parameter is any real number, and θ is that number in multiples of `unit`."""
+
+    unit: float = 1.0
+
+    low: ClassVar[float] = -math.inf
+    high: ClassVar[float] = math.inf
+    transforms: ClassVar[tuple[str, ...]] = ("identity",)
+
+    def natural(self, theta: Value) -> Value:
+        return theta * self.unit
+
+    def working(self, value: float) -> float:
+        return value / self.unit
+
+    def limits(self, typical: float) -> tuple[float, float]:
+        """Return bounds on θ that are wide enough to stand for infinity."""
+        return typical - 1e4, typical + 1e4
+
+
+Scale = LogVariance | Interval | Unbounded
 
 STANDARD_DEVIATION = LogVariance(2)
 PRECISION = LogVariance(-1)

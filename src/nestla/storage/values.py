@@ -17,7 +17,7 @@ from nestla.numerics.calculus.splines import MonotoneSpline
 from nestla.numerics.runtime.memory import require_memory
 from nestla.parameters.declared import ESTIMATE, Code, Estimate, Hyperparameter
 from nestla.parameters.parameter import Parameter
-from nestla.parameters.scales import Interval, LogVariance
+from nestla.parameters.scales import Interval, LogVariance, Unbounded
 from nestla.priors import GaussianPrior, PCBYM2Phi, PCPrecision, Prior
 from nestla.storage.schema import (
     COUNT,
@@ -239,6 +239,13 @@ _SCALE = Either(
         range=_if(lambda ends: ends[0] < ends[1], "the range is empty", ListOf(NUMBER, 2, 2))(
             lambda scale: (scale.low, scale.high)
         ),
+    ),
+    Record(
+        "linear",
+        Unbounded,
+        lambda f: Unbounded(f["unit"]),
+        "The value is `unit` · θ.",
+        unit=POSITIVE(lambda scale: scale.unit),
     ),
     name="scale",
 )

@@ -14,7 +14,7 @@ from nestla.engines.inla.hyperprior import Density, log_jacobian
 from nestla.engines.inla.integration import Integral
 from nestla.numerics.calculus.differences import differenced
 from nestla.parameters.parameter import squeezed
-from nestla.parameters.scales import STANDARD_DEVIATION, Interval, Scale
+from nestla.parameters.scales import STANDARD_DEVIATION, LogVariance, Scale
 from nestla.priors import GaussianPrior
 
 _CONFLICT = 9.0  # A larger χ² is a conflict. A lower limit finds milder ones, and warns of more sound priors.
@@ -64,7 +64,7 @@ def _falls(density: Density, scale: Scale, theta: float, score: float, informati
     A density's peak depends on its scale, so a prior must conflict both as one of θ and as one of the sd or share.
     Otherwise every variance of zero would conflict with a prior that is flat near a zero sd.
     """
-    natural = scale if isinstance(scale, Interval) else STANDARD_DEVIATION
+    natural = STANDARD_DEVIATION if isinstance(scale, LogVariance) else scale
     places = np.append(np.linspace(*density.limits, _POINTS), theta).tolist()
     heights = np.array([density.log(place) for place in places])
     jacobians = np.array([log_jacobian(natural, place) for place in places])

@@ -13,7 +13,7 @@ from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.calculus.differences import differenced
 from nestla.numerics.runtime.threads import parallel_map
 from nestla.numerics.runtime.trace import tolerating
-from nestla.parameters.scales import Interval
+from nestla.parameters.scales import Interval, Unbounded
 
 _MOST_STEPS = 50  # the mode only centres the integration, so the search may stop short
 _LONGEST_STEP = 2.0  # in u; longer steps cross a plateau sooner, and overshoot more often
@@ -50,6 +50,7 @@ class Axes(NamedTuple):
     sds: Floats  # (m,), each conditional on the wider parameters
     shifts: Floats  # (m, m), triangular when sorted by width
     is_bounded: Mask  # False for an autocorrelation, as its series' variance is unbounded near 1
+    is_unbounded: Mask | bool = False  # for a parameter that ranges over the whole line, whose axis stays straight
 
     def u(self, t: Floats) -> Floats:
         return np.asarray(self.origin + t * self.sds + self._bent(t, 1.0) @ self.shifts.T)
@@ -63,7 +64,7 @@ class Axes(NamedTuple):
         own, share = t * self.sds, expit(self.origin.clip(-20, 20))
         bounded = (expit(self.origin.clip(-20, 20) + own) - share) / (share * (1 - share))
         vanishing = np.expm1(power * np.minimum(own, 0)) / power + np.maximum(own, 0)
-        return np.where(self.is_bounded, bounded.clip(-abs(own), abs(own)), vanishing)
+        return np.where(self.is_unbounded, own, np.where(self.is_bounded, bounded.clip(-abs(own), abs(own)), vanishing))
 
     @property
     def log_volume(self) -> float:
@@ -117,7 +118,8 @@ def find_peak(objective: Objective, prior: Hyperprior, estimate: Mode, at_bounda
     root[among] = np.linalg.cholesky(covariance[among])
     sds = root.diagonal().copy()
     is_bounded = np.array([isinstance(p.scale, Interval) and not p.is_autocorrelation for p in problem.parameters])
-    return here, Axes(here.u, sds, root / sds - np.eye(sds.size), is_bounded[prior.free])
+    is_unbounded = np.array([isinstance(p.scale, Unbounded) for p in problem.parameters])
+    return here, Axes(here.u, sds, root / sds - np.eye(sds.size), is_bounded[prior.free], is_unbounded[prior.free])
 
 
 def _positive(matrix: Floats) -> Floats:

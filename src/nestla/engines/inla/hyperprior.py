@@ -12,7 +12,7 @@ from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI
 from nestla.parameters.parameter import Parameter
-from nestla.parameters.scales import STANDARD_DEVIATION, Interval, LogVariance, Scale
+from nestla.parameters.scales import STANDARD_DEVIATION, Interval, LogVariance, Scale, Unbounded
 
 # A standard deviation's default prior is a half-t (Gelman 2006). This is its scale, in units of the predictor. A
 # smaller one shrinks real variation, and a larger one widens the intervals of a design with very few groups.
@@ -93,6 +93,11 @@ def _density(parameter: Parameter, reference: float) -> Density:
         if isinstance(scale, LogVariance) and not parameter.is_linear:
             return Density(f"log-{text}", lambda theta: -math.log(high - low), limits)
         return Density(text, lambda theta: log_jacobian(scale, theta) - math.log(ends[1] - ends[0]), limits)
+    if isinstance(scale, Unbounded):
+        width = _SD_SCALE * math.sqrt(_SD_DF)
+        level = float(betaln(0.5, _SD_DF / 2)) + math.log(width)
+        text = f"t with {_SD_DF} df and scale {_SD_SCALE * scale.unit:.4g}"
+        return Density(text, lambda theta: -(_SD_DF + 1) / 2 * math.log1p((theta / width) ** 2) - level, limits)
     if share := parameter.marginal_share:
         center, constant = reference + math.log(_SD_DF * _SD_SCALE**2), float(betaln(0.5, _SD_DF / 2))
 
@@ -115,4 +120,6 @@ def log_jacobian(scale: Scale, theta: float) -> float:
     """Return the log of the absolute derivative of a parameter's natural value in θ."""
     if isinstance(scale, Interval):
         return math.log(scale.high - scale.low) - abs(theta) - 2 * math.log1p(math.exp(-abs(theta)))
+    if isinstance(scale, Unbounded):
+        return math.log(scale.unit)
     return theta / scale.power + math.log(scale.unit / abs(scale.power))

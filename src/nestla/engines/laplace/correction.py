@@ -24,7 +24,7 @@ from nestla.numerics.arrays import Floats, Ints, Mask, covariance_root
 from nestla.numerics.calculus.differences import differenced
 from nestla.numerics.runtime.trace import tolerating
 from nestla.parameters.parameter import Parameter
-from nestla.parameters.scales import LogVariance
+from nestla.parameters.scales import LogVariance, Unbounded
 
 # A longer difference suffers less from rounding, and more from truncation.
 _SPACING = 1e-4
@@ -108,6 +108,7 @@ def uncertainty_of(
     # The standard errors of a Gaussian model are conditional on θ, as those of lm and lmerTest are.
     allows_for_theta = not response.family.is_least_squares
     is_vague = 2 * information.diagonal() < _AMPLE_DF
+    is_vague |= np.array([isinstance(p.scale, Unbounded) for p in parameters])  # Its information depends on its unit.
     for placed in problem.structure.blocks:  # The information about a correlation is no count of degrees of freedom.
         is_vague[placed.parameters] = is_vague[placed.parameters].any()
     is_exact = needs_rows & is_vague

@@ -9,18 +9,17 @@ where h is the group's diagonal block of H, and ρ is what the quadratic approxi
 when its effects change by δ. With one grouping the result is the exact likelihood. With several, their c are added.
 """
 
-from collections.abc import Iterator
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from nestla.engines.laplace.newton import Mode
-from nestla.engines.likelihoods.base import counted
+from nestla.engines.likelihoods.choice import groups_of
+from nestla.engines.likelihoods.groups import GroupPosterior, Groups
 from nestla.model.layout import Placed
-from nestla.model.problem import Chunk, Problem, total
-from nestla.numerics.arrays import Floats, Ints, Mask
-from nestla.numerics.calculus.jet import Jet
+from nestla.model.problem import Problem
+from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.calculus.quadrature import normalised, product_rule
 
 # For each posterior sd of a group's effect on the link scale, the nodes along an axis that integrate it. Every node
@@ -28,8 +27,6 @@ from nestla.numerics.calculus.quadrature import normalised, product_rule
 _NODES_BY_SD = {0.55: 5, 0.85: 7, 1.15: 9, 1.5: 13, 2.2: 19, np.inf: 31}
 # A group with several effects gets fewer nodes along each axis, so that it has no more than this in all.
 _MOST_NODES = 250
-# Densities are evaluated this many at a time. More need fewer Python calls, and fewer stay in the cache.
-_BATCH_NUMBERS = 40_000
 # c is at most about an eighth of Σ edf · variance over the groups. Below this sum, it is not worth its passes.
 _NEGLIGIBLE_SKEW = 0.8
 
@@ -48,9 +45,9 @@ class GroupIntegrals(NamedTuple):
 class GroupQuadrature:
     """The quadrature over the groups of one term."""
 
-    def __init__(self, problem: Problem, index: int, mode: Mode) -> None:
+    def __init__(self, problem: Problem, index: int, rows: Groups, mode: Mode) -> None:
         """Prepare to integrate over the groups of the problem's block number `index`."""
-        self._problem, self._index, self._count = problem, index, 0
+        self._problem, self._rows, self._count = problem, rows, 0
         self.placed: Placed = problem.structure.blocks[index]
         places = np.arange(mode.x.size)[self.placed.coefficients].reshape(-1, self.placed.block.group_size)
         # The pattern need not hold the block of a group with no rows.
@@ -63,13 +60,11 @@ class GroupQuadrature:
     @classmethod
     def where_needed(cls, problem: Problem, mode: Mode, is_integrated: Mask) -> list["GroupQuadrature"]:
         """Return the quadrature of each integrated term whose groups are too far from normal at this mode."""
-        if not problem.response.family.has_independent_rows:  # Then the groups are not independent either.
-            return []
         terms = [
-            cls(problem, index, mode)
+            cls(problem, index, rows, mode)
             for index, (block, _, coefficients, _) in enumerate(problem.structure.blocks)
             if block.group_size and 3**block.group_size <= _MOST_NODES
-            if is_integrated[coefficients].any()
+            if is_integrated[coefficients].all() and (rows := groups_of(problem, index))
         ]
         return [term for term in terms if term._matters(mode)]
 
@@ -77,63 +72,20 @@ class GroupQuadrature:
         """Integrate around the mode's point, in two passes over the rows."""
         problem, theta, quadratic = self._problem, mode.theta, mode.point.quadratic
         curvature, variance = self._blocks(mode)
-        nodes, log_weights = self._rule(curvature, variance)
+        nodes, log_weights = self._rule(self._spread(mode, curvature, variance)[0], variance.shape[1])
         deltas = np.einsum("gij,kj->ikg", _root(variance), nodes)  # (d, nodes, groups)
-        raw, middle = problem.design.columns.to_raw(quadratic.x), len(nodes) // 2
-        varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
-        design, steps, kept = problem.design, self._for_all_groups(deltas), dict[int, list[tuple[slice, Jet]]]()
-        index, shifted, group_count = self._index, self.placed.predictor, self._groups
-
-        def densities(chunk: Chunk) -> Iterator[tuple[slice, Jet]]:
-            """Yield the rows' log density at a batch of nodes at a time."""
-            groups, effects = _groups_of(problem, index, chunk)
-            at_mode, size = problem.predictors(chunk, raw), max(_BATCH_NUMBERS // len(groups), 1)
-            for batch in (slice(start, start + size) for start in range(0, len(nodes), size)):
-                eta: Any = list(at_mode)
-                for step, effect in zip(steps, effects.T, strict=True):
-                    eta[shifted] = eta[shifted] + step[batch].take(groups, axis=1) * effect
-                yield batch, problem.response.log_density(chunk.observations, eta, theta, 1, varying)
-
-        def group_sums(chunk: Chunk) -> list[Floats]:
-            groups, sums, scores = _groups_of(problem, index, chunk)[0], [], []
-            for batch, density in densities(chunk):
-                sums += [np.bincount(groups, row, group_count) for row in density.value * chunk.observations.frequency]
-                scores.append((batch, Jet(0.0, density.partials, 1)))
-            if not problem.is_streamed:  # streamed rows are encoded afresh in each pass
-                kept[id(chunk)] = scores
-            return [np.array(sums)]
-
-        [changes] = problem.sum(group_sums)
-        changes -= changes[middle].copy()
+        rows, middle = self._rows.at_nodes(quadratic.x, theta, self._for_all_groups(deltas)), len(nodes) // 2
+        changes = rows.values - rows.values[middle]
         remainders = changes[:, self._seen] - np.einsum("ikg,gi->kg", deltas, quadratic.gradient[self._places])
         remainders += 0.5 * np.einsum("ikg,gij,jkg->kg", deltas, curvature, deltas)
         # A mean that the family cannot have has no weight.
         weights, log_integrals = normalised(np.fmax(remainders + log_weights[:, None], -np.inf))
         excess = self._for_all_groups(weights - np.eye(len(nodes))[middle, :, None])  # over all weight on the mode
-
-        def expected_gradients(chunk: Chunk) -> list[Floats]:
-            groups, variables = (
-                _groups_of(problem, index, chunk)[0],
-                [*range(design.predictors), *(~j for j in varying)],
-            )
-            found = np.zeros((len(variables), groups.size))
-            for batch, density in kept.get(id(chunk)) or densities(chunk):
-                shares = excess[batch].take(groups, axis=1)
-                for row, variable in zip(found, variables, strict=True):
-                    products = shares * density[variable]
-                    sums = products.sum(axis=0)
-                    row += sums if np.isfinite(sums).all() else np.where(shares != 0, products, 0).sum(axis=0)
-            in_theta = np.zeros(len(problem.response.parameters))
-            in_theta[varying] = [total(chunk, row) for row in found[design.predictors :]]
-            scores = counted(chunk, list(found[: design.predictors]))
-            return [design.multiply_transposed(chunk.rows, scores), in_theta]
-
-        in_raw, in_theta = problem.sum(expected_gradients)
         mean, (second_moment, laplace_variance) = np.zeros(quadratic.x.size), np.zeros((2, problem.pattern.length))
         mean[self._places] = np.einsum("kg,ikg->gi", weights, deltas)
         second_moment[self._entries] = np.einsum("kg,ikg,jkg->gij", weights, deltas, deltas)
         laplace_variance[self._entries] = variance
-        in_x = design.columns.at(quadratic.x).from_raw(in_raw)
+        in_x, in_theta = rows.gradient_changes(GroupPosterior(excess, mean, second_moment))
         return GroupIntegrals(float(log_integrals.sum()), mean, second_moment, laplace_variance, in_x, in_theta)
 
     def matched(self, mode: Mode, integrals: GroupIntegrals, hessian: Floats) -> Floats:
@@ -158,22 +110,17 @@ class GroupQuadrature:
         hessian, entries = mode.point.quadratic.hessian, self._entries[0]
         return hessian[entries], _inverse(mode.prior.added_to(hessian)[entries])
 
-    def _spread(self, curvature: Floats, variance: Floats) -> Floats:
-        """Return each group's typical variance of η, on the scale over which a row's density departs from a normal."""
-        if self._problem.response.family.link == "identity" and not self.placed.predictor:
-            return (
-                np.abs(np.einsum("gij,gij->g", curvature, variance)) * self._seen.size / self._problem.totals.frequency
-            )
-        return _trace(variance)
+    def _spread(self, mode: Mode, curvature: Floats, variance: Floats) -> tuple[Floats, Floats]:
+        """Return each group's `Groups.spread` and its degrees of freedom."""
+        edf = np.abs(np.einsum("gij,gij->g", curvature, variance))
+        return self._rows.spread(mode.theta, variance, edf), edf
 
     def _matters(self, mode: Mode) -> bool:
-        curvature, variance = self._blocks(mode)
-        edf = np.abs(np.einsum("gij,gij->g", curvature, variance))
-        return bool(edf @ self._spread(curvature, variance) > _NEGLIGIBLE_SKEW)
+        return bool(np.dot(*self._spread(mode, *self._blocks(mode))) > _NEGLIGIBLE_SKEW)
 
-    def _rule(self, curvature: Floats, variance: Floats) -> tuple[Floats, Floats]:
+    def _rule(self, spread: Floats, width: int) -> tuple[Floats, Floats]:
         """Return the nodes (nodes, d) and their log weights. Their number never falls, so that a search can settle."""
-        typical_sd, width = np.sqrt(np.quantile(self._spread(curvature, variance), 0.75)), variance.shape[1]
+        typical_sd = np.sqrt(np.quantile(spread, 0.75))
         wanted = next(count for sd, count in _NODES_BY_SD.items() if not typical_sd > sd)
         affordable = int(_MOST_NODES ** (1 / width) - 1) // 2 * 2 + 1
         self._count = max(self._count, min(wanted, affordable))
@@ -191,12 +138,6 @@ class GroupQuadrature:
 def summed(integrals: list[GroupIntegrals]) -> GroupIntegrals:
     """Return the total of several terms' corrections."""
     return GroupIntegrals._make(reduce(np.add, parts) for parts in zip(*integrals, strict=True))
-
-
-def _groups_of(problem: Problem, index: int, chunk: Chunk) -> tuple[Ints, Floats]:
-    """Return each row's group (n,) in a block, and its values of the group's effects (n, d)."""
-    first, effects = chunk.rows.strip_of(index)
-    return (first - problem.design.columns.raw_starts[index]) // effects.shape[1], effects
 
 
 def _trace(matrices: Floats) -> Floats:

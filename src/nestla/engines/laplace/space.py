@@ -15,7 +15,7 @@ from nestla.numerics.calculus.differences import differenced
 from nestla.numerics.runtime.kernel import inlined, kernel
 from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.parameter import Parameter
-from nestla.parameters.scales import Interval, LogVariance
+from nestla.parameters.scales import Interval, LogVariance, Scale, Unbounded
 
 
 class Chart:
@@ -106,6 +106,10 @@ def _fill_chart(
         shrink[j, j] = 1 / stretch[j, j]
 
 
+def _steps_in_theta(scale: Scale) -> bool:
+    return isinstance(scale, Unbounded) or (isinstance(scale, LogVariance) and scale.steps_in_logs)
+
+
 class Space:
     """The limits of the hyperparameters, and the kind of step that each takes."""
 
@@ -116,9 +120,7 @@ class Space:
         self.is_free = np.array([parameter.is_free and j >= hold for j, parameter in enumerate(parameters)], dtype=bool)
         self.limits = np.where(self.is_free, np.reshape([p.limits for p in parameters], (-1, 2)).T, self.start)
         self.is_interval = np.array([isinstance(p.scale, Interval) and not p.matrix for p in parameters], dtype=bool)
-        self.is_in_logs = np.array(
-            [isinstance(p.scale, LogVariance) and p.scale.steps_in_logs for p in parameters], bool
-        )
+        self.is_in_logs = np.array([_steps_in_theta(p.scale) for p in parameters], bool)
         # How far each may change for a unit of trust: correlations go more carefully.
         self.stride = np.array([0.4 if isinstance(parameter.scale, Interval) else 1.0 for parameter in parameters])
         self.is_series = np.array([p.is_marginal and p.is_free and not p.given_limits for p in parameters], dtype=bool)

@@ -1,0 +1,139 @@
+"""The likelihood as a function of each group's random effects, with all other coefficients held still."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from nestla.engines.likelihoods.base import counted
+from nestla.model.problem import Chunk, Problem, total
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.calculus.jet import Jet
+
+# Densities are evaluated this many at a time. More need fewer Python calls, and fewer stay in the cache.
+_BATCH_NUMBERS = 40_000
+
+
+class GroupPosterior(NamedTuple):
+    """The distribution of the change δ in each group's effects, on the nodes of a quadrature."""
+
+    excess: Floats  # (nodes, groups): the nodes' weights, less all the weight on the mode
+    mean: Floats  # E δ, (p,)
+    second_moment: Floats  # E δδᵀ, on the pattern
+
+
+class AtNodes(Protocol):
+    """The likelihood at the nodes of every group."""
+
+    values: Floats  # (nodes, groups), up to a constant for each group
+
+    def gradient_changes(self, posterior: GroupPosterior) -> tuple[Floats, Floats]:
+        """Return how far the expected gradient exceeds that at the mode, in x (p,) and in the auxiliary parameters."""
+
+
+class Groups(Protocol):
+    """What a quadrature asks of the likelihood, about the groups of one term with d effects in each."""
+
+    def spread(self, theta: Floats, variance: Floats, edf: Floats) -> Floats:
+        """Return each group's typical variance of η, on the scale over which a row's density departs from a normal.
+
+        `variance` (groups, d, d) is the posterior's, and `edf` is (groups,).
+        """
+
+    def at_nodes(self, x: Floats, theta: Floats, steps: Floats) -> AtNodes:
+        """Return the likelihood with the effects moved from x by `steps`, (d, nodes, groups)."""
+
+
+class RowGroups:
+    """The groups of one block, among independent rows."""
+
+    def __init__(self, problem: Problem, index: int) -> None:
+        self._problem, self._index = problem, index
+
+    def spread(self, theta: Floats, variance: Floats, edf: Floats) -> Floats:
+        problem = self._problem
+        if problem.response.family.link == "identity" and not problem.structure.blocks[self._index].predictor:
+            return edf * edf.size / problem.totals.frequency
+        return np.einsum("gii->g", variance)
+
+    def at_nodes(self, x: Floats, theta: Floats, steps: Floats) -> "RowsAtNodes":
+        return RowsAtNodes(self._problem, x, theta, {self._index: steps})
+
+
+class RowsAtNodes:
+    """Independent rows at the nodes of every group. The values take one pass over them, and the gradients another."""
+
+    def __init__(self, problem: Problem, x: Floats, theta: Floats, steps: Mapping[int, Floats]) -> None:
+        """Take the steps (d, nodes, groups) of some blocks, by their number. They all have the same groups."""
+        self._problem, self._x, self._theta, self._steps = problem, x, theta, steps
+        self._raw, self._kept = problem.design.columns.to_raw(x), dict[int, list[tuple[slice, Jet]]]()
+        self._varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
+        _, self._nodes, self._groups = next(iter(steps.values())).shape
+        [self.values] = problem.sum(self._group_sums)
+
+    def gradient_changes(self, posterior: GroupPosterior) -> tuple[Floats, Floats]:
+        problem, design = self._problem, self._problem.design
+
+        def sums(chunk: Chunk) -> list[Floats]:
+            groups, variables = self._group_of(chunk), [*range(design.predictors), *(~j for j in self._varying)]
+            found = np.zeros((len(variables), groups.size))
+            for batch, density in self._kept.get(id(chunk)) or self._densities(chunk):
+                shares = posterior.excess[batch].take(groups, axis=1)
+                for row, variable in zip(found, variables, strict=True):
+                    row += _weighted_sums(shares, density[variable])
+            in_theta = np.zeros(len(problem.response.parameters))
+            in_theta[self._varying] = [total(chunk, row) for row in found[design.predictors :]]
+            return [design.multiply_transposed(chunk.rows, counted(chunk, list(found[: design.predictors]))), in_theta]
+
+        in_raw, in_theta = problem.sum(sums)
+        return design.columns.at(self._x).from_raw(in_raw), in_theta
+
+    def along_steps(self, posterior: GroupPosterior, index: int) -> float:
+        """Return the expected product of one block's step with the gradient in that block's coefficients."""
+        predictor = self._problem.structure.blocks[index].predictor
+
+        def sums(chunk: Chunk) -> list[float]:
+            groups, found = self._group_of(chunk), np.zeros(len(chunk.rows))
+            for batch, density in self._kept.get(id(chunk)) or self._densities(chunk):
+                shares = posterior.excess[batch].take(groups, axis=1) * self._shift(chunk, index, groups, batch)
+                found += _weighted_sums(shares, density[predictor])
+            return [total(chunk, found)]
+
+        return float(self._problem.sum(sums)[0])
+
+    def _group_sums(self, chunk: Chunk) -> list[Floats]:
+        groups, sums, scores = self._group_of(chunk), [], []
+        for batch, density in self._densities(chunk):
+            sums += [np.bincount(groups, row, self._groups) for row in density.value * chunk.observations.frequency]
+            scores.append((batch, Jet(0.0, density.partials, 1)))
+        if not self._problem.is_streamed:  # streamed rows are encoded afresh in each pass
+            self._kept[id(chunk)] = scores
+        return [np.array(sums)]
+
+    def _densities(self, chunk: Chunk) -> Iterator[tuple[slice, Jet]]:
+        """Yield the rows' log density at a batch of nodes at a time."""
+        problem, groups = self._problem, self._group_of(chunk)
+        at_mode, size = problem.predictors(chunk, self._raw), max(_BATCH_NUMBERS // len(groups), 1)
+        for batch in (slice(start, start + size) for start in range(0, self._nodes, size)):
+            eta: Any = list(at_mode)
+            for index in self._steps:
+                shifted = problem.structure.blocks[index].predictor
+                eta[shifted] = eta[shifted] + self._shift(chunk, index, groups, batch)
+            yield batch, problem.response.log_density(chunk.observations, eta, self._theta, 1, self._varying)
+
+    def _shift(self, chunk: Chunk, index: int, groups: Ints, batch: slice) -> Floats:
+        """Return what one block's steps add to its predictor at a batch of nodes, with shape (nodes, n)."""
+        pairs = zip(self._steps[index], chunk.rows.strip_of(index)[1].T, strict=True)
+        first, *others = (step[batch].take(groups, axis=1) * effect for step, effect in pairs)
+        return np.asarray(sum(others, first))
+
+    def _group_of(self, chunk: Chunk) -> Ints:
+        """Return each row's group, (n,)."""
+        first, effects = chunk.rows.strip_of(index := next(iter(self._steps)))
+        return (first - self._problem.design.columns.raw_starts[index]) // effects.shape[1]
+
+
+def _weighted_sums(shares: Floats, values: Any) -> Floats:
+    """Return the sums (n,) over the nodes, to which a node with no weight adds nothing even if its value is NaN."""
+    sums = (products := shares * values).sum(axis=0)
+    return np.asarray(sums if np.isfinite(sums).all() else np.where(shares != 0, products, 0).sum(axis=0))
