@@ -69,6 +69,7 @@ CONSTANTS = {"pi": np.pi, "tau": 2 * np.pi, "np.pi": np.pi, "np.e": np.e}
 
 # `scale` and `center` are replaced by arithmetic once they have learned from the training rows.
 LEARNING = ("scale", "center")
+INTERVAL = "Interval"  # Only a response can be one.
 
 _NUMPY = "log log2 log10 log1p exp expm1 sqrt abs sign square sin cos tan tanh arcsin arctan floor ceil"
 FUNCTIONS: dict[str, Any] = {name: getattr(np, name) for name in _NUMPY.split()} | {
@@ -143,11 +144,17 @@ def standing_for(expression: Node) -> str:
 
 
 def evaluate(expression: Node, table: Table) -> Column:
-    """Return the column that an expression gives. No row may lack any of its inputs."""
+    """Return the column that an expression gives. No row may lack any of its inputs.
+
+    An `interval` may lack one end. It gives its lower end, or without that its upper one.
+    """
     if expression.kind == "name" and expression.value in table.columns:
         return table[str(expression.value)]
     if standing_for(expression) in table.columns:
         return table[standing_for(expression)]
+    if expression.function == INTERVAL:
+        low, high = interval_ends(expression, table)
+        return Column(expression.text, "number", np.where(low > -np.inf, low, high), np.zeros(len(table), bool))
     values = np.broadcast_to(_compute(expression, table), len(table))
     column = Column(
         expression.text, "boolean" if values.dtype == bool else "number", values, np.zeros(len(table), bool)
@@ -158,6 +165,39 @@ def evaluate(expression: Node, table: Table) -> Column:
 
 def numbers(expression: Node, table: Table) -> Floats:
     return evaluate(expression, table).numbers()
+
+
+def interval(low: Node, high: Node) -> Node:
+    """Return the expression of a response that lies between two others, either of which a row may lack."""
+    return Node("call", (checked(low), checked(high)), INTERVAL)
+
+
+def checked_response(response: Node) -> Node:
+    """Return a response's expression, or raise unless it is an `interval` or can be computed from columns."""
+    if response.function != INTERVAL:
+        return checked(response, ("cbind", "Surv", INTERVAL))
+    if len(response.args) != 2 or response.positional != response.args:
+        raise response.error("Interval() takes the lower end and the upper end.")
+    return interval(*response.args)
+
+
+def is_open(end: Node, table: Table) -> Mask:
+    """Return whether each row lacks one end of an interval, shape (n,). An infinite end counts as lacking."""
+    names = table.columns.keys() & names_in(end)
+    lacking = table.missing(names)
+    return lacking | np.isinf(table[end.text].values) if end.kind == "name" and names else lacking
+
+
+def interval_ends(response: Node, table: Table) -> tuple[Floats, Floats]:
+    """Return the lower and upper ends of an `interval`, each of shape (n,). Those that are open are infinite."""
+    low, high = np.full((2, len(table)), [[-np.inf], [np.inf]])
+    for values, end in zip((low, high), response.args, strict=True):
+        if (is_known := ~is_open(end, table)).any():
+            values[is_known] = numbers(end, table.take(is_known))
+    order = f"{response.text} needs a lower end that is at most the upper one"
+    column = Column(response.args[0].text, "number", low, np.zeros(len(table), bool))
+    table.require(low <= high, column, order, "The lower end comes first.")
+    return low, high
 
 
 def gives_factor(expression: Node, table: Table) -> bool:

@@ -93,7 +93,7 @@ def fit(
     with running(threads), opened(data, names, optional, max_driver_rows) as rows:
         table = on_one_clock(rows, inputs)
         require_within_reach(request, table)
-        observed, _ = usable_rows(table, names_in(*request.outcomes), request.weighting)
+        observed, _ = usable_rows(table, request.outcomes, request.weighting)
         notes = []
         if left_out := len(table) - len(observed):
             notes.append(f"{plural(left_out, 'row')} left out, for a missing value or a weight of zero.")

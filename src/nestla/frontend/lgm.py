@@ -165,7 +165,7 @@ class LGM:
     def _usable(self, frame: Any, table: Source) -> tuple[Source, Source]:
         """Return the rows that can be fitted, and those rows together with the ones that are only predicted."""
         self._check_keys(frame)
-        observed, with_targets = usable_rows(table, [self.response, *names_in(*self.likelihood.outcomes)])
+        observed, with_targets = usable_rows(table, [name(self.response), *self.likelihood.outcomes])
         if (family := self.likelihood).inputs:
             with_targets.gather(lambda part: np.size(family.read_trials(part)), max)
         return observed, with_targets

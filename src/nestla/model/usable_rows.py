@@ -10,7 +10,7 @@ import numpy as np
 from nestla.data.source import Source, added
 from nestla.data.table import Table
 from nestla.errors import DataContractError, listing, plural, warn
-from nestla.formula.expressions import evaluate
+from nestla.formula.expressions import INTERVAL, evaluate, is_open, names_in
 from nestla.formula.tree import Node
 from nestla.model.description import Description
 from nestla.numerics.arrays import Mask
@@ -20,18 +20,27 @@ class NoRowsError(DataContractError):
     """The table has no rows that can be fitted."""
 
 
-def usable_rows(source: Source, response: Collection[str], weights: Iterable[Node] = ()) -> tuple[Source, Source]:
-    """Return the rows that can be fitted, and then those together with the rows that lack only the response."""
-    weights = list(weights)
+def usable_rows(source: Source, outcomes: Collection[Node], weights: Iterable[Node] = ()) -> tuple[Source, Source]:
+    """Return the rows that can be fitted, and then those together with the rows that lack only the response.
+
+    A row lacks the response if it lacks any of the `outcomes`, and it lacks an interval only if both ends are open.
+    """
+    weights, response = list(weights), set(names_in(*outcomes))
+    intervals = [node for node in outcomes if node.function == INTERVAL]
+    needed = set(names_in(*(node for node in outcomes if node not in intervals)))
 
     def weighed(part: Table) -> tuple[Table, Mask, Mask]:
         """Return the rows of nonzero weight, with masks of those that lack a covariate and that lack the response."""
         part = reduce(_without_zeros, weights, part)
-        return part, part.missing(part.columns.keys() - response), part.missing(part.columns.keys() & response)
+        unobserved = part.missing(part.columns.keys() & needed)
+        for low, high in (node.args for node in intervals):
+            unobserved |= is_open(low, part) & is_open(high, part)
+        return part, part.missing(part.columns.keys() - response), unobserved
 
     def count_missing(part: Table) -> list[Any]:
         part, incomplete, unobserved = weighed(part)
-        part.require_finite(unless=incomplete)
+        closed = {name: column for name, column in part.columns.items() if name not in response - needed}
+        Table(closed, part.positions).require_finite(unless=incomplete)
         lacking = Counter(name for name in part.columns if part[name].missing.any())
         return [len(part), np.count_nonzero(incomplete), np.count_nonzero(incomplete | unobserved), lacking]
 
@@ -67,4 +76,4 @@ def _without_zeros(table: Table, weights: Node) -> Table:
 def rows_to_fit(description: Description, source: Source) -> Source:
     """Return the rows that have a response, every covariate and a weight above zero."""
     weights = filter(None, (description.weights, description.frequencies))
-    return usable_rows(source, description.response_names, weights)[0]
+    return usable_rows(source, [description.response, *description.family.outcomes], weights)[0]

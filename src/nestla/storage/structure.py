@@ -33,7 +33,7 @@ from nestla.storage.schema import (
     section,
 )
 from nestla.storage.terms import TERM
-from nestla.storage.values import EXPRESSION, NAMES, PARAMETERS, PRIOR, SETTING, ZONE
+from nestla.storage.values import EXPRESSION, NAMES, OUTCOME, PARAMETERS, PRIOR, SETTING, ZONE
 from nestla.terms.base import Block, Predictor, Term
 
 _PREDICTOR = section(
@@ -47,7 +47,7 @@ _RESPONSE = section(
     "response",
     "Those parameters that are `absent` stay at the lower end of their range. With a `sampling_scale`, the weights "
     "are sampling weights, and are multiplied by it.",
-    outcome=EXPRESSION(lambda description: description.response),
+    outcome=OUTCOME(lambda description: description.response),
     family=FAMILY(lambda description: description.family),
     predictors=ListOf(_PREDICTOR, 1)(lambda description: description.predictors),
     weights=(EXPRESSION | None)(lambda description: description.weights),

@@ -10,7 +10,7 @@ import pyarrow
 from scipy import sparse
 
 from nestla.errors import ModelValidationError
-from nestla.formula.expressions import checked
+from nestla.formula.expressions import checked, checked_response
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import require
 from nestla.numerics.calculus.splines import MonotoneSpline
@@ -90,6 +90,7 @@ SYNTAX.add(
 )
 # One that can be computed from columns
 EXPRESSION = Converted(SYNTAX, checked, itself, Node)
+OUTCOME = Converted(SYNTAX, checked_response, itself, Node)
 COLUMN = TEXT | EXPRESSION
 
 
