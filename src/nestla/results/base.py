@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -13,7 +14,7 @@ from nestla.arguments import as_names, optional_module
 from nestla.data.output import row_index
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
-from nestla.errors import UnknownNameError, listing, suggestion
+from nestla.errors import NestlaError, UnknownNameError, listing, suggestion
 from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.runtime.threads import running
 from nestla.numerics.runtime.trace import Event
@@ -207,6 +208,8 @@ class BaseResult(Questions):
 
     def save(self, path: PathLike) -> Path:
         """Write an `.npz` file that `nestla.load` opens, and return its path. It holds none of the rows."""
+        with suppress(NestlaError):  # R² needs the rows, so a model that has one takes it into the file.
+            self.explained()
         return write_archive(path, "model", self._saved)
 
     @property

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from scipy.special import chdtrc, fdtrc, ndtri, stdtr, stdtrit
 
@@ -150,25 +151,54 @@ class Estimates(NamedTuple):
         total = NormalMixture(weights, means, np.sqrt(np.square(sds) + variance))
         return Estimates(total, self.df * np.square(1 + variance / self.mixture.variance.clip(1e-100)))
 
-    def quantile(self, probability: float) -> Floats:
+    def quantile(self, probability: Floats | float) -> Floats:
         if np.isinf(self.df).all():
             return self.mixture.quantile(probability)
         return self.estimate + t_quantile(self.df, probability) * self.std_error
 
-    def limits(self, level: float) -> tuple[Floats, Floats]:
+    def limits(self, level: Floats | float) -> tuple[Floats, Floats]:
         """Return the lower and upper ends of the central interval."""
         return self.quantile(0.5 - level / 2), self.quantile(0.5 + level / 2)
 
-    def columns(self, level: float) -> dict[str, Floats]:
-        """Return the columns of an estimate table."""
+    def columns(self, level: Floats | float, link: Link | None = None) -> dict[str, Floats]:
+        """Return the columns of an estimate table, `transformed` by any link. Each row may have its own level."""
         numbers = self.estimate, self.std_error, self.df, *self.limits(level), self.p_value
-        return dict(zip(ESTIMATE_COLUMNS, numbers, strict=True))
+        columns = dict(zip(ESTIMATE_COLUMNS, numbers, strict=True))
+        return transformed(columns, link) if link else columns
 
     def above(self, threshold: Floats) -> Floats:
         """Return the probability that each estimand exceeds a threshold."""
         if np.isinf(self.df).all():
             return self.mixture.above(threshold)
         return np.asarray(stdtr(self.df, (self.estimate - threshold) / np.maximum(self.std_error, 1e-300)))
+
+
+class DrawnEstimates(NamedTuple):
+    """These are posterior draws (q, draws) of q estimands. As after integration, the p-value takes them as normal."""
+
+    draws: Floats
+
+    @property
+    def df(self) -> Floats:
+        return np.full(len(self.draws), np.inf)
+
+    @property
+    def p_value(self) -> Floats:
+        return np.asarray(2 * stdtr(self.df, -np.abs(self.draws.mean(axis=1) / self.draws.std(axis=1, ddof=1))))
+
+    def columns(self, level: Floats | float, link: Link | None = None) -> dict[str, Floats]:
+        """Return the columns of an estimate table, for the draws or for their inverse link."""
+        draws, levels = link.mean(self.draws) if link else self.draws, np.broadcast_to(level, len(self.draws))
+        found = np.empty((3, len(draws)))
+        for each in np.unique(levels):
+            found[:, levels == each] = mean_and_limits(draws[levels == each], each)
+        numbers = found[0], draws.std(axis=1, ddof=1), self.df, *found[1:], self.p_value
+        return dict(zip(ESTIMATE_COLUMNS, numbers, strict=True))
+
+
+def estimate_table(labels: pd.DataFrame, columns: dict[str, Floats]) -> pd.DataFrame:
+    """Return the labels followed by the columns. A label that has the name of one of those gets an underscore."""
+    return labels.rename(columns={name: f"{name}_" for name in columns}).reset_index(drop=True).assign(**columns)
 
 
 def transformed(columns: dict[str, Floats], link: Link) -> dict[str, Floats]:
@@ -211,10 +241,10 @@ def from_draws(draws: Floats, level: float) -> Floats:
     return mean_and_limits(by_estimand, level).reshape(3, *draws.shape[1:])
 
 
-def t_quantile(df: Floats, probability: float) -> Floats:
+def t_quantile(df: Floats, probability: Floats | float) -> Floats:
     """Return the quantile of Student's t for each of some degrees of freedom, which may be infinite."""
-    z = float(ndtri(probability))
+    z = ndtri(probability)
     terms = [z * np.polyval(polynomial, z * z) / divisor for polynomial, divisor in _T_SERIES]
     found, is_few = np.polyval(terms, 1 / df), df < _SERIES_DF
-    found[is_few] = stdtrit(df[is_few], probability)
+    found[is_few] = stdtrit(df[is_few], np.broadcast_to(probability, df.shape)[is_few])
     return np.asarray(found)

@@ -19,6 +19,7 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.runtime.threads import running
 from nestla.results.base import BaseResult
+from nestla.results.estimates import label_estimates
 from nestla.results.posterior.paired import PairedPosteriorSamples, sample_paired
 from nestla.results.posterior.simulation import simulate
 from nestla.results.prediction.columns import prediction_columns
@@ -109,15 +110,22 @@ class Model(BaseResult):
         is_plain = term is None or str(term) in fixed or self._fit.hidden_part(str(term)) is not None
         return self._fit.marginals(term if is_plain else self._named(str(term))[0])
 
-    def random_effects(self, group: str) -> pd.DataFrame:
-        """Return the estimated effects of a grouping, with a row for each level and a column for each effect."""
+    def random_effects(self, group: str, std_error: bool = False) -> pd.DataFrame:
+        """Return the estimated effects of a grouping, with a row for each level and a column for each effect.
+
+        `std_error` adds a column `<effect>_se` for each effect, which is its posterior sd as in `term_effects`.
+        """
         check_name(group, "group")
+        check_flag(std_error, "std_error")
         random = self._fit.structure.in_role("random")
         chosen = [placed for placed in random if placed.block.grouping == group]
         if not chosen:
             known = dict.fromkeys(placed.block.grouping for placed in random)
             raise UnknownNameError(f"The model has no random effects of '{group}'. {suggestion(group, known)}")
-        return pd.concat([placed.block.by_level(self._fit.means([placed])) for placed in chosen], axis=1)
+        tables = [placed.block.by_level(self._fit.means([placed])) for placed in chosen]
+        for placed in chosen if std_error else ():
+            tables.append(placed.block.by_level(label_estimates(self._fit, placed).std_error).add_suffix("_se"))
+        return pd.concat(tables, axis=1)
 
     def predict(
         self,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nestla.engines.fitting.detached import fit_from_sums
-from nestla.engines.fitting.fit import Conventions, Fit, FitRecord
+from nestla.engines.fitting.fit import Conventions, Explained, Fit, FitRecord
 from nestla.engines.fitting.integrated import STRATEGIES, HyperMixture, IntegratedFit
 from nestla.engines.fitting.sandwich import Sandwich
 from nestla.engines.fitting.separation import Separation
@@ -14,6 +14,7 @@ from nestla.engines.inla.integration import SCORES
 from nestla.engines.laplace.correction import ThetaUncertainty
 from nestla.engines.likelihoods.base import QuadraticApproximation
 from nestla.model.aliasing import Aliasing
+from nestla.model.covariates import CovariateSummary
 from nestla.model.problem import System, Totals
 from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats, require, require_shape
@@ -214,6 +215,24 @@ _INTEGRATION_REPORT = section(
     optimised=Named(EXTENDED)(lambda fit: fit.mixture.optimised),
     active_bounds=NAMES(lambda fit: fit.mixture.active_bounds),
 )
+_COVARIATE = Record(
+    "covariate_summary",
+    CovariateSummary,
+    lambda f: CovariateSummary(f["mean"], f["sd"], f["least"], f["greatest"], f["date"]),
+    "It describes a column over the training rows, for marginal means. Dates are counted in days.",
+    mean=EXTENDED(lambda summary: summary.mean),
+    sd=EXTENDED(lambda summary: summary.sd),
+    least=NUMBER(lambda summary: summary.low),
+    greatest=NUMBER(lambda summary: summary.high),
+    date=FLAG(lambda summary: summary.is_date),
+)
+_EXPLAINED = Record(
+    "explained",
+    Explained,
+    lambda f: Explained(f["r_squared"], f["icc"]),
+    r_squared=Named(EXTENDED)(lambda explained: explained.r_squared),
+    icc=Named(EXTENDED)(lambda explained: explained.icc),
+)
 
 
 def _on_boundary(saved: SavedModel) -> list[str]:
@@ -237,6 +256,8 @@ _REPORT = section(
     warnings=NAMES(lambda saved: saved.fit.record.warnings),
     estimator_notes=NAMES(lambda saved: saved.fit.record.estimator_notes),
     trace=ListOf(_EVENT)(lambda saved: saved.fit.trace),
+    covariates=Named(_COVARIATE)(lambda saved: saved.fit.record.covariates, default={}),
+    explained=(_EXPLAINED | None)(lambda saved: saved.fit.record.explained, default=None),
 )
 _FORMULA = Record(
     "formula",
@@ -334,6 +355,8 @@ def _record(structure: Structure, f: Fields) -> FitRecord:
         estimator_notes=report["estimator_notes"],
         conventions=f["posterior"]["conventions"],
         is_joint_mode=f["posterior"]["joint_mode"],
+        covariates=report["covariates"],
+        explained=report["explained"],
     )
 
 

@@ -18,6 +18,7 @@ from nestla.engines.fitting.separation import Separation
 from nestla.engines.laplace.correction import ThetaUncertainty
 from nestla.engines.laplace.newton import Mode
 from nestla.errors import DenseReferenceLimitError, UnknownNameError, suggestion
+from nestla.model.covariates import CovariateSummary
 from nestla.model.layout import Placed
 from nestla.model.problem import Chunk, Problem, total
 from nestla.model.reporting import reported, reported_jacobian
@@ -47,6 +48,13 @@ class Conventions(NamedTuple):
     shows_stratum_offsets: bool = False  # A summary then lists the offsets between baselines as fixed effects.
 
 
+class Explained(NamedTuple):
+    """These are a fit's R² by kind, and its intraclass correlations by grouping."""
+
+    r_squared: dict[str, float]
+    icc: dict[str, float]
+
+
 class FitRecord(NamedTuple):
     """This records what happened in a fit, beyond the posterior that it found."""
 
@@ -62,6 +70,8 @@ class FitRecord(NamedTuple):
     conventions: Conventions = Conventions()
     estimator_notes: tuple[str, ...] = ()  # for the summary, if the estimator is not the default one
     is_joint_mode: bool = True
+    covariates: Mapping[str, CovariateSummary] = {}
+    explained: Explained | None = None  # computed when it is first asked for, or saved
 
     def given_theta(self) -> "FitRecord":
         """Return the record for a fit whose covariance is Σ alone."""

@@ -18,6 +18,7 @@ from nestla.engines.laplace.correction import theta_uncertainty
 from nestla.engines.laplace.objective import random_coefficients
 from nestla.engines.laplace.reml import marginalised
 from nestla.errors import plural, warn
+from nestla.model.covariates import summarise_covariates
 from nestla.model.description import Description
 from nestla.model.response import observe
 from nestla.numerics.runtime.trace import record, tolerating, tracing
@@ -56,6 +57,7 @@ def fit_model(
         fit = _completed(best, strategy)
     if at_joint_mode and not strategy and random_coefficients(best.problem).any():
         fit.record = fit.record._replace(estimator_notes=(_AT_JOINT_MODE,))
+    fit.record = fit.record._replace(covariates=summarise_covariates(fit.structure, observed))
     fit.threads, fit.trace = threads, tuple(events)
     return _without_rows(fit) if best.problem.is_streamed else fit
 

@@ -18,9 +18,10 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet, Partials, Value
 from nestla.numerics.runtime.threads import parallel_map
 from nestla.results.effects.spread import RowSpread, new_level_covariance
-from nestla.results.estimates import Linearised
+from nestla.results.estimates import JointEstimates, Linearised
 from nestla.results.prediction.curves import BaselineSlopes, Curves
-from nestla.results.prediction.predictors import Predictors, predict
+from nestla.results.prediction.predictors import Predictors, predict, predict_complete
+from nestla.results.prediction.survival import read_times
 
 
 class _LogCumulativeHazard(Link):
@@ -49,10 +50,7 @@ class Averages(NamedTuple):
 
     def linearised(self, weights: Floats) -> Linearised:
         """Return the linear combinations of the q averages that have these weights, of shape (combinations, q)."""
-        variance, *derivatives = (
-            np.vecdot(weights @ each, weights) for each in (self.covariance, *self.covariance_derivatives)
-        )
-        return Linearised(weights @ self.means, variance, derivatives)
+        return JointEstimates(self.means, self.covariance, self.covariance_derivatives).linearised(weights)
 
 
 class _Predicted(NamedTuple):
@@ -67,31 +65,68 @@ class _Reading(NamedTuple):
     link: Link
     is_averaged: bool
     allows_for_spread: bool
+    spreads_all_terms: bool
+
+
+def row_weights(table: Table, counted: list[str], label: str) -> Floats:
+    """Return each row's weight (n,), from the `counted` column if the table has it."""
+    table.require_finite()
+    weights: Floats = np.ones(len(table))
+    for column in (table[name] for name in counted if name in table.columns):
+        table.require((weights := column.numbers()) >= 0, column, "Weights cannot be negative")
+    if not weights.sum():
+        raise DataContractError(f"{label} has no complete rows with any weight to average over.")
+    return weights
+
+
+def checked_times(fit: Fit, times: Any) -> Floats | None:
+    """Return the times at which a survival model's curves are averaged. Any other model takes none."""
+    if isinstance(fit.family, Survival) != (times is not None):
+        raise ModelValidationError(
+            "A survival model predicts curves, so give the times= at which to read them."
+            if times is None
+            else "times= is only for survival models."
+        )
+    if times is not None and not (times := read_times(times)).size:
+        raise ModelValidationError("times must have at least one time.")
+    return times
+
+
+def link_of_averages(fit: Fit) -> Link:
+    """Return the link on whose scale a model's averages are nearest to normal."""
+    if isinstance(fit.family, CurveFamily):
+        return _LogCumulativeHazard() if isinstance(fit.family, Survival) else LINKS["identity"]
+    return fit.family.link_function
 
 
 def averages(
-    fit: Fit, table: Table, shares: Floats, times: Floats | None, integrated_out: Collection[str] = ()
+    fit: Fit,
+    table: Table,
+    shares: Floats,
+    times: Floats | None,
+    integrated_out: Collection[str] = (),
+    spreads_all_terms: bool = False,
 ) -> list[Averages]:
     """Return the averages under each mixture component.
 
     `shares` has the shape (averages, n), and each row is in one average. The random terms that are `integrated_out`
-    are averaged over their populations, and the others over their posteriors.
+    are averaged over their populations, and the others over their posteriors. With `spreads_all_terms`, so are the
+    other terms of the main predictor.
     """
-    if isinstance(fit.family, Survival) != (times is not None):
-        raise ModelValidationError(
-            "A survival model predicts curves, so give the times= at which to compare them."
-            if times is None
-            else "times= is only for survival models."
-        )
-    conventions, is_integrated = fit.record.conventions, fit.structure.description.is_integrated
-    of: Callable[[Fit, Table, Predictors], dict[Hashable, _Predicted]]
-    if isinstance(fit.family, CurveFamily):
-        of, link = partial(_of_curves, times), LINKS["identity"] if times is None else _LogCumulativeHazard()
-        is_averaged = False
-    else:
-        of, link, is_averaged = _of_means, fit.family.link_function, is_integrated and conventions.mean_is_expectation
-    reading = _Reading(of, link, is_averaged, link is not LINKS["identity"] and not conventions.holds_random_effects)
+    conventions, link, is_curve = fit.record.conventions, link_of_averages(fit), isinstance(fit.family, CurveFamily)
+    is_averaged = not is_curve and fit.structure.description.is_integrated and conventions.mean_is_expectation
+    allows_for_spread = link is not LINKS["identity"] and not conventions.holds_random_effects
+    of: Callable[[Fit, Table, Predictors], dict[Hashable, _Predicted]] = (
+        partial(_of_curves, times) if is_curve else _of_means
+    )
+    reading = _Reading(of, link, is_averaged, allows_for_spread, spreads_all_terms)
     return fit.map_mixture(lambda component: _averages(component, table, shares, reading, integrated_out))
+
+
+def expectations(table: Table, shares: Floats, fit: Fit) -> Floats:
+    """Return the posterior expectations of the averages under one mixture component, in the order of `Averages`."""
+    predictors = predict_complete(fit, table, with_variance=fit.family.link != "identity")
+    return np.concatenate([shares @ own.values.value for own in _of_means(fit, table, predictors).values()])
 
 
 def _averages(whole: Fit, table: Table, shares: Floats, reading: _Reading, integrated_out: Collection[str]) -> Averages:
@@ -100,9 +135,9 @@ def _averages(whole: Fit, table: Table, shares: Floats, reading: _Reading, integ
     predictors = predict(fit, table, reading.is_averaged)
     if (lost := table.positions[np.isnan(predictors.mean).any(axis=0)]).size:
         raise DataContractError(f"Row {lost[0]} cannot be estimated, so neither can an average that holds it.")
-    spread = (
-        RowSpread.of(fit, table, shares, integrated_out) if reading.allows_for_spread else RowSpread.none(fit, table)
-    )
+    spread = RowSpread.none(fit, table)
+    if reading.allows_for_spread:
+        spread = RowSpread.of(fit, table, shares, integrated_out, reading.spreads_all_terms)
     size, has_new_levels = len(predictors.mean), bool(structure.new_level_covariances(table, fit.theta))
 
     def sums(rows: Table) -> tuple[list[Hashable], list[Floats], Floats]:

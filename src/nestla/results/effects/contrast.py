@@ -4,25 +4,28 @@ Both averages are taken as jointly normal on the scale of the link, by the delta
 single rows, and respects the range of the mean.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from scipy.linalg import block_diag
 from scipy.special import ndtri
 
 from nestla.arguments import check_choice, check_name, check_number
 from nestla.data.table import Table, existing_columns, select
 from nestla.engines.fitting.fit import Fit
-from nestla.errors import DataContractError, ModelValidationError, plural, warn
+from nestla.errors import plural, warn
 from nestla.families.curves import CurveFamily
 from nestla.formula.expressions import names_in
 from nestla.numerics.arrays import Floats, covariance_root
 from nestla.numerics.calculus.jet import Jet
-from nestla.results.effects.averages import Averages, averages
-from nestla.results.estimates import Linearised, t_quantile
-from nestla.results.prediction.survival import read_times
+from nestla.results.effects.averages import Averages, averages, checked_times, row_weights
+from nestla.results.estimates import DrawnEstimates, Linearised, t_quantile
+from nestla.results.posterior.averages import drawn_averages
+from nestla.results.posterior.joint import JointDraws
 
 _KINDS = {"difference": np.subtract, "ratio": np.divide}
 _POINTS = 10_946  # more give limits with more digits, and take longer to sort
@@ -34,9 +37,7 @@ def contrast(
     fit: Fit, new_a: Any, new_b: Any, kind: str, level: float, weights: str | None, times: Any
 ) -> pd.DataFrame:
     check_choice(kind, "kind", _KINDS)
-    level, times = check_number(level, "level", 0, 1), None if times is None else read_times(times)
-    if times is not None and not times.size:
-        raise ModelValidationError("times must have at least one time.")
+    level, times = check_number(level, "level", 0, 1), checked_times(fit, times)
     table, shares = _stacked(fit, new_a, new_b, weights)
     parts = averages(fit, table, shares, times, _integrated_out(fit, table, shares))
 
@@ -45,6 +46,31 @@ def contrast(
 
     records = [of_one(slice(2 * j, 2 * j + 2)) for j in range(len(parts[0].names))]
     return pd.DataFrame(records, pd.Index(parts[0].names, name=None if times is None else "time"))
+
+
+def drawn_contrast(
+    fit: Fit,
+    joint_of: Callable[[Fit, Table], JointDraws],
+    new_a: Any,
+    new_b: Any,
+    kind: str,
+    level: float,
+    weights: str | None,
+    times: Any,
+) -> pd.DataFrame:
+    """Return the same table from joint draws. Its estimate is the posterior mean of the difference or ratio."""
+    check_choice(kind, "kind", _KINDS)
+    level, times = check_number(level, "level", 0, 1), checked_times(fit, times)
+    table, shares = _stacked(fit, new_a, new_b, weights)
+    integrated_out = _integrated_out(fit, table, shares)
+    joint = joint_of(fit.without({*fit.structure.description.excluded, *integrated_out}), table)
+    names, draws = drawn_averages(fit, table, sparse.csr_array(shares), joint, times, integrated_out)
+    (mean_a, mean_b), found = (
+        draws.mean(axis=2).T,
+        DrawnEstimates(_KINDS[kind](draws[:, 0], draws[:, 1])).columns(level),
+    )
+    index = pd.Index(names, name=None if times is None else "time")
+    return pd.DataFrame({"mean_a": mean_a, "mean_b": mean_b} | found, index).drop(columns=["df", "p_value"])
 
 
 def _stacked(fit: Fit, new_a: Any, new_b: Any, weights: str | None) -> tuple[Table, Floats]:
@@ -64,14 +90,14 @@ def _stacked(fit: Fit, new_a: Any, new_b: Any, weights: str | None) -> tuple[Tab
     if count := max(int(each.sum()) for each in lacking):
         warn(f"{plural(count, 'row')} with a missing value will be left out of the averages.")
     tables = [table.take(~each) for table, each in zip(tables, lacking, strict=True)]
-    own = [_shares(table, counted, label) for table, label in zip(tables, ("new_a", "new_b"), strict=True)]
+    own = [row_weights(table, counted, label) for table, label in zip(tables, ("new_a", "new_b"), strict=True)]
     joined = {
         name: pd.concat([each[name].iloc[table.positions] for each, table in zip(series, tables, strict=True)])
         for name in names
     }
     both = fit.read(joined, names)
     positions = np.concatenate([table.positions for table in tables])
-    return replace(both, positions=positions), block_diag(*own)
+    return replace(both, positions=positions), block_diag(*(each / each.sum() for each in own))
 
 
 def _integrated_out(fit: Fit, table: Table, shares: Floats) -> list[str]:
@@ -100,16 +126,6 @@ def _integrated_out(fit: Fit, table: Table, shares: Floats) -> list[str]:
         if name in random and any(map(differs, reads[name] & with_effects & table.columns.keys()))
     )
     return [] if fit.record.conventions.holds_random_effects else list(found)
-
-
-def _shares(table: Table, counted: list[str], label: str) -> Floats:
-    table.require_finite()
-    weights: Floats = np.ones(len(table))
-    for column in (table[name] for name in counted if name in table.columns):
-        table.require((weights := column.numbers()) >= 0, column, "Weights cannot be negative")
-    if not weights.sum():
-        raise DataContractError(f"{label} has no complete rows with any weight to average over.")
-    return weights / weights.sum()
 
 
 def _compared(fit: Fit, parts: list[Averages], kind: str, level: float) -> dict[str, float]:

@@ -37,10 +37,16 @@ class RowSpread(NamedTuple):
         return cls(np.zeros((fit.structure.response.predictors, len(table))), {})
 
     @classmethod
-    def of(cls, fit: Fit, table: Table, shares: Floats, integrated_out: Collection[str]) -> "RowSpread":
-        """Return the spread of averages with `shares` (averages, n). The fit leaves out the `integrated_out` terms."""
+    def of(
+        cls, fit: Fit, table: Table, shares: Floats, integrated_out: Collection[str], of_all_terms: bool
+    ) -> "RowSpread":
+        """Return the spread of averages with `shares` (averages, n). The fit leaves out the `integrated_out` terms.
+
+        It is that of the random terms, or `of_all_terms` in the main predictor too.
+        """
         description, random = fit.structure.description, [p for p in fit.structure.blocks if p.block.is_random]
-        held = {placed.block.name for placed in random} - description.excluded
+        main = [placed for placed in fit.structure.blocks if of_all_terms and not placed.predictor]
+        held = {placed.block.name for placed in random + main} - description.excluded
         whole = [placed for placed in random if placed.block.name in integrated_out]
         only_held = fit.without(description.excluded)
         only_held.structure = only_held.structure.only(held)
@@ -53,7 +59,7 @@ class RowSpread(NamedTuple):
         def of_populations(theta: Floats) -> Floats:
             variances = unshared * only_held.structure.project(table, theta)[1] if held else np.zeros(known.shape)
             for placed in whole:
-                variances[placed.predictor] += _population_variance(fit, placed, table, theta)
+                variances[placed.predictor] += population_variance(fit, placed, table, theta)
             return variances
 
         here, steps = of_populations(fit.theta), _SPACING * np.eye(fit.theta.size)
@@ -66,7 +72,7 @@ class RowSpread(NamedTuple):
         }
         variances = unshared * known
         for placed in whole:
-            variances[placed.predictor] += _population_variance(fit, placed, table, fit.theta)
+            variances[placed.predictor] += population_variance(fit, placed, table, fit.theta)
         return cls(variances, derivatives)
 
     def nodes(self, places: Ints) -> Iterator[tuple[Floats, float, list[tuple[int, Floats]]]]:
@@ -105,7 +111,7 @@ def _unshared(fit: Fit, table: Table, shares: Floats, variances: Floats) -> Floa
     return unshared
 
 
-def _population_variance(fit: Fit, placed: Placed, table: Table, theta: Floats) -> Floats | float:
+def population_variance(fit: Fit, placed: Placed, table: Table, theta: Floats) -> Floats | float:
     """Return a term's variance between groups. A series or a map has none, so its own values are its population."""
     if (variance := placed.block.population_variance(table, theta[placed.parameters])) is not None:
         return variance

@@ -116,7 +116,7 @@ def curves(axes: Axes, x: Scale, numbers: Floats, groups: Scale | None) -> None:
     x.label(axes.xaxis)
 
 
-def caterpillar(axes: Axes, levels: Scale, numbers: Floats, is_ranked: bool) -> None:
+def caterpillar(axes: Axes, levels: Scale, numbers: Floats, is_ranked: bool, reference: float | None = 0.0) -> None:
     """Draw an interval for each level, from `numbers` (4, levels) as in `curves`.
 
     Many levels are shown by rank and not by name, and very many by an even sample of the ranks.
@@ -127,10 +127,11 @@ def caterpillar(axes: Axes, levels: Scale, numbers: Floats, is_ranked: bool) -> 
     places = evenly(count, _MOST_RANKED)
     estimate, _, lower, upper = numbers[:, order[places]]
     is_named = count <= _MOST_NAMED
-    axes.axvline(0, color=GREY, linewidth=0.6, zorder=0)
+    if reference is not None:
+        axes.axvline(reference, color=GREY, linewidth=0.6, zorder=0)
     axes.hlines(places + 1, lower, upper, color=INK, linewidth=1.2 if is_named else 0.6, alpha=1 if is_named else 0.4)
     axes.plot(estimate, places + 1, "o", color=INK, markersize=3.5 if is_named else 1.5)
-    axes.locator_params("x", nbins=6)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
     axes.set_ylim(count + 0.6 + count / 100, 0.4 - count / 100)
     if count == 1:
         axes.set_yticks([])

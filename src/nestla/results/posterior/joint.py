@@ -52,7 +52,7 @@ class JointDraws:
 
     def __init__(self, fit: Fit, table: Table, coefficients: Floats, seed: int, thetas: Floats | None = None) -> None:
         """Take draws of the `coefficients` (p, draws), and of the `thetas` (draws, m) unless θ is fixed."""
-        self._fit, self._seed, self._count = fit, seed, coefficients.shape[1]
+        self._fit, self._seed, self.draws = fit, seed, coefficients.shape[1]
         self._table, self._places = complete_rows(fit, table)
         self.rows, self.theta = len(table), fit.theta if thetas is None else thetas.T
         raw = fit.structure.columns.to_raw(coefficients)
@@ -115,7 +115,7 @@ class JointDraws:
     def _batch(
         self, function: Callable[[Ints, Floats], Result], designs: list[Any], offset: Floats, start: int, rows: Ints
     ) -> Result:
-        eta = np.empty((len(offset), rows.size, self._count))
+        eta = np.empty((len(offset), rows.size, self.draws))
         for stratum, own in zip(self._strata, designs, strict=True):
             for k, design in enumerate(own):
                 eta[k][:, stratum.draws] = design[rows] @ stratum.raw + offset[k, rows, None]
@@ -132,7 +132,7 @@ class JointDraws:
         streams = (np.random.default_rng([self._seed, 1, index, int(effect)]) for effect in needed)
         effects = weights[:, needed]
         effects.sort_indices()
-        return effects @ np.array([stream.standard_normal((self._count,))[draws] for stream in streams])
+        return effects @ np.array([stream.standard_normal((self.draws,))[draws] for stream in streams])
 
 
 def _clusters(thetas: Floats, parameters: Sequence[Parameter]) -> Iterator[tuple[Floats, Ints]]:

@@ -22,6 +22,8 @@ from nestla.results.estimates import from_draws, tails
 from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, Outcome, draws_for
 from nestla.results.posterior.predictive import PosteriorPredictive, summarise_rows
 from nestla.results.prediction.predictors import warn_of_new_groups
+from nestla.results.questions.drawn import DrawnQuestions
+from nestla.results.questions.estimands import DrawnPosterior
 from nestla.results.summaries.draws import summarise_draws
 from nestla.results.summaries.summary import Summary
 from nestla.storage.archive import PathLike, read_archive, write_archive
@@ -36,7 +38,7 @@ _IN_SUMMARY = (
 
 
 @dataclass(frozen=True, eq=False)
-class PosteriorSamples:
+class PosteriorSamples(DrawnQuestions):
     """`samples` has a row per draw, chain after chain, and a column per coefficient.
 
     Index it with a coefficient's name to get that column, or with anything else to select draws.
@@ -236,7 +238,12 @@ class PosteriorSamples:
         joint = self._joint(table, kind)
         return joint, joint.outcome(table)
 
-    def _joint(self, table: Table, kind: type[Joint]) -> Joint:
+    def _joint(self, table: Table, kind: type[Joint], fit: Fit | None = None) -> Joint:
+        """Return joint draws of a table's rows. A `fit` that leaves out some terms can stand in for the model."""
+        _, x, thetas = self._posterior()
+        return kind(fit or self._model(), table, x, self._stream_seed or self.config.seed, thetas)
+
+    def _posterior(self) -> DrawnPosterior:
         fit, start = self._model(), 0
         x = np.empty((fit.x.size, self.n_draws))
         for block, _, coefficients, _ in fit.structure.blocks:
@@ -244,7 +251,7 @@ class PosteriorSamples:
                 x[coefficients] = self.samples[:, start : start + block.size].T
             start += block.label_count
         x[fit.structure.hidden] = np.transpose(self._hidden)  # type: ignore[arg-type]
-        return kind(fit, table, x, self._stream_seed or self.config.seed, self._thetas)
+        return DrawnPosterior(fit, x, self._thetas)
 
     def save(self, path: PathLike) -> Path:
         """Write an `.npz` file that `nestla.load_posterior` opens, and return its path."""

@@ -17,7 +17,7 @@ from nestla.model.layout import Placed
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running
 from nestla.results.effects.terms import stratum_offsets
-from nestla.results.estimates import label_estimates, transformed
+from nestla.results.estimates import label_estimates
 from nestla.results.summaries.smooth_test import SmoothTest, smooth_test
 from nestla.results.summaries.summary import Section, Summary
 
@@ -112,8 +112,7 @@ def fixed_records(fit: Fit, level: float, exponentiate: bool) -> Iterator[Fields
         found = label_estimates(fit, placed)
         if fit.uncertainty.is_conditional:
             found = found._replace(df=np.full(found.df.size, residual_df(fit)))
-        columns = found.columns(level) | {"statistic": found.statistic}
-        columns = transformed(columns, LINKS["log"]) if exponentiate else columns
+        columns = found.columns(level, LINKS["log"] if exponentiate else None) | {"statistic": found.statistic}
         hidden = {j for own in offsets if own.placed is placed and own.view.labels is not None for j in own.view.labels}
         for j, (record, status) in enumerate(zip(*_records(fit, placed, columns), strict=True)):
             if j not in hidden:

@@ -1,0 +1,58 @@
+"""This module averages the predictions of a table's rows within each posterior draw."""
+
+from collections.abc import Collection, Hashable
+
+import numpy as np
+from scipy import sparse
+
+from nestla.data.table import Table
+from nestla.engines.fitting.fit import Fit
+from nestla.errors import DataContractError
+from nestla.numerics.arrays import Floats, Ints
+from nestla.results.effects.spread import RowSpread, population_variance
+from nestla.results.posterior.joint import BATCH_NUMBERS, JointCurves, JointDraws
+
+
+def drawn_averages(
+    fit: Fit,
+    table: Table,
+    shares: sparse.csr_array,
+    joint: JointDraws,
+    times: Floats | None,
+    integrated_out: Collection[str] = (),
+) -> tuple[list[Hashable], Floats]:
+    """Return the names of what is predicted, and draws (names, averages, draws) with `shares` (averages, n).
+
+    The `joint` draws leave out the random terms that are `integrated_out`, which are averaged over their populations.
+    """
+    spread, by_row, family = RowSpread.none(fit, table), shares.tocsc(), fit.family
+    for placed in (placed for placed in fit.structure.blocks if placed.block.name in integrated_out):
+        spread.variances[placed.predictor] += population_variance(fit, placed, table, fit.theta)
+    totals, is_seen = dict[Hashable, Floats](), np.zeros(len(table), dtype=bool)
+
+    def predicted(places: Ints, eta: Floats) -> dict[Hashable, Floats]:
+        if not isinstance(joint, JointCurves):
+            linked = family.predictands(eta[0], *fit.structure.response.auxiliaries(eta, joint.theta))
+            return {name: family.response_mean(own) for name, own in linked.items()}
+        curves = joint.curves(places, eta)
+        if times is None:
+            return {"median": curves.quantile(np.full(eta[0].shape, 0.5))}
+        return {float(time): np.exp(curves.log_survival(np.full((places.size, 1), time))) for time in times}
+
+    def sums(places: Ints, eta: Floats) -> list[tuple[Hashable, Floats]]:
+        is_seen[places] = True
+        return [
+            (name, weight * (by_row[:, places] @ values))
+            for shifts, weight, _ in spread.nodes(places)
+            for name, values in predicted(places, eta + shifts[..., None]).items()
+        ]
+
+    def add(parts: list[tuple[Hashable, Floats]]) -> None:
+        for name, part in parts:
+            totals[name] = totals.get(name, 0) + part
+
+    joint.each_batch(max(shares.shape[0], BATCH_NUMBERS // joint.draws), sums, add)
+    if not is_seen.all():
+        lost = table.positions[~is_seen][0]
+        raise DataContractError(f"Row {lost} cannot be estimated, so neither can an average that holds it.")
+    return list(totals), np.array(list(totals.values()))
