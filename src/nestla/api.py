@@ -42,6 +42,7 @@ from nestla.frontend.lgm import LGM
 from nestla.parameters.declared import Hyperparameter
 from nestla.priors import GaussianPrior, PCBYM2Phi, PCPrecision
 from nestla.results.comparison import compare
+from nestla.results.likelihood.ratios import anova
 from nestla.results.loading import load, load_posterior
 from nestla.results.model import Model
 from nestla.results.posterior.paired import CumulativeIncidenceDraws, PairedPosteriorSamples
@@ -112,6 +113,7 @@ __all__ = [
     "WeibullSurv",
     "ZeroInflatedNegativeBinomial",
     "ZeroInflatedPoisson",
+    "anova",
     "compare",
     "fit",
     "fit_groups",

@@ -84,7 +84,8 @@ def test_a_predictor_of_whole_groups_is_judged_with_their_effects_integrated_out
     table = nestla.compare(models)
     assert list(table.index) == ["dose", "1"]
     assert "Ranked by aic" in str(table)
-    model, (sigma, sd) = models["dose"], models["dose"].hyperparameters.values()
+    model = nestla.fit(rows, "y ~ dose + (1|g)", method="ml")
+    sigma, sd = model.hyperparameters.values()
     covariance = sigma**2 * np.eye(600) + sd**2 * (g == g[:, None])
     mean = model.predict(rows, exclude="(1|g)")["mean"]
     assert table.aic["dose"] == pytest.approx(8 - 2 * stats.multivariate_normal(mean, covariance).logpdf(rows["y"]))

@@ -129,6 +129,8 @@ class Family(ABC):
     is_concave: ClassVar[bool] = True  # whether the log density is concave enough in η for the posterior to be unimodal
     is_jointly_concave: ClassVar[bool] = False  # whether it is concave in all of its predictors together
     has_intercept: ClassVar[bool] = True
+    # The keys of the families that this one contains, each with how many parameters are then on their boundary
+    special_cases: ClassVar[tuple[tuple[str, int], ...]] = ()
     cdf_reads_one_auxiliary: ClassVar[bool] = False  # whether `cdf` reads only one auxiliary parameter in each row
     model_class: ClassVar[str] = "standard"
     default_sampler: ClassVar[str] = "nuts"  # what method="auto" picks

@@ -24,6 +24,7 @@ class NegativeBinomial(CountFamily):
     phi: Setting = 1.0
 
     key = "nbinomial"
+    special_cases: ClassVar[tuple[tuple[str, int], ...]] = (("poisson", 1),)
     auxiliaries: ClassVar[tuple[AuxiliaryParameter, ...]] = (SIZE,)
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:

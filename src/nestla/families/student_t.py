@@ -19,6 +19,7 @@ class StudentT(LocationFamily):
     df: Setting = 4.0
 
     key = "student-t"
+    special_cases = (("gaussian", 1),)
     links = ("identity",)
     is_concave = False
     auxiliaries = (

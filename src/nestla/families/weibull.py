@@ -92,6 +92,7 @@ class WeibullSurv(Weibull):
     entry: str | Node | None = None
 
     key = "weibullsurv"
+    special_cases = (("exponentialsurv", 0),)
     auxiliaries = (_SHAPE,)
 
     def field_of(self, auxiliary: str) -> str:

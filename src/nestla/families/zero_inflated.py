@@ -68,6 +68,7 @@ class ZeroInflatedPoisson(ZeroInflation, Poisson):
     zero: Setting = 0.1
 
     key = "zero-inflated-poisson"
+    special_cases = (("poisson", 1),)
     auxiliaries = (_ZERO,)
 
 
@@ -78,4 +79,5 @@ class ZeroInflatedNegativeBinomial(ZeroInflation, NegativeBinomial):
     zero: Setting = 0.1
 
     key = "zero-inflated-nbinomial"
+    special_cases = (("poisson", 2), ("nbinomial", 1), ("zero-inflated-poisson", 1))
     auxiliaries = (SIZE, _ZERO)

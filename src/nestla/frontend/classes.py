@@ -88,6 +88,7 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
         request.frequencies,
         request.priors,
         is_corrected=True,
+        estimator=request.estimator,
     )
     description = with_grid(description, observed, notes)
     if isinstance(family, Transformation):

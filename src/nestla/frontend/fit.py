@@ -43,6 +43,7 @@ def fit(
     priors: Mapping[str, object] | None = None,
     graphs: Mapping[str, Any] | None = None,
     hyperparameters: str | None = None,
+    method: str | None = None,
     max_driver_rows: int = MAX_DRIVER_ROWS,
     threads: int | None = None,
 ) -> Model:
@@ -76,6 +77,7 @@ def fit(
             hyperparameter.
         graphs: The graph for each name that the formula uses in `graph=`.
         hyperparameters: "optimize" is REML. "integrate" averages over their posterior.
+        method: "reml", the default, or "ml" for maximum likelihood.
         max_driver_rows: A Spark frame with more rows than this is fitted by the executors, where it lies.
         threads: The most cores to use.
     """
@@ -85,7 +87,7 @@ def fit(
         zero_formula=zero_formula, survival_likelihood=survival_likelihood, baseline_target=baseline_target,
         frailty_sd=frailty_sd, z_column=z_column, logslope_formula=logslope_formula,
         transformation_normal=transformation_normal, terms=terms, priors=priors, graphs=graphs,
-        hyperparameters=hyperparameters,
+        hyperparameters=hyperparameters, method=method,
     )  # fmt: skip
     inputs = request.inputs
     names, optional = names_in(*inputs), constants_among(*inputs)  # a name such as pi need not be a column

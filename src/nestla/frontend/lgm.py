@@ -30,6 +30,7 @@ from nestla.formula.tree import Node, name
 from nestla.frontend.sides import require_apart
 from nestla.model.constraints import read_equations
 from nestla.model.description import Description, LinearPredictor
+from nestla.model.estimator import Estimator
 from nestla.model.learning import learn_structure
 from nestla.model.problem import Problem
 from nestla.model.usable_rows import usable_rows
@@ -117,6 +118,7 @@ class LGM:
         *,
         hyperparameters: str = "optimize",
         latent_strategy: str | None = None,
+        method: str | None = None,
         max_driver_rows: int = MAX_DRIVER_ROWS,
         threads: int | None = None,
     ) -> Result:
@@ -129,6 +131,7 @@ class LGM:
                 "integrate" averages over their posterior.
             latent_strategy: The marginals after integration: "gaussian", "simplified_laplace" (the
                 default, which corrects their mean and skewness) or "laplace".
+            method: "reml" or "ml", as in `nestla.fit`.
             max_driver_rows: A Spark frame with more rows than this is fitted by the executors, where it lies. A
                 smaller one is collected, in the order of its keys, which the result has as `prediction_keys`.
             threads: The most cores to use.
@@ -136,16 +139,16 @@ class LGM:
         if engine is not None and str(engine) != (needed := conditional_engine(self.likelihood)):
             raise UnsupportedEngineError(f"A {self.likelihood.title} model needs engine='{needed}', not {engine!r}.")
         strategy = choose_strategy(hyperparameters, latent_strategy)
+        estimator = Estimator.read(bool(strategy), method)
+        is_plain = engine is not None and estimator == Estimator()
         names = self._columns_in(frame)
         data = within_reach(frame, names + self._keys, (), max_driver_rows, self._keys)
         with running(threads), opened(data, names, (), max_driver_rows) as rows:
             table = on_one_clock(rows, self._inputs)
             if strategy:
                 require_integrable(table, self.likelihood)
-            description = replace(self._description, is_corrected=engine is None)
-            fit = fit_model(
-                description, *self._usable(data, table), threads, strategy, at_joint_mode=engine is not None
-            )
+            description = replace(self._description, is_corrected=not is_plain, estimator=estimator)
+            fit = fit_model(description, *self._usable(data, table), threads, strategy, at_joint_mode=is_plain)
         fit.input_rows, fit.max_driver_rows = len(table), max_driver_rows
         if not isinstance(table, Table):
             return result_class(fit)(fit)

@@ -1,7 +1,7 @@
 """This module reads the arguments of `fit`: its formulas, the class of model, and the options of that class."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nestla.arguments import check_choice, check_flag, check_name, check_number
@@ -13,6 +13,7 @@ from nestla.formula.expressions import names_in
 from nestla.formula.parser import parse, parse_right_side
 from nestla.formula.tree import Node, name
 from nestla.frontend.sides import LeftSide, RightSide, read_link, require_apart, reused
+from nestla.model.estimator import Estimator
 from nestla.terms.base import Term
 from nestla.terms.training import Training
 
@@ -54,6 +55,7 @@ class Request:
     priors: Mapping[str, object]
     graphs: Mapping[str, Any] | None
     strategy: str | None  # This is None if the hyperparameters are optimised.
+    estimator: Estimator = field(default_factory=Estimator)
 
     @classmethod
     def read(
@@ -67,6 +69,7 @@ class Request:
         priors: Mapping[str, object] | None = None,
         graphs: Mapping[str, Any] | None = None,
         hyperparameters: str | None = None,
+        method: str | None = None,
         **keywords: Any,
     ) -> "Request":
         """Read the arguments of `fit` that describe the model. The `keywords` are those that depend on its class."""
@@ -94,6 +97,7 @@ class Request:
         request = cls(
             kind, left, main, further, options, link, is_flexible, *weighting, dict(priors or {}), graphs, strategy
         )
+        request.estimator = Estimator.read(bool(strategy), method)
         request._require_roles_apart()
         return request
 

@@ -11,6 +11,7 @@ from nestla.families.base import AuxiliaryParameter, Family
 from nestla.formula.expressions import names_in, numbers
 from nestla.formula.tree import Node
 from nestla.model.constraints import Equation
+from nestla.model.estimator import Estimator
 from nestla.numerics.arrays import Floats, snapped
 from nestla.parameters.declared import ESTIMATE
 from nestla.terms.base import Term
@@ -51,6 +52,7 @@ class Description:
     constraints: tuple[Equation, ...] = ()
     sampling_scale: float | None = None  # the factor on the `weights`, if they are sampling weights
     is_corrected: bool = False  # whether intervals allow for the hyperparameters being estimated
+    estimator: Estimator = field(default_factory=Estimator)
 
     @property
     def response_names(self) -> list[str]:

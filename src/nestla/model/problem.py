@@ -15,7 +15,7 @@ from nestla.model.aliasing import Aliasing, find_aliasing
 from nestla.model.prior import CoefficientPrior, ConditionedPrior
 from nestla.model.response import observe
 from nestla.model.structure import Structure, offsets
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.design.design import Design, Rows
 from nestla.numerics.linalg.arrow import ArrowPattern
 from nestla.numerics.linalg.solver import Solver
@@ -36,6 +36,7 @@ class System:
     """
 
     is_streamed = False  # whether each pass over the rows is a job on other machines
+    maximised: Mask | None = None  # the coefficients that the objective for θ does not integrate out
 
     def __init__(self, structure: Structure, pattern: ArrowPattern, aliasing: Aliasing, totals: Totals) -> None:
         self.structure, self.pattern, self.aliasing, self.totals = structure, pattern, aliasing, totals
@@ -54,6 +55,12 @@ class System:
         """Return a copy in which these predictors are estimated with all the others integrated out."""
         changed = copy(self)
         changed.outer_predictors = predictors
+        return changed
+
+    def with_maximised(self, is_maximised: Mask) -> Self:
+        """Return a copy whose objective for θ maximises over the coefficients that a mask (p,) marks."""
+        changed = copy(self)
+        changed.maximised = is_maximised
         return changed
 
     def with_vaguer_prior(self, inflation: Floats) -> Self:

@@ -24,6 +24,8 @@ from nestla.results.checking.residuals import residuals
 from nestla.results.effects.contrast import contrast
 from nestla.results.effects.grid import Grid
 from nestla.results.effects.terms import Band, as_frame, columns_read, effect_in_rows, effects_on, shown_components
+from nestla.results.likelihood.maximum import keep_maximum
+from nestla.results.likelihood.methods import LikelihoodMethods
 from nestla.results.posterior.samples import PosteriorSamples
 from nestla.results.posterior.sampling import sample
 from nestla.results.prediction.given_rows import GivenRows, no_rows
@@ -33,7 +35,7 @@ from nestla.storage.model import SavedModel
 from nestla.terms.base import marked
 
 
-class BaseResult(Questions):
+class BaseResult(LikelihoodMethods, Questions):
     _fit: Fit
     _table: Table | None  # the columns that the fit read, unless it was loaded from a file
     _index: pd.Index | None
@@ -210,6 +212,7 @@ class BaseResult(Questions):
         """Write an `.npz` file that `nestla.load` opens, and return its path. It holds none of the rows."""
         with suppress(NestlaError):  # R² needs the rows, so a model that has one takes it into the file.
             self.explained()
+        keep_maximum(self._fit)
         return write_archive(path, "model", self._saved)
 
     @property

@@ -7,17 +7,26 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
-from nestla.errors import ArgumentTypeError, DataContractError, ModelValidationError, listing, plural, warn
+from nestla.errors import (
+    ArgumentTypeError,
+    DataContractError,
+    InferenceError,
+    ModelValidationError,
+    UnsupportedEngineError,
+    listing,
+    plural,
+    warn,
+)
 from nestla.formula.expressions import names_in
 from nestla.model.response import observe
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running
 from nestla.results.base import BaseResult
 from nestla.results.checking.criteria import model_criteria
+from nestla.results.likelihood.maximum import maximum_of
 from nestla.results.prediction.given_rows import GivenRows
 
 
@@ -42,18 +51,16 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) ->
         models: Two or more that were fitted to the same responses, or one mapping from their names to them.
         data: The training table, which only loaded models need.
     """
-    named = _named(models)
     with running(None):
-        rows = {name: _fitted_rows(name, model, data) for name, model in named.items()}
-        count = _shared_counts({name: (named[name]._fit, given) for name, given in rows.items()})
+        named, rows, count = on_shared_rows(models, data, "compare")
         criteria = {
             name: model.criteria if rows[name].are_held else model_criteria(model._fit, rows[name].problem(model._fit))
             for name, model in named.items()
         }
-        aic = {name: _marginal_aic(model._fit) for name, model in named.items()}
+        aic = {name: _aic(model._fit, rows[name]) for name, model in named.items()}
     hidden = _hidden_by_groups([(named[name]._fit, given.table) for name, given in rows.items()])
     scores = {
-        name: aic[name] if hidden else np.nan_to_num(-own.log_cpo_sum, nan=np.inf) for name, own in criteria.items()
+        name: np.nan_to_num(aic[name] if hidden else -own.log_cpo_sum, nan=np.inf) for name, own in criteria.items()
     }
     order = sorted(named, key=scores.__getitem__)
     best, has_same_priors = criteria[order[0]], len({_vague_names(model._fit) for model in named.values()}) == 1
@@ -82,19 +89,22 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) ->
     return frame
 
 
-def _marginal_aic(fit: Fit) -> float:
-    """Return the AIC with penalised terms integrated out, at the fit's estimates of the vague coefficients and of θ.
+def on_shared_rows(
+    models: Sequence[Any], data: Any, caller: str
+) -> tuple[dict[str, BaseResult], dict[str, GivenRows], Floats]:
+    """Return the models by name, their training rows, and each row's frequency (n,), if all have the same responses."""
+    named = _named(models, caller)
+    rows = {name: _fitted_rows(name, model, data) for name, model in named.items()}
+    return named, rows, _shared_counts({name: (named[name]._fit, given) for name, given in rows.items()})
 
-    In large samples it ranks models as leaving out whole groups does (Fang 2011).
-    """
-    mode, prior = fit.mode, fit.problem.prior
-    is_estimated = ~np.isin(flat := fit.structure.prior_pattern.flat, fit.problem.aliasing.coefficients)
-    flat, vague = flat[is_estimated], prior.vague[is_estimated]
-    units = sparse.eye_array(fit.x.size, format="csr")[flat]
-    variances = np.linalg.eigvalsh(units @ mode.factor.solve(units.T.toarray()) * np.sqrt(np.outer(vague, vague)))
-    variances = variances[variances > 1e-14 * variances.max(initial=0) * bool(fit.problem.solver.constraint_count)]
-    log_likelihood = mode.log_marginal_likelihood + 0.5 * (vague @ np.square(mode.x[flat]) - np.log(variances).sum())
-    return float(2 * (variances.size + sum(parameter.is_free for parameter in fit.problem.parameters) - log_likelihood))
+
+def _aic(fit: Fit, rows: GivenRows) -> float:
+    """Return the AIC, or NaN if the likelihood has no maximum that can be found."""
+    try:
+        return maximum_of(fit, rows).aic
+    except (InferenceError, UnsupportedEngineError) as error:
+        warn(f"A model has no aic. {error}")
+        return np.nan
 
 
 def _vague_names(fit: Fit) -> frozenset[str]:
@@ -126,14 +136,16 @@ def _hidden_by_groups(fits: Sequence[tuple[Fit, Table]]) -> list[str]:
     return sorted(hidden)
 
 
-def _named(models: Sequence[Any]) -> dict[str, BaseResult]:
+def _named(models: Sequence[Any], caller: str) -> dict[str, BaseResult]:
     """Name the models by their formulas, adding the family and then the position where two names are equal."""
     given = models[0] if len(models) == 1 and isinstance(models[0], Mapping) else None
     for model in (models := models if given is None else list(given.values())):
         if not isinstance(model, BaseResult):
-            raise ArgumentTypeError(f"compare takes fitted models, as in compare(a, b), not a {type(model).__name__}.")
+            raise ArgumentTypeError(
+                f"{caller} takes fitted models, as in {caller}(a, b), not a {type(model).__name__}."
+            )
     if len(models) < 2:
-        raise ModelValidationError("compare needs two or more models.")
+        raise ModelValidationError(f"{caller} needs two or more models.")
     names = [model._title for model in models]
     for details in ([model._fit.family.key for model in models], range(1, len(models) + 1)):
         counts, alike = Counter(names), Counter(zip(names, details, strict=True))

@@ -12,6 +12,7 @@ from nestla.engines.fitting.sandwich import Sandwich
 from nestla.engines.fitting.separation import Separation
 from nestla.engines.inla.integration import SCORES
 from nestla.engines.laplace.correction import ThetaUncertainty
+from nestla.engines.laplace.ml import Maximum
 from nestla.engines.likelihoods.base import QuadraticApproximation
 from nestla.model.aliasing import Aliasing
 from nestla.model.covariates import CovariateSummary
@@ -200,6 +201,14 @@ _SEPARATION = Record(
     coefficients=NAMES(lambda separation: separation.names),
     message=TEXT(lambda separation: separation.message),
 )
+_MAXIMUM = Record(
+    "maximum",
+    Maximum,
+    lambda f: Maximum(f["log_likelihood"], f["parameters"]),
+    "It is the maximised likelihood, with the random effects integrated out. Least squares can find it from the sums.",
+    log_likelihood=EXTENDED(lambda maximum: maximum.log_likelihood),
+    parameters=EXTENDED(lambda maximum: maximum.parameter_count),
+)
 _EVENT = Record(
     "event",
     Event,
@@ -246,6 +255,7 @@ _REPORT = section(
     total_frequency=POSITIVE(lambda saved: saved.fit.problem.totals.frequency),
     log_constant=NUMBER(lambda saved: saved.fit.problem.totals.log_constant),
     deviance=EXTENDED(lambda saved: saved.fit.deviance),
+    maximum=(_MAXIMUM | None)(lambda saved: saved.fit.maximum, default=None),
     evaluations=COUNT(lambda saved: saved.fit.record.evaluations),
     newton_iterations=COUNT(lambda saved: saved.fit.mode.iterations),
     exact_optimum=FLAG(lambda saved: saved.fit.record.is_exact_optimum),
@@ -293,6 +303,7 @@ def _read_model(f: Fields) -> SavedModel:
     kept = report["newton_iterations"], posterior["laplace_correction"]
     fit = fit_from_sums(system, quadratics[0], thetas[0], *kept, record, mixture)
     fit.deviance, fit.trace, fit.reading = report["deviance"], report["trace"], learned["reading"]
+    fit.maximum = report["maximum"]
     if isinstance(fit, IntegratedFit):
         require_shape(integration["skewness"], fit.label_count)
         fit.label_thirds = integration["skewness"]

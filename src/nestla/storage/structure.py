@@ -8,6 +8,7 @@ from nestla.families.base import Moments
 from nestla.formula.expressions import CONSTANTS, names_in
 from nestla.model.constraints import Equation
 from nestla.model.description import Description, LinearPredictor
+from nestla.model.estimator import METHODS, Estimator
 from nestla.model.response import Response
 from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats, require
@@ -29,6 +30,7 @@ from nestla.storage.schema import (
     Named,
     Record,
     at,
+    choice,
     itself,
     section,
 )
@@ -63,6 +65,12 @@ _CONSTRAINT = Record(
     coefficients=Named(NUMBER)(lambda equation: dict(equation.coefficients)),
     value=NUMBER(lambda equation: equation.value),
 )
+_ESTIMATOR = Record(
+    "estimator",
+    Estimator,
+    lambda f: Estimator(f["method"]),
+    method=choice(*METHODS)(lambda estimator: estimator.method),
+)
 SPECIFICATION = section(
     "specification",
     "This release writes and reads one response. `vague_sd` is that of a coefficient with no other prior, in units of "
@@ -71,6 +79,7 @@ SPECIFICATION = section(
     constraints=ListOf(_CONSTRAINT)(lambda structure: structure.description.constraints),
     integrated=FLAG(lambda structure: structure.description.is_integrated),
     corrected_errors=FLAG(lambda structure: structure.description.is_corrected),
+    estimator=_ESTIMATOR(lambda structure: structure.description.estimator, default=Estimator()),
     vague_sd=POSITIVE(lambda structure: structure.vague_sd),
 )
 
@@ -173,6 +182,7 @@ def _description(specification: Fields) -> Description:
         vanished=frozenset(f["absent"]),
         constraints=specification["constraints"],
         is_corrected=specification["corrected_errors"],
+        estimator=specification["estimator"],
     )
 
 

@@ -35,7 +35,7 @@ def detached(fit: Fit, threads: int | None) -> Fit:
     light = fit_from_sums(
         system, mode.point.quadratic, fit.theta, mode.iterations, mode.correction, fit.record, mixture
     )
-    light.deviance, light.trace, light.threads = fit.deviance, fit.trace, threads
+    light.deviance, light.trace, light.maximum, light.threads = fit.deviance, fit.trace, fit.maximum, threads
     if isinstance(fit, IntegratedFit) and isinstance(light, IntegratedFit):
         light.label_thirds = fit.label_thirds
     return light

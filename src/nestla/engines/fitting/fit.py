@@ -16,6 +16,7 @@ from nestla.engines.fitting.covariance import Covariance, Variances
 from nestla.engines.fitting.sandwich import Sandwich
 from nestla.engines.fitting.separation import Separation
 from nestla.engines.laplace.correction import ThetaUncertainty
+from nestla.engines.laplace.ml import Maximum
 from nestla.engines.laplace.newton import Mode
 from nestla.errors import DenseReferenceLimitError, UnknownNameError, suggestion
 from nestla.model.covariates import CovariateSummary
@@ -85,6 +86,7 @@ class Fit:
     input_rows = 0  # in the table that the user gave, with those that were not fitted
     max_driver_rows = MAX_DRIVER_ROWS
     trace: tuple[Event, ...] = ()
+    maximum: Maximum | None = None  # of the likelihood, once it has been found
     reading: Reading | None = None  # how the command line read the file of the training rows
 
     def __init__(self, mode: Mode, record: FitRecord, threads: int | None = None) -> None:

@@ -15,6 +15,7 @@ from nestla.engines.fitting.integrating import bounds_that_shape, integrated
 from nestla.engines.fitting.sandwich import sandwich
 from nestla.engines.fitting.separation import without_noise
 from nestla.engines.laplace.correction import theta_uncertainty
+from nestla.engines.laplace.ml import by_maximum_likelihood, maximum, under_its_method
 from nestla.engines.laplace.objective import random_coefficients
 from nestla.engines.laplace.reml import marginalised
 from nestla.errors import plural, warn
@@ -52,7 +53,9 @@ def fit_model(
         description = replace(description, is_integrated=strategy is not None).learned_from(observed)
         best = in_stages(description, observed, with_targets)
         best.settings.warnings += unidentified(best.problem, best.fit.mode)
-        if not (strategy or at_joint_mode):
+        if description.estimator.method == "ml":
+            best = _by_maximum_likelihood(best, observed)
+        elif not (strategy or at_joint_mode):
             best = _marginalised(best, observed)
         fit = _completed(best, strategy)
     if at_joint_mode and not strategy and random_coefficients(best.problem).any():
@@ -73,6 +76,14 @@ def _marginalised(first: Attempt, observed: Source) -> Attempt:
     return first
 
 
+def _by_maximum_likelihood(first: Attempt, observed: Source) -> Attempt:
+    found = by_maximum_likelihood(first.problem, first.found)
+    best = Attempt.of(first.problem, found, observed, first.settings)._replace(separation=first.separation)
+    best.fit.maximum = maximum(first.problem, found.mode)
+    record("fit", "by maximum likelihood", best.fit.maximum.log_likelihood)
+    return best
+
+
 def _completed(best: Attempt, strategy: str | None) -> Fit:
     """Add the uncertainty of the hyperparameters to the best attempt, and give its warnings."""
     fit, problem, found, settings, separation = best
@@ -86,7 +97,7 @@ def _completed(best: Attempt, strategy: str | None) -> Fit:
         warnings += (*bounds_that_shape(fit), *fit.record.warnings)
     else:
         if problem.structure.description.is_corrected:
-            fit.record = fit.record._replace(theta_uncertainty=theta_uncertainty(problem, found))
+            fit.record = fit.record._replace(theta_uncertainty=theta_uncertainty(under_its_method(problem), found))
         warnings += (*bounds_reached(fit),)
     for message in warnings:
         warn(message)

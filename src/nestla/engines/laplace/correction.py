@@ -97,7 +97,7 @@ def uncertainty_of(
     chosen = np.flatnonzero(is_chosen & np.array([parameter.is_free for parameter in parameters], dtype=bool))
     if not chosen.size:
         return ThetaUncertainty.none(problem)
-    working = Objective(problem, _working_model(problem, mode))
+    working = Objective(problem, working_model(problem, mode))
     needs_rows = (np.arange(mode.theta.size) < len(response.parameters)) & (not response.is_least_squares)
     here = in_working = working.derivatives(mode)
     if needs_rows[chosen].any():
@@ -199,7 +199,8 @@ class _KnownSquares(LeastSquares):
         WorkingModel.__init__(self, problem, anchor)
 
 
-def _working_model(problem: Problem, mode: Mode) -> Likelihood:
+def working_model(problem: Problem, mode: Mode) -> Likelihood:
+    """Return the Gaussian likelihood that a mode's sums give. For least squares it is exact at every θ."""
     if problem.response.is_least_squares:
         return _KnownSquares(problem, mode)
     return WorkingModel(problem, mode.point.quadratic)

@@ -86,10 +86,10 @@ class Descent:
         self.may_be_singular = problem.response.may_have_several_modes or bool(problem.structure.columns.bounds)
         self._latest: Mode | None = None  # of a nested objective, for which solving again is expensive
         self.of_link = _link_parameters(problem)
-        pass_flops = problem.totals.rows * (problem.design.row_cost + 100)
         # Where a nested search ends depends on its path, so streamed rows must take the one that they would in memory.
         self.passes_are_expensive = not (objective.likelihood.is_quadratic or is_near) and (
-            (problem.is_streamed and not objective.is_nested) or pass_flops > problem.solver.flops + _OVERHEAD_FLOPS
+            (problem.is_streamed and not objective.is_nested)
+            or problem.totals.rows * (problem.design.row_cost + 100) > problem.solver.flops + _OVERHEAD_FLOPS
         )
 
     def descend(self, theta: Floats, x: Floats, known: float = np.inf) -> Optimum:

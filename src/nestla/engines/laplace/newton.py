@@ -39,7 +39,7 @@ class Subset:
         held = np.flatnonzero(~is_free)
         self._diagonal = system.pattern.locate(held, held)
         self._holding = _HOLDING_PRECISION / system.structure.units[held] ** 2
-        self.held_log_det = float(np.log(self._holding).sum())
+        self.held_log_det = float(np.log(self._holding) @ (1 - system.solver.normals.shares()[held]))
 
     def restrict(self, matrix: Floats) -> Floats:
         """Cut the held coefficients out of a matrix on the pattern, in place, and return it."""
@@ -102,8 +102,9 @@ class Mode:
 
     @cached_property
     def covariance(self) -> Floats:
-        """Return the entries of Σ on the problem's pattern."""
-        return self.factor.inverse(self.problem.pattern)
+        """Return the entries of Σ on the problem's pattern, which are zero for coefficients that are held."""
+        covariance = self.factor.inverse(self.problem.pattern)
+        return covariance * self.subset.entries if self.subset else covariance
 
     @property
     def edf(self) -> Floats:

@@ -7,6 +7,7 @@ the likelihood with all inner levels integrated out by Laplace's approximation, 
 
 The first division makes the fixed effects those of maximum likelihood in a mixed model, as in lme4 and TMB. The second
 makes a dispersion's coefficients those of REML (Verbyla 1993). With neither, all are at their joint mode.
+Under maximum likelihood, θ and a dispersion's coefficients leave the problem's `maximised` ones out of their integrals.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -51,9 +52,12 @@ class Objective:
             self._is_of_random[placed.parameters] = True
         # The fixed effects of a further predictor stand for an auxiliary parameter. Like one, they are maximised and
         # not integrated: the determinant would reward any θ that lets them run to a limit, where they are flat.
-        if scales := problem.response.scales:
-            is_auxiliary = _coefficients(problem, lambda p: p.predictor in scales and p.block.role == "fixed")
-            self._integrated = Level(Subset(problem, ~is_auxiliary), self._levels[-1].weights)
+        scales = problem.response.scales
+        is_maximised = _coefficients(problem, lambda p: p.predictor in scales and p.block.role == "fixed")
+        if problem.maximised is not None:
+            is_maximised |= problem.maximised
+        if scales or is_maximised.any():
+            self._integrated = Level(Subset(problem, ~is_maximised), self._levels[-1].weights)
 
     def __copy__(self) -> "Objective":
         twin = object.__new__(Objective)
@@ -92,7 +96,8 @@ class Objective:
             factor, is_exact = mode.inner.factor, mode.inner.is_exact
         else:
             factor, is_exact = self._integrated.factorise(newton := self._newton(mode.theta), mode), newton.is_exact
-        return replace(mode, factor=factor, is_exact=is_exact, correction=mode.correction + 0.5 * subset.held_log_det)
+        correction = mode.correction + 0.5 * subset.held_log_det
+        return replace(mode, factor=factor, subset=subset, is_exact=is_exact, correction=correction)
 
     def derivatives(self, mode: Mode, integral: Mode | None = None) -> Derivatives:
         """Return minus the objective and its derivatives in θ, from a mode and perhaps its `integral`."""
@@ -177,8 +182,10 @@ def _levels(problem: Problem, integrates_random: bool) -> list[Level]:
     weights = None
     if dispersions := problem.outer_predictors:
         is_mean = _coefficients(problem, lambda placed: placed.predictor not in dispersions)
+        if problem.maximised is not None:
+            is_mean &= ~(problem.maximised & _coefficients(problem, lambda placed: placed.block.role == "fixed"))
         inner += [is_mean, is_mean | _coefficients(problem, lambda placed: placed.block.role == "random")]
-        if response.predictors == 1 + len(dispersions):
+        if response.predictors == 1 + len(dispersions) and is_mean.any():
             # The entries between a mean and its dispersion are noise with a mean of zero. Halving what they take from
             # the dispersion's information makes that the average information of REML, which is never negative.
             is_within = problem.pattern.is_among(is_mean) | problem.pattern.is_among(~is_mean)

@@ -137,6 +137,13 @@ class Design:
         tangent.columns = self.columns.at(x)
         return tangent
 
+    @property
+    def linear(self) -> "Design":
+        """Return the design without any bounds on its coefficients."""
+        plain = copy(self)
+        plain.columns = self.columns.linear
+        return plain
+
     def _strip_pairs(self) -> list[tuple[int, int]]:
         """Return every pair of strips. The right one is in the border if either is, and otherwise is the wider."""
         shapes = self._shapes

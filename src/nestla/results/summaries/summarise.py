@@ -58,6 +58,8 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = (), exponentiate: b
     if ratio:
         first = sections[0]
         sections[0] = first._replace(title=f"{first.title}, exponentiated", headings=["", ratio, *first.headings[2:]])
+    elif fit.maximum and fit.structure.description.estimator.method == "ml":
+        score = f"AIC by maximum likelihood: {fit.maximum.aic:,.2f}"
     heading = [
         f"Formula: {formula}",
         f"Family: {fit.family.title}" + ("" if response.model_class == "standard" else f" ({response.model_class})"),

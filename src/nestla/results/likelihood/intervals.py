@@ -1,0 +1,60 @@
+"""This module tabulates the intervals of the hyperparameters."""
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from nestla.engines.fitting.fit import Fit
+from nestla.engines.laplace.ml import objective_near, under_its_method
+from nestla.engines.laplace.objective import Objective
+from nestla.engines.laplace.profile import Profile
+from nestla.errors import InferenceError, warn
+from nestla.model.problem import Problem
+from nestla.numerics.arrays import Floats
+from nestla.parameters.parameter import Parameter
+from nestla.results.estimates import tails
+
+
+def hyperparameter_intervals(fit: Fit, level: float, with_rows: Callable[[], Problem]) -> pd.DataFrame:
+    """Return each free hyperparameter's profile interval, or after integration its central posterior one."""
+    probabilities, parameters = tails(level), fit.problem.parameters
+    free = {parameter.name: j for j, parameter in enumerate(parameters) if parameter.is_free}
+    if fit.structure.description.is_integrated or not free:
+        marginals = fit.hyperparameter_marginals()
+        limits = [[float(marginals[name].quantile(each)[0]) for each in probabilities] for name in free]
+    else:
+        if fit.record.sandwich:
+            warn("These intervals come from the likelihood, and have no sandwich, so they take the model to be right.")
+        problem = cast(Problem, fit.problem) if fit.structure.response.is_least_squares else with_rows()
+        objective = objective_near(under_its_method(problem), fit.mode)
+        found: dict[int, list[float]] = {}
+        for j in free.values():
+            # Where either variance may be zero, every correlation fits as well as any other.
+            is_open = any(found[k][0] == 0 for k in _variances_of(parameters, j))
+            found[j] = [-1.0, 1.0] if is_open else _profiled(fit, objective, j, ndtri(probabilities))
+        limits = list(found.values())
+    rows = [[fit.hyperparameters[name], *own] for name, own in zip(free, limits, strict=True)]
+    return pd.DataFrame(rows, pd.Index(list(free), name="name"), ["estimate", "ci_lower", "ci_upper"], dtype=float)
+
+
+def _variances_of(parameters: Sequence[Parameter], j: int) -> list[int]:
+    """Return the positions of the two variances, if parameter j is a covariance in a matrix."""
+    if not (matrix := parameters[j].matrix):
+        return []
+    first = [parameter.matrix for parameter in parameters].index(matrix)
+    return [first + int(effects[j - first]) for effects in matrix.places if j - first >= matrix.width]
+
+
+def _profiled(fit: Fit, objective: Objective, j: int, scores: Floats) -> list[float]:
+    """Return one parameter's limits, or NaN with a warning."""
+    reason = "A prior on its term describes other coordinates."
+    if np.isclose(fit.structure.reported_thetas(fit.theta[None])[0, j], fit.theta[j], rtol=1e-9):
+        try:
+            return Profile(objective, fit.mode, j).limits(scores)
+        except InferenceError as error:
+            reason = str(error)
+    warn(f"'{fit.problem.parameters[j].name}' could not be profiled, so it has no limits. {reason}")
+    return [np.nan, np.nan]
