@@ -20,8 +20,9 @@ def maximum_of(fit: Fit, rows: GivenRows | None = None) -> Maximum:
                 "nestla.compare() or nestla.anova() with data=."
             )
         with running(fit.threads):
-            needs_rows = rows and not fit.structure.response.is_least_squares
-            fit.maximum = maximum(rows.problem(fit) if rows and needs_rows else cast(Problem, fit.problem), fit.mode)
+            problem = rows.problem(fit) if rows and not fit.structure.response.is_least_squares else fit.problem
+            near = fit.mixture_component(int(fit.weights.argmax())).mode
+            fit.maximum = maximum(cast(Problem, problem), near)
     return fit.maximum
 
 
