@@ -9,6 +9,7 @@ from pathlib import Path
 import nestla
 import nestla.sklearn
 from nestla.families.base import Family
+from nestla.priors import ScaleMixturePrior
 from nestla.results.checking.check import Check
 from nestla.results.declarative import Result
 from nestla.terms.base import Term
@@ -20,7 +21,7 @@ RETURNED = (
     nestla.PosteriorPredictive, nestla.PairedPosteriorSamples, nestla.CumulativeIncidenceDraws, Result,
 )  # fmt: skip
 # The methods of these are for the engines.
-PARTS = {"Families": Family, "Effects": Term, "Errors and warnings": Exception}
+PARTS = {"Families": Family, "Effects": Term, "Shrinkage priors": ScaleMixturePrior, "Errors and warnings": Exception}
 
 
 def sections():

@@ -40,7 +40,17 @@ from nestla.frontend.fit import fit
 from nestla.frontend.fit_groups import fit_groups
 from nestla.frontend.lgm import LGM
 from nestla.parameters.declared import Hyperparameter
-from nestla.priors import GaussianPrior, PCBYM2Phi, PCPrecision
+from nestla.priors import (
+    LKJ,
+    GaussianPrior,
+    HalfNormal,
+    HalfStudentT,
+    Horseshoe,
+    LaplacePrior,
+    PCBYM2Phi,
+    PCPrecision,
+    StudentTPrior,
+)
 from nestla.results.comparison import compare
 from nestla.results.likelihood.ratios import anova
 from nestla.results.loading import load, load_posterior
@@ -59,6 +69,7 @@ __all__ = [
     "BYM2",
     "IID",
     "LGM",
+    "LKJ",
     "MIDAS",
     "RW1",
     "RW2",
@@ -81,9 +92,13 @@ __all__ = [
     "Gamma",
     "Gaussian",
     "GaussianPrior",
+    "HalfNormal",
+    "HalfStudentT",
+    "Horseshoe",
     "Hyperparameter",
     "InferenceConvergenceError",
     "InferenceError",
+    "LaplacePrior",
     "Matern",
     "Model",
     "ModelValidationError",
@@ -105,6 +120,7 @@ __all__ = [
     "Seasonal",
     "SpaceTime",
     "StudentT",
+    "StudentTPrior",
     "Summary",
     "SurvivalPrediction",
     "Tweedie",

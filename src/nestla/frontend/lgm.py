@@ -1,6 +1,6 @@
 """This module defines `LGM`, which states a model as objects rather than as a formula."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,7 +36,7 @@ from nestla.model.problem import Problem
 from nestla.model.usable_rows import usable_rows
 from nestla.numerics.runtime.threads import running
 from nestla.parameters.declared import Hyperparameter
-from nestla.parameters.parameter import Settings
+from nestla.parameters.parameter import Settings, checked_priors
 from nestla.results.declarative import Result, conditional_engine, result_class
 from nestla.results.direct import CompiledModel
 from nestla.terms.base import Predictor, Term, marked
@@ -53,7 +53,8 @@ class LGM:
     A row without a response is predicted like any other. `panel` and `time` are key columns that
     add no effect; with `time` set, they must identify each row. `offset` names a column that
     enters the predictor with coefficient 1. Each of `constraints` is `{label: coefficient}`, whose
-    sum is held at zero, or a pair of such a mapping and the sum's value.
+    sum is held at zero, or a pair of such a mapping and the sum's value. `priors` is as in `fit`: it gives
+    priors to fixed effects by name, and to all of them but the intercept as "slopes".
     """
 
     response: str
@@ -63,6 +64,7 @@ class LGM:
     time: str | None = None
     offset: str | None = None
     constraints: Sequence[Any] = ()
+    priors: Mapping[str, object] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.likelihood, Family):
@@ -71,6 +73,7 @@ class LGM:
             object.__setattr__(self, "predictor", Predictor((self.predictor,)))
         object.__setattr__(self, "panel", tuple(as_names(self.panel, "panel")))
         object.__setattr__(self, "constraints", read_equations(self.constraints))
+        checked_priors(self.priors)
         roles = [self.response, *self._keys]
         for column in roles + ([] if self.offset is None else [self.offset]):
             check_name(column, "The name of a column")
@@ -109,7 +112,13 @@ class LGM:
     @property
     def _description(self) -> Description:
         predictors = (LinearPredictor(self._effects, self._offsets),)
-        return Description(name(self.response), self.likelihood, predictors, constraints=tuple(self.constraints))
+        return Description(
+            name(self.response),
+            self.likelihood,
+            predictors,
+            priors=checked_priors(self.priors),
+            constraints=tuple(self.constraints),
+        )
 
     def fit(
         self,
@@ -162,7 +171,14 @@ class LGM:
         with running(None):
             observed, with_targets = self._usable(frame, table := Table.read(frame, self._columns_in(frame)))
             description = held._description.learned_from(observed)
-            structure = learn_structure(description, observed, with_targets, {}, Settings({}))
+            structure = learn_structure(
+                description, observed, with_targets, {}, settings := Settings(description.priors)
+            )
+            settings.require_all_claimed()
+            for mixture in (mixture for placed in structure.blocks for mixture in placed.block.mixtures):
+                raise CompilationError(
+                    f"A compiled model has normal priors, so it cannot have {mixture.prior!r}. Use fit."
+                )
             return CompiledModel(Problem(structure, observed), table, row_index(frame, len(table)))
 
     def _usable(self, frame: Any, table: Source) -> tuple[Source, Source]:

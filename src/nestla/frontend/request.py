@@ -14,6 +14,7 @@ from nestla.formula.parser import parse, parse_right_side
 from nestla.formula.tree import Node, name
 from nestla.frontend.sides import LeftSide, RightSide, read_link, require_apart, reused
 from nestla.model.estimator import Estimator
+from nestla.parameters.parameter import checked_priors
 from nestla.terms.base import Term
 from nestla.terms.training import Training
 
@@ -74,8 +75,7 @@ class Request:
     ) -> "Request":
         """Read the arguments of `fit` that describe the model. The `keywords` are those that depend on its class."""
         strategy = choose_strategy("optimize" if hyperparameters is None else hyperparameters)
-        if not isinstance(priors, Mapping | None):
-            raise ModelValidationError("priors must map names to priors, as in {'x': GaussianPrior(0, 1)}.")
+        priors = checked_priors(priors)
         tree = parse(formula)
         if tree.kind != "~":
             raise tree.error("A formula needs a response and a '~', as in 'y ~ x'.")
@@ -94,9 +94,7 @@ class Request:
         link, is_flexible = read_link(written or options.get("link"))
         is_flexible |= "flexible_link" in options or "linkwiggle" in main.directives
         weighting = column(weights, "weights"), column(frequencies, "frequencies")
-        request = cls(
-            kind, left, main, further, options, link, is_flexible, *weighting, dict(priors or {}), graphs, strategy
-        )
+        request = cls(kind, left, main, further, options, link, is_flexible, *weighting, priors, graphs, strategy)
         request.estimator = Estimator.read(bool(strategy), method)
         request._require_roles_apart()
         return request

@@ -34,8 +34,8 @@ class CoefficientPrior:
         self.vague = vague[layout.flat]
         self.vague_log_det = float(np.log(self.vague).sum())
 
-    def at(self, theta: Floats) -> "PriorValue":
-        return PriorValue(self, theta)
+    def at(self, theta: Floats, with_derivatives: bool = True) -> "PriorValue":
+        return PriorValue(self, theta, with_derivatives)
 
 
 class PriorDerivatives(NamedTuple):
@@ -55,9 +55,12 @@ class PriorDerivatives(NamedTuple):
 class PriorValue:
     """The prior precision Q at one θ. A `covariance` argument holds the entries of Σ on the pattern of H."""
 
-    def __init__(self, prior: CoefficientPrior, theta: Floats) -> None:
+    def __init__(self, prior: CoefficientPrior, theta: Floats, with_derivatives: bool) -> None:
         self._prior, self._layout, self._theta = prior, prior.layout, theta
-        self._values: list[PrecisionValue] = [part.precision.at(theta[part.parameters]) for part in prior.layout.parts]
+        self._values: list[PrecisionValue] = [
+            (precision.at if with_derivatives else precision.value_at)(theta[own])
+            for precision, _, own in prior.layout.parts
+        ]
         self.entries = np.concatenate([value.entries for value in self._values] + [prior.vague]).reshape(
             prior.positions.size
         )
@@ -141,15 +144,15 @@ class ConditionedPrior(CoefficientPrior):
         super().__init__(structure, solver.pattern, aliasing)
         self.solver, self.origin = solver, structure.origin
 
-    def at(self, theta: Floats) -> PriorValue:
-        return ConditionedValue(self, theta)
+    def at(self, theta: Floats, with_derivatives: bool = True) -> PriorValue:
+        return ConditionedValue(self, theta, with_derivatives)
 
 
 class ConditionedValue(PriorValue):
     """The constrained prior at one θ. Its mean depends on θ, as x is measured from a point on the constraint set."""
 
-    def __init__(self, prior: ConditionedPrior, theta: Floats) -> None:
-        super().__init__(prior, theta)
+    def __init__(self, prior: ConditionedPrior, theta: Floats, with_derivatives: bool) -> None:
+        super().__init__(prior, theta, with_derivatives)
         self._origin = prior.origin
         try:
             self._factor = prior.solver.factorise(self.added_to(np.zeros(prior.pattern.length)))

@@ -63,6 +63,13 @@ class System:
         changed.maximised = is_maximised
         return changed
 
+    def with_structure(self, structure: Structure) -> Self:
+        """Return a copy with a structure that differs from its own only in the values of the prior precision."""
+        changed = copy(self)
+        changed.structure = structure
+        changed.prior = changed._coefficient_prior()
+        return changed
+
     def with_vaguer_prior(self, inflation: Floats) -> Self:
         """Return a copy in which the variances of the vague prior are multiplied by `inflation`, (p,)."""
         vaguer, earlier = copy(self), self.aliasing.inflation

@@ -228,7 +228,7 @@ def _hyperparameter_of(
     """
     scale, setting = auxiliary.scale, description.family.setting(auxiliary.name)
     assert scale is not None
-    parameter = settings.bind(setting, auxiliary.name, scale, scale.working(typical))
+    parameter = settings.bind(setting, auxiliary.name, scale, scale.working(typical), is_auxiliary=True)
     if auxiliary.name in description.vanished:
         return replace(parameter, limits=(parameter.limits[0],) * 2)
     return parameter.within(*sorted(map(scale.working, auxiliary.limits))) if auxiliary.limits else parameter

@@ -144,6 +144,13 @@ class Structure:
         reduced.description = replace(self.description, excluded=frozenset(components))
         return reduced
 
+    def with_blocks(self, blocks: Sequence[Block]) -> "Structure":
+        """Return a copy with blocks that differ from its own only in the values of their precisions."""
+        changed = copy(self)
+        changed.blocks = [placed._replace(block=block) for placed, block in zip(self.blocks, blocks, strict=True)]
+        changed.prior_pattern = PriorPattern(changed.blocks, self.columns, len(self.parameters))
+        return changed
+
     def only(self, blocks: Collection[str]) -> "Structure":
         """Return a copy whose design has zeros for all but these blocks, even for those that the family needs."""
         reduced = copy(self)

@@ -9,8 +9,8 @@ from nestla.arguments import check_number
 from nestla.errors import CompilationError, ModelValidationError, suggestion
 from nestla.parameters.declared import Estimate, Hyperparameter, Setting
 from nestla.parameters.matrix import CovarianceEntry
-from nestla.parameters.scales import PRECISION, LogVariance, Scale
-from nestla.priors import PCPrecision, Prior
+from nestla.parameters.scales import PRECISION, STANDARD_DEVIATION, LogVariance, Scale
+from nestla.priors import LKJ, HalfNormal, HalfStudentT, Horseshoe, PCPrecision, Prior
 
 # A declared start is moved to within this distance of the typical θ. Further out, the log marginal likelihood is flat
 # to rounding, so the optimiser could not leave the start.
@@ -84,9 +84,19 @@ class Settings:
                 + suggestion(name, self._known)
             )
 
-    def bind(self, setting: Setting, name: str, scale: Scale, typical: float) -> Parameter:
-        """Return the parameter for a setting. `name` is its default name, and `typical` a θ that suits the data."""
-        default = Parameter(name, scale, typical, scale.limits(typical))
+    def bind(self, setting: Setting, name: str, scale: Scale, typical: float, is_auxiliary: bool = False) -> Parameter:
+        """Return the parameter for a setting. `name` is its default name, and `typical` a θ that suits the data.
+
+        A parameter that `is_auxiliary` belongs to the family, so it is no precision even if it has that scale.
+        """
+        parameter = self._bound(setting, Parameter(name, scale, typical, scale.limits(typical)))
+        _require_suitable(parameter)
+        if isinstance(parameter.prior, HalfNormal | HalfStudentT) and parameter.is_precision and not is_auxiliary:
+            return replace(parameter, prior_scale=STANDARD_DEVIATION)
+        return parameter
+
+    def _bound(self, setting: Setting, default: Parameter) -> Parameter:
+        name, scale, typical = default.name, default.scale, default.start
         given = self.claim(name) if isinstance(setting, Estimate) else setting
         if given is None:
             return default
@@ -94,9 +104,20 @@ class Settings:
             return _declared(given, default)
         if isinstance(given, PCPrecision) and isinstance(scale, LogVariance) and scale.power == 2:
             return replace(default, prior=given, prior_scale=replace(PRECISION, unit=scale.unit**-2))
+        if isinstance(given, Horseshoe):
+            raise ModelValidationError(f"{given!r} is a prior of coefficients, and '{name}' is a hyperparameter.")
         if isinstance(given, Prior):
             return replace(default, prior=given)
         return replace(default, start=_working(given, name, scale), is_free=False, typical=typical)
+
+
+def _require_suitable(parameter: Parameter) -> None:
+    """Refuse a prior of correlations for any other parameter, and one of sds for a parameter that can be negative."""
+    prior, name, scale = parameter.prior, parameter.name, parameter.scale
+    if isinstance(prior, LKJ) and not -1 <= scale.low < 0 < scale.high <= 1:
+        raise ModelValidationError(f"{prior!r} is a prior of correlations, and '{name}' is not one.")
+    if isinstance(prior, HalfNormal | HalfStudentT) and scale.low < 0:
+        raise ModelValidationError(f"{prior!r} is a prior of positive values, and '{name}' can be negative.")
 
 
 def _declared(given: Hyperparameter, default: Parameter) -> Parameter:
@@ -142,6 +163,13 @@ def _working(value: object, name: str, scale: Scale) -> float:
         return scale.working(check_number(value, f"The value of '{name}'", scale.low, scale.high))
     except (TypeError, ValueError) as error:
         raise CompilationError(str(error)) from None
+
+
+def checked_priors(priors: object) -> dict[str, object]:
+    """Return a copy of what a user gave as `priors`, which must be a mapping or None."""
+    if not isinstance(priors, Mapping | None):
+        raise ModelValidationError("priors must map names to priors, as in {'x': GaussianPrior(0, 1)}.")
+    return dict(priors or {})
 
 
 def squeezed(name: object) -> str:

@@ -73,6 +73,7 @@ class BaseResult(LikelihoodMethods, Questions):
         seed: int | None = None,
         method: str = "auto",
         hyperparameters: str | None = None,
+        prior_only: bool = False,
         threads: int | None = None,
     ) -> PosteriorSamples:
         """Draw the coefficients from their posterior.
@@ -90,6 +91,8 @@ class BaseResult(LikelihoodMethods, Questions):
                 marginal-slope classes.
             hyperparameters: "fixed" holds them at their estimates, and "integrate" draws them too.
                 The default follows the fit. An estimated Weibull shape is always drawn.
+            prior_only: Whether to draw from the prior instead, which must not be flat. The hyperparameters are then
+                drawn too, unless they are "fixed".
             threads: The most cores to use.
         """
         settings = {
@@ -99,7 +102,7 @@ class BaseResult(LikelihoodMethods, Questions):
             "target_accept": target_accept,
             "seed": seed,
         }
-        return sample(self._fit, data, method, hyperparameters, threads, **settings)
+        return sample(self._fit, data, method, hyperparameters, threads, prior_only, **settings)
 
     def term_effects(
         self,

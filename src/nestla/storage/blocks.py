@@ -13,6 +13,7 @@ import numpy as np
 from nestla.numerics.arrays import require
 from nestla.numerics.design.bounds import Bounds
 from nestla.parameters.matrix import CovarianceEntry
+from nestla.parameters.mixture import ScaleMixture
 from nestla.storage.schema import (
     COUNT,
     FLAG,
@@ -38,7 +39,18 @@ from nestla.storage.schema import (
     whole,
 )
 from nestla.storage.terms import MARGIN, MESH
-from nestla.storage.values import EXPRESSION, LEVELS, MONOTONE_SPLINE, NAMES, PARAMETER, PARAMETERS, SPARSE, TIMES, ZONE
+from nestla.storage.values import (
+    EXPRESSION,
+    LEVELS,
+    MIXTURE_PRIORS,
+    MONOTONE_SPLINE,
+    NAMES,
+    PARAMETER,
+    PARAMETERS,
+    SPARSE,
+    TIMES,
+    ZONE,
+)
 from nestla.terms.base import Block
 from nestla.terms.custom import CustomBlock
 from nestla.terms.parametric.coding import Coding, Contrast, Run
@@ -170,6 +182,18 @@ _COEFFICIENT_PRIOR = Record(
     lambda f: Constant(f["lower_triangle"], f["log_determinant"]),
     lower_triangle=SPARSE(lambda precision: precision.lower_triangle),
     log_determinant=NUMBER(lambda precision: precision.log_det),
+)
+_SCALE_MIXTURE = Record(
+    "scale_mixture",
+    ScaleMixture,
+    lambda f: ScaleMixture(f["prior"], f["coefficients"], f["rows"], f["variances"], f["log_gain"]),
+    "`rows` give the coefficients in the prior's units. The term's precision holds normal priors of them with these "
+    "`variances`, and its log determinant holds twice the `log_gain`.",
+    prior=Either(*MIXTURE_PRIORS)(lambda mixture: mixture.prior),
+    coefficients=NAMES(lambda mixture: mixture.names),
+    rows=SPARSE(lambda mixture: mixture.rows),
+    variances=POSITIVES(lambda mixture: mixture.variances),
+    log_gain=NUMBER(lambda mixture: mixture.log_gain),
 )
 _SLOPE_LIMITS = Record(
     "slope_limits",
@@ -328,13 +352,16 @@ def _field(term: Any, f: Fields) -> IntrinsicField:
 _FIXED = _block(
     "fixed_effects",
     FixedBlock,
-    lambda term, f: FixedBlock(term, f["columns"], f["prior_mean"], f["vague"], f["prior_precision"], f["limits"]),
+    lambda term, f: FixedBlock(
+        term, f["columns"], f["prior_mean"], f["vague"], f["prior_precision"], f["limits"], f["scale_mixtures"]
+    ),
     "The coefficients listed in `vague` have the vague prior, and the others the `prior_precision`.",
     columns=_CODING(lambda block: block.coding),
     prior_mean=VECTOR(lambda block: block.center),
     vague=INDICES(lambda block: block.flat),
     prior_precision=(_COEFFICIENT_PRIOR | None)(lambda block: block.precision if block.precision.rows.size else None),
     limits=(_SLOPE_LIMITS | None)(lambda block: block.bounds),
+    scale_mixtures=ListOf(_SCALE_MIXTURE)(lambda block: block.mixtures, default=()),
 )
 BLOCK = Either(name="learned term")
 BLOCK.add(

@@ -18,7 +18,18 @@ from nestla.numerics.runtime.memory import require_memory
 from nestla.parameters.declared import ESTIMATE, Code, Estimate, Hyperparameter
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import Interval, LogVariance, Unbounded
-from nestla.priors import GaussianPrior, PCBYM2Phi, PCPrecision, Prior
+from nestla.priors import (
+    LKJ,
+    GaussianPrior,
+    HalfNormal,
+    HalfStudentT,
+    Horseshoe,
+    LaplacePrior,
+    PCBYM2Phi,
+    PCPrecision,
+    Prior,
+    StudentTPrior,
+)
 from nestla.storage.schema import (
     COUNT,
     EXTENDED,
@@ -156,7 +167,36 @@ _PC_MIXING = Record(
     upper=NUMBER(lambda prior: prior.upper),
     alpha=NUMBER(lambda prior: prior.alpha),
 )
+_DF, _PRIOR_SCALE = POSITIVE(lambda prior: prior.df), POSITIVE(lambda prior: prior.scale)
+_LOCATION = NUMBER(lambda prior: prior.location)
+MIXTURE_PRIORS = (
+    Record(
+        "student_t_prior",
+        StudentTPrior,
+        lambda f: StudentTPrior(f["df"], f["location"], f["scale"]),
+        df=_DF,
+        location=_LOCATION,
+        scale=_PRIOR_SCALE,
+    ),
+    Record(
+        "laplace_prior",
+        LaplacePrior,
+        lambda f: LaplacePrior(f["scale"], f["location"]),
+        scale=_PRIOR_SCALE,
+        location=_LOCATION,
+    ),
+    Record(
+        "horseshoe",
+        Horseshoe,
+        lambda f: Horseshoe(f["expected_nonzero"]),
+        expected_nonzero=(POSITIVE | None)(lambda prior: prior.expected_nonzero),
+    ),
+)
 PRIOR = Either(
+    *MIXTURE_PRIORS,
+    Record("half_normal", HalfNormal, lambda f: HalfNormal(f["scale"]), scale=_PRIOR_SCALE),
+    Record("half_student_t", HalfStudentT, lambda f: HalfStudentT(f["df"], f["scale"]), df=_DF, scale=_PRIOR_SCALE),
+    Record("lkj", LKJ, lambda f: LKJ(f["eta"]), eta=POSITIVE(lambda prior: prior.eta)),
     Record(
         "normal",
         GaussianPrior,

@@ -20,6 +20,7 @@ from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.design.bounds import Bounds
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import Constraints
+from nestla.parameters.mixture import ScaleMixture
 from nestla.parameters.parameter import Parameter
 from nestla.terms.precisions.base import Precision
 from nestla.terms.training import Training
@@ -168,6 +169,7 @@ class Block(ABC):
     parameters: tuple[Parameter, ...] = ()
     center: Floats | float = 0.0  # the prior mean
     flat: Ints = NO_COEFFICIENTS  # these have the vague prior, and are dropped if they are aliased
+    mixtures: Sequence[ScaleMixture] = ()  # the priors that are not normal, for which `precision` stands in
     basis: Sequence[Floats] = ()  # the diagonal blocks of the matrix that maps x to the strips' columns
     constraints: Constraints | None = None
     report: Any = None  # a dense or sparse matrix; None is the identity
@@ -243,6 +245,19 @@ class Block(ABC):
     def hypotheses(self) -> dict[str, TermHypotheses]:
         """Return, by name, the parametric terms that an analysis of variance tests."""
         return {}
+
+    def with_mixtures(self, mixtures: Sequence[ScaleMixture]) -> "Block":
+        """Return a copy whose `mixtures` have other variances, and whose precision follows them."""
+        raise NotImplementedError
+
+    def flat_names(self) -> list[str]:
+        """Return the names of the block's parts that have the vague prior, which stands for a flat one."""
+        return [self.name] * bool(self.flat.size)
+
+    @property
+    def integrated_parameters(self) -> Sequence[Parameter]:
+        """Return the hyperparameters with independent priors, whose product is the density to integrate over."""
+        return self.parameters
 
     @property
     def prior_remark(self) -> str:

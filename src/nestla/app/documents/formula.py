@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from nestla.app.documents.reader import DocumentSection
-from nestla.app.documents.vocabulary import read_family, read_graph_file, read_prior
+from nestla.app.documents.vocabulary import read_family, read_graph_file, read_priors
 from nestla.formula.expressions import names_in
 from nestla.frontend.fit import fit
 from nestla.frontend.request import Request
@@ -60,15 +60,12 @@ class FormulaModel:
 
 def read_formula_model(document: DocumentSection) -> FormulaModel:
     document.expect(["formula"], [*KEYWORDS, "priors", "graphs", "likelihood"])
-    priors, graphs = document.section("priors"), document.section("graphs")
+    graphs = document.section("graphs")
     given = {key: document.get(key, keyword.kind) for key, keyword in KEYWORDS.items()}
     keywords = {key: value for key, value in given.items() if value is not None}
     keywords["formula"] = document.get("formula", str)
     keywords["hyperparameters"] = document.word("hyperparameters", "optimize", "integrate")
-    keywords["priors"] = {
-        name: read_prior(priors.section(name)) if isinstance(prior, dict) else priors.get(name, float)
-        for name, prior in priors.content.items()
-    }
+    keywords["priors"] = read_priors(document)
     keywords["graphs"] = {
         name: read_graph_file(graphs, name) if isinstance(graph, str) else graph
         for name, graph in graphs.content.items()

@@ -6,7 +6,7 @@ from typing import Any
 
 from nestla.app.documents.formula import FormulaModel, read_formula_model
 from nestla.app.documents.reader import DocumentSection
-from nestla.app.documents.vocabulary import read_effect, read_family, with_defaults
+from nestla.app.documents.vocabulary import read_effect, read_family, read_priors, with_defaults
 from nestla.app.runs.directory import write_run
 from nestla.arguments import as_path
 from nestla.data.files.atomic import require_new
@@ -43,12 +43,14 @@ def read_model(document: DocumentSection) -> tuple[LGM | FormulaModel, dict[str,
         return read_formula_model(document), {"hyperparameters": "optimize"} | document.content
     if "schema_version" in document or "model" in document:
         require_version(document, 1, "run")
-        document.expect(["schema_version", "data", "model"], ["hyperparameters"])
+        document.expect(["schema_version", "data", "model"], ["hyperparameters", "priors"])
         data = document.section("data").expect(["time", "response"], ["panel"])
         model, resolved = read_run_model(document, data, document.section("model"))
         filled = {"model": resolved}
     else:
-        document.expect(["response", "likelihood", "predictor"], ["offset", "data", "hyperparameters", "formula"])
+        document.expect(
+            ["response", "likelihood", "predictor"], ["offset", "data", "hyperparameters", "priors", "formula"]
+        )
         data = document.section("data").expect([], ["panel", "time"])
         predictor = document.section("predictor").expect([], PREDICTOR_KEYS)
         columns = {"response": document.get("response", str), "offset": document.get("offset", str)}
@@ -87,6 +89,7 @@ def _assemble(
     sections = predictor.sections("effects")
     effects = [read_effect(section) for section in sections]
     keys = {"panel": data.get("panel", (list, str), ()), "time": data.get("time", str)}
+    keys["priors"] = read_priors(document) or None
     with predictor.blamed():
         summed = Predictor((Fixed(formula, precision), *effects))
     with document.blamed():

@@ -29,7 +29,7 @@ EFFECT_TYPES = {
     if kind not in _FORMULA_ONLY
 }
 PRIOR_TYPES = {
-    re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=^PC)", "_", kind.__name__.removesuffix("Prior")).lower(): kind
+    re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])|(?<=^PC)", "_", kind.__name__.removesuffix("Prior")).lower(): kind
     for kind in _exported(priors)
     if kind is not Prior
 }
@@ -68,6 +68,15 @@ def read_graph_file(section: DocumentSection, key: str) -> dict[str, Any]:
 
 def read_prior(section: DocumentSection) -> Prior:
     return _build(section.choice("type", PRIOR_TYPES), section, ["type"])
+
+
+def read_priors(document: DocumentSection) -> dict[str, object]:
+    """Return a document's `priors` by name. Each is a prior, or a number that fixes a hyperparameter."""
+    section = document.section("priors")
+    return {
+        name: read_prior(section.section(name)) if isinstance(prior, dict) else section.get(name, float)
+        for name, prior in section.content.items()
+    }
 
 
 def with_defaults(content: dict[str, Any], kind: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from nestla.engines.inla.integration import Integral
 from nestla.numerics.calculus.differences import differenced
 from nestla.parameters.parameter import squeezed
 from nestla.parameters.scales import STANDARD_DEVIATION, LogVariance, Scale
-from nestla.priors import GaussianPrior
+from nestla.priors import SLOPES, GaussianPrior
 
 _CONFLICT = 9.0  # A larger χ² is a conflict. A lower limit finds milder ones, and warns of more sound priors.
 # A default prior has heavy tails, and mostly gives way. It is reported only if it moves the estimate by this many
@@ -40,7 +40,9 @@ def _of_coefficients(peak: Fit) -> Iterator[tuple[str, str, float]]:
     priors = {squeezed(name): prior for name, prior in peak.structure.description.priors.items()}
     for block, *_ in peak.structure.in_role("fixed"):
         for index, name in enumerate(block.coefficient_names()):
-            if isinstance(prior := priors.get(squeezed(name)), GaussianPrior):
+            prefix = block.name.removesuffix("fixed")
+            of_slopes = None if name == f"{prefix}Intercept" else priors.get(prefix + SLOPES)
+            if isinstance(prior := priors.get(squeezed(name), of_slopes), GaussianPrior):
                 posterior = peak.marginals(block.name)
                 # Under the prior, the posterior mean varies by as much as the data reduce the variance.
                 explained = max(1 - prior.precision * posterior.variance[index], _LEAST_EXPLAINED)

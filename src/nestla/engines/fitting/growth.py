@@ -10,7 +10,9 @@ from nestla.data.source import Source, added
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit, FitRecord
 from nestla.engines.fitting.separation import Separation, find_separation, without_shrinkage
+from nestla.engines.fitting.shrinkage import with_matched_priors
 from nestla.engines.laplace.descent import SearchResult
+from nestla.engines.laplace.newton import Mode
 from nestla.engines.laplace.reml import estimate
 from nestla.engines.likelihoods.choice import pass_likelihood_of
 from nestla.errors import InferenceError
@@ -32,6 +34,9 @@ WORTH_KEEPING = 1.0
 # A dispersion counts if it exceeds the one that was assumed by this factor. A lower value would guard against slighter
 # overfitting, and make more models pay for further fits.
 _OVERDISPERSED = 1.3
+# The normal priors that stand in for scale mixtures are matched and refitted at most this often. Most need under ten.
+_MOST_MATCHINGS = 40
+_UNSETTLED = "The scale-mixture approximation to the coefficients' priors did not settle. Use sample(), which is exact."
 
 
 class Attempt(NamedTuple):
@@ -60,6 +65,12 @@ def attempt(problem: Problem, observed: Source, starts: Mapping[str, float], set
             raise
         record("failure", f"The fit failed, so the whole mean is integrated out for the further predictors. {error}")
         found = estimate(problem := problem.with_outer_predictors(problem.response.scales), starts)
+    for _ in range(_MOST_MATCHINGS):
+        if not (matched := with_matched_priors(problem, found.mode)):
+            break
+        found = estimate(problem := matched, _estimates(found.mode))
+    else:
+        settings.warnings.append(_UNSETTLED)
     sizes = ", ".join(f"{placed.block.name} ({placed.block.size:,})" for placed in problem.structure.blocks)
     record("fit", f"of {sizes}", found.mode.log_marginal_likelihood)
     return Attempt.of(problem, found, observed, settings)
@@ -185,13 +196,13 @@ def _checked_for_separation(found: Attempt, observed: Source) -> Attempt:
     separation = find_separation(found.problem, found.fit.mode, observed)
     if separation and (vaguer := without_shrinkage(found.problem, found.fit.mode, observed)):
         with tolerating("The fit under a vaguer prior"):
-            found = attempt(vaguer, observed, _estimates(found.fit), found.settings)
+            found = attempt(vaguer, observed, _estimates(found.fit.mode), found.settings)
             separation = find_separation(vaguer, found.fit.mode, observed)
     return found._replace(separation=separation)
 
 
-def _estimates(fit: Fit) -> dict[str, float]:
-    return {parameter.name: value for parameter, value in zip(fit.structure.parameters, fit.theta, strict=True)}
+def _estimates(mode: Mode) -> dict[str, float]:
+    return {parameter.name: value for parameter, value in zip(mode.problem.parameters, mode.theta, strict=True)}
 
 
 def _starts_for(larger: Mapping[str, Term], fit: Fit, earlier: Mapping[str, float]) -> dict[str, float]:
@@ -204,6 +215,6 @@ def _starts_for(larger: Mapping[str, Term], fit: Fit, earlier: Mapping[str, floa
     regrown = [block for block in blocks if block.name in larger and not larger[block.name].grows_for_accuracy]
     if regrown and fit.structure.in_role("random"):
         return {name: earlier[name] for name in earlier.keys() - {p.name for b in regrown for p in b.parameters}}
-    starts = {**earlier, **_estimates(fit)}
+    starts = {**earlier, **_estimates(fit.mode)}
     # A basis that was too coarse for a wave may have been smoothed away.
     return starts | {p.name: max(starts[p.name], p.start) for block in regrown for p in block.parameters}

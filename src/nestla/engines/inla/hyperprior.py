@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -57,9 +58,9 @@ class Hyperprior:
         return np.asarray(expit(u - self.low) * expit(self.high - u) * -np.expm1(self.low - self.high))
 
     def log_densities(self, u: Floats) -> Floats:
-        """Return the log density of each coordinate of u. The coordinates are independent."""
-        pairs = zip(self.densities, self.theta(u)[self.free].tolist(), strict=True)
-        return np.array([density.log(theta) for density, theta in pairs]) + np.log(self.stretch(u))
+        """Return the log density of each coordinate of u, (m,) or (k, m). The coordinates are independent."""
+        pairs = zip(cycle(self.densities), self.theta(u)[..., self.free].ravel().tolist())
+        return np.reshape([density.log(theta) for density, theta in pairs], u.shape) + np.log(self.stretch(u))
 
 
 def _varies(parameter: Parameter) -> bool:
@@ -72,10 +73,12 @@ def _densities(structure: Structure) -> Iterator[Density | None]:
         yield _density(replace(parameter, marginal_share=float(is_sd)), parameter.start) if _varies(parameter) else None
     for block, _, coefficients, _ in structure.blocks:
         unit = structure.units[coefficients.start]
-        for parameter in block.parameters:
+        for given, parameter in zip(block.parameters, block.integrated_parameters, strict=True):
             reference = 2 * math.log(unit) - math.log(parameter.marginal_share or 1)
             density = _density(parameter, reference) if _varies(parameter) else None
-            yield density and density._replace(text=density.text + block.prior_remark)
+            yield density and density._replace(
+                text=(repr(given.prior) if given.prior else density.text) + block.prior_remark
+            )
 
 
 def _density(parameter: Parameter, reference: float) -> Density:

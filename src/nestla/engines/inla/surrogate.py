@@ -96,6 +96,7 @@ class IntegrationDesign(NamedTuple):
     sample_weights: Floats
     points: Floats  # (c, m), a few of the points at which the density was evaluated
     weights: Floats
+    log_density: Callable[[Floats], Floats] = np.zeros_like  # the surrogate's, (k,), at any points (k, m)
 
 
 def explore(
@@ -142,7 +143,9 @@ def explore(
         warp(surrogate.places), surrogate.values, warp(surrogate.sample), weights, is_wide
     )
     log_mass = special.logsumexp(surrogate.log_weights) + sum(profile.log_mass for profile in profiles)
-    return IntegrationDesign(float(log_mass), surrogate.sample, weights, surrogate.places[chosen], shares)
+    return IntegrationDesign(
+        float(log_mass), surrogate.sample, weights, surrogate.places[chosen], shares, surrogate.log_density
+    )
 
 
 class _Surrogate:
@@ -176,11 +179,21 @@ class _Surrogate:
         remainders = _compressed(np.fmax(self.values - product, -40))
         self._root = linalg.cholesky(_kernel(inputs, inputs) + _NOISE * np.eye(remainders.size), lower=True)
         self._links = np.vstack([self._links, _kernel(self._inputs(places), self._sample_inputs)])
-        predicted = linalg.cho_solve((self._root, True), remainders) @ self._links
-        self.log_weights = self._lightening + _expanded(np.minimum(predicted, remainders.max() + _BOLDEST))
+        self._loadings, self._highest = linalg.cho_solve((self._root, True), remainders), remainders.max() + _BOLDEST
+        self._known = inputs
+        self.log_weights = self._lightening + self._remainders(self._links)
         masses = special.softmax(self.log_weights)[self._order].cumsum(axis=1)
         ordered = np.take_along_axis(self.sample.T, self._order, axis=1)
         self.quantiles = np.transpose([np.interp(_WATCHED, *pair) for pair in zip(masses, ordered, strict=True)])
+
+    def _remainders(self, links: Floats) -> Floats:
+        """Return the process's means (k,) at points that have these covariances with the known ones."""
+        return _expanded(np.minimum(self._loadings @ links, self._highest))
+
+    def log_density(self, places: Floats) -> Floats:
+        """Return the surrogate's log density, (k,), at points (k, m)."""
+        remainders = self._remainders(_kernel(self._known, self._inputs(places)))
+        return np.asarray(self._by_axis(Profile.log_density, places).sum(axis=1) + remainders)
 
     def most_informative(self, count: int) -> Floats:
         """Choose points, (count, m), greedily by the process's variance times the density's mass."""

@@ -131,14 +131,21 @@ def gaussian_mode(system: System, quadratic: QuadraticApproximation, theta: Floa
 class Newton:
     """The search for the mode at one θ, in all coefficients or in a `subset`.
 
-    With `convex` it uses the likelihood's convex Hessian throughout, as Fisher scoring does.
+    With `convex` it uses the likelihood's convex Hessian throughout, as Fisher scoring does. A `prior` replaces the
+    problem's own at θ.
     """
 
     def __init__(
-        self, problem: System, likelihood: Likelihood, theta: Floats, convex: bool = False, subset: Subset | None = None
+        self,
+        problem: System,
+        likelihood: Likelihood,
+        theta: Floats,
+        convex: bool = False,
+        subset: Subset | None = None,
+        prior: PriorValue | None = None,
     ) -> None:
         self._problem, self.likelihood, self._theta, self._convex = problem, likelihood, theta, convex
-        self._prior, self._subset = problem.prior.at(theta), subset
+        self._prior, self._subset = prior or problem.prior.at(theta), subset
         self.is_exact = True  # whether the last factor was of the exact Hessian
         self._is_at_edge = False  # whether the last line search was stopped by the range of the mean
 

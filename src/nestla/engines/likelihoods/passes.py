@@ -52,6 +52,13 @@ class PassLikelihood(ABC):
         If θ is (m, c), the last result is the gradient in the free auxiliary parameters.
         """
 
+    def pointwise(self, xs: Floats, thetas: Floats) -> Floats | None:
+        """Return each row's whole log density given the other rows, (c, n), at `xs` (p, c) and `thetas` (m, c).
+
+        Return None if rows have no such density, so that they cannot be left out one at a time.
+        """
+        return None
+
     def _approximation(
         self, x: Floats, value: float, raw_gradient: Floats, hessian: Floats, convex: bool
     ) -> QuadraticApproximation:

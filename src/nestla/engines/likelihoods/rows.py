@@ -79,6 +79,16 @@ class RowLikelihood(PassLikelihood):
         values, gradients, in_theta = problem.sum(sums)
         return values + self._bounds.log_prior(xs) if self._bounds else values, self._in_x(xs, gradients.T), in_theta
 
+    def pointwise(self, xs: Floats, thetas: Floats) -> Floats | None:
+        response, raws = self._problem.response, np.ascontiguousarray(self._design.columns.to_raw(xs).T)
+
+        def of_chunk(chunk: Chunk) -> Floats:
+            rows, eta = chunk.observations, self._design.multiply(chunk.rows, raws, chunk.offset).swapaxes(0, 1)
+            density = response.log_density(rows, eta, thetas[..., None], 1).value
+            return np.asarray((density + response.family.log_constant(rows)) * rows.frequency)
+
+        return np.hstack(self._problem.each(of_chunk))
+
     def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity:
         problem, design = self._problem, self._design.at(at.x)
         raw, spread = self._design.columns.to_raw(at.x), design.spread(covariance)

@@ -1,93 +1,160 @@
-"""The joint posterior of coefficients and hyperparameters, sampled by updating each in turn.
+"""The joint posterior of coefficients, hyperparameters and local variances, sampled by updating each in turn.
 
 The coefficients are whitened again at each θ, and a Metropolis step moves θ with the whitened values fixed. In this
-non-centred parameterisation the coefficients scale with their variance, so there is no funnel.
+non-centred parameterisation the coefficients scale with their variance, so there is no funnel. In a Gaussian model the
+whitened values cancel, and the step is one on the marginal posterior of θ.
 """
 
-from copy import copy
+import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.inla.integration import KNOTS, Integral, knot_quantiles
-from nestla.engines.laplace.newton import Newton
-from nestla.engines.likelihoods.base import Likelihood, WorkingModel, settled
+from nestla.engines.laplace.correction import ThetaUncertainty
+from nestla.engines.laplace.newton import Mode, Newton
+from nestla.engines.likelihoods.base import QuadraticApproximation, WorkingModel, settled
 from nestla.engines.likelihoods.choice import likelihood_of
-from nestla.engines.mcmc.target import WhitenedPosterior
+from nestla.engines.mcmc.nuts import Evaluated
+from nestla.engines.mcmc.proposals import Place, Proposals
+from nestla.engines.mcmc.target import WhitenedPosterior, sampled_likelihood
+from nestla.model.local_variances import LocalVariances
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.trace import tolerating
+from nestla.priors import ScaleMixturePrior
 
-_PROPOSAL_DF = 8  # of the independence proposal; fewer reach heavy tails better, and are accepted less often
-
-
-class Guide:
-    """The proposals and the whitening that integration supplies. They affect mixing, but not the chain's target."""
-
-    def __init__(self, problem: Problem, integral: Integral) -> None:
-        self.problem, self.prior, self._components = problem, integral.prior, integral.components
-        self._axes, surface = integral.axes, integral.surface
-        # A piecewise linear map of each axis makes its marginal standard normal.
-        self._places = np.array([knot_quantiles(t, surface.sample_weights) for t in surface.sample.T])
-        self._slopes, self.size = np.diff(self._places) / np.diff(KNOTS), len(self._places)
-        self._scores = np.array(
-            [np.interp(t, own, KNOTS) for t, own in zip(surface.points.T, self._places, strict=True)]
-        ).T
-        first, is_exact = self._components[0], problem.response.is_quadratic
-        self._exact = settled(likelihood_of(problem), first.quadratic.x, first.theta) if is_exact else None
-
-    def frame(self, score: Floats) -> "Whitening":
-        """Return the whitening at the hyperparameters' normal scores, (m,).
-
-        It depends on nothing else, which the Metropolis step needs in order to be valid.
-        """
-        segment = np.arange(self.size), np.searchsorted(KNOTS[1:-1], score)
-        u = self._axes.u(self._places[segment] + self._slopes[segment] * (score - KNOTS[segment[1]]))
-        near = self._components[np.square(self._scores - score).sum(axis=1).argmin()].quadratic
-        likelihood: Likelihood = copy(self._exact) or WorkingModel(self.problem, near)
-        mode = Newton(self.problem, likelihood, self.prior.theta(u)).approach(near.x, 0.0)
-        level = mode.log_marginal_likelihood + self.prior.log_densities(u).sum() + np.log(self._slopes[segment]).sum()
-        return Whitening(score, mode.theta, WhitenedPosterior(self.problem, mode), float(level))
+# Random-walk steps of θ work where the independent proposals are poor. They take at least this share of the moves, and
+# more if the others are often refused in warm-up. A larger share costs effective draws when the proposals are good.
+_LEAST_WALKS = 0.02
+_WALK = 1.7  # the length of such a step, in sds; longer steps are accepted less often
+_GLOBAL_STEP = 1.5  # the same for the log of a global variance, with the local ones moving in proportion
 
 
 class Whitening(NamedTuple):
-    score: Floats  # the hyperparameters, in coordinates that make them roughly standard normal
-    theta: Floats
+    place: Place
+    variances: Floats  # (d,), those of the coefficients whose priors are scale mixtures
     target: WhitenedPosterior
-    level: float  # the joint log density is this plus the target's
 
 
 class JointChain:
-    """One chain's hyperparameters, and the density of its whitened coefficients given them."""
+    """One chain's hyperparameters and local variances, and the density of its whitened coefficients given them.
 
-    def __init__(self, guide: Guide, stream: np.random.Generator, samples: int) -> None:
-        self._guide, self._stream = guide, stream
-        self._frame = guide.frame(stream.uniform(-1.5, 1.5, guide.size))
-        self.thetas = np.empty((samples, self._frame.theta.size))
+    Without `proposals`, θ stays at that of the mode `start`, but for the parameters that a `correction` covers.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        start: Mode,
+        proposals: Proposals | None,
+        correction: ThetaUncertainty | None,
+        stream: np.random.Generator,
+        samples: int,
+    ) -> None:
+        self._problem, self._start, self._proposals, self._correction = problem, start, proposals, correction
+        self._stream, self._local, self._likelihood = stream, LocalVariances(problem), sampled_likelihood(problem)
+        self._exact = None if self._likelihood else settled(likelihood_of(problem), start.x, start.theta)
+        place = Place(np.zeros(0), start.theta, 0.0, 0.0, start.point.quadratic)
+        if proposals:
+            place, self._independent = (
+                proposals.at(stream.uniform(-1.5, 1.5, proposals.size)),
+                proposals.independent(stream),
+            )
+        self._proposed, self._refused = 2, 1  # the independent proposals in warm-up, from a start at one half
+        self._globals = np.ones(len(self._local.mixtures))
+        self._here = self._whitening(place, self._local.fitted)
+        self.size, self.is_normal = self._here.target.size, self._here.target.is_normal
+        self.thetas = np.empty((samples, start.theta.size))
 
     def __call__(self, z: Floats) -> tuple[Floats, Floats]:
-        return self._frame.target(z)
+        return self._here.target(z)
 
-    def move(self, z: Floats, log_density: float, draw: int) -> Floats:
-        """Update θ by a Metropolis step, and return the coefficients of this draw.
+    def move(self, point: Evaluated, draw: int) -> tuple[Evaluated, Floats]:
+        """Update all but the coefficients. Return the point in the new whitening, and the coefficients (p,)."""
+        if self._proposals:
+            point = self._move_theta(self._proposals, point, draw < 0)
+        for index, mixture in enumerate(self._local.mixtures):
+            if mixture.prior.has_global_variance:
+                point = self._move_global(point, index, mixture.prior)
+        target, z = self._here.target, point.z[None]
+        x = target.coefficients(z)[:, 0]
+        if draw >= 0:
+            self.thetas[draw] = target.thetas(z)[0] if self._correction else self._here.place.theta  # type: ignore[index]
+        return self._redraw_local(point, x) if self._local else point, x
 
-        Two proposals in three are independent draws from a multivariate t. The third is a random walk, which works
-        where that approximation is poor.
+    def _move_theta(self, proposals: Proposals, point: Evaluated, is_adapting: bool) -> Evaluated:
+        here, stream = self._here.place, self._stream
+        if stream.random() < _LEAST_WALKS + 0.5 * (self._refused / self._proposed) ** 2:
+            there = proposals.at(here.score + stream.standard_normal(proposals.size) * _WALK / proposals.size**0.5)
+            return self._accepted(point, there, self._here.variances, there.log_prior - here.log_prior) or point
+        there = next(self._independent)
+        odds = there.log_prior - there.log_proposal - (here.log_prior - here.log_proposal)
+        moved = self._accepted(point, there, self._here.variances, odds)
+        if is_adapting:
+            self._proposed, self._refused = self._proposed + 1, self._refused + (moved is None)
+        return moved or point
+
+    def _move_global(self, point: Evaluated, index: int, prior: ScaleMixturePrior) -> Evaluated:
+        """Move a global variance with the coefficients' variances fixed, and then with the local ones fixed.
+
+        The first mixes well where the data determine those, and the second where they do not (Yu and Meng 2011).
         """
-        here, stream = self._frame, self._stream
-        size = here.score.size
-        if draw % 3:
-            score = stream.standard_normal(size) / np.sqrt(stream.chisquare(_PROPOSAL_DF) / _PROPOSAL_DF)
-            tails = np.log1p(np.square([score, here.score]).sum(axis=1) / _PROPOSAL_DF) * (_PROPOSAL_DF + size) / 2
-            odds = tails[0] - tails[1]
-        else:
-            score, odds = here.score + stream.standard_normal(size) * 1.7 / np.sqrt(size), 0.0
-        needed = here.level + log_density - odds - stream.exponential()
+        own, stream, variances = self._local.slices[index], self._stream, self._here.variances.copy()
+        logs = np.log(variances[own])
+        # Each log variance has a Fisher information of 1/8 about the global one.
+        pair = math.log(self._globals[index]) + np.array([0, _WALK * stream.normal() * (8 / (1 + logs.size)) ** 0.5])
+        densities = prior.log_mixing(pair) + prior.log_mixing(logs - pair[:, None]).sum(axis=1)
+        start = pair[int(densities[1] > densities[0] - stream.exponential())]
+        step = _GLOBAL_STEP * stream.normal()
+        variances[own] *= math.exp(step)
+        before, after = prior.log_mixing(np.array([start, start + step]))
+        moved = self._accepted(point, self._here.place, variances, after - before)
+        self._globals[index] = math.exp(start + step * (moved is not None))
+        return moved or point
+
+    def _redraw_local(self, point: Evaluated, x: Floats) -> Evaluated:
+        """Draw the local variances given the coefficients x (p,), and return those in the whitening that follows."""
+        local, variances = self._local, self._here.variances.copy()
+        squares = np.square(local.rows @ x)
+        for mixture, own, shared in zip(local.mixtures, local.slices, self._globals, strict=True):
+            variances[own] = shared * mixture.prior.redrawn(
+                self._stream, variances[own] / shared, squares[own] / shared
+            )
+        with tolerating("Whitening at the new local variances"):
+            self._here = self._whitening(self._here.place, variances)
+            if not self.is_normal:  # a normal target is drawn afresh anyway
+                return Evaluated.at(self, self._here.target.whitened(x, point.z, self._stream))
+        return point
+
+    def _accepted(self, point: Evaluated, place: Place, variances: Floats, log_odds: float) -> Evaluated | None:
+        """Make a Metropolis step with z fixed, and return the point under the new density, or None if it is refused.
+
+        `log_odds` holds the ratios of the priors of what moves, and of the proposals.
+        """
+        needed = self._here.target.level + point.log_density - log_odds - self._stream.exponential()
         with tolerating("Whitening at the proposed hyperparameters"):
-            there = self._guide.frame(score)
-            if there.level + there.target(z[None])[0][0] > needed:
-                self._frame = there
-        if draw < 0:
-            return z
-        self.thetas[draw] = self._frame.theta
-        return self._frame.target.coefficients(z[None])[:, 0]
+            there = self._whitening(place, variances)
+            if there.target.level + (moved := Evaluated.at(there.target, point.z)).log_density > needed:
+                self._here = there
+                return moved
+        return None
+
+    def _whitening(self, place: Place, variances: Floats) -> Whitening:
+        """Return the whitening at a place. It depends on nothing else, or the Metropolis steps would not be valid."""
+        problem, prior = self._problem, self._local.prior_at(place.theta, variances)
+
+        def whitening(near: QuadraticApproximation) -> Whitening:
+            newton = Newton(problem, self._exact or WorkingModel(problem, near), place.theta, prior=prior)
+            mode = newton.approach(near.x, 0.0) if self._exact else newton.mode_from(near)
+            return Whitening(place, variances, WhitenedPosterior(self._likelihood, mode, self._correction))
+
+        if self._likelihood:  # Its Hessian can be indefinite, and then needs a firm enough prior.
+            with tolerating("Whitening by the likelihood's own Hessian"):
+                return whitening(place.near)
+            return whitening(self._convex)
+        return whitening(place.near)
+
+    @cached_property
+    def _convex(self) -> QuadraticApproximation:
+        return likelihood_of(self._problem).quadratic_at(self._start.x, self._start.theta, convex=True)

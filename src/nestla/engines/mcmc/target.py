@@ -7,6 +7,7 @@ from nestla.engines.laplace.correction import ThetaUncertainty
 from nestla.engines.laplace.derivatives import mean_shift
 from nestla.engines.laplace.newton import Mode
 from nestla.engines.likelihoods.choice import pass_likelihood_of
+from nestla.engines.likelihoods.passes import PassLikelihood
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.differences import differenced
@@ -15,29 +16,48 @@ from nestla.numerics.calculus.differences import differenced
 _ROWS_PER_CALL = 16_000
 
 
+def sampled_likelihood(problem: Problem) -> PassLikelihood | None:
+    """Return the likelihood that gives a trajectory its gradients, or None if the posterior is normal at every θ."""
+    return None if problem.response.is_quadratic else pass_likelihood_of(problem)
+
+
 class WhitenedPosterior:
-    """The posterior of z, where x = mode + Rz and RRᵀ = Σ.
+    """The posterior of z, where x = mode + Rz and RRᵀ = Σ. With no `likelihood`, it is standard normal.
 
     Constraints leave some directions of z unused, and those are standard normal. With a `correction`, further entries
     of z move the hyperparameters that it covers, and the mode with them.
     """
 
-    def __init__(self, problem: Problem, mode: Mode, correction: ThetaUncertainty | None = None) -> None:
-        self._mode, self._center, self._idle, self._correction = mode, mode.x[:, None], mode.factor.idle, correction
-        self._likelihood = None if problem.response.is_quadratic else pass_likelihood_of(problem)
+    def __init__(
+        self, likelihood: PassLikelihood | None, mode: Mode, correction: ThetaUncertainty | None = None
+    ) -> None:
+        self._likelihood, self._mode, self._center, self._correction = likelihood, mode, mode.x[:, None], correction
         self.size = self._count = mode.x.size
+        self.is_normal = likelihood is None
+        # Adding this to the log density gives that of z and the data together, given θ, up to a constant.
+        self.level = 0.5 * (mode.prior.log_det - mode.factor.log_det) if likelihood else mode.log_marginal_likelihood
         if correction:
             self.size += correction.x.shape[1]
-            prior = Hyperprior(problem.structure)
+            prior = Hyperprior(mode.problem.structure)
             self._varying = {
                 j: own for j, own in zip(prior.free, prior.densities, strict=True) if correction.theta[j].any()
             }
-        self.chains_per_call = max(1, _ROWS_PER_CALL // (problem.totals.rows if self._likelihood else self.size))
+        self.chains_per_call = max(1, _ROWS_PER_CALL // (mode.problem.totals.rows if likelihood else self.size))
 
     def coefficients(self, z: Floats) -> Floats:
         """Return the coefficients, (p, k), for z of shape (k, size)."""
         x = self._center + self._mode.factor.multiply_root(z[:, : self._count].T)
         return x + self._correction.x @ z[:, self._count :].T if self._correction else x
+
+    def whitened(self, x: Floats, earlier: Floats, stream: np.random.Generator) -> Floats:
+        """Return a z (size,) that gives the coefficients x (p,), with the hyperparameters of an `earlier` z.
+
+        Its unused directions are drawn from the `stream`.
+        """
+        mode, z = self._mode, np.append(np.zeros(self._count), earlier[self._count :])
+        pull, idle = mode.multiply_hessian(x - self.coefficients(z[None])[:, 0]), mode.factor.idle
+        z[: self._count] = mode.factor.whiten(pull[:, None])[:, 0] + idle @ stream.standard_normal(idle.shape[1])
+        return z
 
     def thetas(self, z: Floats) -> Floats | None:
         """Return θ, (k, m), for z of shape (k, size), or None if θ is fixed."""
@@ -50,7 +70,7 @@ class WhitenedPosterior:
             self._center = self._center - is_sound * self._mode.factor.solve(log_det_gradient)[:, None]
 
     def __call__(self, z: Floats) -> tuple[Floats, Floats]:
-        """Return the log density relative to the mode, (k,), and its gradient, (k, size), at each row of z."""
+        """Return the log density up to a constant, (k,), and its gradient, (k, size), at each row of z."""
         if self._likelihood is None:
             return -0.5 * np.vecdot(z, z), -z
         mode, x, thetas = self._mode, self.coefficients(z), self.thetas(z)
@@ -58,12 +78,12 @@ class WhitenedPosterior:
             x, mode.theta if thetas is None else thetas.T
         )
         penalties, prior_gradients = mode.prior.penalty(x)
-        values, gradients = values - penalties - mode.point.value, gradients - prior_gradients
+        values, gradients = values - penalties, gradients - prior_gradients
         in_z = np.ascontiguousarray(mode.factor.whiten(gradients).T)
-        if self._idle.size:
-            idle = z[:, : self._count] @ self._idle
+        if (basis := mode.factor.idle).size:
+            idle = z[:, : self._count] @ basis
             values -= 0.5 * np.vecdot(idle, idle)
-            in_z -= idle @ self._idle.T
+            in_z -= idle @ basis.T
         if self._correction is None or thetas is None:
             return values, in_z
         for derivative, (j, density) in zip(in_theta, self._varying.items(), strict=True):

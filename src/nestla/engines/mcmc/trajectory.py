@@ -18,7 +18,8 @@ MAX_DEPTH = 10  # a deeper tree can cross a harder target, and each level double
 QUARTER_TURN = math.pi / 2
 _DIVERGENCE = 1000.0  # an error in energy above this ends the trajectory as a divergence
 # A quarter turn of a standard normal gives an independent draw, and running on to the U-turn only
-# mirrors it. So where long steps show the target to be nearly normal, most trajectories end there.
+# mirrors it. So where long steps show the target to be nearly normal, most trajectories end there, and their last
+# point is accepted or refused as in plain Hamiltonian Monte Carlo.
 _NEARLY_NORMAL = 0.45  # the step size above which trajectories are cut short; a lower one would cut harder targets
 _LONG_ENOUGH = 1.5  # the step size above which a single step makes the quarter turn
 _SHARE_RUN_IN_FULL = 0.1  # these still run to the U-turn, which costs steps and explores the tails
@@ -26,7 +27,7 @@ _SHARE_RUN_IN_FULL = 0.1  # these still run to the U-turn, which costs steps and
 CHAIN = np.dtype(
     [
         (name, np.int64)
-        for name in ("iteration", "normals_used", "uniforms_used", "trees", "steps", "most_depth", "heading")
+        for name in ("iteration", "normals_used", "uniforms_used", "trees", "steps", "most_depth", "planned", "heading")
     ]
     + [(name, np.float64) for name in ("step", "size", "log_average_size", "shortfall", "energy", "accepted")]
 )
@@ -88,7 +89,7 @@ def advance(
             _begin(state, c, chain.iteration < warmup)
         else:
             error = _finish_step(state, c, log_densities[c], gradients[c])
-            if not error < _DIVERGENCE or not _absorb(state, c):
+            if not error < _DIVERGENCE or not (_follow_plan(state, c) if chain.planned else _absorb(state, c)):
                 _record(state, c, not error < _DIVERGENCE, warmup, target_accept)
                 if pauses:
                     _copy(state.vectors[c, 0, POSITION], state.positions[c])
@@ -134,11 +135,13 @@ def _begin(state: State, c: int, is_adapting: bool) -> None:
         _copy(vectors[FORCE], state.ends[c, end, 2])
     tree.depth, tree.log_weight = 0, 0.0
     chain.trees, chain.steps, chain.accepted, chain.energy = 1, 0, 0.0, kinetic - tree.log_density
-    chain.step, chain.most_depth = chain.size, MAX_DEPTH
+    chain.step, chain.most_depth, chain.planned = chain.size, MAX_DEPTH, 0
     if chain.size > _NEARLY_NORMAL and _uniform(state, c) > _SHARE_RUN_IN_FULL:
-        chain.most_depth = 1 if chain.size > _LONG_ENOUGH else 2
-        if not is_adapting:
-            chain.step = min(chain.size, QUARTER_TURN / chain.most_depth)
+        if is_adapting:
+            chain.most_depth = 1 if chain.size > _LONG_ENOUGH else 2
+        else:
+            chain.planned = math.ceil(_LONG_ENOUGH / chain.size)
+            chain.step = QUARTER_TURN / chain.planned
     chain.step *= 0.9 + 0.2 * _uniform(state, c)  # a fixed step could resonate with the rotation
     chain.heading = _uniform(state, c) < 0.5
 
@@ -180,6 +183,26 @@ def _finish_step(state: State, c: int, log_density: float, gradient: Floats) -> 
 
 
 @kernel
+def _follow_plan(state: State, c: int) -> bool:
+    """Take the new point off the stack. Return False if it is the last one planned, after a Metropolis test of it."""
+    chain = state.chains[c]
+    chain.trees = 1
+    if chain.steps < chain.planned:
+        return True
+    if math.log(_uniform(state, c)) < state.trees[c, 1].log_weight:
+        _choose(state, c, 0)
+    return False
+
+
+@inlined
+def _choose(state: State, c: int, older: int) -> None:
+    """Give a tree on the stack the proposal of the one above it."""
+    for row in (POSITION, FORCE):
+        _copy(state.vectors[c, older + 1, row], state.vectors[c, older, row])
+    state.trees[c, older].log_density = state.trees[c, older + 1].log_density
+
+
+@kernel
 def _absorb(state: State, c: int) -> bool:
     """Merge the trees of equal depth on top of the stack. Return False if the trajectory ends."""
     chain, trees = state.chains[c], state.trees[c]
@@ -191,9 +214,7 @@ def _absorb(state: State, c: int) -> bool:
         both = larger + math.log1p(math.exp(-abs(old.log_weight - new.log_weight)))
         # At the top level the choice favours the new tree, which is biased progressive sampling.
         if math.log(_uniform(state, c)) < new.log_weight - (old.log_weight if chain.trees == 1 else both):
-            _copy(newer[POSITION], older[POSITION])
-            _copy(newer[FORCE], older[FORCE])
-            old.log_density = new.log_density
+            _choose(state, c, chain.trees - 1)
         old.depth, old.log_weight = old.depth + 1, both
         if not _join(older, newer):
             return False

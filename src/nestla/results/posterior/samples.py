@@ -20,7 +20,10 @@ from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import blas_threads, running
 from nestla.results.estimates import from_draws, tails
 from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, Outcome, draws_for
+from nestla.results.posterior.observed import groups_of_rows
 from nestla.results.posterior.predictive import PosteriorPredictive, summarise_rows
+from nestla.results.posterior.simulation import simulate
+from nestla.results.prediction.given_rows import GivenRows
 from nestla.results.prediction.predictors import warn_of_new_groups
 from nestla.results.questions.drawn import DrawnQuestions
 from nestla.results.questions.estimands import DrawnPosterior
@@ -93,8 +96,8 @@ class PosteriorSamples(DrawnQuestions):
 
     @property
     def is_exact(self) -> bool:
-        """Return whether the draws come from NUTS, and not from the normal approximation."""
-        return self.method == "nuts"
+        """Return whether the draws come from NUTS or the prior, and not from the normal approximation."""
+        return self.method != "laplace"
 
     @property
     def converged(self) -> bool:
@@ -169,18 +172,41 @@ class PosteriorSamples(DrawnQuestions):
         """Return a copy of the draws, with a named column for each coefficient."""
         return pd.DataFrame(self.samples, columns=list(self.coefficient_names), copy=True)
 
-    def to_arviz(self) -> Any:
-        """Return ArviZ's container, with a variable for each coefficient and the sampler's statistics."""
+    def to_arviz(self, data: Any = None) -> Any:
+        """Return ArviZ's container, with a variable for each coefficient and the sampler's statistics.
+
+        With the training `data` it also has `observed_data`, `posterior_predictive` and `log_likelihood`, for the rows
+        that were fitted. Draws from the prior give `prior` and `prior_predictive` instead.
+        """
         arviz, chains = optional_module("arviz", "arviz"), self.config.n_chains
         columns = [*zip(self.coefficient_names, self.samples.T, strict=True), *self.hyperparameters.items()]
         # xarray reads a slash as a path, so it becomes the division slash.
         variables = {name.replace("/", "∕"): draws.reshape(chains, -1) for name, draws in columns}
         for dimension in variables.keys() & {"chain", "draw"}:  # ArviZ would drop a variable with such a name.
             variables[f"`{dimension}`"] = variables.pop(dimension)
-        groups = {"posterior": variables}
+        kind = "prior" if self.method == "prior" else "posterior"
+        groups, labels = {kind: variables}, dict[str, Any]()
         if self._statistics:
             groups["sample_stats"] = dict(self._statistics)
-        return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+        if data is not None:
+            fit, x, thetas = self._posterior()
+            name, table = fit.structure.description.response.text.replace("/", "∕"), GivenRows.read(fit, data).table
+            of_rows = groups_of_rows(fit, table, kind, x, thetas, self._stream_seed or self.config.seed)
+            shapes = {1: (-1,), 2: (chains, -1, len(table))}
+            groups |= {group: {name: values.reshape(shapes[values.ndim])} for group, values in of_rows.items()}
+            labels = {"dims": {name: [f"{name}_row"]}, "coords": {f"{name}_row": table.positions}}
+        if arviz.__version__.startswith("0."):
+            return arviz.from_dict(**groups, **labels)
+        return arviz.from_dict(groups, **labels)
+
+    def simulate(self, data: Any, *, by: str | None = None, seed: int | None = None) -> Floats:
+        """Return new responses, with a row for each draw.
+
+        There is a column for each row of `data`, or with `by` for the total of each of that column's levels, in order.
+        Without a `seed`, every call gives new noise.
+        """
+        fit = self._model()
+        return simulate(fit, data, self.n_draws, by, seed, lambda table: self._joint(table, draws_for(fit.family)))
 
     def plot_trace(self, *, coefficients: Sequence[str | int] | str | int | None = None, max_panels: int = 8) -> Any:
         """Return a Matplotlib figure with the chains and the histogram of each coefficient."""

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nestla.arguments import check_choice
+from nestla.arguments import check_choice, check_flag
 from nestla.data.spark.reading import opened, within_reach
 from nestla.data.spark_frames import is_spark
 from nestla.engines.fitting.fit import Fit, approximate_draws
+from nestla.engines.fitting.integrated import is_tiny
 from nestla.engines.fitting.integrating import integral_from, integrated, require_integrable
 from nestla.engines.fitting.stages import fit_model
 from nestla.engines.laplace.correction import ThetaUncertainty, uncertainty_of
@@ -19,11 +20,13 @@ from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.reml import mode_again
 from nestla.engines.mcmc.config import SamplingConfig
 from nestla.engines.mcmc.diagnostics import rhat_and_ess
-from nestla.engines.mcmc.joint_target import Guide, JointChain
-from nestla.engines.mcmc.nuts import run_alternating, run_chains
+from nestla.engines.mcmc.joint_target import JointChain
+from nestla.engines.mcmc.nuts import run_alternating, run_chains, run_normal
 from nestla.engines.mcmc.pareto import pareto_shape
-from nestla.engines.mcmc.target import WhitenedPosterior
-from nestla.errors import UnsupportedEngineError, warn
+from nestla.engines.mcmc.prior_draws import draw_coefficients, draw_thetas
+from nestla.engines.mcmc.proposals import Proposals
+from nestla.engines.mcmc.target import WhitenedPosterior, sampled_likelihood
+from nestla.errors import ModelValidationError, UnsupportedEngineError, listing, warn
 from nestla.model.problem import Problem
 from nestla.model.reporting import reported
 from nestla.model.streamed import problem_of
@@ -45,12 +48,19 @@ def sample(
     method: str = "auto",
     hyperparameters: str | None = None,
     threads: int | None = None,
+    prior_only: bool = False,
     **settings: Any,
 ) -> PosteriorSamples:
     """Return posterior draws given the rows of `data`, and warn if their diagnostics are poor."""
     check_choice(method, "method", ("auto", "nuts", "laplace"))
     check_choice(hyperparameters, "hyperparameters", (None, "fixed", "integrate"))
-    is_joint = hyperparameters == "integrate" if hyperparameters else fit.structure.description.is_integrated
+    check_flag(prior_only, "prior_only")
+    is_joint = (
+        hyperparameters == "integrate" if hyperparameters else prior_only or fit.structure.description.is_integrated
+    )
+    is_mixed = any(placed.block.mixtures for placed in fit.structure.blocks)
+    if prior_only:
+        _require_proper(fit)
     is_joint &= any(parameter.is_free for parameter in fit.problem.parameters)
     names = fit.record.column_names
     data = within_reach(data, names, (), fit.max_driver_rows)
@@ -60,7 +70,9 @@ def sample(
             f'{fit.max_driver_rows:,}, so each would be a job. Use method="laplace", or collect it with toArrow().'
         )
     if method == "auto":
-        method = "laplace" if is_spark(data) else "nuts" if is_joint else fit.structure.response.default_sampler
+        method = (
+            "laplace" if is_spark(data) else "nuts" if is_joint or is_mixed else fit.structure.response.default_sampler
+        )
     # BLAS would round differently on more threads, and a chain would magnify that.
     with (
         running(fit.threads if threads is None else threads),
@@ -70,21 +82,28 @@ def sample(
         if is_joint:
             require_integrable(table, fit.family if fit.structure.response.is_least_squares else None)
         observed = rows_to_fit(fit.structure.description, table)
-        config = SamplingConfig.resolve(fit.label_count, len(observed), **settings)
+        config = SamplingConfig.resolve(
+            fit.label_count, len(observed), **settings, is_refactorised=prior_only or is_mixed
+        )
         count = config.n_chains * config.n_samples
         require_memory(2 * count * fit.x.size, f"{fit.structure.factor_purpose}, drawn {count:,} times,")
         if is_joint and any(parameter.matrix for parameter in fit.problem.parameters):
             # Priors are on sds and correlations, not on a covariance matrix's entries, so refit in those terms.
             fit = fit_model(fit.structure.description, observed, observed, threads, "gaussian")
+        if prior_only:
+            return _from_prior(fit, config, is_joint)
         problem = problem_of(fit.structure, observed, fit.problem.aliasing)
         mode = mode_again(problem, fit.mode, fit.record.is_joint_mode, is_start=is_joint or method == "nuts")
         estimate = Fit(mode, fit.record)
         run = replace(config, seed=stream_seed(config.seed, estimate))
-        if is_joint:
-            posterior = (_jointly if method == "nuts" else _from_mixture)(fit, estimate, problem, run)
+        if method == "nuts" and (is_joint or is_mixed):
+            with running(1 if is_tiny(problem) else None):
+                posterior = _alternately(fit, estimate, problem, run, is_joint)
+        elif is_joint:
+            posterior = _from_mixture(fit, estimate, problem, run)
         else:
-            target = WhitenedPosterior(problem, mode, _always_drawn(fit, problem, mode))
-            is_checked = not problem.is_streamed
+            target = WhitenedPosterior(sampled_likelihood(problem), mode, _always_drawn(fit, problem, mode))
+            is_checked = not (problem.is_streamed or is_mixed)  # the target has only the normal priors
             posterior = _by_nuts(fit, target, run) if method == "nuts" else _by_laplace(fit, target, run, is_checked)
     _warn_if_poor(posterior)
     return replace(posterior, config=config, _stream_seed=run.seed)
@@ -99,21 +118,46 @@ def _always_drawn(fit: Fit, problem: Problem, mode: Mode) -> ThetaUncertainty | 
 
 
 def _by_nuts(fit: Fit, target: WhitenedPosterior, config: SamplingConfig) -> PosteriorSamples:
-    """Draw by NUTS (Hoffman and Gelman 2014) from the whitened posterior."""
+    """Draw by NUTS (Hoffman and Gelman 2014) from the whitened posterior, or directly if that is normal."""
     target.recentre()
-    z, statistics = run_chains(target, target.size, config, target.chains_per_call)
+    z, statistics = (
+        run_normal(target.size, config)
+        if target.is_normal
+        else run_chains(target, target.size, config, target.chains_per_call)
+    )
     thetas = target.thetas(z := z.reshape(-1, target.size))
     return _diagnosed(fit, *_labelled(fit, target.coefficients, z, thetas), config, statistics, thetas)
 
 
-def _jointly(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig) -> PosteriorSamples:
-    """Draw the coefficients and the hyperparameters together, by chains that update them alternately."""
-    guide = Guide(problem, integral_from(estimate, problem))
+def _alternately(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig, is_joint: bool) -> PosteriorSamples:
+    """Draw the coefficients in turn with any local variances, and with the hyperparameters if the run `is_joint`."""
+    proposals = Proposals(integral_from(estimate, problem)) if is_joint else None
+    correction = None if is_joint else _always_drawn(fit, problem, estimate.mode)
     streams = np.random.default_rng([config.seed, 3]).spawn(config.n_chains)
-    chains = [JointChain(guide, stream, config.n_samples) for stream in streams]
-    x, statistics = run_alternating(chains, fit.x.size, config)
-    thetas = np.concatenate([chain.thetas for chain in chains])
-    return _diagnosed(fit, *_labelled(fit, np.transpose, x.reshape(-1, fit.x.size), thetas), config, statistics, thetas)
+    chains = [JointChain(problem, estimate.mode, proposals, correction, own, config.n_samples) for own in streams]
+    draws, statistics = run_alternating(chains, config)
+    x = draws[..., : fit.x.size].reshape(-1, fit.x.size)
+    thetas = np.concatenate([chain.thetas for chain in chains]) if proposals or correction else None
+    return _diagnosed(fit, *_labelled(fit, np.transpose, x, thetas), config, statistics, thetas)
+
+
+def _require_proper(fit: Fit) -> None:
+    aliased = set(fit.aliased_names())
+    if flat := [name for placed in fit.structure.blocks for name in placed.block.flat_names() if name not in aliased]:
+        raise ModelValidationError(
+            f"prior_only=True needs proper priors, but that of {listing(flat)} is flat. Fit the model with one for "
+            "each fixed effect, as in priors={'Intercept': GaussianPrior(0, 0.1), 'slopes': GaussianPrior(0, 1)}."
+        )
+
+
+def _from_prior(fit: Fit, config: SamplingConfig, is_joint: bool) -> PosteriorSamples:
+    """Draw independently from the prior, which is that of the hyperparameters too if the run `is_joint`."""
+    count, seed = config.n_chains * config.n_samples, stream_seed(config.seed, fit) + 1
+    stream = np.random.default_rng(seed)
+    thetas = draw_thetas(fit.problem, stream, count) if is_joint else None
+    x = draw_coefficients(fit.problem, stream, np.tile(fit.theta, (count, 1)) if thetas is None else thetas)
+    run: dict[str, Any] = {"config": config, "rhat": 1.0, "ess": float(count), "_thetas": thetas, "_stream_seed": seed}
+    return PosteriorSamples.of(fit, *_labelled(fit, np.transpose, x, thetas), method="prior", **run)
 
 
 def _from_mixture(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig) -> PosteriorSamples:

@@ -1,6 +1,7 @@
-"""This module draws new responses jointly from the approximate posterior predictive distribution."""
+"""This module draws new responses jointly from the posterior predictive distribution."""
 
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,41 +13,62 @@ from nestla.engines.fitting.fit import Fit, approximate_draws
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import blas_threads, running
-from nestla.results.posterior.joint import BATCH_NUMBERS, draws_for
+from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, draws_for
 from nestla.results.posterior.streams import stream_seed
 from nestla.results.prediction.predictors import read_with_trials, unobserved
 
 
-def simulate(fit: Fit, data: Any, draws: int, by: str | None, seed: int | None) -> Floats:
-    """Return new responses (draws, n), or their totals (draws, groups) within each level of the column `by`."""
+def simulate(
+    fit: Fit,
+    data: Any,
+    draws: int,
+    by: str | None,
+    seed: int | None,
+    given: Callable[[Table], JointDraws] | None = None,
+) -> Floats:
+    """Return new responses (draws, n), or their totals (draws, groups) within each level of the column `by`.
+
+    The predictors are those that `given` draws for the rows, or else come from the Laplace approximation.
+    """
     draws = check_count(draws, "draws", 1)
-    seed = stream_seed(secrets.randbits(64) if seed is None else resolve_seed(seed), fit)
+    stream = stream_seed(secrets.randbits(64) if seed is None else resolve_seed(seed), fit)
     if by is not None:
         check_name(by, "by, the name of a column,")
+
+    def approximately(table: Table) -> JointDraws:
+        coefficients, thetas = approximate_draws(fit, draws, stream)
+        return draws_for(fit.family)(fit, table, coefficients, stream, thetas)
+
     with running(fit.threads), blas_threads(1):
-        table = read_with_trials(fit, data, filter(None, [by]))
-        groups, count = _groups(table, by)
-        require_memory(draws * (count + 3 * fit.x.size), f"Holding {draws:,} draws of {count:,} responses or totals")
-        rows = unobserved(fit, table)
-        coefficients, thetas = approximate_draws(fit, draws, seed)
-        joint = draws_for(fit.family)(fit, table, coefficients, seed, thetas)
-        totals, waiting = np.zeros((draws, count)), np.bincount(groups, minlength=count)
+        return new_responses(
+            fit, read_with_trials(fit, data, filter(None, [by])), given or approximately, draws, by, stream
+        )
 
-        def draw(places: Ints, eta: Floats) -> tuple[Ints, Ints, Floats]:
-            own = type(rows)(*(np.broadcast_to(column, len(table))[places, None] for column in rows))
-            is_known = np.isfinite(own.trials * own.weight)[:, 0]
-            own, eta = type(rows)(*(column[is_known] for column in own)), eta[:, is_known]  # type: ignore[index]
-            stream = np.random.default_rng([seed, 2, int(places[0])])
-            values = joint.responses(stream, own, places[is_known], eta)
-            present, group, sizes = np.unique(groups[places[is_known]], return_inverse=True, return_counts=True)
-            return present, sizes, sparse.eye_array(present.size, format="csc")[:, group] @ values
 
-        def add(sums: tuple[Ints, Ints, Floats]) -> None:
-            present, sizes, values = sums
-            totals[:, present] += values.T
-            waiting[present] -= sizes
+def new_responses(
+    fit: Fit, table: Table, predictors: Callable[[Table], JointDraws], draws: int, by: str | None, seed: int
+) -> Floats:
+    """Return what `simulate` does, for a table that has been read and a seed of its own."""
+    groups, count = _groups(table, by)
+    require_memory(draws * (count + 3 * fit.x.size), f"Holding {draws:,} draws of {count:,} responses or totals")
+    rows, joint = unobserved(fit, table), predictors(table)
+    totals, waiting = np.zeros((draws, count)), np.bincount(groups, minlength=count)
 
-        joint.each_batch(max(1, BATCH_NUMBERS // draws), draw, add)
+    def draw(places: Ints, eta: Floats) -> tuple[Ints, Ints, Floats]:
+        own = type(rows)(*(np.broadcast_to(column, len(table))[places, None] for column in rows))
+        is_known = np.isfinite(own.trials * own.weight)[:, 0]
+        own, eta = type(rows)(*(column[is_known] for column in own)), eta[:, is_known]  # type: ignore[index]
+        stream = np.random.default_rng([seed, 2, int(places[0])])
+        values = joint.responses(stream, own, places[is_known], eta)
+        present, group, sizes = np.unique(groups[places[is_known]], return_inverse=True, return_counts=True)
+        return present, sizes, sparse.eye_array(present.size, format="csc")[:, group] @ values
+
+    def add(sums: tuple[Ints, Ints, Floats]) -> None:
+        present, sizes, values = sums
+        totals[:, present] += values.T
+        waiting[present] -= sizes
+
+    joint.each_batch(max(1, BATCH_NUMBERS // draws), draw, add)
     totals[:, waiting > 0] = np.nan  # a total that lacks a row is unknown
     return totals
 

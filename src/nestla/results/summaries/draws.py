@@ -9,6 +9,11 @@ from nestla.numerics.arrays import Floats
 from nestla.results.summaries.summary import Section, Summary
 
 _COLUMNS = ("name", "estimate", "std_error", "ci_lower", "ci_upper")
+_HEADINGS = {
+    "nuts": "Posterior: {:,} draws by NUTS",
+    "laplace": "Posterior: {:,} draws by the Laplace approximation",
+    "prior": "Prior: {:,} independent draws",
+}
 _MOST_SHOWN = 60  # more printed coefficients would push the diagnostics off the screen
 
 
@@ -17,7 +22,6 @@ def summarise_draws(
 ) -> Summary:
     """Return the summary of some draws. `run` describes the sampler's work, and each row has the `_COLUMNS`."""
     records = [{"index": index, **dict(zip(_COLUMNS, row, strict=True))} for index, row in enumerate(rows)]
-    sampler = "NUTS" if run["method"] == "nuts" else "the Laplace approximation"
     checks = (
         f"R-hat: {run['rhat']:.4f}   Smallest ESS: {run['ess']:,.0f}   Divergent: {run['n_divergent']:,}"
         if run["pareto_k"] is None
@@ -32,5 +36,5 @@ def summarise_draws(
     notes = [] if run["converged"] else ["The chains may not have converged."]
     if len(rows) > _MOST_SHOWN:
         notes.append(f"{len(rows) - _MOST_SHOWN:,} more coefficients are in coefficients_frame().")
-    heading = [f"Posterior: {run['n_draws']:,} draws by {sampler}", checks]
+    heading = [_HEADINGS[run["method"]].format(run["n_draws"]), checks]
     return Summary(run | {"coefficients": records}, heading, sections, notes)

@@ -227,6 +227,7 @@ def _notes(fit: Fit) -> Iterator[str]:
             )
     for block, _, _, parameters in fit.structure.blocks:
         yield from block.notes
+        yield from (mixture.note for mixture in block.mixtures)
         yield from block.boundary_notes(fit.record.at_boundary[parameters])
     priors = {parameter.name: repr(parameter.prior) for parameter in fit.problem.parameters if parameter.prior}
     for name, prior in (fit.mixture.priors if isinstance(fit, IntegratedFit) else priors).items():

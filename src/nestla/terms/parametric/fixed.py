@@ -1,6 +1,7 @@
 """This module holds the terms and blocks of fixed effects, with or without an intercept."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -12,7 +13,7 @@ from scipy import sparse
 
 from nestla.arguments import check_name, check_number
 from nestla.data.table import Table
-from nestla.errors import ModelValidationError, listing
+from nestla.errors import listing
 from nestla.formula.algebra import Product, expand
 from nestla.formula.expressions import names_in
 from nestla.formula.parser import parse_right_side
@@ -21,9 +22,11 @@ from nestla.numerics.arrays import Floats, Ints, Mask, require, require_shape, r
 from nestla.numerics.design.bounds import Bounds
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import Constraints
+from nestla.parameters.mixture import ScaleMixture
 from nestla.priors import GaussianPrior
 from nestla.terms.base import Block, Term, TermHypotheses
 from nestla.terms.parametric.coding import Coding, term_name
+from nestla.terms.parametric.given_priors import CoefficientPrior, given_priors, normal_prior, reweighted
 from nestla.terms.parametric.hypotheses import term_hypotheses
 from nestla.terms.precisions.base import Constant, Diagonal
 from nestla.terms.training import Training
@@ -112,7 +115,14 @@ class FixedBlock(Block):
     role = "fixed"
 
     def __init__(
-        self, term: Fixed, coding: Coding, center: Floats, flat: Ints, precision: Constant | None, bounds: Bounds | None
+        self,
+        term: Fixed,
+        coding: Coding,
+        center: Floats,
+        flat: Ints,
+        precision: Constant | None,
+        bounds: Bounds | None,
+        mixtures: Sequence[ScaleMixture] = (),
     ) -> None:
         """Take the prior mean (p,), the coefficients with the vague prior, and the `precision` of any others."""
         require_shape(center, coding.size)
@@ -127,6 +137,11 @@ class FixedBlock(Block):
             require_shape(precision, self.size, self.size)
         if bounds:
             self._set_bounds(bounds)
+        self.mixtures = mixtures
+        for mixture in mixtures:
+            require(precision, "a scale mixture needs the precision that stands in for it")
+            require_shape(mixture.rows, len(mixture.names), self.size)
+            require_shape(mixture.variances, len(mixture.names))
         self.notes = [
             f"'{covariate.name}' is a date, counted in days since 1970-01-01, so its slope is per day."
             for covariate in coding.covariates.values()
@@ -140,12 +155,12 @@ class FixedBlock(Block):
     @classmethod
     def learn(cls, term: Fixed, coding: Coding, data: Training) -> Self:
         shared = None if term.prior_precision is None else GaussianPrior(0, term.prior_precision)
-        priors = [shared or _coefficient_prior(term.prefix + name, data) for name in coding.names]
-        flat = np.flatnonzero([prior is None for prior in priors])
+        priors = given_priors(coding.names, term.prefix, data.settings, shared)
+        flat = np.flatnonzero([column not in priors for column in range(coding.size)])
         block = cls(term, coding, data.center * coding.constant(), flat, None, None)
         limited = [node for product in term.products for node in product if slope_limits(node)]
-        if flat.size < block.size:
-            block._inform({index: prior for index, prior in enumerate(priors) if prior})
+        if priors:
+            block._inform(priors, data.information)
         elif not limited:  # priors and limits apply to single columns, so those must not be mixed
             coding.orthogonalise(data)
         block._confine(limited, data.unit)
@@ -170,21 +185,25 @@ class FixedBlock(Block):
         scale = np.where(is_interval, high - low, np.where(has_low, 0.3, -0.3) * unit)
         self._set_bounds(Bounds.uniform(places, np.where(has_low, low, high), scale, is_interval))
 
-    def _inform(self, priors: dict[int, GaussianPrior]) -> None:
-        """Convert priors on the user's coefficients, keyed by index, to a precision and a mean for the block's own.
-
-        `report` is triangular up to a permutation, so its diagonal gives the determinant.
-        """
+    def _inform(self, priors: dict[int, CoefficientPrior], information: float) -> None:
+        """Convert priors on the user's coefficients, keyed by index, to a precision and a mean for the block's own."""
         from scipy.sparse.linalg import spsolve
 
-        named, rows = list(priors), self.report[list(priors)]
-        precisions = np.array([prior.precision for prior in priors.values()], dtype=np.float64)
-        log_det = np.log(precisions * self.report.diagonal()[named] ** 2).sum()
-        self.precision = Constant(rows.T @ sparse.diags_array(precisions) @ rows, log_det)
-        center = np.array(self.center)
+        means, self.precision, self.mixtures = normal_prior(priors, self.coefficient_names(), self.report, information)
+        named, rows, center = list(priors), self.report[list(priors)], np.array(self.center)
         center[named] = 0
-        center[named] = spsolve(rows[:, named].tocsc(), np.array([p.mean for p in priors.values()]) - rows @ center)
+        center[named] = spsolve(rows[:, named].tocsc(), means - rows @ center)
         self.center = center
+
+    def with_mixtures(self, mixtures: Sequence[ScaleMixture]) -> "FixedBlock":
+        assert isinstance(self.precision, Constant)
+        changed = copy(self)
+        changed.precision, changed.mixtures = reweighted(self.precision, self.mixtures, mixtures), mixtures
+        return changed
+
+    def flat_names(self) -> list[str]:
+        names = self.coefficient_names()
+        return [names[j] for j in self.flat]
 
     @cached_property
     def report(self) -> sparse.csr_array:
@@ -251,7 +270,7 @@ class SlopesBlock(Block):
         self.whole, self.name, self.size, self.notes = whole, whole.name, whole.size, whole.notes
         self.precision, self.closed_factors = whole.precision, whole.closed_factors
         self.flat, self.report = whole.flat[whole.flat > 0], whole.report[1:]
-        self.bounds, self.basis = whole.bounds, whole.basis
+        self.bounds, self.basis, self.mixtures = whole.bounds, whole.basis, whole.mixtures
         is_centred |= bool(self.bounds)  # a linear constraint cannot involve a bounded slope
         self.is_centred = is_centred
         intercept = np.eye(1, self.size) if is_centred else whole.report[:1].toarray()
@@ -264,6 +283,13 @@ class SlopesBlock(Block):
     @property
     def parametric(self) -> Ints:
         return self.whole.parametric
+
+    def with_mixtures(self, mixtures: Sequence[ScaleMixture]) -> Block:
+        return SlopesBlock(self.whole.with_mixtures(mixtures), self.is_centred)
+
+    def flat_names(self) -> list[str]:
+        names = self.whole.coefficient_names()
+        return [names[j] for j in self.flat]
 
     def encode(self, table: Table) -> list[Strip]:
         return self.whole.encode(table)
@@ -289,13 +315,3 @@ class SlopesBlock(Block):
 
     def unsupported_levels(self, table: Table, lost: Mask) -> list[str]:
         return self.whole.unsupported_levels(table, lost)
-
-
-def _coefficient_prior(name: str, data: Training) -> GaussianPrior | None:
-    prior = data.settings.claim(name)
-    if prior is None or isinstance(prior, GaussianPrior):
-        return prior
-    raise ModelValidationError(
-        f"The prior of the coefficient '{name}' must be a GaussianPrior, not {prior!r}. "
-        "To hold a coefficient at a value, use offset()."
-    )

@@ -42,6 +42,7 @@ class ScalarBlock(Block):
     def __init__(self, term: Scalar, center: float) -> None:
         one = sparse.eye_array(1, format="csr")
         self.name, self.center, self.report = term.name, center, one * term.unit
+        self._is_flat = term.prior_sd == _VAGUEST_SD
         self.precision = Constant(one / term.prior_sd**2, -2 * np.log(term.prior_sd))
 
     def encode(self, table: Table) -> list[Strip]:
@@ -49,6 +50,9 @@ class ScalarBlock(Block):
 
     def project_without(self, table: Table, components: Collection[str]) -> list[Strip]:
         raise ModelValidationError(f"'{self.name}' belongs to the family, so a prediction cannot leave it out.")
+
+    def flat_names(self) -> list[str]:
+        return [self.name] * self._is_flat
 
     def labels(self) -> list[str]:
         return [self.name]

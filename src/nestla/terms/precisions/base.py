@@ -36,6 +36,10 @@ class Precision(ABC):
     def at(self, theta: Floats) -> PrecisionValue:
         """Return the entries, the log determinant and their derivatives at `theta` (m,)."""
 
+    def value_at(self, theta: Floats) -> PrecisionValue:
+        """Return what `at` returns, but perhaps without the derivatives, if that is quicker."""
+        return self.at(theta)
+
     @abstractmethod
     def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         """Return Q⁻¹Qⱼx for each hyperparameter j, where Qⱼ = ∂Q/∂θⱼ.

@@ -41,16 +41,22 @@ class Correlated(Precision):
     def at(self, theta: Floats) -> PrecisionValue:
         """Also keep Σ, a W with WΣWᵀ = I, and the derivatives of Σ whitened by W, which suffer little cancellation."""
         covariance, derivatives = self.covariance(theta)
-        sds = np.sqrt(covariance.diagonal())
-        whitening = np.linalg.inv(np.linalg.cholesky(covariance / sds / sds[:, None])) / sds
+        entries, log_det, whitening = self._inverted(covariance)
         derivatives = whitening @ derivatives @ whitening.T
         return PrecisionValue(
-            np.tile((whitening.T @ whitening)[self._triangle], self._groups),
+            entries,
             np.tile((-whitening.T @ derivatives @ whitening)[:, *self._triangle], self._groups),
-            2 * self._groups * np.log(whitening.diagonal()).sum(),
+            log_det,
             -self._groups * np.trace(derivatives, axis1=1, axis2=2),
             (covariance, whitening, derivatives),
         )
+
+    def _inverted(self, covariance: Floats) -> tuple[Floats, float, Floats]:
+        """Return the entries and the log determinant of the precision, and a W with WΣWᵀ = I."""
+        sds = np.sqrt(covariance.diagonal())
+        whitening = np.linalg.inv(np.linalg.cholesky(covariance / sds / sds[:, None])) / sds
+        entries = np.tile((whitening.T @ whitening)[self._triangle], self._groups)
+        return entries, 2 * self._groups * np.log(whitening.diagonal()).sum(), whitening
 
     def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         return (mixed.reshape(-1, self._width) @ value.workings[0]).reshape(mixed.shape)
@@ -102,6 +108,13 @@ class PartialCorrelations(Correlated):
         for (row, col), entry in self._root_entries(list(thetas.T)).items():
             roots[:, row, col] = entry
         return roots
+
+    def value_at(self, theta: Floats) -> PrecisionValue:
+        root = np.zeros((self._width, self._width))
+        for place, entry in self._root_entries(theta.tolist()).items():
+            root[place] = entry
+        entries, log_det, _ = self._inverted(_raised(root @ root.T, *self.margins))
+        return PrecisionValue(entries, np.zeros((0, entries.size)), log_det, np.zeros(0))
 
     def _exact_covariance(self, theta: Floats) -> tuple[Floats, Floats]:
         width = self._width

@@ -1,6 +1,7 @@
 """The block of a random effect has the same few coefficients for each group."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ from nestla.data.table import Table
 from nestla.numerics.arrays import Floats, Mask, require
 from nestla.numerics.design.strips import Strip
 from nestla.parameters.parameter import Parameter
+from nestla.priors import LKJ
 from nestla.terms.base import Block, NewLevelCovariance, Projection
 from nestla.terms.parametric.coding import INTERCEPT, Coding
 from nestla.terms.precisions.base import Diagonal, Scaled
@@ -139,12 +141,31 @@ class CorrelatedBlock(GroupBlock):
     def _covariance(self, theta: Floats) -> Floats:
         return self.precision.covariance(theta)[0]
 
+    @property
+    def integrated_parameters(self) -> Sequence[Parameter]:
+        """Return the hyperparameters with an LKJ prior of the matrix as those of its partial correlations.
+
+        They differ by the Jacobian of the C-vine (Lewandowski, Kurowicka and Joe 2009), which a mode leaves out.
+        """
+        width = self.coding.size
+        stages = [0] * width + np.triu_indices(width, 1)[0].tolist()
+        return [
+            replace(own, prior=LKJ(own.prior.eta + (width - 2 - stage) / 2)) if isinstance(own.prior, LKJ) else own
+            for own, stage in zip(self.parameters, stages, strict=True)
+        ]
+
 
 class CentredBlock(CorrelatedBlock):
-    """A correlated block whose hyperparameters, and so their priors, describe the effects of centred covariates."""
+    """A correlated block that reports plain correlations, at the user's own origin of the covariates.
+
+    Its hyperparameters, and so their priors, are partial correlations, at the origin that its coding has.
+    """
 
     precision: PartialCorrelations
-    prior_remark = ", with its covariates counted from their means"
+
+    @property
+    def prior_remark(self) -> str:
+        return ", with its covariates counted from their means" * (self.coding.report().nnz > self.coding.size)
 
     def reported_thetas(self, thetas: Floats) -> Floats:
         """Move the origins back. The parameters' own scales restore the units."""

@@ -6,14 +6,15 @@ from itertools import chain, combinations, compress
 
 import numpy as np
 
-from nestla.errors import CompilationError, ModelValidationError
+from nestla.errors import CompilationError, ModelValidationError, listing
 from nestla.formula.algebra import Product, expand, products
 from nestla.formula.options import Options
 from nestla.formula.tree import Node
 from nestla.parameters.declared import ESTIMATE, Setting
 from nestla.parameters.matrix import CovarianceEntry
-from nestla.parameters.parameter import Parameter
+from nestla.parameters.parameter import Parameter, Settings
 from nestla.parameters.scales import CORRELATION, STANDARD_DEVIATION, LogVariance
+from nestla.priors import LKJ
 from nestla.terms.base import Block, Term
 from nestla.terms.parametric.coding import INTERCEPT, Coding
 from nestla.terms.random.group_block import CentredBlock, CorrelatedBlock, IndependentBlock, UnstructuredBlock
@@ -96,14 +97,13 @@ class RandomEffects(Term):
         pairs = list(combinations(effects, 2)) if self.correlated else []
         sds = [f"sd({self.prefix}{effect}|{grouping.name})" for effect in effects]
         correlations = [f"cor({self.prefix}{a},{b}|{grouping.name})" for a, b in pairs]
-        for later in correlations[len(effects) - 1 :]:
-            if data.settings.mentions(later):
-                raise ModelValidationError(f"'{later}' can have no prior: only correlations with the first effect can.")
+        whole = f"cor({self.prefix}{grouping.name})"
+        lkj = _prior_of_matrix(whole, correlations, len(effects), data.settings) if pairs else None
         typical = 0.25 * data.unit**2 / len(effects)
-        if pairs and not (data.settings.is_integrated or any(map(data.settings.mentions, sds + correlations))):
+        if pairs and not (lkj or data.settings.is_integrated or any(map(data.settings.mentions, sds + correlations))):
             return self._unstructured(grouping, sds, correlations, typical, data)
 
-        centred = self._centred(sds, correlations, data) if pairs else None
+        centred = self._centred(sds, correlations, data) if pairs and not lkj else None
         coding = centred or coding
         units = coding.report().diagonal() if any(self.effects) else [1.0]
         parameters = [
@@ -118,7 +118,9 @@ class RandomEffects(Term):
         if not pairs:
             return IndependentBlock(self.name, grouping, coding, parameters, self.prefix)
         parameters += [data.settings.bind(ESTIMATE, name, CORRELATION, 0.0) for name in correlations]
-        kind = CentredBlock if centred else CorrelatedBlock
+        if lkj:
+            parameters[len(sds) :] = [replace(parameter, prior=lkj) for parameter in parameters[len(sds) :]]
+        kind = CentredBlock if centred or len(pairs) > 1 else CorrelatedBlock
         return kind(self.name, grouping, coding, parameters, self.prefix)
 
     def _centred(self, sds: list[str], correlations: list[str], data: Training) -> Coding | None:
@@ -143,3 +145,20 @@ class RandomEffects(Term):
             if data.settings.claim(name) is None
         ]
         return UnstructuredBlock(self.name, grouping, Coding.learn(self.effects, data), parameters, self.prefix)
+
+
+def _prior_of_matrix(whole: str, correlations: list[str], width: int, settings: Settings) -> LKJ | None:
+    """Return the LKJ prior of a term's correlation matrix, which is given under the name `whole` or any entry's."""
+    given = {name: prior for name in (whole, *correlations) if (prior := settings.claim(name)) is not None}
+    if lkj := next((prior for prior in given.values() if isinstance(prior, LKJ)), None):
+        if any(prior != lkj for prior in given.values()):
+            raise ModelValidationError(
+                f"{lkj!r} covers a whole matrix, so {listing(given)} cannot have different priors."
+            )
+        return lkj
+    for name in given.keys() - correlations[: width - 1]:
+        raise ModelValidationError(
+            f"'{name}' can only have an LKJ prior, which covers the whole matrix. Only a correlation with the first "
+            "effect can have another."
+        )
+    return None
