@@ -10,12 +10,12 @@ from nestla.engines.inla.integration import KNOTS, Integral, knot_quantiles
 from nestla.engines.likelihoods.base import QuadraticApproximation
 from nestla.numerics.arrays import Floats
 
-_DF = 8  # of the t distribution of the candidates; fewer reach heavy tails better, and are kept less often
+_DF = 5  # of the t distribution of the candidates; fewer reach heavy tails better, and are kept less often
 # A candidate's weight is its surrogate density over the t's, within these limits. A higher floor trusts the surrogate
 # less. A higher cap follows it more closely, and takes that many candidates for each proposal.
-_LEAST_WEIGHT = 0.05
+_LEAST_WEIGHT = 0.2
 _MOST_WEIGHT = 4.0
-_FARTHEST_SCORE = 5.0  # beyond this a candidate has the least weight; more would propose remote values more often
+_FARTHEST_SCORE = 7.0  # beyond this a candidate has the least weight; more would propose remote values more often
 _CANDIDATES = 512  # at a time; more have less overhead, and more are left over at the end
 
 
