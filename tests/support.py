@@ -33,6 +33,40 @@ RESPONSES = {
 }
 
 
+def _past_a_hurdle(draw):
+    def respond(rng, eta):
+        y = draw(rng, eta)
+        while (y == 0).any():
+            y = np.where(y == 0, draw(rng, eta), y)
+        return y * (rng.random(eta.size) > 0.3)
+
+    return respond
+
+
+def _ordered_beta(rng, eta):
+    latent = rng.logistic(eta)
+    return np.select([latent < -2, latent > 2.5], [0, 1], RESPONSES["beta"](rng, eta))
+
+
+# These share the code of the families above that is slow to test, so they have fewer tests of their own.
+FURTHER_RESPONSES = {
+    "lognormal": lambda rng, eta: rng.lognormal(eta, 0.5),
+    "hurdle-lognormal": _past_a_hurdle(lambda rng, eta: rng.lognormal(eta, 0.5)),
+    **{f"hurdle-{key}": _past_a_hurdle(RESPONSES[key]) for key in ("poisson", "nbinomial", "gamma")},
+    "beta-binomial": lambda rng, eta: rng.binomial(12, rng.beta(8 * expit(eta), 8 * expit(-eta))),
+    "nbinomial1": lambda rng, eta: rng.negative_binomial(np.exp(eta + 1) / 1.5, 0.4),
+    "com-poisson": lambda rng, eta: rng.binomial(np.rint(3 * np.exp(eta + 1)).astype(int), 1 / 3),
+    "quasipoisson": lambda rng, eta: rng.negative_binomial(np.exp(eta + 1) / 1.5, 0.4),
+    "quasibinomial": RESPONSES["beta"],
+    "ordered-beta": _ordered_beta,
+    "inverse-gaussian": lambda rng, eta: rng.wald(np.exp(eta), 8),
+    "multinomial": lambda rng, eta: rng.gumbel([0 * eta, eta, -eta]).argmax(axis=0),
+    "shash": lambda rng, eta: eta + 0.3 * np.sinh((np.arcsinh(rng.normal(size=eta.size)) + 0.4) / 0.8),
+    "gev": lambda rng, eta: eta + 0.4 * np.expm1(0.15 * rng.gumbel(size=eta.size)) / 0.15,
+    "quantile": RESPONSES["student-t"],
+}
+
+
 def simulated(family="gaussian", rows=300, seed=0, groups=80):
     """Covariates x and z, a factor f, many groups g, a few groups h, times t, and a response y."""
     rng = np.random.default_rng(seed)
@@ -41,7 +75,7 @@ def simulated(family="gaussian", rows=300, seed=0, groups=80):
     effects = rng.normal(0, 0.4, (3, max(groups, 7)))
     eta = np.sin(5 * x) * (0.5 + z) + effects[0, g] + effects[1, h] + z * effects[2, h] + 0.4 * np.cos(t / 4)
     columns = {"x": x, "z": z, "f": rng.choice(list("abc"), rows), "g": g, "h": h, "t": t}
-    return pd.DataFrame(columns).assign(w=rng.integers(1, 4, rows), y=RESPONSES[family](rng, eta))
+    return pd.DataFrame(columns).assign(w=rng.integers(1, 4, rows), y=(RESPONSES | FURTHER_RESPONSES)[family](rng, eta))
 
 
 def coefficients(model):

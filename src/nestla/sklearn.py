@@ -8,7 +8,7 @@ import pandas as pd
 
 from nestla.arguments import optional_module
 from nestla.errors import DataContractError, ModelValidationError
-from nestla.families import Ordinal
+from nestla.families.categorical import Categorical
 from nestla.families.curves import CurveFamily
 from nestla.formula.expressions import names_in
 from nestla.formula.parser import parse_right_side
@@ -90,7 +90,7 @@ class NestlaRegressor(RegressorMixin, _Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the model. `sample_weight` says how many times each row counts."""
         y = validation.validate_data(self, y=y, y_numeric=True)
-        if isinstance(family := choose_family(self.family, None, None), Ordinal | CurveFamily):
+        if isinstance(family := choose_family(self.family, None, None), Categorical | CurveFamily):
             raise ModelValidationError(f"The {family.key} family predicts no mean, which a regressor needs.")
         self.model_ = self._fitted(self._columns(X, reset=True), y, sample_weight, family=self.family)
         return self

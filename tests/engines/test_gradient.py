@@ -1,7 +1,7 @@
 """The gradient of the log marginal likelihood against finite differences, for every family and every term."""
 
 import pytest
-from support import GRAPHS, RESPONSES, require_exact_gradient, simulated
+from support import FURTHER_RESPONSES, GRAPHS, RESPONSES, require_exact_gradient, simulated
 
 import nestla
 from nestla.families import FAMILIES
@@ -22,6 +22,7 @@ TERMS = [
 CASES = [
     *((family, "s(x, k=6) + (1|g) + rw1(t)", {}) for family in RESPONSES),
     *((family, "s(x, k=6) + (1|h)", {"weights": "w", "frequencies": "w"}) for family in RESPONSES),
+    *((family, "x + (1|h)", {}) for family in FURTHER_RESPONSES if family != "beta-binomial"),
     *((family, term, {}) for family in ("gaussian", "poisson") for term in TERMS),
     *(
         (family, "s(x, k=6) + (1|h)", {"noise_formula": "s(z, k=5) + (1|h)"})
@@ -34,7 +35,7 @@ CASES = [
 
 
 def test_every_family_and_term_has_a_case():
-    assert {family.key for family in FAMILIES} <= {*RESPONSES, "bernoulli"}
+    assert {family.key for family in FAMILIES} <= {*RESPONSES, *FURTHER_RESPONSES, "bernoulli"}
     assert all(f"{name}(" in " ".join(TERMS) for term in CALLABLE_TERMS for name in term.functions)
 
 

@@ -4,91 +4,29 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 import pytest
+from distributions import EVERY_LINK, MEANS, WITH_LIKELIHOOD, com_poisson, exact, example, named, poisson_gamma
 from numpy.testing import assert_allclose
 from scipy import stats
-from scipy.special import logsumexp
 from support import central_difference
 
 import nestla
-from nestla.families import FAMILIES
 from nestla.families.base import Observations
 from nestla.numerics.calculus.jet import Jet
 
-MEANS, TRIALS, WEIGHTS, DISPERSION = (
-    np.array([0.1, 0.4, 0.55, 0.8]),
-    np.array([1.0, 5, 12, 40]),
-    np.array([0.5, 1, 2, 3]),
-    1.7,
-)
-ETA = {
-    "identity": lambda m: m,
-    "log": np.log,
-    "logit": stats.logistic.ppf,
-    "probit": stats.norm.ppf,
-    "cloglog": stats.gumbel_l.ppf,
-}
-DISTRIBUTIONS = {
-    "gaussian": stats.norm(MEANS, DISPERSION / np.sqrt(WEIGHTS)),
-    "bernoulli": stats.bernoulli(MEANS),
-    "binomial": stats.binom(TRIALS, MEANS),
-    "poisson": stats.poisson(MEANS),
-    "nbinomial": stats.nbinom(DISPERSION, DISPERSION / (DISPERSION + MEANS)),
-    "gamma": stats.gamma(DISPERSION * WEIGHTS, scale=MEANS / (DISPERSION * WEIGHTS)),
-    "beta": stats.beta(MEANS * DISPERSION, (1 - MEANS) * DISPERSION),
-}
-ZERO, POWER, DF, CUTS = 0.3, 1.4, 3.5, (-0.6, 0.2, 1.5)
-DISTRIBUTIONS["student-t"] = stats.t(DF, MEANS, DISPERSION)
-DISPERSIONS = {
-    "bernoulli": [], "binomial": [], "poisson": [], "student-t": [DISPERSION, DF], "tweedie": [DISPERSION, POWER],
-    "zero-inflated-poisson": [ZERO], "zero-inflated-nbinomial": [DISPERSION, ZERO], "ordinal": CUTS,
-}  # fmt: skip
 
-
-def poisson_gamma(y, mean, phi, power):
-    """The Tweedie log density and distribution function, summed over the number of amounts."""
-    rate, shape = mean ** (2 - power) / (phi * (2 - power)), (2 - power) / (power - 1)
-    counts = np.arange(1, 400 + 3 * np.max(rate))[:, None]
-    weights = stats.poisson.logpmf(counts, rate)
-    total = stats.gamma(counts * shape, scale=phi * (power - 1) * mean ** (power - 1))
-    density = np.where(y > 0, logsumexp(weights + total.logpdf(np.where(y > 0, y, 1)), axis=0), -rate)
-    return density, np.exp(-rate) + (np.exp(weights) * total.cdf(y)).sum(axis=0)
-
-
-def exact(key):
-    """Some responses, with their log density, distribution function and mean."""
-    if key == "tweedie":
-        y = np.array([0.7, 0, 0.01, 4])
-        return y, *poisson_gamma(y, MEANS, DISPERSION / WEIGHTS, POWER), MEANS
-    if key == "ordinal":
-        below = stats.logistic.cdf(np.array([-np.inf, *CUTS, np.inf])[:, None] - ETA["logit"](MEANS))
-        shares = np.diff(below, axis=0)
-        return np.arange(4.0), np.log(shares.diagonal()), below[1:].diagonal(), np.arange(4) @ shares
-    distribution, zero = DISTRIBUTIONS[key.removeprefix("zero-inflated-")], ZERO * key.startswith("zero")
-    y = distribution.ppf([0.95, 0.2, 0.6, 0.99])
-    density = (distribution.pmf if hasattr(distribution.dist, "pmf") else distribution.pdf)(y) * (1 - zero)
-    return (
-        y,
-        np.log(density + zero * (y == 0)),
-        zero + (1 - zero) * distribution.cdf(y),
-        (1 - zero) * distribution.mean(),
-    )
-
-
-@pytest.fixture(params=[(kind, link) for kind in FAMILIES for link in kind.links], ids=lambda p: f"{p[0].key}-{p[1]}")
+@pytest.fixture(params=WITH_LIKELIHOOD, ids=named)
 def case(request):
     """A family, some rows, the values of its parameters, and the exact answers at those."""
-    kind, link = request.param
-    y, *answers = exact(kind.key)
-    arguments = {"binomial": ["n"], "ordinal": [range(4)]}.get(kind.key, [])
-    rows = Observations(y, TRIALS if kind is nestla.Binomial else 1.0, WEIGHTS)
-    return kind(*arguments, link=link), rows, [ETA[link](MEANS), *DISPERSIONS.get(kind.key, [DISPERSION])], answers
+    (family, rows, parameters), (y, *answers) = example(*request.param), exact(request.param[0].key, request.param[1])
+    return family, rows._replace(y=y), parameters, answers
 
 
 def test_draws_have_the_mean_and_the_distribution(case, rng):
     family, rows, (eta, *auxiliaries), (_, below, mean) = case
-    draws = family.draw(rng, rows, np.tile(eta, (100_000, 1)), *auxiliaries)
-    assert (np.abs(draws.mean(axis=0) - mean) < 4.5 * stats.sem(draws)).all()
-    assert_allclose((draws <= rows.y).mean(axis=0), below, atol=0.007)
+    draws = family.draw(rng, rows, np.tile(eta, (40_000, 1)), *auxiliaries)
+    if family.key != "lognormal":  # whose mean is given for a weight of 1
+        assert (np.abs(draws.mean(axis=0) - mean) < 4.5 * stats.sem(draws)).all()
+    assert_allclose((draws <= rows.y).mean(axis=0), below, atol=4.5 * 0.5 / np.sqrt(len(draws)))
 
 
 @pytest.mark.parametrize("power", [1.02, 1.5, 1.95])
@@ -116,12 +54,17 @@ def test_density_distribution_and_mean_are_exact(case):
     family, rows, parameters, (density, below, mean) = case
     assert_allclose(family.log_density(rows, *parameters) + family.log_constant(rows), density, rtol=1e-10)
     assert_allclose(family.cdf(rows, *parameters), below, rtol=1e-7)
-    assert_allclose(family.expectation(*parameters) * rows.trials, mean)
+    if family.scores is None:
+        assert_allclose(family.expectation(*parameters) * rows.trials, mean)
+    else:
+        assert_allclose(family.scores @ family.response_mean(list(family.predictands(*parameters).values())), mean)
     assert family.support.holds(rows).all()
 
 
-def test_derivatives_match_finite_differences(case):
-    family, rows, parameters, _ = case
+@pytest.mark.parametrize("pair", EVERY_LINK, ids=named)
+def test_derivatives_match_finite_differences(pair):
+    family, rows, parameters = example(*pair)
+    rows = rows._replace(y=exact(family.key, pair[1])[0] if family.has_likelihood else np.array([0.3, 0, 1, 0.9]))
 
     def derivative(key, moved=None, step=0.0):
         jets = [Jet.variable(value + step * (j == moved), j, 3) for j, value in enumerate(parameters)]
@@ -134,11 +77,24 @@ def test_derivatives_match_finite_differences(case):
 
 
 def test_deviance_is_not_negative_and_vanishes_at_a_perfect_fit(case):
-    family, rows, (eta, *auxiliaries), _ = case
+    family, rows, (eta, *auxiliaries), (density, *_) = case
+    if "deviance" not in family.residual_kinds:  # it has no saturated model
+        assert_allclose(family.deviance(rows, eta, *auxiliaries), -2 * density)
+        return
     assert (family.deviance(rows, eta, *auxiliaries) >= 0).all()
     perfect = rows._replace(y=MEANS * rows.trials)
     if family.scores is None:  # no η makes a middle category certain
         assert_allclose(family.deviance(perfect, eta, *auxiliaries), 0, atol=1e-10)
+
+
+@pytest.mark.parametrize("phi", [0.002, 0.2, 1, 8, 500])
+@pytest.mark.parametrize("mean", [1e-9, 0.3, 1, 7.5, 3000])
+def test_com_poisson_has_its_mean_at_any_dispersion(mean, phi):
+    shares, family = com_poisson(mean, phi, 20_000 if mean > 100 else 2000), nestla.COMPoisson()
+    y = np.searchsorted(shares.cumsum(), [0.01, 0.5, 0.999])
+    rows, eta = Observations(y * 1.0), np.full(3, np.log(mean))
+    assert_allclose(np.exp(family.log_density(rows, eta, phi)), shares[y], rtol=1e-7)
+    assert_allclose(family.cdf(rows, eta, phi), shares.cumsum()[y], rtol=1e-7)
 
 
 def test_negative_binomial_reaches_the_poisson_without_losing_digits():

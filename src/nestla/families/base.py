@@ -17,11 +17,13 @@ from scipy import sparse
 from nestla.data.column import Column
 from nestla.data.source import Source
 from nestla.data.table import Table
-from nestla.errors import ModelValidationError, UnsupportedEngineError, listing
-from nestla.families.links import LINKS, Link
+from nestla.errors import DataContractError, ModelValidationError, UnsupportedEngineError, listing
+from nestla.families.links import LINKS, LevelledLog, Link, ScaledLogit
+from nestla.formula.expressions import evaluate
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, Ints, Mask, snapped
 from nestla.numerics.calculus.jet import Jet, Value
+from nestla.numerics.calculus.probabilities import Tails
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
 from nestla.parameters.scales import Scale
 
@@ -37,6 +39,8 @@ class Observations(NamedTuple):
     entry: Floats | float = 0.0  # the point of left truncation
     earliest: Floats | float = 0.0  # with a grid of times, an event fell after this, or at y if the two are equal
     sampling_weight: Floats | float = 1.0  # the factor of `frequency` that does not stand for more rows
+    lower: Floats | float = 0.0  # if this is below `upper`, the response is known only to lie from one to the other
+    upper: Floats | float = 0.0
 
     @property
     def copies(self) -> Value:
@@ -52,6 +56,18 @@ class Moments(NamedTuple):
     weight: float
 
 
+class PilotFit(NamedTuple):
+    """What a pilot fit says of n training rows, which on long data are a sample. Each array has shape (n,)."""
+
+    rows: Observations
+    eta: Floats  # the main predictor
+    left_out: Floats  # what that would be without the row itself
+    variance: Floats  # of η
+    auxiliaries: list[Floats]
+    edf: float
+    count: float  # type: ignore[assignment]  # the sum of the frequencies of all rows
+
+
 class Support(NamedTuple):
     """The values that a family's response can take, and the advice to give for any others."""
 
@@ -60,6 +76,10 @@ class Support(NamedTuple):
     advice: str = ""
     limits: tuple[float, float] = (-np.inf, np.inf)
     is_discrete: bool = False
+
+    def has_mass_at(self, limit: float) -> bool:
+        """Return whether a response can equal one of the `limits`."""
+        return bool(np.isfinite(limit) and self.holds(Observations(np.full(1, limit))).all())
 
 
 class AuxiliaryParameter(NamedTuple):
@@ -79,6 +99,15 @@ class AuxiliaryParameter(NamedTuple):
     is_always_drawn: bool = False  # whether intervals and draws are corrected for its uncertainty
     prior_sd: float | None = None  # the sd of its normal prior, if it is a single coefficient
     unit: float = 1.0  # the unit of that coefficient, on the user's scale
+    takes_formula: bool = False  # whether `formulas=` can give it a predictor, although it has no `keyword`
+    column: Node | None = None  # if it is known in each row, the expression that gives it
+
+    @property
+    def link_function(self) -> Link:
+        """Return the link to its predictor, which keeps it within its range and any `limits`."""
+        if self.scale and self.link == "logit":
+            return ScaledLogit(*self.limits or (self.scale.low, self.scale.high))
+        return LevelledLog(*self.limits) if self.limits and self.link == "log" else LINKS[self.link]
 
 
 class Dependence(Protocol):
@@ -96,12 +125,16 @@ COUNTS = Support(
     "whole, non-negative counts",
     lambda rows: (rows.y >= 0) & (rows.y == np.rint(rows.y)),
     "If these are rates, give their exposure as weights=, or model the counts with its log as offset=. "
-    "For other amounts use the gamma or tweedie family, and if some are negative the gaussian or student-t.",
+    "For other amounts use the quasipoisson, gamma or tweedie family, and if some are negative the gaussian.",
     (0, np.inf),
     is_discrete=True,
 )
 POSITIVE = Support(
-    "positive numbers", lambda rows: rows.y > 0, "For amounts that can be zero use the tweedie family.", (0, np.inf)
+    "positive numbers",
+    lambda rows: rows.y > 0,
+    "For amounts that can be zero use the tweedie, hurdle-gamma or hurdle-lognormal family, and if some are negative "
+    "the gaussian or shash.",
+    (0, np.inf),
 )
 AMOUNTS = Support(
     "numbers that are not negative", lambda rows: rows.y >= 0, "Use the gaussian or student-t family.", (0, np.inf)
@@ -109,10 +142,18 @@ AMOUNTS = Support(
 PROPORTIONS = Support(
     "proportions strictly between 0 and 1",
     lambda rows: (rows.y > 0) & (rows.y < 1),
-    "For successes out of a number of trials use the binomial family. Otherwise move 0 and 1 "
-    "inside the interval, as (y * (n - 1) + 0.5) / n does for n rows.",
+    "For successes out of a number of trials use the binomial family, and for other proportions that can be exactly "
+    "0 or 1 the ordered-beta. Divide percentages by 100.",
     (0, 1),
 )
+
+
+def numeric(response: Column) -> Floats:
+    """Return a response as numbers (n,), or raise an error that names the families of labels."""
+    try:
+        return response.numbers()
+    except DataContractError as error:
+        raise DataContractError(f"{error} For categories use the multinomial or ordinal family.") from None
 
 
 @dataclass(frozen=True)
@@ -131,6 +172,8 @@ class Family(ABC):
     has_intercept: ClassVar[bool] = True
     # The keys of the families that this one contains, each with how many parameters are then on their boundary
     special_cases: ClassVar[tuple[tuple[str, int], ...]] = ()
+    has_likelihood: ClassVar[bool] = True  # False if `log_density` is only minus a loss, with no distribution behind it
+    is_ordered: ClassVar[bool] = True  # whether one response can be called larger than another
     cdf_reads_one_auxiliary: ClassVar[bool] = False  # whether `cdf` reads only one auxiliary parameter in each row
     model_class: ClassVar[str] = "standard"
     default_sampler: ClassVar[str] = "nuts"  # what method="auto" picks
@@ -174,8 +217,24 @@ class Family(ABC):
         """Return a copy that holds whatever the family needs to know about the training responses."""
         return self
 
+    def calibrated(self, fitted_with: Callable[["Family"], PilotFit]) -> Self:
+        """Return a copy that holds whatever it needs from pilot fits, which `fitted_with` makes in any family."""
+        return self
+
+    def with_trials(self, trials: str | Node) -> "Family":
+        """Return the family that counts successes among these trials, or raise an error if there is none."""
+        reason = "already names its trials" if self.inputs else "has no trials"
+        raise ModelValidationError(f"The {self.key} family {reason}, so it cannot take cbind() or trials=.")
+
+    def observed(self, rows: Observations, response: Node, table: Table) -> Observations:
+        """Read and check the responses, and return them with the trials and weights that `rows` holds."""
+        column, support = evaluate(response, table), self.support
+        rows = rows._replace(y=self.read_response(column))
+        table.require(support.holds(rows), column, f"{self.label} needs {support.description}", support.advice)
+        return self.completed(rows, column, table)
+
     def read_response(self, response: Column) -> Floats:
-        return snapped(response.numbers()) if self.support.is_discrete else response.numbers()
+        return snapped(numeric(response)) if self.support.is_discrete else numeric(response)
 
     def completed(self, rows: Observations, response: Column, table: Table) -> Observations:
         """Read and check the `outcomes` columns, and return the rows with them added."""
@@ -232,6 +291,14 @@ class Family(ABC):
     def cdf(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
         """Return P(Y ≤ y). The y must be within the support's limits, and whole if the support is discrete."""
 
+    def log_tails(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Tails | None:
+        """Return log P(Y ≤ y) and log P(Y > y) in Jet arithmetic, or None to have them summed from the density."""
+        return None
+
+    def highest(self, rows: Observations) -> Value:
+        """Return the upper end of each row's support, which may depend on its trials."""
+        return self.support.limits[1]
+
     def bracket(self, rows: Observations, cdf: Callable[[Observations], Floats]) -> tuple[Floats, Floats]:
         """Return P(Y < y) and P(Y ≤ y) under the given `cdf`, which may be a posterior average.
 
@@ -239,6 +306,8 @@ class Family(ABC):
         """
         high, is_lowest = cdf(rows), rows.y <= self.support.limits[0]
         low = cdf(rows._replace(y=rows.y - ~is_lowest)) if self.support.is_discrete else high
+        if self.support.has_mass_at(top := self.support.limits[1]):
+            low = cdf(rows._replace(y=np.minimum(rows.y, np.nextafter(top, 0))))
         return np.where(is_lowest, 0, low), high
 
     def turning_point(self, rows: Observations, /, *auxiliaries: Value) -> tuple[Value, Value]:
@@ -278,7 +347,7 @@ class Family(ABC):
 
     def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
         """Return a starting value for each auxiliary parameter, on its own scale."""
-        return tuple(float(LINKS[auxiliary.link].mean(0.0)) for auxiliary in self.auxiliaries)
+        return tuple(float(auxiliary.link_function.mean(0.0)) for auxiliary in self.auxiliaries)
 
     def given_constant_fit(
         self, estimates: Mapping[str, float], has_no_noise: bool, moments: Moments, responses: Floats
@@ -291,12 +360,16 @@ class Family(ABC):
 
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
         """Return the value of an auxiliary parameter, given its own predictor `eta`."""
-        return LINKS[auxiliary.link].mean(eta)
+        return auxiliary.link_function.mean(eta)
 
     def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
         """Return each row's deviance, which is twice the saturated model's gain in log density."""
         perfect = self.link_function.eta(self.perfect_mean(rows))
         return 2 * (self.log_density(rows, perfect, *auxiliaries) - self.log_density(rows, eta, *auxiliaries))
+
+    def minus_twice_log_likelihood(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
+        """Return what serves as each row's deviance in a family whose saturated model is not known."""
+        return -2 * (self.log_density(rows, eta, *auxiliaries) + self.log_constant(rows))
 
     def own_residuals(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> dict[str, Floats]:
         """Return the residuals that only this family defines, such as martingale residuals, by name."""
@@ -328,6 +401,11 @@ class Family(ABC):
     @property
     def inputs(self) -> tuple[Node, ...]:
         """Return the expressions that the family reads from a table besides the response, such as the trials."""
+        return ()
+
+    @property
+    def shares_terms(self) -> tuple[str, ...]:
+        """Return the names of the predictors that each get a copy of the main one's terms, with that one's first."""
         return ()
 
     @property

@@ -1,11 +1,15 @@
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 from scipy.special import betainc
 
 from nestla.families.base import PROPORTIONS, AuxiliaryParameter, Family, Moments, Observations
+from nestla.families.tails import summed_tails
 from nestla.numerics.arrays import Floats
-from nestla.numerics.calculus.jet import Value
+from nestla.numerics.calculus.jet import Value, value_of
+from nestla.numerics.calculus.probabilities import Tails
+from nestla.numerics.calculus.rules import where
 from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, stirling_error
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import PRECISION
@@ -19,7 +23,7 @@ class Beta(Family):
     link: str = field(default="logit", kw_only=True)
 
     key = "beta"
-    links = ("logit", "probit", "cloglog")
+    links: ClassVar[tuple[str, ...]] = ("logit", "probit", "cloglog")
     support = PROPORTIONS
     auxiliaries = (AuxiliaryParameter("phi", PRECISION, "the terms account for all of the variation", is_scale=True),)
 
@@ -37,6 +41,13 @@ class Beta(Family):
 
     def cdf(self, rows: Observations, eta: Floats, phi: Value) -> Value:
         return betainc(phi * self.response_mean(eta), phi * np.exp(self.link_function.log_complement(eta)), rows.y)
+
+    def log_tails(self, rows: Observations, eta: Value, phi: Value) -> Tails:
+        """Sum an upper tail as the lower one of 1 - y, since floats cannot follow a density that is infinite at 1."""
+        is_upper, link = Beta.cdf(self, rows, value_of(eta), value_of(phi)) > 0.5, self.link_function
+        log_odds = (link.log_mean(eta) - link.log_complement(eta)) * np.where(is_upper, -1.0, 1.0)
+        near, far = summed_tails(Beta(), rows._replace(y=np.where(is_upper, 1 - rows.y, rows.y)), [log_odds, phi])
+        return Tails(where(is_upper, far, near), where(is_upper, near, far))
 
     def log_constant(self, rows: Observations) -> Value:
         return -np.log(rows.y) - np.log1p(-rows.y) - LOG_ROOT_TWO_PI

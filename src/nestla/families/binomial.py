@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 from scipy.special import betainc, gammaln
@@ -23,7 +24,7 @@ class TrialFamily(Family):
 
     link: str = field(default="logit", kw_only=True)
 
-    links = ("logit", "probit", "cloglog", "log", "identity")
+    links: ClassVar[tuple[str, ...]] = ("logit", "probit", "cloglog", "log", "identity")
     means = (0, 1)
 
     def log_density(self, rows: Observations, eta: Value) -> Value:
@@ -35,6 +36,9 @@ class TrialFamily(Family):
     def cdf(self, rows: Observations, eta: Floats) -> Value:
         failures = rows.trials - rows.y
         return np.where(failures > 0, betainc(failures, rows.y + 1, 1 - self.response_mean(eta).clip(0, 1)), 1.0)
+
+    def highest(self, rows: Observations) -> Value:
+        return rows.trials
 
     def initial_mean(self, rows: Observations) -> Floats:
         return (rows.y + 0.15) / (rows.trials + 0.3)
@@ -56,10 +60,14 @@ class Bernoulli(TrialFamily):
         "0 or 1",
         lambda rows: (rows.y == 0) | (rows.y == 1),
         "For counts of successes give their trials, for proportions of them give the trials as weights=, "
-        "and for continuous proportions use the beta family.",
+        "and for continuous proportions use the beta or quasibinomial family. For more than two categories use the "
+        "ordinal or multinomial.",
         (0, np.inf),
         is_discrete=True,
     )
+
+    def with_trials(self, trials: str | Node) -> Family:
+        return Binomial(trials, link=self.link)
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,7 @@ class Binomial(TrialFamily):
     support = Support(
         "whole numbers of successes from 0 to the number of trials",
         lambda rows: (rows.y >= 0) & (rows.y <= rows.trials) & (rows.y == np.rint(rows.y)),
-        "If these are proportions, multiply them by the trials.",
+        "If these are proportions, multiply them by the trials. For fractional successes use the quasibinomial family.",
         (0, np.inf),
         is_discrete=True,
     )
@@ -90,9 +98,14 @@ class Binomial(TrialFamily):
         return (self.trials if isinstance(self.trials, Node) else name(self.trials),)
 
     def read_trials(self, table: Table) -> Floats:
-        column = evaluate(self.inputs[0], table)
-        trials = snapped(column.numbers())
-        fewest = 0 if isinstance(self.trials, Node) else 1  # cbind(0, 0) is an empty cell of a table
-        valid = (trials >= fewest) & (trials == np.rint(trials))
-        table.require(valid, column, "Binomial needs whole, positive numbers of trials", error=TrialsError)
-        return trials
+        return trials_in(self.trials, table)
+
+
+def trials_in(given: str | Node, table: Table, are_whole: bool = True) -> Floats:
+    """Return the trials (n,) that a column or an expression gives, once they are checked."""
+    column = evaluate(given if isinstance(given, Node) else name(given), table)
+    trials = snapped(column.numbers())
+    valid = trials >= 0 if isinstance(given, Node) else trials > 0  # cbind(0, 0) is an empty cell of a table
+    need = f"Binomial needs {'whole, ' * are_whole}positive numbers of trials"
+    table.require(valid & (trials == np.rint(trials)) if are_whole else valid, column, need, error=TrialsError)
+    return trials

@@ -33,7 +33,7 @@ from nestla.parameters.scales import Interval, LogVariance
 
 _SUPPORTS = {"real": REALS, "positive": POSITIVE, "nonnegative": AMOUNTS, "counts": COUNTS, "proportions": PROPORTIONS}
 # The mean's range under each link. The other links give probabilities.
-_RANGES = {"identity": (-np.inf, np.inf), "log": (0, np.inf)}
+_RANGES = {"identity": (-np.inf, np.inf), **dict.fromkeys(("log", "inverse", "inverse-squared"), (0, np.inf))}
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class CustomFamily(Family):
     def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
         """Return the estimated parameters. A `noise_formula` applies to the first that has no stated range."""
         return tuple(
-            AuxiliaryParameter(name, Interval(*self.ranges[name]), "it is at its lower end", keyword=None)
+            AuxiliaryParameter(name, Interval(*self.ranges[name]), "it is at its lower end", "formulas", "logit")
             if name in self.ranges
             else AuxiliaryParameter(name, LogVariance(1), "it tends to zero or to infinity")
             for name in self.estimate

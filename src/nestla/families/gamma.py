@@ -21,7 +21,7 @@ class Gamma(Family):
     link: str = field(default="log", kw_only=True)
 
     key = "gamma"
-    links = ("log", "identity")
+    links = ("log", "identity", "inverse")
     support = POSITIVE
     auxiliaries = (AuxiliaryParameter("phi", PRECISION, "the terms account for all of the variation", is_scale=True),)
     weights_divide_dispersion = True

@@ -8,6 +8,7 @@ from scipy.special import ndtr
 from nestla.families.base import REALS, AuxiliaryParameter, Family, Moments, Observations
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Value
+from nestla.numerics.calculus.probabilities import Tails, normal_tails
 from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import STANDARD_DEVIATION
@@ -44,6 +45,8 @@ class LocationFamily(Family):
 
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
         """Return sigma, with a floor that keeps the likelihood bounded where some rows have no noise at all."""
+        if auxiliary != SIGMA:
+            return super().auxiliary_from(auxiliary, eta, moments)
         return np.exp(eta) + self.sigma_floor * self.initial_auxiliaries(moments)[0]
 
 
@@ -52,7 +55,7 @@ class Gaussian(LocationFamily):
     """Normal errors with standard deviation `sigma`."""
 
     key = "gaussian"
-    links = ("identity", "log")
+    links = ("identity", "log", "inverse")
     auxiliaries = (SIGMA,)
     weights_divide_dispersion = True
     class_with_noise = "gaussian location-scale"
@@ -65,6 +68,9 @@ class Gaussian(LocationFamily):
 
     def cdf(self, rows: Observations, eta: Floats, sigma: Value) -> Value:
         return ndtr((rows.y - self.response_mean(eta)) * np.sqrt(rows.weight) / sigma)
+
+    def log_tails(self, rows: Observations, eta: Value, sigma: Value) -> Tails:
+        return normal_tails((rows.y - self.link_function.mean(eta)) * np.sqrt(rows.weight) / sigma)
 
     def log_constant(self, rows: Observations) -> Value:
         return 0.5 * np.log(rows.weight) - LOG_ROOT_TWO_PI

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, repeat
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from nestla.data.table import Table
 from nestla.families.base import AuxiliaryParameter, Family, Moments, Observations
 from nestla.families.links import LINKS
+from nestla.families.wrapper import of_base
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet, Value, value_of
 from nestla.numerics.calculus.rules import where
@@ -22,10 +23,6 @@ SLOPE = AuxiliaryParameter("slope", None, "the responses do not bound it", "logs
 SCORE = AuxiliaryParameter("score", None, "", None, "identity")  # its predictor is only an offset
 
 
-def _of_base(attribute: str) -> Any:
-    return property(lambda self: getattr(self.base, attribute))
-
-
 @dataclass(frozen=True)
 class Indexed(Family):
     """A `base` family evaluated at `index`. Its auxiliary parameters are its `own`, followed by the base's."""
@@ -33,9 +30,9 @@ class Indexed(Family):
     base: Family
 
     key, links, support, means, inputs, label, title = map(
-        _of_base, ("key", "links", "support", "means", "inputs", "label", "title")
+        of_base, ("key", "links", "support", "means", "inputs", "label", "title")
     )
-    weights_divide_dispersion = _of_base("weights_divide_dispersion")
+    weights_divide_dispersion = of_base("weights_divide_dispersion")
     predictor_scale = "index"
 
     @property

@@ -9,7 +9,8 @@ from nestla.families.poisson import CountFamily, draw_counts
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.cumulative import count_cdf
 from nestla.numerics.calculus.jet import Value
-from nestla.numerics.calculus.special import softplus, stirling_error
+from nestla.numerics.calculus.probabilities import log_rising
+from nestla.numerics.calculus.special import softplus
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import PRECISION
 
@@ -29,15 +30,13 @@ class NegativeBinomial(CountFamily):
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
         y, log_mean = rows.y, self._log_count(rows, eta)
-        # This is log Γ(y + φ) - log Γ(φ) - y log φ, in a form that vanishes smoothly as φ grows.
-        rising = (phi + (y - 0.5)) * np.log1p(y / phi) - y + stirling_error(phi + y) - stirling_error(phi)
-        return log_mean * y - softplus(log_mean - np.log(phi)) * (phi + y) + rising
+        log_spread = softplus(log_mean - np.log(phi))  # of the variance over the mean
+        if not np.any(y):
+            return log_spread * -phi
+        return log_mean * y - log_spread * (phi + y) + log_rising(phi, y)
 
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
-        """Let phi level off far beyond the Poisson limit, before its powers overflow and feign information."""
-        if auxiliary != SIZE:
-            return super().auxiliary_from(auxiliary, eta, moments)
-        return 1 / (np.exp(-eta) + 1 / _LARGEST_SIZE)
+        return size_from(eta) if auxiliary == SIZE else super().auxiliary_from(auxiliary, eta, moments)
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, phi: Value) -> Value:
         return draw_counts(rng, rng.gamma(phi, self._count(rows, eta).clip(0) / phi))
@@ -46,6 +45,11 @@ class NegativeBinomial(CountFamily):
         mean = self._count(rows, eta).clip(0, 1e300)
         share, at_zero = mean / (mean + phi), np.exp(-phi * np.log1p(mean / phi))
         return count_cdf(rows.y, at_zero, share, (phi - 1) * share, _beta_cdf, mean, phi)
+
+
+def size_from(eta: Value) -> Value:
+    """Return exp(η), levelled off far beyond the Poisson limit, before its powers overflow and feign information."""
+    return 1 / (np.exp(-eta) + 1 / _LARGEST_SIZE)
 
 
 def _beta_cdf(y: Floats, mean: Floats, phi: Floats) -> Floats:

@@ -26,7 +26,7 @@ class StudentT(LocationFamily):
         SIGMA,
         # Below 1 there is no mean, and the likelihood can be maximised by a spike at a few rows.
         AuxiliaryParameter(
-            "df", PRECISION, "the tails are no heavier than a Gaussian's", keyword=None, limits=(1, 1e8)
+            "df", PRECISION, "the tails are no heavier than a Gaussian's", keyword="formulas", limits=(1, 1e8)
         ),
     )
 

@@ -8,9 +8,10 @@ from nestla.families.base import AuxiliaryParameter, Moments, Observations
 from nestla.families.negative_binomial import SIZE, NegativeBinomial
 from nestla.families.poisson import CountFamily, Poisson
 from nestla.numerics.arrays import Floats
-from nestla.numerics.calculus.jet import Value, in_rows, piecewise, value_of
+from nestla.numerics.calculus.jet import Value, value_of
 from nestla.numerics.calculus.rules import where
 from nestla.numerics.calculus.special import softplus
+from nestla.numerics.calculus.subsets import Subset
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import Interval
 
@@ -18,6 +19,11 @@ _IMPOSSIBLE = -200.0  # a log probability that is negligible beside the smallest
 _ZERO = AuxiliaryParameter(
     "zero", Interval(0, 1), "there are no extra zeros", "zero_formula", link="logit", trades_with_mean=True
 )
+
+
+def inside_unit_interval(share: Value) -> Value:
+    """Return a share of zeros that is strictly inside (0, 1), so that derivatives exist even under separation."""
+    return share * (1 - 1e-12) + 1e-30
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,8 @@ class ZeroInflation(CountFamily):
         # For a zero, `counted` cancels below. A huge value would lose the extra zeros' term to rounding.
         if (is_extra := (rows.y == 0) & (value_of(counted) < _IMPOSSIBLE)).any():
             counted = where(is_extra, _IMPOSSIBLE, counted)
-        zeros = np.flatnonzero(rows.y == 0)
-        gain = softplus(np.log(in_rows(zero, zeros)) - in_rows(counted, zeros))
-        return counted + piecewise(rows.y.size, [(zeros, gain)])
+        zeros = Subset(rows.y == 0, counted)
+        return counted + zeros.placed(softplus(np.log(zeros.of(zero)) - zeros.of(counted)))
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, *auxiliaries: Value) -> Value:
         *own, zero = auxiliaries
@@ -53,9 +58,8 @@ class ZeroInflation(CountFamily):
         return *super().initial_auxiliaries(moments)[:-1], 0.2
 
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
-        """Keep the share of extra zeros strictly inside (0, 1), so that derivatives exist even under separation."""
         value = super().auxiliary_from(auxiliary, eta, moments)
-        return value * (1 - 1e-12) + 1e-30 if auxiliary == _ZERO else value
+        return inside_unit_interval(value) if auxiliary == _ZERO else value
 
     def predictands(self, eta: Value, /, *auxiliaries: Value) -> dict[str, Value]:
         return {"mean": eta + np.log1p(-auxiliaries[-1])}

@@ -7,15 +7,13 @@ import numpy as np
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.engines.fitting.integrating import require_integrable
-from nestla.errors import ModelValidationError, UnsupportedEngineError, suggestion, warn
+from nestla.errors import ModelValidationError, UnsupportedEngineError, listing, suggestion, warn
 from nestla.families import FAMILIES, Bernoulli, Binomial, ExponentialSurv, WeibullSurv
-from nestla.families.base import Family
-from nestla.families.binomial import TrialFamily
+from nestla.families.base import AuxiliaryParameter, Family
 from nestla.families.curves import CurveFamily
 from nestla.families.frailty import Latent, LatentBinary
 from nestla.families.indexed import SCORE, BernoulliMarginalSlope, BinomialLocationScale
 from nestla.families.links import LINKS
-from nestla.families.poisson import CountFamily
 from nestla.families.transformation import (
     RoystonParmar,
     SurvivalLocationScale,
@@ -23,9 +21,11 @@ from nestla.families.transformation import (
     Transformation,
     TransformationNormal,
 )
+from nestla.formula.expressions import INTERVAL
 from nestla.formula.tree import Node
-from nestla.frontend.request import PREFIXES, Request
+from nestla.frontend.request import Request
 from nestla.frontend.responses import guess_family, with_counted_response
+from nestla.frontend.restrictions import restricted
 from nestla.frontend.splines import with_baseline, with_flexible_link
 from nestla.frontend.ties import with_grid
 from nestla.model.description import Description, LinearPredictor
@@ -43,6 +43,7 @@ _FARTHEST_ORIGIN = 3.0
 def require_within_reach(request: Request, rows: Source) -> None:
     """Refuse, before any pass, what cannot be done with rows that are not in memory."""
     is_plain = request.kind == "standard" and "family" in request.options and not request.further
+    is_plain &= not (request.truncation or request.left.response.function == INTERVAL)
     family = choose_family(request.options["family"], request.link, request.trials) if is_plain else None
     if request.strategy:
         require_integrable(rows, family)
@@ -60,14 +61,15 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
     if request.weights and "family" in request.options:
         is_marginal = request.kind == "bernoulli-marginal-slope"
         named = Bernoulli() if is_marginal else choose_family(request.options["family"], None, None)
-        if isinstance(named, Bernoulli | CountFamily):
-            request = with_counted_response(request, observed, named, notes)
+        request = with_counted_response(request, observed, named, notes)
     for column in (column for column in observed.head.columns.values() if column.kind == "duration"):
         notes.append(f"'{column.name}' holds durations or clock times, which are counted in days.")
     family = _survival_family(request, data) if request.left.event else _other_family(request, observed, notes)
+    if not request.left.event:
+        family = restricted(family, request.left.response, request.truncation, request.is_flexible)
     predictors = [request.main.predictor(observed.head, request.graphs, None)]
     for keyword, side in request.further.items():
-        slot = next((slot for slot in family.auxiliaries if slot.keyword == keyword), None)
+        slot = _parameter(request, keyword, family, observed)
         if slot is None and isinstance(family, Transformation):
             continue  # The spline's own slope already gives a constant scale.
         if slot is None:
@@ -75,8 +77,8 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
         predictor = side.predictor(observed.head, request.graphs, slot.name)
         predictors.append(predictor if slot.scale or slot.link != "log" else _relative(predictor, family))
         subject = f"{slot.link} of {slot.name}".removeprefix("identity of ")
-        text = request.options.get(keyword, "the main formula")
-        notes.append(f"The {subject} follows '{text}', in the terms marked '{PREFIXES[keyword]}'.")
+        text = request.options.get(keyword) or request.options.get("formulas", {}).get(keyword, "the main formula")
+        notes.append(f"The {subject} follows '{text}', in the terms marked '{side.prefix}'.")
     if request.score:
         _check_score(request, data)
         predictors.append(LinearPredictor((), (request.score,), SCORE.name))
@@ -97,6 +99,18 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
         assert isinstance(observed, Table)
         return with_flexible_link(description, request.main, observed)
     return description
+
+
+def _parameter(request: Request, key: str, family: Family, observed: Source) -> AuxiliaryParameter | None:
+    """Return the auxiliary parameter that a further formula is for, or None if a keyword matches none."""
+    if (name := request.parameters.get(key)) is None or (isinstance(family, Transformation) and name == "sigma"):
+        return next((slot for slot in family.auxiliaries if slot.keyword == key), None)
+    learned = family.learned_from(request.left.response, observed, request.frequencies)  # Levels name some parameters.
+    slots = {slot.name: slot for slot in learned.auxiliaries if slot.keyword or slot.takes_formula}
+    if name not in slots:
+        others = f"It takes one for {listing(slots)}." if slots else "It has none beside its main predictor."
+        raise ModelValidationError(f"The {family.key} family has no parameter '{name}' that takes a formula. {others}")
+    return slots[name]
 
 
 def _survival_family(request: Request, data: Training) -> CurveFamily:
@@ -135,7 +149,7 @@ def _other_family(request: Request, observed: Source, notes: list[str]) -> Famil
         family = guess_family(request, observed)
         notes.append(f"The {family} family was chosen from the response. Pass family= for another.")
     chosen = choose_family(family, link, request.trials)
-    if isinstance(chosen, TrialFamily) and "noise_formula" in request.further:
+    if isinstance(chosen, Bernoulli | Binomial) and "noise_formula" in request.further:
         return BinomialLocationScale(_on_whole_line(chosen, "binomial location-scale"), link=chosen.link)
     return chosen
 
@@ -188,8 +202,5 @@ def choose_family(family: object, link: str | None, trials: Node | str | None) -
             raise ModelValidationError(f"Unknown family {family!r}. {suggestion(family, _BY_KEY)}")
         family = (Bernoulli if kind is Binomial else kind)().estimating()  # type: ignore[call-arg]
     if trials is not None:
-        if not isinstance(family, Bernoulli):
-            reason = "already names its trials" if isinstance(family, Binomial) else "has no trials"
-            raise ModelValidationError(f"The {family.key} family {reason}, so it cannot take cbind() or trials=.")
-        family = Binomial(trials, link=family.link)
+        family = family.with_trials(trials)
     return family.with_link(link) if link else family

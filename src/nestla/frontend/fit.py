@@ -13,6 +13,7 @@ from nestla.families.base import Family
 from nestla.formula.expressions import constants_among, names_in, on_one_clock
 from nestla.frontend.classes import describe, require_within_reach
 from nestla.frontend.request import Request
+from nestla.frontend.restrictions import Truncation
 from nestla.model.usable_rows import usable_rows
 from nestla.numerics.runtime.threads import running
 from nestla.results.model import Model
@@ -33,6 +34,8 @@ def fit(
     noise_formula: str | None = None,
     noise_offset: str | None = None,
     zero_formula: str | None = None,
+    formulas: Mapping[str, str] | None = None,
+    truncation: Truncation | None = None,
     survival_likelihood: str | None = None,
     baseline_target: str | None = None,
     frailty_sd: float | None = None,
@@ -53,9 +56,13 @@ def fit(
         data: A pandas or polars DataFrame, a pyarrow Table, a dict of columns, a list of records or a Spark frame.
         formula: For example `"y ~ treatment + s(age) + (1|site)"`, or `"Surv(time, event) ~ s(age)"`.
         family: "gaussian", "binomial", "poisson", "nbinomial", "gamma", "beta", "student-t", "tweedie",
-            "zero-inflated-poisson", "zero-inflated-nbinomial", "ordinal", "bernoulli-marginal-slope", or a
-            likelihood object. "auto" chooses from the response, and the summary names its choice.
-        link: "identity", "log", "logit", "probit" or "cloglog". One in the formula takes priority.
+            "zero-inflated-poisson", "zero-inflated-nbinomial", "hurdle-poisson", "hurdle-nbinomial", "hurdle-gamma",
+            "hurdle-lognormal", "beta-binomial", "nbinomial1", "com-poisson", "quasipoisson", "quasibinomial",
+            "ordered-beta", "lognormal", "inverse-gaussian", "shash", "gev", "ordinal", "multinomial", "quantile" (the
+            median), "bernoulli-marginal-slope", or a likelihood object such as `Quantile(0.9)`.
+            "auto" chooses from the response, and the summary names its choice.
+        link: "identity", "log", "logit", "probit", "cloglog", "inverse" or "inverse-squared". One in the formula takes
+            priority.
         flexible_link: Whether to learn a monotone correction to the link.
         offset: A column added to the predictor.
         weights: A column that divides the dispersion of Gaussian, Gamma and Tweedie rows, and multiplies
@@ -64,7 +71,10 @@ def fit(
         trials: A column of binomial trials.
         noise_formula: A right-hand side for the log of `sigma` or `phi`.
         noise_offset: A column added to that predictor, or to the slope of a score.
-        zero_formula: A right-hand side for the logit of the probability of an extra zero.
+        zero_formula: A right-hand side for the logit of the probability of an extra zero, or of a hurdle's zero.
+        formulas: A right-hand side for each parameter of the family that is named, as in `{"skew": "s(age)"}`.
+        truncation: `(low, high)`, if only responses with `low < y <= high` could be seen. Each is a number, a column
+            or None.
         survival_likelihood: For a `Surv` response: "transformation" (Royston-Parmar, the default), "weibull",
             "exponential", "location-scale", "marginal-slope", "latent" or "latent-binary".
         baseline_target: "weibull" or "gompertz", the baseline of the latent classes.
@@ -84,6 +94,7 @@ def fit(
     request = Request.read(
         formula, family=family, link=link, flexible_link=flexible_link, offset=offset, weights=weights,
         frequencies=frequencies, trials=trials, noise_formula=noise_formula, noise_offset=noise_offset,
+        formulas=formulas, truncation=truncation,
         zero_formula=zero_formula, survival_likelihood=survival_likelihood, baseline_target=baseline_target,
         frailty_sd=frailty_sd, z_column=z_column, logslope_formula=logslope_formula,
         transformation_normal=transformation_normal, terms=terms, priors=priors, graphs=graphs,
@@ -101,6 +112,5 @@ def fit(
             notes.append(f"{plural(left_out, 'row')} left out, for a missing value or a weight of zero.")
         fitted = fit_model(describe(request, observed, notes), observed, observed, threads, request.strategy)
     fitted.input_rows, fitted.max_driver_rows = len(table), max_driver_rows
-    terms_by_text = {text: short for side in request.sides for text, short in side.names.items()}
-    model = Model(fitted, formula, table_type(data) or "dict", notes, terms_by_text)
+    model = Model(fitted, formula, table_type(data) or "dict", notes, request.spellings(fitted.family))
     return model._holding(table, data) if isinstance(table, Table) else model

@@ -9,9 +9,11 @@ from nestla.engines.fitting.integrating import choose_strategy
 from nestla.errors import ArgumentTypeError, ModelValidationError, listing, suggestion
 from nestla.families.base import Family
 from nestla.families.links import LINKS
+from nestla.families.truncated import Limit
 from nestla.formula.expressions import names_in
 from nestla.formula.parser import parse, parse_right_side
 from nestla.formula.tree import Node, name
+from nestla.frontend.restrictions import read_truncation
 from nestla.frontend.sides import LeftSide, RightSide, read_link, require_apart, reused
 from nestla.model.estimator import Estimator
 from nestla.parameters.parameter import checked_priors
@@ -20,6 +22,7 @@ from nestla.terms.training import Training
 
 _OF_SCALE = ("noise_formula", "noise_offset")
 _OF_SLOPE = ("z_column", "logslope_formula", "noise_offset", "frailty_sd")
+_OF_FAMILY = ("zero_formula", "truncation")
 _OF_FRAILTY = ("baseline_target", "frailty_sd")
 # Each class takes these keywords and directives, besides those that all classes take.
 SURVIVAL_CLASSES = {
@@ -32,12 +35,14 @@ SURVIVAL_CLASSES = {
     "latent-binary": _OF_FRAILTY,
 }
 _CLASSES = {key: (*own, "survival_likelihood") for key, own in SURVIVAL_CLASSES.items()} | {
-    "standard": ("family", "link", "link()", "trials", "flexible_link", "linkwiggle()", *_OF_SCALE, "zero_formula"),
+    "standard": ("family", "link", "link()", "trials", "flexible_link", "linkwiggle()", *_OF_SCALE, *_OF_FAMILY),
     "bernoulli-marginal-slope": ("family", "link", "link()", "trials", *_OF_SLOPE),
     "transformation-normal": ("transformation_normal", *_OF_SCALE, "timewiggle()"),
 }
 # The names of the terms of each further formula start with these prefixes.
 PREFIXES = {"noise_formula": "scale:", "zero_formula": "zero:", "logslope_formula": "slope:"}
+# In `formulas`, these parameters stand for those keywords. Any other's terms are marked with its own name.
+_KEYWORDS = {"sigma": "noise_formula", "phi": "noise_formula", "zero": "zero_formula", "slope": "logslope_formula"}
 
 
 @dataclass
@@ -47,7 +52,7 @@ class Request:
     kind: str  # This is a key of _CLASSES.
     left: LeftSide
     main: RightSide
-    further: dict[str, RightSide]  # The keys are keywords such as "noise_formula".
+    further: dict[str, RightSide]  # The keys are keywords such as "noise_formula", or parameters that have none.
     options: Mapping[str, Any]  # Only options that the user gave are here.
     link: str | None
     is_flexible: bool
@@ -108,6 +113,26 @@ class Request:
         return self.left.trials or self.options.get("trials")
 
     @property
+    def truncation(self) -> tuple[Limit, ...]:
+        return read_truncation(self.options.get("truncation"))
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        """Return the name of the parameter for each key of `further` that was given through `formulas`."""
+        return {_KEYWORDS.get(name, name): name for name in self.options.get("formulas", ())}
+
+    def spellings(self, family: Family) -> dict[str, list[str]]:
+        """Return the short names that each term's text stands for. A term that several predictors share has several."""
+        names = {text: short for side in self.sides for text, short in side.names.items()}
+        prefixes = [f"{name}:" for name in family.shares_terms if name not in self.further]
+        if prefixes:
+            shared = {name: [name] for term in self.main.all_terms for name in term.components()} | self.main.names
+            for text, short in shared.items():
+                names[text] = [prefix + name for prefix in prefixes for name in short]
+                names |= {prefix + text: [prefix + name for name in short] for prefix in prefixes}
+        return names
+
+    @property
     def score(self) -> Node | None:
         """Return the expression of the `z_column`, if there is one."""
         return column(self.options.get("z_column"), "z_column")
@@ -126,9 +151,10 @@ class Request:
     @property
     def inputs(self) -> list[Node]:
         """Return every expression that the model evaluates on a table."""
-        family, named = self.options.get("family"), (column(self.options.get("trials"), "trials"), self.score)
+        family, named = self.options.get("family"), [column(self.options.get("trials"), "trials"), self.score]
         covariates = (node for side in self.sides for node in side.inputs)
         of_family = family.inputs if isinstance(family, Family) else ()
+        named += [limit for limit in self.truncation if isinstance(limit, Node)]
         return [*self.outcomes, *filter(None, named), *covariates, *of_family, *self.weighting]
 
     @property
@@ -186,7 +212,10 @@ def _further_sides(kind: str, options: Mapping[str, Any], main: Node) -> dict[st
         trees.setdefault("logslope_formula", reused(main))
     elif kind == "transformation-normal":
         trees.setdefault("noise_formula", reused(main))
-    further = {keyword: RightSide.read(side, PREFIXES[keyword]) for keyword, side in trees.items()}
+    trees |= {
+        name: parse_right_side(text) for name, text in options.get("formulas", {}).items() if name not in _KEYWORDS
+    }
+    further = {key: RightSide.read(side, PREFIXES.get(key, f"{key}:")) for key, side in trees.items()}
     if noise_offset := column(options.get("noise_offset"), "noise_offset"):
         if not (side := further.get("noise_formula") or further.get("logslope_formula")):
             raise ModelValidationError("noise_offset needs a noise_formula, if only '1'.")
@@ -208,6 +237,15 @@ def _given(keywords: Mapping[str, Any], left: LeftSide) -> dict[str, Any]:
         check_flag(options[keyword], keyword)
         if not options[keyword]:
             del options[keyword]
+    if not read_truncation(options.get("truncation")):
+        options.pop("truncation", None)
+    formulas = options.get("formulas", {})
+    if not (isinstance(formulas, Mapping) and all(isinstance(each, str) for pair in formulas.items() for each in pair)):
+        raise ModelValidationError("formulas must map parameters to right-hand sides, as in {'skew': 's(age)'}.")
+    for parameter in filter(_KEYWORDS.__contains__, formulas):
+        if _KEYWORDS[parameter] in options:
+            raise ModelValidationError(f"'{parameter}' in formulas is the {_KEYWORDS[parameter]}, so give only one.")
+        options[_KEYWORDS[parameter]] = formulas[parameter]
     if "link" in options:
         check_name(options["link"], "link")
     if not isinstance(options.get("family", ""), str | Family):
@@ -241,7 +279,7 @@ def _spelled(key: object) -> str:
 def _require_usable(kind: str, given: list[str]) -> None:
     """Refuse an option that this class of model does not take, and the lack of one that it needs."""
     for option in given:
-        if option not in _CLASSES[kind]:
+        if option not in (*_CLASSES[kind], "formulas"):
             takers = [key for key, own in _CLASSES.items() if option in own]
             model = f"survival model with the {kind} likelihood" if kind in SURVIVAL_CLASSES else f"{kind} model"
             raise ModelValidationError(f"A {model} cannot use {option}, which is for {listing(takers)}.")

@@ -9,9 +9,11 @@ import numpy as np
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.errors import ModelValidationError, warn
-from nestla.families import Bernoulli, Binomial, Gamma, Gaussian, Poisson
+from nestla.families import Binomial, Gamma, Gaussian, Poisson
+from nestla.families.base import Family, numeric
+from nestla.families.binomial import TrialFamily
 from nestla.families.poisson import CountFamily
-from nestla.formula.expressions import numbers
+from nestla.formula.expressions import INTERVAL, evaluate, numbers
 from nestla.formula.tree import Node
 from nestla.frontend.request import Request
 from nestla.numerics.arrays import Ints, snapped
@@ -54,13 +56,14 @@ class _Census(NamedTuple):
         return np.array([y.size, *map(np.count_nonzero, masks)])
 
 
-def with_counted_response(request: Request, rows: Source, family: Bernoulli | CountFamily, notes: list[str]) -> Request:
+def with_counted_response(request: Request, rows: Source, family: Family, notes: list[str]) -> Request:
     """Return the request with proportions or rates replaced by their counts, if the weights are trials or exposures.
 
     The fit is then exactly that of the counts, and its mean is still that of one trial or one unit of exposure.
     """
-    response, weights, is_binomial = request.left.response, request.weights, isinstance(family, Bernoulli)
-    if weights is None or request.trials:
+    response, weights, is_binomial = request.left.response, request.weights, isinstance(family, TrialFamily)
+    can_count = isinstance(family, TrialFamily | CountFamily) and not isinstance(family, Binomial)
+    if weights is None or request.trials or not can_count or response.function == INTERVAL:
         return request
     census = _Census.of(rows, response, weights)
     is_impossible = census.negative or (is_binomial and (census.above_one or census.fractional_weight))
@@ -83,7 +86,7 @@ def guess_family(request: Request, rows: Source) -> str:
     if request.trials:
         return Binomial.key
     # One negative value decides for most continuous responses, and spares them the census.
-    if rows.gather(lambda part: snapped(numbers(response, part).min(keepdims=True))[0], min) < 0:
+    if rows.gather(lambda part: snapped(numeric(evaluate(response, part)).min(keepdims=True))[0], min) < 0:
         return Gaussian.key
     census = _Census.of(rows, response, request.weights)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nestla.data.table import Table
 from nestla.errors import warn
 from nestla.formula.algebra import Product, expand
-from nestla.formula.expressions import CONSTANTS, checked, names_in
+from nestla.formula.expressions import CONSTANTS, checked, checked_response, names_in
 from nestla.formula.options import Options, word
 from nestla.formula.tree import Node, name, number
 from nestla.model.description import LinearPredictor
@@ -43,7 +43,7 @@ class LeftSide(NamedTuple):
                 raise node.error("Write Surv(time, event), or with delayed entry Surv(entry, exit, event).")
             *entry, time, event = map(checked, node.args)
             return cls(time, None, event, *entry)
-        return cls(checked(node, ("cbind", "Surv")))
+        return cls(checked_response(node))
 
 
 def require_apart(response: Node, covariates: Iterable[Node], trials: Node | None = None) -> None:

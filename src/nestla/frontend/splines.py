@@ -7,6 +7,7 @@ import numpy as np
 from nestla.data.table import Table
 from nestla.engines.fitting.stages import pilot_fit
 from nestla.errors import DataContractError, ModelValidationError, warn
+from nestla.families.base import Family
 from nestla.families.curves import CurveFamily, Survival
 from nestla.families.indexed import LinkWiggle
 from nestla.families.transformation import Transformation
@@ -88,7 +89,8 @@ def _quantiles(values: Floats, counts: Floats, shares: Floats) -> Floats:
 def with_flexible_link(description: Description, main: RightSide, observed: Table) -> Description:
     """Return the description with a monotone spline in its link. A pilot fit gives the range of the knots."""
     family, call = description.family, main.directives.get("linkwiggle")
-    is_plain = not any(slot.trades_with_mean for slot in family.auxiliaries) and not isinstance(family, CurveFamily)
+    predicts_inverse_link = type(family).predictands is Family.predictands
+    is_plain = predicts_inverse_link and family.has_likelihood and not isinstance(family, CurveFamily)
     if len(description.predictors) > 1 or not (is_plain and family.has_intercept):
         raise ModelValidationError("A flexible link needs a standard model with one predictor and one mean.")
     wiggle = Wiggle(_OTHER_KNOTS, (0, 1, 2))

@@ -31,6 +31,20 @@ class LinearPredictor:
         of_terms = {name: nodes for term in self.terms for name, nodes in term.components().items()}
         return of_terms | {offset_name(node): (node,) for node in self.offsets}
 
+    def prefixed(self, prefix: str) -> "LinearPredictor":
+        return replace(self, terms=tuple(term.prefixed(prefix) for term in self.terms))
+
+
+def _predictor_of(auxiliary: AuxiliaryParameter, family: Family, main: LinearPredictor) -> LinearPredictor:
+    """Return the predictor of an auxiliary parameter that needs one, and for which the user gave no formula."""
+    name = auxiliary.name
+    if auxiliary.column:
+        return LinearPredictor((), (auxiliary.column,), name)
+    if name in family.shares_terms:
+        return replace(main.prefixed(f"{name}:"), auxiliary=name)
+    scalar = Scalar(name, auxiliary.prior_sd or Scalar.prior_sd, auxiliary.unit)
+    return LinearPredictor((intercept_of(name) if auxiliary.keyword else scalar,), (), name)
+
 
 def offset_name(expression: Node) -> str:
     return f"offset({expression.text})"
@@ -84,11 +98,10 @@ class Description:
             self.constraints or "Intercept" in self.priors
         ):
             family = family.beside_free_intercept()
-        others += [
-            LinearPredictor((Scalar(d.name, d.prior_sd or Scalar.prior_sd, d.unit),), (), d.name)
-            for d in family.auxiliaries
-            if not d.scale and d not in self.predicted
-        ]
+        given = {predictor.auxiliary for predictor in others}
+        others += [_predictor_of(d, family, main) for d in family.auxiliaries if not (d.scale or d.name in given)]
+        if family.shares_terms and not self.family.shares_terms:
+            main = main.prefixed(f"{family.shares_terms[0]}:")
         return replace(self, family=family, predictors=(main, *others), sampling_scale=self._sampling_scale(rows))
 
     def _sampling_scale(self, rows: Source) -> float | None:

@@ -43,6 +43,9 @@ def learn_structure(
     trainings = [replace(data, information=float(weights.sum())) for weights in information]
     if less_offset:
         trainings[0] = replace(trainings[0], center=less_offset[0].mean, unit=_positive_variance(less_offset[0]) ** 0.5)
+    if not (link := description.family.link_function).is_increasing:  # η then has the response's unit, to some power
+        center = float(link.eta(np.abs(y.mean) or _positive_variance(y) ** 0.5))
+        trainings[0] = replace(trainings[0], center=center, unit=center)
     for k, center in enumerate(response.initial_predictors, 1):
         trainings[k] = replace(trainings[k], center=center)
     bound = {(placed.predictor, placed.block.name): placed.block for placed in kept}

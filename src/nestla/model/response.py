@@ -10,8 +10,7 @@ import numpy as np
 
 from nestla.data.table import Table
 from nestla.families.base import AuxiliaryParameter, Moments, Observations
-from nestla.families.links import LINKS
-from nestla.formula.expressions import evaluate, numbers
+from nestla.formula.expressions import numbers
 from nestla.model.description import Description
 from nestla.numerics.arrays import Floats, require
 from nestla.numerics.calculus.jet import Jet, Partials, Value
@@ -29,18 +28,16 @@ class Pilot(NamedTuple):
 
 def observe(description: Description, table: Table) -> Observations:
     """Read and check the response of some rows."""
-    family, column = description.family, evaluate(description.response, table)
+    family = description.family
     weight, count = (
         1.0 if node is None else numbers(node, table) for node in (description.weights, description.frequencies)
     )
-    rows = Observations(family.read_response(column), family.read_trials(table), weight, count)
+    rows = Observations(np.zeros(len(table)), family.read_trials(table), weight, count)
     if (scale := description.sampling_scale) is not None:
         rows = rows._replace(weight=1.0, frequency=count * weight * scale, sampling_weight=weight * scale)
     elif not family.weights_divide_dispersion:
         rows = rows._replace(weight=1.0, frequency=count * weight)
-    support = family.support
-    table.require(support.holds(rows), column, f"{family.label} needs {support.description}", support.advice)
-    return family.completed(rows, column, table)
+    return family.observed(rows, description.response, table)
 
 
 class Response:
@@ -78,7 +75,8 @@ class Response:
                 # An estimate on its boundary is no start, but noise can truly be a tiny share of the response's spread.
                 lowest = 0 if auxiliary.scale == STANDARD_DEVIATION else value / 100
                 start = auxiliary.scale.natural(starts[auxiliary.name])
-                response.initial[auxiliary.name] = float(np.clip(start, lowest, value * 100))
+                is_signed = auxiliary.scale.low < 0
+                response.initial[auxiliary.name] = float(start if is_signed else np.clip(start, lowest, value * 100))
         return response
 
     @property
@@ -90,12 +88,12 @@ class Response:
     def initial_predictors(self) -> list[float]:
         """Return a starting value for each predictor but the first."""
         return [
-            float(LINKS[auxiliary.link].eta(np.array(self.initial[auxiliary.name]))) for auxiliary in self.predicted
+            float(auxiliary.link_function.eta(np.array(self.initial[auxiliary.name]))) for auxiliary in self.predicted
         ]
 
     @property
     def may_have_several_modes(self) -> bool:
-        return self.predictors - len(self.known) > 1 and not self.family.is_jointly_concave
+        return self.predictors - len(self.known) > 1 and bool(self.dispersions or not self.family.is_jointly_concave)
 
     @property
     def is_indexed(self) -> bool:

@@ -186,10 +186,10 @@ def _shared_counts(fits: Mapping[str, tuple[Fit, GivenRows]]) -> Floats:
 
 
 def _responses(fit: Fit, given: GivenRows) -> Floats:
-    """Return each row's response, trials, frequency, event and entry time (5, n)."""
+    """Return each row's response, trials, frequency, event, entry time and any interval's ends (7, n)."""
     rows, scores = observe(fit.structure.description, given.table), fit.family.scores
     y = rows.y if scores is None else scores[rows.y.astype(np.int64)]
-    return np.array(np.broadcast_arrays(y, rows.trials, rows.frequency, rows.event, rows.entry))
+    return np.array(np.broadcast_arrays(y, rows.trials, rows.frequency, rows.event, rows.entry, rows.lower, rows.upper))
 
 
 def _error_of_sum(values: Floats, count: Floats) -> float:

@@ -204,7 +204,7 @@ def estimate_table(labels: pd.DataFrame, columns: dict[str, Floats]) -> pd.DataF
 def transformed(columns: dict[str, Floats], link: Link) -> dict[str, Floats]:
     """Return an estimate table's columns through the inverse of a link. The test stays that of zero on its scale."""
     mean = link.mean(Jet.variable(columns["estimate"], 0, 1))
-    limits = {name: link.mean(columns[name]) for name in ("ci_lower", "ci_upper")}
+    limits = dict(zip(("ci_lower", "ci_upper"), link.limits(columns["ci_lower"], columns["ci_upper"]), strict=True))
     return columns | {"estimate": mean.value, "std_error": columns["std_error"] * np.abs(mean[0])} | limits
 
 

@@ -25,6 +25,7 @@ from nestla.results.posterior.simulation import simulate
 from nestla.results.prediction.columns import prediction_columns
 from nestla.results.prediction.curves import read_with_response
 from nestla.results.prediction.predictors import design_matrix, read_with_trials, warn_of_new_groups
+from nestla.results.prediction.quantiles import response_quantiles
 from nestla.results.prediction.scores import score_columns
 from nestla.results.prediction.survival import SurvivalPrediction
 from nestla.results.summaries.summarise import summarise
@@ -189,6 +190,24 @@ class Model(BaseResult):
         if id_column in columns:
             raise ModelValidationError(f"id_column cannot be one of the output's own, {listing(columns)}.")
         return as_table(keys | columns, kind, row_index(data, len(table)))
+
+    def quantiles(
+        self,
+        data: Any,
+        probabilities: Iterable[float] | float,
+        *,
+        exclude: Iterable[str] | str = (),
+        return_type: str | None = None,
+    ) -> Any:
+        """Return a table of the quantiles of a new response, with a column such as "0.97" for each probability.
+
+        Like the limits of `predict(observation=True)`, they allow for the uncertainty of the fit. Those of a survival
+        model are the times by which each share has failed. The other arguments are as in `predict`.
+        """
+        with running(self._fit.threads):
+            columns = response_quantiles(self._without(exclude), data, probabilities)
+        index = row_index(data, len(next(iter(columns.values()))))
+        return as_table(columns, return_type or table_type(data) or self._trained_on, index)
 
     def _predicted(self, options: dict[str, Any], rows: Any) -> dict[str, Any]:
         found = self.predict(rows, return_type="dict", **options)

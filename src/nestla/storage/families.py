@@ -6,21 +6,38 @@ from typing import Any
 import numpy as np
 
 from nestla.families import (
+    GEV,
     Bernoulli,
     Beta,
+    BetaBinomial,
     Binomial,
+    COMPoisson,
     ExponentialSurv,
     Gamma,
     Gaussian,
+    HurdleGamma,
+    HurdleLogNormal,
+    HurdleNegativeBinomial,
+    HurdlePoisson,
+    InverseGaussian,
+    LogNormal,
+    Multinomial,
     NegativeBinomial,
+    NegativeBinomial1,
+    OrderedBeta,
     Ordinal,
     Poisson,
+    Quantile,
+    QuasiBinomial,
+    QuasiPoisson,
+    Shash,
     StudentT,
     Tweedie,
     WeibullSurv,
     ZeroInflatedNegativeBinomial,
     ZeroInflatedPoisson,
 )
+from nestla.families.censored import Censored
 from nestla.families.custom import CustomFamily
 from nestla.families.frailty import Latent, LatentBinary
 from nestla.families.indexed import BernoulliMarginalSlope, BinomialLocationScale, LinkWiggle
@@ -30,6 +47,7 @@ from nestla.families.transformation import (
     SurvivalMarginalSlope,
     TransformationNormal,
 )
+from nestla.families.truncated import Truncated
 from nestla.numerics.arrays import require
 from nestla.storage.schema import (
     FLAG,
@@ -59,11 +77,17 @@ _SPLINE = MONOTONE_SPLINE(lambda family: family.spline)
 _TYPICAL = NUMBER(lambda family: family.typical)
 _HAS_SCALE = FLAG(lambda family: family.has_scale)
 _BASE = FAMILY(lambda family: family.base)
-_LOCATION = {
+_SIGMA = SETTING(lambda family: family.sigma)
+_LIMIT = NUMBER | EXPRESSION | None
+_LOG_SCALE_WEIGHT = POSITIVE(lambda family: family.log_scale_weight)
+_QUASI = {
     "link": _LINK,
-    "sigma": SETTING(lambda family: family.sigma),
-    "sigma_floor": NOT_NEGATIVE(lambda family: family.sigma_floor),
+    "phi": _PHI,
+    "log_scale_weight": _LOG_SCALE_WEIGHT,
+    "whole": FLAG(lambda family: family.is_whole),
+    "margin": NOT_NEGATIVE(lambda family: family.margin),
 }
+_LOCATION = {"link": _LINK, "sigma": _SIGMA, "sigma_floor": NOT_NEGATIVE(lambda family: family.sigma_floor)}
 _SURVIVAL = {
     "link": _LINK,
     "event": COLUMN(lambda family: family.event),
@@ -91,9 +115,23 @@ def _frailty(kind: type[Latent], f: Fields) -> Any:
     return _survival(kind, f, origin=f["log_time_unit"], baseline=f["baseline"], frailty_sd=f["frailty_sd"])
 
 
-def _ordinal(f: Fields) -> Ordinal:
-    require(len(f["levels"]) == len(f["counts"]), "each level needs a count")
-    return Ordinal(f["levels"], link=f["link"], counts=f["counts"])
+def _categorical(tag: str, kind: type[Ordinal | Multinomial]) -> Record:
+    def build(f: Fields) -> Any:
+        require(len(f["levels"]) == len(f["counts"]), "each level needs a count")
+        return kind(f["levels"], link=f["link"], counts=f["counts"])
+
+    levels, counts = ListOf(_LEVEL, 1)(lambda family: family.levels), ListOf(whole(1))(lambda family: family.counts)
+    return Record(tag, kind, build, link=_LINK, levels=levels, counts=counts)
+
+
+def _quasi(kind: Any, f: Fields, **own: Any) -> Any:
+    learned = {"log_scale_weight": f["log_scale_weight"], "is_whole": f["whole"], "margin": f["margin"]}
+    return kind(f["phi"], link=f["link"], **learned, **own)
+
+
+def _ordered_beta(f: Fields) -> OrderedBeta:
+    ends = tuple(end for end, key in enumerate(("has_zeros", "has_ones")) if f[key])
+    return OrderedBeta(f["phi"], link=f["link"], ends=ends)
 
 
 FAMILY.add(
@@ -158,13 +196,129 @@ FAMILY.add(
         power=SETTING(lambda family: family.power),
         lowest_power=POSITIVE(lambda family: family.lowest_power),
     ),
+    _categorical("ordinal", Ordinal),
+    _categorical("multinomial", Multinomial),
+    Record("hurdle_poisson", HurdlePoisson, lambda f: HurdlePoisson(link=f["link"]), link=_LINK),
     Record(
-        "ordinal",
-        Ordinal,
-        _ordinal,
+        "hurdle_negative_binomial",
+        HurdleNegativeBinomial,
+        lambda f: HurdleNegativeBinomial(f["phi"], link=f["link"]),
         link=_LINK,
-        levels=ListOf(_LEVEL, 1)(lambda family: family.levels),
-        counts=ListOf(whole(1))(lambda family: family.counts),
+        phi=_PHI,
+    ),
+    Record("hurdle_gamma", HurdleGamma, lambda f: HurdleGamma(f["phi"], link=f["link"]), link=_LINK, phi=_PHI),
+    Record(
+        "hurdle_lognormal",
+        HurdleLogNormal,
+        lambda f: HurdleLogNormal(f["sigma"], link=f["link"]),
+        link=_LINK,
+        sigma=_SIGMA,
+    ),
+    Record(
+        "beta_binomial",
+        BetaBinomial,
+        lambda f: BetaBinomial(f["trials"], f["phi"], link=f["link"]),
+        link=_LINK,
+        trials=COLUMN(lambda family: family.trials),
+        phi=_PHI,
+    ),
+    Record(
+        "negative_binomial_1",
+        NegativeBinomial1,
+        lambda f: NegativeBinomial1(f["phi"], link=f["link"], exposure=f["exposure"]),
+        link=_LINK,
+        exposure=_EXPOSURE,
+        phi=_PHI,
+    ),
+    Record(
+        "com_poisson",
+        COMPoisson,
+        lambda f: COMPoisson(f["phi"], link=f["link"], exposure=f["exposure"]),
+        link=_LINK,
+        exposure=_EXPOSURE,
+        phi=_PHI,
+    ),
+    Record(
+        "quasi_poisson",
+        QuasiPoisson,
+        lambda f: _quasi(QuasiPoisson, f),
+        "The log of phi counts `log_scale_weight` times in each row. `whole` says that the responses were counts, and "
+        "`margin` is the least distance from one to an end of their range.",
+        **_QUASI,
+    ),
+    Record(
+        "quasi_binomial",
+        QuasiBinomial,
+        lambda f: _quasi(QuasiBinomial, f, trials=f["trials"]),
+        **_QUASI,
+        trials=(COLUMN | None)(lambda family: family.trials),
+    ),
+    Record(
+        "ordered_beta",
+        OrderedBeta,
+        _ordered_beta,
+        link=_LINK,
+        phi=_PHI,
+        has_zeros=FLAG(lambda family: 0 in family.ends),
+        has_ones=FLAG(lambda family: 1 in family.ends),
+    ),
+    Record("lognormal", LogNormal, lambda f: LogNormal(f["sigma"], link=f["link"]), link=_LINK, sigma=_SIGMA),
+    Record(
+        "inverse_gaussian", InverseGaussian, lambda f: InverseGaussian(f["phi"], link=f["link"]), link=_LINK, phi=_PHI
+    ),
+    Record(
+        "shash",
+        Shash,
+        lambda f: Shash(f["sigma"], f["skew"], f["tail"], link=f["link"], sigma_floor=f["sigma_floor"]),
+        **_LOCATION,
+        skew=SETTING(lambda family: family.skew),
+        tail=SETTING(lambda family: family.tail),
+    ),
+    Record(
+        "gev",
+        GEV,
+        lambda f: GEV(f["sigma"], f["shape"], link=f["link"], sigma_floor=f["sigma_floor"]),
+        **_LOCATION,
+        shape=SETTING(lambda family: family.shape),
+    ),
+    Record(
+        "quantile",
+        Quantile,
+        lambda f: Quantile(
+            f["probability"],
+            link=f["link"],
+            typical_sigma=f["typical_sigma"],
+            log_scale_weight=f["log_scale_weight"],
+            bandwidth=f["bandwidth"],
+            tilt=f["tilt"],
+            errors=f["error_quantiles"],
+        ),
+        "The loss is that of `probability` + `tilt`. `bandwidth` and `error_quantiles` are in units of sigma, and the "
+        "latter are at normal scores from -3 to 3.",
+        link=_LINK,
+        probability=NUMBER(lambda family: family.probability),
+        typical_sigma=POSITIVE(lambda family: family.typical_sigma),
+        log_scale_weight=_LOG_SCALE_WEIGHT,
+        bandwidth=POSITIVE(lambda family: family.bandwidth),
+        tilt=NUMBER(lambda family: family.tilt),
+        error_quantiles=ListOf(NUMBER, 25, 25)(lambda family: family.errors),
+    ),
+    Record(
+        "truncated",
+        Truncated,
+        lambda f: Truncated(f["base"], f["low"], f["high"], link=f["link"]),
+        link=_LINK,
+        base=_BASE,
+        low=_LIMIT(lambda family: family.low),
+        high=_LIMIT(lambda family: family.high),
+    ),
+    Record(
+        "censored",
+        Censored,
+        lambda f: Censored(f["base"], link=f["link"]),
+        "Its outcome is a call of Interval.",
+        link=_LINK,
+        base=_BASE,
     ),
     Record(
         "custom_family",

@@ -6,7 +6,7 @@ the number of its own hyperparameters θ. θ is on its working scale, where a va
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.design.bounds import Bounds
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import Constraints
+from nestla.parameters.declared import Hyperparameter
 from nestla.parameters.mixture import ScaleMixture
 from nestla.parameters.parameter import Parameter
 from nestla.terms.precisions.base import Precision
@@ -77,6 +78,13 @@ class Term(ABC):
     def spelled_out(self, text: str) -> "Term":
         """Return the term named by its whole `text` in the formula, for when another has the same short name."""
         return self
+
+    def prefixed(self, prefix: str) -> "Term":
+        """Return a copy for another predictor, whose name and declared hyperparameters start with `prefix`."""
+        own = {slot.name: getattr(self, slot.name) for slot in fields(self)}  # type: ignore[arg-type]
+        declared = {k: replace(v, name=prefix + v.name) for k, v in own.items() if isinstance(v, Hyperparameter)}
+        naming = "prefix" if "prefix" in own else "name"
+        return replace(self, **declared, **{naming: prefix + own[naming]})  # type: ignore[type-var]
 
     def with_graphs(self, graphs: Mapping[str, Any]) -> "Term":
         """Return the term with the name of its graph replaced by that entry of `graphs`."""

@@ -12,6 +12,7 @@ from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, grown
 from nestla.engines.fitting.identifiability import unidentified
 from nestla.engines.fitting.integrating import bounds_that_shape, integrated
+from nestla.engines.fitting.pilot import pilot_rows
 from nestla.engines.fitting.sandwich import sandwich
 from nestla.engines.fitting.separation import without_noise
 from nestla.engines.laplace.correction import theta_uncertainty
@@ -19,6 +20,7 @@ from nestla.engines.laplace.ml import by_maximum_likelihood, maximum, under_its_
 from nestla.engines.laplace.objective import random_coefficients
 from nestla.engines.laplace.reml import marginalised
 from nestla.errors import plural, warn
+from nestla.families.base import Family, PilotFit
 from nestla.model.covariates import summarise_covariates
 from nestla.model.description import Description
 from nestla.model.response import observe
@@ -51,7 +53,7 @@ def fit_model(
     """
     with tracing() as events:
         description = replace(description, is_integrated=strategy is not None).learned_from(observed)
-        best = in_stages(description, observed, with_targets)
+        best = in_stages(_calibrated(description, observed), observed, with_targets)
         best.settings.warnings += unidentified(best.problem, best.fit.mode)
         if description.estimator.method == "ml":
             best = _by_maximum_likelihood(best, observed)
@@ -63,6 +65,15 @@ def fit_model(
     fit.record = fit.record._replace(covariates=summarise_covariates(fit.structure, observed))
     fit.threads, fit.trace = threads, tuple(events)
     return _without_rows(fit) if best.problem.is_streamed else fit
+
+
+def _calibrated(description: Description, observed: Source) -> Description:
+    """Return the description whose family has learned from any pilot fits that it asks for."""
+
+    def fitted_with(family: Family) -> PilotFit:
+        return pilot_rows(in_stages(replace(description, family=family), observed, observed), observed)
+
+    return replace(description, family=description.family.calibrated(fitted_with))
 
 
 def _marginalised(first: Attempt, observed: Source) -> Attempt:

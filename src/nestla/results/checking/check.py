@@ -132,6 +132,7 @@ def _counts(
     if (
         not family.support.is_discrete
         or family.scores is not None
+        or "pearson" not in family.residual_kinds
         or (is_bounded and np.max(residuals.rows.trials) <= 1)
     ):
         return

@@ -15,7 +15,7 @@ from nestla.families.base import Family
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.calculus.jet import Value, value_of
 from nestla.numerics.runtime.threads import parallel_map
-from nestla.results.estimates import Estimates, Linearised, t_quantile
+from nestla.results.estimates import Estimates, Linearised, t_quantile, tails
 from nestla.results.prediction.new_response import NewResponses
 from nestla.results.prediction.predictors import Predictors, predict, unobserved
 
@@ -63,18 +63,25 @@ def prediction_columns(
     if interval is not None:
         columns["effective_se"] = estimates(part.eta for part in parts).std_error
         for name, each in linked.items():
-            columns[f"{name}_lower"], columns[f"{name}_upper"] = map(family.response_mean, each.limits(interval))
+            columns[f"{name}_lower"], columns[f"{name}_upper"] = family.link_function.limits(*each.limits(interval))
     if observation:
-        columns |= _of_new_responses(fit, table, parts, interval or DEFAULT_LEVEL, exceed)
+        limits = dict(zip(("y_lower", "y_upper"), tails(interval or DEFAULT_LEVEL), strict=True))
+        columns |= _of_new_responses(fit, table, parts, limits, exceed)
     elif exceed is not None:
         columns["p_exceed"] = _mean_exceeds(family, linked.get("mean"), exceed)
     for slot, *values in zip(family.auxiliaries, *(part.auxiliaries for part in parts), strict=True):
-        has_formula = slot.keyword and slot.link != "identity" and slot in response.predicted
+        has_formula = slot.keyword and (slot.scale or slot.link != "identity") and slot in response.predicted
         if has_formula and interval is not None and slot.link == "log":
             columns[f"log_{slot.name}_se"] = estimates(map(np.log, values)).std_error
         if has_formula or slot.trades_with_mean:
             columns[slot.name] = np.full(len(table), averaged(values))
     return columns
+
+
+def quantile_columns(fit: Fit, table: Table, probabilities: dict[str, float]) -> dict[str, Floats]:
+    """Return the quantile (n,) of a new response at each of the named probabilities."""
+    parts = fit.map_mixture(lambda component: _part(component, table, with_variance=True))
+    return _of_new_responses(fit, table, parts, probabilities, None)
 
 
 def _part(fit: Fit, table: Table, with_variance: bool) -> _Part:
@@ -92,13 +99,18 @@ def _posterior_mean(family: Family, linked: Estimates) -> Floats:
 
 
 def _of_new_responses(
-    fit: Fit, table: Table, parts: list[_Part], level: float, exceed: float | None
+    fit: Fit, table: Table, parts: list[_Part], probabilities: dict[str, float], exceed: float | None
 ) -> dict[str, Floats]:
-    """Return the limits of new responses, and any probability of exceeding a threshold.
+    """Return the named quantiles of new responses, and any probability of exceeding a threshold.
 
     Their distribution takes θ as known. So its normal scores are read as Student's t, on the degrees of freedom of the
     predictor's variance and the noise's together. In a linear model that is exact.
     """
+    if not fit.family.is_ordered:
+        raise ModelValidationError(
+            f"The levels of a {fit.family.key} response have no order, so a new one has no limits or quantiles. "
+            "Use the probabilities from predict(), or simulate()."
+        )
     rows, response = unobserved(fit, table), fit.structure.response
     each = [
         NewResponses.of(response, theta, rows, part.predictors) for theta, part in zip(fit.thetas, parts, strict=True)
@@ -107,19 +119,21 @@ def _of_new_responses(
     value, variance, derivatives = parts[0].predictors.linearised(parts[0].eta)
     of_noise = fit.uncertainty.derivatives_of(lambda theta: replace(responses, theta=theta).noise_variance)
     total = Linearised(value, variance + responses.noise_variance, [*map(np.add, derivatives, of_noise)])
-    names = ["y_lower", "y_upper"] + ["p_exceed"] * (exceed is not None)
+    names = [*probabilities] + ["p_exceed"] * (exceed is not None)
     if response.is_quadratic and np.isfinite(df := total.df).any():  # The quadrature could not reach a t's tails.
         found = Estimates.of(fit.weights, [total])
-        return dict(zip(names, [*found.limits(level), found.above(np.array(exceed or 0.0))], strict=False))
+        quantiles = map(found.quantile, probabilities.values())
+        return dict(zip(names, [*quantiles, found.above(np.array(exceed or 0.0))], strict=False))
     known = np.flatnonzero(np.isfinite(parts[0].predictors.mean.sum(axis=0) * rows.trials * rows.weight))
     values, df = np.full((len(names), len(table)), np.nan), total.df
 
     def fill(batch: Ints) -> None:
-        some, reach = responses.take(batch), t_quantile(df[batch], 0.5 + level / 2)
-        reach = np.minimum(reach, max(_FARTHEST_SCORE, ndtri(0.5 + level / 2)))
-        values[:2, batch] = some.quantile(ndtr(-reach)), some.quantile(ndtr(reach))
+        some = responses.take(batch)
+        for row, probability in zip(values, probabilities.values(), strict=False):
+            farthest = max(_FARTHEST_SCORE, abs(ndtri(probability)))
+            row[batch] = some.quantile(ndtr(t_quantile(df[batch], probability).clip(-farthest, farthest)))
         if exceed is not None:
-            values[2, batch] = stdtr(df[batch], ndtri(some.exceedance(exceed)))
+            values[-1, batch] = stdtr(df[batch], ndtri(some.exceedance(exceed)))
 
     parallel_map(fill, [known[start : start + _BATCH_ROWS] for start in range(0, known.size, _BATCH_ROWS)])
     return dict(zip(names, values, strict=True))
@@ -128,10 +142,10 @@ def _of_new_responses(
 def _mean_exceeds(family: Family, linked: Estimates | None, exceed: float) -> Floats:
     if linked is None:
         raise ModelValidationError(
-            f"The {family.key} family predicts no mean for exceed= to compare. "
-            "Add observation=True for the probability that a response exceeds it."
+            f"The {family.key} family predicts no mean for exceed= to compare."
+            + " Add observation=True for the probability that a response exceeds it." * family.is_ordered
         )
     threshold = family.link_function.eta(np.array(exceed))
     if np.isnan(threshold):  # it is beyond the range of the link
         threshold = np.array(np.inf if exceed > 0 else -np.inf)
-    return linked.above(threshold)
+    return linked.above(threshold) if family.link_function.is_increasing else 1 - linked.above(threshold)

@@ -112,8 +112,11 @@ class NewResponses:
         family, score = self.response.family, np.broadcast_to(ndtri(probability), self.rows.y.size)
         support, found = family.support, np.zeros(self.rows.y.size)
         open_rows = np.arange(found.size)
-        if support.limits[0] == 0 and not support.is_discrete and support.holds(Observations(np.zeros(1))).all():
-            open_rows = np.flatnonzero(self.cdf(found) < probability)
+        if not support.is_discrete and any(map(support.has_mass_at, support.limits)):
+            is_above_zero, top = self.cdf(found) < probability, np.full(found.size, support.limits[1])
+            if support.has_mass_at(support.limits[1]):
+                found = np.where(self.cdf(np.nextafter(top, 0)) < probability, top, 0)
+            open_rows = np.flatnonzero(is_above_zero & (found == 0))
         some, score = self.take(open_rows), score[open_rows]
         found[open_rows] = _solve(
             lambda rows, y: ndtri(some.take(rows).cdf(y)) - score[rows], _axis(support), *some._guess(score), support
@@ -135,6 +138,7 @@ class NewResponses:
         if family.scores is not None:
             return np.full(middle.size, family.scores.size // 2 - 1), np.full(middle.size, family.scores.size // 2)
         spread = np.sqrt(np.square(self.main.sd) + self.noise_variance)
+        spread = spread if family.link_function.is_increasing else -np.minimum(spread, np.abs(middle) / 10)
         first, second = (family.response_mean(middle + spread * z) * self.rows.trials for z in (score, score + 0.1))
         return first, second
 

@@ -1,5 +1,7 @@
 """This module builds the table that a transformation-normal model predicts."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.special import ndtr, stdtr
 
@@ -10,6 +12,17 @@ from nestla.numerics.arrays import Floats
 from nestla.results.estimates import Estimates, t_quantile
 from nestla.results.prediction.columns import DEFAULT_LEVEL
 from nestla.results.prediction.curves import FittedCurves, has_responses, own_responses
+
+
+def score_quantiles(curves: FittedCurves, probabilities: Sequence[float], noise: float) -> Floats:
+    """Return the responses (q, n) at which zero is at each of q quantiles of the score, given this noise variance."""
+    count = len(probabilities)
+    ends = curves.quantile(np.full((count, 1), 0.5))
+    for _ in range(3):
+        found = curves.estimates(curves.family.standardised, ends).with_noise(noise)
+        reach = [t_quantile(df, tail) for df, tail in zip(found.df.reshape(count, -1), probabilities, strict=True)]
+        ends = curves.quantile(ndtr((reach * found.std_error.reshape(count, -1)).clip(-8, 8)))
+    return ends
 
 
 def score_columns(
@@ -23,26 +36,19 @@ def score_columns(
     def of_score(y: Floats, noise: float) -> Estimates:
         return curves.estimates(score, y).with_noise(noise)
 
-    def limits(noise: float) -> Floats:
-        """Return the responses at which a score of zero is on the edge of its interval, given this noise variance."""
-        ends = curves.quantile(np.full((2, 1), 0.5))
-        for _ in range(3):
-            found = of_score(ends, noise)
-            reach = [t_quantile(df, tail) for df, tail in zip(found.df.reshape(2, -1), tails, strict=True)]
-            ends = curves.quantile(ndtr((reach * found.std_error.reshape(2, -1)).clip(-8, 8)))
-        return ends
-
     y = own_responses(fit, table) if is_scored else curves.quantile(np.array([0.5]))
     middle = curves.mean(score, y) if is_scored else y
     columns = {"eta": middle, "mean": middle.copy()}
     if interval is not None:
         found = of_score(y, 0)
         error, reach = found.std_error, t_quantile(found.df, tails[1])
-        lower, upper = (middle - reach * error, middle + reach * error) if is_scored else limits(0)
+        lower, upper = (
+            (middle - reach * error, middle + reach * error) if is_scored else score_quantiles(curves, tails, 0)
+        )
         error = error if is_scored else (upper - lower) / (2 * reach)
         columns |= {"effective_se": error, "mean_lower": lower, "mean_upper": upper}
     if observation:
-        columns["y_lower"], columns["y_upper"] = limits(1)
+        columns["y_lower"], columns["y_upper"] = score_quantiles(curves, tails, 1)
     if exceed is not None:
         threshold = np.array([check_number(exceed, "exceed")])
         if is_scored and not observation:

@@ -1,0 +1,101 @@
+"""This module defines the sinh-arcsinh family."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr
+
+from nestla.families.base import AuxiliaryParameter, Moments, Observations
+from nestla.families.gaussian import SIGMA, LocationFamily
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Value, differentiable
+from nestla.numerics.calculus.probabilities import Tails, normal_tails
+from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI
+from nestla.parameters.declared import Setting
+from nestla.parameters.scales import LogVariance, Unbounded
+
+# Towards these limits the distribution stops changing, so wider ones would only lengthen a flat ridge.
+_SKEW = AuxiliaryParameter("skew", Unbounded(), "the family cannot be more skewed", "formulas", "identity", (-4, 4))
+_TAIL = AuxiliaryParameter(
+    "tail", LogVariance(1, steps_in_logs=True), "the tails cannot be heavier", "formulas", limits=(0.1, 20)
+)
+# The trapezoid rule in the asinh of a normal variable, which gives the mean to ten digits at any `tail`
+_POINTS = np.arange(0, 3, 0.15)
+_SHARES = np.exp(-0.5 * np.sinh(_POINTS) ** 2) * np.cosh(_POINTS) * (1 + (_POINTS > 0))
+
+
+@dataclass(frozen=True)
+class Shash(LocationFamily):
+    """The sinh-arcsinh distribution of Jones and Pewsey (2009), with location η and scale `sigma`.
+
+    sinh(tail · asinh((y - η)/(sigma · tail)) - skew) is standard normal. A positive `skew` lengthens the right tail,
+    and a `tail` below 1 makes both heavier than a normal's.
+    """
+
+    skew: Setting = 0.0
+    tail: Setting = 1.0
+
+    key, predictor_scale = "shash", "location"
+    links = ("identity",)
+    auxiliaries = (SIGMA, _SKEW, _TAIL)
+    is_concave = False
+    residual_kinds = ("quantile", "response")
+
+    def log_density(self, rows: Observations, eta: Value, sigma: Value, skew: Value, tail: Value) -> Value:
+        angle = _angle(rows, eta, sigma, tail)
+        return _of_normal_angle(angle * tail - skew) - _log_cosh(angle) - np.log(sigma)
+
+    def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
+        sigma, skew, tail = auxiliaries
+        return eta + sigma * tail * np.sinh((np.arcsinh(rng.standard_normal(eta.shape)) + skew) / tail)
+
+    def cdf(self, rows: Observations, eta: Floats, sigma: Value, skew: Value, tail: Value) -> Value:
+        return ndtr(np.sinh(_angle(rows, eta, sigma, tail) * tail - skew))
+
+    def log_tails(self, rows: Observations, eta: Value, sigma: Value, skew: Value, tail: Value) -> Tails:
+        return normal_tails(np.sinh(_angle(rows, eta, sigma, tail) * tail - skew))
+
+    def log_constant(self, rows: Observations) -> Value:
+        return -LOG_ROOT_TWO_PI
+
+    def predictands(self, eta: Value, sigma: Value, skew: Value, tail: Value) -> dict[str, Value]:
+        stretch = sum(np.cosh(point / tail) * share for point, share in zip(_POINTS, _SHARES, strict=True))
+        return {"mean": eta + sigma * tail * np.sinh(skew / tail) * stretch / _SHARES.sum()}
+
+    def turning_point(self, rows: Observations, sigma: Value, skew: Value, tail: Value) -> tuple[Value, Value]:
+        return rows.y - sigma * tail * np.sinh(skew / tail), sigma * np.ones(rows.y.shape)
+
+    def pilot(self, rows: Observations, sigma: Value, skew: Value, tail: Value) -> tuple[Value, Value]:
+        return rows.y - self.expectation(np.zeros(1), sigma, skew, tail), sigma**-2.0
+
+    def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
+        return np.sqrt(moments.variance), 0.0, 1.0
+
+    def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
+        return self.minus_twice_log_likelihood(rows, eta, *auxiliaries)
+
+
+def _angle(rows: Observations, eta: Value, sigma: Value, tail: Value) -> Value:
+    return np.arcsinh((rows.y - eta) / (sigma * tail))
+
+
+@differentiable
+def _log_cosh(x: Any) -> Iterator[Any]:
+    yield np.log(cosh := np.cosh(x))
+    yield (tanh := np.tanh(x))
+    yield (second := 1 / (cosh * cosh))
+    yield -2 * tanh * second
+
+
+@differentiable
+def _of_normal_angle(x: Any) -> Iterator[Any]:
+    """Return the log density of the asinh of a standard normal variable, without its constant."""
+    sinh = np.sinh(x)
+    squared = 1 + sinh * sinh
+    yield 0.5 * (np.log(squared) - sinh * sinh)
+    product = sinh * np.sqrt(squared)
+    yield product / squared - product
+    yield 1 / squared - 2 * squared + 1
+    yield -product * (4 + 2 / (squared * squared))
