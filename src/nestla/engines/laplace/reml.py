@@ -39,7 +39,7 @@ def estimate(problem: Problem, starts: Mapping[str, float]) -> SearchResult:
     space = Space(problem.parameters, np.array([starts.get(p.name, p.start) for p in problem.parameters]))
     theta, joint = space.start.clip(*space.limits), Objective(problem)
     with problem.solver.threads(), progress("Fitting") as tick:
-        theta = _with_auxiliaries_of_sample(problem, theta, starts.keys())
+        theta = _with_auxiliaries_of_sample(problem, _with_settled_scale(problem, theta, starts.keys()), starts.keys())
         search, x = Search(joint, tick, tolerance_for(joint)), first_guess(problem, joint.likelihood, theta)
         if problem.response.scales and random_coefficients(problem).any():
             with tolerating("The search at the joint mode"):
@@ -148,14 +148,29 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
     return solution(float(family.link_function.eta(totals[0] / totals[1])))
 
 
+def _with_settled_scale(problem: Problem, theta: Floats, known: Collection[str]) -> Floats:
+    """Search with the shapes beside a scale held. Under a scale that is far off, they would run off to make up for it."""
+    auxiliaries = problem.response.estimated
+    shapes = {each.name for each in auxiliaries if not each.is_scale} - {*known}
+    if not (shapes and auxiliaries[0].is_scale):
+        return theta
+    return _start_from(problem.thinned() or problem, theta, (p.name in shapes for p in problem.parameters))
+
+
 def _with_auxiliaries_of_sample(problem: Problem, theta: Floats, known: Collection[str]) -> Floats:
     """Start auxiliary parameters at their estimates on a sample, since each exact step in one costs several passes."""
     sought = [p.name for p in problem.response.parameters if p.is_free and p.name not in known]
     if sought and (thinned := problem.thinned()):
-        sample = copy(thinned)
-        sample.parameters = _holding(problem, (p.name not in sought for p in problem.parameters))
-        with tolerating("The search on a sample of the rows"):
-            search = Search(objective := Objective(sample), lambda: None, _SAMPLE_TOLERANCE, is_near=True)
-            found = search.exactly(theta, first_guess(sample, objective.likelihood, theta))
-            return np.where(found.at_boundary, theta, found.mode.theta)
+        return _start_from(thinned, theta, (p.name not in sought for p in problem.parameters))
+    return theta
+
+
+def _start_from(problem: Problem, theta: Floats, is_held: Iterable[bool]) -> Floats:
+    """Return θ after a coarse search with some parameters held. One that reaches its boundary goes back."""
+    problem = copy(problem)
+    problem.parameters = _holding(problem, is_held)
+    with tolerating("The search for a start"):
+        search = Search(objective := Objective(problem), lambda: None, _SAMPLE_TOLERANCE, is_near=True)
+        found = search.exactly(theta, first_guess(problem, objective.likelihood, theta))
+        return np.where(found.at_boundary, theta, found.mode.theta)
     return theta

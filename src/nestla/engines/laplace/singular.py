@@ -27,10 +27,10 @@ _SETTLED = 1e-6
 
 
 def short_of_singularity(descent: Descent, theta: Floats, x: Floats) -> SearchResult:
-    """Return an estimate by continuation if an index has further terms to stiffen, and otherwise by PQL."""
+    """Return an estimate by continuation if further predictors have terms to stiffen, and otherwise by PQL."""
     response, is_stiffened = descent.problem.response, descent.of_link.copy()
     for placed in descent.problem.structure.blocks:
-        if response.is_indexed and placed.predictor in response.scales:
+        if placed.predictor in response.scales:
             is_stiffened[placed.parameters] = [bool(p.marginal_share) for p in placed.block.parameters]
     found = _by_continuation(descent, theta, x, is_stiffened) if is_stiffened.any() else _by_pql(descent, theta, x)
     return found._replace(evaluations=descent.evaluations)
