@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nestla.engines.laplace.descent import Descent, least_edf
-from nestla.engines.laplace.newton import Mode
+from nestla.engines.laplace.newton import Mode, gaussian_mode
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.space import Space
 from nestla.engines.laplace.trust_region import Optimum
@@ -47,7 +47,7 @@ def from_undersmoothed(descent: Descent, found: Optimum, mode: Mode) -> Optimum 
         return None
     working = _working(descent, mode)
     freed = working.mode(theta, mode.x, 0.0)
-    gained = 2 * (freed.point.quadratic.value - mode.point.quadratic.value - mode.correction)
+    gained = 2 * (freed.point.quadratic.value - working.likelihood.quadratic_at(mode.x, mode.theta).value)
     spent = float(mode.prior.shrinkage(mode.covariance).sum() - freed.prior.shrinkage(freed.covariance).sum())
     if gained < spent + 2 * np.sqrt(2 * max(spent, 1)) and 4 * spent < descent.problem.totals.frequency:
         return None
@@ -127,11 +127,20 @@ RESTARTS = (from_undersmoothed, from_other_shapes, from_bent_link)
 
 
 def _working(descent: Descent, mode: Mode) -> Objective:
-    """Return the objective of the Gaussian model that agrees with a result, in its marginal likelihood too."""
+    """Return the objective of the Gaussian model that agrees with a result, in its marginal likelihood too.
+
+    Its Hessian is convex, since an indefinite one would have no mode once a restart has weakened the penalties.
+    """
     objective, quadratic = descent.objective, mode.point.quadratic
     if objective.likelihood.is_quadratic:
         return objective
-    return objective.working(quadratic._replace(value=quadratic.value + mode.correction))
+    shortfall = mode.correction
+    if descent.may_be_singular:
+        quadratic = quadratic._replace(hessian=objective.likelihood.quadratic_at(quadratic.x, mode.theta, True).hessian)
+        shortfall = (
+            mode.log_marginal_likelihood - gaussian_mode(descent.problem, quadratic, mode.theta).log_marginal_likelihood
+        )
+    return objective.working(quadratic._replace(value=quadratic.value + shortfall))
 
 
 def _undersmoothed_start(parameters: Sequence[Parameter], theta: Floats, auxiliaries: int) -> Floats | None:
