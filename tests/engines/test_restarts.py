@@ -137,3 +137,9 @@ def test_a_search_is_not_trapped_by_a_value_from_short_of_the_mode():
     """With a cloglog link and many trials, a short step can change the weight of an outlying row many times over."""
     options = {"family": "binomial", "link": "cloglog", "trials": "n1", "frequencies": "f3"}
     assert judge_optimum(fit_stored("outlying_trials", "y ~ s(x0, bs='tp')", **options), 60028).verdict == "best"
+
+
+def test_tweedie_finds_the_small_dispersion_of_poisson_counts():
+    hyperparameters = fit_stored("large_counts_on_a_map", "y ~ bym2(r0, graph=map)", family="tweedie").hyperparameters
+    variance_over_mean = hyperparameters["phi"] * 1000 ** (hyperparameters["power"] - 1)
+    assert 0.5 < variance_over_mean < 2

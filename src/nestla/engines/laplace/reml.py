@@ -149,7 +149,7 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
 
 
 def _with_settled_scale(problem: Problem, theta: Floats, known: Collection[str]) -> Floats:
-    """Search with the shapes beside a scale held. Under a scale that is far off, they would run off to make up for it."""
+    """Search with the shapes beside a scale held, since they would run off to make up for a scale that is far out."""
     auxiliaries = problem.response.estimated
     shapes = {each.name for each in auxiliaries if not each.is_scale} - {*known}
     if not (shapes and auxiliaries[0].is_scale):
