@@ -19,8 +19,9 @@ HEIGHTS = {package: height for height, layer in enumerate(LAYERS) for package in
 INNER_LAYERS = {
     "numerics": ["arrays", "runtime", "calculus linalg", "design marginals"],
     "terms": [
-        "precisions training view", "variables", "base", "custom parametric prior_covariance structured",
-        "random temporal", "products smooths", "series spatial", "spacetime",
+        "contrasts precisions training view", "regression_splines", "variables", "base",
+        "custom parametric prior_covariance structured", "random temporal", "absorbed products smooths",
+        "series spatial", "spacetime",
     ],
     "engines": ["likelihoods", "laplace", "inla", "mcmc fitting"],
 }  # fmt: skip

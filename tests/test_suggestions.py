@@ -7,7 +7,7 @@ from nestla.errors import suggestion
 
 TABLE = {"y": [1, 2, 4], "x": [1, 2, 3], "height": [3, 1, 2]}
 OTHER_FUNCTIONS = (
-    "strata cluster frailty bs ns rcs lo t2 mo me cs ma ar ar2 rw3 rw2d bym car sinh cosh acos asinh atan2 lag log1m"
+    "strata cluster frailty rcs lo t2 mo me cs ma ar ar2 rw3 rw2d bym car sinh cosh acos asinh atan2 lag log1m"
 )
 OTHER_FAMILIES = (
     "quasi genpoisson gammals nbinomial2 nbinom2 zero-inflated-binomial zero-inflated-beta hurdle-beta hurdle-binomial "
@@ -25,7 +25,7 @@ def test_another_model_is_never_suggested():
     messages = [message(f"y ~ {function}(x)") for function in OTHER_FUNCTIONS.split()]
     messages += [message("y ~ x", family=family) for family in OTHER_FAMILIES.split()]
     messages += [message("y ~ x", link=link) for link in ("loglog", "cauchit", "logc", "sqrt", "robit")]
-    messages += [message("y ~ weight"), message("y ~ x2"), message("y ~ s(x, fx=true)"), message("y ~ s(x, sp=1)")]
+    messages += [message("y ~ weight"), message("y ~ x2"), message("y ~ s(x, sp=1)")]
     assert not [text for text in messages if "Did you mean" in text]
 
 

@@ -17,7 +17,8 @@ from nestla.data.quantities import read_quantities
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.errors import DataContractError, listing, suggestion
-from nestla.formula.tree import Node
+from nestla.formula.piecewise import Cut, Piecewise
+from nestla.formula.tree import PIECEWISE, Node, items
 from nestla.numerics.arrays import Floats, Mask
 
 COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -75,8 +76,10 @@ _NUMPY = "log log2 log10 log1p exp expm1 sqrt abs sign square sin cos tan tanh a
 FUNCTIONS: dict[str, Any] = {name: getattr(np, name) for name in _NUMPY.split()} | {
     "asin": np.arcsin, "atan": np.arctan, "ceiling": np.ceil, "round": np.rint,
     "minimum": np.minimum, "maximum": np.maximum, "pmin": np.minimum, "pmax": np.maximum,
-    "power": np.power, "logit": special.logit, "expit": special.expit,
+    "power": np.power, "logit": special.logit, "expit": special.expit, "ifelse": np.where, "where": np.where,
 }  # fmt: skip
+_CHOICES = ("ifelse", "where")
+_WRAPPERS = ("()", "{}", "learned")
 _ARITHMETIC: dict[str, Any] = {
     "+": np.add, "minus": np.negative, "*": np.multiply, "/": np.divide,
     "//": np.floor_divide, "%": np.mod, "**": np.power, "&": np.logical_and, "|": np.logical_or,
@@ -86,25 +89,37 @@ _ARITHMETIC: dict[str, Any] = {
 def checked(expression: Node, other_functions: Iterable[str] = ()) -> Node:
     """Return the expression, or raise if it uses an operator or a function that is not allowed."""
     for node in expression.walk():
-        if node.function is not None:
-            known = [*FUNCTIONS, *LEARNING, "I"]
+        if node.function in PIECEWISE:
+            (Cut if node.function == "cut" else Piecewise).read(node)
+        elif node.function is not None:
+            known = [*FUNCTIONS, *LEARNING, "I", "cut"]
             if node.function not in known:
                 hint = suggestion(node.function, [*other_functions, *known])
                 if node.function in other_functions:
                     hint = "It can only stand as a term of its own."
                 raise node.error(f"The function '{node.value}' cannot be used here. {hint}")
-            count = getattr(FUNCTIONS.get(node.function), "nin", 1)
+            count = 3 if node.function in _CHOICES else getattr(FUNCTIONS.get(node.function), "nin", 1)
             if len(node.args) != count or node.positional != node.args:
-                raise node.error(
-                    f"{node.function}() takes {('one argument', 'two arguments')[count - 1]} and no options."
-                )
+                arguments = ("one argument", "two arguments", "a condition and two values,")[count - 1]
+                raise node.error(f"{node.function}() takes {arguments} and no options.")
+        elif node.kind == "%in%":
+            _memberships(node)
         elif node.kind not in ("name", "number", "string", "()", "{}", "learned", *_ARITHMETIC, *COMPARISONS):
             raise node.error(f"'{node.text}' cannot be computed from columns.")
         if node.kind in COMPARISONS and node.args[0].kind in COMPARISONS:
             raise node.error("Comparisons cannot be chained. Join them with &, as in (1 < x) & (x < 2).")
-        if node.kind not in COMPARISONS and any(part.kind == "string" for part in (expression, *node.args)):
+        operands = node.args[:1] if node.kind == "%in%" or node.function in _CHOICES else node.args
+        if node.kind not in COMPARISONS and any(part.kind == "string" for part in (expression, *operands)):
             raise node.error("Text in quotes can only be compared. Put a column's name in backticks.")
     return expression
+
+
+def _memberships(node: Node) -> list[Node]:
+    """Return the comparisons of which any must hold for `x %in% c(...)`."""
+    members = items(node.args[1])
+    if not members or not all(each.kind == "string" or not names_in(checked(each)) for each in members):
+        raise node.args[1].error("Here %in% takes a list of values, as in f %in% c('a', 'b').")
+    return [Node("==", (node.args[0], member)) for member in members]
 
 
 def names_in(*expressions: Node) -> list[str]:
@@ -155,12 +170,41 @@ def evaluate(expression: Node, table: Table) -> Column:
     if expression.function == INTERVAL:
         low, high = interval_ends(expression, table)
         return Column(expression.text, "number", np.where(low > -np.inf, low, high), np.zeros(len(table), bool))
+    if _gives_labels(expression):
+        return replace(_labels(expression, table), name=expression.text)
     values = np.broadcast_to(_compute(expression, table), len(table))
     column = Column(
         expression.text, "boolean" if values.dtype == bool else "number", values, np.zeros(len(table), bool)
     )
     table.require(np.isfinite(values), column, "A model needs finite numbers", "Check the range of its inputs.")
     return column
+
+
+def _gives_labels(node: Node) -> bool:
+    if node.kind in _WRAPPERS or node.function == "I":
+        return _gives_labels(node.args[0])
+    is_choice = node.function in _CHOICES
+    return node.kind == "string" or node.function == "cut" or (is_choice and any(map(_gives_labels, node.args[1:])))
+
+
+def _labels(node: Node, table: Table) -> Column:
+    """Return the factor that `cut` gives, or `ifelse` with text among its values."""
+    if node.function in _CHOICES:
+        condition = np.broadcast_to(_compute(node.args[0], table), len(table))
+        yes, no = (
+            each.value if each.kind == "string" else evaluate(each, table).labels().astype(str)
+            for each in node.args[1:]
+        )
+        return Column.from_series(node.text, pd.Series(np.where(condition, yes, no), dtype="category"))
+    if node.function != "cut":
+        return evaluate(node.args[0], table)
+    cut, column = Cut.read(node), evaluate(node.args[0], table)
+    if cut.needs_range and len(table):
+        raise node.error("Here cut() cannot learn its breaks from the rows. List them, as in cut(x, [0, 10, Inf]).")
+    cut = cut.over(0, 1) if cut.needs_range else cut
+    codes, need = cut.codes(column.numbers()), f"{node.text} needs values in one of its intervals"
+    table.require(codes >= 0, column, need, "Widen the breaks, as to -Inf and Inf, or give include.lowest=true.")
+    return Column(node.text, "category", codes, codes < 0, cut.levels())
 
 
 def numbers(expression: Node, table: Table) -> Floats:
@@ -239,8 +283,14 @@ def _compute(node: Node, table: Table) -> Any:
     if node.kind == "name":
         name = str(node.value)
         return table[name].numbers() if name in table.columns else np.float64(CONSTANTS[name])
-    if node.kind in ("()", "{}", "learned") or node.function == "I":
+    if node.kind in _WRAPPERS or node.function == "I":
         return _compute(node.args[0], table)
+    if _gives_labels(node):
+        raise node.error(f"'{node.text}' gives labels, which can be compared but not computed with.")
+    if node.kind == "%in%":
+        return reduce(np.logical_or, (_compute(each, table) for each in _memberships(node)))
+    if node.function == "piecewise":
+        return Piecewise.read(node).values(_compute(node.args[0], table))
     if node.kind in ("==", "!=") and (is_equal := _equals_level(node, table)) is not None:
         return is_equal if node.kind == "==" else ~is_equal
     if node.kind in COMPARISONS:

@@ -6,7 +6,9 @@ from typing import TypeVar
 from nestla.errors import listing, suggestion
 from nestla.formula.expressions import constant
 from nestla.formula.parser import parse
-from nestla.formula.tree import Node
+from nestla.formula.tree import Node, flag, items
+
+__all__ = ["Options", "flag", "items", "number", "positive", "whole", "word"]
 
 Value = TypeVar("Value")
 
@@ -46,11 +48,6 @@ class Options:
             raise self.given[second].error(f"Give '{first}' or '{second}', not both.")
 
 
-def items(node: Node) -> tuple[Node, ...]:
-    """Return the members of `[a, b]` or `c(a, b)`. Any other node is its own only member."""
-    return node.args if node.kind == "list" or node.function == "c" else (node,)
-
-
 def word(choices: Collection[str]) -> Callable[[Node], str]:
     """Return a reader of one of the `choices`, quoted or not."""
 
@@ -60,13 +57,6 @@ def word(choices: Collection[str]) -> Callable[[Node], str]:
         return str(node.value)
 
     return read
-
-
-def flag(node: Node) -> bool:
-    spelled = str(node.value).lower()
-    if spelled not in ("true", "false"):
-        raise node.error(f"Expected true or false here, not '{node.text}'.")
-    return spelled == "true"
 
 
 def whole(lowest: int, highest: int) -> Callable[[Node], int]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from nestla.errors import FormulaError
 
 NAME = r"(?:[^\W\d]|\.(?!\d))[\w.]*"
+PIECEWISE = ("cut", "piecewise")  # Only the first argument of these is computed from columns.
 _SHOWN = 60  # An error shows this many characters on each side. More give context, but wrap in a terminal.
 
 
@@ -84,8 +85,9 @@ class Node:
         return tuple(arg for arg in self.args if arg.kind != "keyword")
 
     def walk(self) -> Iterator["Node"]:
+        """Yield this node and all below it, but for the breaks and lists of values that some functions take."""
         yield self
-        for arg in self.args:
+        for arg in self.args[:1] if self.kind == "%in%" or self.function in PIECEWISE else self.args:
             yield from arg.walk()
 
     def error(self, message: str) -> FormulaError:
@@ -101,3 +103,15 @@ def name(column: str) -> Node:
 
 def number(value: float) -> Node:
     return Node("number", value=float(value))
+
+
+def items(node: Node) -> tuple[Node, ...]:
+    """Return the members of `[a, b]` or `c(a, b)`. Any other node is its own only member."""
+    return node.args if node.kind == "list" or node.function == "c" else (node,)
+
+
+def flag(node: Node) -> bool:
+    spelled = str(node.value).lower()
+    if spelled not in ("true", "false"):
+        raise node.error(f"Expected true or false here, not '{node.text}'.")
+    return spelled == "true"

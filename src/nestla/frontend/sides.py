@@ -16,7 +16,7 @@ from nestla.terms import CALLABLE_TERMS, Fixed, RandomEffects, Smooth
 from nestla.terms.base import Predictor, Term
 from nestla.terms.smooths.roughness import WIGGLE_OPTIONS
 from nestla.terms.smooths.smoothing import read_by
-from nestla.terms.variables import is_factor, underlying
+from nestla.terms.variables import BASIS_FUNCTIONS, is_factor, underlying
 
 _TERMS = {function: term for term in CALLABLE_TERMS for function in term.functions}
 _DIRECTIVES = ("link", "linkwiggle", "timewiggle", "survmodel")
@@ -142,7 +142,7 @@ class RightSide:
         """Refuse `||` after a term of several columns, which lme4 leaves correlated and other packages do not."""
         for bar in self.double_bars:
             for node in (node for product in expand(bar.args[0]) for node in product):
-                if node.function == "poly" or is_factor(node, table):
+                if node.function in BASIS_FUNCTIONS or is_factor(node, table):
                     effects, group = (arg.text for arg in bar.args)
                     raise bar.error(
                         f"Packages disagree on what || means for '{node.text}', which is not a single number. Write "
@@ -191,6 +191,8 @@ class RightSide:
         self._check_double_bars(table)
         self._check_differences(table)
         parametric = list(self.parametric)
+        if () not in parametric and any(term.needs_intercept for term in self.terms):
+            parametric.append(())
         groups = [term.group for term in self.terms if isinstance(term, RandomEffects) and () in term.effects]
         strata = self.strata
         if strata and not is_factor(strata, table):

@@ -88,6 +88,11 @@ class Structure:
     def in_role(self, role: Role) -> list[Placed]:
         return [placed for placed in self.blocks if placed.block.role == role]
 
+    @property
+    def shown_fixed(self) -> list[Placed]:
+        """Return the blocks of fixed effects that are not absorbed."""
+        return [placed for placed in self.in_role("fixed") if not placed.block.is_absorbed]
+
     def reported_thetas(self, thetas: Floats) -> Floats:
         """Return, for each row of θ, (k, m), the working values of the hyperparameters that users read."""
         reported = thetas.copy()

@@ -98,7 +98,7 @@ class Model(BaseResult):
 
     def covariance(self) -> pd.DataFrame:
         """Return the covariance matrix of the fixed effects."""
-        fixed = self._fit.structure.in_role("fixed")
+        fixed = self._fit.structure.shown_fixed
         names = [name for placed in fixed for name in placed.block.coefficient_names()]
         return pd.DataFrame(self._fit.covariance(self._fit.report(fixed)) if fixed else None, names, names)
 

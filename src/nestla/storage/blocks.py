@@ -51,7 +51,9 @@ from nestla.storage.values import (
     TIMES,
     ZONE,
 )
+from nestla.terms.absorbed import AbsorbedBlock
 from nestla.terms.base import Block
+from nestla.terms.contrasts import CONTRASTS
 from nestla.terms.custom import CustomBlock
 from nestla.terms.parametric.coding import Coding, Contrast, Run
 from nestla.terms.parametric.fixed import FixedBlock, SlopesBlock
@@ -70,6 +72,7 @@ from nestla.terms.random.grouping import Grouping
 from nestla.terms.smooths.axis import Curve, Surface
 from nestla.terms.smooths.baseline import BaselineBlock
 from nestla.terms.smooths.bspline import BSpline
+from nestla.terms.smooths.deviations import DeviationsBlock
 from nestla.terms.smooths.factor_smooth import FactorSmoothBlock
 from nestla.terms.smooths.link_slopes import LinkBlock
 from nestla.terms.smooths.roughness import Roughness
@@ -92,7 +95,8 @@ from nestla.terms.variables import Covariate, Factor
 
 def _factor(f: Fields) -> Factor:
     require(f["reference"] < len(f["levels"]), "the reference is no level")
-    return Factor(f["name"], f["expression"], f["levels"], f["reference"])
+    require(not (f["contrasts"] and f["reference"]), "only treatment contrasts have a reference")
+    return Factor(f["name"], f["expression"], f["levels"], f["reference"], f["contrasts"])
 
 
 _FACTOR = Record(
@@ -103,6 +107,7 @@ _FACTOR = Record(
     expression=EXPRESSION(lambda factor: factor.expression),
     levels=LEVELS(lambda factor: factor.levels),
     reference=COUNT(lambda factor: factor.reference),
+    contrasts=(choice(*CONTRASTS) | None)(lambda factor: factor.contrasts, default=None),
 )
 _COVARIATE = Record(
     "covariate",
@@ -456,6 +461,26 @@ BLOCK.add(
         basis=MATRIX(lambda block: block.vectors),
         penalties=_PENALTIES,
         smoothing_parameters=_ALL_PARAMETERS,
+    ),
+    _block(
+        "deviation_curves",
+        DeviationsBlock,
+        lambda term, f: DeviationsBlock(
+            term.name, f["axis"], f["factor"], f["basis"], f["penalties"], f["smoothing_parameters"]
+        ),
+        "A curve for each of the factor's Helmert contrasts, scaled to unit length.",
+        axis=_AXIS(lambda block: block.axis),
+        factor=_FACTOR(lambda block: block.factor),
+        basis=MATRIX(lambda block: block.vectors),
+        penalties=_PENALTIES,
+        smoothing_parameters=_ALL_PARAMETERS,
+    ),
+    _block(
+        "absorbed_levels",
+        AbsorbedBlock,
+        lambda term, f: AbsorbedBlock(term.name, f["groups"]),
+        "Every group but the first has a coefficient.",
+        groups=_GROUPS,
     ),
     _block(
         "shaped_spline",

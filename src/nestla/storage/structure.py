@@ -6,6 +6,7 @@ from typing import Any
 from nestla.engines.fitting.fit import Fit
 from nestla.families.base import Moments
 from nestla.formula.expressions import CONSTANTS, names_in
+from nestla.formula.tree import PIECEWISE
 from nestla.model.constraints import Equation
 from nestla.model.description import Description, LinearPredictor
 from nestla.model.estimator import METHODS, Estimator
@@ -95,7 +96,8 @@ def _columns_in(plain: Any) -> Iterator[str]:
     if isinstance(plain, dict):
         if plain.get("operator") == "name":
             yield plain["value"]
-        for item in plain.values():
+        is_piecewise = plain.get("operator") == "call" and plain["value"] in PIECEWISE
+        for item in plain["operands"][:1] if is_piecewise else plain.values():
             yield from _columns_in(item)
     elif isinstance(plain, list) and plain and isinstance(plain[0], dict):
         for item in plain:

@@ -24,11 +24,13 @@ from nestla.storage.schema import (
 )
 from nestla.storage.values import CODE, COLUMN, LEVELS, NAMES, SETTING, SPARSE, SYNTAX
 from nestla.terms import AR1, BYM2, IID, MIDAS, RW1, RW2, SAR, Besag, Fixed, Matern, ProperCAR, Seasonal, SpaceTime
+from nestla.terms.absorbed import Absorbed
 from nestla.terms.custom import CustomTerm
 from nestla.terms.parametric.fixed import Slopes
 from nestla.terms.parametric.scalars import Scalar
 from nestla.terms.random.random_effects import RandomEffects
 from nestla.terms.smooths.baseline import Baseline
+from nestla.terms.smooths.deviations import Deviations
 from nestla.terms.smooths.factor_smooth import FactorSmooth
 from nestla.terms.smooths.link_slopes import LinkSlopes
 from nestla.terms.smooths.margin import Margin
@@ -73,15 +75,23 @@ MARGIN = Record(
     "margin",
     Margin,
     lambda f: Margin(
-        f["covariates"], f["basis"], f["k"], f["k_was_given"], f["degree"], f["penalty_order"], f["period"]
+        f["covariates"],
+        f["basis"],
+        f["k"],
+        f["k_was_given"],
+        f["degree"],
+        f["penalty_order"],
+        f["period"],
+        f["penalties"],
     ),
     covariates=ListOf(SYNTAX, 1, 4)(lambda margin: margin.nodes),
-    basis=choice("ps", "cc", "cr", "tp")(lambda margin: margin.basis),
+    basis=choice("ps", "cc", "cr", "tp", "ad")(lambda margin: margin.basis),
     k=whole(1)(lambda margin: margin.k),
     k_was_given=FLAG(lambda margin: margin.k_is_given),
     degree=whole(1, 7)(lambda margin: margin.degree),
     penalty_order=whole(1, 4)(lambda margin: margin.order),
     period=(POSITIVE | None)(lambda margin: margin.period),
+    penalties=whole(1)(lambda margin: margin.penalty_count, default=1),
 )
 _WIGGLE = Record(
     "monotone_spline_options",
@@ -175,12 +185,29 @@ TERM = Either(
     Record(
         "smooth",
         Smooth,
-        lambda f: Smooth(f["name"], f["margins"], f["by"], f["double_penalty"], f["interaction_only"]),
+        lambda f: Smooth(f["name"], f["margins"], f["by"], f["double_penalty"], f["interaction_only"], f["penalised"]),
         name=_NAME,
         margins=ListOf(MARGIN, 1, 4)(lambda term: term.margins),
         by=_BY,
         double_penalty=FLAG(lambda term: term.double_penalty),
         interaction_only=FLAG(lambda term: term.is_interaction),
+        penalised=FLAG(lambda term: term.is_penalised, default=True),
+    ),
+    Record(
+        "deviation_smooth",
+        Deviations,
+        lambda f: Deviations(f["name"], f["margin"], f["factor"], f["double_penalty"]),
+        name=_NAME,
+        margin=MARGIN(lambda term: term.margin),
+        factor=SYNTAX(lambda term: term.factor),
+        double_penalty=FLAG(lambda term: term.double_penalty),
+    ),
+    Record(
+        "absorbed",
+        Absorbed,
+        lambda f: Absorbed(f["group"], f["prefix"]),
+        group=ListOf(SYNTAX, 1)(lambda term: term.group),
+        prefix=_PREFIX,
     ),
     Record(
         "factor_smooth",

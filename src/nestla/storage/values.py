@@ -72,7 +72,7 @@ class UnsavedPrior:
 _OPERANDS = {
     **dict.fromkeys(["name", "number", "string"], (0, 0)),
     **dict.fromkeys(["minus", "()", "{}", "keyword", "learned"], (1, 1)),
-    **dict.fromkeys(["*", "/", "//", "%", "**", "&", "|", "==", "!=", "<", "<=", ">", ">="], (2, 2)),
+    **dict.fromkeys(["*", "/", "//", "%", "**", "&", "|", "==", "!=", "<", "<=", ">", ">=", "%in%"], (2, 2)),
     **dict.fromkeys(["call", "list"], (0, np.inf)),
     "+": (1, np.inf),
 }

@@ -1,5 +1,6 @@
 """A term gives some coefficients a design and a prior precision. This package holds every kind of term."""
 
+from nestla.terms.absorbed import Absorbed
 from nestla.terms.parametric.fixed import Fixed
 from nestla.terms.random.random_effects import IID, RandomEffects
 from nestla.terms.series import AR1, RW1, RW2, Seasonal
@@ -11,7 +12,22 @@ from nestla.terms.spatial.matern import Matern
 from nestla.terms.temporal.midas import MIDAS
 
 # The terms that a formula can call by name.
-CALLABLE_TERMS = (Smooth, RandomEffects, RW1, RW2, AR1, Seasonal, MIDAS, Besag, BYM2, ProperCAR, SAR, SpaceTime, Matern)
+CALLABLE_TERMS = (
+    Smooth,
+    Absorbed,
+    RandomEffects,
+    RW1,
+    RW2,
+    AR1,
+    Seasonal,
+    MIDAS,
+    Besag,
+    BYM2,
+    ProperCAR,
+    SAR,
+    SpaceTime,
+    Matern,
+)
 
 __all__ = [
     "AR1", "BYM2", "CALLABLE_TERMS", "IID", "MIDAS", "RW1", "RW2", "SAR", "Besag", "Fixed", "Matern", "ProperCAR",

@@ -43,6 +43,7 @@ class Term(ABC):
     functions: ClassVar[tuple[str, ...]] = ()  # the names by which a formula calls the term
     # If so, a larger version approximates the same model better, and is kept whatever its marginal likelihood.
     grows_for_accuracy: ClassVar[bool] = False
+    needs_intercept: ClassVar[bool] = False  # whether a formula's intercept is part of it, and so is always kept
 
     @property
     @abstractmethod
@@ -189,6 +190,7 @@ class Block(ABC):
     group_size = 0  # the effects in each group, if groups are independent and each row is in one
     basis_size = 0  # a smooth's k
     is_resizable = False  # whether its size is a default, which `larger` and `smaller` may change
+    is_absorbed = False  # whether it holds fixed effects that are left out of the tables of those
     is_intercept = False  # whether the design is a single column of ones
 
     @abstractmethod

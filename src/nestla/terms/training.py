@@ -9,7 +9,9 @@ import pandas as pd
 
 from nestla.data.source import Ranked, Result, Source, Spread, merged
 from nestla.data.table import Table
+from nestla.errors import CompilationError
 from nestla.formula.expressions import LEARNING, evaluate, numbers
+from nestla.formula.piecewise import Cut, with_breaks
 from nestla.formula.tree import Node, number
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.runtime.threads import parallel_map
@@ -80,10 +82,19 @@ class Training:
         return self.observed.head.take(slice(0))
 
     def settled(self, expression: Node) -> Node:
-        """Return the expression with `scale` and `center` replaced by arithmetic with the training means and sds."""
-        if not any(node.function in LEARNING for node in expression.walk()):
+        """Return the expression with `scale` and `center` replaced by arithmetic with the training means and sds.
+
+        A number of intervals in `cut` becomes their breaks.
+        """
+        if not any(node.function in (*LEARNING, "cut") for node in expression.walk()):
             return expression
         text, expression = expression.text, replace(expression, args=tuple(map(self.settled, expression.args)))
+        if expression.function == "cut" and (cut := Cut.read(expression)).needs_range:
+            if len(values := self.distinct(expression.args[0])) < 2:
+                raise CompilationError(f"{text} needs more than one value of '{expression.args[0].text}'.")
+            return Node(
+                "learned", (with_breaks(expression, cut.over(values[0], values[len(values) - 1]).breaks),), text
+            )
         if expression.function not in LEARNING:
             return expression
         [(mean, sd)] = self.moments(expression.args[0])

@@ -16,11 +16,14 @@ from nestla.formula.options import Options, whole
 from nestla.formula.options import number as read_number
 from nestla.formula.tree import Node, name, number
 from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.terms.contrasts import SPELLINGS
+from nestla.terms.regression_splines import SPLINE_FUNCTIONS, SplineOptions, spline_columns
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 
 FACTOR_FUNCTIONS = ("C", "factor", "as.factor")
-TERM_FUNCTIONS = (*FACTOR_FUNCTIONS, "poly", "linear")
+BASIS_FUNCTIONS = ("poly", *SPLINE_FUNCTIONS)  # Each gives several columns.
+TERM_FUNCTIONS = (*FACTOR_FUNCTIONS, *BASIS_FUNCTIONS, "linear")
 _FORMATTED_NUMBER = "[-+−($€£ ]*[0-9][0-9.,'’ \u00a0\u202f]*[-)%$€£]*"
 _MANY_LEVELS = 10  # Text with fewer levels is seldom questioned. A lower limit would question doses and grades.
 # Text has a level for nearly every row above this share. It is over a half so that a factor can mark pairs.
@@ -38,6 +41,8 @@ def underlying(node: Node, other_functions: tuple[str, ...] = ()) -> Node:
             _reference(node)
         elif node.function == "poly":
             _degree(node)
+        elif node.function in SPLINE_FUNCTIONS:
+            SplineOptions.read(node)
         else:
             slope_limits(node)
         node = node.positional[0]
@@ -57,6 +62,7 @@ class Factor:
     expression: Node
     levels: pd.Index
     reference: int = 0
+    contrasts: str | None = None  # a key of `CONTRASTS`, or None for treatment contrasts
 
     @classmethod
     def learn(cls, node: Node, data: Training) -> "Factor":
@@ -67,7 +73,7 @@ class Factor:
             data.settings.warnings.append(doubt)
         wanted = _reference(node) if node.function in FACTOR_FUNCTIONS else None
         if wanted is None:
-            return cls(node.text, expression, levels)
+            return cls(node.text, expression, levels, 0, _contrasts(node))
         reference = Column.from_series("ref", pd.Series([wanted])).match(levels)[0]
         if reference < 0:
             raise CompilationError(f"In {node.text}, '{wanted}' is none of the levels {listing(levels)}.")
@@ -183,9 +189,15 @@ class Covariate:
         return Dimension(self.name, "number", values, self.expression)
 
 
-def polynomials(call: Node, data: Training) -> list[Covariate]:
+def basis_columns(call: Node, data: Training) -> tuple[Covariate, ...]:
+    """Return the columns of a call of one of the `BASIS_FUNCTIONS`."""
+    columns = (_polynomials if call.function == "poly" else spline_columns)(call, data.settled(underlying(call)), data)
+    return tuple(Covariate(f"{call.text}[{index}]", column) for index, column in enumerate(columns, 1))
+
+
+def _polynomials(call: Node, expression: Node, data: Training) -> list[Node]:
     """Return the columns of `poly(x, degree)`, which are orthonormal over the training rows as in R."""
-    expression, degree = data.settled(underlying(call)), _degree(call)
+    degree = _degree(call)
     if len(data.distinct(expression)) <= degree:
         raise CompilationError(f"{call.text} needs more than {degree} distinct values of '{expression.text}'.")
     [(mean, sd)] = data.moments(expression)
@@ -204,7 +216,7 @@ def polynomials(call: Node, data: Training) -> list[Covariate]:
         horner = number(coefficients[order, order])
         for coefficient in coefficients[order, order - 1 :: -1]:
             horner = Node("+", (Node("*", (horner, z)), number(coefficient)))
-        columns.append(Covariate(f"{call.text}[{order}]", horner))
+        columns.append(horner)
     return columns
 
 
@@ -232,16 +244,27 @@ def _degree(call: Node) -> int:
     return options.get("degree", read, read(call.positional[1]) if call.positional[1:] else 1)
 
 
+def _contrasts(call: Node) -> str | None:
+    """Return the key of the contrasts in `C(g, Sum)` or `C(g, contr.sum)`, or None."""
+    named = call.positional[1:] if call.function in FACTOR_FUNCTIONS else ()
+    return SPELLINGS.get(str(named[0].value)) if len(named) == 1 and not named[0].args else None
+
+
 def _reference(call: Node) -> str | float | None:
     """Return the reference level in `C(g, ref="b")` or `C(g, contr.treatment("b"))`, or None."""
     given = Options(call, ("ref",)).given.get("ref")
     match call.positional:
         case [_]:
             pass
+        case [_, _] if _contrasts(call) and given is None:
+            pass
         case [_, contrast] if contrast.value in _TREATMENT and len(contrast.args) <= 1 and given is None:
             given = next((node for node in contrast.walk() if node is not contrast and not node.args), None)
         case _:
-            raise call.error(f"{call.function}() takes one column, and optionally ref= for its baseline level.")
+            raise call.error(
+                f"{call.function}() takes one column, and optionally ref= for its baseline level or one of the "
+                "contrasts Sum, Helmert, Poly and Diff."
+            )
     if given is None:
         return None
     return given.text if given.args else given.value

@@ -110,12 +110,15 @@ def _coefficients(fit: Fit) -> list[Fields]:
 def fixed_records(fit: Fit, level: float, exponentiate: bool) -> Iterator[Fields]:
     """Yield a record for each fixed effect that a summary shows."""
     offsets = stratum_offsets(fit)
-    for placed in fit.structure.in_role("fixed"):
+    # Beside absorbed effects the intercept is only the effect of their first levels.
+    absorbing = {placed.predictor for placed in fit.structure.blocks if placed.block.is_absorbed}
+    for placed in fit.structure.shown_fixed:
         found = label_estimates(fit, placed)
         if fit.uncertainty.is_conditional:
             found = found._replace(df=np.full(found.df.size, residual_df(fit)))
         columns = found.columns(level, LINKS["log"] if exponentiate else None) | {"statistic": found.statistic}
         hidden = {j for own in offsets if own.placed is placed and own.view.labels is not None for j in own.view.labels}
+        hidden |= {0} if placed.predictor in absorbing and placed.block.labels()[0] == "Intercept" else set()
         for j, (record, status) in enumerate(zip(*_records(fit, placed, columns), strict=True)):
             if j not in hidden:
                 yield record | {"status": status}

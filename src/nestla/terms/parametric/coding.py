@@ -1,4 +1,4 @@
-"""Code parametric terms as columns, with treatment contrasts, in formulaic's order and under its names.
+"""Code parametric terms as columns, in formulaic's order and under its names.
 
 The engines get each column with its covariates scaled, and centred wherever the model does not depend on their origin.
 `report` maps the coefficients of those columns to the user's units.
@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import combinations, product
 from typing import Self
 
@@ -22,8 +22,10 @@ from nestla.formula.expressions import can_evaluate
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, Ints, require, require_shape
 from nestla.numerics.design.strips import Strip
+from nestla.numerics.runtime.memory import require_memory
+from nestla.terms.contrasts import CONTRASTS
 from nestla.terms.training import Training
-from nestla.terms.variables import FACTOR_FUNCTIONS, Covariate, Factor, polynomials
+from nestla.terms.variables import BASIS_FUNCTIONS, FACTOR_FUNCTIONS, Covariate, Factor, basis_columns
 
 # The most columns of fixed effects. More are nearly always a mistake, and would exhaust memory before saying so.
 MAX_COLUMNS = 200_000
@@ -40,12 +42,16 @@ _ALIASED = 3e-7
 _SCREENING_ROWS = 500
 
 Monomial = frozenset[tuple[Node, int]]  # expressions and their powers
-Cell = frozenset[tuple[Factor, int]]  # a level of each of some factors
+Atom = tuple[Factor, int]  # a factor and one of its levels
+Cell = frozenset[Atom]
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """A factor within a term. Unless it is `full`, its reference level has no column."""
+    """A factor within a term. Unless it is `full`, its reference level has no column.
+
+    Under other contrasts than treatment ones, the remaining levels only number the columns.
+    """
 
     factor: Factor
     full: bool
@@ -57,14 +63,62 @@ class Contrast:
     @property
     def matrix(self) -> sparse.csr_array:
         """Return the value (levels, columns) of each reported column at each level."""
-        return sparse.eye_array(len(self.factor.levels), format="csr")[:, self.levels]
+        if self.is_indicators:
+            return sparse.eye_array(len(self.factor.levels), format="csr")[:, self.levels]
+        return sparse.csr_array(_coded(self.factor)[:, 1:])
+
+    @property
+    def is_indicators(self) -> bool:
+        return self.full or not self.factor.contrasts
+
+    def entries(self, codes: Ints) -> Iterator[tuple[Ints | int, Floats | float]]:
+        """Yield places among the columns, and the values there, for rows with these levels (n,)."""
+        reference = self.factor.reference
+        if self.full:
+            yield codes, 1.0
+        elif self.is_indicators:
+            yield np.maximum(codes - (codes >= reference), 0), 1.0 * (codes != reference)
+        else:
+            yield from enumerate(_coded(self.factor)[codes, 1:].T)
+
+    def parts(self, level: int) -> list[tuple[Atom | None, float]]:
+        """Return one column as a weighted sum of the factor's contrasts and of the constant, which is None."""
+        factor = self.factor
+        if self.full and factor.contrasts:
+            weights = _indicators(factor)[:, level].tolist()
+            return [((factor, index) if index else None, weight) for index, weight in enumerate(weights)]
+        if level != factor.reference:
+            return [((factor, level), 1)]
+        return [(None, 1), *(((factor, other), -1) for other in Contrast(factor, False).levels)]
+
+    def weights(self, level: int) -> list[tuple[Atom, float]]:
+        """Return the weight of one column in each of the factor's contrasts that it is part of."""
+        if self.full and self.factor.contrasts:
+            return [((self.factor, index), own) for index, own in enumerate(_coded(self.factor)[level]) if index]
+        return [((self.factor, level), 1)]
 
     def names(self) -> list[str]:
         labels = self.factor.labels()
+        if self.factor.contrasts and not self.full:
+            return [f"{self.factor.name}[{name}]" for name in CONTRASTS[self.factor.contrasts].names(labels)]
         return [f"{self.factor.name}[{'' if self.full else 'T.'}{labels[i]}]" for i in self.levels]
 
     def __len__(self) -> int:
         return len(self.factor.levels) - (not self.full)
+
+
+@lru_cache(maxsize=16)
+def _coded(factor: Factor) -> Floats:
+    """Return the constant and then the contrasts, (levels, levels), of a factor without treatment contrasts."""
+    count = len(factor.levels)
+    require_memory(4 * count**2, f"'{factor.name}', whose contrasts are dense,")
+    return np.column_stack([np.ones(count), CONTRASTS[str(factor.contrasts)].matrix(count)])
+
+
+@lru_cache(maxsize=16)
+def _indicators(factor: Factor) -> Floats:
+    """Return the weights by which those columns add up to each level's indicator."""
+    return np.asarray(np.linalg.inv(_coded(factor)))
 
 
 Part = Contrast | tuple[Covariate, ...]
@@ -159,7 +213,7 @@ class Coding:
         self._is_dense, counts = np.full(self.size, self.size <= _DENSE_MODEL), np.zeros(self.size, dtype=np.int64)
         for run, own in standards.items():
             counts[columns := run.columns()] += 1
-            self._is_dense[columns] |= run.width <= _DENSE_TERM
+            self._is_dense[columns] |= run.width <= _DENSE_TERM or _is_coded(run)
             is_shifted = any(origin for origin, _ in own.values())
             require(not is_shifted or _is_shiftable(run, self._spanning), "a covariate cannot be centred")
         require(counts.all(), "each column must belong to one product")
@@ -216,32 +270,28 @@ class Coding:
         """Return the runs that involve no factor. Each is one dense column."""
         return [run for run in self.runs if not run.contrasts]
 
-    def _columns_of(self, cell: Cell, powers: Monomial) -> Iterator[tuple[int, int]]:
-        """Yield the columns, with their signs, that add up to a cell's indicator times a monomial."""
-        # A reference level's indicator is one minus those of the other levels.
-        choices = [
-            [((factor, level), 1)]
-            if level != factor.reference
-            else [(None, 1)] + [((factor, other), -1) for other in Contrast(factor, False).levels]
-            for factor, level in cell
-        ]
-        for choice in product(*choices):
+    def _columns_of(self, contrasts: Sequence[Contrast], cell: Cell, powers: Monomial) -> Iterator[tuple[int, float]]:
+        """Yield the columns, with their weights, that add up to one cell of some contrasts times a monomial."""
+        levels = dict(cell)
+        for choice in product(*(contrast.parts(levels[contrast.factor]) for contrast in contrasts)):
             reduced = frozenset(atom for atom, _ in choice if atom)
             factors = frozenset(factor for factor, _ in reduced)
-            sign = math.prod(sign for _, sign in choice)
-            for column in self._cells_by(self._spanning[factors, powers], factors)[reduced]:
-                yield column, sign
+            weight = math.prod(weight for _, weight in choice)
+            for column, own in self._cells_by(self._spanning[factors, powers], factors)[reduced]:
+                yield column, weight * own
 
     @cached_property
-    def _cells(self) -> dict[tuple[Run, frozenset[Factor]], dict[Cell, list[int]]]:
+    def _cells(self) -> dict[tuple[Run, frozenset[Factor]], dict[Cell, list[tuple[int, float]]]]:
         return {}
 
-    def _cells_by(self, run: Run, factors: frozenset[Factor]) -> dict[Cell, list[int]]:
-        """Return a run's columns, grouped by their levels of some of its factors."""
+    def _cells_by(self, run: Run, factors: frozenset[Factor]) -> dict[Cell, list[tuple[int, float]]]:
+        """Return the weighted columns of a run that add up to each product of the contrasts of some of its factors."""
         if (run, factors) not in self._cells:
             grouped = self._cells[run, factors] = defaultdict(list)
+            contrasts = {contrast.factor: contrast for contrast in run.contrasts if contrast.factor in factors}
             for cell, column in run.cells():
-                grouped[frozenset(atom for atom in cell if atom[0] in factors)].append(column)
+                for choice in product(*(contrasts[f].weights(level) for f, level in cell if f in contrasts)):
+                    grouped[frozenset(atom for atom, _ in choice)].append((column, math.prod(w for _, w in choice)))
         return self._cells[run, factors]
 
     def report(self) -> sparse.csr_array:
@@ -263,7 +313,8 @@ class Coding:
                 entries.append((column, column, scale))
                 for lower, shift in shifts:
                     if shift:
-                        entries += [(row, column, sign * shift * scale) for row, sign in self._columns_of(cell, lower)]
+                        parts = self._columns_of(run.contrasts, cell, lower)
+                        entries += [(row, column, weight * shift * scale) for row, weight in parts]
         rows, cols, values = np.array(entries).reshape(-1, 3).T
         report = sparse.csr_array((values, (rows.astype(int), cols.astype(int))), shape=(self.size, self.size))
         if self.rotation is None:
@@ -285,7 +336,7 @@ class Coding:
         """Return the coefficients (p,) that give 1 in every row, or zeros if there are none."""
         coefficients = np.zeros(self.size)
         if (frozenset(), frozenset()) in self._spanning:
-            coefficients[[column for column, _ in self._columns_of(frozenset(), frozenset())]] = 1
+            coefficients[[column for column, _ in self._columns_of((), frozenset(), frozenset())]] = 1
         return coefficients
 
     def strips(self, table: Table, all_dense: bool = False) -> list[Strip]:
@@ -299,16 +350,14 @@ class Coding:
             if not run.contrasts:
                 dense[:, place[run.first]] = values
                 continue
-            column = np.full(len(table), run.first)
-            for contrast, stride in zip(run.contrasts, run.strides, strict=True):
-                code, reference = codes[contrast.factor], contrast.factor.reference
-                if not contrast.full:
-                    values, code = (values * (code != reference), np.maximum(code - (code >= reference), 0))
-                column += stride * code
-            if is_dense[run.first]:
-                dense[rows, place[column]] = values
-            else:
-                strips.append(Strip(column, np.broadcast_to(values, len(table))[:, None]))
+            for choice in product(*(contrast.entries(codes[contrast.factor]) for contrast in run.contrasts)):
+                column, own = np.full(len(table), run.first), values
+                for (places, entries), stride in zip(choice, run.strides, strict=True):
+                    column, own = column + stride * places, own * entries
+                if is_dense[run.first]:
+                    dense[rows, place[column]] = own
+                else:
+                    strips.append(Strip(column, np.broadcast_to(own, len(table))[:, None]))
         if self.rotation is not None:
             plain = place[[run.first for run in self._plain_runs]]
             dense[:, plain] = dense[:, plain] @ self.rotation
@@ -336,8 +385,8 @@ def term_name(term: Product) -> str:
 
 
 def _learn(node: Node, data: Training) -> Factor | tuple[Covariate, ...]:
-    if node.function == "poly":
-        return tuple(polynomials(node, data))
+    if node.function in BASIS_FUNCTIONS:
+        return basis_columns(node, data)
     if node.function in FACTOR_FUNCTIONS:
         return Factor.learn(node, data)
     covariate = Covariate.learn(node, data)
@@ -389,6 +438,11 @@ def _base_and_power(covariate: Covariate) -> tuple[Covariate, int]:
     if node.kind == "**" and node.args[1].kind == "number" and node.args[1].value in range(2, 11):
         return Covariate(node.args[0].text, node.args[0]), int(node.args[1].value)
     return covariate, 1
+
+
+def _is_coded(run: Run) -> bool:
+    """Return whether all of a run's factors have contrasts that are not indicators, so that it has few zeros."""
+    return not any(contrast.is_indicators for contrast in run.contrasts)
 
 
 def _spans(run: Run) -> Iterator[frozenset[Factor]]:

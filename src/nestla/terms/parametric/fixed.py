@@ -241,6 +241,8 @@ class FixedBlock(Block):
         contrasts = [contrast for run in runs for contrast in run.contrasts]
         columns = set(names_in(*(node for run in runs for node, _ in run.powers)))
         if len(contrasts) == 1 and not columns:
+            if not contrasts[0].is_indicators:
+                return View(title, [contrasts[0].factor.dimension()])
             by_level = np.full(len(contrasts[0].factor.levels), -1)
             by_level[contrasts[0].levels] = labels
             return View(title, [contrasts[0].factor.dimension()], by_level)

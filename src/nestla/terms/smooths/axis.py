@@ -14,6 +14,7 @@ from nestla.errors import CompilationError
 from nestla.formula.expressions import evaluate
 from nestla.numerics.arrays import Floats, require, require_shape
 from nestla.numerics.design.strips import Strip
+from nestla.terms.smooths.adaptive import local_spectrum, local_weights
 from nestla.terms.smooths.bspline import BSpline, NaturalSpline, Spectrum, choose_breaks, quantile_breaks
 from nestla.terms.smooths.cycles import period_of
 from nestla.terms.smooths.margin import Margin
@@ -49,8 +50,12 @@ class Axis(ABC):
 
     @property
     def is_resizable(self) -> bool:
-        """Return whether k is a default that may change. That of a thin plate is mgcv's, and stays."""
-        return not self.margin.k_is_given and self.margin.basis != "tp"
+        """Return whether k is a default that may change. Thin plates and adaptive smooths keep mgcv's."""
+        return not self.margin.k_is_given and self.margin.basis not in ("tp", "ad")
+
+    def weights(self, count: int) -> dict[str, Floats]:
+        """Return, by name, the shares (count,) of the spectrum's last penalties that each smoothing parameter has."""
+        return {"": np.ones(count)}
 
     def notes(self, term: str) -> list[str]:
         """Return a note if too few distinct values made the default basis smaller."""
@@ -100,6 +105,8 @@ class Curve(Axis):
 
     def spectrum(self) -> Spectrum:
         try:
+            if self._is_adaptive:
+                return local_spectrum(self.spline)
             return self.spline.spectrum(min(self.margin.order, max(self.k - 1, 2)))
         except np.linalg.LinAlgError:
             low, high = self.spline.breaks[[0, -1]]
@@ -107,6 +114,16 @@ class Curve(Axis):
                 f"'{self.name}' runs from {low:g} to {high:g}, and beside that most of its values are too close "
                 "together for a smooth. Look for an outlier, or a code that stands for missing."
             ) from None
+
+    @property
+    def _is_adaptive(self) -> bool:
+        return self.margin.basis == "ad" and self.k > 3
+
+    def weights(self, count: int) -> dict[str, Floats]:
+        if not self._is_adaptive:
+            return super().weights(count)
+        shares = local_weights(self.k - 2, self.margin.penalty_count)
+        return {f", part {j}": np.pad(own, (count - own.size, 0)) for j, own in enumerate(shares, 1)}
 
     def dimensions(self) -> list[Dimension]:
         return [self.covariate.dimension(self.spline.breaks)]

@@ -100,13 +100,16 @@ class BSpline:
             differences = np.linalg.matrix_power(np.roll(np.eye(size), 1, axis=1) - np.eye(size), order)
             free: Floats = np.ones((size, 1))
         else:
-            sites = self._sites * (size - self.degree)
-            differences, free = np.eye(size), self._powers(order)
-            for lag in range(1, order + 1):
-                spacing = ((sites[lag:] - sites[:-lag]) / lag)[:, None]
-                differences = np.diff(differences, axis=0) / spacing
-            differences *= spacing ** (order - 0.5)
+            differences, free = self.differences(order), self._powers(order)
         return self._diagonalised(folding, differences, free)
+
+    def differences(self, order: int) -> Floats:
+        """Return the matrix (size - order, size) of the penalised differences, if the spline is not cyclic."""
+        sites, differences = self._sites * (self.size - self.degree), np.eye(self.size)
+        for lag in range(1, order + 1):
+            spacing = ((sites[lag:] - sites[:-lag]) / lag)[:, None]
+            differences = np.diff(differences, axis=0) / spacing
+        return np.asarray(differences * spacing ** (order - 0.5))
 
     def _powers(self, count: int) -> Floats:
         """Return coefficients (size, count) that are powers of their sites.

@@ -1,7 +1,7 @@
 """Read what a formula asks of a smooth's basis, one margin at a time."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nestla.formula.options import Options, flag, items, positive, whole, word
@@ -12,6 +12,11 @@ from nestla.terms.variables import underlying
 OPTIONS = ("k", "knots", "bs", "degree", "penalty_order", "m", "periodic", "period")
 # The most functions in one curve or surface. They are dense in H, so time grows as the cube of their number.
 MAX_BASIS = 2_500
+# The default size of an adaptive smooth, and its number of penalties, are mgcv's. More follow sharper changes in
+# roughness, and are harder to estimate.
+_ADAPTIVE_K = 40
+_ADAPTIVE_PENALTIES = 5
+_MOST_PENALTIES = 40
 _READERS: dict[str, Callable[[Node], Any]] = {
     "k": whole(2, MAX_BASIS),
     "knots": whole(0, MAX_BASIS),
@@ -21,7 +26,7 @@ _READERS: dict[str, Callable[[Node], Any]] = {
     "period": positive,
 }
 _BASES = ("ps", "cr", "cc", "cp", "tp")
-_FOREIGN_OPTIONS = {"ps": (), "cc": (), "cr": ("degree",), "tp": ("degree", "knots")}
+_FOREIGN_OPTIONS = {"ps": (), "ad": (), "cc": (), "cr": ("degree",), "tp": ("degree", "knots")}
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,13 @@ class Margin:
     """The basis for one covariate, or for those of a thin plate. `k` counts its coefficients before centring."""
 
     nodes: tuple[Node, ...]
-    basis: str  # "ps", "cc", "cr" or "tp"
+    basis: str  # "ps", "cc", "cr", "tp" or "ad"
     k: int
     k_is_given: bool
     degree: int = 3
     order: int = 2
     period: float | None = None
+    penalty_count: int = 1  # of an adaptive smooth, each of which weighs a part of the range
 
 
 def read_single(options: Options, nodes: Sequence[Node], default_k: int, basis: str | None) -> Margin:
@@ -48,7 +54,18 @@ def read_single(options: Options, nodes: Sequence[Node], default_k: int, basis: 
         basis = "tp"
     if basis == "tp":
         default_k = min(10 * 3 ** (len(nodes) - 1), 200)
+    if basis == "ad":
+        return _adaptive(options, nodes)
     return _read(options, [tuple(nodes)], [basis], default_k)[0]
+
+
+def _adaptive(options: Options, nodes: Sequence[Node]) -> Margin:
+    """Return the margin of an adaptive smooth. As in mgcv, its `m` is the number of its penalties."""
+    for option in options.given.keys() & {"periodic", "period", "penalty_order", "fx"}:
+        raise options.given[option].error(f"bs='ad' has no option '{option}'.")
+    count = options.get("m", whole(1, _MOST_PENALTIES), _ADAPTIVE_PENALTIES)
+    options.given.pop("m", None)
+    return replace(_read(options, [tuple(nodes)], ["ad"], _ADAPTIVE_K)[0], penalty_count=count)
 
 
 def read_product(options: Options, default_k: int) -> tuple[Margin, ...]:
@@ -65,7 +82,7 @@ def read_product(options: Options, default_k: int) -> tuple[Margin, ...]:
 
 def read_basis(options: Options) -> str | None:
     """Return the `bs` option of `s(...)`, or None."""
-    return options.each("bs", word((*_BASES, "re", "fs")), 1)[0]
+    return options.each("bs", word((*_BASES, "ad", "re", "fs", "sz")), 1)[0]
 
 
 def _read(

@@ -22,6 +22,7 @@ from nestla.terms.precisions.base import Diagonal
 from nestla.terms.random.random_effects import RandomEffects
 from nestla.terms.smooths.axis import Axis, Curve, learn_axis
 from nestla.terms.smooths.blocks import CurvesBlock, curve_names
+from nestla.terms.smooths.deviations import Deviations
 from nestla.terms.smooths.factor_smooth import FactorSmooth
 from nestla.terms.smooths.margin import MAX_BASIS, OPTIONS, Margin, read_basis, read_product, read_single
 from nestla.terms.smooths.shaped import ShapedSmooth
@@ -34,7 +35,9 @@ from nestla.terms.view import Dimension
 MAX_COEFFICIENTS = 10_000
 # The first basis size of each margin. A larger one needs fewer refits, and slows every fit that did not need it.
 _DEFAULT_K = {"s": 20, "te": 5, "ti": 5}
-_OTHER_TERMS: dict[str, type[Term]] = {"re": RandomEffects, "fs": FactorSmooth}
+_OTHER_TERMS: dict[str, type[Term]] = {"re": RandomEffects, "fs": FactorSmooth, "sz": Deviations}
+# The basis size of a smooth with no penalty, which is mgcv's. It never grows, since every function costs a whole df.
+_UNPENALISED_K = {"s": 10, "te": 5, "ti": 5}
 # A default basis doubles up to this size. A larger one follows finer detail, at a cost that grows as its cube.
 _LARGEST_DEFAULT_K = 160
 # The same for all the coefficients of a product. Twice as many would take some seconds for each fit.
@@ -61,6 +64,7 @@ class Smooth(Term):
     by: Node | None = None
     double_penalty: bool = True
     is_interaction: bool = False  # whether the margins' main effects are left out, as in ti()
+    is_penalised: bool = True
 
     functions = tuple(_DEFAULT_K)
 
@@ -68,7 +72,9 @@ class Smooth(Term):
     def from_call(cls, call: Node, prefix: str) -> Term:
         if any(arg.kind == "keyword" and arg.value == "shape" for arg in call.args):
             return ShapedSmooth.from_call(call, prefix)
-        options, default_k = Options(call, (*OPTIONS, "by", "double_penalty", "shape")), _DEFAULT_K[str(call.function)]
+        options = Options(call, (*OPTIONS, "by", "double_penalty", "shape", "fx"))
+        is_penalised = not options.get("fx", flag, False)
+        default_k = (_DEFAULT_K if is_penalised else _UNPENALISED_K)[str(call.function)]
         basis = read_basis(options) if call.function == "s" else None
         if basis in _OTHER_TERMS:
             return _OTHER_TERMS[basis].from_call(call, prefix)
@@ -80,7 +86,8 @@ class Smooth(Term):
             else read_product(options, default_k)
         )
         double_penalty = options.get("double_penalty", flag, True)
-        return cls(smooth_name(options, prefix), margins, read_by(options), double_penalty, call.function == "ti")
+        name, is_interaction = smooth_name(options, prefix), call.function == "ti"
+        return cls(name, margins, read_by(options), double_penalty, is_interaction, is_penalised)
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -166,9 +173,10 @@ class SmoothBlock(CurvesBlock):
         penalties = penalties[:, -basis[0].shape[1] :]  # without the constant, if the functions lack it
         is_free = ~penalties.any(axis=0)
         parts: dict[str, Any] = {
-            f", {axis.name}" if len(axes) > 1 else "": part
+            (f", {axis.name}" if len(axes) > 1 else "") + suffix: part * weights
             for axis, part in zip(axes, penalties, strict=True)
-            if part.any()
+            if part.any() and term.is_penalised
+            for suffix, weights in axis.weights(part.size).items()
         }
         if term.double_penalty and parts and is_free.any():
             parts[", null"] = is_free * 1.0
@@ -201,7 +209,7 @@ class SmoothBlock(CurvesBlock):
 
     @property
     def is_resizable(self) -> bool:  # type: ignore[override]
-        return any(axis.is_resizable for axis in self.axes)
+        return self._term.is_penalised and any(axis.is_resizable for axis in self.axes)
 
     def score_sums(self, table: Table, scores: Floats) -> Floats:
         """Return the sum of the scores and the number of rows in a grid of small cells, as (2, curves, *cells)."""
