@@ -38,7 +38,7 @@ from nestla.storage.schema import (
     section,
     whole,
 )
-from nestla.storage.terms import MARGIN, MESH
+from nestla.storage.terms import MARGIN, MESH, POLYGON
 from nestla.storage.values import (
     EXPRESSION,
     LEVELS,
@@ -83,7 +83,8 @@ from nestla.terms.smooths.thin_plate import ThinPlate
 from nestla.terms.spatial.areal import IndependentAreasBlock
 from nestla.terms.spatial.autoregressions import ProperCARBlock, SARBlock
 from nestla.terms.spatial.besag import BesagBlock, BYM2Block, IntrinsicField
-from nestla.terms.spatial.matern import MaternBlock
+from nestla.terms.spatial.coast import Shore
+from nestla.terms.spatial.matern import MaternBlock, Meshing
 from nestla.terms.spatial.plane import Plane
 from nestla.terms.temporal.ar1 import AR1Block
 from nestla.terms.temporal.midas import LagBlock
@@ -336,6 +337,15 @@ _INTRINSIC = _AREAS | {
 }
 
 
+_SHORE = Record(
+    "shore",
+    Shore,
+    lambda f: Shore(f["pieces"]),
+    "A boundary cuts the last cells of the mesh, and these are their pieces within it.",
+    pieces=ListOf(POLYGON)(lambda shore: shore.pieces),
+)
+
+
 def _block(kind: str, of: type, build: Callable[[Any, Fields], Block], about: str = "", /, **fields: Field) -> Record:
     return Record(kind, of, lambda f: lambda term: build(term, f), about, **fields)
 
@@ -575,22 +585,22 @@ BLOCK.add(
         MaternBlock,
         lambda term, f: MaternBlock(
             term,
-            Plane(f["coordinates"], f["projection"]),
-            f["mesh"],
-            f["variance"],
-            f["range"],
-            f["longest_edge"],
-            f["at_finest_default"],
+            Plane(f["coordinates"], f["projection"], term.sphere),
+            Meshing(f["mesh"], f["shore"], f["longest_edge"], f["at_finest_default"]),
+            [f["variance"], f["range"], *f["direction"]],
         ),
         "The rows of `projection` point east, north and up at the centre of a map. A mesh that the user gave has no "
-        "`longest_edge`.",
+        "`longest_edge`. With a `direction`, `range` is the geometric mean of two. Its working values are the log of "
+        "their ratio, times the cosine and the sine of twice the angle.",
         coordinates=ListOf(_COVARIATE, 1, 2)(lambda block: block.plane.axes),
         projection=(MATRIX | None)(lambda block: block.plane.frame),
         mesh=MESH(lambda block: block.mesh),
-        longest_edge=(POSITIVE | None)(lambda block: block.edge),
-        at_finest_default=FLAG(lambda block: block.is_capped),
+        shore=(_SHORE | None)(lambda block: block.meshing.shore, default=None),
+        longest_edge=(POSITIVE | None)(lambda block: block.meshing.edge),
+        at_finest_default=FLAG(lambda block: block.meshing.is_capped),
         variance=_VARIANCE,
         range=_SECOND,
+        direction=PARAMETERS(lambda block: block.parameters[2:], default=()),
     ),
     _block(
         "custom_effect",

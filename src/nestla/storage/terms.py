@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from nestla.data.polygons import from_hex
 from nestla.errors import FormulaError
 from nestla.numerics.arrays import require
 from nestla.storage.format_1_formulas import released_products
@@ -12,9 +13,11 @@ from nestla.storage.schema import (
     EXTENDED,
     FLAG,
     MATRIX,
+    NUMBER,
     POSITIVE,
     TEXT,
     Array,
+    Converted,
     Either,
     Fields,
     ListOf,
@@ -40,6 +43,7 @@ from nestla.terms.smooths.smooth import Smooth
 from nestla.terms.spatial.graph import Graph
 from nestla.terms.spatial.mesh import Mesh
 from nestla.terms.spatial.resolution import DefaultMesh
+from nestla.terms.spatial.spde import Ellipse
 
 
 def _graph(f: Fields) -> Graph:
@@ -68,8 +72,14 @@ MESH = Record(
     vertices=MATRIX(lambda mesh: mesh.vertices),
     cells=Array("matrix of indices", "i", 2)(lambda mesh: mesh.cells),
 )
+POLYGON = Converted(TEXT, from_hex, lambda polygon: polygon.wkb_hex, name="polygon as hexadecimal WKB")
 _REFINED_MESH = Record(
-    "refined_default_mesh", DefaultMesh, lambda f: DefaultMesh(f["boxes"]), boxes=POSITIVE(lambda mesh: mesh.boxes)
+    "refined_default_mesh",
+    DefaultMesh,
+    lambda f: DefaultMesh(f["boxes"], f["ellipse"] and Ellipse(*f["ellipse"])),
+    "`ellipse` is the mean range and the two components of the direction that an earlier fit gave.",
+    boxes=POSITIVE(lambda mesh: mesh.vertices),
+    ellipse=(ListOf(NUMBER, 3, 3) | None)(lambda mesh: mesh.ellipse, default=None),
 )
 MARGIN = Record(
     "margin",
@@ -302,9 +312,7 @@ TERM = Either(
     Record(
         "matern",
         Matern,
-        lambda f: Matern(
-            f["name"], f["coordinates"], range=f["range"], sd=f["sd"], mesh=f["mesh"], lonlat=f["lonlat"], **_copies(f)
-        ),
+        lambda f: Matern(**f),
         "A `mesh` that is a number is the longest edge.",
         name=_NAME,
         coordinates=ListOf(COLUMN, 1, 2)(lambda term: term.coordinates),
@@ -312,6 +320,12 @@ TERM = Either(
         sd=(SETTING | None)(lambda term: term.sd),
         mesh=(POSITIVE | MESH | _REFINED_MESH | None)(lambda term: term.mesh),
         lonlat=FLAG(lambda term: term.lonlat),
+        nu=(POSITIVE | None)(lambda term: term.nu, default=None),
+        sphere=FLAG(lambda term: term.sphere, default=False),
+        boundary=(POLYGON | None)(lambda term: term.boundary, default=None),
+        anisotropic=FLAG(lambda term: term.anisotropic, default=False),
+        minor_range=(SETTING | None)(lambda term: term.minor_range, default=None),
+        angle=(SETTING | None)(lambda term: term.angle, default=None),
         **_COPIES,
     ),
     Record(

@@ -51,7 +51,7 @@ from nestla.storage.schema import (
     itself,
     whole,
 )
-from nestla.terms.spatial.matern import PCRange
+from nestla.terms.spatial.field_parameters import AnisotropyPrior, PCRange
 from nestla.terms.spatial.mixing_prior import MixingPrior
 
 
@@ -219,6 +219,7 @@ PRIOR = Either(
         alpha=POSITIVE(lambda prior: prior.alpha),
         dimension=whole(1, 2)(lambda prior: prior.dimension),
     ),
+    Record("anisotropy", AnisotropyPrior, lambda f: AnisotropyPrior(f["sd"]), sd=POSITIVE(lambda prior: prior.sd)),
     _PC_MIXING,
     Record(
         "pc_mixing_on_graph",

@@ -304,8 +304,12 @@ class Block(ABC):
         return None
 
     def warnings(self, table: Table) -> list[str]:
-        """Return the warnings to give when these rows are predicted."""
+        """Return the warnings to give when these rows are predicted, or raise an error for one that `is_undefined`."""
         return []
+
+    def is_undefined(self, table: Table) -> Mask:
+        """Return whether each row (n,) lies where the term has no value, as a field of the sea has none on land."""
+        return np.zeros(len(table), dtype=bool)
 
     def new_groups(self, table: Table) -> dict[str, Mask]:
         """Return, by the name of each grouping, whether each row (n,) has a level that the fit never saw."""

@@ -21,6 +21,7 @@ class Dimension(NamedTuple):
     values: pd.Index | None
     expression: Node | None = None  # what computes its values from a table
     last_observed: int | None = None  # the index of the last observed time, after which come forecasts
+    is_longitude: bool = False  # whether it wraps around at 360 degrees, and the next dimension is a latitude
 
 
 class View(NamedTuple):

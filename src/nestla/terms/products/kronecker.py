@@ -175,6 +175,9 @@ class ProductBlock(Block):
     def warnings(self, table: Table) -> list[str]:
         return self.inner.warnings(table)
 
+    def is_undefined(self, table: Table) -> Mask:
+        return self.inner.is_undefined(table)
+
     def hidden_part(self, name: str, theta: Floats) -> sparse.csr_array | None:
         found = self.inner.hidden_part(name, self.precision.split(theta)[1])
         return None if found is None else self._for_each_copy(found)

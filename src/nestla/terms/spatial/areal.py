@@ -30,14 +30,19 @@ def graph_name(node: Node) -> Node:
     return node
 
 
-def named_graph(node: Node, graphs: Mapping[str, Any]) -> Graph:
-    """Return the entry of `graphs` that a formula names, with numbered nodes in the order of their numbers."""
+def named_entry(node: Node, graphs: Mapping[str, Any], kind: str) -> Any:
+    """Return the entry of `graphs` that a formula names. An error calls it a `kind`."""
     if not isinstance(graphs, Mapping):
-        raise FormulaError(f"graphs must map names to graphs, as in graphs={{'{node.value}': ...}}.")
+        raise FormulaError(f"graphs must map names to {kind}s, as in graphs={{'{node.value}': ...}}.")
     if node.value not in graphs:
         advice = suggestion(node.value, graphs) if graphs else f"Pass graphs={{'{node.value}': ...}}."
-        raise node.error(f"There is no graph named '{node.value}'. {advice}")
-    return read_graph(graphs[str(node.value)]).in_natural_order()
+        raise node.error(f"There is no {kind} named '{node.value}'. {advice}")
+    return graphs[str(node.value)]
+
+
+def named_graph(node: Node, graphs: Mapping[str, Any]) -> Graph:
+    """Return the graph that a formula names, with numbered nodes in the order of their numbers."""
+    return read_graph(named_entry(node, graphs, "graph")).in_natural_order()
 
 
 def checked_graph(graph: Any, is_directed: bool = False) -> Graph | Node:

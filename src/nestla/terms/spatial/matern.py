@@ -1,10 +1,10 @@
-"""This is the finite-element Matérn field of Lindgren, Rue and Lindström (2011), with α = 2."""
+"""This is the finite-element Matérn field of Lindgren, Rue and Lindström (2011)."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
@@ -12,58 +12,54 @@ from scipy.spatial.distance import cdist
 from scipy.special import kv
 
 from nestla.arguments import as_names, check_flag, check_number
+from nestla.data.polygons import is_inside, read_region, require_inside
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.errors import CompilationError, ModelValidationError, listing, plural
 from nestla.formula.expressions import checked
-from nestla.formula.options import flag, positive
+from nestla.formula.options import flag, items, number, positive
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, Mask, covariance_root, require
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.runtime.memory import require_memory
-from nestla.parameters.declared import ESTIMATE, Setting, check_setting
+from nestla.parameters.declared import Setting, check_setting
 from nestla.parameters.parameter import Parameter
-from nestla.parameters.scales import STANDARD_DEVIATION, LogVariance
 from nestla.terms.base import Block, NewLevelCovariance, Projection, Term
-from nestla.terms.precisions.factorised import SquaredSeries
 from nestla.terms.products.copies import GroupableTerm
+from nestla.terms.spatial.areal import graph_name, named_entry
+from nestla.terms.spatial.coast import Shore, cut
+from nestla.terms.spatial.field_parameters import field_parameters, within_mesh
 from nestla.terms.spatial.mesh import Mesh
 from nestla.terms.spatial.plane import Plane
-from nestla.terms.spatial.resolution import DefaultMesh, Resolution, volume_within
+from nestla.terms.spatial.region import Region
+from nestla.terms.spatial.resolution import DefaultMesh, Resolution, longest_range_in_edges
+from nestla.terms.spatial.spde import Ellipse, MaternPrecision
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 
-
-@dataclass(frozen=True)
-class PCRange:
-    """The penalised-complexity prior of a range, with P(range < lower) = alpha (Fuglstad et al. 2019)."""
-
-    lower: float
-    alpha: float
-    dimension: int
-
-    def __repr__(self) -> str:
-        return f"penalised complexity, with P(range < {self.lower:.4g}) = {self.alpha}"
-
-    def logpdf(self, value: float) -> float:
-        distance = -math.log(self.alpha) * (self.lower / value) ** (self.dimension / 2)
-        return float(math.log(0.5 * self.dimension * distance / value) - distance)
+# The smoothness that a field can have in one and two dimensions, with the default first
+_SMOOTHNESS = ((1.5, 2.5), (1.0, 2.0))
 
 
-# The longest estimated range, in widths of the data. Longer ones fit almost alike, so the search would only drift.
-_LONGEST_IN_WIDTHS = 5
-# The same in edges of the mesh. More allows smoother fields, but the prior's condition grows as its fourth power.
-_LONGEST_IN_EDGES = 1_000
-# The range at the second start, in edges. A shorter one finds finer structure, but the mesh represents it less well.
-_SHORT_RANGE_IN_EDGES = 5
+def _outline(node: Node) -> Any:
+    """Read a boundary in a formula, which is the name of an entry of `graphs` or else lists of numbers."""
+
+    def listed(node: Node) -> Any:
+        return number(node) if items(node) == (node,) else list(map(listed, items(node)))
+
+    return graph_name(node) if items(node) == (node,) else listed(node)
 
 
 @dataclass(frozen=True)
 class Matern(GroupableTerm):
     """A smooth field over one or two `coordinates`. Its correlation is about 0.14 at a distance of `range`.
 
-    `range` and `sd` are estimated if None. `mesh` is the longest edge, or a pair of vertices and triangles.
-    With `lonlat`, coordinates are degrees and distances are kilometres.
+    `range` and `sd` are estimated if None. `mesh` is the longest edge, or a pair of vertices and triangles. `nu` is the
+    smoothness: 1 or 2 in the plane, and 1.5 or 2.5 on a line. With `lonlat` for a region, or `sphere` for the globe,
+    coordinates are degrees and distances are kilometres. Correlation does not cross the polygon `boundary`.
+
+    An `anisotropic` field has its `range` in the direction `angle`, in degrees anticlockwise from the first axis, and
+    its `minor_range` across that.
     """
 
     coordinates: str | Sequence[str | Node]
@@ -71,27 +67,54 @@ class Matern(GroupableTerm):
     sd: Setting | None = None
     mesh: Any = None
     lonlat: bool = False
+    nu: float | None = field(default=None, kw_only=True)
+    sphere: bool = field(default=False, kw_only=True)
+    boundary: Any = field(default=None, kw_only=True)
+    anisotropic: bool = field(default=False, kw_only=True)
+    minor_range: Setting | None = field(default=None, kw_only=True)
+    angle: Setting | None = field(default=None, kw_only=True)
 
     functions = ("matern",)
-    options: ClassVar = {**GroupableTerm.options, "mesh": positive, "lonlat": flag}
+    options: ClassVar = {
+        **GroupableTerm.options, "mesh": positive, "lonlat": flag, "nu": positive, "sphere": flag,
+        "boundary": _outline, "anisotropic": flag,
+    }  # fmt: skip
     estimated = ()
     grows_for_accuracy = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "coordinates", self._columns)
         super().__post_init__()
-        check_flag(self.lonlat, "lonlat")
-        count = len(self.coordinates)
-        if count not in (2, 2 if self.lonlat else 1) or len(set(self.coordinates)) < count:
-            needed = "a longitude and a latitude" if self.lonlat else "one or two different coordinates"
+        for option in ("lonlat", "sphere", "anisotropic"):
+            check_flag(getattr(self, option), option)
+        count, are_degrees = len(self.coordinates), self.lonlat or self.sphere
+        if count not in (2, 2 if are_degrees else 1) or len(set(self.coordinates)) < count:
+            needed = "a longitude and a latitude" if are_degrees else "one or two different coordinates"
             raise ModelValidationError(f"'{self.name}' needs {needed}.")
-        for slot, setting in (("range", self.range), ("sd", self.sd)):
-            if setting is not None:
-                check_setting(setting, f"The {slot} of '{self.name}'")
+        self._check_options(count)
         if isinstance(self.mesh, tuple | list) and len(self.mesh) == 2:
             object.__setattr__(self, "mesh", Mesh.given(self.mesh[0], self.mesh[1], count))
         elif not isinstance(self.mesh, Mesh | DefaultMesh | None):
             check_number(self.mesh, f"The mesh of '{self.name}', unless it is a pair of vertices and triangles,", 0)
+        if not isinstance(self.boundary, Node | None):
+            object.__setattr__(self, "boundary", read_region(self.boundary, f"the boundary of '{self.name}'"))
+
+    def _check_options(self, count: int) -> None:
+        for slot, low in (("range", 0), ("sd", 0), ("minor_range", 0), ("angle", -math.inf)):
+            if getattr(self, slot) is not None:
+                check_setting(getattr(self, slot), f"The {slot} of '{self.name}'", low)
+        if not self.anisotropic and (self.minor_range, self.angle) != (None, None):
+            raise ModelValidationError(f"'{self.name}' has a minor_range or an angle, which need anisotropic=True.")
+        if self.nu is not None and check_number(self.nu, f"The nu of '{self.name}'") not in _SMOOTHNESS[count - 1]:
+            usual, smoother = _SMOOTHNESS[count - 1]
+            raise ModelValidationError(
+                f"With {plural(count, 'coordinate')}, the nu of '{self.name}' must be {usual:g} or {smoother:g}, not "
+                f"{self.nu:g}."
+            )
+        for option, is_given in (("anisotropic", self.anisotropic), ("boundary", self.boundary is not None)):
+            if is_given and (self.sphere or count == 1):
+                remedy = "For a region, use lonlat in place of sphere." if self.sphere else "It needs two coordinates."
+                raise ModelValidationError(f"'{self.name}' is not in a plane, so it cannot use {option}. {remedy}")
 
     @classmethod
     def _column_arguments(cls, call: Node) -> dict[str, Any]:
@@ -101,76 +124,106 @@ class Matern(GroupableTerm):
     def _columns(self) -> tuple[str | Node, ...]:
         return tuple(as_names(self.coordinates, f"The coordinates of '{self.name}'"))
 
+    @property
+    def smoothness(self) -> float:
+        return self.nu or _SMOOTHNESS[len(self.coordinates) - 1][0]
+
+    def with_graphs(self, graphs: Mapping[str, Any]) -> Self:
+        if not isinstance(self.boundary, Node):
+            return self
+        return replace(self, boundary=named_entry(self.boundary, graphs, "polygon"))
+
     def bind_one(self, data: Training) -> Block:
         return MaternBlock.learn(self, data)
+
+
+class Meshing(NamedTuple):
+    """The mesh of a field, and how it was made."""
+
+    mesh: Mesh
+    shore: Shore | None = None  # the cells that a boundary cuts
+    edge: float | None = None  # the longest over the data, unless the user gave the mesh
+    is_capped: bool = False  # whether a default mesh can be no finer
 
 
 class MaternBlock(Block):
     """The block of a Matérn field. It has a coefficient for each vertex, and is linear within each cell."""
 
     role = "random"
+    precision: MaternPrecision
 
     _resolution: Resolution | None = None  # of a default mesh, while a fit may still refine it
 
-    def __init__(
-        self,
-        term: Matern,
-        plane: Plane,
-        mesh: Mesh,
-        sd: Parameter,
-        range_: Parameter,
-        edge: float | None,
-        is_capped: bool,
-    ) -> None:
-        """Build the block. `edge` is a regular mesh's longest over the data, and `is_capped` if it can be no finer."""
-        self.name, self._term, self._dimension = term.name, term, len(term.coordinates)
+    def __init__(self, term: Matern, plane: Plane, meshing: Meshing, parameters: Sequence[Parameter]) -> None:
+        self.name, self._term, self.plane, self.meshing = term.name, term, plane, meshing
+        self.mesh, self.size, self.parameters = meshing.mesh, len(meshing.mesh.vertices), tuple(parameters)
         require(
-            self._dimension == len(plane.axes) == mesh.dimension, "the mesh and the coordinates differ in dimension"
+            len(term.coordinates) == len(plane.axes) == self.mesh.dimension and self.mesh.is_spherical == term.sphere,
+            "the mesh and the coordinates differ in dimension",
         )
-        self.plane, self.mesh, self.edge, self.is_capped = plane, mesh, edge, is_capped
-        self.size, self._smoothness = len(mesh.vertices), _smoothness(self._dimension)
-        self.parameters, self.precision = (sd, range_), self._precision(range_)
-        if edge:
+        require(len(parameters) == 2 + 2 * term.anisotropic, "the field has the wrong number of hyperparameters")
+        require(not meshing.shore or len(meshing.shore.pieces) <= len(self.mesh.cells), "the shore has too many cells")
+        self.precision = MaternPrecision(self.mesh, term.smoothness, parameters[1], term.anisotropic)
+        if meshing.edge:
             self.notes = [
-                f"The mesh of '{self.name}' has {self.size:,} vertices, and edges of up to {edge:.4g} over the data."
-                + " That is the cap on a default mesh; pass mesh= for a finer one." * is_capped
+                f"The mesh of '{self.name}' has {self.size:,} vertices, and edges of up to {meshing.edge:.4g} over the "
+                "data." + " That is the cap on a default mesh; pass mesh= for a finer one." * meshing.is_capped
             ]
 
     @classmethod
     def learn(cls, term: Matern, data: Training) -> Self:
-        plane = Plane.learn(term.inputs[: len(term.coordinates)], term.lonlat, data)
-        bounds = data.observed.gather(lambda part: _bounds(plane.points(part)), lambda *two: _bounds(np.vstack(two)))
-        if not (width := float(np.ptp(bounds, axis=0).max())):
+        dimension, nu, asked = len(term.coordinates), term.smoothness, term.mesh
+        plane = Plane.learn(term.inputs[:dimension], term.lonlat, term.sphere, data)
+        if not (width := (region := Region.learn(plane, data)).width):
             raise CompilationError(f"'{term.name}' needs two or more distinct places in {listing(plane.names)}.")
-        if isinstance(term.mesh, Mesh):
+        outline = term.boundary and plane.projected_polygon(term.boundary)
+        if outline:
+            data.observed.gather(lambda part: _require_within_boundary(term, plane, part), lambda *_: None)
+        angle = (term.angle + 90) % 180 - 90 if isinstance(term.angle, Real) else term.angle
+        settings = (term.sd, term.range, term.minor_range, angle)[: 2 + 2 * term.anisotropic]
+        _, *shape = parameters = field_parameters(term.name, settings, nu, dimension, width, data)
+        given = None if shape[0].is_free else Ellipse.at(shape[0], [each.start for each in shape])
+        alpha, resolution = nu + dimension / 2, None
+        if isinstance(asked, Mesh):
             mesh = _given_mesh(term, plane, data.observed)
-            return cls(
-                term, plane, mesh, *_hyperparameters(term, width, float(np.median(mesh.edges)), data), None, False
-            )
-        edge, resolution = _grid_edge(term, plane, bounds, data)
-        mesh, is_capped = Mesh.around(bounds[0], bounds[1], edge), bool(resolution and resolution.is_capped)
-        block = cls(term, plane, mesh, *_hyperparameters(term, width, edge, data), edge, is_capped)
+            edges = np.median(mesh.edges, keepdims=True)
+        elif isinstance(asked, Real):
+            edges, region = np.array([float(asked)]), region.shaped(given and Ellipse(given.axes()[0]), outline, data)
+            require_memory(2000 * region.vertices_for(edges[0]), f"A mesh for '{term.name}' with edges of {asked:g}")
+            mesh = region.regular_mesh(edges[0])
+        else:
+            region = region.shaped(given or (asked and asked.ellipse), outline, data)
+            copies = term.copies(data), term.over != "iid"
+            mesh, edges, resolution = Resolution.chosen(region, data, asked, bool(given), alpha, *copies)
+        meshing = Meshing(*cut(mesh, outline)) if outline else Meshing(mesh)
+        if not isinstance(asked, Mesh):
+            meshing = meshing._replace(edge=float(edges.max()), is_capped=bool(resolution and resolution.is_capped))
+        longest, is_first = longest_range_in_edges(alpha) * edges.min(), not isinstance(asked, DefaultMesh)
+        block = cls(term, plane, meshing, within_mesh(parameters, width, float(edges.min()), longest, is_first))
         block._resolution = resolution
         return block
-
-    def _precision(self, range_: Parameter) -> SquaredSeries:
-        """Return Q ∝ κ^-2ν (κ²C + G)C⁻¹(κ²C + G), for κ = √(8ν) / range, the mass C and the stiffness G."""
-        mass, stiffness = self.mesh.mass_and_stiffness()
-        nu, half = self._smoothness, self._dimension / 2
-        constant = math.gamma(nu) * (2 * nu / math.pi) ** half
-        return SquaredSeries(constant * mass, constant / (8 * nu) * stiffness, (-half, 2 - half), range_)
 
     @property
     def is_resizable(self) -> bool:  # type: ignore[override]
         return bool(self._resolution and not self._resolution.is_capped)
 
     def larger(self, edf: Floats, score_sums: Floats, theta: Floats) -> Term | None:
-        finer = self._resolution and self._resolution.finer(float(edf.sum()))
+        finer = self._resolution and self._resolution.finer(float(edf.sum()), self._ellipse(theta))
         return replace(self._term, mesh=finer) if finer else None
 
+    def _ellipse(self, theta: Floats) -> Ellipse:
+        return Ellipse.at(self.parameters[1], list(theta[1:]))
+
+    def reported_thetas(self, thetas: Floats) -> Floats:
+        if not self._term.anisotropic:
+            return thetas
+        pairs = zip(self.parameters[1:], self._ellipse(thetas.T).axes(), strict=True)
+        return np.column_stack([thetas[:, 0], *(list(map(own.scale.working, values)) for own, values in pairs)])
+
     def encode(self, table: Table) -> list[Strip]:
-        corners, weights = self.mesh.locate(self.plane.points(table))
-        return [Strip(corners[:, k], weights[:, k, None]) for k in range(self._dimension + 1)]
+        points, shore = self.plane.points(table), self.meshing.shore
+        cells, weights = shore.locate(self.mesh, points) if shore else self.mesh.locate(points)
+        return [Strip(corners.take(cells), weights[:, k, None]) for k, corners in enumerate(self.mesh.cells.T)]
 
     def project(self, table: Table, theta: Floats) -> Projection:
         strips = self.encode(table)
@@ -180,22 +233,29 @@ class MaternBlock(Block):
         """Treat the field beyond the mesh as an independent field with the exact Matérn covariance."""
         if not (new := np.flatnonzero(_is_outside(self.encode(table)))).size:
             return None
-        places, place_of = np.unique(self.plane.points(table.take(new)), axis=0, return_inverse=True)
+        nu, ellipse = self._term.smoothness, self._ellipse(theta)
+        places, place_of = np.unique(ellipse.rounded(self.plane.points(table.take(new))), axis=0, return_inverse=True)
         require_memory(12 * len(places) ** 2, f"Drawing {len(places):,} places outside the mesh of '{self.name}'")
-        nu, (sd, range_) = self._smoothness, self.estimates(theta)
-        apart = np.maximum(math.sqrt(8 * nu) * cdist(places, places) / range_, 1e-12)
+        apart = np.maximum(math.sqrt(8 * nu) * cdist(places, places) / ellipse.range, 1e-12)
         root = covariance_root(2 ** (1 - nu) / math.gamma(nu) * apart**nu * kv(nu, apart))
         loadings = sparse.csr_array((np.ones(new.size), (new, place_of.ravel())), (len(table), len(places)))
-        return NewLevelCovariance(loadings, sparse.csr_array(sd * root))
+        return NewLevelCovariance(loadings, sparse.csr_array(np.exp(theta[0] / 2) * root))
+
+    def is_undefined(self, table: Table) -> Mask:
+        boundary = self._term.boundary
+        return ~is_inside(boundary, self.plane.read(table)) if boundary else super().is_undefined(table)
 
     def warnings(self, table: Table) -> list[str]:
+        if self._term.boundary:
+            _require_within_boundary(self._term, self.plane, table)
         if not (outside := table.positions[_is_outside(self.encode(table))]).size:
             return []
-        axes = zip(self.plane.names, self.mesh.vertices.T, strict=True)
+        axes = zip(self.plane.names, self.mesh.vertices.T, strict=False)
         extent = " and ".join(f"{axis.min():.6g} to {axis.max():.6g} in '{name}'" for name, axis in axes)
+        extent = "covers the region of the data" if self._term.sphere else f"spans {extent}"
         return [
-            f"The mesh of '{self.name}' misses {plural(outside.size, 'row')} (first: row {outside[0]}). It spans "
-            f"{extent}, and outside it the field has its prior."
+            f"The mesh of '{self.name}' misses {plural(outside.size, 'row')} (first: row {outside[0]}). It {extent}, "
+            "and outside it the field has its prior."
         ]
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
@@ -205,29 +265,13 @@ class MaternBlock(Block):
         return list(map(str, range(self.size)))
 
 
-def _smoothness(dimension: int) -> float:
-    return 2 - dimension / 2
-
-
-def _hyperparameters(term: Matern, width: float, edge: float, data: Training) -> tuple[Parameter, Parameter]:
-    """Return the standard deviation and the range, for data of this `width` on a mesh with this `edge`."""
-    dimension = len(term.coordinates)
-    # The data determine sd² / range^2ν best, and in this scale of the range that ridge is straight.
-    scale = LogVariance(2 * _smoothness(dimension), width)
-    bind, typical = data.settings.bind, math.log(0.25 * data.unit**2)
-    sd = replace(bind(term.sd or ESTIMATE, f"sd({term.name})", STANDARD_DEVIATION, typical), marginal_share=1.0)
-    range_ = bind(term.range or ESTIMATE, f"range({term.name})", scale, scale.working(0.3 * width))
-    range_ = replace(range_, default_prior=PCRange(0.1 * float(width), 0.25, dimension))
-    if not isinstance(term.mesh, DefaultMesh):  # a refined mesh starts from the optimum that a coarser one chose
-        sd = replace(sd, undersmoothed=typical)
-        range_ = replace(range_, undersmoothed=scale.working(_SHORT_RANGE_IN_EDGES * edge), is_range=True)
-    longest = max(min(_LONGEST_IN_WIDTHS * width, _LONGEST_IN_EDGES * edge), 2 * edge)
-    return sd, range_.within(scale.working(edge), scale.working(longest))
+def _require_within_boundary(term: Matern, plane: Plane, table: Table) -> None:
+    require_inside(term.boundary, plane.read(table), table.positions, f"the boundary of '{term.name}', and in no hole")
 
 
 def _given_mesh(term: Matern, plane: Plane, rows: Source) -> Mesh:
     """Return the user's mesh, projected, after checking that it covers the rows."""
-    mesh = Mesh(plane.projected(term.mesh.vertices), term.mesh.cells)
+    mesh = Mesh(plane.projected(term.mesh.vertices, "of the mesh's vertices"), term.mesh.cells)
 
     def outside(part: Table) -> tuple[int, list[int]]:
         positions = part.positions[~mesh.locate(plane.points(part))[1].any(axis=1)]
@@ -241,23 +285,6 @@ def _given_mesh(term: Matern, plane: Plane, rows: Source) -> Mesh:
     return mesh
 
 
-def _grid_edge(term: Matern, plane: Plane, bounds: Floats, data: Training) -> tuple[float, Resolution | None]:
-    """Return the longest edge of a regular mesh over `bounds` (2, dimension), and how a default one was chosen."""
-    if isinstance(term.mesh, Real):
-        edge = float(term.mesh)
-        size = 2000 * volume_within(bounds) / edge ** len(term.coordinates)
-        require_memory(size, f"A mesh for '{term.name}' with edges of {edge:g}")
-        return edge, None
-    known_range = float(term.range) if isinstance(term.range, Real) else None
-    resolution = Resolution.chosen(plane, bounds, data, term.mesh, known_range, term.copies(data), term.over != "iid")
-    return resolution.edge, resolution
-
-
 def _is_outside(strips: list[Strip]) -> Mask:
     """Return a mask (n,) of the rows that lie outside the mesh."""
     return np.asarray(~np.hstack([strip.values for strip in strips]).any(axis=1))
-
-
-def _bounds(points: Floats) -> Floats:
-    """Return the lowest and highest corners (2, dimension) of the box around `points` (n, dimension)."""
-    return np.stack([points.min(axis=0), points.max(axis=0)])

@@ -2,7 +2,6 @@
 
 import math
 from functools import cached_property
-from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -10,27 +9,31 @@ from scipy import sparse
 
 from nestla.errors import ModelValidationError
 from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.linalg.elimination import bucket
+from nestla.numerics.runtime.kernel import kernel
 
-# The ratio of successive cells in the margin, in one and two dimensions. Faster growth needs fewer vertices, but
-# distorts the field near the data.
-_GROWTH = (1.1, 1.4)
 # A point with a barycentric coordinate this far below zero is still in the cell. It need only exceed rounding.
 _ON_THE_EDGE = 1e-9
 
 
 class Mesh:
-    """The `vertices` (vertices, dimension) of a mesh, and the corners of its `cells` (cells, dimension + 1)."""
+    """The `vertices` (vertices, coordinates) of a mesh, and the corners of its `cells` (cells, dimension + 1).
+
+    Vertices with three coordinates lie on a sphere about the origin.
+    """
 
     def __init__(self, vertices: Floats, cells: Ints) -> None:
-        self.vertices, self.cells, self.dimension = vertices, cells, vertices.shape[1]
+        self.vertices, self.cells = np.ascontiguousarray(vertices), np.ascontiguousarray(cells)
+        self.dimension, self.is_spherical = cells.shape[1] - 1, vertices.shape[1] == 3
 
     @classmethod
-    def given(cls, vertices: Any, cells: Any, dimension: int) -> "Mesh":
-        """Return a mesh from a user's vertices and cells, after checking them."""
+    def given(cls, vertices: Any, cells: Any, coordinates: int) -> "Mesh":
+        """Return a mesh from a user's vertices, each with so many `coordinates`, and cells, after checking them."""
+        dimension = min(coordinates, 2)
         try:
-            vertices, cells = np.array(vertices, dtype=np.float64).reshape(len(vertices), dimension), np.array(cells)
+            vertices, cells = np.array(vertices, dtype=np.float64).reshape(len(vertices), coordinates), np.array(cells)
         except (TypeError, ValueError):
-            raise ModelValidationError(f"Each vertex of the mesh needs {dimension} coordinates, as numbers.") from None
+            raise ModelValidationError(f"Each vertex of the mesh needs {coordinates} coordinates.") from None
         if cells.dtype.kind not in "iu" or cells.shape[1:] != (dimension + 1,):
             raise ModelValidationError(f"Each cell of the mesh must be a row of {dimension + 1} whole numbers.")
         if not cells.size or (cells.min(), cells.max()) != (0, len(vertices) - 1) or not _uses_all(cells):
@@ -44,95 +47,114 @@ class Mesh:
             )
         return mesh
 
-    @classmethod
-    def around(cls, low: Floats, high: Floats, edge: float) -> "Mesh":
-        """Return a regular grid over the box with corners `low` and `high` (dimension,), with a margin around it.
-
-        The margin's cells grow outwards, and it is as wide as the box is long.
-        """
-        dimension, width = low.size, float((high - low).max())
-        step, growth = edge / math.sqrt(dimension), _GROWTH[dimension - 1]
-        layers = math.ceil(math.log(1 + width * (growth - 1) / step, growth))
-        margin = np.cumsum(step * growth ** np.arange(layers + 1))
-        axes = []
-        for start, stop in zip(low, high, strict=True):
-            count = math.ceil((stop - start) / step - 1e-6)
-            inner = (start + stop) / 2 + step * (np.arange(count + 1) - count / 2)
-            axes.append(np.concatenate([inner[0] - margin[::-1], inner, inner[-1] + margin]))
-        vertices = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
-        numbers = np.arange(vertices.size // dimension).reshape(vertices.shape[:-1])
-        corners, strides = (
-            numbers[(slice(-1),) * dimension].reshape(-1, 1),
-            np.array(numbers.strides) // numbers.itemsize,
-        )
-        # Each ordering of the axes is a path between opposite corners of a box, and the path's vertices form a cell.
-        cells = np.vstack([corners + np.cumsum([0, *path]) for path in permutations(strides)])
-        return cls(vertices.reshape(-1, dimension), cells)
+    @property
+    def _corners(self) -> Floats:
+        """Return the coordinates (coordinates, corners, cells). The cells are last, so that NumPy's loops are long."""
+        return self.vertices.T.take(self.cells.T, axis=1)
 
     @property
     def _sides(self) -> Floats:
-        return self.vertices.take(self.cells[:, 1:], axis=0) - self.vertices.take(self.cells[:, :1], axis=0)
+        """Return the side opposite each corner of a triangle, in the shape of `_corners`."""
+        corners = self._corners
+        return np.roll(corners, 1, axis=1) - np.roll(corners, 2, axis=1)
+
+    @cached_property
+    def edges(self) -> Floats:
+        """Return the length of each cell's longest edge, with shape (cells,)."""
+        return np.asarray(np.sqrt(np.square(self._sides).sum(axis=0).max(axis=0)))
 
     @cached_property
     def _volumes(self) -> Floats:
-        return np.asarray(np.abs(np.linalg.det(self._sides)) / math.factorial(self.dimension))
+        if self.dimension == 1:
+            return self.edges
+        sides = np.pad(self._sides[:, :2], ((0, 3 - self.vertices.shape[1]), (0, 0), (0, 0)))
+        return np.asarray(0.5 * np.linalg.norm(np.cross(sides[:, 0], sides[:, 1], axis=0), axis=0))
 
-    @property
-    def edges(self) -> Floats:
-        """Return the length of each cell's longest edge, with shape (cells,)."""
-        corners = self.vertices.T.take(self.cells.T, axis=1)  # with the cells last, so that NumPy's loops are long
-        return np.asarray(np.sqrt(np.square(corners - np.roll(corners, 1, axis=1)).sum(axis=0).max(axis=0)))
+    def mass(self) -> Floats:
+        """Return the diagonal (vertices,) of the lumped mass matrix."""
+        corners = self.dimension + 1
+        return np.asarray(np.bincount(self.cells.ravel(), self._volumes.repeat(corners) / corners), np.float64)
+
+    def stiffness(self, tensor: Floats | None = None) -> sparse.csr_array:
+        """Return the integrals of ∇φᵢᵀT∇φⱼ (vertices, vertices), where T is a `tensor` (2, 2) or else the identity."""
+        if self.dimension == 1:
+            links = -1 / self._volumes[None]
+        else:
+            # A gradient is the opposite side, turned by a right angle and divided by twice the area.
+            sides, turn = self._sides, np.array([[0.0, -1], [1, 0]])
+            weighted = sides if tensor is None else np.tensordot(turn.T @ tensor @ turn, sides, 1)
+            links = (weighted * np.roll(sides, -1, axis=1)).sum(axis=0) / (4 * self._volumes)
+            links[np.abs(links) < 1e-9 * self.edges**2 / self._volumes] = 0  # across a right angle
+        ends = (each[: len(links)].ravel() for each in (self.cells.T, np.roll(self.cells.T, -1, axis=0)))
+        half = sparse.csr_array((links.ravel(), tuple(ends)), (len(self.vertices),) * 2)
+        both = half + half.T
+        return sparse.csr_array(both - sparse.diags_array(both.sum(axis=1)))
 
     @cached_property
-    def _gradients(self) -> Floats:
-        """Return the gradient of each corner's basis function, with shape (cells, dimension, dimension + 1)."""
-        others = np.linalg.inv(self._sides)
-        return np.concatenate([-others.sum(axis=2, keepdims=True), others], axis=2)
-
-    def mass_and_stiffness(self) -> tuple[Floats, sparse.csr_array]:
-        """Return the diagonal (vertices,) of the lumped mass matrix, and the stiffness matrix (vertices, vertices)."""
-        corners, volumes = self.dimension + 1, self._volumes
-        local = np.einsum("c,cki,ckj->cij", volumes, self._gradients, self._gradients)
-        largest = np.maximum.reduce([local[:, k, k] for k in range(corners)])  # a Gram matrix's is on its diagonal
-        local[np.abs(local) < 1e-12 * largest[:, None, None]] = 0  # across a right angle
-        places = self.cells.repeat(corners, axis=1).ravel(), np.tile(self.cells, corners).ravel()
-        stiffness = sparse.csr_array((local.ravel(), places))
-        stiffness.eliminate_zeros()
-        return np.asarray(np.bincount(self.cells.ravel(), volumes.repeat(corners) / corners), np.float64), stiffness
-
-    @cached_property
-    def _buckets(self) -> tuple[list[Floats], sparse.csr_array]:
-        """Return the lines of a search grid, and a mask (boxes, cells) of the cells that may overlap each box."""
-        count = math.ceil(len(self.vertices) ** (1 / self.dimension))
-        lines = [np.unique(np.quantile(axis, np.linspace(0, 1, count), method="lower")) for axis in self.vertices.T]
+    def _buckets(self) -> tuple[list[Floats], Ints, Ints]:
+        """Return the lines of a search grid, where each of its boxes starts, and the cells that may overlap each."""
+        count = math.ceil(len(self.vertices) ** (1 / self.vertices.shape[1]))
+        lines = [np.unique(axis[:: max(axis.size // count, 1)])[1:] for axis in np.sort(self.vertices.T)]
+        bulge = self.edges**2 / (4 * np.linalg.norm(self.vertices[0])) if self.is_spherical else 0
         cell, box = np.arange(len(self.cells)), np.zeros(len(self.cells), dtype=np.int64)
-        for axis, own in zip(self.vertices.T, lines, strict=True):
-            first = np.searchsorted(own[1:-1], axis[self.cells].min(axis=1), side="right")[cell]
-            last = np.searchsorted(own[1:-1], axis[self.cells].max(axis=1), side="left")[cell]
-            entry = np.repeat(np.arange(cell.size), last - first + 1)
-            cell, box = (
-                cell[entry],
-                (box * own.size + first)[entry] + np.arange(entry.size) - np.searchsorted(entry, entry),
-            )
-        shape = math.prod(map(len, lines)), len(self.cells)
-        return lines, sparse.csr_array((np.ones(cell.size, dtype=bool), (box, cell)), shape)
+        for corners, own in zip(self._corners, lines, strict=True):
+            first = np.searchsorted(own[:-1], corners.min(axis=0) - bulge, side="right")[cell]
+            counts = np.searchsorted(own[:-1], corners.max(axis=0) + bulge, side="left")[cell] - first + 1
+            box = (box * own.size + first - np.cumsum(counts) + counts).repeat(counts) + np.arange(counts.sum())
+            cell = cell.repeat(counts)
+        starts, order = bucket(box, math.prod(map(len, lines)))
+        return lines, starts, cell[order]
 
     def locate(self, points: Floats) -> tuple[Ints, Floats]:
-        """Return the corners of the cell that holds each of `points` (n, dimension), and their barycentric weights.
+        """Return the cell (n,) that holds each of `points` (n, coordinates), and the weights (n, corners) within it.
 
-        Both have shape (n, dimension + 1). Outside the mesh the weights are zero.
+        Outside the mesh the weights are zero.
         """
-        (lines, buckets), box = self._buckets, np.zeros(len(points), dtype=np.int64)
+        (lines, starts, candidates), box = self._buckets, np.zeros(len(points), dtype=np.int64)
         for axis, own in zip(points.T, lines, strict=True):
-            box = box * own.size + np.searchsorted(own[1:-1], axis, side="right")
-        point, cell = buckets[box].nonzero()
-        shares = np.einsum("pk,pki->pi", points[point] - self.vertices[self.cells[cell, 0]], self._gradients[cell])
-        shares[:, 0] += 1
-        inside = np.flatnonzero(shares.min(axis=1) > -_ON_THE_EDGE)
-        inside = inside[np.diff(point[inside], prepend=-1) > 0]  # a point on an edge is in two cells
+            box = box * own.size + np.searchsorted(own[:-1], axis, side="right")
+        return self._search(points, starts[box], starts[box + 1], candidates)
+
+    def weights_in(self, cells: Ints, points: Floats) -> Floats:
+        """Return the barycentric weights (n, corners) of `points` (n, coordinates) in the given `cells` (n,)."""
+        return self._search(points, np.arange(cells.size), np.arange(cells.size) + 1, cells)[1]
+
+    def _search(self, points: Floats, starts: Ints, stops: Ints, candidates: Ints) -> tuple[Ints, Floats]:
         found, weights = np.zeros(len(points), dtype=np.int64), np.zeros((len(points), self.dimension + 1))
-        found[point[inside]], weights[point[inside]] = cell[inside], shares[inside]
-        return self.cells[found], weights
+        _find_cells(self.vertices, self.cells, np.array(points, order="C"), starts, stops, candidates, found, weights)
+        return found, weights
+
+
+@kernel
+def _find_cells(
+    vertices: Floats, cells: Ints, points: Floats, starts: Ints, stops: Ints, candidates: Ints, found: Ints, out: Floats
+) -> None:
+    """Find the first of each point's candidate cells that holds it, and fill `out` with its barycentric weights."""
+    corners = cells.shape[1]
+    for row in range(found.size):
+        point = points[row]
+        for cell in candidates[starts[row] : stops[row]]:
+            total, is_inside = 0.0, True
+            for k in range(corners):
+                a, b = vertices[cells[cell, (k + 1) % corners]], vertices[cells[cell, (k + 2) % corners]]
+                ax, bx = a[0] - point[0], b[0] - point[0]
+                if corners == 2:
+                    share = ax * (1 - 2 * k)
+                else:
+                    ay, by = a[1] - point[1], b[1] - point[1]
+                    share = ax * by - ay * bx
+                    if point.size == 3:  # the area as it is seen from the sphere's centre
+                        az, bz = a[2] - point[2], b[2] - point[2]
+                        share = share * point[2] + (ay * bz - az * by) * point[0] + (az * bx - ax * bz) * point[1]
+                out[row, k], total = share, total + share
+            for k in range(corners):
+                out[row, k] /= total
+                is_inside &= out[row, k] > -_ON_THE_EDGE
+            if is_inside:
+                found[row] = cell
+                break
+            for k in range(corners):
+                out[row, k] = 0.0
 
 
 def _uses_all(cells: Ints) -> bool:

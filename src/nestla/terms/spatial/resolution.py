@@ -1,90 +1,97 @@
 """Choose how fine a field's default mesh is, both at first and once a fit has shown what the data resolve."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from nestla.data.source import Source
 from nestla.numerics.arrays import Floats
-from nestla.terms.spatial.plane import Plane
+from nestla.terms.spatial.mesh import Mesh
+from nestla.terms.spatial.region import Region
+from nestla.terms.spatial.spde import Ellipse
 from nestla.terms.training import Training
 
-# These count the boxes of the default grid, and a pair is for one and two dimensions. More boxes follow a rough field
-# better, and make each factorisation slower.
-_FIRST_BOXES = (200, 1_600)
-_MOST_BOXES = (5_000, 40_000)
-# When each group has a copy of the field, the first grid is coarser, and no cap is lower than this.
-_FIRST_FOR_A_COPY = (200, 400)
-# The cap on the boxes of all copies together. It is lower if they are linked, since the factor then fills in.
-_MOST_IN_INDEPENDENT_COPIES = 160_000
-_MOST_IN_LINKED_COPIES = 16_000
-# A mesh is refined until it has this many boxes for each effective degree of freedom.
-_BOXES_PER_DEGREE = (10, 60)
-# Few rows resolve little, so the first grid is no finer than the larger of these two allows.
-_FEWEST_BOXES = 400
-_BOXES_PER_ROW = 4
-
-
-class DefaultMesh(NamedTuple):
-    """A request for the default mesh with the number of boxes that an earlier fit showed it to need."""
-
-    boxes: float
+# These count the vertices over the data, and a pair is for one and two dimensions. More follow a rough field better,
+# and make each factorisation slower.
+_FIRST_VERTICES = (200, 2_000)
+_MOST_VERTICES = (5_000, 40_000)
+# The same for all the copies of a grouped field together. They are lower for linked ones, whose factor fills in.
+_IN_INDEPENDENT_COPIES = (8_000, 160_000)
+_IN_LINKED_COPIES = (2_500, 16_000)
+_FEWEST_IN_A_COPY = 200
+# A mesh is refined if it has fewer vertices than this for each effective degree of freedom. At 7 in the plane, standard
+# errors between the rows are some 5% too small, and at 3.2 some 8%. Predictions lose under 2% either way.
+_LEAST_PER_DEGREE_AT_FIRST = (10, 7)
+_LEAST_PER_DEGREE = (10, 3.2)  # for a mesh that is expensive already
+# It then gets this many for each that the field may have,
+_WANTED_PER_DEGREE = (13, 2.5)
+# and grows by at least this factor, since a smaller change would not repay a fit.
+_LEAST_GROWTH = 2.4
+# Detail between the rows cannot be estimated, so an estimated range asks for no more vertices than this for each.
+_MOST_PER_ROW = 20
+# Gaps between the data get so many edges to a range. With fewer the field's variance is too low there.
+_EDGES_PER_RANGE = 3
+# A range that is given gets this many, since no estimate can then make up for the mesh's error.
+_EDGES_PER_GIVEN_RANGE = 7
 
 
 @dataclass(frozen=True)
-class Resolution:
+class DefaultMesh:
+    """A request for the default mesh with the `vertices` and for the `ellipse` that an earlier fit showed."""
+
+    vertices: float
+    ellipse: Ellipse | None = None
+
+
+class Resolution(NamedTuple):
     """The fineness of a default mesh, and what is needed to decide whether to refine it."""
 
-    edge: float  # the longest edge over the data
-    boxes: float
-    filled: float | None  # the share of the boxes that rows occupy, or None if the mesh is at its cap
     dimension: int
+    vertices: float  # near the data
+    most: float  # the cap on those
+    coarsest: float  # the longest edge in a gap between the data
+    least_coarsest: float  # the lowest that is worth having
+    is_cheap: bool
 
     @classmethod
     def chosen(
         cls,
-        plane: Plane,
-        bounds: Floats,
+        region: Region,
         data: Training,
         asked: DefaultMesh | None,
-        known_range: float | None,
+        is_range_given: bool,
+        alpha: float,
         copies: int,
         are_linked: bool,
-    ) -> "Resolution":
-        """Return the resolution for the box between the corners `bounds` (2, dimension), and a field with `copies`."""
-        dimension, volume = bounds.shape[1], volume_within(bounds)
-        count = float(data.sum(lambda _, counts: counts.sum(keepdims=True))[0])
-        first = (_FIRST_FOR_A_COPY if copies > 1 else _FIRST_BOXES)[dimension - 1]
-        boxes = asked.boxes if asked else min(first, max(_FEWEST_BOXES, _BOXES_PER_ROW * count))
-        if known_range is not None:
-            boxes = max(boxes, volume * (10 / known_range) ** dimension)
-        share = (_MOST_IN_LINKED_COPIES if are_linked else _MOST_IN_INDEPENDENT_COPIES) / copies
-        most = min(max(share, first), _MOST_BOXES[dimension - 1])
-        filled = _filled_share(plane, bounds, data.observed, count) if boxes < most else None
-        boxes = min(boxes, most)
-        return cls(math.sqrt(dimension) * (volume / boxes) ** (1 / dimension), boxes, filled, dimension)
+    ) -> tuple[Mesh, Floats, "Resolution"]:
+        """Return the default mesh of a field that has so many `copies`, its edges at the data, and its resolution."""
+        d, shared = region.dimension, np.divide(_IN_LINKED_COPIES if are_linked else _IN_INDEPENDENT_COPIES, copies)
+        first, most = np.minimum(shared.clip(_FEWEST_IN_A_COPY), (_FIRST_VERTICES[d - 1], _MOST_VERTICES[d - 1]))
+        counts, reach, vertices = region.counts(data), region.ellipse.range, asked.vertices if asked else first
+        vertices = min(max(vertices, region.vertices_for(reach / _EDGES_PER_GIVEN_RANGE) * is_range_given), most)
+        least = region.edge_for(most if is_range_given else np.clip(_MOST_PER_ROW * counts.rows.sum(), first, most))
+        coarsest = max(min(2 * region.edge_for(first), reach / _EDGES_PER_RANGE), least)
+        finest = min(2 * min(reach, region.width) / longest_range_in_edges(alpha), coarsest)
+        mesh, edges = region.graded_mesh(counts, vertices, alpha, finest, coarsest)
+        return mesh, edges, cls(d, float(vertices), float(most), coarsest, least, not (asked or are_linked))
 
     @property
     def is_capped(self) -> bool:
-        return self.filled is None
+        return self.vertices >= self.most
 
-    def finer(self, edf: float) -> DefaultMesh | None:
-        """Return a finer mesh if this one has too few boxes for the field's effective degrees of freedom."""
-        if self.filled is None:
+    def finer(self, edf: float, ellipse: Ellipse) -> DefaultMesh | None:
+        """Return a finer mesh if this one is too coarse for the field's effective degrees of freedom or its range."""
+        if self.is_capped:
             return None
-        needed = _BOXES_PER_DEGREE[self.dimension - 1] * edf / self.filled
-        return DefaultMesh(1.3 * needed) if needed > self.boxes else None
+        is_short = 1.5 * max(ellipse.range / _EDGES_PER_RANGE, self.least_coarsest) < self.coarsest and edf > 1
+        least = (_LEAST_PER_DEGREE_AT_FIRST if self.is_cheap else _LEAST_PER_DEGREE)[self.dimension - 1]
+        if not is_short and least * edf <= self.vertices:
+            return None
+        # A mesh that the data nearly use up hides how many more degrees of freedom they would take.
+        wanted = _WANTED_PER_DEGREE[self.dimension - 1] * edf / max(1 - edf / self.vertices, 0.01)
+        return DefaultMesh(max(wanted, _LEAST_GROWTH * self.vertices), ellipse)
 
 
-def volume_within(bounds: Floats) -> float:
-    """Return the volume of the box `bounds` (2, dimension), with no side shorter than a tenth of the longest."""
-    sides = bounds[1] - bounds[0]
-    return float(np.maximum(sides, sides.max() / 10).prod())
-
-
-def _filled_share(plane: Plane, bounds: Floats, rows: Source, count: float) -> float:
-    """Return roughly what share of their bounding box the rows occupy."""
-    bins, extent = min(math.ceil((count / 4) ** (1 / bounds.shape[1])), 16), bounds.T.tolist()
-    return float((rows.gather(lambda part: np.histogramdd(plane.points(part), bins, extent)[0], np.add) > 0).mean())
+def longest_range_in_edges(alpha: float) -> float:
+    """Return the longest range whose precision rounding leaves intact. Its condition is this to the power 2α."""
+    return float(1e12 ** (1 / (2 * alpha)))
