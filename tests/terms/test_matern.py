@@ -9,7 +9,7 @@ from scipy.special import kv
 import nestla
 from nestla import LGM, CompilationError, DataContractError, Fixed, Gaussian, Matern, NestlaWarning
 from nestla.data.table import Table
-from nestla.terms.spatial.mesh import Mesh
+from nestla.terms.spatial.triangulation import bisected, covering
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +55,15 @@ def test_a_fine_mesh_has_the_matern_covariance(coordinates, mesh, error):
 
 
 def test_points_are_located_or_found_to_be_outside(rng):
-    mesh = Mesh.around(np.zeros(2), np.array([1, 0.3]), 0.1)
-    points = np.vstack([rng.uniform(-3, 3, (2000, 2)), mesh.vertices])
-    corners, weights = mesh.locate(points)
+    box = np.array([[-1.0, -2], [2, 2]])
+    mesh = bisected(covering(box, 0.1), lambda points: 0.05 + 0.3 * np.hypot(*points.T), 10 * box)
+    points = np.vstack([rng.uniform(-4, 4, (2000, 2)), mesh.vertices])
+    cells, weights = mesh.locate(points)
     inside = ((points >= mesh.vertices.min(axis=0)) & (points <= mesh.vertices.max(axis=0))).all(axis=1)
     assert_allclose(weights.sum(axis=1), inside)
-    assert_allclose(np.einsum("pi,pik->pk", weights, mesh.vertices[corners])[inside], points[inside], atol=1e-12)
+    assert_allclose(
+        np.einsum("pi,pik->pk", weights, mesh.vertices[mesh.cells[cells]])[inside], points[inside], atol=1e-12
+    )
 
 
 def test_halving_the_default_mesh_moves_no_prediction(places, model, rng):

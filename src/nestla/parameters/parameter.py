@@ -43,7 +43,7 @@ class Parameter:
 
     @property
     def is_precision(self) -> bool:
-        return self.scale == PRECISION
+        return isinstance(self.scale, LogVariance) and self.scale.power == PRECISION.power
 
     def within(self, low: float = -np.inf, high: float = np.inf) -> "Parameter":
         """Return a copy with narrower limits, unless the user has fixed or bounded the parameter."""

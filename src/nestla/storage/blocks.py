@@ -16,6 +16,7 @@ from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.mixture import ScaleMixture
 from nestla.storage.schema import (
     COUNT,
+    EXTENDED,
     FLAG,
     INCREASING,
     INDICES,
@@ -61,6 +62,7 @@ from nestla.terms.parametric.scalars import ScalarBlock
 from nestla.terms.precisions.base import Constant
 from nestla.terms.products.kronecker import ProductBlock
 from nestla.terms.products.rebased import RebasedBlock
+from nestla.terms.products.varying import VaryingBlock
 from nestla.terms.random.group_block import (
     CentredBlock,
     CorrelatedBlock,
@@ -586,12 +588,13 @@ BLOCK.add(
         lambda term, f: MaternBlock(
             term,
             Plane(f["coordinates"], f["projection"], term.sphere),
-            Meshing(f["mesh"], f["shore"], f["longest_edge"], f["at_finest_default"]),
+            Meshing(f["mesh"], f["shore"], f["longest_edge"], f["at_finest_default"], f["margin_edge"]),
             [f["variance"], f["range"], *f["direction"]],
         ),
         "The rows of `projection` point east, north and up at the centre of a map. A mesh that the user gave has no "
         "`longest_edge`. With a `direction`, `range` is the geometric mean of two. Its working values are the log of "
-        "their ratio, times the cosine and the sine of twice the angle.",
+        "their ratio, times the cosine and the sine of twice the angle. A cell that is longer than both the range and "
+        "`margin_edge` counts as outside the mesh.",
         coordinates=ListOf(_COVARIATE, 1, 2)(lambda block: block.plane.axes),
         projection=(MATRIX | None)(lambda block: block.plane.frame),
         mesh=MESH(lambda block: block.mesh),
@@ -600,6 +603,7 @@ BLOCK.add(
         at_finest_default=FLAG(lambda block: block.meshing.is_capped),
         variance=_VARIANCE,
         range=_SECOND,
+        margin_edge=EXTENDED(lambda block: block.meshing.margin_edge, default=float("inf")),
         direction=PARAMETERS(lambda block: block.parameters[2:], default=()),
     ),
     _block(
@@ -631,6 +635,15 @@ BLOCK.add(
         outer=BLOCK(lambda block: block.outer),
         inner=BLOCK(lambda block: block.inner),
         separator=TEXT(lambda block: block.separator),
+    ),
+    _block(
+        "varying_coefficient",
+        VaryingBlock,
+        lambda term, f: VaryingBlock(f["effect"](term), f["covariate"], f["typical"]),
+        "The `effect` multiplies the `covariate` over its `typical` size.",
+        effect=BLOCK(lambda block: block.effect),
+        covariate=_COVARIATE(lambda block: block.covariate),
+        typical=POSITIVE(lambda block: block.typical),
     ),
     _block(
         "change_of_basis",

@@ -127,7 +127,9 @@ _FIXED = {
     "prior_precision": (POSITIVE | None)(lambda term: term.prior_precision),
     "prefix": _PREFIX,
 }
+_MULTIPLIER = (COLUMN | None)(lambda term: term.by, default=None)
 _COPIES = {
+    "by": _MULTIPLIER,
     "group": (COLUMN | None)(lambda term: term.group),
     "over": TEXT(lambda term: term.over),
     "group_rho": (SETTING | None)(lambda term: term.group_rho),
@@ -149,7 +151,7 @@ def _products(f: Fields) -> Any:
 
 
 def _copies(f: Fields) -> Fields:
-    return {"group": f["group"], "over": f["over"], "group_rho": f["group_rho"]}
+    return {name: f[name] for name in _COPIES}
 
 
 def _series(kind: Any, f: Fields, **own: Any) -> Any:
@@ -298,7 +300,15 @@ TERM = Either(
         "space_time",
         SpaceTime,
         lambda f: SpaceTime(
-            f["name"], f["space"], f["time"], f["graph"], f["interaction"], f["order"], f["precision"], f["scaled"]
+            f["name"],
+            f["space"],
+            f["time"],
+            f["graph"],
+            f["interaction"],
+            f["order"],
+            f["precision"],
+            f["scaled"],
+            by=f["by"],
         ),
         name=_NAME,
         space=COLUMN(lambda term: term.space),
@@ -308,6 +318,7 @@ TERM = Either(
         order=whole(1, 2)(lambda term: term.order),
         precision=_PRECISION,
         scaled=_SCALED,
+        by=_MULTIPLIER,
     ),
     Record(
         "matern",

@@ -104,7 +104,7 @@ class Term(ABC):
         return {self.name: self.inputs}
 
     def factor_needing_means(self, table: Table) -> Node | None:
-        """Return the factor within whose levels the term is centred, if any. Its levels need means of their own."""
+        """Return the factor within whose levels the term is centred, or the covariate whose mean slope it lacks."""
         return None
 
     def __add__(self, other: "Term | Predictor") -> "Predictor":

@@ -28,8 +28,8 @@ class Trend(OrderedTerm):
 
     precision: Setting = 1.0
 
-    def main_effect(self) -> tuple[str, Node]:
-        return "time", self.inputs[0]
+    def main_effect(self) -> tuple[str, Node] | None:
+        return None if self.by else ("time", self.inputs[0])
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,10 @@ class AR1(Trend):
         *,
         over: str = "iid",
         group_rho: Setting | None = None,
+        by: str | Node | None = None,
     ) -> None:
         object.__setattr__(self, "rho", rho)
-        super().__init__(name, index, precision, group=group, over=over, group_rho=group_rho)
+        super().__init__(name, index, precision, group=group, over=over, group_rho=group_rho, by=by)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,9 +15,9 @@ from nestla.terms.base import Block, Term
 from nestla.terms.prior_covariance import PriorCovariance
 from nestla.terms.products.copies import exchangeable
 from nestla.terms.products.kronecker import ProductBlock
+from nestla.terms.products.varying import VaryingTerm
 from nestla.terms.spatial.areal import IndependentAreasBlock, checked_graph, graph_name, learn_areas, named_graph
 from nestla.terms.spatial.besag import Besag, BesagBlock
-from nestla.terms.structured import StructuredTerm
 from nestla.terms.temporal.random_walks import RW1Block, RW2Block
 from nestla.terms.training import Training
 
@@ -26,7 +26,7 @@ _MAIN_EFFECTS = {"space": "a Besag, ProperCAR or BYM2", "time": "an RW1, RW2 or 
 
 
 @dataclass(frozen=True)
-class SpaceTime(StructuredTerm):
+class SpaceTime(VaryingTerm):
     """An effect for each area at each time.
 
     Type "I" is exchangeable, "II" a random walk of the given `order` in each area, "III" a `Besag` field at each
@@ -44,7 +44,13 @@ class SpaceTime(StructuredTerm):
     functions = ("spacetime",)
     takes = "two columns, the area and the time"
     column_fields = ("space", "time")
-    options: ClassVar = {"graph": graph_name, "interaction": word(_INTERACTIONS), "order": whole(1, 2), "scale": flag}
+    options: ClassVar = {
+        **VaryingTerm.options,
+        "graph": graph_name,
+        "interaction": word(_INTERACTIONS),
+        "order": whole(1, 2),
+        "scale": flag,
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,6 +72,8 @@ class SpaceTime(StructuredTerm):
         return self if self.graph is None else replace(self, graph=named_graph(self.graph, graphs))
 
     def warnings(self, terms: Sequence[Term]) -> list[str]:
+        if self.by:
+            return super().warnings(terms)
         present = [term.main_effect() for term in terms]
         lacking = [
             f"{effects} effect on '{column.text}'"
@@ -75,9 +83,9 @@ class SpaceTime(StructuredTerm):
         message = f"'{self.name}' is an interaction that lacks a main effect. Add {' and '.join(lacking)}."
         return [message] if lacking else []
 
-    def bind(self, data: Training) -> Block:
-        times, log_scale = self._times(data)
-        areas = self._areas(data)
+    def bind_effect(self, data: Training) -> Block:
+        plain = replace(data, multiplier=1.0)
+        (times, log_scale), areas = self._times(plain), self._areas(plain)
         # The product holds its outer variance fixed, so that variance can carry the scaling of the random walk.
         areas.parameters = (replace(areas.parameters[0], start=-log_scale),)
         times.parameters = (data.variance(self.precision, self.name),)

@@ -17,7 +17,7 @@ from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.runtime.threads import parallel_map
 from nestla.parameters.declared import Estimate, Setting
 from nestla.parameters.parameter import Parameter, Settings
-from nestla.parameters.scales import PRECISION, STANDARD_DEVIATION
+from nestla.parameters.scales import PRECISION, STANDARD_DEVIATION, LogVariance
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Training:
     center: float = 0.0
     unit: float = 1.0
     information: float = 1.0  # the precision that the data would give an intercept alone
+    multiplier: float = 1.0  # the typical size of a covariate whose coefficient the term is
 
     def sum(self, function: Callable[[Table, Floats], Floats]) -> Floats:
         """Return the sum over chunks of `function(rows, frequencies)`, where the frequencies have shape (n,)."""
@@ -103,6 +104,10 @@ class Training:
             "learned", (Node("/", (centred, number(sd or 1))) if expression.function == "scale" else centred,), text
         )
 
+    def per_unit(self, scale: LogVariance) -> LogVariance:
+        """Return the scale of an sd or a precision, such that users read it for one unit of any multiplier."""
+        return replace(scale, unit=scale.unit * self.multiplier ** (-2 / scale.power))
+
     def variance(self, precision: Setting, term: str, share: float = 0.25) -> Parameter:
         """Return the hyperparameter for a term's variance, which starts at `share` times the predictor's variance.
 
@@ -110,5 +115,7 @@ class Training:
         reported as a precision if it was declared, and as a standard deviation if it came from a formula.
         """
         name, scale = ("sd", STANDARD_DEVIATION) if isinstance(precision, Estimate) else ("precision", PRECISION)
-        parameter = self.settings.bind(precision, f"{name}({term})", scale, float(np.log(share * self.unit**2)))
+        parameter = self.settings.bind(
+            precision, f"{name}({term})", self.per_unit(scale), float(np.log(share * self.unit**2))
+        )
         return replace(parameter, marginal_share=0.25 / share)

@@ -202,7 +202,7 @@ def _random_rows(fit: Fit) -> Iterator[list[Any]]:
             for parameter, theta in zip(block.parameters, fit.theta[parameters], strict=True):
                 remarks = [] if parameter.is_free else ["fixed"]
                 if parameter.is_precision:
-                    remarks.append(f"sd {np.exp(theta / 2):.5g}")
+                    remarks.append(f"sd {parameter.scale.natural(theta) ** -0.5:.5g}")
                 yield [parameter.name, fit.hyperparameters[parameter.name], *sizes, ", ".join(remarks)]
                 sizes = [None, None]
 
@@ -271,4 +271,4 @@ def _hyperparameter_rows(fit: IntegratedFit) -> Iterator[list[Any]]:
             "" if parameter.is_free else "fixed",
         ]
         if parameter.is_precision and parameter.is_free and parameter in random:
-            yield [f"{parameter.name}, as an sd", *np.exp(theta / 2).tolist(), ""]
+            yield [f"{parameter.name}, as an sd", *(parameter.scale.natural(theta) ** -0.5).tolist(), ""]

@@ -1,8 +1,7 @@
 """The option `group=` gives each group its own copy of an effect."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,9 +14,9 @@ from nestla.formula.tree import Node
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
 from nestla.terms.base import Block
 from nestla.terms.products.kronecker import ProductBlock
+from nestla.terms.products.varying import VaryingTerm
 from nestla.terms.random.group_block import ExchangeableBlock
 from nestla.terms.random.grouping import Grouping
-from nestla.terms.structured import StructuredTerm
 from nestla.terms.temporal.ar1 import AR1Block
 from nestla.terms.temporal.random_walks import RW1Block
 from nestla.terms.training import Training
@@ -27,14 +26,14 @@ LINKS_BETWEEN_GROUPS = ("iid", "ar1", "rw1")
 
 
 @dataclass(frozen=True)
-class GroupableTerm(StructuredTerm):
+class GroupableTerm(VaryingTerm):
     """A term of which each level of `group` can have a copy. `over` says how the copies are correlated."""
 
     group: str | Node | None = field(default=None, kw_only=True)
     over: str = field(default="iid", kw_only=True)
     group_rho: Setting | None = field(default=None, kw_only=True)
 
-    options: ClassVar[Mapping[str, Callable[[Node], Any]]] = {"group": checked, "over": word(LINKS_BETWEEN_GROUPS)}
+    options: ClassVar = {**VaryingTerm.options, "group": checked, "over": word(LINKS_BETWEEN_GROUPS)}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,7 +42,7 @@ class GroupableTerm(StructuredTerm):
         check_choice(self.over, "over", LINKS_BETWEEN_GROUPS)
         if self.group is None and self.over != "iid":
             raise ModelValidationError(f"'{self.name}' has over='{self.over}', which needs a group.")
-        if self.group is not None and as_expression(self.group) in super().inputs:
+        if self.group is not None and as_expression(self.group) in map(as_expression, self._columns):
             raise ModelValidationError(f"'{self.name}' cannot be grouped by its own index.")
         if self.group_rho is not None:
             if self.over != "ar1":
@@ -71,9 +70,9 @@ class GroupableTerm(StructuredTerm):
     def bind_one(self, data: Training) -> Block:
         """Return the block of a single copy. Its first hyperparameter must be its variance."""
 
-    def bind(self, data: Training) -> Block:
+    def bind_effect(self, data: Training) -> Block:
         copy = self.bind_one(data)
-        return copy if self.group is None else self._grouped(copy, data)
+        return copy if self.group is None else self._grouped(copy, replace(data, multiplier=1.0))
 
     def _grouped(self, copy: Block, data: Training) -> Block:
         group = self.inputs[-1]

@@ -72,13 +72,13 @@ class GraphTerm(GroupableTerm):
 
     @property
     def label_inputs(self) -> tuple[Node, ...]:
-        return self.inputs
+        return self.inputs[0], *super().label_inputs
 
     def with_graphs(self, graphs: Mapping[str, Any]) -> Self:
         return replace(self, graph=named_graph(self.graph, graphs))
 
     def main_effect(self) -> tuple[str, Node] | None:
-        return None if self.is_directed else ("space", self.inputs[0])
+        return None if self.is_directed or self.by else ("space", self.inputs[0])
 
 
 class GraphBlock(Block):

@@ -62,7 +62,7 @@ def field_parameters(
     # The data determine sd² / range^2ν best, and in this scale of the range that ridge is straight.
     scale = LogVariance(2 * nu, width)
     names = ("sd", "range", "minor_range", "angle")
-    scales: list[Scale] = [STANDARD_DEVIATION, scale, replace(scale, steps_in_logs=True), _ANGLE]
+    scales: list[Scale] = [data.per_unit(STANDARD_DEVIATION), scale, replace(scale, steps_in_logs=True), _ANGLE]
     starts = math.log(0.25 * data.unit**2), scale.working(0.3 * width), 0.0, 0.0
     sd, *shape = (
         data.settings.bind(ESTIMATE if setting is None else setting, f"{own}({name})", own_scale, start)

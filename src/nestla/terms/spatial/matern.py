@@ -144,6 +144,7 @@ class Meshing(NamedTuple):
     shore: Shore | None = None  # the cells that a boundary cuts
     edge: float | None = None  # the longest over the data, unless the user gave the mesh
     is_capped: bool = False  # whether a default mesh can be no finer
+    margin_edge: float = np.inf  # Only the cells of the margin around the data have longer edges.
 
 
 class MaternBlock(Block):
@@ -197,7 +198,9 @@ class MaternBlock(Block):
             mesh, edges, resolution = Resolution.chosen(region, data, asked, bool(given), alpha, *copies)
         meshing = Meshing(*cut(mesh, outline)) if outline else Meshing(mesh)
         if not isinstance(asked, Mesh):
-            meshing = meshing._replace(edge=float(edges.max()), is_capped=bool(resolution and resolution.is_capped))
+            stretch = float(Ellipse(1, *region.ellipse[1:]).axes()[0])
+            is_capped, usual = bool(resolution and resolution.is_capped), resolution.edge if resolution else 0
+            meshing = Meshing(*meshing[:2], float(edges.max()), is_capped, 2 * stretch * max(usual, float(edges.max())))
         longest, is_first = longest_range_in_edges(alpha) * edges.min(), not isinstance(asked, DefaultMesh)
         block = cls(term, plane, meshing, within_mesh(parameters, width, float(edges.min()), longest, is_first))
         block._resolution = resolution
@@ -220,18 +223,27 @@ class MaternBlock(Block):
         pairs = zip(self.parameters[1:], self._ellipse(thetas.T).axes(), strict=True)
         return np.column_stack([thetas[:, 0], *(list(map(own.scale.working, values)) for own, values in pairs)])
 
-    def encode(self, table: Table) -> list[Strip]:
+    def _strips(self, table: Table, longest_edge: float = np.inf) -> list[Strip]:
+        """Return the design, with zeros outside the mesh and in cells that have a longer edge than this."""
         points, shore = self.plane.points(table), self.meshing.shore
         cells, weights = shore.locate(self.mesh, points) if shore else self.mesh.locate(points)
+        weights[self.mesh.edges[cells] > longest_edge] = 0
         return [Strip(corners.take(cells), weights[:, k, None]) for k, corners in enumerate(self.mesh.cells.T)]
 
+    def _resolved_strips(self, table: Table, theta: Floats) -> list[Strip]:
+        """Return the design without the margin's cells that are longer than the range, whose variance is too low."""
+        return self._strips(table, max(self.meshing.margin_edge, self._ellipse(theta).axes()[0]))
+
+    def encode(self, table: Table) -> list[Strip]:
+        return self._strips(table)
+
     def project(self, table: Table, theta: Floats) -> Projection:
-        strips = self.encode(table)
+        strips = self._resolved_strips(table, theta)
         return Projection(strips, np.exp(theta[0]) * _is_outside(strips))
 
     def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
         """Treat the field beyond the mesh as an independent field with the exact Matérn covariance."""
-        if not (new := np.flatnonzero(_is_outside(self.encode(table)))).size:
+        if not (new := np.flatnonzero(_is_outside(self._resolved_strips(table, theta)))).size:
             return None
         nu, ellipse = self._term.smoothness, self._ellipse(theta)
         places, place_of = np.unique(ellipse.rounded(self.plane.points(table.take(new))), axis=0, return_inverse=True)

@@ -66,7 +66,7 @@ class Region:
         self.dimension, self.width = len(plane.axes), float(np.ptp(bounds, axis=0).max())
         self._centre: Floats = np.zeros(3) if plane.is_sphere else bounds.mean(axis=0)
         self._unit = 2 * EARTH_RADIUS if plane.is_sphere else self.width or 1
-        margin = self.width if ellipse.range == np.inf else _MARGIN_IN_RANGES * min(ellipse.range, 5 * self.width)
+        margin = min(_MARGIN_IN_RANGES * ellipse.range, self.width)
         self._box, self._outer = (self._scaled(bounds + extra * _OUTWARDS).round(_DECIMALS) for extra in (0, margin))
         if outline:
             around = _bounds(ellipse.rounded(np.array(outline.convex_hull.exterior.coords)[:, :2]))
@@ -135,13 +135,20 @@ class Region:
         rounding = 2 ** (0.5 / d)  # Bisection gives only some sizes, and this takes the nearest.
 
         def longest_edge(points: Floats) -> Floats:
-            distance, place = tree.query(points)
-            near = self._grown(edges[place], distance - radii[place] / 2)
-            return np.minimum(near, self._grown(coarsest, self._beyond(points))) * rounding
+            (distance, place), beyond = tree.query(points), self._beyond(points)
+            near = self._grown(edges[place], np.maximum(distance - radii[place] / 2, beyond - edges[place] / 2))
+            return np.minimum(near, self._grown(coarsest, beyond / 2)) * rounding
 
         usual = float(np.median(edges))
         steps = np.floor(d * np.log2(rounding * edges / usual))
         return self._mesh(usual, longest_edge), self._unit * usual * 2 ** (steps / d)
+
+    def mean_edge(self, mesh: Mesh) -> float:
+        """Return the edge of the cell that holds a random point of the box, on average."""
+        scaled = Mesh(self._scaled(self.ellipse.rounded(mesh.vertices)), mesh.cells)
+        beyond = self._beyond(scaled.vertices)[mesh.cells.T].mean(axis=0)
+        edges = scaled.edges[beyond <= beyond.min() + scaled.edges / 10]
+        return self._unit * float(np.average(edges, weights=edges**self.dimension))
 
     def _beyond(self, points: Floats) -> Floats:
         """Return the distance (k,) of `points` (k, coordinates) from the box."""

@@ -19,9 +19,9 @@ _MOST_VERTICES = (5_000, 40_000)
 _IN_INDEPENDENT_COPIES = (8_000, 160_000)
 _IN_LINKED_COPIES = (2_500, 16_000)
 _FEWEST_IN_A_COPY = 200
-# A mesh is refined if it has fewer vertices than this for each effective degree of freedom. At 7 in the plane, standard
+# A mesh is refined if it has fewer vertices than this for each effective degree of freedom. At 6.5 in the plane, standard
 # errors between the rows are some 5% too small, and at 3.2 some 8%. Predictions lose under 2% either way.
-_LEAST_PER_DEGREE_AT_FIRST = (10, 7)
+_LEAST_PER_DEGREE_AT_FIRST = (10, 6.5)
 _LEAST_PER_DEGREE = (10, 3.2)  # for a mesh that is expensive already
 # It then gets this many for each that the field may have,
 _WANTED_PER_DEGREE = (13, 2.5)
@@ -49,8 +49,9 @@ class Resolution(NamedTuple):
     dimension: int
     vertices: float  # near the data
     most: float  # the cap on those
-    coarsest: float  # the longest edge in a gap between the data
-    least_coarsest: float  # the lowest that is worth having
+    edge: float  # on average over the box, with its gaps between the data
+    least_edge: float  # the shortest that is worth having there
+    rows: float  # in each copy
     is_cheap: bool
 
     @classmethod
@@ -70,10 +71,11 @@ class Resolution(NamedTuple):
         counts, reach, vertices = region.counts(data), region.ellipse.range, asked.vertices if asked else first
         vertices = min(max(vertices, region.vertices_for(reach / _EDGES_PER_GIVEN_RANGE) * is_range_given), most)
         least = region.edge_for(most if is_range_given else np.clip(_MOST_PER_ROW * counts.rows.sum(), first, most))
-        coarsest = max(min(2 * region.edge_for(first), reach / _EDGES_PER_RANGE), least)
+        coarsest = max(min(region.edge_for(first / 2), reach / _EDGES_PER_RANGE), least)
         finest = min(2 * min(reach, region.width) / longest_range_in_edges(alpha), coarsest)
         mesh, edges = region.graded_mesh(counts, vertices, alpha, finest, coarsest)
-        return mesh, edges, cls(d, float(vertices), float(most), coarsest, least, not (asked or are_linked))
+        rows, is_cheap = float(counts.rows.sum() / copies), not (asked or are_linked)
+        return mesh, edges, cls(d, float(vertices), float(most), region.mean_edge(mesh), least, rows, is_cheap)
 
     @property
     def is_capped(self) -> bool:
@@ -83,8 +85,10 @@ class Resolution(NamedTuple):
         """Return a finer mesh if this one is too coarse for the field's effective degrees of freedom or its range."""
         if self.is_capped:
             return None
-        is_short = 1.5 * max(ellipse.range / _EDGES_PER_RANGE, self.least_coarsest) < self.coarsest and edf > 1
-        least = (_LEAST_PER_DEGREE_AT_FIRST if self.is_cheap else _LEAST_PER_DEGREE)[self.dimension - 1]
+        is_short = 1.5 * max(ellipse.range / _EDGES_PER_RANGE, self.least_edge) < self.edge and edf > 1
+        least = _LEAST_PER_DEGREE[self.dimension - 1]
+        if self.is_cheap:  # Where a field nearly passes through its rows, no noise hides the mesh's error.
+            least = _LEAST_PER_DEGREE_AT_FIRST[self.dimension - 1] / max(1 - edf / self.rows, 0.1) ** 2
         if not is_short and least * edf <= self.vertices:
             return None
         # A mesh that the data nearly use up hides how many more degrees of freedom they would take.

@@ -57,7 +57,8 @@ class SeasonalBlock(PatternedBlock):
         observed = times.positions[times.span]
         count = int(np.ptp(observed)) + 1 if _lacks_phases(times, period) else observed.size  # of constrained nodes
         variance = series_variance(name, precision, data, 0.25 * period / count)
-        return cls(times, variance, period, (VAGUE_SD * data.unit) ** -2 / count if ridge is None else ridge)
+        vague = (VAGUE_SD * data.unit) ** -2 / count
+        return cls(times, variance, period, vague if ridge is None else ridge / data.multiplier**2)
 
     def _patterns(self, positions: Floats) -> Floats:
         return _continuation(positions.astype(np.int64), self._period)
