@@ -13,7 +13,7 @@ TERMS = [
     "rw2(g)", "ar1(t)", "ar1(x)", "seasonal(t, period=4)", "midas(x, z, w, order=1)", "besag(g, graph=G)",
     "bym2(g, graph=G)", "proper_car(g, graph=G)", "sar(g, graph=G)", "ar1(h, group=w, over=ar1)",
     "rw2(t, group=h, over=rw1)", "bym2(h, graph=H, group=t, over=ar1)", "sar(h, graph=H, group=f)",
-    "matern(x, z, mesh=0.3, anisotropic=true, nu=2)", "matern(x, z, mesh=0.3, anisotropic=true, by=w)",
+    "matern(x, z, mesh=0.2, anisotropic=true, nu=2)", "matern(x, z, mesh=0.2, anisotropic=true, by=w)",
     "matern(x, z, mesh=0.2)", "matern(x, group=f)", "besag(h, graph=H) + rw1(t) + spacetime(h, t, graph=H, order=2)",
     "ti(x, z, k=4)", "s(x, z, k=10)", "s(x, g, bs=fs, k=4)",
     "rw2(t, group=f) + seasonal(h, period=3, group=t)", "bym2(h, graph=H, group=g)", "ar1(g, group=w, over=rw1)",

@@ -19,16 +19,16 @@ _MOST_VERTICES = (5_000, 40_000)
 _IN_INDEPENDENT_COPIES = (8_000, 160_000)
 _IN_LINKED_COPIES = (2_500, 16_000)
 _FEWEST_IN_A_COPY = 200
-# A mesh is refined if it has fewer vertices than this for each effective degree of freedom. At 6.5 in the plane, standard
-# errors between the rows are some 5% too small, and at 3.2 some 8%. Predictions lose under 2% either way.
+# A mesh is refined if it has fewer vertices than this for each effective degree of freedom. At 6.5 in the plane,
+# standard errors between the rows are some 5% too small, and at 3.2 up to 10%. Predictions lose about 2% at most.
 _LEAST_PER_DEGREE_AT_FIRST = (10, 6.5)
 _LEAST_PER_DEGREE = (10, 3.2)  # for a mesh that is expensive already
 # It then gets this many for each that the field may have,
-_WANTED_PER_DEGREE = (13, 2.5)
+_WANTED_PER_DEGREE = (10, 2.5)
 # and grows by at least this factor, since a smaller change would not repay a fit.
 _LEAST_GROWTH = 2.4
 # Detail between the rows cannot be estimated, so an estimated range asks for no more vertices than this for each.
-_MOST_PER_ROW = 20
+_MOST_PER_ROW = (5, 20)
 # Gaps between the data get so many edges to a range. With fewer the field's variance is too low there.
 _EDGES_PER_RANGE = 3
 # A range that is given gets this many, since no estimate can then make up for the mesh's error.
@@ -51,6 +51,7 @@ class Resolution(NamedTuple):
     most: float  # the cap on those
     edge: float  # on average over the box, with its gaps between the data
     least_edge: float  # the shortest that is worth having there
+    finest_edge: float
     rows: float  # in each copy
     is_cheap: bool
 
@@ -70,12 +71,13 @@ class Resolution(NamedTuple):
         first, most = np.minimum(shared.clip(_FEWEST_IN_A_COPY), (_FIRST_VERTICES[d - 1], _MOST_VERTICES[d - 1]))
         counts, reach, vertices = region.counts(data), region.ellipse.range, asked.vertices if asked else first
         vertices = min(max(vertices, region.vertices_for(reach / _EDGES_PER_GIVEN_RANGE) * is_range_given), most)
-        least = region.edge_for(most if is_range_given else np.clip(_MOST_PER_ROW * counts.rows.sum(), first, most))
+        rows, is_cheap = float(counts.rows.sum() / copies), not (asked or are_linked)
+        least = region.edge_for(most if is_range_given else np.clip(_MOST_PER_ROW[d - 1] * rows, first, most))
         coarsest = max(min(region.edge_for(first / 2), reach / _EDGES_PER_RANGE), least)
         finest = min(2 * min(reach, region.width) / longest_range_in_edges(alpha), coarsest)
         mesh, edges = region.graded_mesh(counts, vertices, alpha, finest, coarsest)
-        rows, is_cheap = float(counts.rows.sum() / copies), not (asked or are_linked)
-        return mesh, edges, cls(d, float(vertices), float(most), region.mean_edge(mesh), least, rows, is_cheap)
+        lengths = region.mean_edge(mesh), least, float(edges.min())
+        return mesh, edges, cls(d, float(vertices), float(most), *lengths, rows, is_cheap)
 
     @property
     def is_capped(self) -> bool:
@@ -85,7 +87,9 @@ class Resolution(NamedTuple):
         """Return a finer mesh if this one is too coarse for the field's effective degrees of freedom or its range."""
         if self.is_capped:
             return None
-        is_short = 1.5 * max(ellipse.range / _EDGES_PER_RANGE, self.least_edge) < self.edge and edf > 1
+        # A range at its lower limit marks noise of each row's own, which no mesh would resolve.
+        is_estimated = ellipse.range > 1.01 * self.finest_edge and edf > 1
+        is_short = is_estimated and 1.5 * max(ellipse.range / _EDGES_PER_RANGE, self.least_edge) < self.edge
         least = _LEAST_PER_DEGREE[self.dimension - 1]
         if self.is_cheap:  # Where a field nearly passes through its rows, no noise hides the mesh's error.
             least = _LEAST_PER_DEGREE_AT_FIRST[self.dimension - 1] / max(1 - edf / self.rows, 0.1) ** 2
