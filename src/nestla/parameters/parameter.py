@@ -92,7 +92,7 @@ class Settings:
         parameter = self._bound(setting, Parameter(name, scale, typical, scale.limits(typical)))
         _require_suitable(parameter)
         if isinstance(parameter.prior, HalfNormal | HalfStudentT) and parameter.is_precision and not is_auxiliary:
-            return replace(parameter, prior_scale=STANDARD_DEVIATION)
+            return replace(parameter, prior_scale=replace(STANDARD_DEVIATION, unit=float(scale.natural(0.0)) ** -0.5))
         return parameter
 
     def _bound(self, setting: Setting, default: Parameter) -> Parameter:

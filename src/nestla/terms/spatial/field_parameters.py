@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from nestla.errors import ModelValidationError, listing
 from nestla.parameters.declared import ESTIMATE, Setting
 from nestla.parameters.parameter import Parameter
-from nestla.parameters.scales import STANDARD_DEVIATION, Interval, LogVariance, Scale
+from nestla.parameters.scales import STANDARD_DEVIATION, LogVariance, Scale, Unbounded
 from nestla.terms.spatial.spde import Ellipse
 from nestla.terms.training import Training
 
@@ -19,7 +19,6 @@ _SHORT_RANGE_IN_EDGES = 5
 _MOST_LOG_RATIO = 3.0
 # The prior sd of each component. A lower one pulls harder towards equal ranges.
 _LOG_RATIO_SD = 1.0
-_ANGLE = Interval(-180, 180)  # in degrees; it is wider than the angles that are reported, so that none is at its end
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def field_parameters(
     # The data determine sd² / range^2ν best, and in this scale of the range that ridge is straight.
     scale = LogVariance(2 * nu, width)
     names = ("sd", "range", "minor_range", "angle")
-    scales: list[Scale] = [data.per_unit(STANDARD_DEVIATION), scale, replace(scale, steps_in_logs=True), _ANGLE]
+    scales: list[Scale] = [data.per_unit(STANDARD_DEVIATION), scale, replace(scale, steps_in_logs=True), Unbounded()]
     starts = math.log(0.25 * data.unit**2), scale.working(0.3 * width), 0.0, 0.0
     sd, *shape = (
         data.settings.bind(ESTIMATE if setting is None else setting, f"{own}({name})", own_scale, start)

@@ -180,8 +180,7 @@ class MaternBlock(Block):
         outline = term.boundary and plane.projected_polygon(term.boundary)
         if outline:
             data.observed.gather(lambda part: _require_within_boundary(term, plane, part), lambda *_: None)
-        angle = (term.angle + 90) % 180 - 90 if isinstance(term.angle, Real) else term.angle
-        settings = (term.sd, term.range, term.minor_range, angle)[: 2 + 2 * term.anisotropic]
+        settings = (term.sd, term.range, term.minor_range, term.angle)[: 2 + 2 * term.anisotropic]
         _, *shape = parameters = field_parameters(term.name, settings, nu, dimension, width, data)
         given = None if shape[0].is_free else Ellipse.at(shape[0], [each.start for each in shape])
         alpha, resolution = nu + dimension / 2, None
