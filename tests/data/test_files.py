@@ -329,3 +329,14 @@ def test_every_packed_format_has_the_limit_on_its_size(name, monkeypatch):
     monkeypatch.setattr("nestla.data.files.text.ALWAYS_UNPACKED", 1000)
     with pytest.raises(nestla.ConfigurationError, match="unpacks to more"):
         read(BOMBS[name], name)
+
+
+def test_stray_quotes_are_found_among_rows_that_are_spaced_below_a_header_that_is_not():
+    rows = [f"a, b, {note}" for note in ("fine", '"open', 'shut"', "fine")]
+    with pytest.raises(nestla.ConfigurationError, match="quote that opens on line 3"):
+        read("\n".join(["y,g,note", *rows]))
+
+
+@pytest.mark.parametrize(("text", "code"), [("y;x\n1;0,5\n2;-99,9\n", "-99,90"), ("y,x\n1,50%\n2,-999%\n", "-999")])
+def test_a_missing_code_matches_in_the_notation_of_its_column(text, code):
+    assert_allclose(read(text, missing=[code]).x, [0.5, np.nan])

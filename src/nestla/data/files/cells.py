@@ -43,7 +43,7 @@ class Reading:
 
 def typed(name: str, cells: Any, is_label: bool | None, how: Reading, commas: bool) -> tuple[pd.Series, str]:
     """Return the values of a column of Arrow strings, and their notation. `is_label` is None if it is unused."""
-    codes = ["", *(how.missing or _MISSING), *(f"{code}.0" for code in how.missing)]
+    codes = ["", *(how.missing or _MISSING), *(code + end for code in how.missing for end in (".0", "%"))]
     cells = pc.if_else(pc.is_in(cells, pa.array(codes)), None, cells)
     if is_label is None or (fitted := how.notations.get(name, "")) == TEXT:
         return cells.to_pandas(), TEXT
