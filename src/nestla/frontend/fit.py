@@ -47,6 +47,9 @@ def fit(
     graphs: Mapping[str, Any] | None = None,
     hyperparameters: str | None = None,
     method: str | None = None,
+    ddf: str | None = None,
+    cluster: str | None = None,
+    robust: bool | None = None,
     max_driver_rows: int = MAX_DRIVER_ROWS,
     threads: int | None = None,
 ) -> Model:
@@ -88,6 +91,9 @@ def fit(
         graphs: The graph for each name that the formula uses in `graph=`.
         hyperparameters: "optimize" is REML. "integrate" averages over their posterior.
         method: "reml", the default, or "ml" for maximum likelihood.
+        ddf: "satterthwaite", the default, or "kenward-roger", for the degrees of freedom of a Gaussian model.
+        cluster: A column of clusters, for sandwich standard errors. `cluster(id)` in the formula does the same.
+        robust: Whether to give sandwich standard errors with each row as a cluster.
         max_driver_rows: A Spark frame with more rows than this is fitted by the executors, where it lies.
         threads: The most cores to use.
     """
@@ -98,7 +104,7 @@ def fit(
         zero_formula=zero_formula, survival_likelihood=survival_likelihood, baseline_target=baseline_target,
         frailty_sd=frailty_sd, z_column=z_column, logslope_formula=logslope_formula,
         transformation_normal=transformation_normal, terms=terms, priors=priors, graphs=graphs,
-        hyperparameters=hyperparameters, method=method,
+        hyperparameters=hyperparameters, method=method, ddf=ddf, cluster=cluster, robust=robust,
     )  # fmt: skip
     inputs = request.inputs
     names, optional = names_in(*inputs), constants_among(*inputs)  # a name such as pi need not be a column

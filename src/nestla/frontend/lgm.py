@@ -27,6 +27,7 @@ from nestla.errors import (
 from nestla.families.base import Family
 from nestla.formula.expressions import constants_among, names_in, on_one_clock
 from nestla.formula.tree import Node, name
+from nestla.frontend.request import column as expression_of
 from nestla.frontend.sides import require_apart
 from nestla.model.constraints import read_equations
 from nestla.model.description import Description, LinearPredictor
@@ -128,6 +129,9 @@ class LGM:
         hyperparameters: str = "optimize",
         latent_strategy: str | None = None,
         method: str | None = None,
+        ddf: str | None = None,
+        cluster: str | None = None,
+        robust: bool = False,
         max_driver_rows: int = MAX_DRIVER_ROWS,
         threads: int | None = None,
     ) -> Result:
@@ -141,6 +145,9 @@ class LGM:
             latent_strategy: The marginals after integration: "gaussian", "simplified_laplace" (the
                 default, which corrects their mean and skewness) or "laplace".
             method: "reml" or "ml", as in `nestla.fit`.
+            ddf: "satterthwaite" or "kenward-roger", as in `nestla.fit`.
+            cluster: A column of clusters, for sandwich standard errors.
+            robust: Whether to give sandwich standard errors with each row as a cluster.
             max_driver_rows: A Spark frame with more rows than this is fitted by the executors, where it lies. A
                 smaller one is collected, in the order of its keys, which the result has as `prediction_keys`.
             threads: The most cores to use.
@@ -148,9 +155,9 @@ class LGM:
         if engine is not None and str(engine) != (needed := conditional_engine(self.likelihood)):
             raise UnsupportedEngineError(f"A {self.likelihood.title} model needs engine='{needed}', not {engine!r}.")
         strategy = choose_strategy(hyperparameters, latent_strategy)
-        estimator = Estimator.read(bool(strategy), method)
+        estimator = Estimator.read(bool(strategy), method, ddf, expression_of(cluster, "cluster"), robust)
         is_plain = engine is not None and estimator == Estimator()
-        names = self._columns_in(frame)
+        names = existing_columns(frame, self._columns_in(frame) + names_in(*estimator.inputs))
         data = within_reach(frame, names + self._keys, (), max_driver_rows, self._keys)
         with running(threads), opened(data, names, (), max_driver_rows) as rows:
             table = on_one_clock(rows, self._inputs)

@@ -10,7 +10,7 @@ from nestla.errors import ArgumentTypeError, ModelValidationError, listing, sugg
 from nestla.families.base import Family
 from nestla.families.links import LINKS
 from nestla.families.truncated import Limit
-from nestla.formula.expressions import names_in
+from nestla.formula.expressions import checked, names_in
 from nestla.formula.parser import parse, parse_right_side
 from nestla.formula.tree import Node, name
 from nestla.frontend.restrictions import read_truncation
@@ -76,6 +76,9 @@ class Request:
         graphs: Mapping[str, Any] | None = None,
         hyperparameters: str | None = None,
         method: str | None = None,
+        ddf: str | None = None,
+        cluster: str | None = None,
+        robust: bool | None = None,
         **keywords: Any,
     ) -> "Request":
         """Read the arguments of `fit` that describe the model. The `keywords` are those that depend on its class."""
@@ -85,7 +88,7 @@ class Request:
         if tree.kind != "~":
             raise tree.error("A formula needs a response and a '~', as in 'y ~ x'.")
         left, main = LeftSide.read(tree.args[0]), RightSide.read(tree.args[1])
-        options = _given(keywords, left)
+        options, clusters = _given(keywords, left), _clusters(main, column(cluster, "cluster"))
         kind = _kind(left, options)
         _require_usable(kind, [*options, *(f"{directive}()" for directive in main.directives)])
         further = _further_sides(kind, options, tree.args[1])
@@ -100,7 +103,7 @@ class Request:
         is_flexible |= "flexible_link" in options or "linkwiggle" in main.directives
         weighting = column(weights, "weights"), column(frequencies, "frequencies")
         request = cls(kind, left, main, further, options, link, is_flexible, *weighting, priors, graphs, strategy)
-        request.estimator = Estimator.read(bool(strategy), method)
+        request.estimator = Estimator.read(bool(strategy), method, ddf, clusters, robust)
         request._require_roles_apart()
         return request
 
@@ -155,7 +158,7 @@ class Request:
         covariates = (node for side in self.sides for node in side.inputs)
         of_family = family.inputs if isinstance(family, Family) else ()
         named += [limit for limit in self.truncation if isinstance(limit, Node)]
-        return [*self.outcomes, *filter(None, named), *covariates, *of_family, *self.weighting]
+        return [*self.outcomes, *filter(None, named), *covariates, *of_family, *self.weighting, *self.estimator.inputs]
 
     @property
     def terms(self) -> list[Term]:
@@ -200,6 +203,17 @@ def column(given: object, keyword: str) -> Node | None:
     if not isinstance(given, str | None):
         raise ModelValidationError(f"{keyword} must be the name of a column, not a {type(given).__name__}.")
     return None if given is None else name(given)
+
+
+def _clusters(main: RightSide, given: Node | None) -> Node | None:
+    """Take any `cluster()` out of the formula, and return its expression or else the one `given` as a keyword."""
+    if (call := main.directives.pop("cluster", None)) is None:
+        return given
+    if len(call.args) != 1 or call.positional != call.args:
+        raise call.error("cluster() takes one column.")
+    if given and given.text != call.args[0].text:
+        raise call.error("Give the clusters through cluster() or cluster=, not both.")
+    return checked(call.args[0])
 
 
 def _further_sides(kind: str, options: Mapping[str, Any], main: Node) -> dict[str, RightSide]:

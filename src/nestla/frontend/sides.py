@@ -19,7 +19,7 @@ from nestla.terms.smooths.smoothing import read_by
 from nestla.terms.variables import BASIS_FUNCTIONS, is_factor, underlying
 
 _TERMS = {function: term for term in CALLABLE_TERMS for function in term.functions}
-_DIRECTIVES = ("link", "linkwiggle", "timewiggle", "survmodel")
+_DIRECTIVES = ("link", "linkwiggle", "timewiggle", "survmodel", "cluster")
 _STANDALONE = (*_TERMS, "diag", "offset", *_DIRECTIVES)
 
 

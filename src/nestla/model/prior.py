@@ -90,6 +90,15 @@ class PriorValue:
         corner += np.triu(corner, 1).T
         return total + matrix
 
+    def solved_derivatives(self, x: Floats) -> Floats:
+        """Return Q⁻¹Qⱼx for each hyperparameter j, with shape (m, p)."""
+        found = np.zeros((self._theta.size, x.size))
+        for (precision, own, parameters), value in zip(self._layout.parts, self._values, strict=True):
+            if parameters.size:
+                mixed = precision.multiply(value.derivatives, x[own])
+                found[parameters, own] = precision.solve_mixed(self._theta[parameters], value, x[own], mixed)
+        return found
+
     def shrinkage(self, covariance: Floats) -> Floats:
         """Return the diagonal of ΣQ, (p,), which is the share of each coefficient that the prior determines."""
         products, rows, cols = (covariance[self._prior.positions] * self.entries, self._layout.rows, self._layout.cols)

@@ -167,6 +167,10 @@ class Problem(System):
         """Return η for a chunk, with shape (K, n), given the coefficients of the raw design's columns."""
         return self.design.multiply(chunk.rows, raw, chunk.offset)
 
+    def raw_design(self, k: int) -> sparse.csr_array:
+        """Return the raw design (n, raw_size) of predictor k."""
+        return sparse.vstack(self.each(lambda chunk: chunk.rows.matrix(k, self.design.columns.raw_size)), "csr")
+
     def _gram(self, chunk: Chunk, blocks: Sequence[int]) -> Floats:
         within = np.array([[float(k == m)] for k, m in self.design.predictor_pairs])
         return self.design.cross_products(chunk.rows, within.repeat(len(chunk.rows), 1), blocks)

@@ -16,6 +16,7 @@ from scipy.special import chdtrc, fdtrc, ndtri, stdtr, stdtrit
 from nestla.arguments import check_number
 from nestla.engines.fitting.fit import Fit
 from nestla.families.links import Link
+from nestla.model.estimator import Estimator
 from nestla.model.layout import Placed
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet
@@ -43,13 +44,14 @@ class Linearised(NamedTuple):
 
     value: Floats
     variance: Floats
-    variance_derivatives: Sequence[Floats] | Floats = ()  # along each direction of the variance parameters' error
+    variance_derivatives: Sequence[Floats] | Floats = ()  # the layers that `Covariance` describes
 
     @property
     def df(self) -> Floats:
         """Return the degrees of freedom of Satterthwaite (1946), as Giesbrecht and Burns (1985) generalised them."""
-        doubt = sum(map(np.square, self.variance_derivatives), np.zeros(np.shape(self.variance)))
-        squares = 2 * np.square(self.variance)
+        added, *errors = self.variance_derivatives if len(self.variance_derivatives) else [0.0]
+        doubt = sum(map(np.square, errors), np.zeros(np.shape(self.variance)))
+        squares = 2 * np.square(self.variance - added)
         is_finite = squares < _MOST_DF * doubt
         return np.divide(squares, doubt, out=np.full(doubt.shape, np.inf), where=is_finite).clip(_LEAST_DF)
 
@@ -78,18 +80,19 @@ class JointEstimates(NamedTuple):
 
     value: Floats  # (q,)
     covariance: Floats  # (q, q)
-    covariance_derivatives: Floats  # (r, q, q), along each direction of the variance parameters' error
+    covariance_derivatives: Floats  # (·, q, q), the layers that `Covariance` describes
+    estimator: Estimator = Estimator()
 
     @classmethod
     def of(cls, fit: Fit, gradients: sparse.csr_array, value: Floats) -> "JointEstimates":
         """Return the estimands with these values, and gradients (q, p) in x, over all of a fit's mixture components."""
         derivatives = fit.uncertainty.derivatives_among(gradients.T.toarray())
-        return cls(value, fit.covariance(gradients, allow_large=True), derivatives)
+        return cls(value, fit.covariance(gradients, allow_large=True), derivatives, fit.structure.description.estimator)
 
     def combined(self, weights: Floats) -> "JointEstimates":
         """Return the linear combinations that have these weights, of shape (combinations, q)."""
-        covariance, derivatives = (weights @ each @ weights.T for each in self[1:])
-        return JointEstimates(weights @ self.value, covariance, derivatives)
+        covariance, derivatives = (weights @ each @ weights.T for each in self[1:3])
+        return JointEstimates(weights @ self.value, covariance, derivatives, self.estimator)
 
     def linearised(self, weights: Floats) -> Linearised:
         """Return those combinations one by one, without their covariances."""
@@ -101,16 +104,45 @@ class JointEstimates(NamedTuple):
     def wald_test(self) -> WaldTest:
         """Test that all the estimands are zero.
 
-        The denominator's degrees of freedom pool those of the principal components (Fai and Cornelius 1996).
+        The denominator's degrees of freedom pool those of the principal components (Fai and Cornelius 1996), unless
+        the estimator has a rule of its own.
         """
-        variances, vectors = np.linalg.eigh(self.covariance)
-        parts = self.linearised(vectors.T[variances > _LEAST_VARIANCE * variances.max(initial=0)])
-        if not (count := parts.value.size):
+        variances, vectors = np.linalg.eigh(self.covariance - self.covariance_derivatives[:1].sum(axis=0))
+        is_kept = variances > _LEAST_VARIANCE * variances.max(initial=0)
+        if not (count := int(is_kept.sum())):
             return WaldTest(0, np.nan, np.nan, np.nan)
+        whitened = self.combined((vectors[:, is_kept] / np.sqrt(variances[is_kept])).T)
+        parts, errors = whitened.linearised(np.eye(count)), whitened.covariance_derivatives[1:]
+        chi_square = float(whitened.value @ np.linalg.lstsq(whitened.covariance, whitened.value)[0])
+        if np.isfinite(parts.df).any() and (self.estimator.has_sandwich or self.estimator.is_kenward_roger):
+            moments = float(np.square(np.trace(errors, axis1=1, axis2=2)).sum()), float(np.square(errors).sum())
+            factor, den_df = (_hotelling if self.estimator.has_sandwich else _kenward_roger)(count, *moments)
+            if factor > 0 and den_df > 0:
+                return WaldTest.of(factor * chi_square, count, max(den_df, _LEAST_DF))
+            if self.estimator.has_sandwich:  # There are too few clusters for so many estimands.
+                return WaldTest(count, np.nan, np.nan, np.nan)
         df = parts.df
         # The pooling matches the mean of F, which has none on 2 degrees of freedom or fewer.
         pooled = min(df.max(), 2) if df.min() <= 2 else np.inf if df.min() == np.inf else 2 + 1 / np.mean(1 / (df - 2))
-        return WaldTest.of(float(np.sum(np.square(parts.value) / parts.variance)), count, float(pooled))
+        return WaldTest.of(chi_square, count, float(pooled))
+
+
+def _hotelling(count: int, a1: float, a2: float) -> tuple[float, float]:
+    """Return the factor on F and its denominator's degrees of freedom, for a sandwich (Pustejovsky and Tipton 2018).
+
+    `a1` and `a2` add up, over the errors of the whitened covariance, their squared traces and their squared norms.
+    """
+    df = max(2 * count * (count + 1) / (a1 + a2), _LEAST_DF)
+    return (df - count + 1) / df, df - count + 1
+
+
+def _kenward_roger(count: int, a1: float, a2: float) -> tuple[float, float]:
+    """Return the same by matching two moments of F, in the notation of Kenward and Roger (1997)."""
+    b, g = (a1 + 6 * a2) / (2 * count), ((count + 1) * a1 - (count + 4) * a2) / ((count + 2) * a2)
+    c1, c2, c3 = np.array([g, count - g, count + 2 - g]) / (3 * count + 2 * (1 - g))
+    inverse_mean = 1 - a2 / count
+    df = 4 + (count + 2) * (1 - c3 * b) / ((inverse_mean / (1 - c2 * b)) ** 2 * (1 + c1 * b) - (1 - c3 * b))
+    return float(df * inverse_mean / (df - 2)), float(df)
 
 
 class Estimates(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nestla.engines.fitting.adjustment import Adjustment
 from nestla.engines.fitting.detached import fit_from_sums
 from nestla.engines.fitting.fit import Conventions, Explained, Fit, FitRecord
 from nestla.engines.fitting.integrated import STRATEGIES, HyperMixture, IntegratedFit
@@ -155,6 +156,16 @@ _SANDWICH = section(
     mixed=MATRIX(lambda fit: fit.record.sandwich.mixed[TermOrder(fit.structure).places]),
     hyperparameters=MATRIX(lambda fit: fit.record.sandwich.auxiliaries),
 )
+_ADJUSTMENT = section(
+    "adjustment",
+    "The covariance gains LELᵀ, for the `excess` E. The rows of L are those of `coefficients` and `hyperparameters`. "
+    "A sandwich over `clusters` has independent `errors` in E, which give its degrees of freedom.",
+    coefficients=MATRIX(lambda fit: fit.record.adjustment.loadings[TermOrder(fit.structure).places]),
+    hyperparameters=Named(VECTOR)(lambda fit: by_name(fit, fit.record.adjustment.loadings[fit.x.size :])),
+    excess=MATRIX(lambda fit: fit.record.adjustment.excess),
+    errors=ListOf(MATRIX)(lambda fit: list(fit.record.adjustment.errors)),
+    clusters=COUNT(lambda fit: fit.record.adjustment.clusters),
+)
 _CONVENTIONS = Record(
     "conventions",
     Conventions,
@@ -188,6 +199,7 @@ _POSTERIOR = section(
     sparsity=_SPARSITY(lambda fit: TermOrder(fit.structure).sparsity(fit.problem.pattern)),
     hyperparameter_covariance=(_COVARIANCE | None)(lambda fit: fit.record.theta_uncertainty and fit),
     sandwich=(_SANDWICH | None)(lambda fit: fit.record.sandwich and fit, default=None),
+    adjustment=(_ADJUSTMENT | None)(lambda fit: fit.record.adjustment and fit, default=None),
     conventions=_CONVENTIONS(lambda fit: fit.record.conventions, default=Conventions(True, True, True, True, True)),
     integration=(_INTEGRATION | None)(_if_integrated),
     joint_mode=FLAG(lambda fit: fit.record.is_joint_mode),
@@ -340,6 +352,14 @@ def _uncertainty(system: System, order: TermOrder, posterior: Fields, matrices: 
         require_shape(mixed, system.pattern.size, count)
         require_shape(own["hyperparameters"], count, count)
         found["sandwich"] = Sandwich(matrices.pop(), mixed, own["hyperparameters"])
+    if own := posterior["adjustment"]:
+        loadings = order.in_engine(own["coefficients"])
+        count = loadings.shape[1]
+        for matrix in (own["excess"], *own["errors"]):
+            require_shape(matrix, count, count)
+        loadings = np.vstack([loadings, in_order(system.structure, own["hyperparameters"], count)])
+        errors = np.reshape(own["errors"], (len(own["errors"]), count, count))
+        found["adjustment"] = Adjustment(loadings, own["excess"], errors, own["clusters"])
     if own := posterior["hyperparameter_covariance"]:
         shifts = order.in_engine(own["coefficient_shifts"])
         root, hessians = (

@@ -9,7 +9,7 @@ from nestla.formula.expressions import CONSTANTS, names_in
 from nestla.formula.tree import PIECEWISE
 from nestla.model.constraints import Equation
 from nestla.model.description import Description, LinearPredictor
-from nestla.model.estimator import METHODS, Estimator
+from nestla.model.estimator import DDFS, METHODS, Estimator
 from nestla.model.response import Response
 from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats, require
@@ -69,8 +69,11 @@ _CONSTRAINT = Record(
 _ESTIMATOR = Record(
     "estimator",
     Estimator,
-    lambda f: Estimator(f["method"]),
+    lambda f: Estimator(f["method"], f["ddf"], f["cluster"], f["robust"]),
     method=choice(*METHODS)(lambda estimator: estimator.method),
+    ddf=choice(*DDFS)(lambda estimator: estimator.ddf),
+    cluster=(EXPRESSION | None)(lambda estimator: estimator.cluster),
+    robust=FLAG(lambda estimator: estimator.is_robust),
 )
 SPECIFICATION = section(
     "specification",

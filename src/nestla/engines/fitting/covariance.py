@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from nestla.engines.fitting.adjustment import Adjustment
 from nestla.engines.fitting.sandwich import Sandwich
 from nestla.engines.fitting.widening import Widening, widening
 from nestla.engines.laplace.correction import ThetaUncertainty, fixed_coefficients, moved
@@ -30,7 +31,7 @@ _BATCH_NUMBERS = 2**22
 
 
 class Variances(NamedTuple):
-    """The variances (q,) of some quantities, and their derivatives (r, q) along each direction of θ's error."""
+    """The variances (q,) of some quantities, and their `Covariance.layer_count` layers (·, q) of derivatives."""
 
     values: Floats
     derivatives: Floats
@@ -47,14 +48,26 @@ class Covariance:
     """The covariance of x and θ: Σ, the first-order correction for θ, any sandwich, and the `Widening`.
 
     One that `is_conditional` has no degrees of freedom and no widening.
+
+    Degrees of freedom come from layers of derivatives. The first layer is the part of a variance that a sandwich or an
+    `Adjustment` added, which they leave out. Each other is the change in the rest along one direction of error: of θ,
+    and then of a sandwich itself. Where there are those, Σ is not differentiated in θ.
     """
 
     def __init__(
-        self, mode: Mode, uncertainty: ThetaUncertainty, sandwich: Sandwich | None, is_conditional: bool
+        self,
+        mode: Mode,
+        uncertainty: ThetaUncertainty,
+        sandwich: Sandwich | None,
+        is_conditional: bool,
+        adjustment: Adjustment | None = None,
     ) -> None:
         self._mode, self._uncertainty, self._sandwich = mode, uncertainty, sandwich
+        self._adjustment = adjustment or Adjustment.none(mode.x.size + mode.theta.size)
         self._pattern, self.is_conditional = mode.problem.pattern, is_conditional
         self.directions = uncertainty.theta[:, :0] if is_conditional else uncertainty.theta  # (m, r)
+        count = self.directions.shape[1] + len(self._adjustment.errors)
+        self.layer_count = count + bool(count or sandwich or adjustment)
         is_uncertain = uncertainty.theta[: len(mode.problem.response.parameters)].any(axis=1)
         self.auxiliaries: list[int] = np.flatnonzero(is_uncertain).tolist()
 
@@ -84,16 +97,33 @@ class Covariance:
         return values
 
     def entry_derivatives(self, pattern: ArrowPattern) -> Iterator[Floats]:
-        """Yield the derivative of Σ on such a pattern, along each of the `directions`."""
-        here = self._mode.factor.inverse(pattern) if self.directions.shape[1] else 0
-        return ((factor.inverse(pattern) - here) / spacing for factor, spacing in self._neighbours)
+        """Yield each layer of derivatives on such a pattern."""
+        loadings, excess, errors, _ = self._adjustment
+
+        def on_pattern(middle: Floats) -> Floats:
+            values = np.zeros(pattern.length)
+            if middle.size:
+                pattern.add_low_rank(values, loadings[: pattern.size] @ middle, loadings[: pattern.size])
+            return values
+
+        if not self.layer_count:
+            return
+        here = self._mode.factor.inverse(pattern)
+        yield on_pattern(excess) + ((here - self._sandwiched.inverse(pattern)) / _SPACING if self._sandwich else 0)
+        if errors.size:
+            yield from np.zeros((self.directions.shape[1], pattern.length))
+        else:
+            yield from ((factor.inverse(pattern) - here) / spacing for factor, spacing in self._neighbours)
+        yield from map(on_pattern, errors)
 
     def derivatives_of(self, function: Callable[[Floats], Floats]) -> Floats:
-        """Return the derivatives of a function of θ along the `directions`, on a new first axis."""
+        """Return the layers of derivatives of a function of θ, on a new first axis."""
         mode, here = self._mode, function(self._mode.theta)
         steps = zip(self.directions.T, self._spacings, strict=True)
-        found = [(function(moved(mode.problem.parameters, mode.theta, h * step)) - here) / h for step, h in steps]
-        return np.reshape(found, (len(found), *here.shape))
+        found = np.zeros((self.layer_count, *here.shape))
+        for layer, (step, h) in enumerate(steps, 1):
+            found[layer] = (function(moved(mode.problem.parameters, mode.theta, h * step)) - here) / h
+        return found
 
     def among(self, gradients: Floats, in_theta: Floats) -> Floats:
         """Return the covariance (q, q) of quantities with these gradients in x, (p, q), and in θ, (m, q)."""
@@ -101,11 +131,21 @@ class Covariance:
         return np.asarray(gradients.T @ self.times(gradients) + direct + direct.T)
 
     def derivatives_among(self, gradients: Floats) -> Floats:
-        """Return the derivatives (r, q, q) of gᵀΣg along the `directions`, for gradients of shape (p, q)."""
-        solved, count = self._mode.factor.solve(gradients), gradients.shape[1]
-        return np.reshape(
-            [-solved.T @ each for each in self.precision_changes(solved)], (self.directions.shape[1], count, count)
-        )
+        """Return the layers of derivatives (·, q, q) of gᵀΣg, for gradients of shape (p, q)."""
+        return self._layers(gradients, self._mode.factor.solve(gradients), lambda left, right: left.T @ right)
+
+    def _layers(self, gradients: Floats, solved: Floats, product: Callable[[Floats, Floats], Floats]) -> Floats:
+        """Return the layers of derivatives, each as the `product` of two matrices with q columns."""
+        loadings, excess, errors, _ = self._adjustment
+        along = loadings[: self._pattern.size].T @ gradients
+        added = product(along, excess @ along)
+        if self._sandwich:
+            added += product(solved, self._pattern.multiply(self._sandwich.coefficients, solved))
+        if errors.size:
+            of_theta = [np.zeros_like(added)] * self.directions.shape[1]
+        else:
+            of_theta = [-product(solved, change) for change in self.precision_changes(solved)]
+        return np.array([added, *of_theta, *(product(along, error @ along) for error in errors)])[: self.layer_count]
 
     def precision_changes(self, x: Floats) -> Iterator[Floats]:
         """Yield the derivative of H along each of the `directions`, times a matrix of shape (p, q)."""
@@ -115,7 +155,7 @@ class Covariance:
     def variances(self, gradients: sparse.csr_array, in_theta: Floats, with_derivatives: bool) -> Variances:
         """Return the variances of quantities with these gradients in x, (q, p), and in θ, (q, m)."""
         count, lengths = gradients.shape[0], np.diff(gradients.indptr)
-        found = np.zeros((1 + self.directions.shape[1] * with_derivatives, count))
+        found = np.zeros((1 + self.layer_count * with_derivatives, count))
         is_solved = (lengths > _SHORT_GRADIENT) | (count <= _FEW_GRADIENTS)
         for batch in np.array_split(
             np.flatnonzero(is_solved), 1 + is_solved.sum() * self._pattern.size // _BATCH_NUMBERS
@@ -123,8 +163,8 @@ class Covariance:
             dense = gradients[batch].toarray().T
             solved = self._mode.factor.solve(dense)
             found[0, batch] = (dense * self._times(dense, solved)).sum(axis=0)
-            for row, change in zip(found[1:], self.precision_changes(solved), strict=False):
-                row[batch] = -(solved * change).sum(axis=0)
+            if with_derivatives:
+                found[1:, batch] = self._layers(dense, solved, lambda left, right: (left * right).sum(axis=0))
         if not is_solved.all():  # A short gradient needs only the entries that pair up its own.
             owner, first, second = pairs_within_rows(gradients.indptr, np.where(is_solved, 0, lengths))
             i, j = gradients.indices[first].astype(np.int64), gradients.indices[second].astype(np.int64)
@@ -139,7 +179,7 @@ class Covariance:
     def draws(self, z: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
         """Turn standard normal columns (p, draws) into errors of x, and return them with those (m, draws) of θ.
 
-        They lack the excess of any sandwich, which has no root.
+        They lack the excess of any sandwich or adjustment, which has no root.
         """
         mode, (_, loadings, raised, estimated) = self._mode, self.widening
         x = mode.factor.multiply_root(z)
@@ -169,11 +209,12 @@ class Covariance:
 
     @cached_property
     def _low_rank(self) -> _LowRank:
-        """Return BBᵀ for θ's directions B, and the part of a sandwich that involves them."""
+        """Return BBᵀ for θ's directions B, any adjustment, and the part of a sandwich that involves B."""
         x, theta = self._uncertainty.x, self._uncertainty.theta
         both = np.vstack([x, theta])
         if not self._sandwich:
-            return _LowRank(both, both)
+            loadings, excess, _, _ = self._adjustment
+            return _LowRank(np.hstack([both, loadings @ excess]), np.hstack([both, loadings]))
         among, mixed, of_auxiliaries = self._sandwich
         own = theta[: len(of_auxiliaries)]
         pushes = self._pattern.multiply(among, x) + mixed @ own

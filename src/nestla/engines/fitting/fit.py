@@ -12,6 +12,7 @@ from scipy import sparse
 from nestla.data.files.cells import Reading
 from nestla.data.spark_frames import MAX_DRIVER_ROWS
 from nestla.data.table import Table
+from nestla.engines.fitting.adjustment import Adjustment
 from nestla.engines.fitting.covariance import Covariance, Variances
 from nestla.engines.fitting.sandwich import Sandwich
 from nestla.engines.fitting.separation import Separation
@@ -71,13 +72,18 @@ class FitRecord(NamedTuple):
     conventions: Conventions = Conventions()
     estimator_notes: tuple[str, ...] = ()  # for the summary, if the estimator is not the default one
     is_joint_mode: bool = True
+    adjustment: Adjustment | None = None
     covariates: Mapping[str, CovariateSummary] = {}
     explained: Explained | None = None  # computed when it is first asked for, or saved
+
+    @property
+    def has_sandwich(self) -> bool:
+        return bool(self.sandwich or (self.adjustment and self.adjustment.clusters))
 
     def given_theta(self) -> "FitRecord":
         """Return the record for a fit whose covariance is Σ alone."""
         conventions = self.conventions._replace(takes_theta_as_known=True)
-        return self._replace(theta_uncertainty=None, sandwich=None, conventions=conventions)
+        return self._replace(theta_uncertainty=None, sandwich=None, adjustment=None, conventions=conventions)
 
 
 class Fit:
@@ -107,7 +113,7 @@ class Fit:
         is_corrected = description.is_corrected and not description.is_integrated
         of_theta = (is_corrected and record.theta_uncertainty) or ThetaUncertainty.none(self.problem)
         is_conditional = record.conventions.takes_theta_as_known or not is_corrected
-        return Covariance(self.mode, of_theta, record.sandwich, is_conditional)
+        return Covariance(self.mode, of_theta, record.sandwich, is_conditional, record.adjustment)
 
     @property
     def theta_jets(self) -> list[Value]:

@@ -15,6 +15,7 @@ from nestla.engines.fitting.integrating import bounds_that_shape, integrated
 from nestla.engines.fitting.pilot import pilot_rows
 from nestla.engines.fitting.sandwich import sandwich
 from nestla.engines.fitting.separation import without_noise
+from nestla.engines.fitting.standard_errors import adjusted, require_rows_at_hand
 from nestla.engines.laplace.correction import theta_uncertainty
 from nestla.engines.laplace.ml import by_maximum_likelihood, maximum, under_its_method
 from nestla.engines.laplace.objective import random_coefficients
@@ -51,6 +52,7 @@ def fit_model(
     `with_targets` also has the rows that are only to be predicted. With a `strategy` for the latent marginals, the
     hyperparameters are integrated out. With `at_joint_mode`, random effects are not integrated out for the fixed ones.
     """
+    require_rows_at_hand(description, observed)
     with tracing() as events:
         description = replace(description, is_integrated=strategy is not None).learned_from(observed)
         best = in_stages(_calibrated(description, observed), observed, with_targets)
@@ -60,6 +62,7 @@ def fit_model(
         elif not (strategy or at_joint_mode):
             best = _marginalised(best, observed)
         fit = _completed(best, strategy)
+        fit.record = adjusted(fit, best.problem, observed)
     if at_joint_mode and not strategy and random_coefficients(best.problem).any():
         fit.record = fit.record._replace(estimator_notes=(_AT_JOINT_MODE,))
     fit.record = fit.record._replace(covariates=summarise_covariates(fit.structure, observed))
@@ -100,7 +103,8 @@ def _completed(best: Attempt, strategy: str | None) -> Fit:
     fit, problem, found, settings, separation = best
     warnings = (*dict.fromkeys(settings.warnings), *([separation.message] if separation else []))
     fit.record = fit.record._replace(separation=separation)
-    if problem.structure.description.sampling_scale is not None:
+    description = problem.structure.description
+    if description.sampling_scale is not None and not description.estimator.has_sandwich:
         fit.record = fit.record._replace(sandwich=sandwich(problem, fit.mode))
     if strategy:
         fit = integrated(fit, problem, strategy)

@@ -29,6 +29,14 @@ class Sensitivity(NamedTuple):
     score_products: Floats | None = None  # of the rows' shares of that gradient, (a, a), if no closed form is known
 
 
+class RowTerms(NamedTuple):
+    """Some rows' scores along k directions, and their shares `loadings.mT @ weighted` of the information there."""
+
+    scores: Floats  # (n, k)
+    loadings: Floats  # (n, J, k), for any J
+    weighted: Floats  # (n, J, k)
+
+
 class Likelihood(Protocol):
     """The log-likelihood as a function of the coefficients x (p,) and of θ (m,)."""
 

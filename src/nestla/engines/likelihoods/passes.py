@@ -1,11 +1,12 @@
 """The base class of the likelihoods that pass over the rows at every x."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
-from nestla.engines.likelihoods.base import QuadraticApproximation, Sensitivity, entries_among
+from nestla.engines.likelihoods.base import QuadraticApproximation, RowTerms, Sensitivity, entries_among
 from nestla.model.problem import Problem
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, Ints
 
 
 class PassLikelihood(ABC):
@@ -58,6 +59,17 @@ class PassLikelihood(ABC):
         Return None if rows have no such density, so that they cannot be left out one at a time.
         """
         return None
+
+    def row_terms(
+        self, x: Floats, theta: Floats, directions: Floats, covariance: Floats | None
+    ) -> Callable[[Ints], RowTerms]:
+        """Return a function that gives any rows' terms of a sandwich, along directions (p + m, k) in x and θ.
+
+        Their shares of the information only set its small-sample correction, so they may be rough. With a `covariance`
+        on the pattern, the derivatives are `averaged` over it if the likelihood can do that.
+        """
+        self._problem.response.family.require_independent_rows("A sandwich")
+        raise NotImplementedError
 
     def _approximation(
         self, x: Floats, value: float, raw_gradient: Floats, hessian: Floats, convex: bool

@@ -6,12 +6,13 @@ from operator import add, mul
 
 import numpy as np
 
-from nestla.engines.likelihoods.base import QuadraticApproximation, Sensitivity, counted
+from nestla.engines.likelihoods.base import QuadraticApproximation, RowTerms, Sensitivity, counted
 from nestla.engines.likelihoods.passes import PassLikelihood
 from nestla.model.problem import Chunk, total
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.calculus.jet import Jet
 from nestla.numerics.calculus.quadrature import normal_nodes
+from nestla.numerics.design.design import Design
 
 # The Gauss-Hermite nodes that average a row's density over its predictors. Each costs a pass.
 _AVERAGING_NODES = 5
@@ -31,8 +32,7 @@ class RowLikelihood(PassLikelihood):
             response, rows, eta = problem.response, chunk.observations, problem.predictors(chunk, raw)
             is_straightened = convex and response.is_indexed
             if spread is not None:
-                forms = zip(design.predictor_pairs, design.quadratic_forms(chunk.rows, spread), strict=True)
-                sds = np.sqrt([form.clip(0) for (k, m), form in forms if k == m])
+                sds = _sds(design, chunk, spread)
                 density = _averaged(lambda z: response.log_density(rows, eta + z * sds, theta, 2))
             elif is_straightened:
                 density = response.straightened_density(rows, eta, theta)
@@ -58,6 +58,37 @@ class RowLikelihood(PassLikelihood):
             return counted(chunk, [density[k] for k in range(self._design.predictors)])
 
         return np.hstack(problem.each(of_chunk))
+
+    def row_terms(
+        self, x: Floats, theta: Floats, directions: Floats, covariance: Floats | None
+    ) -> Callable[[Ints], RowTerms]:
+        problem, design, raw = self._problem, self._design.at(x), self._design.columns.to_raw(x)
+        varying = [j for j in self._varying if directions[x.size + j].any()]
+        variables = [*range(design.predictors), *(~j for j in varying)]
+        spread = None if covariance is None else design.spread(covariance)
+
+        def of_chunk(chunk: Chunk) -> Floats:
+            def at(eta: Floats) -> Jet:
+                return problem.response.log_density(chunk.observations, eta, theta, 2, varying)
+
+            eta, sds = problem.predictors(chunk, raw), None if spread is None else _sds(design, chunk, spread)
+            density = at(eta) if sds is None else _averaged(lambda z: at(eta + z * sds))
+            pairs = (density[min(k, m), max(k, m)] for k in variables for m in variables)
+            return counted(chunk, [*(density[k] for k in variables), *pairs])
+
+        derivatives = np.hstack(problem.each(of_chunk)).T.reshape(-1, 1 + len(variables), len(variables))
+        designs = [problem.raw_design(k) for k in range(design.predictors)]
+        in_raw = np.ascontiguousarray(design.columns.to_raw(directions[: x.size]))
+
+        def of_rows(rows: Ints) -> RowTerms:
+            loadings = np.empty((rows.size, len(variables), directions.shape[1]))
+            loadings[:, design.predictors :] = directions[x.size :][varying]
+            for k, matrix in enumerate(designs):
+                loadings[:, k] = matrix[rows] @ in_raw
+            products = np.einsum("nij,njk->nik", derivatives[rows], loadings)
+            return RowTerms(products[:, 0], loadings, -products[:, 1:])
+
+        return of_rows
 
     def values_and_gradients(self, xs: Floats, theta: Floats) -> tuple[Floats, Floats, Floats]:
         problem, design = self._problem, self._design
@@ -118,6 +149,12 @@ class RowLikelihood(PassLikelihood):
         vectors = design.columns.from_raw(vectors.T).T
         found = Sensitivity(vectors[0], vectors[1:], numbers[0], numbers[1], numbers[2], products)
         return self._through_bounds(found, at, covariance)
+
+
+def _sds(design: Design, chunk: Chunk, spread: Floats) -> Floats:
+    """Return the standard deviation (K, n) of each row's predictors."""
+    forms = zip(design.predictor_pairs, design.quadratic_forms(chunk.rows, spread), strict=True)
+    return np.sqrt([form.clip(0) for (k, m), form in forms if k == m])
 
 
 def _averaged(density_at: Callable[[float], Jet]) -> Jet:

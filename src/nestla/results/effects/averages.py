@@ -40,7 +40,7 @@ class Averages(NamedTuple):
     names: list[Hashable]  # of those things: "mean", a level's probability, or a time
     means: Floats
     covariance: Floats
-    covariance_derivatives: Floats  # (r, q, q), along each direction of the variance parameters' error
+    covariance_derivatives: Floats  # (·, q, q), the layers that `Covariance` describes
     link: Link  # on whose scale they are nearest to normal
     are_posterior_means: bool  # and not posterior medians
 

@@ -265,7 +265,7 @@ def _limits(
         return np.array([mean, sd, *map(picked, found.limits(band.level))])
     # The band is as many standard errors wide as hold that share of whole draws (Ruppert, Wand and Carroll 2003).
     values, rng = drawn(fit), np.random.default_rng(0)
-    scale = picked(found.std_error) if fit.record.sandwich is None else None
+    scale = None if fit.record.sandwich or fit.record.adjustment else picked(found.std_error)
     count = min(_BAND_DRAWS, 1 + _BATCH_NUMBERS // max(mean.size, fit.x.size))
     centre = (fit.weights @ np.array(fit.map_mixture(lambda own: own.x)))[:, None]
 

@@ -26,7 +26,7 @@ def hyperparameter_intervals(fit: Fit, level: float, with_rows: Callable[[], Pro
         marginals = fit.hyperparameter_marginals()
         limits = [[float(marginals[name].quantile(each)[0]) for each in probabilities] for name in free]
     else:
-        if fit.record.sandwich:
+        if fit.record.has_sandwich:
             warn("These intervals come from the likelihood, and have no sandwich, so they take the model to be right.")
         problem = cast(Problem, fit.problem) if fit.structure.response.is_least_squares else with_rows()
         objective = objective_near(under_its_method(problem), fit.mode)

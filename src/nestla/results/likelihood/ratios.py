@@ -35,7 +35,7 @@ def anova(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) -> p
     with running(None):
         named, rows, _ = on_shared_rows(models, data, "anova")
         for name, model in named.items():
-            if model._fit.record.sandwich:
+            if model._fit.record.has_sandwich:
                 raise ModelValidationError(
                     f"'{name}' has sandwich errors, under which a likelihood ratio is not χ². Test its terms with "
                     "model.anova()."

@@ -35,7 +35,7 @@ class Predictors(NamedTuple):
 
     mean: Floats  # (K, n)
     forms: Forms
-    form_derivatives: Sequence[Forms] = ()  # along each direction of the variance parameters' error
+    form_derivatives: Sequence[Forms] = ()  # the layers that `Covariance` describes
 
     def jets(self) -> list[Jet]:
         return [Jet.variable(row, k, 1) for k, row in enumerate(self.mean)]
@@ -64,13 +64,16 @@ class RowCovariance:
         derivatives = fit.uncertainty.entry_derivatives(design.pattern) if with_df else ()
         matrices = [fit.uncertainty.entries(design.pattern), *derivatives]
         self._spreads = list(map(design.at(fit.x).spread, matrices))
+        self._nonzero = [(layer, spread) for layer, spread in enumerate(self._spreads) if spread.any()]
 
     def forms(self, rows: Rows, new_level_variances: Floats, variances_at: Callable[[Floats], Floats]) -> Floats:
         """Return the rows' forms and then their derivatives, with the shape (1 + r, pairs of predictors, n).
 
         `new_level_variances` (K, n) are those of new levels and times, and `variances_at` gives them at any θ.
         """
-        forms = np.array([self._design.quadratic_forms(rows, spread) for spread in self._spreads])
+        forms = np.zeros((len(self._spreads), len(self._design.predictor_pairs), len(rows)))
+        for layer, spread in self._nonzero:
+            forms[layer] = self._design.quadratic_forms(rows, spread)
         variances = [index for index, (k, m) in enumerate(self._design.predictor_pairs) if k == m]
         forms[0, variances] = np.maximum(forms[0, variances], 0) + new_level_variances
         if self._with_df and new_level_variances.any():
@@ -106,7 +109,7 @@ def predict_complete(fit: Fit, table: Table, with_variance: bool, with_df: bool 
     count, uncertainty = fit.structure.response.predictors, fit.uncertainty
     pairs = list(combinations_with_replacement(range(count), 2)) if with_variance else []
     auxiliaries = uncertainty.auxiliaries if with_variance else []
-    mixed, layers = [(~j, k) for j in auxiliaries for k in range(count)], 1 + with_df * uncertainty.directions.shape[1]
+    mixed, layers = [(~j, k) for j in auxiliaries for k in range(count)], 1 + with_df * uncertainty.layer_count
     result = np.empty((count + len(mixed) + layers * len(pairs), len(table)))
     for start in range(0, len(table), _BATCH_ROWS):
         batch = slice(start, start + _BATCH_ROWS)

@@ -10,6 +10,7 @@ from scipy.special import chdtrc, chdtri, fdtrc, fdtri, ndtri
 from nestla.engines.fitting.fit import Fit
 from nestla.numerics.arrays import Floats, Ints, Mask, read_only
 from nestla.numerics.calculus.quadrature import even_points
+from nestla.results.estimates import JointEstimates
 
 # A larger term is tested on this many of its smoothest functions, which keeps the dense algebra quick.
 _MOST_TESTED = 600
@@ -20,6 +21,9 @@ _FEW_SCORES = 3
 # A part whose best known function has less precision, in units of the predictor, is spanned by the fixed effects. A
 # lower limit would test what only their vague prior leaves over.
 _LEAST_SIGNAL = 1e-3
+# With a sandwich, so many of the best determined functions are tested. More would find finer wiggles, and would need
+# more clusters.
+_SANDWICH_SCORES = 4
 _NULL_DRAWS = 1500  # more make a p-value more precise, and a summary slower
 _WHOLE_NULL_DRAWS = 4000  # which is part of the convention that `tests_smooths_whole`
 _BATCH_NUMBERS = 2**20  # larger batches of solves are quicker, and take more memory
@@ -42,7 +46,7 @@ def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest
     """
     own = np.arange(coefficients.start, coefficients.stop)
     placed = next(p for p in fit.structure.blocks if p.coefficients.start <= own[0] < p.coefficients.stop)
-    precision = placed.block.precision
+    precision, has_sandwich = placed.block.precision, fit.structure.description.estimator.has_sandwich
     if (parts := precision.diagonal_parts) is not None:
         parts = parts[:, np.isin(placed.coefficients.start + precision.rows, own)]
         if parts.shape[1] == own.size:
@@ -51,9 +55,15 @@ def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest
             tested = np.argsort(penalties, kind="stable")[:_MOST_TESTED]
             is_null = sum(part > 0 for part in parts if np.unique(part[part > 0]).size == 1) == (parts > 0).sum(axis=0)
             scores = _scores(fit, own[tested], np.minimum(penalties, _STIFFEST)[tested])
+            if has_sandwich:
+                return _sandwich_test(fit, own[tested], scores)
             if fit.record.conventions.tests_smooths_whole:
                 return _whole_test(scores, fit.mode.x[own[tested]], residual_df)
             return _split_test(scores, is_null[tested], fit.structure.units[own[0]], residual_df)
+    if has_sandwich:  # A coefficient with a vague prior counts as one of the smoothest.
+        penalties = fit.mode.prior.multiply(np.isin(np.arange(fit.x.size), own) * 1.0)[own]
+        least = penalties[~np.isin(own, fit.structure.prior_pattern.flat)].min(initial=np.inf)
+        return _sandwich_test(fit, own, _scores(fit, own, (penalties / least).clip(1, _STIFFEST)))
     return _wald_test(fit, own, residual_df)
 
 
@@ -99,6 +109,21 @@ def _split_test(scores: _Scores, is_null: Mask, unit: float, residual_df: float)
             score=scores.score - shared @ units, information=scores.information - shared @ shared.T
         )
     return SmoothTest(float(df), statistic, float(_tail(df, statistic, residual_df))) if df else _NOTHING
+
+
+def _sandwich_test(fit: Fit, own: Ints, scores: _Scores) -> SmoothTest:
+    """Test the leading scores by their sandwich covariance. The statistic is the χ² that has the same p-value."""
+    weights = scores.independent(np.ones(own.size, dtype=bool))[1][:, -_SANDWICH_SCORES:]
+    if not (count := weights.shape[1]):
+        return _NOTHING
+    gradients = np.zeros((fit.x.size, count))
+    gradients[own] = weights
+    gradients[own] = scores.information @ weights + fit.mode.prior.multiply(gradients)[own]
+    layers, estimator = fit.uncertainty.derivatives_among(gradients), fit.structure.description.estimator
+    leading = JointEstimates(scores.score @ weights, np.eye(count) + layers[0], layers, estimator)
+    while np.isnan(p_value := leading.wald_test().p_value) and count > 1:  # There are too few clusters for so many.
+        leading, count = leading.combined(np.eye(count)[1:]), count - 1
+    return SmoothTest(float(count), float(chdtri(count, max(p_value, 1e-290))), p_value)
 
 
 def _whole_test(scores: _Scores, x: Floats, residual_df: float) -> SmoothTest:

@@ -73,7 +73,7 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = (), exponentiate: b
 def residual_df(fit: Fit) -> float:
     """Return the residual degrees of freedom. They are finite if a variance is estimated, as in lm and mgcv."""
     has_variance = fit.family.weights_divide_dispersion and any(p.is_free for p in fit.structure.response.parameters)
-    if not has_variance or isinstance(fit, IntegratedFit):
+    if not has_variance or isinstance(fit, IntegratedFit) or fit.structure.description.estimator.has_sandwich:
         return np.inf
     return max(fit.problem.totals.frequency - float(fit.edf.sum()), 1.0)
 
@@ -216,7 +216,8 @@ def _notes(fit: Fit) -> Iterator[str]:
             f"Each level of {listing(own.view.name for own in offsets)} has a baseline of its own, so it has no one "
             "hazard ratio, and is not among the fixed effects. Compare the levels with contrast(times=) or plot()."
         )
-    if fit.record.sandwich and (weights := fit.structure.description.weights):
+    yield from _adjustment_notes(fit)
+    if fit.structure.description.sampling_scale and (weights := fit.structure.description.weights):
         yield (
             f"'{weights.text}' is not all whole numbers, so it is read as sampling weights. Standard errors are "
             f"sandwich ones, and the weights are scaled to {fit.problem.totals.frequency:,.1f} effective rows."
@@ -241,6 +242,17 @@ def _notes(fit: Fit) -> Iterator[str]:
             "The posterior has more than one mode near these smoothing parameters, where the Laplace approximation "
             "breaks down. So they are not its optimum, but the best that was found short of there."
         )
+
+
+def _adjustment_notes(fit: Fit) -> Iterator[str]:
+    estimator, adjustment = fit.structure.description.estimator, fit.record.adjustment
+    if estimator.is_kenward_roger:
+        yield "Standard errors and degrees of freedom are Kenward and Roger's."
+    elif estimator.cluster and adjustment:
+        clusters = f"{adjustment.clusters:,} clusters of '{estimator.cluster.text}'"
+        yield f"Standard errors are sandwich ones (CR2), over {clusters}."
+    elif estimator.is_robust:
+        yield "Standard errors are sandwich ones (HC2), with each row as a cluster."
 
 
 def _smoothing_parameters(fit: Fit) -> list[str]:
