@@ -19,6 +19,7 @@ PAGE = Path(__file__).with_name("api.md")
 RETURNED = (
     nestla.Model, nestla.Summary, Check, nestla.SurvivalPrediction, nestla.PosteriorSamples, nestla.SamplingConfig,
     nestla.PosteriorPredictive, nestla.PairedPosteriorSamples, nestla.CumulativeIncidenceDraws, Result,
+    nestla.JointModel, nestla.JointSamples,
 )  # fmt: skip
 # The methods of these are for the engines.
 PARTS = {"Families": Family, "Effects": Term, "Shrinkage priors": ScaleMixturePrior, "Errors and warnings": Exception}

@@ -54,6 +54,7 @@ from nestla.families import (
 from nestla.families.custom import CustomFamily
 from nestla.frontend.fit import fit
 from nestla.frontend.fit_groups import fit_groups
+from nestla.frontend.joint import Submodel, fit_joint
 from nestla.frontend.lgm import LGM
 from nestla.parameters.declared import Hyperparameter
 from nestla.priors import (
@@ -68,12 +69,14 @@ from nestla.priors import (
     StudentTPrior,
 )
 from nestla.results.comparison import compare
+from nestla.results.joint import JointModel
 from nestla.results.likelihood.ratios import anova
 from nestla.results.loading import load, load_posterior
 from nestla.results.model import Model
 from nestla.results.posterior.paired import CumulativeIncidenceDraws, PairedPosteriorSamples
 from nestla.results.posterior.predictive import PosteriorPredictive
 from nestla.results.posterior.samples import PosteriorSamples
+from nestla.results.posterior.submodels import JointSamples
 from nestla.results.prediction.survival import SurvivalPrediction
 from nestla.results.summaries.summary import Summary
 from nestla.terms import AR1, BYM2, IID, MIDAS, RW1, RW2, SAR, Besag, Fixed, Matern, ProperCAR, Seasonal, SpaceTime
@@ -122,6 +125,8 @@ __all__ = [
     "InferenceConvergenceError",
     "InferenceError",
     "InverseGaussian",
+    "JointModel",
+    "JointSamples",
     "LaplacePrior",
     "LogNormal",
     "Matern",
@@ -153,6 +158,7 @@ __all__ = [
     "SpaceTime",
     "StudentT",
     "StudentTPrior",
+    "Submodel",
     "Summary",
     "SurvivalPrediction",
     "Tweedie",
@@ -165,6 +171,7 @@ __all__ = [
     "compare",
     "fit",
     "fit_groups",
+    "fit_joint",
     "load",
     "load_graph_file",
     "load_model",

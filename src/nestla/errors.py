@@ -5,7 +5,9 @@ import inspect
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 
@@ -71,13 +73,29 @@ class NestlaWarning(UserWarning):
     """There is something about the data or the fit that the user should know."""
 
 
+_subject = ContextVar("subject", default="")
+
+
+@contextmanager
+def concerning(submodel: str) -> Iterator[None]:
+    """Start each error and warning with the name of the submodel that it is about, unless that name is empty."""
+    token = _subject.set(subject := submodel and f"In the submodel '{submodel}': ")
+    try:
+        yield
+    except NestlaError as error:
+        error.args = (subject + str(error),)
+        raise
+    finally:
+        _subject.reset(token)
+
+
 def warn(message: str) -> None:
     """Give a `NestlaWarning` that points at the caller's own line."""
     package = str(Path(__file__).parent)
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, NestlaWarning, stacklevel=level)
+    warnings.warn(_subject.get() + message, NestlaWarning, stacklevel=level)
 
 
 def listing(items: Iterable[object], most: int = 10) -> str:
@@ -89,6 +107,11 @@ def listing(items: Iterable[object], most: int = 10) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def plain_spelling(text: object) -> str:
+    """Return a term's text without its spaces and quotes, which two spellings of it may differ in."""
+    return re.sub(r"""[\s'"]""", "", str(text))
 
 
 def suggestion(name: object, known: Iterable[object]) -> str:

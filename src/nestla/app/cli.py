@@ -143,7 +143,11 @@ def compare(
 def _open(model: Path, data: Path, reading: dict[str, Any]) -> tuple[Any, Any]:
     """Return a saved model, and the table of a file with its columns typed for that model."""
     from nestla.app.inputs import new_table
+    from nestla.errors import ConfigurationError, listing
+    from nestla.results.joint import JointModel
     from nestla.results.loading import load
 
     fitted = load(model / "model.npz" if model.is_dir() else model)
+    if isinstance(fitted, JointModel):
+        raise ConfigurationError(f"'{model}' is a joint model. Give the directory of one of {listing(fitted)}.")
     return fitted, new_table(data, fitted, reading_options(reading))

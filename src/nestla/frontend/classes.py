@@ -54,6 +54,15 @@ def require_within_reach(request: Request, rows: Source) -> None:
         )
 
 
+def in_memory(rows: Source, subject: str) -> Table:
+    """Return the rows, or refuse them on behalf of a `subject` if they are on Spark's executors."""
+    if not isinstance(rows, Table):
+        raise UnsupportedEngineError(
+            f"{subject} cannot be fitted by Spark's executors. Raise max_driver_rows to fit on the driver."
+        )
+    return rows
+
+
 def describe(request: Request, observed: Source, notes: list[str]) -> Description:
     """Return the description of the requested model, and append any remarks for the summary to `notes`."""
     data = Training(observed, observed, request.frequencies, Settings({}))

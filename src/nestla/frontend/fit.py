@@ -4,16 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nestla.data.output import table_type
+from nestla.data.source import Source
 from nestla.data.spark.reading import opened, within_reach
 from nestla.data.spark_frames import MAX_DRIVER_ROWS
 from nestla.data.table import Table
+from nestla.engines.fitting.fit import Fit
+from nestla.engines.fitting.joint import fit_submodels
 from nestla.engines.fitting.stages import fit_model
 from nestla.errors import plural
 from nestla.families.base import Family
 from nestla.formula.expressions import constants_among, names_in, on_one_clock
-from nestla.frontend.classes import describe, require_within_reach
+from nestla.frontend.classes import describe, in_memory, require_within_reach
 from nestla.frontend.request import Request
 from nestla.frontend.restrictions import Truncation
+from nestla.model.description import Description
+from nestla.model.joint.learning import tags_in
 from nestla.model.usable_rows import usable_rows
 from nestla.numerics.runtime.threads import running
 from nestla.results.model import Model
@@ -110,13 +115,22 @@ def fit(
     names, optional = names_in(*inputs), constants_among(*inputs)  # a name such as pi need not be a column
     data = within_reach(data, names, optional, max_driver_rows)
     with running(threads), opened(data, names, optional, max_driver_rows) as rows:
-        table = on_one_clock(rows, inputs)
-        require_within_reach(request, table)
-        observed, _ = usable_rows(table, request.outcomes, request.weighting)
-        notes = []
-        if left_out := len(table) - len(observed):
-            notes.append(f"{plural(left_out, 'row')} left out, for a missing value or a weight of zero.")
-        fitted = fit_model(describe(request, observed, notes), observed, observed, threads, request.strategy)
+        table, observed, description = described(request, rows, notes := list[str]())
+        if tags_in(alone := {"": description}):
+            tables = {"": in_memory(observed, "A tag, as in (1|p|g),")}
+            fitted: Fit = fit_submodels(alone, tables, {}, threads, request.strategy).submodels[""]
+        else:
+            fitted = fit_model(description, observed, observed, threads, request.strategy)
     fitted.input_rows, fitted.max_driver_rows = len(table), max_driver_rows
     model = Model(fitted, formula, table_type(data) or "dict", notes, request.spellings(fitted.family))
     return model._holding(table, data) if isinstance(table, Table) else model
+
+
+def described(request: Request, rows: Source, notes: list[str]) -> tuple[Source, Source, Description]:
+    """Return the rows as the model reads them, those that it can fit, and its description. Remarks go to `notes`."""
+    table = on_one_clock(rows, request.inputs)
+    require_within_reach(request, table)
+    observed, _ = usable_rows(table, request.outcomes, request.weighting)
+    if left_out := len(table) - len(observed):
+        notes.append(f"{plural(left_out, 'row')} left out, for a missing value or a weight of zero.")
+    return table, observed, describe(request, observed, notes)

@@ -104,7 +104,7 @@ class Request:
         weighting = column(weights, "weights"), column(frequencies, "frequencies")
         request = cls(kind, left, main, further, options, link, is_flexible, *weighting, priors, graphs, strategy)
         request.estimator = Estimator.read(bool(strategy), method, ddf, clusters, robust)
-        request._require_roles_apart()
+        request.require_roles_apart()
         return request
 
     @property
@@ -178,7 +178,7 @@ class Request:
         further = {keyword: of_side(side) for keyword, side in self.further.items()}
         return replace(self, left=left, main=of_side(self.main), further=further)
 
-    def _require_roles_apart(self) -> None:
+    def require_roles_apart(self) -> None:
         """Refuse a covariate that is also the response, the event or the `z_column`."""
         covariates = [
             node for side in self.sides for each in side.inputs for node in each.walk() if node.kind == "name"

@@ -67,6 +67,7 @@ class Description:
     sampling_scale: float | None = None  # the factor on the `weights`, if they are sampling weights
     is_corrected: bool = False  # whether intervals allow for the hyperparameters being estimated
     estimator: Estimator = field(default_factory=Estimator)
+    submodel: str | None = None  # its name, if it is bound as part of a joint model
 
     @property
     def response_names(self) -> list[str]:

@@ -14,6 +14,7 @@ from nestla.model.layout import Placed
 from nestla.model.response import Response, observe
 from nestla.model.structure import Structure, offsets
 from nestla.parameters.parameter import Settings
+from nestla.terms.base import Block
 from nestla.terms.training import Training
 
 # The information that sets where the search starts comes from this many rows. More make it more precise, and slower.
@@ -33,6 +34,14 @@ def learn_structure(
     `with_targets` holds the `observed` rows and any that are only to be predicted, whose levels get coefficients too.
     `starts` are working values from a simpler model, and `kept` are its blocks for the terms that both models have.
     """
+    bound = {(placed.predictor, placed.block.name): placed.block for placed in kept}
+    return structure_of(description, *learn_response(description, observed, with_targets, starts, settings), bound)
+
+
+def learn_response(
+    description: Description, observed: Source, with_targets: Source, starts: Mapping[str, float], settings: Settings
+) -> tuple[Response, list[Training]]:
+    """Return the response, and what the terms of each predictor learn from."""
     y, weight, *less_offset = observed.gather(partial(_response_moments, description), merged)
     response = Response.learn(description, Moments(y.mean, _positive_variance(y), weight.mean), settings, starts)
     data = Training(observed, with_targets, description.frequencies, settings)
@@ -48,7 +57,14 @@ def learn_structure(
         trainings[0] = replace(trainings[0], center=center, unit=center)
     for k, center in enumerate(response.initial_predictors, 1):
         trainings[k] = replace(trainings[k], center=center)
-    bound = {(placed.predictor, placed.block.name): placed.block for placed in kept}
+    return response, trainings
+
+
+def structure_of(
+    description: Description, response: Response, trainings: list[Training], bound: Mapping[tuple[int, str], Block]
+) -> Structure:
+    """Return the structure with every term bound, but for those in `bound`, by their predictor and name."""
+    settings = trainings[0].settings
     blocks = [
         (k, block)
         for k, (predictor, training) in enumerate(zip(description.predictors, trainings, strict=True))

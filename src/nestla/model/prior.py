@@ -1,10 +1,10 @@
 """The prior precision Q of all coefficients: each block's own, and a vague prior on the unpenalised ones."""
 
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from nestla.errors import InferenceConvergenceError
+from nestla.errors import InferenceConvergenceError, UnsupportedEngineError
 from nestla.model.aliasing import Aliasing
 from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats
@@ -36,6 +36,28 @@ class CoefficientPrior:
 
     def at(self, theta: Floats, with_derivatives: bool = True) -> "PriorValue":
         return PriorValue(self, theta, with_derivatives)
+
+
+class NoPrior(CoefficientPrior):
+    """A submodel's coefficients have no prior of their own, so whatever would refit it alone is refused."""
+
+    def __init__(self, submodel: str) -> None:
+        self._submodel = submodel
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise refusal_alone(self._submodel)
+
+
+def refusal_alone(submodel: str) -> UnsupportedEngineError:
+    """Return the error for a method that treats a submodel as a model of its own."""
+    if not submodel:
+        return UnsupportedEngineError("This is not available for a model with tagged effects, such as (1|p|g).")
+    return UnsupportedEngineError(
+        f"This needs the likelihood of '{submodel}' alone, but it shares terms with other responses. Ask the joint "
+        "model, or fit this response by itself."
+    )
 
 
 class PriorDerivatives(NamedTuple):

@@ -12,7 +12,7 @@ from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.families.base import Dependence, Observations
 from nestla.model.aliasing import Aliasing, find_aliasing
-from nestla.model.prior import CoefficientPrior, ConditionedPrior
+from nestla.model.prior import CoefficientPrior, ConditionedPrior, NoPrior
 from nestla.model.response import observe
 from nestla.model.structure import Structure, offsets
 from nestla.numerics.arrays import Floats, Mask
@@ -47,6 +47,8 @@ class System:
         self.outer_predictors = self.response.dispersions  # These are estimated with all the others integrated out.
 
     def _coefficient_prior(self) -> CoefficientPrior:
+        if self.structure.description.submodel is not None:
+            return NoPrior(self.structure.description.submodel)
         if self.structure.imposed.size:
             return ConditionedPrior(self.structure, self.solver, self.aliasing)
         return CoefficientPrior(self.structure, self.pattern, self.aliasing)
@@ -97,6 +99,7 @@ class Problem(System):
     """A model with its rows. An engine never sees them all: it passes a function of one chunk, and gets the total."""
 
     dependence: Dependence | None = None  # None if the rows are independent
+    start: Floats | None = None  # coefficients (p,) to search from, if simpler fits have given some
 
     def __init__(self, structure: Structure, rows: Source, aliasing: Aliasing | None = None) -> None:
         """Encode the rows. `aliasing` is given if the structure was learned from other rows than these."""
@@ -139,6 +142,11 @@ class Problem(System):
     def _shift_offsets(self, center: Floats) -> None:
         """Add X times the coefficients' center to the offsets."""
         parallel_map(lambda chunk: np.copyto(chunk.offset, self.predictors(chunk, center)), self._chunks + self._sample)
+
+    @property
+    def pass_flops(self) -> float:
+        """Return roughly the cost of a pass over the rows."""
+        return self.totals.rows * (self.design.row_cost + 100)
 
     def on(self, part: Table) -> "Problem":
         """Return the problem on one part of its rows, in memory. Rows that are already in memory form a single part."""

@@ -57,7 +57,7 @@ class Structure:
         self._only: frozenset[str] | None = None
         self.origin: Floats = np.zeros(0)  # the shift of the center that those constraints required
         names: set[str] = set()
-        for parameter in self.parameters:
+        for parameter in (parameter for parameter in self.parameters if not parameter.is_borrowed):
             if parameter.name in names:
                 raise ModelValidationError(
                     f"Two hyperparameters are both named '{parameter.name}'. Rename or remove one."
@@ -84,6 +84,11 @@ class Structure:
         """Return how an error about memory describes this model."""
         largest = max((placed.block for placed in self.blocks), key=lambda block: block.size)
         return f"A model whose largest term is '{largest.name}' ({largest.size:,} coefficients)"
+
+    @property
+    def by_predictor(self) -> list[tuple[Placed, Ints | slice]]:
+        """Return each block with its coefficients' positions. One that several predictors share comes in parts."""
+        return [(placed, placed.coefficients) for placed in self.blocks]
 
     def in_role(self, role: Role) -> list[Placed]:
         return [placed for placed in self.blocks if placed.block.role == role]

@@ -1,6 +1,6 @@
 """Hyperparameters as the engines see them, each with its scale, start, bounds and prior."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,6 +40,7 @@ class Parameter:
     uniform_over: tuple[float, float] | None = None  # the support of a declared parameter's flat prior
     is_linear: bool = False  # whether that prior is flat on the parameter's own scale rather than the log scale
     typical: float | None = None  # a θ that suits the data, where `start` is the user's and so may be far from it
+    is_borrowed: bool = False  # whether a submodel only reads it, and another term reports it
 
     @property
     def is_precision(self) -> bool:
@@ -58,6 +59,12 @@ class Parameter:
         return float(self.prior.logpdf(float((self.prior_scale or self.scale).natural(theta))))
 
 
+def borrowed(parameters: Sequence[Parameter], prefix: str = "") -> list[Parameter]:
+    """Return another block's hyperparameters for a block that reads them. Any matrix among them becomes a new one."""
+    matrices = {own.matrix: own.matrix and replace(own.matrix) for own in parameters}
+    return [replace(own, name=prefix + own.name, matrix=matrices[own.matrix], is_borrowed=True) for own in parameters]
+
+
 class Settings:
     """Matches each hyperparameter with what the user declared for it, or gave under its name in `priors`."""
 
@@ -65,7 +72,7 @@ class Settings:
         self.is_integrated = is_integrated
         self._priors = {squeezed(name): prior for name, prior in priors.items()}
         self._unclaimed = {squeezed(name): name for name in priors}
-        self._known: list[str] = []
+        self.known: list[str] = []
         self.warnings: list[str] = []  # these are held back until it is known which stage of a fit is kept
 
     def mentions(self, name: str) -> bool:
@@ -73,7 +80,7 @@ class Settings:
 
     def claim(self, name: str) -> object:
         """Return what `priors` gives for a coefficient or hyperparameter, or None, and mark the name as used."""
-        self._known.append(name)
+        self.known.append(name)
         self._unclaimed.pop(squeezed(name), None)
         return self._priors.get(squeezed(name))
 
@@ -81,7 +88,7 @@ class Settings:
         for name in self._unclaimed.values():
             raise ModelValidationError(
                 f"priors names '{name}', which is no fixed effect or hyperparameter of this model. "
-                + suggestion(name, self._known)
+                + suggestion(name, self.known)
             )
 
     def bind(self, setting: Setting, name: str, scale: Scale, typical: float, is_auxiliary: bool = False) -> Parameter:

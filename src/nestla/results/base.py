@@ -1,6 +1,5 @@
 """This module holds the methods that results of the formula API and of the declarative API share."""
 
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -14,7 +13,8 @@ from nestla.arguments import as_names, optional_module
 from nestla.data.output import row_index
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
-from nestla.errors import NestlaError, UnknownNameError, listing, suggestion
+from nestla.engines.fitting.submodels import SubmodelFit
+from nestla.errors import NestlaError, UnknownNameError, listing, plain_spelling, suggestion
 from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.runtime.threads import running
 from nestla.numerics.runtime.trace import Event
@@ -28,6 +28,7 @@ from nestla.results.likelihood.maximum import keep_maximum
 from nestla.results.likelihood.methods import LikelihoodMethods
 from nestla.results.posterior.samples import PosteriorSamples
 from nestla.results.posterior.sampling import sample
+from nestla.results.posterior.submodels import sample_joint
 from nestla.results.prediction.given_rows import GivenRows, no_rows
 from nestla.results.questions.methods import Questions
 from nestla.storage.archive import PathLike, write_archive
@@ -95,14 +96,17 @@ class BaseResult(LikelihoodMethods, Questions):
                 drawn too, unless they are "fixed".
             threads: The most cores to use.
         """
-        settings = {
+        settings: dict[str, Any] = {
             "samples": samples,
             "warmup": warmup,
             "chains": chains,
             "target_accept": target_accept,
             "seed": seed,
         }
-        return sample(self._fit, data, method, hyperparameters, threads, prior_only, **settings)
+        options = method, hyperparameters, threads, prior_only
+        if isinstance(fit := self._fit, SubmodelFit):
+            return sample_joint(fit.joint, {fit.name: data}, *options, **settings)._submodels[fit.name]
+        return sample(fit, data, *options, **settings)
 
     def term_effects(
         self,
@@ -245,7 +249,7 @@ class BaseResult(LikelihoodMethods, Questions):
         )
         known = {name: [name] for name in components} | self._spellings
         for spelling, names in known.items():
-            if _plain(spelling) == _plain(text):
+            if plain_spelling(spelling) == plain_spelling(text):
                 return names
         raise UnknownNameError(f"The model has no term '{text}'. {suggestion(text, known)}")
 
@@ -264,7 +268,3 @@ class BaseResult(LikelihoodMethods, Questions):
 
     def _any_rows(self, data: Any) -> Table | None:
         return None if data is None and self._table is None else self._rows(data, "").table
-
-
-def _plain(text: str) -> str:
-    return re.sub(r"""[\s'"]""", "", str(text))

@@ -18,10 +18,10 @@ from nestla.errors import ConfigurationError, NestlaError
 from nestla.numerics.runtime.threads import running
 from nestla.storage import format_1
 from nestla.storage.draws import DRAWS
-from nestla.storage.model import MODEL
+from nestla.storage.joint import ANY_MODEL
 
 FORMAT_VERSION = 2
-SCHEMAS = {"model": MODEL, "posterior": DRAWS}
+SCHEMAS = {"model": ANY_MODEL, "posterior": DRAWS}
 
 Kind = Literal["model", "posterior"]
 PathLike = str | os.PathLike[str]

@@ -71,6 +71,8 @@ from nestla.terms.random.group_block import (
     UnstructuredBlock,
 )
 from nestla.terms.random.grouping import Grouping
+from nestla.terms.shared.copy import CopyBlock
+from nestla.terms.shared.tagged import JoinedEffects, MemberBlock
 from nestla.terms.smooths.axis import Curve, Surface
 from nestla.terms.smooths.baseline import BaselineBlock
 from nestla.terms.smooths.bspline import BSpline
@@ -324,9 +326,19 @@ _BY_COVARIATE = (_MULTIPLIER | None)(lambda block: block.multiplier)
 _PENALTIES = Array("matrix ≥ 0", "f", 2, lambda v: np.isfinite(v) & (v >= 0))(lambda block: block.penalties)
 _SLOPE_PRIOR = _ROUGHNESS(lambda block: block.roughness)
 _GROUPS = _GROUPING(lambda block: block.groups)
+_JOINED_EFFECTS = Record(
+    "joined_effects",
+    JoinedEffects,
+    lambda f: JoinedEffects(f["names"], f["owners"], f["reported"]),
+    "The effects of all the terms with one tag, each with the prefix of its submodel. `reported` takes a group's "
+    "coefficients to the values that users see.",
+    names=NAMES(lambda effects: effects.names),
+    owners=NAMES(lambda effects: effects.owners),
+    reported=MATRIX(lambda effects: effects.matrix),
+)
 _EFFECTS = {
     "groups": _GROUPS,
-    "effects": _CODING(lambda block: block.coding),
+    "effects": (_CODING | _JOINED_EFFECTS)(lambda block: block.coding),
     "prefix": TEXT(lambda block: block.prefix),
     "hyperparameters": _ALL_PARAMETERS,
 }
@@ -380,6 +392,14 @@ _FIXED = _block(
     limits=(_SLOPE_LIMITS | None)(lambda block: block.bounds),
     scale_mixtures=ListOf(_SCALE_MIXTURE)(lambda block: block.mixtures, default=()),
 )
+
+
+def _member(term: Any, f: Fields) -> MemberBlock:
+    whole = f["whole"](term)
+    whole.name = f["whole_name"]
+    return MemberBlock(term, whole, f["effects"], f["first"], f["unit"])
+
+
 BLOCK = Either(name="learned term")
 BLOCK.add(
     _FIXED,
@@ -652,5 +672,25 @@ BLOCK.add(
         "The columns of `basis` span all that meets the constraints of the `original`.",
         original=BLOCK(lambda block: block.original),
         basis=SPARSE(lambda block: block.local_basis),
+    ),
+)
+BLOCK.add(
+    _block(
+        "copied_term",
+        CopyBlock,
+        lambda term, f: CopyBlock(term, f["original"](term.term), f["multiplier"]),
+        original=BLOCK(lambda block: block.original),
+        multiplier=PARAMETER(lambda block: block.multiplier),
+    ),
+    _block(
+        "tagged_effects",
+        MemberBlock,
+        _member,
+        "Its `effects` are those of the `whole` from number `first` on, times `unit`.",
+        whole=BLOCK(lambda block: block.whole),
+        whole_name=TEXT(lambda block: block.whole.name),
+        effects=_CODING(lambda block: block.coding),
+        first=COUNT(lambda block: block.first),
+        unit=POSITIVE(lambda block: block.unit),
     ),
 )

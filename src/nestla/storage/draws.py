@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.mcmc.config import SamplingConfig
 from nestla.numerics.arrays import Floats, require, require_shape
-from nestla.storage.model import MODEL, SavedModel, by_name, in_order
+from nestla.storage.joint import ANY_MODEL
+from nestla.storage.model import SavedModel, by_name, in_order
 from nestla.storage.schema import (
     COUNT,
     EXTENDED,
@@ -107,5 +108,5 @@ DRAWS = Record(
     divergences=COUNT(lambda draws: draws.n_divergent),
     pareto_k=(EXTENDED | None)(lambda draws: draws.pareto_k),
     statistics=Named(Array("extended matrix of any type", "bif", 2, lambda _: True))(lambda draws: draws.statistics),
-    model=(MODEL | None)(lambda draws: draws.fit and SavedModel(draws.fit)),
+    model=(ANY_MODEL | None)(lambda draws: draws.fit and SavedModel(draws.fit)),
 )

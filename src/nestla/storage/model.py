@@ -82,13 +82,13 @@ def _component(fit: Fit, weight: float, theta: Floats, quadratic: QuadraticAppro
     return MixtureComponent(weight, by_name(fit, theta), TermOrder(fit.structure).sums(fit.problem.pattern, quadratic))
 
 
-def _peak(fit: Fit) -> MixtureComponent:
+def peak(fit: Fit) -> MixtureComponent:
     return _component(fit, 1.0, fit.theta, fit.mode.point.quadratic)
 
 
 def _components(fit: Fit) -> list[MixtureComponent]:
     if not isinstance(fit, IntegratedFit):
-        return [_peak(fit)]
+        return [peak(fit)]
     return [_component(fit, *own) for own in zip(fit.weights, fit.thetas, fit.mixture.quadratics, strict=True)]
 
 
@@ -96,7 +96,7 @@ def _if_integrated(fit: Fit) -> Fit | None:
     return fit if isinstance(fit, IntegratedFit) else None
 
 
-_COMPONENT = Record(
+COMPONENT = Record(
     "component",
     MixtureComponent,
     lambda f: MixtureComponent(
@@ -114,7 +114,7 @@ _COMPONENT = Record(
     information_columns=MATRIX(lambda component: component.sums.columns),
     information_entries=VECTOR(lambda component: component.sums.entries),
 )
-_SPARSITY = Record(
+SPARSITY = Record(
     "sparsity",
     Sparsity,
     lambda f: Sparsity(f["whole_columns"], f["rows"], f["columns"]),
@@ -185,18 +185,18 @@ _INTEGRATION = section(
     "integration",
     "`quantiles` are those of θ at 361 even normal scores from -4.5 to 4.5. `skewness` is each reported coefficient's "
     "third cumulant over the cube of its variance.",
-    peak=_COMPONENT(_peak),
+    peak=COMPONENT(peak),
     log_marginal_likelihood=NUMBER(lambda fit: fit.mixture.log_marginal_likelihood),
     latent_strategy=choice(*STRATEGIES)(lambda fit: fit.mixture.strategy),
     quantiles=Named(VECTOR)(lambda fit: by_name(fit, fit.mixture.quantiles.T)),
     skewness=VECTOR(lambda fit: fit.label_thirds),
 )
-_POSTERIOR = section(
+POSTERIOR = section(
     "posterior",
     "It has one component unless there is an `integration`. Without `joint_mode`, some coefficients maximise a "
     "marginal likelihood, and `laplace_correction` is what its log has beyond Laplace's value for the component.",
-    components=ListOf(_COMPONENT, 1)(_components),
-    sparsity=_SPARSITY(lambda fit: TermOrder(fit.structure).sparsity(fit.problem.pattern)),
+    components=ListOf(COMPONENT, 1)(_components),
+    sparsity=SPARSITY(lambda fit: TermOrder(fit.structure).sparsity(fit.problem.pattern)),
     hyperparameter_covariance=(_COVARIANCE | None)(lambda fit: fit.record.theta_uncertainty and fit),
     sandwich=(_SANDWICH | None)(lambda fit: fit.record.sandwich and fit, default=None),
     adjustment=(_ADJUSTMENT | None)(lambda fit: fit.record.adjustment and fit, default=None),
@@ -260,7 +260,7 @@ def _on_boundary(saved: SavedModel) -> list[str]:
     return [name for name, is_stuck in by_name(saved.fit, saved.fit.record.at_boundary).items() if is_stuck]
 
 
-_REPORT = section(
+REPORT = section(
     "report",
     "`log_constant` is the part of the log-likelihood that no parameter changes, which the components leave out.",
     rows=whole(1)(lambda saved: saved.fit.problem.totals.rows),
@@ -281,7 +281,7 @@ _REPORT = section(
     covariates=Named(_COVARIATE)(lambda saved: saved.fit.record.covariates, default={}),
     explained=(_EXPLAINED | None)(lambda saved: saved.fit.record.explained, default=None),
 )
-_FORMULA = Record(
+FORMULA = Record(
     "formula",
     Formula,
     lambda f: Formula(f["text"], f["table_type"], {text: list(names) for text, names in f["term_names"].items()}),
@@ -293,8 +293,14 @@ _FORMULA = Record(
 
 
 def _read_model(f: Fields) -> SavedModel:
-    learned, posterior, report = f["learned_state"], f["posterior"], f["report"]
-    structure = read_structure(f["specification"], learned)
+    structure = read_structure(f["specification"], learned := f["learned_state"])
+    require(structure.description.submodel is None, "a submodel needs its joint model")
+    fit = read_fit(structure, read_aliasing(structure, learned), learned, f["posterior"], f["report"])
+    return SavedModel(fit, f["formula"], f["report"]["notes"])
+
+
+def read_fit(structure: Structure, aliasing: Aliasing, learned: Fields, posterior: Fields, report: Fields) -> Fit:
+    """Return the fit of a structure, from the sections of its file."""
     order, components, integration = TermOrder(structure), posterior["components"], posterior["integration"]
     is_integrated = structure.description.is_integrated
     require(is_integrated == bool(integration) == bool(report["integration"]), "only some parts are of an integration")
@@ -306,12 +312,10 @@ def _read_model(f: Fields) -> SavedModel:
     pattern, quadratics = order.quadratics(posterior["sparsity"], [*(own.sums for own in every), *_matrices(posterior)])
     quadratics, matrices = quadratics[: len(every)], [own.hessian for own in quadratics[len(every) :]]
 
-    aliasing = _aliasing(structure, order, learned)
-    structure.settle_center(aliasing.coefficients)
-    totals = Totals(report["rows"], report["total_frequency"], report["log_constant"])
-    system, record = System(structure, pattern, aliasing, totals), _record(structure, f)
+    system, record = System(structure, pattern, aliasing, read_totals(report)), read_record(structure, learned, report)
+    record = record._replace(conventions=posterior["conventions"], is_joint_mode=posterior["joint_mode"])
     record = record._replace(**_uncertainty(system, order, posterior, matrices))
-    mixture = integration and _mixture(structure, f, thetas[1:], quadratics[1:])
+    mixture = integration and _mixture(structure, posterior, report["integration"], thetas[1:], quadratics[1:])
     kept = report["newton_iterations"], posterior["laplace_correction"]
     fit = fit_from_sums(system, quadratics[0], thetas[0], *kept, record, mixture)
     fit.deviance, fit.trace, fit.reading = report["deviance"], report["trace"], learned["reading"]
@@ -320,7 +324,11 @@ def _read_model(f: Fields) -> SavedModel:
         require_shape(integration["skewness"], fit.label_count)
         fit.label_thirds = integration["skewness"]
     require(np.isfinite(fit.log_marginal_likelihood) and np.isfinite(fit.x).all(), "the posterior is not finite")
-    return SavedModel(fit, f["formula"], report["notes"])
+    return fit
+
+
+def read_totals(report: Fields) -> Totals:
+    return Totals(report["rows"], report["total_frequency"], report["log_constant"])
 
 
 def _require_finite_values(structure: Structure, thetas: Floats) -> None:
@@ -329,9 +337,12 @@ def _require_finite_values(structure: Structure, thetas: Floats) -> None:
         require(is_finite, f"the value of '{parameter.name}' is not finite")
 
 
-def _aliasing(structure: Structure, order: TermOrder, learned: Fields) -> Aliasing:
+def read_aliasing(structure: Structure, learned: Fields) -> Aliasing:
+    """Return the aliased coefficients, and settle the structure's center around them."""
+    order = TermOrder(structure)
     aliased, vectors = order.places[learned["aliased"]], (learned["null_vector"], learned["vague_inflation"])
     require(np.isin(aliased, structure.prior_pattern.flat).all(), "a coefficient with a prior cannot be aliased")
+    structure.settle_center(aliased)
     return Aliasing(aliased, *(None if vector is None else order.in_engine(vector) for vector in vectors))
 
 
@@ -371,34 +382,36 @@ def _uncertainty(system: System, order: TermOrder, posterior: Fields, matrices: 
     return found
 
 
-def _record(structure: Structure, f: Fields) -> FitRecord:
-    report = f["report"]
+def read_record(structure: Structure, learned: Fields, report: Fields) -> FitRecord:
     at_boundary = np.array([parameter.name in report["on_boundary"] for parameter in structure.parameters], dtype=bool)
-    require(at_boundary.sum() == len(report["on_boundary"]), "an unknown hyperparameter is on its boundary")
+    require(
+        {p.name for p in structure.parameters} >= {*report["on_boundary"]},
+        "an unknown hyperparameter is on its boundary",
+    )
     return FitRecord(
-        column_names=list(f["learned_state"]["columns"]),
-        zones=f["learned_state"]["time_zones"],
+        column_names=list(learned["columns"]),
+        zones=learned["time_zones"],
         at_boundary=at_boundary,
         evaluations=report["evaluations"],
         is_exact_optimum=report["exact_optimum"],
         separation=report["separation"],
         warnings=report["warnings"],
         estimator_notes=report["estimator_notes"],
-        conventions=f["posterior"]["conventions"],
-        is_joint_mode=f["posterior"]["joint_mode"],
         covariates=report["covariates"],
         explained=report["explained"],
     )
 
 
-def _mixture(structure: Structure, f: Fields, thetas: Floats, quadratics: list[QuadraticApproximation]) -> HyperMixture:
-    integration, report = f["posterior"]["integration"], f["report"]["integration"]
+def _mixture(
+    structure: Structure, posterior: Fields, report: Fields, thetas: Floats, quadratics: list[QuadraticApproximation]
+) -> HyperMixture:
+    integration = posterior["integration"]
     quantiles = in_order(structure, integration["quantiles"], SCORES.size)
     _require_finite_values(structure, quantiles.T)
     is_free = [parameter.is_free for parameter in structure.parameters]
     require((quantiles[is_free, -1] > quantiles[is_free, 0]).all(), "the quantiles do not increase")
     return HyperMixture(
-        weights=np.array([own.weight for own in f["posterior"]["components"]], dtype=np.float64),
+        weights=np.array([own.weight for own in posterior["components"]], dtype=np.float64),
         thetas=thetas,
         quadratics=quadratics,
         log_marginal_likelihood=integration["log_marginal_likelihood"],
@@ -415,9 +428,9 @@ MODEL = Record(
     SavedModel,
     _read_model,
     "A declarative result has no `formula`.",
-    formula=(_FORMULA | None)(lambda saved: saved.formula),
+    formula=(FORMULA | None)(lambda saved: saved.formula),
     specification=SPECIFICATION(lambda saved: saved.fit.structure),
     learned_state=LEARNED_STATE(lambda saved: saved.fit),
-    posterior=_POSTERIOR(lambda saved: saved.fit),
-    report=_REPORT(itself),
+    posterior=POSTERIOR(lambda saved: saved.fit),
+    report=REPORT(itself),
 )

@@ -77,13 +77,15 @@ _ESTIMATOR = Record(
 )
 SPECIFICATION = section(
     "specification",
-    "This release writes and reads one response. `vague_sd` is that of a coefficient with no other prior, in units of "
+    "It has one response, and in a `joint_model` the name of its `submodel`. "
+    "`vague_sd` is that of a coefficient with no other prior, in units of "
     "its predictor. With `corrected_errors`, standard errors allow for the hyperparameters' covariance.",
     responses=ListOf(_RESPONSE, 1)(lambda structure: [structure.description]),
     constraints=ListOf(_CONSTRAINT)(lambda structure: structure.description.constraints),
     integrated=FLAG(lambda structure: structure.description.is_integrated),
     corrected_errors=FLAG(lambda structure: structure.description.is_corrected),
     estimator=_ESTIMATOR(lambda structure: structure.description.estimator, default=Estimator()),
+    submodel=(TEXT | None)(lambda structure: structure.description.submodel, default=None),
     vague_sd=POSITIVE(lambda structure: structure.vague_sd),
 )
 
@@ -187,6 +189,7 @@ def _description(specification: Fields) -> Description:
         vanished=frozenset(f["absent"]),
         constraints=specification["constraints"],
         is_corrected=specification["corrected_errors"],
+        submodel=specification["submodel"],
         estimator=specification["estimator"],
     )
 

@@ -32,6 +32,7 @@ from nestla.terms.custom import CustomTerm
 from nestla.terms.parametric.fixed import Slopes
 from nestla.terms.parametric.scalars import Scalar
 from nestla.terms.random.random_effects import RandomEffects
+from nestla.terms.shared.copy import Copy
 from nestla.terms.smooths.baseline import Baseline
 from nestla.terms.smooths.deviations import Deviations
 from nestla.terms.smooths.factor_smooth import FactorSmooth
@@ -187,10 +188,11 @@ TERM = Either(
     Record(
         "random_effects",
         RandomEffects,
-        lambda f: RandomEffects(f["effects"], f["group"], f["correlated"], f["prefix"]),
+        lambda f: RandomEffects(f["effects"], f["group"], f["correlated"], f["prefix"], f["tag"]),
         effects=_PRODUCTS(lambda term: term.effects),
         group=ListOf(SYNTAX, 1)(lambda term: term.group),
         correlated=FLAG(lambda term: term.correlated),
+        tag=TEXT(lambda term: term.tag, default=""),
         prefix=_PREFIX,
     ),
     Record("iid", IID, lambda f: IID(f["name"], f["index"], f["precision"]), **_INDEXED),
@@ -350,4 +352,15 @@ TERM = Either(
         precision=_PRECISION,
     ),
     name="term",
+)
+TERM.add(
+    Record(
+        "copy",
+        Copy,
+        lambda f: Copy(f["submodel"], f["term"], f["scale"], f["prefix"]),
+        submodel=TEXT(lambda term: term.source),
+        term=TERM(lambda term: term.term),
+        scale=(NUMBER | None)(lambda term: term.scale),
+        prefix=_PREFIX,
+    )
 )

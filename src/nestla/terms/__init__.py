@@ -4,6 +4,7 @@ from nestla.terms.absorbed import Absorbed
 from nestla.terms.parametric.fixed import Fixed
 from nestla.terms.random.random_effects import IID, RandomEffects
 from nestla.terms.series import AR1, RW1, RW2, Seasonal
+from nestla.terms.shared.copy import CopyCall
 from nestla.terms.smooths.smooth import Smooth
 from nestla.terms.spacetime import SpaceTime
 from nestla.terms.spatial.autoregressions import SAR, ProperCAR
@@ -15,6 +16,7 @@ from nestla.terms.temporal.midas import MIDAS
 CALLABLE_TERMS = (
     Smooth,
     Absorbed,
+    CopyCall,
     RandomEffects,
     RW1,
     RW2,

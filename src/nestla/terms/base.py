@@ -33,7 +33,7 @@ from nestla.terms.view import Dimension, View
 VAGUE_SD = 1000.0
 NO_COEFFICIENTS = np.zeros(0, dtype=np.int64)
 
-Role = Literal["fixed", "smooth", "random"]
+Role = Literal["fixed", "smooth", "random", "copy"]
 
 
 class Term(ABC):
@@ -191,6 +191,7 @@ class Block(ABC):
     basis_size = 0  # a smooth's k
     is_resizable = False  # whether its size is a default, which `larger` and `smaller` may change
     is_absorbed = False  # whether it holds fixed effects that are left out of the tables of those
+    is_copy = False  # whether it is another submodel's block, times its own first hyperparameter
     is_intercept = False  # whether the design is a single column of ones
 
     @abstractmethod

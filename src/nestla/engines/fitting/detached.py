@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from nestla.engines.fitting.fit import Fit, FitRecord
 from nestla.engines.fitting.integrated import HyperMixture, IntegratedFit
+from nestla.engines.fitting.submodels import JointFit, SubmodelFit
 from nestla.engines.laplace.newton import gaussian_mode
 from nestla.engines.likelihoods.base import QuadraticApproximation
 from nestla.model.problem import System
@@ -28,10 +29,13 @@ def fit_from_sums(
 
 def detached(fit: Fit, threads: int | None) -> Fit:
     """Return a copy of a fit that holds no rows. Unlike a saved one, it keeps the user's own functions and priors."""
+    if isinstance(fit, SubmodelFit):
+        shares = {name: own._replace(system=_system(own.system), rows=None) for name, own in fit.joint.shares.items()}
+        own = JointFit(detached(fit.whole, threads), shares).submodels[fit.name]
+        own.deviance = fit.deviance
+        return own
     problem, mixture = fit.problem, fit.mixture if isinstance(fit, IntegratedFit) else None
-    with running(None):
-        system = System(problem.structure, problem.pattern, problem.aliasing, problem.totals)
-    mode = fit.mode
+    system, mode = _system(problem), fit.mode
     light = fit_from_sums(
         system, mode.point.quadratic, fit.theta, mode.iterations, mode.correction, fit.record, mixture
     )
@@ -39,3 +43,8 @@ def detached(fit: Fit, threads: int | None) -> Fit:
     if isinstance(fit, IntegratedFit) and isinstance(light, IntegratedFit):
         light.label_thirds = fit.label_thirds
     return light
+
+
+def _system(problem: System) -> System:
+    with running(None):
+        return System(problem.structure, problem.pattern, problem.aliasing, problem.totals)

@@ -92,6 +92,7 @@ class Fit:
     input_rows = 0  # in the table that the user gave, with those that were not fitted
     max_driver_rows = MAX_DRIVER_ROWS
     trace: tuple[Event, ...] = ()
+    joint: Any = None  # the `JointFit` of which it is the whole or a submodel
     maximum: Maximum | None = None  # of the likelihood, once it has been found
     reading: Reading | None = None  # how the command line read the file of the training rows
 
@@ -196,6 +197,10 @@ class Fit:
                 f"The model has no term '{name}'. {suggestion(name, [p.block.name for p in blocks.values()])}"
             )
         return placed
+
+    def as_estimated(self, coefficients: slice) -> tuple["Fit", slice]:
+        """Return the fit whose prior covers some coefficients of one block, and their place in it."""
+        return self, coefficients
 
     def hidden_part(self, name: str) -> sparse.csr_array | None:
         """Return the matrix that maps x to a hidden part of a block, if `name` is `<block>.<part>`."""

@@ -24,6 +24,8 @@ from nestla.errors import plural, warn
 from nestla.families.base import Family, PilotFit
 from nestla.model.covariates import summarise_covariates
 from nestla.model.description import Description
+from nestla.model.joint.learning import tags_in
+from nestla.model.prior import refusal_alone
 from nestla.model.response import observe
 from nestla.numerics.runtime.trace import record, tolerating, tracing
 
@@ -53,16 +55,13 @@ def fit_model(
     hyperparameters are integrated out. With `at_joint_mode`, random effects are not integrated out for the fixed ones.
     """
     require_rows_at_hand(description, observed)
+    if description.submodel is not None or tags_in({"": description}):
+        raise refusal_alone(description.submodel or "")
     with tracing() as events:
         description = replace(description, is_integrated=strategy is not None).learned_from(observed)
         best = in_stages(_calibrated(description, observed), observed, with_targets)
         best.settings.warnings += unidentified(best.problem, best.fit.mode)
-        if description.estimator.method == "ml":
-            best = _by_maximum_likelihood(best, observed)
-        elif not (strategy or at_joint_mode):
-            best = _marginalised(best, observed)
-        fit = _completed(best, strategy)
-        fit.record = adjusted(fit, best.problem, observed)
+        fit = finished(best, observed, strategy, at_joint_mode)
     if at_joint_mode and not strategy and random_coefficients(best.problem).any():
         fit.record = fit.record._replace(estimator_notes=(_AT_JOINT_MODE,))
     fit.record = fit.record._replace(covariates=summarise_covariates(fit.structure, observed))
@@ -77,6 +76,17 @@ def _calibrated(description: Description, observed: Source) -> Description:
         return pilot_rows(in_stages(replace(description, family=family), observed, observed), observed)
 
     return replace(description, family=description.family.calibrated(fitted_with))
+
+
+def finished(best: Attempt, observed: Source, strategy: str | None, at_joint_mode: bool = False) -> Fit:
+    """Go on from the first search to the estimator that was asked for, with its uncertainty and its warnings."""
+    if best.fit.structure.description.estimator.method == "ml":
+        best = _by_maximum_likelihood(best, observed)
+    elif not (strategy or at_joint_mode):
+        best = _marginalised(best, observed)
+    fit = _completed(best, strategy)
+    fit.record = adjusted(fit, best.problem, observed)
+    return fit
 
 
 def _marginalised(first: Attempt, observed: Source) -> Attempt:

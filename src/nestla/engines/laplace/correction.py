@@ -19,6 +19,7 @@ from nestla.engines.laplace.reml import marginal_objective
 from nestla.engines.likelihoods.base import Likelihood, QuadraticApproximation, WorkingModel
 from nestla.engines.likelihoods.choice import pass_likelihood_of
 from nestla.engines.likelihoods.least_squares import LeastSquares
+from nestla.model.joint.problem import JointProblem
 from nestla.model.problem import Problem, System
 from nestla.numerics.arrays import Floats, Ints, Mask, covariance_root
 from nestla.numerics.calculus.differences import differenced
@@ -214,7 +215,7 @@ def _noise_hessians(problem: Problem, mode: Mode) -> list[Floats]:
     response, is_noise = problem.response, np.zeros(problem.pattern.size, dtype=bool)
     for placed in problem.structure.blocks:
         is_noise[placed.coefficients] = placed.predictor in response.dispersions
-    if not is_noise.any():
+    if not is_noise.any() or isinstance(problem, JointProblem):  # Its rows have no one design to screen.
         return []
     design = problem.design.at(mode.x)
     spread, pairs = design.spread(mode.covariance), [design.predictor_pairs.index((k, k)) for k in response.dispersions]

@@ -56,6 +56,8 @@ def objective_derivatives(mode: Mode, likelihood: Likelihood, integral: Mode | N
         is_scale = np.array([auxiliary.is_scale for auxiliary in mode.problem.response.estimated])
         _inform_from_scores(rows.score_products, rows.curvature, gradient, is_scale, np.empty(count), information)
     average, curvature = 0.5 * (information + mixed @ dx_dtheta), np.empty(information.shape)
+    for j, complete, push in rows.multipliers:
+        average[j] = average[:, j] = complete + push @ dx_dtheta
     _blend(average, fisher, surprise, gradient, np.empty(gradient.size), curvature)
     value = float(uncounted @ mode.step) - integral.log_marginal_likelihood
     return Derivatives(value, gradient, curvature, average, dx_dtheta, rows.log_det_gradient, np.zeros(gradient.size))

@@ -89,7 +89,7 @@ class Descent:
         # Where a nested search ends depends on its path, so streamed rows must take the one that they would in memory.
         self.passes_are_expensive = not (objective.likelihood.is_quadratic or is_near) and (
             (problem.is_streamed and not objective.is_nested)
-            or problem.totals.rows * (problem.design.row_cost + 100) > problem.solver.flops + _OVERHEAD_FLOPS
+            or problem.pass_flops > problem.solver.flops + _OVERHEAD_FLOPS
         )
 
     def descend(self, theta: Floats, x: Floats, known: float = np.inf) -> Optimum:

@@ -171,8 +171,8 @@ def _first_level(mode: NestedMode) -> NestedMode:
 
 def _coefficients(problem: Problem, is_chosen: Callable[[Placed], bool]) -> Mask:
     chosen = np.zeros(problem.pattern.size, dtype=bool)
-    for placed in problem.structure.blocks:
-        chosen[placed.coefficients] = is_chosen(placed)
+    for placed, coefficients in problem.structure.by_predictor:
+        chosen[coefficients] = is_chosen(placed)
     return chosen
 
 

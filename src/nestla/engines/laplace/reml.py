@@ -123,6 +123,8 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
     origin, convex = np.zeros(problem.pattern.size), problem.response.may_have_several_modes
     if likelihood.is_quadratic:
         return origin
+    if problem.start is not None:
+        return problem.start
     if thinned := problem.thinned():
         with tolerating("Starting from a sample of the rows"):
             on_sample = likelihood_of(thinned)

@@ -1,5 +1,6 @@
 """What an engine asks of a likelihood, and the Gaussian one that stands in for any other."""
 
+from collections.abc import Sequence
 from copy import copy
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +19,17 @@ class QuadraticApproximation(NamedTuple):
     hessian: Floats  # XᵀWX, the negative second derivative, on the pattern
 
 
+class Multiplier(NamedTuple):
+    """The average information of a hyperparameter that multiplies some coefficients is `complete + mixed @ dx_dtheta`.
+
+    Its usual form has two halves with one expectation. This is twice the half that needs no inverse of the prior.
+    """
+
+    parameter: int
+    complete: Floats  # (m,), the information about it and each θ if x were known
+    mixed: Floats  # (p,), the same about it and x
+
+
 class Sensitivity(NamedTuple):
     """The likelihood's part in the derivatives of minus the log marginal likelihood, for its a auxiliary parameters."""
 
@@ -27,6 +39,7 @@ class Sensitivity(NamedTuple):
     expected: Floats
     curvature: Floats  # -∂²ℓ/∂θ², (a,)
     score_products: Floats | None = None  # of the rows' shares of that gradient, (a, a), if no closed form is known
+    multipliers: Sequence[Multiplier] = ()
 
 
 class RowTerms(NamedTuple):

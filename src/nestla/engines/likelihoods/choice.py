@@ -1,10 +1,16 @@
 """The likelihood that suits a problem."""
 
+from collections.abc import Sequence
+from functools import partial
+
 from nestla.engines.likelihoods.base import Likelihood
 from nestla.engines.likelihoods.groups import Groups, RowGroups
+from nestla.engines.likelihoods.joint import JointLikelihood
+from nestla.engines.likelihoods.joint_groups import JointGroups
 from nestla.engines.likelihoods.least_squares import LeastSquares
 from nestla.engines.likelihoods.passes import PassLikelihood
 from nestla.engines.likelihoods.rows import RowLikelihood
+from nestla.model.joint.problem import JointProblem, Subproblem
 from nestla.model.problem import Problem
 
 
@@ -15,9 +21,18 @@ def likelihood_of(problem: Problem) -> Likelihood:
 
 def pass_likelihood_of(problem: Problem) -> PassLikelihood:
     """Return the form that passes over the rows, which also gives their scores and serves the sampler."""
+    if isinstance(problem, JointProblem):
+        return _sum_over(problem, problem.subproblems)
     return RowLikelihood(problem)
 
 
 def groups_of(problem: Problem, index: int) -> Groups | None:
     """Return the likelihood by the groups of block number `index`, or None if the groups depend on each other."""
+    if isinstance(problem, JointProblem):
+        groups = JointGroups(problem, index, partial(_sum_over, problem))
+        return groups if groups.readers else None
     return RowGroups(problem, index) if problem.response.family.has_independent_rows else None
+
+
+def _sum_over(problem: JointProblem, subproblems: Sequence[Subproblem]) -> JointLikelihood:
+    return JointLikelihood(problem, subproblems, likelihood_of, pass_likelihood_of)

@@ -88,14 +88,14 @@ class RowsAtNodes:
         in_raw, in_theta = problem.sum(sums)
         return design.columns.at(self._x).from_raw(in_raw), in_theta
 
-    def along_steps(self, posterior: GroupPosterior, index: int) -> float:
-        """Return the expected product of one block's step with the gradient in that block's coefficients."""
+    def along(self, posterior: GroupPosterior, index: int, moves: Floats) -> float:
+        """Return the expected product of the gradient in one block's coefficients with `moves`, (d, nodes, groups)."""
         predictor = self._problem.structure.blocks[index].predictor
 
         def sums(chunk: Chunk) -> list[float]:
             groups, found = self._group_of(chunk), np.zeros(len(chunk.rows))
             for batch, density in self._kept.get(id(chunk)) or self._densities(chunk):
-                shares = posterior.excess[batch].take(groups, axis=1) * self._shift(chunk, index, groups, batch)
+                shares = posterior.excess[batch].take(groups, axis=1) * _shift(chunk, index, moves[:, batch], groups)
                 found += _weighted_sums(shares, density[predictor])
             return [total(chunk, found)]
 
@@ -116,21 +116,22 @@ class RowsAtNodes:
         at_mode, size = problem.predictors(chunk, self._raw), max(_BATCH_NUMBERS // len(groups), 1)
         for batch in (slice(start, start + size) for start in range(0, self._nodes, size)):
             eta: Any = list(at_mode)
-            for index in self._steps:
+            for index, steps in self._steps.items():
                 shifted = problem.structure.blocks[index].predictor
-                eta[shifted] = eta[shifted] + self._shift(chunk, index, groups, batch)
+                eta[shifted] = eta[shifted] + _shift(chunk, index, steps[:, batch], groups)
             yield batch, problem.response.log_density(chunk.observations, eta, self._theta, 1, self._varying)
-
-    def _shift(self, chunk: Chunk, index: int, groups: Ints, batch: slice) -> Floats:
-        """Return what one block's steps add to its predictor at a batch of nodes, with shape (nodes, n)."""
-        pairs = zip(self._steps[index], chunk.rows.strip_of(index)[1].T, strict=True)
-        first, *others = (step[batch].take(groups, axis=1) * effect for step, effect in pairs)
-        return np.asarray(sum(others, first))
 
     def _group_of(self, chunk: Chunk) -> Ints:
         """Return each row's group, (n,)."""
         first, effects = chunk.rows.strip_of(index := next(iter(self._steps)))
         return (first - self._problem.design.columns.raw_starts[index]) // effects.shape[1]
+
+
+def _shift(chunk: Chunk, index: int, steps: Floats, groups: Ints) -> Floats:
+    """Return what `steps` (d, nodes, groups) in one block's coefficients add to its predictor, (nodes, n)."""
+    pairs = zip(steps, chunk.rows.strip_of(index)[1].T, strict=True)
+    first, *others = (step.take(groups, axis=1) * effect for step, effect in pairs)
+    return np.asarray(sum(others, first))
 
 
 def _weighted_sums(shares: Floats, values: Any) -> Floats:

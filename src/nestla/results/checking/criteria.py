@@ -79,7 +79,7 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
 
     They are the first four of `_integrals`, the log CPO, the PIT and whether the other rows can predict it.
     """
-    is_regular = problem.response.predictors == 1 and not fit.record.separation
+    is_regular = problem.response.predictors == 1 and not (fit.record.separation or fit.joint)
     mode, sites = with_sites(problem, fit.mode) if is_regular else (fit.mode, None)
     design, response, theta = problem.design, problem.response, fit.theta
     raw, spread, size = design.columns.to_raw(mode.x), design.at(mode.x).spread(mode.covariance), design.predictors

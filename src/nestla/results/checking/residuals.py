@@ -107,7 +107,7 @@ class Residuals:
             return Fit(fit.mode, record, fit.threads), is_skewed and fit.structure.description.is_integrated
         if not fit.record.is_joint_mode:
             return Fit(fit.mode, record, fit.threads), bool(fit.structure.in_role("random"))
-        if fit.edf.sum() < _NEGLIGIBLE_EDF * fit.problem.totals.frequency:
+        if fit.joint or fit.edf.sum() < _NEGLIGIBLE_EDF * fit.problem.totals.frequency:
             return Fit(fit.mode, record, fit.threads), False
         problem = self._fitted.problem(fit)
         center = Conditionals(Objective(problem), replace(fit.mode, problem=problem), can_propagate=False).center

@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
+from nestla.engines.fitting.submodels import SubmodelFit
 from nestla.engines.laplace.ml import objective_near, under_its_method
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.profile import Profile
@@ -38,6 +40,16 @@ def hyperparameter_intervals(fit: Fit, level: float, with_rows: Callable[[], Pro
         limits = list(found.values())
     rows = [[fit.hyperparameters[name], *own] for name, own in zip(free, limits, strict=True)]
     return pd.DataFrame(rows, pd.Index(list(free), name="name"), ["estimate", "ci_lower", "ci_upper"], dtype=float)
+
+
+def submodel_intervals(fit: SubmodelFit, level: float, rows: Callable[[], Table]) -> pd.DataFrame:
+    """Return the joint model's intervals of one submodel's hyperparameters, under that one's own names."""
+    joint = fit.joint
+    table = hyperparameter_intervals(
+        fit.whole, level, lambda: joint.problem_on(joint.rows_with({fit.name: rows()}, "a profile"))
+    )
+    names = fit.own({name: name for name in table.index})
+    return table.loc[list(names.values())].set_axis(pd.Index(list(names), name="name"))
 
 
 def _variances_of(parameters: Sequence[Parameter], j: int) -> list[int]:

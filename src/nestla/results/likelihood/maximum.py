@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import cast
 
 from nestla.engines.fitting.fit import Fit
+from nestla.engines.fitting.submodels import SubmodelFit
 from nestla.engines.laplace.ml import Maximum, maximum
 from nestla.errors import DataContractError, InferenceError, UnsupportedEngineError
 from nestla.model.problem import Problem
@@ -13,6 +14,8 @@ from nestla.results.prediction.given_rows import GivenRows
 
 def maximum_of(fit: Fit, rows: GivenRows | None = None) -> Maximum:
     """Return the maximised likelihood, which is found once and then kept on the fit."""
+    if isinstance(fit, SubmodelFit):
+        return maximum_of(fit.as_whole())
     if fit.maximum is None:
         if not (rows or isinstance(fit.problem, Problem) or fit.structure.response.is_least_squares):
             raise DataContractError(
@@ -28,6 +31,6 @@ def maximum_of(fit: Fit, rows: GivenRows | None = None) -> Maximum:
 
 def keep_maximum(fit: Fit) -> None:
     """Find the maximised likelihood before a fit is saved, if it has one and that would later need the rows."""
-    if isinstance(fit.problem, Problem) and not fit.structure.response.is_least_squares:
+    if isinstance(fit.problem, Problem) and (fit.joint or not fit.structure.response.is_least_squares):
         with suppress(InferenceError, UnsupportedEngineError):
             maximum_of(fit)

@@ -5,10 +5,11 @@ from typing import Any
 import pandas as pd
 
 from nestla.engines.fitting.fit import Fit
+from nestla.engines.fitting.submodels import SubmodelFit
 from nestla.errors import DataContractError
 from nestla.model.problem import Problem
 from nestla.numerics.runtime.threads import running
-from nestla.results.likelihood.intervals import hyperparameter_intervals
+from nestla.results.likelihood.intervals import hyperparameter_intervals, submodel_intervals
 from nestla.results.likelihood.maximum import maximum_of
 from nestla.results.prediction.given_rows import GivenRows
 
@@ -36,7 +37,9 @@ class LikelihoodMethods:
         quantiles. `data` is the training table, which a loaded model needs unless it is a Gaussian one.
         """
         with running(self._fit.threads):
-            return hyperparameter_intervals(self._fit, level, lambda: self._problem(data, "a profile"))
+            if isinstance(fit := self._fit, SubmodelFit):
+                return submodel_intervals(fit, level, lambda: self._training_rows(data, "a profile").table)
+            return hyperparameter_intervals(fit, level, lambda: self._problem(data, "a profile"))
 
     def _rows(self, data: Any, purpose: str) -> GivenRows:
         raise NotImplementedError

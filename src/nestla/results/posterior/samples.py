@@ -111,7 +111,8 @@ class PosteriorSamples(DrawnQuestions):
             return {}
         structure = self._model().structure
         columns = zip(structure.parameters, structure.reported_thetas(self._thetas).T, strict=True)
-        return {p.name: read_only(p.scale.natural(theta)) for p, theta in columns if p.is_free and np.ptp(theta)}
+        drawn = ((p, theta) for p, theta in columns if p.is_free and np.ptp(theta) and not p.is_borrowed)
+        return {p.name: read_only(p.scale.natural(theta)) for p, theta in drawn}
 
     @cached_property
     def mean(self) -> Floats:

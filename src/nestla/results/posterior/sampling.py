@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nestla.arguments import check_choice, check_flag
+from nestla.data.source import Source
 from nestla.data.spark.reading import opened, within_reach
 from nestla.data.spark_frames import is_spark
+from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit, approximate_draws
 from nestla.engines.fitting.integrated import is_tiny
 from nestla.engines.fitting.integrating import integral_from, integrated, require_integrable
@@ -42,6 +44,15 @@ _PARETO_LIMIT = 0.7  # This is the usual threshold for a warning. A lower one wo
 _BATCH_NUMBERS = 2**18  # Larger batches make fewer calls, but take more memory.
 
 
+class SampledRows(NamedTuple):
+    """The rows that a posterior is given. For a joint model, `source` is any one of its tables."""
+
+    source: Source
+    size: int
+    refit: Callable[[int | None], Fit]  # integrates over the hyperparameters, on at most so many threads
+    problem: Callable[[Fit], Problem]  # binds a fit's structure to the rows
+
+
 def sample(
     fit: Fit,
     data: Any,
@@ -52,6 +63,35 @@ def sample(
     **settings: Any,
 ) -> PosteriorSamples:
     """Return posterior draws given the rows of `data`, and warn if their diagnostics are poor."""
+    description = fit.structure.description
+    names = fit.record.column_names
+    data = within_reach(data, names, (), fit.max_driver_rows)
+    if method == "nuts" and is_spark(data):
+        raise UnsupportedEngineError(
+            f"NUTS needs thousands of passes over the rows, and this Spark frame has more than max_driver_rows="
+            f'{fit.max_driver_rows:,}, so each would be a job. Use method="laplace", or collect it with toArrow().'
+        )
+    with running(fit.threads if threads is None else threads), opened(data, names, (), fit.max_driver_rows) as table:
+        observed = rows_to_fit(description, table)
+        rows = SampledRows(
+            observed,
+            len(observed),
+            lambda threads: fit_model(description, observed, observed, threads, "gaussian"),
+            lambda fit: problem_of(fit.structure, observed, fit.problem.aliasing),
+        )
+        return draw(fit, rows, method, hyperparameters, threads, prior_only, **settings)
+
+
+def draw(
+    fit: Fit,
+    rows: SampledRows,
+    method: str,
+    hyperparameters: str | None,
+    threads: int | None,
+    prior_only: bool,
+    **settings: Any,
+) -> PosteriorSamples:
+    """Return what `sample` does, for rows that have been read."""
     check_choice(method, "method", ("auto", "nuts", "laplace"))
     check_choice(hyperparameters, "hyperparameters", (None, "fixed", "integrate"))
     check_flag(prior_only, "prior_only")
@@ -62,37 +102,24 @@ def sample(
     if prior_only:
         _require_proper(fit)
     is_joint &= any(parameter.is_free for parameter in fit.problem.parameters)
-    names = fit.record.column_names
-    data = within_reach(data, names, (), fit.max_driver_rows)
-    if method == "nuts" and is_spark(data):
-        raise UnsupportedEngineError(
-            f"NUTS needs thousands of passes over the rows, and this Spark frame has more than max_driver_rows="
-            f'{fit.max_driver_rows:,}, so each would be a job. Use method="laplace", or collect it with toArrow().'
-        )
+    is_streamed = not isinstance(rows.source, Table)
     if method == "auto":
         method = (
-            "laplace" if is_spark(data) else "nuts" if is_joint or is_mixed else fit.structure.response.default_sampler
+            "laplace" if is_streamed else "nuts" if is_joint or is_mixed else fit.structure.response.default_sampler
         )
     # BLAS would round differently on more threads, and a chain would magnify that.
-    with (
-        running(fit.threads if threads is None else threads),
-        blas_threads(1),
-        opened(data, names, (), fit.max_driver_rows) as table,
-    ):
+    with running(fit.threads if threads is None else threads), blas_threads(1):
         if is_joint:
-            require_integrable(table, fit.family if fit.structure.response.is_least_squares else None)
-        observed = rows_to_fit(fit.structure.description, table)
-        config = SamplingConfig.resolve(
-            fit.label_count, len(observed), **settings, is_refactorised=prior_only or is_mixed
-        )
+            require_integrable(rows.source, fit.family if fit.structure.response.is_least_squares else None)
+        config = SamplingConfig.resolve(fit.label_count, rows.size, **settings, is_refactorised=prior_only or is_mixed)
         count = config.n_chains * config.n_samples
         require_memory(2 * count * fit.x.size, f"{fit.structure.factor_purpose}, drawn {count:,} times,")
         if is_joint and any(parameter.matrix for parameter in fit.problem.parameters):
             # Priors are on sds and correlations, not on a covariance matrix's entries, so refit in those terms.
-            fit = fit_model(fit.structure.description, observed, observed, threads, "gaussian")
+            fit = rows.refit(threads)
         if prior_only:
             return _from_prior(fit, config, is_joint)
-        problem = problem_of(fit.structure, observed, fit.problem.aliasing)
+        problem = rows.problem(fit)
         mode = mode_again(problem, fit.mode, fit.record.is_joint_mode, is_start=is_joint or method == "nuts")
         estimate = Fit(mode, fit.record)
         run = replace(config, seed=stream_seed(config.seed, estimate))
@@ -126,7 +153,7 @@ def _by_nuts(fit: Fit, target: WhitenedPosterior, config: SamplingConfig) -> Pos
         else run_chains(target, target.size, config, target.chains_per_call)
     )
     thetas = target.thetas(z := z.reshape(-1, target.size))
-    return _diagnosed(fit, *_labelled(fit, target.coefficients, z, thetas), config, statistics, thetas)
+    return _diagnosed(fit, *labelled(fit, target.coefficients, z, thetas), config, statistics, thetas)
 
 
 def _alternately(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig, is_joint: bool) -> PosteriorSamples:
@@ -138,7 +165,7 @@ def _alternately(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConf
     draws, statistics = run_alternating(chains, config)
     x = draws[..., : fit.x.size].reshape(-1, fit.x.size)
     thetas = np.concatenate([chain.thetas for chain in chains]) if proposals or correction else None
-    return _diagnosed(fit, *_labelled(fit, np.transpose, x, thetas), config, statistics, thetas)
+    return _diagnosed(fit, *labelled(fit, np.transpose, x, thetas), config, statistics, thetas)
 
 
 def _require_proper(fit: Fit) -> None:
@@ -157,14 +184,14 @@ def _from_prior(fit: Fit, config: SamplingConfig, is_joint: bool) -> PosteriorSa
     thetas = draw_thetas(fit.problem, stream, count) if is_joint else None
     x = draw_coefficients(fit.problem, stream, np.tile(fit.theta, (count, 1)) if thetas is None else thetas)
     run: dict[str, Any] = {"config": config, "rhat": 1.0, "ess": float(count), "_thetas": thetas, "_stream_seed": seed}
-    return PosteriorSamples.of(fit, *_labelled(fit, np.transpose, x, thetas), method="prior", **run)
+    return PosteriorSamples.of(fit, *labelled(fit, np.transpose, x, thetas), method="prior", **run)
 
 
 def _from_mixture(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig) -> PosteriorSamples:
     """Draw independently from the mixture that integration over the hyperparameters gives."""
     count = config.n_chains * config.n_samples
     x, thetas = approximate_draws(integrated(estimate, problem, "simplified_laplace"), count, config.seed)
-    draws = _labelled(fit, np.transpose, x.T - fit.structure.center, thetas)
+    draws = labelled(fit, np.transpose, x.T - fit.structure.center, thetas)
     return PosteriorSamples.of(fit, *draws, method="laplace", config=config, rhat=1.0, ess=float(count), _thetas=thetas)
 
 
@@ -178,7 +205,7 @@ def _diagnosed(
 ) -> PosteriorSamples:
     """Return NUTS draws with their largest R-hat and smallest effective sample size.
 
-    `samples` and `hidden` come from `_labelled`. `statistics` is (chains, draws in each), and `thetas` is (draws, m).
+    `samples` and `hidden` come from `labelled`. `statistics` is (chains, draws in each), and `thetas` is (draws, m).
     """
     parts = [samples] if thetas is None else [samples, thetas[:, np.ptp(thetas, axis=0) > 0]]
     rhat, ess = np.hstack([rhat_and_ess(part.reshape(*statistics.shape, -1)) for part in parts])
@@ -202,7 +229,7 @@ def _by_laplace(fit: Fit, target: WhitenedPosterior, config: SamplingConfig, is_
     thetas = target.thetas(z)
     return PosteriorSamples.of(
         fit,
-        *_labelled(fit, target.coefficients, z, thetas),
+        *labelled(fit, target.coefficients, z, thetas),
         _thetas=thetas,
         method="laplace",
         config=config,
@@ -221,7 +248,7 @@ def _pareto_k(target: WhitenedPosterior, z: Floats) -> float:
     return pareto_shape(np.concatenate(ratios)) if len(z) >= 25 else float("nan")
 
 
-def _labelled(
+def labelled(
     fit: Fit, coefficients: Callable[[Floats], Floats], z: Floats, thetas: Floats | None
 ) -> tuple[Floats, Floats]:
     """Return the draws of the reported values (draws, labels), and of the hidden coefficients (draws, hidden).

@@ -44,6 +44,7 @@ def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest
     A term that can shrink to zero is a variance on its boundary, where a Wald test rejects far too seldom. So it gets a
     likelihood ratio test.
     """
+    fit, coefficients = fit.as_estimated(coefficients)
     own = np.arange(coefficients.start, coefficients.stop)
     placed = next(p for p in fit.structure.blocks if p.coefficients.start <= own[0] < p.coefficients.stop)
     precision, has_sandwich = placed.block.precision, fit.structure.description.estimator.has_sandwich

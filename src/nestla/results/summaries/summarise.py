@@ -18,6 +18,7 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running
 from nestla.results.effects.terms import stratum_offsets
 from nestla.results.estimates import label_estimates
+from nestla.results.summaries.copies import copy_records, copy_section
 from nestla.results.summaries.smooth_test import SmoothTest, smooth_test
 from nestla.results.summaries.summary import Section, Summary
 
@@ -47,9 +48,11 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = (), exponentiate: b
         "coefficients": partial(_coefficients, fit),
         "fixed_effects": fixed,
         "smooth_terms": smooths,
+        "copies": list(copy_records(fit)),
         "notes": [*notes, *_notes(fit)],
     }
     score, sections = f"REML score: {-fit.log_marginal_likelihood:,.2f}", _sections(fit, fixed, smooths, has_variance)
+    sections.append(copy_section(fields["copies"]))
     if isinstance(fit, IntegratedFit):
         score, sections = (
             f"Log marginal likelihood: {fit.log_marginal_likelihood:,.2f}",
@@ -197,9 +200,11 @@ def _sections(fit: Fit, fixed: list[Fields], smooths: list[Fields], has_variance
 
 def _random_rows(fit: Fit) -> Iterator[list[Any]]:
     for block, _, coefficients, parameters in fit.structure.blocks:
-        if block.role == "random":
+        if block.role == "random" and not block.is_copy:
             sizes: list[Any] = [block.level_count, max(float(fit.edf[coefficients].sum()), 0.0)]
             for parameter, theta in zip(block.parameters, fit.theta[parameters], strict=True):
+                if parameter.is_borrowed:
+                    continue
                 remarks = [] if parameter.is_free else ["fixed"]
                 if parameter.is_precision:
                     remarks.append(f"sd {parameter.scale.natural(theta) ** -0.5:.5g}")
@@ -274,6 +279,8 @@ def posterior_sections(fit: IntegratedFit, fixed: list[Fields], smooths: list[Fi
 def _hyperparameter_rows(fit: IntegratedFit) -> Iterator[list[Any]]:
     random = [p for placed in fit.structure.in_role("random") for p in placed.block.parameters]
     for parameter, thetas in zip(fit.problem.parameters, fit.mixture.quantiles.T, strict=True):
+        if parameter.is_borrowed:
+            continue
         theta = np.interp(ndtri(_LEVELS), SCORES, thetas)
         median, *limits = parameter.scale.natural(theta).tolist()
         yield [

@@ -51,6 +51,7 @@ class RandomEffects(Term):
     group: Product
     correlated: bool = True
     prefix: str = ""
+    tag: str = ""  # The p of (1|p|g). Terms with one tag are correlated with each other.
 
     functions = ("group",)
 
@@ -65,17 +66,22 @@ class RandomEffects(Term):
     @classmethod
     def from_bar(cls, bar: Node, prefix: str) -> list["RandomEffects"]:
         """Return a term for each grouping on the right of a bar, so that `(1 | a/b)` gives two."""
-        effects, groups = tuple(expand(bar.args[0])), products(bar.args[1])
+        left, tag = bar.args[0], ""
+        if left.kind in ("|", "||"):
+            if "||" in (left.kind, bar.kind) or left.args[1].kind not in ("name", "number"):
+                raise bar.error("A tag is one word between single bars, as the p of (1 + x|p|group).")
+            left, tag = left.args[0], left.args[1].text
+        effects, groups = tuple(expand(left)), products(bar.args[1])
         if not effects or not all(groups):
             raise bar.error("A random effect needs an effect before the bar, and a grouping after it.")
-        return [cls(effects, group, bar.kind == "|", prefix) for group in groups]
+        return [cls(effects, group, bar.kind == "|", prefix, tag) for group in groups]
 
     @property
     def name(self) -> str:  # type: ignore[override]
         effects = [":".join(node.text for node in product) or "1" for product in self.effects]
         spelled = "+".join(effects if () in self.effects else ["0", *effects])
         group = ":".join(node.text for node in self.group)
-        return f"{self.prefix}({spelled}{'|' if self.correlated else '||'}{group})"
+        return f"{self.prefix}({spelled}{self.tag and '|' + self.tag}{'|' if self.correlated else '||'}{group})"
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -86,26 +92,25 @@ class RandomEffects(Term):
         return *map(underlying, self.group), *declared_factors(*chain(*self.effects))
 
     def bind(self, data: Training) -> Block:
-        grouping, coding = Grouping.learn(self.group, data), Coding.learn(self.effects, data, centre=False)
+        grouping, coding = Grouping.learn(self.group, data), self._coding(data, centre=False)
         if not 0 < coding.size <= (MAX_CORRELATED if self.correlated else 10 * MAX_CORRELATED):
             raise CompilationError(
                 f"{self.name} has {coding.size} effects in each group. It needs at least one, and "
                 f"at most {MAX_CORRELATED} can be correlated. For one shared variance write "
                 "(1|group:factor)."
             )
-        effects = ["1" if effect == "Intercept" else effect for effect in coding.names]
-        pairs = list(combinations(effects, 2)) if self.correlated else []
-        sds = [f"sd({self.prefix}{effect}|{grouping.name})" for effect in effects]
-        correlations = [f"cor({self.prefix}{a},{b}|{grouping.name})" for a, b in pairs]
+        sds, correlations = self._parameter_names(coding, grouping.name)
         whole = f"cor({self.prefix}{grouping.name})"
-        lkj = _prior_of_matrix(whole, correlations, len(effects), data.settings) if pairs else None
-        typical = 0.25 * data.unit**2 / len(effects)
-        if pairs and not (lkj or data.settings.is_integrated or any(map(data.settings.mentions, sds + correlations))):
+        lkj = _prior_of_matrix(whole, correlations, len(sds), data.settings) if correlations else None
+        typical = 0.25 * data.unit**2 / len(sds)
+        if correlations and not (
+            lkj or data.settings.is_integrated or any(map(data.settings.mentions, sds + correlations))
+        ):
             return self._unstructured(grouping, sds, correlations, typical, data)
 
-        centred = self._centred(sds, correlations, data) if pairs and not lkj else None
+        centred = self._centred(sds, correlations, data) if correlations and not lkj else None
         coding = centred or coding
-        units = coding.report().diagonal() if any(self.effects) else [1.0]
+        units = coding.report().diagonal() if self.effects != ((),) else [1.0]
         parameters = [
             replace(data.settings.bind(ESTIMATE, sd, LogVariance(2, unit), math.log(typical)), marginal_share=share)
             for sd, unit, share in zip(sds, units, coding.varying_shares(data), strict=True)
@@ -115,17 +120,27 @@ class RandomEffects(Term):
             parameters = [
                 replace(parameter, undersmoothed=undersmoothed, lifts_intercepts=True) for parameter in parameters
             ]
-        if not pairs:
+        if not correlations:
             return IndependentBlock(self.name, grouping, coding, parameters, self.prefix)
         parameters += [data.settings.bind(ESTIMATE, name, CORRELATION, 0.0) for name in correlations]
         if lkj:
             parameters[len(sds) :] = [replace(parameter, prior=lkj) for parameter in parameters[len(sds) :]]
-        kind = CentredBlock if centred or len(pairs) > 1 else CorrelatedBlock
+        kind = CentredBlock if centred or len(correlations) > 1 else CorrelatedBlock
         return kind(self.name, grouping, coding, parameters, self.prefix)
+
+    def _coding(self, data: Training, centre: bool) -> Coding:
+        return Coding.learn(self.effects, data, centre)
+
+    def _parameter_names(self, coding: Coding, group: str) -> tuple[list[str], list[str]]:
+        """Return the names of the standard deviations, and of any correlations."""
+        effects = ["1" if effect == "Intercept" else effect for effect in coding.names]
+        pairs = combinations(effects, 2) if self.correlated else ()
+        sds = [f"sd({self.prefix}{effect}|{group})" for effect in effects]
+        return sds, [f"cor({self.prefix}{a},{b}|{group})" for a, b in pairs]
 
     def _centred(self, sds: list[str], correlations: list[str], data: Training) -> Coding | None:
         """Return the coding of centred covariates, unless there is none or it would change what a given prior means."""
-        coding = Coding.learn(self.effects, data)
+        coding = self._coding(data, centre=True)
         is_moved = np.diff(coding.report().indptr) > 1
         moved = [*compress(sds, is_moved), *correlations]
         return None if not is_moved.any() or any(map(data.settings.mentions, moved)) else coding
@@ -144,7 +159,7 @@ class RandomEffects(Term):
             for name in names
             if data.settings.claim(name) is None
         ]
-        return UnstructuredBlock(self.name, grouping, Coding.learn(self.effects, data), parameters, self.prefix)
+        return UnstructuredBlock(self.name, grouping, self._coding(data, centre=True), parameters, self.prefix)
 
 
 def _prior_of_matrix(whole: str, correlations: list[str], width: int, settings: Settings) -> LKJ | None:

@@ -1,0 +1,1 @@
+"""This package joins the submodels of several responses into one problem."""

@@ -1,0 +1,1 @@
+"""This package holds the terms whose coefficients another predictor or another response shares."""
