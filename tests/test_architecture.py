@@ -20,15 +20,15 @@ INNER_LAYERS = {
     "numerics": ["arrays", "runtime", "calculus linalg", "design marginals"],
     "terms": [
         "contrasts precisions training view", "regression_splines", "variables", "base",
-        "custom parametric prior_covariance structured", "random temporal", "absorbed products shared smooths",
-        "series spatial", "spacetime",
+        "custom parametric prior_covariance structured", "random temporal",
+        "absorbed products residuals shared smooths", "series spatial", "spacetime",
     ],
     "engines": ["likelihoods", "laplace", "inla", "mcmc fitting"],
 }  # fmt: skip
 # All that the engines and results may know of families and terms
 INTERFACES = {
     "families.base", "families.curves", "families.links", "terms.base", "terms.precisions.base", "terms.training",
-    "terms.view", "terms.parametric.scalars", "terms.shared.copy", "terms.shared.tagged",
+    "terms.view", "terms.parametric.scalars", "terms.residuals.base", "terms.shared.copy", "terms.shared.tagged",
 }  # fmt: skip
 # An import waits for a call only to spare Matplotlib, Spark's workers or the command line's start.
 DEFERRED = ("results.plots.", "data.spark.")

@@ -82,6 +82,8 @@ from nestla.results.summaries.summary import Summary
 from nestla.terms import AR1, BYM2, IID, MIDAS, RW1, RW2, SAR, Besag, Fixed, Matern, ProperCAR, Seasonal, SpaceTime
 from nestla.terms.base import Predictor
 from nestla.terms.custom import CustomTerm
+from nestla.terms.random.pedigree import Pedigree, pedigree
+from nestla.terms.random.related import Related
 
 __all__ = [
     "AR1",
@@ -143,6 +145,7 @@ __all__ = [
     "PCBYM2Phi",
     "PCPrecision",
     "PairedPosteriorSamples",
+    "Pedigree",
     "Pipeline",
     "Poisson",
     "PosteriorPredictive",
@@ -152,6 +155,7 @@ __all__ = [
     "Quantile",
     "QuasiBinomial",
     "QuasiPoisson",
+    "Related",
     "SamplingConfig",
     "Seasonal",
     "Shash",
@@ -176,4 +180,5 @@ __all__ = [
     "load_graph_file",
     "load_model",
     "load_posterior",
+    "pedigree",
 ]

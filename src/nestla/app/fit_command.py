@@ -7,6 +7,7 @@ from unicodedata import normalize
 import typer
 
 from nestla.app.documents.formula import KEYWORDS, FormulaModel, Keyword
+from nestla.app.documents.matrices import load_matrix_file
 from nestla.app.documents.models import Pipeline
 from nestla.app.inputs import training_table
 from nestla.app.options import (
@@ -51,6 +52,9 @@ def fit(
     output: Directory,
     formula: Annotated[str | None, option("For example 'y ~ s(age) + (1|site)'.", "TEXT")] = None,
     graph: Annotated[list[str] | None, option("The file of a graph that the formula names.", "NAME=FILE")] = None,
+    matrix: Annotated[
+        list[str] | None, option("The file of a matrix or a pedigree for related().", "NAME=FILE")
+    ] = None,
     threads: Threads = None,
     *,
     keywords: dict[str, Any],
@@ -60,9 +64,10 @@ def fit(
     if len(files) != (2 if formula is None else 1):
         raise typer.BadParameter("give a document and a table, or --formula and a table.")
     if formula is None:
-        for name in [*keywords, *["graph"] * bool(graph)]:
+        for name in [*keywords, *["graph"] * bool(graph), *["matrix"] * bool(matrix)]:
             raise typer.BadParameter(f"{_flag(name)} goes with --formula; a document has its own keys.")
-    graphs = _graph_files(graph or [])
+    graphs = _named_files(graph or [], "graph", "map=regions.json")
+    matrices = _named_files(matrix or [], "matrix", "A=pedigree.csv")
     with as_usage("--hyperparameters"):
         choose_strategy(keywords.get("hyperparameters", "optimize"))
     with plain_messages():
@@ -73,7 +78,9 @@ def fit(
             given = {"formula": formula, "hyperparameters": "optimize"} | keywords
             given = {key: normalize("NFC", value) if isinstance(value, str) else value for key, value in given.items()}
             loaded = {name: load_graph_file(path) for name, path in graphs.items()}
-            pipeline = Pipeline(FormulaModel(given | {"graphs": loaded}), given | {"graphs": graphs})
+            known = {name: load_matrix_file(path) for name, path in matrices.items()}
+            paths = {"graphs": graphs} | ({"matrices": matrices} if matrices else {})
+            pipeline = Pipeline(FormulaModel(given | {"graphs": loaded, "matrices": known}), given | paths)
         frame, how = training_table(files[-1], pipeline.model, reading_options(reading))
         model = pipeline._run(frame, output, threads, how)
     typer.echo(
@@ -81,8 +88,8 @@ def fit(
     )
 
 
-def _graph_files(options: list[str]) -> dict[str, str]:
+def _named_files(options: list[str], flag: str, example: str) -> dict[str, str]:
     files = {name: path for name, _, path in (option.partition("=") for option in options) if name and path}
     if len(files) < len(options):
-        raise typer.BadParameter("each --graph needs a name of its own and a file, as in --graph map=regions.json.")
+        raise typer.BadParameter(f"each --{flag} needs a name of its own and a file, as in --{flag} {example}.")
     return files

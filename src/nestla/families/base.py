@@ -39,6 +39,7 @@ class Observations(NamedTuple):
     entry: Floats | float = 0.0  # the point of left truncation
     earliest: Floats | float = 0.0  # with a grid of times, an event fell after this, or at y if the two are equal
     sampling_weight: Floats | float = 1.0  # the factor of `frequency` that does not stand for more rows
+    visit: Floats | float = 0.0  # the number of the visit, if each has a variance of its own
     lower: Floats | float = 0.0  # if this is below `upper`, the response is known only to lie from one to the other
     upper: Floats | float = 0.0
 
@@ -250,6 +251,11 @@ class Family(ABC):
         """Return whether the likelihood is the product of the rows' densities. If not, `dependence_in` is needed."""
         return not self.dependence_label
 
+    @property
+    def dependence_inputs(self) -> tuple[Node, ...]:
+        """Return the expressions that say which new rows are drawn together."""
+        return ()
+
     def dependence_in(self, rows: Observations, table: Table) -> Dependence:
         """Return how all the rows of a table depend on each other."""
         raise NotImplementedError
@@ -415,6 +421,14 @@ class Family(ABC):
 
     def read_trials(self, table: Table) -> Floats | float:
         return 1.0
+
+    def with_inputs(self, rows: Observations, table: Table) -> Observations:
+        """Return the rows with whatever else than trials their `inputs` give."""
+        return rows
+
+    def reported_thetas(self, thetas: Floats) -> Floats:
+        """Return, for each row of `thetas` (k, a), the working values of the parameters that users read."""
+        return thetas
 
     def predictands(self, eta: Value, /, *auxiliaries: Value) -> dict[str, Value]:
         """Return the quantities that a prediction reports with limits, by name, on the scale of the link."""

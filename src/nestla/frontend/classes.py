@@ -102,6 +102,7 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
         estimator=request.estimator,
     )
     description = with_grid(description, observed, notes)
+    description = request.residuals.applied_to(description, observed, notes, request.is_flexible)
     if isinstance(family, Transformation):
         return with_baseline(description, request.main, data)
     if request.is_flexible:
@@ -147,7 +148,7 @@ def _survival_family(request: Request, data: Training) -> CurveFamily:
 def _other_family(request: Request, observed: Source, notes: list[str]) -> Family:
     if request.kind == "transformation-normal":
         return TransformationNormal(has_scale=_has_scale(request))
-    link, family = request.link, request.options.get("family")
+    link, family = request.link, request.options.get("family", "gaussian" if any(request.residuals) else None)
     if request.kind == "bernoulli-marginal-slope":
         marginal = _on_whole_line(choose_family(Bernoulli.key, link or "probit", request.trials), request.kind)
         if request.is_flexible:

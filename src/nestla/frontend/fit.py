@@ -41,6 +41,8 @@ def fit(
     zero_formula: str | None = None,
     formulas: Mapping[str, str] | None = None,
     truncation: Truncation | None = None,
+    correlation: str | None = None,
+    known_sd: str | None = None,
     survival_likelihood: str | None = None,
     baseline_target: str | None = None,
     frailty_sd: float | None = None,
@@ -50,6 +52,7 @@ def fit(
     terms: Term | Sequence[Term] = (),
     priors: Mapping[str, object] | None = None,
     graphs: Mapping[str, Any] | None = None,
+    matrices: Mapping[str, Any] | None = None,
     hyperparameters: str | None = None,
     method: str | None = None,
     ddf: str | None = None,
@@ -83,6 +86,9 @@ def fit(
         formulas: A right-hand side for each parameter of the family that is named, as in `{"skew": "s(age)"}`.
         truncation: `(low, high)`, if only responses with `low < y <= high` could be seen. Each is a number, a column
             or None.
+        correlation: That of Gaussian residuals within a subject: "ar1(visit|id)", "cs(visit|id)", "exp(time|id)" or
+            "us(visit|id)".
+        known_sd: A column of each row's residual standard deviation, as in a meta-analysis.
         survival_likelihood: For a `Surv` response: "transformation" (Royston-Parmar, the default), "weibull",
             "exponential", "location-scale", "marginal-slope", "latent" or "latent-binary".
         baseline_target: "weibull" or "gompertz", the baseline of the latent classes.
@@ -94,6 +100,7 @@ def fit(
         priors: A prior for each coefficient or hyperparameter named. A number fixes a
             hyperparameter.
         graphs: The graph for each name that the formula uses in `graph=`.
+        matrices: The labelled matrix, or the `pedigree`, for each name that the formula uses in `related()`.
         hyperparameters: "optimize" is REML. "integrate" averages over their posterior.
         method: "reml", the default, or "ml" for maximum likelihood.
         ddf: "satterthwaite", the default, or "kenward-roger", for the degrees of freedom of a Gaussian model.
@@ -109,6 +116,7 @@ def fit(
         zero_formula=zero_formula, survival_likelihood=survival_likelihood, baseline_target=baseline_target,
         frailty_sd=frailty_sd, z_column=z_column, logslope_formula=logslope_formula,
         transformation_normal=transformation_normal, terms=terms, priors=priors, graphs=graphs,
+        correlation=correlation, known_sd=known_sd, matrices=matrices,
         hyperparameters=hyperparameters, method=method, ddf=ddf, cluster=cluster, robust=robust,
     )  # fmt: skip
     inputs = request.inputs

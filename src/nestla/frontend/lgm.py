@@ -28,6 +28,7 @@ from nestla.families.base import Family
 from nestla.formula.expressions import constants_among, names_in, on_one_clock
 from nestla.formula.tree import Node, name
 from nestla.frontend.request import column as expression_of
+from nestla.frontend.residuals import ResidualOptions
 from nestla.frontend.sides import require_apart
 from nestla.model.constraints import read_equations
 from nestla.model.description import Description, LinearPredictor
@@ -56,6 +57,7 @@ class LGM:
     enters the predictor with coefficient 1. Each of `constraints` is `{label: coefficient}`, whose
     sum is held at zero, or a pair of such a mapping and the sum's value. `priors` is as in `fit`: it gives
     priors to fixed effects by name, and to all of them but the intercept as "slopes".
+    `correlation` and `known_sd` are as in `fit`, for a `Gaussian` likelihood.
     """
 
     response: str
@@ -66,6 +68,8 @@ class LGM:
     offset: str | None = None
     constraints: Sequence[Any] = ()
     priors: Mapping[str, object] | None = None
+    correlation: str | None = None
+    known_sd: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.likelihood, Family):
@@ -99,12 +103,23 @@ class LGM:
     def _inputs(self) -> list[Node]:
         """Return every expression that the model evaluates on a table, apart from its keys."""
         family, covariates = self.likelihood, (node for effect in self._effects for node in effect.inputs)
-        return [name(self.response), *family.outcomes, *covariates, *self._offsets, *family.inputs]
+        return [
+            name(self.response),
+            *family.outcomes,
+            *covariates,
+            *self._offsets,
+            *family.inputs,
+            *self._residuals.inputs,
+        ]
 
     @property
     def _columns(self) -> dict[str, bool]:
         """Return the columns to read from a file, and for each whether it holds labels."""
         return marked(names_in(*self._inputs) + self._keys, self._effects) | dict.fromkeys(self.panel, True)
+
+    @property
+    def _residuals(self) -> ResidualOptions:
+        return ResidualOptions.read(self.correlation, self.known_sd)
 
     @property
     def _offsets(self) -> tuple[Node, ...]:
@@ -164,7 +179,9 @@ class LGM:
             if strategy:
                 require_integrable(table, self.likelihood)
             description = replace(self._description, is_corrected=not is_plain, estimator=estimator)
-            fit = fit_model(description, *self._usable(data, table), threads, strategy, at_joint_mode=is_plain)
+            observed, with_targets = self._usable(data, table)
+            description = self._residuals.applied_to(description, observed, [])
+            fit = fit_model(description, observed, with_targets, threads, strategy, at_joint_mode=is_plain)
         fit.input_rows, fit.max_driver_rows = len(table), max_driver_rows
         if not isinstance(table, Table):
             return result_class(fit)(fit)
@@ -177,7 +194,8 @@ class LGM:
         held = replace(self, likelihood=_held(self.likelihood), predictor=Predictor(tuple(map(_held, self._effects))))
         with running(None):
             observed, with_targets = self._usable(frame, table := Table.read(frame, self._columns_in(frame)))
-            description = held._description.learned_from(observed)
+            description = self._residuals.applied_to(held._description, observed, []).learned_from(observed)
+            description.family.require_independent_rows("A compiled model", "Use fit.")
             structure = learn_structure(
                 description, observed, with_targets, {}, settings := Settings(description.priors)
             )

@@ -13,6 +13,7 @@ from nestla.families.truncated import Limit
 from nestla.formula.expressions import checked, names_in
 from nestla.formula.parser import parse, parse_right_side
 from nestla.formula.tree import Node, name
+from nestla.frontend.residuals import ResidualOptions
 from nestla.frontend.restrictions import read_truncation
 from nestla.frontend.sides import LeftSide, RightSide, read_link, require_apart, reused
 from nestla.model.estimator import Estimator
@@ -22,7 +23,7 @@ from nestla.terms.training import Training
 
 _OF_SCALE = ("noise_formula", "noise_offset")
 _OF_SLOPE = ("z_column", "logslope_formula", "noise_offset", "frailty_sd")
-_OF_FAMILY = ("zero_formula", "truncation")
+_OF_FAMILY = ("zero_formula", "truncation", "correlation", "known_sd")
 _OF_FRAILTY = ("baseline_target", "frailty_sd")
 # Each class takes these keywords and directives, besides those that all classes take.
 SURVIVAL_CLASSES = {
@@ -74,6 +75,7 @@ class Request:
         terms: Term | Sequence[Term] = (),
         priors: Mapping[str, object] | None = None,
         graphs: Mapping[str, Any] | None = None,
+        matrices: Mapping[str, Any] | None = None,
         hyperparameters: str | None = None,
         method: str | None = None,
         ddf: str | None = None,
@@ -93,6 +95,10 @@ class Request:
         _require_usable(kind, [*options, *(f"{directive}()" for directive in main.directives)])
         further = _further_sides(kind, options, tree.args[1])
         main.offsets += filter(None, [column(offset, "offset")])
+        if not isinstance(matrices, Mapping | None):
+            raise ModelValidationError("matrices must map names to matrices, as in {'A': pedigree(table)}.")
+        for side in (main, *further.values()):
+            side.terms = [term.with_matrices(matrices or {}) for term in side.terms]
         main.terms += _effects(terms)
         if left.trials and "trials" in options:
             raise ModelValidationError("Give the trials through cbind() or trials=, not both.")
@@ -136,6 +142,10 @@ class Request:
         return names
 
     @property
+    def residuals(self) -> ResidualOptions:
+        return ResidualOptions.read(self.options.get("correlation"), self.options.get("known_sd"))
+
+    @property
     def score(self) -> Node | None:
         """Return the expression of the `z_column`, if there is one."""
         return column(self.options.get("z_column"), "z_column")
@@ -158,7 +168,15 @@ class Request:
         covariates = (node for side in self.sides for node in side.inputs)
         of_family = family.inputs if isinstance(family, Family) else ()
         named += [limit for limit in self.truncation if isinstance(limit, Node)]
-        return [*self.outcomes, *filter(None, named), *covariates, *of_family, *self.weighting, *self.estimator.inputs]
+        return [
+            *self.outcomes,
+            *filter(None, named),
+            *covariates,
+            *of_family,
+            *self.residuals.inputs,
+            *self.weighting,
+            *self.estimator.inputs,
+        ]
 
     @property
     def terms(self) -> list[Term]:

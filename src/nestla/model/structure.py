@@ -100,7 +100,8 @@ class Structure:
 
     def reported_thetas(self, thetas: Floats) -> Floats:
         """Return, for each row of θ, (k, m), the working values of the hyperparameters that users read."""
-        reported = thetas.copy()
+        reported, count = thetas.copy(), len(self.response.parameters)
+        reported[:, :count] = self.response.family.reported_thetas(thetas[:, :count])
         for block, _, _, parameters in self.blocks:
             reported[:, parameters] = block.reported_thetas(thetas[:, parameters])
         return reported

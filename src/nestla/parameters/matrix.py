@@ -51,6 +51,40 @@ def _places(width: int) -> tuple[Ints, Ints]:
     return np.concatenate([diagonal, rows]), np.concatenate([diagonal, cols])
 
 
+def vine_root(thetas: Floats, width: int) -> Floats:
+    """Return the Cholesky factor (..., w, w) of Σ, from the w log variances and the logits of partial correlations.
+
+    The correlation of i < j is conditional on all before i, so every θ gives a valid Σ. This is the C-vine of
+    Lewandowski, Kurowicka and Joe (2009).
+    """
+    rows, cols = (index[width:] for index in _places(width))
+    halves = np.zeros((*thetas.shape[:-1], width, width))
+    halves[..., rows, cols] = thetas[..., width:] / 2
+    kept = 1 / np.cosh(halves)  # the root of 1 - r², which keeps its digits as r nears ±1
+    return np.exp(thetas[..., :width, None] / 2) * kept.cumprod(axis=-1) / kept * (np.tanh(halves) + np.eye(width))
+
+
+def vine_row_changes(theta: Floats, root: Floats) -> tuple[Ints, Floats]:
+    """Return the one row (m,) of a `vine_root` that each entry of θ (m,) changes, and its derivative there, (m, w)."""
+    width = len(root)
+    rows, cols = _places(width)
+    pairs, partials = np.arange(width, rows.size), np.tanh(theta[width:, None] / 2)
+    later = root[rows[pairs]] * (np.arange(width) > cols[pairs, None])
+    changes = 0.5 * np.vstack([root, -partials * later])
+    changes[pairs, cols[pairs]] = 0.5 * np.linalg.norm(later, axis=1) / np.cosh(theta[width:] / 2)
+    return rows, changes
+
+
+def reported_entries(roots: Floats) -> Floats:
+    """Return the log variances and the logits of the correlations, (k, m), of the Σ that have these roots (k, w, w)."""
+    sds = np.linalg.norm(roots, axis=2, keepdims=True)
+    rows, cols = np.triu_indices(roots.shape[1], 1)
+    first, second = (roots / sds)[:, rows], (roots / sds)[:, cols]
+    # For unit vectors this ratio is (1 + r)/(1 - r), and it keeps its digits as r nears ±1.
+    odds = np.square(first + second).sum(axis=2) / np.square(first - second).sum(axis=2)
+    return np.log(np.hstack([np.square(sds[..., 0]), odds]))
+
+
 class PivotedLDL(NamedTuple):
     """Local coordinates for Σ = LDLᵀ: a relative change in each entry of D, then a change in each free entry of L.
 

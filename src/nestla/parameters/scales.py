@@ -53,6 +53,55 @@ class Interval:
     def limits(self, typical: float) -> tuple[float, float]:
         return self.working(self.low + 1e-6), self.working(self.high - 1e-6)
 
+    def log_stretch(self, theta: float) -> float:
+        """Return the log derivative of the parameter in the value that θ is the logit of, if those two differ."""
+        return 0.0
+
+
+@dataclass(frozen=True)
+class SpacedCorrelation(Interval):
+    """The parameter is a correlation at a lag of 1, and θ is that of the correlation across a `spacing` of the times.
+
+    The two have the same sign.
+    """
+
+    spacing: int
+
+    def natural(self, theta: Value) -> Value:
+        spaced = super().natural(theta)
+        return spaced * (spaced * spaced + 1e-300) ** (0.5 / self.spacing - 0.5)
+
+    def working(self, value: float) -> float:
+        return super().working(math.copysign(abs(value) ** self.spacing, value))
+
+    def limits(self, typical: float) -> tuple[float, float]:
+        return CORRELATION.limits(typical)
+
+    def log_stretch(self, theta: float) -> float:
+        return (1 / self.spacing - 1) * math.log(abs(super().natural(theta)) + 1e-300) - math.log(self.spacing)
+
+
+@dataclass(frozen=True)
+class Decay(Interval):
+    """The parameter is the correlation exp(-1 / range) at a distance of 1, and θ is the log of range / `gap`.
+
+    That is the logit of range / (range + gap), which does not depend on the unit of time as the correlation does.
+    """
+
+    gap: float
+
+    def natural(self, theta: Value) -> Value:
+        return np.exp(np.exp(-theta) / -self.gap)
+
+    def working(self, value: float) -> float:
+        return -math.log(-self.gap * math.log(max(value, 1e-300)))
+
+    def limits(self, typical: float) -> tuple[float, float]:
+        return -20.0, 14.0
+
+    def log_stretch(self, theta: float) -> float:
+        return 2 * float(np.logaddexp(0, -theta)) - math.exp(-theta) / self.gap - math.log(self.gap)
+
 
 @dataclass(frozen=True)
 class Unbounded:

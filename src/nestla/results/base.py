@@ -21,6 +21,7 @@ from nestla.numerics.runtime.trace import Event
 from nestla.results.checking.check import Check, check
 from nestla.results.checking.criteria import ModelCriteria, model_criteria
 from nestla.results.checking.residuals import residuals
+from nestla.results.correlated.covariance import residual_covariance
 from nestla.results.effects.contrast import contrast
 from nestla.results.effects.grid import Grid
 from nestla.results.effects.terms import Band, as_frame, columns_read, effect_in_rows, effects_on, shown_components
@@ -181,6 +182,14 @@ class BaseResult(LikelihoodMethods, Questions):
         """
         with running(self._fit.threads):
             return residuals(self._fit, self._rows(data, "a residual"), kind, seed)
+
+    def residual_covariance(self, data: Any = None) -> pd.DataFrame:
+        """Return the covariance of one subject's residuals, labelled by visit, for a model with `correlation=`.
+
+        With `data` it is that of those rows, at their own weights and sigmas. After integration it is a posterior mean.
+        """
+        with running(self._fit.threads):
+            return residual_covariance(self._fit, data)
 
     def check(self, *, data: Any = None, seed: int | None = None) -> Check:
         """Test the residuals, the dispersion and the size of each basis, and say what to try next.

@@ -15,10 +15,12 @@ from nestla.engines.fitting.detached import detached
 from nestla.engines.fitting.fit import Fit
 from nestla.errors import ModelValidationError, UnknownNameError, listing, suggestion
 from nestla.families.curves import CurveFamily, Survival
+from nestla.formula.expressions import names_in
 from nestla.numerics.arrays import Floats
 from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.runtime.threads import running
 from nestla.results.base import BaseResult
+from nestla.results.correlated.conditional import conditional_columns
 from nestla.results.estimates import label_estimates
 from nestla.results.posterior.paired import PairedPosteriorSamples, sample_paired
 from nestla.results.posterior.simulation import simulate
@@ -138,6 +140,7 @@ class Model(BaseResult):
         observation: bool = False,
         exclude: Iterable[str] | str = (),
         exceed: float | None = None,
+        given: Any = None,
     ) -> Any:
         """Return a table of the linear predictor `eta` and the `mean`, which for a binomial is a probability.
 
@@ -148,7 +151,8 @@ class Model(BaseResult):
 
         `observation` adds `y_lower` and `y_upper`, the limits for a new response, at the level of `interval` or
         else 0.95. `exceed` adds `p_exceed`, the probability that the mean, or with `observation` a new response,
-        is above that number.
+        is above that number. With `correlation=`, `given` is a table of observed rows, on which each subject's
+        predictions are then conditional.
 
         A survival model gives a `SurvivalPrediction` in place of the table, or for a Spark frame the columns of its
         `at_own_times`.
@@ -161,7 +165,7 @@ class Model(BaseResult):
         check_flag(observation, "observation")
         exclude, ids = as_names(exclude, "exclude"), list(filter(None, [id_column]))
         if is_spark(data):
-            if return_type is None:
+            if return_type is None and given is None:
                 options = {"interval": interval, "observation": observation, "exclude": exclude, "exceed": exceed}
                 light = Model._of(self._saved._replace(fit=detached(self._fit, threads=1)))
                 return with_columns(
@@ -173,6 +177,9 @@ class Model(BaseResult):
         kind = return_type or table_type(data) or self._trained_on
         if isinstance(fit.family, CurveFamily):
             table, columns_of = read_with_response(fit, data, ids), score_columns
+        elif given is not None:
+            table = read_with_trials(fit, data, ids + names_in(*fit.family.dependence_inputs))
+            columns_of = partial(conditional_columns, given)
         else:
             table = read_with_trials(fit, data, ids) if observation else fit.read(data, [*fit.covariate_names, *ids])
             columns_of = prediction_columns

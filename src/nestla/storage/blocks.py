@@ -71,6 +71,7 @@ from nestla.terms.random.group_block import (
     UnstructuredBlock,
 )
 from nestla.terms.random.grouping import Grouping
+from nestla.terms.random.related import RelatedBlock
 from nestla.terms.shared.copy import CopyBlock
 from nestla.terms.shared.tagged import JoinedEffects, MemberBlock
 from nestla.terms.smooths.axis import Curve, Surface
@@ -104,7 +105,7 @@ def _factor(f: Fields) -> Factor:
     return Factor(f["name"], f["expression"], f["levels"], f["reference"], f["contrasts"])
 
 
-_FACTOR = Record(
+FACTOR = Record(
     "factor",
     Factor,
     _factor,
@@ -114,7 +115,7 @@ _FACTOR = Record(
     reference=COUNT(lambda factor: factor.reference),
     contrasts=(choice(*CONTRASTS) | None)(lambda factor: factor.contrasts, default=None),
 )
-_COVARIATE = Record(
+COVARIATE = Record(
     "covariate",
     Covariate,
     lambda f: Covariate(f["name"], f["expression"], f["holds_dates"]),
@@ -181,8 +182,8 @@ _CODING = Record(
     "A `rotation` multiplies the columns that involve no factor.",
     column_names=NAMES(lambda coding: coding.names),
     column_terms=NAMES(lambda coding: coding.terms),
-    factors=ListOf(_FACTOR)(lambda coding: coding.factors),
-    covariates=ListOf(_COVARIATE)(lambda coding: coding.covariates.values()),
+    factors=ListOf(FACTOR)(lambda coding: coding.factors),
+    covariates=ListOf(COVARIATE)(lambda coding: coding.covariates.values()),
     products=ListOf(_PRODUCT, 1)(_products),
     rotation=(MATRIX | None)(lambda coding: coding.rotation, default=None),
 )
@@ -220,7 +221,7 @@ _GROUPING = Record(
     Grouping,
     lambda f: Grouping(f["factors"], f["cells"]),
     "`cells` number the combinations of several factors that occur, with the last varying fastest.",
-    factors=ListOf(_FACTOR, 1)(lambda grouping: grouping.factors),
+    factors=ListOf(FACTOR, 1)(lambda grouping: grouping.factors),
     cells=(INDICES | None)(lambda grouping: None if grouping.cells is None else grouping.cells.to_numpy()),
 )
 _AXIS = Either(
@@ -232,7 +233,7 @@ _AXIS = Either(
         ),
         "The raw columns of any spline in one covariate.",
         margin=MARGIN(lambda axis: axis.margin),
-        covariate=_COVARIATE(lambda axis: axis.covariate),
+        covariate=COVARIATE(lambda axis: axis.covariate),
         breaks=INCREASING(lambda axis: axis.spline.breaks),
         degree=whole(1, 7)(lambda axis: axis.spline.degree),
         cyclic=FLAG(lambda axis: axis.spline.is_cyclic),
@@ -251,7 +252,7 @@ _AXIS = Either(
         "`knots` are less the `centre` and over the `radius`. `weights` has a row for each knot, and then for each "
         "monomial.",
         margin=MARGIN(lambda axis: axis.margin),
-        covariates=ListOf(_COVARIATE, 2, 4)(lambda axis: axis.covariates),
+        covariates=ListOf(COVARIATE, 2, 4)(lambda axis: axis.covariates),
         order=whole(1, 4)(lambda axis: axis.plate.order),
         centre=VECTOR(lambda axis: axis.plate.center),
         radius=POSITIVE(lambda axis: axis.plate.radius),
@@ -267,7 +268,7 @@ _MULTIPLIER = Record(
     Multiplier,
     lambda f: Multiplier(f["covariate"], f["unit"]),
     "A numeric `by`.",
-    covariate=_COVARIATE(lambda by: by.covariate),
+    covariate=COVARIATE(lambda by: by.covariate),
     unit=POSITIVE(lambda by: by.typical),
 )
 _ROUGHNESS = Record(
@@ -285,7 +286,7 @@ _MICROSECONDS = Converted(
     lambda count: np.timedelta64(count, "us"),
     lambda shift: int(shift.astype(np.int64)),
 )
-_TIMELINE = Record(
+TIMELINE = Record(
     "time_index",
     Timeline,
     lambda f: (
@@ -321,7 +322,7 @@ _TIMELINE = Record(
 _VARIANCE = PARAMETER(lambda block: block.parameters[0])
 _SECOND = PARAMETER(lambda block: block.parameters[1])
 _ALL_PARAMETERS = PARAMETERS(lambda block: block.parameters)
-_BY_FACTOR = (_FACTOR | None)(lambda block: block.factor)
+_BY_FACTOR = (FACTOR | None)(lambda block: block.factor)
 _BY_COVARIATE = (_MULTIPLIER | None)(lambda block: block.multiplier)
 _PENALTIES = Array("matrix ≥ 0", "f", 2, lambda v: np.isfinite(v) & (v >= 0))(lambda block: block.penalties)
 _SLOPE_PRIOR = _ROUGHNESS(lambda block: block.roughness)
@@ -343,7 +344,7 @@ _EFFECTS = {
     "hyperparameters": _ALL_PARAMETERS,
 }
 _MARGINS = ListOf(NOT_NEGATIVE, 2, 2)(lambda block: block.precision.margins)
-_SERIES = {"index": _TIMELINE(lambda block: block.times), "variance": _VARIANCE}
+_SERIES = {"index": TIMELINE(lambda block: block.times), "variance": _VARIANCE}
 _AREAS = {"index": EXPRESSION(lambda block: block.expression), "variance": _VARIANCE}
 _INTRINSIC = _AREAS | {
     "scaling": POSITIVES(lambda block: block.scaling),
@@ -403,6 +404,12 @@ def _member(term: Any, f: Fields) -> MemberBlock:
 BLOCK = Either(name="learned term")
 BLOCK.add(
     _FIXED,
+    _block(
+        "related_effects",
+        RelatedBlock,
+        lambda term, f: RelatedBlock(term.name, term.inverse, f["index"], f["variance"]),
+        **_AREAS,
+    ),
     _block(
         "fixed_slopes",
         SlopesBlock,
@@ -502,7 +509,7 @@ BLOCK.add(
         ),
         "A curve for each of the factor's Helmert contrasts, scaled to unit length.",
         axis=_AXIS(lambda block: block.axis),
-        factor=_FACTOR(lambda block: block.factor),
+        factor=FACTOR(lambda block: block.factor),
         basis=MATRIX(lambda block: block.vectors),
         penalties=_PENALTIES,
         smoothing_parameters=_ALL_PARAMETERS,
@@ -520,7 +527,7 @@ BLOCK.add(
         lambda term, f: ShapedBlock(
             term, f["covariate"], f["spline"], f["by_factor"], f["prior"], f["typical_slope"], f["column_means"]
         ),
-        covariate=_COVARIATE(lambda block: block.covariate),
+        covariate=COVARIATE(lambda block: block.covariate),
         spline=MONOTONE_SPLINE(lambda block: block.spline),
         by_factor=_BY_FACTOR,
         prior=_SLOPE_PRIOR,
@@ -615,7 +622,7 @@ BLOCK.add(
         "`longest_edge`. With a `direction`, `range` is the geometric mean of two. Its working values are the log of "
         "their ratio, times the cosine and the sine of twice the angle. A cell that is longer than both the range and "
         "`margin_edge` counts as outside the mesh.",
-        coordinates=ListOf(_COVARIATE, 1, 2)(lambda block: block.plane.axes),
+        coordinates=ListOf(COVARIATE, 1, 2)(lambda block: block.plane.axes),
         projection=(MATRIX | None)(lambda block: block.plane.frame),
         mesh=MESH(lambda block: block.mesh),
         shore=(_SHORE | None)(lambda block: block.meshing.shore, default=None),
@@ -662,7 +669,7 @@ BLOCK.add(
         lambda term, f: VaryingBlock(f["effect"](term), f["covariate"], f["typical"]),
         "The `effect` multiplies the `covariate` over its `typical` size.",
         effect=BLOCK(lambda block: block.effect),
-        covariate=_COVARIATE(lambda block: block.covariate),
+        covariate=COVARIATE(lambda block: block.covariate),
         typical=POSITIVE(lambda block: block.typical),
     ),
     _block(

@@ -49,6 +49,7 @@ from nestla.families.transformation import (
 )
 from nestla.families.truncated import Truncated
 from nestla.numerics.arrays import require
+from nestla.storage.residuals import STRUCTURED_GAUSSIAN
 from nestla.storage.schema import (
     FLAG,
     NOT_NEGATIVE,
@@ -149,6 +150,7 @@ FAMILY.add(
         **_LOCATION,
         df=SETTING(lambda family: family.df),
     ),
+    STRUCTURED_GAUSSIAN,
     Record("bernoulli", Bernoulli, lambda f: Bernoulli(link=f["link"]), link=_LINK),
     Record(
         "binomial",

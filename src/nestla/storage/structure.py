@@ -157,6 +157,7 @@ def read_structure(specification: Fields, learned: Fields) -> Structure:
     require(len(specification["responses"]) == len(learned["responses"]) == 1, "this release reads one response")
     description, [own] = _description(specification), learned["responses"]
     needed = {*description.response_names, *description.covariate_names, *names_in(*description.family.inputs)}
+    needed |= {*names_in(*description.family.dependence_inputs)}
     needed |= {*names_in(*filter(None, (description.weights, description.frequencies)))}
     require(needed <= {*learned["columns"], *CONSTANTS}, "the model reads a column that it was not fitted to")
     response = Response(description, Moments(own["mean"], own["variance"], own["mean_weight"]), own["hyperparameters"])

@@ -31,7 +31,9 @@ from nestla.terms.absorbed import Absorbed
 from nestla.terms.custom import CustomTerm
 from nestla.terms.parametric.fixed import Slopes
 from nestla.terms.parametric.scalars import Scalar
+from nestla.terms.random.known_matrix import LabelledPrecision
 from nestla.terms.random.random_effects import RandomEffects
+from nestla.terms.random.related import Related
 from nestla.terms.shared.copy import Copy
 from nestla.terms.smooths.baseline import Baseline
 from nestla.terms.smooths.deviations import Deviations
@@ -285,6 +287,22 @@ TERM = Either(
         precision=_PRECISION,
         order=whole(1, 2)(lambda term: term.order),
         ridge=_RIDGE,
+    ),
+    Record(
+        "related",
+        Related,
+        lambda f: Related(
+            f["name"],
+            f["index"],
+            f["precision"],
+            inverse=LabelledPrecision(f["labels"], f["inverse"], f["log_determinant"], f["mean_variance"]),
+        ),
+        "`inverse` is that of the known covariance. `mean_variance` is the mean of that covariance's diagonal.",
+        **_INDEXED,
+        labels=LEVELS(lambda term: term.inverse.labels),
+        inverse=SPARSE(lambda term: term.inverse.matrix),
+        log_determinant=NUMBER(lambda term: term.inverse.log_det),
+        mean_variance=POSITIVE(lambda term: term.inverse.mean_variance),
     ),
     Record("besag", Besag, lambda f: _series(Besag, f, graph=f["graph"], scale=f["scaled"]), **_AREAL, scaled=_SCALED),
     Record(

@@ -17,7 +17,7 @@ from nestla.numerics.calculus.splines import MonotoneSpline
 from nestla.numerics.runtime.memory import require_memory
 from nestla.parameters.declared import ESTIMATE, Code, Estimate, Hyperparameter
 from nestla.parameters.parameter import Parameter
-from nestla.parameters.scales import Interval, LogVariance, Unbounded
+from nestla.parameters.scales import Decay, Interval, LogVariance, SpacedCorrelation, Unbounded
 from nestla.priors import (
     LKJ,
     GaussianPrior,
@@ -288,6 +288,20 @@ _SCALE = Either(
         lambda f: Unbounded(f["unit"]),
         "The value is `unit` · θ.",
         unit=POSITIVE(lambda scale: scale.unit),
+    ),
+    Record(
+        "spaced_correlation",
+        SpacedCorrelation,
+        lambda f: SpacedCorrelation(-1, 1, f["spacing"]),
+        "θ is the logit, between -1 and 1, of the value's sign times its size to the power `spacing`.",
+        spacing=whole(2)(lambda scale: scale.spacing),
+    ),
+    Record(
+        "decay",
+        Decay,
+        lambda f: Decay(0, 1, f["gap"]),
+        "The value is exp(-exp(-θ) / `gap`).",
+        gap=POSITIVE(lambda scale: scale.gap),
     ),
     name="scale",
 )

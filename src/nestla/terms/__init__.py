@@ -3,6 +3,7 @@
 from nestla.terms.absorbed import Absorbed
 from nestla.terms.parametric.fixed import Fixed
 from nestla.terms.random.random_effects import IID, RandomEffects
+from nestla.terms.random.related import Related
 from nestla.terms.series import AR1, RW1, RW2, Seasonal
 from nestla.terms.shared.copy import CopyCall
 from nestla.terms.smooths.smooth import Smooth
@@ -29,9 +30,10 @@ CALLABLE_TERMS = (
     SAR,
     SpaceTime,
     Matern,
+    Related,
 )
 
 __all__ = [
     "AR1", "BYM2", "CALLABLE_TERMS", "IID", "MIDAS", "RW1", "RW2", "SAR", "Besag", "Fixed", "Matern", "ProperCAR",
-    "RandomEffects", "Seasonal", "Smooth", "SpaceTime",
+    "RandomEffects", "Related", "Seasonal", "Smooth", "SpaceTime",
 ]  # fmt: skip

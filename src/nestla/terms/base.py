@@ -91,6 +91,10 @@ class Term(ABC):
         """Return the term with the name of its graph replaced by that entry of `graphs`."""
         return self
 
+    def with_matrices(self, matrices: Mapping[str, Any]) -> "Term":
+        """Return the term with the name of its known matrix replaced by that entry of `matrices`."""
+        return self
+
     def main_effect(self) -> tuple[str, Node] | None:
         """Return "space" or "time" and the index, if the term is such a main effect, and otherwise None."""
         return None

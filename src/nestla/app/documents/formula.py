@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from nestla.app.documents.reader import DocumentSection
-from nestla.app.documents.vocabulary import read_family, read_graph_file, read_priors
+from nestla.app.documents.vocabulary import read_family, read_graph_file, read_matrix_file, read_priors
 from nestla.formula.expressions import names_in
 from nestla.frontend.fit import fit
 from nestla.frontend.request import Request
@@ -59,7 +59,7 @@ class FormulaModel:
 
 
 def read_formula_model(document: DocumentSection) -> FormulaModel:
-    document.expect(["formula"], [*KEYWORDS, "priors", "graphs", "likelihood"])
+    document.expect(["formula"], [*KEYWORDS, "priors", "graphs", "matrices", "likelihood"])
     graphs = document.section("graphs")
     given = {key: document.get(key, keyword.kind) for key, keyword in KEYWORDS.items()}
     keywords = {key: value for key, value in given.items() if value is not None}
@@ -70,6 +70,8 @@ def read_formula_model(document: DocumentSection) -> FormulaModel:
         name: read_graph_file(graphs, name) if isinstance(graph, str) else graph
         for name, graph in graphs.content.items()
     }
+    matrices = document.section("matrices")
+    keywords["matrices"] = {name: read_matrix_file(matrices, name) for name in matrices.content}
     if "likelihood" in document:
         if "family" in document:
             raise document.error("give 'family' or 'likelihood', not both.")

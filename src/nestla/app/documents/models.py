@@ -49,11 +49,12 @@ def read_model(document: DocumentSection) -> tuple[LGM | FormulaModel, dict[str,
         filled = {"model": resolved}
     else:
         document.expect(
-            ["response", "likelihood", "predictor"], ["offset", "data", "hyperparameters", "priors", "formula"]
+            ["response", "likelihood", "predictor"],
+            ["offset", "correlation", "known_sd", "data", "hyperparameters", "priors", "formula"],
         )
         data = document.section("data").expect([], ["panel", "time"])
         predictor = document.section("predictor").expect([], PREDICTOR_KEYS)
-        columns = {"response": document.get("response", str), "offset": document.get("offset", str)}
+        columns = {key: document.get(key, str) for key in ("response", "offset", "correlation", "known_sd")}
         model, resolved = _assemble(document, data, predictor, read_family(document), columns)
         filled = {"predictor": resolved, "likelihood": _resolved_family(document, model)}
     filled["data"] = data.content | {"panel": list(model.panel)}

@@ -7,6 +7,7 @@ from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from nestla import priors, terms
+from nestla.app.documents.matrices import load_matrix_file
 from nestla.app.documents.reader import DocumentSection
 from nestla.data.files.graphs import load_graph_file
 from nestla.families import FAMILIES, SURVIVAL_FAMILIES, Gaussian
@@ -57,6 +58,9 @@ def read_effect(section: DocumentSection) -> Term:
         section = DocumentSection(
             content | {"graph": read_graph_file(section, "graph_file")}, section.file, section.place
         )
+    if kind is terms.Related:
+        files = {key: read_matrix_file(section, key) for key in ("covariance", "inverse") if key in section}
+        section = DocumentSection(section.content | files, section.file, section.place)
     return _build(kind, section, ["type"], f"{name}.")
 
 
@@ -64,6 +68,12 @@ def read_graph_file(section: DocumentSection, key: str) -> dict[str, Any]:
     path = section.file.parent / section.get(key, str, "")
     with section.blamed():
         return load_graph_file(path)
+
+
+def read_matrix_file(section: DocumentSection, key: str) -> Any:
+    path = section.file.parent / section.get(key, str, "")
+    with section.blamed():
+        return load_matrix_file(path)
 
 
 def read_prior(section: DocumentSection) -> Prior:

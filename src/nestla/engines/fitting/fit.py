@@ -177,7 +177,9 @@ class Fit:
 
     def read_theta(self, theta: Floats) -> dict[str, float]:
         """Convert θ, of shape (m,), to named hyperparameters on their natural scales."""
-        values = [float(p.scale.natural(theta[j])) for j, p in enumerate(self.structure.response.parameters)]
+        own = self.structure.response.parameters
+        shown = self.family.reported_thetas(theta[None, : len(own)])[0]
+        values = [float(p.scale.natural(value)) for p, value in zip(own, shown, strict=True)]
         for block, _, _, parameters in self.structure.blocks:
             values += block.estimates(theta[parameters])
         return {parameter.name: value for parameter, value in zip(self.problem.parameters, values, strict=True)}

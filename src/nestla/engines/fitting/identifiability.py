@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.newton import Mode
+from nestla.engines.laplace.derivatives import objective_derivatives
+from nestla.engines.laplace.newton import Mode, Newton
+from nestla.engines.likelihoods.choice import pass_likelihood_of
 from nestla.engines.likelihoods.least_squares import pilot_quadratic
+from nestla.errors import listing
 from nestla.model.problem import Chunk, Problem, total
-from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite
-from nestla.numerics.runtime.trace import record
+from nestla.numerics.runtime.trace import record, tolerating
 from nestla.parameters.scales import LogVariance
 
 # Information below this share of a parameter's own is none. A larger share would name variances that only a few rows
@@ -70,10 +73,7 @@ def unidentified(problem: Problem, mode: Mode) -> Iterator[str]:
                 f"The data say nothing of {', '.join(names[own][lost])}, because the fixed effects already account for "
                 f"part of {block.name}, or because no group shows it. Remove that part."
             )
-    chosen = np.flatnonzero(is_open & ~is_blank)
-    scale = np.sqrt(information.diagonal()[chosen])
-    values, vectors = np.linalg.eigh(information[np.ix_(chosen, chosen)] / scale / scale[:, None])
-    tied = chosen[np.square(vectors[:, np.abs(values) < _NEGLIGIBLE]).sum(axis=1) > 1e3 * _NEGLIGIBLE]
+    tied = _tied(information, is_open & ~is_blank)
     if tied.size:
         in_order = sorted(tied, key=lambda j: j < is_free.size)  # the noise comes first
         yield (
@@ -81,6 +81,31 @@ def unidentified(problem: Problem, mode: Mode) -> Iterator[str]:
             "groups have no more rows than effects, or two terms have the same groups. Remove a term, or fix one of "
             "these."
         )
+    elif problem.dependence and problem.response.is_quadratic:
+        yield from _tied_with_residuals(problem, (is_open & ~is_blank)[:-1], is_free)
+
+
+def _tied(information: Floats, is_chosen: Mask) -> Ints:
+    """Return those of the chosen parameters that have a share in a direction with no information."""
+    chosen = np.flatnonzero(is_chosen)
+    scale = np.sqrt(information.diagonal()[chosen])
+    values, vectors = np.linalg.eigh(information[np.ix_(chosen, chosen)] / scale / scale[:, None])
+    return np.asarray(chosen[np.square(vectors[:, np.abs(values) < _NEGLIGIBLE]).sum(axis=1) > 1e3 * _NEGLIGIBLE])
+
+
+def _tied_with_residuals(problem: Problem, is_open: Mask, is_free: Mask) -> Iterator[str]:
+    """Yield a warning if correlated residuals can imitate a term. The observed response serves as the random one."""
+    likelihood, count = pass_likelihood_of(problem), len(problem.response.parameters)
+    with tolerating("The check that the correlation is identified"):
+        mode = Newton(problem, likelihood, _typical_theta(problem)).approach(np.zeros(problem.pattern.size), 0.0)
+        information = objective_derivatives(mode, likelihood).information
+        tied = _tied(information, np.append(is_free[:count], is_open[count:]) & (information.diagonal() > 0))
+        if (of_terms := [problem.parameters[j].name for j in tied if j >= count]) and tied[0] < count:
+            yield (
+                f"The data cannot tell {listing(of_terms)} from the residuals of "
+                f"{problem.response.family.dependence_label}, so their split is arbitrary. Remove that term: the "
+                "correlation already describes how subjects differ."
+            )
 
 
 def _typical_theta(problem: Problem) -> Floats:

@@ -91,6 +91,7 @@ def _density(parameter: Parameter, reference: float) -> Density:
         return Density(repr(prior), lambda theta: parameter.log_prior(theta) + log_jacobian(own, theta), limits)
     if parameter.uniform_over or isinstance(scale, Interval):
         low, high = limits = parameter.uniform_over or limits
+        scale = Interval(scale.low, scale.high) if isinstance(scale, Interval) else scale  # whatever users read
         ends = sorted(float(scale.natural(end)) for end in limits)
         text = f"uniform from {ends[0]:.4g} to {ends[1]:.4g}"
         if isinstance(scale, LogVariance) and not parameter.is_linear:
@@ -122,7 +123,8 @@ def _density(parameter: Parameter, reference: float) -> Density:
 def log_jacobian(scale: Scale, theta: float) -> float:
     """Return the log of the absolute derivative of a parameter's natural value in θ."""
     if isinstance(scale, Interval):
-        return math.log(scale.high - scale.low) - abs(theta) - 2 * math.log1p(math.exp(-abs(theta)))
+        of_logit = -abs(theta) - 2 * math.log1p(math.exp(-abs(theta)))
+        return math.log(scale.high - scale.low) + of_logit + scale.log_stretch(theta)
     if isinstance(scale, Unbounded):
         return math.log(scale.unit)
     return theta / scale.power + math.log(scale.unit / abs(scale.power))

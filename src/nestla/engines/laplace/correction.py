@@ -17,7 +17,7 @@ from nestla.engines.laplace.newton import Mode
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.reml import marginal_objective
 from nestla.engines.likelihoods.base import Likelihood, QuadraticApproximation, WorkingModel
-from nestla.engines.likelihoods.choice import pass_likelihood_of
+from nestla.engines.likelihoods.choice import likelihood_of, pass_likelihood_of
 from nestla.engines.likelihoods.least_squares import LeastSquares
 from nestla.model.joint.problem import JointProblem
 from nestla.model.problem import Problem, System
@@ -102,7 +102,7 @@ def uncertainty_of(
     needs_rows = (np.arange(mode.theta.size) < len(response.parameters)) & (not response.is_least_squares)
     here = in_working = working.derivatives(mode)
     if needs_rows[chosen].any():
-        here = objective_derivatives(mode, pass_likelihood_of(problem))
+        here = objective_derivatives(mode, likelihood_of(problem))
     information, dx_dtheta = here.curvature.copy(), here.dx_dtheta.copy()
     chosen = chosen[information[chosen, chosen] > _LEAST_INFORMATION]
 
@@ -112,7 +112,7 @@ def uncertainty_of(
     is_vague |= np.array([isinstance(p.scale, Unbounded) for p in parameters])  # Its information depends on its unit.
     for placed in problem.structure.blocks:  # The information about a correlation is no count of degrees of freedom.
         is_vague[placed.parameters] = is_vague[placed.parameters].any()
-    is_exact = needs_rows & is_vague
+    is_exact = needs_rows & (is_vague | (not response.family.has_independent_rows))  # Correlations shape all of H.
     if allows_for_theta:
         is_exact |= _inflation(mode, dx_dtheta) > _SLIGHT_INFLATION * information.diagonal()
     sds, hessians = information.diagonal().clip(_LEAST_INFORMATION) ** -0.5, dict[int, Floats]()
@@ -125,6 +125,7 @@ def uncertainty_of(
         if (own := chosen[is_exact[chosen]]).size:
             lengths = np.maximum(_SEARCHED_SPACING * sds.clip(max=1), sds.clip(max=_STRAIGHT_SPACING) * ~needs_rows)
             objective, start = exact()
+            lengths = _SPACING * sds.clip(1, 10) if response.is_quadratic else lengths  # That mode needs no search.
             gap = max(0.5 * (_SEARCH_ERROR * (lengths / sds)[own].min()) ** 2, 1e-14)
             centre = objective.mode(mode.theta, start, gap)
             here = objective.derivatives(centre)

@@ -48,7 +48,9 @@ def objective_derivatives(mode: Mode, likelihood: Likelihood, integral: Mode | N
         in_x = in_x - mode.point.gradient + mode.multiply_hessian(mode.step)
         uncounted = uncounted - nested.inner_log_det_gradient
     gradient = expected - observed + in_x @ dx_dtheta
-    if count and rows.score_products is None:
+    if rows.information is not None:
+        surprise[own], information[own, own] = rows.surprise, rows.information
+    elif count and rows.score_products is None:
         # Were the data as large as expected, AI would be Fisher's information. Scoring with that lands
         # on a balanced design's variance in one step, from anywhere, and also when it is zero.
         surprise[own], information[own, own] = rows.observed / rows.expected, np.diag(2 * rows.curvature)

@@ -40,6 +40,8 @@ class Sensitivity(NamedTuple):
     curvature: Floats  # -∂²ℓ/∂θ², (a,)
     score_products: Floats | None = None  # of the rows' shares of that gradient, (a, a), if no closed form is known
     multipliers: Sequence[Multiplier] = ()
+    information: Floats | None = None  # twice the average information with x held still, (a, a), if it is known
+    surprise: float = 1.0  # with that, the residuals' sum of squares over its expectation
 
 
 class RowTerms(NamedTuple):

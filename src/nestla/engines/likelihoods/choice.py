@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from nestla.engines.likelihoods.base import Likelihood
+from nestla.engines.likelihoods.correlated import CorrelatedLikelihood
+from nestla.engines.likelihoods.correlated_squares import CorrelatedSquares
 from nestla.engines.likelihoods.groups import Groups, RowGroups
 from nestla.engines.likelihoods.joint import JointLikelihood
 from nestla.engines.likelihoods.joint_groups import JointGroups
@@ -12,10 +14,13 @@ from nestla.engines.likelihoods.passes import PassLikelihood
 from nestla.engines.likelihoods.rows import RowLikelihood
 from nestla.model.joint.problem import JointProblem, Subproblem
 from nestla.model.problem import Problem
+from nestla.terms.residuals.base import CorrelatedRows
 
 
 def likelihood_of(problem: Problem) -> Likelihood:
     """Return the quickest form of a problem's likelihood."""
+    if CorrelatedSquares.suits(problem):
+        return CorrelatedSquares(problem)
     return LeastSquares(problem) if problem.response.is_least_squares else pass_likelihood_of(problem)
 
 
@@ -23,6 +28,8 @@ def pass_likelihood_of(problem: Problem) -> PassLikelihood:
     """Return the form that passes over the rows, which also gives their scores and serves the sampler."""
     if isinstance(problem, JointProblem):
         return _sum_over(problem, problem.subproblems)
+    if isinstance(problem.dependence, CorrelatedRows):
+        return CorrelatedLikelihood(problem)
     return RowLikelihood(problem)
 
 

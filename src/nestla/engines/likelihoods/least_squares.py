@@ -9,7 +9,7 @@ from nestla.model.problem import Chunk, Problem
 from nestla.numerics.arrays import Floats
 
 # Sums of squares may lose this many times the rounding error before they are taken afresh, at the cost of a pass.
-_MOST_CANCELLATION = 1e7
+MOST_CANCELLATION = 1e7
 # The precision that holds a bounded coefficient still in the pilot. It swamps any other.
 _HELD = 1e30
 
@@ -25,7 +25,7 @@ class LeastSquares(WorkingModel):
     def quadratic_at(self, x: Floats, theta: Floats, convex: bool = False) -> QuadraticApproximation:
         precision, unit = float(np.exp(-theta[0])), super().quadratic_at(x, theta)
         lost = abs(unit.value - self.anchor.value)
-        if lost * precision > _MOST_CANCELLATION and lost > abs(unit.value):
+        if lost * precision > MOST_CANCELLATION and lost > abs(unit.value):
             self.anchor = unit = pilot_quadratic(self._problem, x, self.anchor.hessian)
         value = precision * unit.value - 0.5 * self._problem.totals.frequency * theta[0]
         return QuadraticApproximation(x, value, precision * unit.gradient, precision * unit.hessian)

@@ -18,6 +18,8 @@ from nestla.model.response import Response
 from nestla.numerics.arrays import Floats, read_only
 from nestla.numerics.calculus.quadrature import normalised, product_rule, scattered_rule
 from nestla.results.checking.cavity import LEAST_SHARE, Site
+from nestla.results.correlated.rows import correlation_of
+from nestla.results.correlated.whitened import correlated_criteria
 from nestla.results.prediction.new_response import NewResponses
 
 # For K predictors, these are the quadrature nodes along each: in an ordinary row, and in one with a weak site.
@@ -49,13 +51,16 @@ def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
         raise DataContractError(
             "A saved or distributed fit holds none of its rows, so it has no criteria. nestla.compare takes data=."
         )
-    fit.family.require_independent_rows("Leaving out one row at a time")
-    parts = np.stack(fit.map_mixture(lambda component: _row_criteria(problem, component)), axis=1)
-    at_mean, mean, variance, log_mean, log_cpo, pit, is_informed = parts
+    terms = correlated_criteria if correlation_of(fit) else _row_criteria
+    parts = np.stack(fit.map_mixture(lambda component: terms(problem, component)), axis=1)
+    at_mean, expected, mean, variance, log_mean, log_cpo, pit, is_informed = parts
     count = np.concatenate(problem.each(lambda chunk: np.broadcast_to(chunk.observations.copies, len(chunk.rows))))
     weights, log_weights = fit.weights, np.log(fit.weights)[:, None]
     overall = weights @ mean
-    mean_deviance, waic_parameters = -2 * overall @ count, weights @ (variance + np.square(mean - overall)) @ count
+    mean_deviance, waic_parameters = (
+        -2 * weights @ expected @ count,
+        weights @ (variance + np.square(mean - overall)) @ count,
+    )
     dic_parameters = mean_deviance + 2 * weights @ at_mean @ count
     # Leaving a row out also reweights the hyperparameters.
     left_out, log_total = normalised(log_weights - log_cpo)
@@ -75,10 +80,12 @@ def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
 
 
 def _row_criteria(problem: Problem, fit: Fit) -> Floats:
-    """Return each row's terms of the criteria at one θ (7, n).
+    """Return each row's terms of the criteria at one θ (8, n).
 
-    They are the first four of `_integrals`, the log CPO, the PIT and whether the other rows can predict it.
+    They are the first two of `_integrals` for DIC, its second to fourth for WAIC, the log CPO, the PIT and whether the
+    other rows can predict it.
     """
+    fit.family.require_independent_rows("Leaving out one row at a time")
     is_regular = problem.response.predictors == 1 and not (fit.record.separation or fit.joint)
     mode, sites = with_sites(problem, fit.mode) if is_regular else (fit.mode, None)
     design, response, theta = problem.design, problem.response, fit.theta
@@ -106,7 +113,7 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
         with suppress(NestlaError):  # a user's family may have no distribution function
             pit = NewResponses.of(response, theta, rows, cavity.predictors).cdf(rows.y)
         return np.array(
-            [at_mean, mean, variance, log_mean, log_cpo, pit, cavity.is_informed(problem.structure.main_unit)]
+            [at_mean, mean, mean, variance, log_mean, log_cpo, pit, cavity.is_informed(problem.structure.main_unit)]
         )
 
     return np.hstack(problem.each(of_chunk, sites) if sites else problem.each(lambda chunk: of_chunk(chunk, None)))

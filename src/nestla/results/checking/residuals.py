@@ -21,6 +21,8 @@ from nestla.numerics.calculus.jet import Jet
 from nestla.numerics.calculus.quadrature import normal_nodes
 from nestla.numerics.runtime.threads import parallel_map
 from nestla.results.checking.cavity import Site
+from nestla.results.correlated.rows import correlation_of
+from nestla.results.correlated.whitened import Whitened
 from nestla.results.prediction.given_rows import GivenRows
 from nestla.results.prediction.new_response import NewResponses
 from nestla.results.prediction.predictors import Predictors, predict
@@ -47,6 +49,8 @@ class Residuals:
         if kind == "quantile":
             return self.quantile_residuals(rng).scores
         fit, family, rows = self._fit, self._fit.family, self.rows
+        if kind == "pearson" and correlation_of(fit):
+            return Whitened(fit, self._table).residuals
         eta = predict(fit, self._table, with_variance=False, is_observed=True).mean
         auxiliaries = self._response.auxiliaries(eta, fit.theta)
         if kind in (own := family.own_residuals(rows, eta[0], *auxiliaries)):
@@ -73,6 +77,9 @@ class Residuals:
 
     def quantile_residuals(self, rng: np.random.Generator) -> "QuantileResiduals":
         """Return the quantile residuals, which are NaN in rows that the other rows cannot predict."""
+        if correlation_of(self._fit):
+            given_theta = Fit(self._fit.mode, self._fit.record.given_theta(), self._fit.threads)
+            return QuantileResiduals(*Whitened(given_theta, self._table).studentised(bool(self._fitted)))
         (fit, is_at_mean), rows = self._centred(), self.rows
         own = predict(fit, self._table, is_observed=True)
         places = np.flatnonzero(np.isfinite(own.mean.sum(axis=0)))

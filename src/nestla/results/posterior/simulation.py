@@ -10,9 +10,11 @@ from scipy import sparse
 from nestla.arguments import check_count, check_name, resolve_seed
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit, approximate_draws
+from nestla.formula.expressions import names_in
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import blas_threads, running
+from nestla.results.correlated.draws import correlated_responses
 from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, draws_for
 from nestla.results.posterior.streams import stream_seed
 from nestla.results.prediction.predictors import read_with_trials, unobserved
@@ -39,10 +41,9 @@ def simulate(
         coefficients, thetas = approximate_draws(fit, draws, stream)
         return draws_for(fit.family)(fit, table, coefficients, stream, thetas)
 
+    others = [*filter(None, [by]), *names_in(*fit.family.dependence_inputs)]
     with running(fit.threads), blas_threads(1):
-        return new_responses(
-            fit, read_with_trials(fit, data, filter(None, [by])), given or approximately, draws, by, stream
-        )
+        return new_responses(fit, read_with_trials(fit, data, others), given or approximately, draws, by, stream)
 
 
 def new_responses(
@@ -52,6 +53,7 @@ def new_responses(
     groups, count = _groups(table, by)
     require_memory(draws * (count + 3 * fit.x.size), f"Holding {draws:,} draws of {count:,} responses or totals")
     rows, joint = unobserved(fit, table), predictors(table)
+    responses = correlated_responses(fit, table, joint.theta, draws, seed) or joint.responses
     totals, waiting = np.zeros((draws, count)), np.bincount(groups, minlength=count)
 
     def draw(places: Ints, eta: Floats) -> tuple[Ints, Ints, Floats]:
@@ -59,7 +61,7 @@ def new_responses(
         is_known = np.isfinite(own.trials * own.weight)[:, 0]
         own, eta = type(rows)(*(column[is_known] for column in own)), eta[:, is_known]  # type: ignore[index]
         stream = np.random.default_rng([seed, 2, int(places[0])])
-        values = joint.responses(stream, own, places[is_known], eta)
+        values = responses(stream, own, places[is_known], eta)
         present, group, sizes = np.unique(groups[places[is_known]], return_inverse=True, return_counts=True)
         return present, sizes, sparse.eye_array(present.size, format="csc")[:, group] @ values
 

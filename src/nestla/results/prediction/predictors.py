@@ -233,7 +233,10 @@ def unobserved(fit: Fit, table: Table) -> Observations:
     family, weights = fit.family, fit.structure.description.weights
     trials, counted = np.full(len(table), np.nan), ~table.missing(names_in(*family.inputs))
     trials[counted] = family.read_trials(table.take(counted))
-    rows = Observations(np.full(len(table), np.nan), trials)
+    given = family.with_inputs(Observations(np.zeros(0)), table.take(counted))
+    weight, visit = np.full((2, len(table)), np.nan)
+    weight[counted], visit[counted] = given.weight, given.visit
+    rows = Observations(np.full(len(table), np.nan), trials, weight, visit=visit)
     if not (weights and family.weights_divide_dispersion and can_evaluate(weights, table)):
         return rows
     column = evaluate(weights, table)
