@@ -48,7 +48,7 @@ class CorrelatedSquares:
 
     @staticmethod
     def suits(problem: Problem) -> bool:
-        rows, columns = problem.dependence, problem.design.columns
+        rows, columns = problem.dependence, problem.structure.columns
         if not (isinstance(rows, CorrelatedRows) and problem.response.is_quadratic) or columns.sparse_size:
             return False
         is_small = rows.counts.size * (columns.raw_size + 1) ** 2 <= _MOST_NUMBERS

@@ -82,9 +82,7 @@ class JointLikelihood(PassLikelihood):
             log_det_gradient += embedding.pulled_back(found.log_det_gradient, scales)
             mixed[places] = embedding.pulled_back(found.mixed.T, scales).T
             observed[places], expected[places], curvature[places] = found.observed, found.expected, found.curvature
-            products[np.ix_(places, places)] = (
-                np.diag(found.curvature) if found.score_products is None else found.score_products
-            )
+            products[np.ix_(places, places)] = _score_products(found)
             rates = {each.parameter: embedding.rates(each) for each in embedding.free_copies}
             moves = {j: embedding.local(at.x, rate) for j, rate in rates.items()}
             for j, rate in rates.items():
@@ -117,3 +115,10 @@ class JointLikelihood(PassLikelihood):
         raise UnsupportedEngineError(
             "A joint model has no one table of rows. Ask one of its submodels, as joint[name]."
         )
+
+
+def _score_products(found: Sensitivity) -> Floats:
+    """Return the products of the scores of a submodel's auxiliary parameters, or else their expectation, (a, a)."""
+    if found.information is not None:
+        return found.information / 2
+    return np.diag(found.curvature) if found.score_products is None else found.score_products

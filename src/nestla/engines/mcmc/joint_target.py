@@ -53,7 +53,8 @@ class JointChain:
         samples: int,
     ) -> None:
         self._problem, self._start, self._proposals, self._correction = problem, start, proposals, correction
-        self._stream, self._local, self._likelihood = stream, LocalVariances(problem), sampled_likelihood(problem)
+        self._stream, self._local = stream, LocalVariances(problem)
+        self._likelihood = sampled_likelihood(problem, correction)
         self._exact = None if self._likelihood else settled(likelihood_of(problem), start.x, start.theta)
         place = Place(np.zeros(0), start.theta, 0.0, 0.0, start.point.quadratic)
         if proposals:

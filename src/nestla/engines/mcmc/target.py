@@ -16,9 +16,9 @@ from nestla.numerics.calculus.differences import differenced
 _ROWS_PER_CALL = 16_000
 
 
-def sampled_likelihood(problem: Problem) -> PassLikelihood | None:
-    """Return the likelihood that gives a trajectory its gradients, or None if the posterior is normal at every θ."""
-    return None if problem.response.is_quadratic else pass_likelihood_of(problem)
+def sampled_likelihood(problem: Problem, correction: ThetaUncertainty | None = None) -> PassLikelihood | None:
+    """Return the likelihood that gives a trajectory its gradients, or None if its target is normal at every θ."""
+    return None if problem.response.is_quadratic and not correction else pass_likelihood_of(problem)
 
 
 class WhitenedPosterior:
@@ -39,9 +39,8 @@ class WhitenedPosterior:
         if correction:
             self.size += correction.x.shape[1]
             prior = Hyperprior(mode.problem.structure)
-            self._varying = {
-                j: own for j, own in zip(prior.free, prior.densities, strict=True) if correction.theta[j].any()
-            }
+            self._among_free = np.flatnonzero(correction.theta[prior.free].any(axis=1))
+            self._varying = {prior.free[k]: prior.densities[k] for k in self._among_free}
         self.chains_per_call = max(1, _ROWS_PER_CALL // (mode.problem.totals.rows if likelihood else self.size))
 
     def coefficients(self, z: Floats) -> Floats:
@@ -86,6 +85,7 @@ class WhitenedPosterior:
             in_z -= idle @ basis.T
         if self._correction is None or thetas is None:
             return values, in_z
+        in_theta = in_theta[self._among_free]
         for derivative, (j, density) in zip(in_theta, self._varying.items(), strict=True):
             level, prior_derivative = _log_prior(density, thetas[:, j])
             values += level

@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
+import numpy as np
+
 from nestla.errors import UnsupportedEngineError
 from nestla.families.base import AuxiliaryParameter, Family
 from nestla.model.response import Response
+from nestla.numerics.arrays import Floats
 from nestla.parameters.parameter import Parameter
 
 
@@ -15,6 +18,7 @@ class JointFamily(Family):
     """The families of all the submodels. Only each one's own has a density."""
 
     families: tuple[Family, ...]
+    counts: tuple[int, ...]  # of each one's hyperparameters
     has_free_multiplier: bool
     link: str = field(default="joint", kw_only=True)
 
@@ -26,6 +30,11 @@ class JointFamily(Family):
         raise UnsupportedEngineError("A joint model has no one response. Ask one of its submodels, as joint[name].")
 
     draw = cdf = log_density
+
+    def reported_thetas(self, thetas: Floats) -> Floats:
+        *parts, multipliers = np.split(thetas, np.cumsum(self.counts), axis=1)
+        reported = (family.reported_thetas(own) for family, own in zip(self.families, parts, strict=True))
+        return np.hstack([*reported, multipliers])
 
     @property
     def title(self) -> str:
@@ -47,7 +56,8 @@ class JointResponse(Response):
     def __init__(self, responses: Mapping[str, Response], multipliers: Sequence[Parameter]) -> None:
         """Take each submodel's response, under the prefix of its names."""
         self._responses = each = list(responses.values())
-        self.family = JointFamily(tuple(own.family for own in each), any(own.is_free for own in multipliers))
+        families, counts = zip(*((own.family, len(own.parameters)) for own in each), strict=True)
+        self.family = JointFamily(families, counts, any(own.is_free for own in multipliers))
         self.predictors, self.is_quadratic = sum(own.predictors for own in each), all(own.is_quadratic for own in each)
         self.known, predicted, estimated, parameters = [], list[AuxiliaryParameter](), [], []
         for prefix, own in responses.items():

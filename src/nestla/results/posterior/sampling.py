@@ -129,7 +129,8 @@ def draw(
         elif is_joint:
             posterior = _from_mixture(fit, estimate, problem, run)
         else:
-            target = WhitenedPosterior(sampled_likelihood(problem), mode, _always_drawn(fit, problem, mode))
+            correction = _always_drawn(fit, problem, mode)
+            target = WhitenedPosterior(sampled_likelihood(problem, correction), mode, correction)
             is_checked = not (problem.is_streamed or is_mixed)  # the target has only the normal priors
             posterior = _by_nuts(fit, target, run) if method == "nuts" else _by_laplace(fit, target, run, is_checked)
     _warn_if_poor(posterior)

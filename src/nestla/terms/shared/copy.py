@@ -102,9 +102,10 @@ class CopyBlock(Block):
                 "scale=1."
             )
         self.term, self.original, self.multiplier = term, original, multiplier
-        self.name, self.size, self.precision = term.name, original.size, Diagonal(np.zeros((0, original.size)))
+        self.name, self.size = term.name, original.size
         self.role = "random" if original.role == "random" else "copy"  # type: ignore[misc]
         self.parameters = multiplier, *borrowed(original.parameters, f"{term.source}:")
+        self.precision = Diagonal(np.zeros((len(self.parameters), self.size)))  # Its prior is the original's.
         self.center, self.basis, self.bounds = original.center, original.basis, original.bounds
         self.report, self.closed_factors, self.group_size = (
             original.report,

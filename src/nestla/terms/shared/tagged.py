@@ -126,7 +126,7 @@ class MemberBlock(GroupBlock):
             for parameter, listed in zip(borrowed(whole.parameters), is_listed, strict=True)
         ]
         super().__init__(term.name, whole.groups, coding, parameters, term.prefix, len(parameters))
-        self.precision = Diagonal(np.zeros((0, self.size)))
+        self.precision = Diagonal(np.zeros((len(parameters), self.size)))  # Its prior is the whole block's.
 
     @property
     def places(self) -> Ints:
