@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from goal import Goal
-from run import ENVIRONMENT
+from run import ENVIRONMENT, UNSET
 from stopwatch import ratio, timed
 
 _PATIENCE = 120.0  # seconds for a peer
@@ -49,6 +49,6 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    if dict(os.environ) != ENVIRONMENT:  # OpenBLAS has read its settings by now
+    if UNSET & os.environ.keys():  # OpenBLAS has read its settings by now
         os.execve(sys.executable, sys.orig_argv, ENVIRONMENT)
     sys.exit(main())

@@ -17,8 +17,8 @@ from workloads import WORKLOADS, Workload
 
 HERE = Path(__file__).parent
 # These would hold OpenBLAS to the kernels of an older processor, for the peers and for us.
-_UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in _UNSET}
+UNSET = {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE"}
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in UNSET}
 MOST_EXTRA_DEVIANCE, MOST_STANDARD_ERRORS = 0.005, 0.25
 
 
