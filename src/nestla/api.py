@@ -54,6 +54,7 @@ from nestla.families import (
 from nestla.families.custom import CustomFamily
 from nestla.frontend.fit import fit
 from nestla.frontend.fit_groups import fit_groups
+from nestla.frontend.fit_many import fit_many
 from nestla.frontend.joint import Submodel, fit_joint
 from nestla.frontend.lgm import LGM
 from nestla.parameters.declared import Hyperparameter
@@ -176,6 +177,7 @@ __all__ = [
     "fit",
     "fit_groups",
     "fit_joint",
+    "fit_many",
     "load",
     "load_graph_file",
     "load_model",

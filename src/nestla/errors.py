@@ -98,6 +98,15 @@ def warn(message: str) -> None:
     warnings.warn(_subject.get() + message, NestlaWarning, stacklevel=level)
 
 
+@contextmanager
+def held_warnings() -> Iterator[list[str]]:
+    """Hold back all warnings. Their messages are in the list once the context has ended."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", NestlaWarning)
+        yield (messages := list[str]())
+    messages += [str(warning.message) for warning in caught]
+
+
 def listing(items: Iterable[object], most: int = 10) -> str:
     """Quote the first few items, and count the rest."""
     quoted = [f"'{item}'" for item in items]

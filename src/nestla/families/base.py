@@ -8,7 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -333,6 +333,10 @@ class Family(ABC):
     def scores(self) -> Floats | None:
         """Return the numbers that stand for the response's levels in predictions, or None if it has no levels."""
         return None
+
+    def as_response(self, drawn: Floats) -> Any:
+        """Return the column of a table that some values from `draw` stand for."""
+        return drawn
 
     def log_constant(self, rows: Observations) -> Value:
         """Return the part of the log density that depends on no parameter, so that it is computed only once."""

@@ -61,6 +61,9 @@ class Categorical(Family):
     def read_response(self, response: Column) -> Floats:
         return response.match(pd.Index(self.levels)).astype(np.float64)
 
+    def as_response(self, drawn: Floats) -> pd.Categorical:
+        return pd.Categorical.from_codes(pd.Index(self.scores).get_indexer(drawn), self.levels, ordered=True)
+
     def highest(self, rows: Observations) -> Value:
         return len(self.labels) - 1.0
 

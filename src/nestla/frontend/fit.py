@@ -9,6 +9,7 @@ from nestla.data.spark.reading import opened, within_reach
 from nestla.data.spark_frames import MAX_DRIVER_ROWS
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
+from nestla.engines.fitting.growth import Precedent
 from nestla.engines.fitting.joint import fit_submodels
 from nestla.engines.fitting.stages import fit_model
 from nestla.errors import plural
@@ -124,14 +125,24 @@ def fit(
     data = within_reach(data, names, optional, max_driver_rows)
     with running(threads), opened(data, names, optional, max_driver_rows) as rows:
         table, observed, description = described(request, rows, notes := list[str]())
-        if tags_in(alone := {"": description}):
-            tables = {"": in_memory(observed, "A tag, as in (1|p|g),")}
-            fitted: Fit = fit_submodels(alone, tables, {}, threads, request.strategy).submodels[""]
-        else:
-            fitted = fit_model(description, observed, observed, threads, request.strategy)
+        fitted = fit_described(description, observed, threads, request.strategy)
     fitted.input_rows, fitted.max_driver_rows = len(table), max_driver_rows
     model = Model(fitted, formula, table_type(data) or "dict", notes, request.spellings(fitted.family))
     return model._holding(table, data) if isinstance(table, Table) else model
+
+
+def fit_described(
+    description: Description,
+    observed: Source,
+    threads: int | None,
+    strategy: str | None,
+    precedent: Precedent | None = None,
+) -> Fit:
+    """Fit one response. Tagged effects make it a joint model with one submodel."""
+    if tags_in(alone := {"": description}):
+        tables = {"": in_memory(observed, "A tag, as in (1|p|g),")}
+        return fit_submodels(alone, tables, {}, threads, strategy).submodels[""]
+    return fit_model(description, observed, observed, threads, strategy, precedent=precedent)
 
 
 def described(request: Request, rows: Source, notes: list[str]) -> tuple[Source, Source, Description]:

@@ -3,7 +3,6 @@
 import inspect
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,7 +16,7 @@ from nestla.arguments import check_count, check_name
 from nestla.data.output import as_table, frame_of, table_type
 from nestla.data.spark_frames import is_spark, per_group, without_rows
 from nestla.data.table import existing_columns
-from nestla.errors import ModelValidationError, NestlaWarning, listing, suggestion
+from nestla.errors import ModelValidationError, held_warnings, listing, suggestion
 from nestla.formula.expressions import constants_among, names_in
 from nestla.frontend.fit import fit
 from nestla.frontend.request import Request
@@ -48,9 +47,7 @@ def fit_groups(data: Any, formula: str, *, by: str | Sequence[str], threads: int
     if taken := [key for key in keys if key.lower() in _SCHEMA.names]:
         raise ModelValidationError(f"by cannot be {listing(taken)}, which the result has as its own column. Rename it.")
     threads = threads if threads is None else check_count(threads, "threads", 1)
-    for option in options.keys() - (known := inspect.signature(fit).parameters.keys() - {"data", "formula"}):
-        raise ModelValidationError(f"fit has no option '{option}'. {suggestion(option, sorted(known))}")
-    inputs = Request.read(formula, **{key: options[key] for key in options if key != "max_driver_rows"}).inputs
+    inputs = request_of(formula, options).inputs
     names = existing_columns(data, keys + names_in(*inputs), constants_among(*inputs))
     # A mistake in the model would fail every group alike, so it is raised now.
     with suppress(NoRowsError):
@@ -67,17 +64,23 @@ def fit_groups(data: Any, formula: str, *, by: str | Sequence[str], threads: int
     return as_table(dict(labels) | dict(results), table_type(data) or "dict", labels.index)
 
 
+def request_of(formula: str, options: Mapping[str, Any]) -> Request:
+    """Read a formula with some keywords of `fit`."""
+    for option in options.keys() - (known := inspect.signature(fit).parameters.keys() - {"data", "formula"}):
+        raise ModelValidationError(f"fit has no option '{option}'. {suggestion(option, sorted(known))}")
+    return Request.read(formula, **{key: options[key] for key in options if key != "max_driver_rows"})
+
+
 def _fitted(formula: str, options: Mapping[str, Any], threads: int | None, rows: Any) -> dict[str, Any]:
     """Fit one group, and return its row of the result, with any error and warnings as text."""
-    with warnings.catch_warnings(record=True) as caught, tempfile.TemporaryDirectory() as folder:
-        warnings.simplefilter("always", NestlaWarning)
+    with held_warnings() as caught, tempfile.TemporaryDirectory() as folder:
         try:
             model = fit(rows, formula, threads=threads, **options)
             summary, saved = model.summary(), model.save(Path(folder, "model")).read_bytes()
             row = {name: summary[name] for name in _FROM_SUMMARY} | {"summary": str(summary), "model": saved}
         except Exception as error:  # Even an error in the user's own code must not stop the other groups.
             row = {"error": f"{type(error).__name__}: {error}"}
-    return row | {"warnings": "\n".join(str(warning.message) for warning in caught) or None}
+    return row | {"warnings": "\n".join(caught) or None}
 
 
 def _on_cores(fitted: Callable[..., Any], groups: Sequence[Any], threads: int | None) -> Iterator[Any]:

@@ -105,15 +105,11 @@ class Problem(System):
         """Encode the rows. `aliasing` is given if the structure was learned from other rows than these."""
         self.structure, self._is_foreign = structure, aliasing is not None
         self._bind_rows(rows)
-        constant = structure.response.family.log_constant
         sums: list[float] = []
-
-        def counts(chunk: Chunk) -> list[float]:
-            return [total(chunk, 1.0), total(chunk, constant(chunk.observations))]
 
         def gram(blocks: Sequence[int]) -> Floats:
             """Return XᵀX among the blocks, and compute the counts in the same pass over the rows."""
-            products, *sums[:] = self.sum(lambda chunk: [self._gram(chunk, blocks), *counts(chunk)])
+            products, *sums[:] = self.sum(lambda chunk: [self._gram(chunk, blocks), *self._counts(chunk)])
             return self.design.at(np.zeros(structure.columns.size)).assemble(products)
 
         if aliasing is None:
@@ -121,7 +117,8 @@ class Problem(System):
             structure.settle_center(aliasing.coefficients)
         if structure.center.any():
             self._shift_offsets(structure.columns.linear.to_raw(structure.center))
-        super().__init__(structure, self.design.pattern, aliasing, Totals(len(rows), *(sums or self.sum(counts))))
+        sums = sums or self.sum(self._counts)
+        super().__init__(structure, self.design.pattern, aliasing, Totals(len(rows), *sums))
 
     def _bind_rows(self, table: Source) -> None:
         assert isinstance(table, Table)
@@ -160,6 +157,31 @@ class Problem(System):
         thinned._chunks, thinned._sample = self._sample, []
         return thinned
 
+    def for_response(self, structure: Structure, table: Table) -> "Problem | None":
+        """Return the problem of another response to the same terms, with this one's design, order and analysis.
+
+        Return None if the rows differ, or if the design could depend on the response.
+        """
+        ours, theirs = ([(p.block.name, p.coefficients) for p in own.blocks] for own in (self.structure, structure))
+        is_plain = self.response.predictors == structure.response.predictors == 1 and not structure.columns.bounds
+        kept = {id(placed.block) for placed in self.structure.blocks}
+        is_settled = all(id(placed.block) in kept or not placed.block.is_resizable for placed in structure.blocks)
+        if not (is_plain and is_settled and ours == theirs and np.array_equal(self.positions, table.positions)):
+            return None
+        if self.dependence or self._sample:  # These hold responses too.
+            return None
+        other, description = copy(self), structure.description
+        other.structure, other.response, other.parameters = structure, structure.response, structure.parameters
+        other.aliasing = self.aliasing._replace(inflation=None)
+        other._chunks = [
+            Chunk(chunk.rows, offsets(description, part), observe(description, part))
+            for chunk, part in zip(self._chunks, structure.chunks(table), strict=True)
+        ]
+        structure.settle_center(self.aliasing.coefficients)
+        other._shift_offsets(structure.columns.to_raw(structure.center))
+        other.totals = Totals(len(table), *other.sum(other._counts))
+        return other.with_structure(structure)
+
     def each(self, function: Callable[..., Result], *others: Sequence[Any]) -> list[Result]:
         """Return a function's value for each chunk, in order.
 
@@ -178,6 +200,9 @@ class Problem(System):
     def raw_design(self, k: int) -> sparse.csr_array:
         """Return the raw design (n, raw_size) of predictor k."""
         return sparse.vstack(self.each(lambda chunk: chunk.rows.matrix(k, self.design.columns.raw_size)), "csr")
+
+    def _counts(self, chunk: Chunk) -> list[float]:
+        return [total(chunk, 1.0), total(chunk, self.structure.response.family.log_constant(chunk.observations))]
 
     def _gram(self, chunk: Chunk, blocks: Sequence[int]) -> Floats:
         within = np.array([[float(k == m)] for k, m in self.design.predictor_pairs])

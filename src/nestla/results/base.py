@@ -1,11 +1,11 @@
 """This module holds the methods that results of the formula API and of the declarative API share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
@@ -15,6 +15,7 @@ from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.submodels import SubmodelFit
 from nestla.errors import NestlaError, UnknownNameError, listing, plain_spelling, suggestion
+from nestla.numerics.arrays import Floats
 from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.runtime.threads import running
 from nestla.numerics.runtime.trace import Event
@@ -27,6 +28,7 @@ from nestla.results.effects.grid import Grid
 from nestla.results.effects.terms import Band, as_frame, columns_read, effect_in_rows, effects_on, shown_components
 from nestla.results.likelihood.maximum import keep_maximum
 from nestla.results.likelihood.methods import LikelihoodMethods
+from nestla.results.posterior.bootstrap import bootstrap
 from nestla.results.posterior.samples import PosteriorSamples
 from nestla.results.posterior.sampling import sample
 from nestla.results.posterior.submodels import sample_joint
@@ -108,6 +110,24 @@ class BaseResult(LikelihoodMethods, Questions):
         if isinstance(fit := self._fit, SubmodelFit):
             return sample_joint(fit.joint, {fit.name: data}, *options, **settings)._submodels[fit.name]
         return sample(fit, data, *options, **settings)
+
+    def bootstrap(
+        self, statistic: Callable[[Self], Any], n: int = 1000, seed: int | None = None, *, data: Any = None
+    ) -> Floats:
+        """Return `statistic(refit)` for each of `n` parametric resamples, along the first axis of an array.
+
+        A resample has new random effects and new responses, with all else at its estimate, as in lme4's `bootMer`. One
+        that cannot be fitted gives NaN. `data` is the training table of a loaded model.
+        """
+        fit, rows = self._fit, self._training_rows(data, "a bootstrap")
+        table = self._table if rows.are_held else fit.read(data, fit.record.column_names)
+        assert table is not None
+        with running(fit.threads):
+            return bootstrap(fit, table, rows, partial(self._refitted, rows.index), statistic, n, seed)
+
+    def _refitted(self, index: pd.Index, fit: Fit, table: Table) -> Self:
+        """Return the result of the same model on other responses."""
+        raise NotImplementedError
 
     def term_effects(
         self,

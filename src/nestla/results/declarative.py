@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -61,6 +61,9 @@ class Result(BaseResult):
 
     engine: ClassVar[str]
     converged: ClassVar[bool] = True  # a failed fit raises
+
+    def _refitted(self, index: pd.Index, fit: Fit, table: Table) -> Self:
+        return type(self)(fit, table, index, self._allows_large_dense, self.prediction_keys)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._fit, self._table, self._index, self._allows_large_dense, self.prediction_keys)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
@@ -47,6 +47,11 @@ class Model(BaseResult):
     def _holding(self, table: Table, data: Any) -> "Model":
         self._table, self._index = table, row_index(data, len(table))
         return self
+
+    def _refitted(self, index: pd.Index, fit: Fit, table: Table) -> Self:
+        refit = type(self)(fit, self._formula, self._trained_on, self._notes, self._terms)
+        refit._table, refit._index = table, index
+        return refit
 
     def __repr__(self) -> str:
         return f"Model(formula={self.formula!r}, family_name={self.family_name!r})"

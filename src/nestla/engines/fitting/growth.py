@@ -1,6 +1,6 @@
 """This module fits a description, and refits it until its bases of default size are large enough."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -55,6 +55,13 @@ class Attempt(NamedTuple):
         return cls(fit, problem, found, settings)
 
 
+class Precedent(NamedTuple):
+    """What a fit can take over from one of another response to the same terms and covariates."""
+
+    problem: Problem | None = None  # lends its design, with its order and analysis
+    blocks: Sequence[Placed] = ()  # are not learned again. Their starts suit only a response of about the same scale.
+
+
 def attempt(problem: Problem, observed: Source, starts: Mapping[str, float], settings: Settings) -> Attempt:
     """Estimate a problem's hyperparameters from any working values in `starts`, and add the fit to the trace."""
     try:
@@ -77,19 +84,26 @@ def attempt(problem: Problem, observed: Source, starts: Mapping[str, float], set
 
 
 def grown(
-    description: Description, observed: Source, with_targets: Source, starts: Mapping[str, float], is_whole: bool
+    description: Description,
+    observed: Source,
+    with_targets: Source,
+    starts: Mapping[str, float],
+    is_whole: bool,
+    precedent: Precedent | None = None,
 ) -> Attempt:
     """Fit a model, and refit it until its bases and meshes of default size are as large as the data support.
 
     A description that is not `is_whole` is a stage on the way, so priors may name what it lacks.
     """
     settings = Settings(description.priors, description.is_integrated)
+    lender, learned = precedent or Precedent()
 
     def fitted(variant: Description, start: Mapping[str, float], kept: Iterable[Placed] = ()) -> Attempt:
         structure = learn_structure(variant, observed, with_targets, start, settings, kept)
-        if is_whole:
+        if is_whole and not learned:
             settings.require_all_claimed()
-        return attempt(problem_of(structure, observed), observed, start, settings)
+        shared = lender.for_response(structure, observed) if lender and isinstance(observed, Table) else None
+        return attempt(shared or problem_of(structure, observed), observed, start, settings)
 
     def resized(earlier: Fit, terms: Mapping[str, Term]) -> Attempt:
         nonlocal starts
@@ -107,7 +121,7 @@ def grown(
             estimated, _ = _residual_sums(found.problem, quasi, observed)
         return _Assessment(found, dispersion, quasi.edf, score_sums)
 
-    found = fitted(description, starts)
+    found = fitted(description, starts, learned)
     if any(placed.block.is_resizable for placed in found.fit.structure.blocks):
         # Nobody asked for these other sizes, so one that cannot be fitted only ends the search.
         with tolerating("A fit with another size of basis"):

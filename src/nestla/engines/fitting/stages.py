@@ -9,7 +9,7 @@ from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.engines.fitting.detached import detached
 from nestla.engines.fitting.fit import Fit
-from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, grown
+from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, Precedent, grown
 from nestla.engines.fitting.identifiability import unidentified
 from nestla.engines.fitting.integrating import bounds_that_shape, integrated
 from nestla.engines.fitting.pilot import pilot_rows
@@ -48,6 +48,7 @@ def fit_model(
     threads: int | None,
     strategy: str | None = None,
     at_joint_mode: bool = False,
+    precedent: Precedent | None = None,
 ) -> Fit:
     """Fit a model to the `observed` rows, give its warnings, and keep its trace.
 
@@ -59,7 +60,7 @@ def fit_model(
         raise refusal_alone(description.submodel or "")
     with tracing() as events:
         description = replace(description, is_integrated=strategy is not None).learned_from(observed)
-        best = in_stages(_calibrated(description, observed), observed, with_targets)
+        best = in_stages(_calibrated(description, observed), observed, with_targets, precedent)
         best.settings.warnings += unidentified(best.problem, best.fit.mode)
         fit = finished(best, observed, strategy, at_joint_mode)
     if at_joint_mode and not strategy and random_coefficients(best.problem).any():
@@ -171,14 +172,16 @@ def _has_no_noise(constant: Fit) -> bool:
     return any(each.is_scale for each in constant.structure.response.estimated[:1]) and constant.record.at_boundary[0]
 
 
-def in_stages(description: Description, observed: Source, with_targets: Source) -> Attempt:
+def in_stages(
+    description: Description, observed: Source, with_targets: Source, precedent: Precedent | None = None
+) -> Attempt:
     """Fit with constant auxiliary parameters first, and then give them their predictors.
 
     Fitted together from a cold start, the mean could come to pass through every row while the dispersion falls to zero.
     """
     constant, promoted = description.with_constant_auxiliaries(), description.better_as_coefficients()
     is_constant = len(constant.predictors) == len(description.predictors)
-    simpler = grown(constant, observed, with_targets, {}, is_whole=is_constant)
+    simpler = grown(constant, observed, with_targets, {}, is_constant, precedent)
     parameters = {parameter.name: j for j, parameter in enumerate(simpler.problem.parameters)}
     starts = dict(zip(parameters, simpler.fit.theta, strict=True))
     description = description.with_terms(
