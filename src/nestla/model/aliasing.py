@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import linalg
 
+from nestla.model.levels import Levels
 from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.linalg.arrow import ArrowPattern
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
 from nestla.numerics.runtime.memory import require_memory
+from nestla.numerics.runtime.threads import threads_for_block
 from nestla.terms.base import Block
 
 # A column is aliased if earlier ones leave less than this share of its sum of squares. A larger value drops columns
@@ -19,7 +21,6 @@ from nestla.terms.base import Block
 _TOLERANCE = 1e-10
 _JITTER = 1e-13  # lets the factorisation pass an aliased column, and must be well below the tolerance
 _WORTH_A_SPARSE_TRY = 300  # with more columns, a sparse factor is tried first, which usually spares the dense one
-_BATCH_LEVELS = 4096  # larger batches of absorbed levels make fewer calls, and take more memory
 # Beyond this variance inflation factor, a coefficient's vague prior widens in proportion. With a larger value it would
 # shrink more, and with a smaller one ordinary correlations would change the marginal likelihood.
 _HARMLESS_INFLATION = 100.0
@@ -56,45 +57,46 @@ def find_aliasing(structure: Structure, pattern: ArrowPattern, gram: Callable[[S
     values = values / norms[rows] / norms[cols] + _JITTER * (rows == cols)
     # Many columns that each have few rows add up their shrinkage, so each is allowed less.
     crowding = np.maximum(chosen.size / norms**2, 1)
-    if chosen.size > _WORTH_A_SPARSE_TRY and not empty.any():
+    # Large absorbed factors are eliminated first, and only the rest is dense.
+    absorbed = [placed.block.size for _, placed in blocks if placed.block.is_absorbed]
+    lead = sum(size for size in absorbed if size > _WORTH_A_SPARSE_TRY)
+    if (size := chosen.size - lead) > _WORTH_A_SPARSE_TRY and not empty.any():
         with suppress(NotPositiveDefinite):
             factor, every = SparseCholesky(SparseAnalysis(chosen.size, rows, cols), values), np.arange(chosen.size)
             if factor.pivots.min() ** 2 > 1e3 * _TOLERANCE:
                 factors = crowding * factor.inverse_at(every, every)
                 return Aliasing(every[:0], None, _inflation(factors, chosen, pattern.size))
 
-    # The levels of an absorbed factor are orthogonal, so they are eliminated first and only the rest is dense.
-    first = blocks[0][1].block
-    lead = first.size if first.is_absorbed else 0
-    size, is_dense = chosen.size - lead, np.minimum(rows, cols) >= lead
-    require_memory(3 * size**2, f"Finding the aliased ones among {size:,} fixed effects")
-    matrix, i, j = np.zeros((size, size)), rows[is_dense] - lead, cols[is_dense] - lead
-    matrix[i, j] = matrix[j, i] = values[is_dense]
-    shared: Any = np.zeros((0, size))
+    require_memory(3 * size * chosen.size, f"Finding the aliased ones among {chosen.size:,} fixed effects")
+    low, high = np.minimum(rows, cols), np.maximum(rows, cols)
+    panel, is_dense = np.zeros((chosen.size, size)), high >= lead
+    panel[low[is_dense], high[is_dense] - lead] = values[is_dense]
+    shared, matrix = panel[:lead], panel[lead:] + np.triu(panel[lead:], 1).T
+    regression: Floats = shared
+    redundant = empty.copy()
     if lead:
-        is_shared = ~is_dense & (rows != cols)
-        places = np.minimum(rows, cols)[is_shared], np.maximum(rows, cols)[is_shared] - lead
-        shared = sparse.csr_array((values[is_shared], places), shape=(lead, size))
-        matrix -= (shared.T @ shared).toarray() * (1 - _JITTER)
-    redundant, root = _redundant(matrix, empty[lead:])
-    kept, redundant = ~redundant, np.append(empty[:lead], redundant)
-    unestimable = redundant & flat[chosen] & fixed[chosen]
-    probe = None
+        levels = Levels(high[~is_dense], low[~is_dense], values[~is_dense], empty[:lead], _JITTER)
+        regression, redundant[:lead] = levels.regression(shared), levels.redundant
+        # The second product is zero but for the solver's error, which it cancels to first order.
+        matrix -= shared.T @ regression + regression.T @ (shared - levels.multiply(regression))
+    redundant[lead:], root = _redundant(matrix, empty[lead:])
+    kept, unestimable, probe = ~redundant[lead:], redundant & flat[chosen] & fixed[chosen], None
     if unestimable.any():
         # One random combination of the null vectors stands for them all, as no row is orthogonal to it by chance.
         combination = np.zeros(chosen.size)
         combination[unestimable] = np.random.default_rng(0).uniform(1, 2, unestimable.sum()) * norms[unestimable]
         rest = combination[lead:]
         rest[kept] = -np.linalg.solve(matrix[np.ix_(kept, kept)], matrix[kept] @ rest)
-        combination[:lead] -= shared @ rest
+        if lead:
+            own = combination[:lead]
+            own -= regression @ rest + levels.regression(levels.multiply(own[:, None]))[:, 0]
         probe = np.zeros(pattern.size)
         probe[chosen] = combination / norms
     inverse = linalg.lapack.dtrtri(root, lower=True)[0] if root.size else root
-    batches = (shared[start : start + _BATCH_LEVELS][:, kept] @ inverse.T for start in range(0, lead, _BATCH_LEVELS))
-    factors = np.concatenate([*(1 + np.vecdot(own, own) for own in batches), np.square(inverse).sum(axis=0)])
-    inflation = _inflation(
-        crowding[~redundant] * factors[np.append(~empty[:lead], kept[kept])], chosen[~redundant], pattern.size
-    )
+    factors = np.ones(chosen.size)
+    factors[:lead] += np.square(regression[:, kept] @ inverse.T).sum(axis=1)
+    factors[lead:][kept] = np.square(inverse).sum(axis=0)
+    inflation = _inflation((crowding * factors)[~redundant], chosen[~redundant], pattern.size)
     return Aliasing(chosen[redundant & flat[chosen]], probe, inflation)
 
 
@@ -119,7 +121,8 @@ def _redundant(matrix: Floats, empty: Mask) -> tuple[Mask, Floats]:
     redundant = empty.copy()
     while True:
         kept = np.flatnonzero(~redundant)
-        root, failed_at = linalg.lapack.dpotrf(matrix[np.ix_(kept, kept)], lower=True)
+        with threads_for_block(kept.size):
+            root, failed_at = linalg.lapack.dpotrf(matrix[np.ix_(kept, kept)], lower=True)
         vanishes = root.diagonal()[: failed_at or None] ** 2 < _TOLERANCE
         if failed_at:
             vanishes[-1] = True

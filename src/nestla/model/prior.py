@@ -8,8 +8,9 @@ from nestla.errors import InferenceConvergenceError, UnsupportedEngineError
 from nestla.model.aliasing import Aliasing
 from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats
-from nestla.numerics.linalg.arrow import ArrowPattern, symmetric_product
+from nestla.numerics.linalg.arrow import ArrowPattern
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite
+from nestla.numerics.linalg.entries import symmetric_product
 from nestla.numerics.linalg.solver import Solver
 from nestla.terms.precisions.base import PrecisionValue
 

@@ -42,7 +42,8 @@ class System:
         self.structure, self.pattern, self.aliasing, self.totals = structure, pattern, aliasing, totals
         self.response, self.parameters = structure.response, structure.parameters
         # The constraints leave out aliased coefficients, since projection would move them from exactly zero.
-        self.solver = Solver(pattern, structure.constraints().without(aliasing.coefficients), structure.factor_purpose)
+        constraints, prior = structure.constraints().without(aliasing.coefficients), structure.prior_pattern
+        self.solver = Solver(pattern, constraints, structure.factor_purpose, (prior.rows, prior.cols))
         self.prior = self._coefficient_prior()
         self.outer_predictors = self.response.dispersions  # These are estimated with all the others integrated out.
 

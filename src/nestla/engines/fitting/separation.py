@@ -100,9 +100,10 @@ def find_separation(problem: Problem, mode: Mode, observed: Source) -> Separatio
     fixed = structure.in_role("fixed")
     names = smooths + [
         placed.block.coefficient_names()[i]
-        for placed in fixed
+        for placed in structure.shown_fixed
         for i in np.flatnonzero(abs(placed.block.report) @ moving[placed.coefficients])
     ]
+    names += [f"some levels of {p.block.name}" for p in fixed if p.block.is_absorbed and moving[p.coefficients].any()]
     culprits = listing(names) or "its unpenalised part"
     verdict = f"So there is no finite estimate of {culprits}, and no valid interval or p-value."
     if not lost[0]:

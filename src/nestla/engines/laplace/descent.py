@@ -22,10 +22,10 @@ TOLERANCE = 1e-8
 # From this many rows a pass is too expensive to spend on confirming a step, so the tolerance is the next one.
 _LONG_ROWS = 50_000
 _LONG_TOLERANCE = 1e-6
-# That of a nested objective, whose every step costs several. It leaves an estimate within 0.01 standard errors.
-_NESTED_TOLERANCE = 1e-4
-# Below this gain a nested objective's steps are judged by its gradients, whose error could hide the gain in its values.
-_NESTED_NOISE = 0.1
+# That of a noisy objective, whose steps are also costly. It leaves an estimate within 0.01 standard errors.
+_NOISY_TOLERANCE = 1e-4
+# Below this gain a noisy objective's steps are judged by its gradients, whose error could hide the gain in its values.
+NOISE = 0.1
 # Its last step is not taken if that would change no θ by more than this, which is 0.1% of a standard deviation.
 _SAME = 2e-3
 # What a final mode may leave to gain where it is not confirmed by a further pass
@@ -58,8 +58,8 @@ class SearchResult(NamedTuple):
 def tolerance_for(objective: Objective) -> float:
     """Return the gain in log marginal likelihood below which a search of this objective ends."""
     problem = objective.problem
-    if objective.is_nested:
-        return _NESTED_TOLERANCE
+    if objective.is_noisy:
+        return _NOISY_TOLERANCE
     is_long = not objective.likelihood.is_quadratic and problem.totals.rows >= _LONG_ROWS
     return _LONG_TOLERANCE if is_long else TOLERANCE
 
@@ -147,7 +147,7 @@ class Descent:
             return mode.x, derivatives
 
         space, level = Space(self.parameters, theta, hold), _LEVEL_VALLEY * self.of_link.any()
-        return minimise(evaluate, space, x, tolerance, level, known, _NESTED_NOISE * objective.is_nested)
+        return minimise(evaluate, space, x, tolerance, level, known, NOISE * objective.is_noisy)
 
     def penalised_quasi_likelihood(
         self, theta: Floats, x: Floats, rounds: int, enough: float, convex: bool = False

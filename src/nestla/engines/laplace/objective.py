@@ -66,8 +66,13 @@ class Objective:
 
     @property
     def is_nested(self) -> bool:
-        """Return whether some coefficients are not at the joint mode. The gradient in θ is then not quite exact."""
+        """Return whether some coefficients are not at the joint mode."""
         return bool(self._searches)
+
+    @property
+    def is_noisy(self) -> bool:
+        """Return whether the gradient is not quite that of the values, as with an iterative solver's estimates."""
+        return self.is_nested or self.problem.solver.is_iterative
 
     def for_threads(self, near: Mode) -> "Objective":
         """Return an objective for threads to copy, which has done the work near a mode that they would all repeat."""

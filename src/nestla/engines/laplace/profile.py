@@ -9,6 +9,7 @@ from scipy.linalg import null_space
 from scipy.optimize import brentq
 
 from nestla.engines.laplace.derivatives import Derivatives
+from nestla.engines.laplace.descent import NOISE
 from nestla.engines.laplace.newton import Mode
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.space import Chart, Space
@@ -22,8 +23,6 @@ from nestla.parameters.scales import CORRELATION, LogVariance
 
 # What a search may leave to gain. Less costs more steps, and changes a limit by under a thousandth of its reach.
 _TOLERANCE = 1e-5
-# Below this gain a nested objective's steps are judged by its gradients, whose error could hide the gain in its values.
-_NESTED_NOISE = 0.1
 # The longest stride on the working scale. A longer one finds a far limit sooner, and can land where no fit converges.
 _LONGEST_STRIDE = 2.0
 # This far from its typical working value, a variance is as good as zero and a correlation as good as ±1.
@@ -177,5 +176,5 @@ class Profile:
             return mode.x, found
 
         parameters = [parameter if j == coordinates.held else own for j, own in enumerate(coordinates.parameters)]
-        noise = _NESTED_NOISE * objective.is_nested
+        noise = NOISE * objective.is_noisy
         return minimise(evaluate, Space(parameters, phi), x, _TOLERANCE, 0.0, np.inf, noise).last

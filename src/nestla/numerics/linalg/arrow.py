@@ -14,7 +14,8 @@ from scipy.linalg import lapack
 
 from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
-from nestla.numerics.linalg.lanes import axpy, dot
+from nestla.numerics.linalg.entries import add_row_products, symmetric_product
+from nestla.numerics.linalg.iterative import IterativeAnalysis
 from nestla.numerics.runtime.kernel import kernel
 
 
@@ -55,12 +56,15 @@ class ArrowPattern:
 
     def locate(self, rows: Ints, cols: Ints) -> Ints:
         """Return where the given entries are stored. Those of the corner are found in its upper triangle."""
-        high, low = np.maximum(rows, cols), np.minimum(rows, cols)
+        high, low = (end(rows, cols, dtype=np.int64, order="C") for end in (np.maximum, np.minimum))
         found = self.rows.size + low * self.border_size + (high - self.sparse_size)
-        is_sparse = high < self.sparse_size
-        keys = self.cols * self.sparse_size + self.rows
-        found[is_sparse] = np.searchsorted(keys, (low * self.sparse_size + high)[is_sparse])
+        if self.sparse_size:
+            _find_rows(self._column_starts, self.rows, high.ravel(), low.ravel(), found.ravel())
         return found
+
+    @cached_property
+    def _column_starts(self) -> Ints:
+        return np.searchsorted(self.cols, np.arange(self.sparse_size + 1))
 
     def locate_both(self, rows: Ints, cols: Ints) -> Ints:
         """Return where entries and their mirror images are stored, along a new first axis. Only the corner's differ."""
@@ -112,30 +116,35 @@ class ArrowPattern:
     def add_low_rank(self, values: Floats, left: Floats, right: Floats) -> None:
         """Add the symmetric `left @ right.T` to a matrix, on the pattern. Both factors are (size, rank)."""
         entries, panel = self.split(values)
-        _add_row_products(self.rows, self.cols, left.ravel(), right.ravel(), left.shape[1], entries)
+        add_row_products(self.rows, self.cols, left, right, entries)
         panel += left @ right[self.sparse_size :].T
 
 
 class ArrowCholesky:
-    """The Cholesky factor of H = [[A, B], [Bᵀ, D]]: sparse for A, and dense for the Schur complement D - BᵀA⁻¹B.
+    """The factor of H = [[A, B], [Bᵀ, G]]: A = LDLᵀ, and a dense one for the Schur complement G - BᵀA⁻¹B.
 
-    Only the upper triangle of the corner D is read. Right-hand sides are (size,) or (size, k).
+    Only the upper triangle of the corner G is read. Right-hand sides are (size,) or (size, k).
     """
 
-    def __init__(self, pattern: ArrowPattern, analysis: SparseAnalysis | None, values: Floats) -> None:
+    def __init__(
+        self, pattern: ArrowPattern, analysis: SparseAnalysis | IterativeAnalysis | None, values: Floats
+    ) -> None:
         self.pattern = pattern
         entries, panel = pattern.split(values)
         corner = panel[pattern.sparse_size :]
-        self._sparse = None if analysis is None else SparseCholesky(analysis, entries)
-        self.log_det = 0.0
+        self._sparse = None if analysis is None else analysis.factorise(entries)
         if self._sparse:
-            self._border = self._sparse.forward(panel[: pattern.sparse_size])
-            corner = corner - self._border.T @ self._border
-            self.log_det = 2 * float(np.log(self._sparse.pivots).sum())
+            half = self._sparse.forward(panel[: pattern.sparse_size])
+            self._border = self._sparse.divide(half)
+            corner = corner - half.T @ self._border
         self._corner, failed = lapack.dpotrf(corner.T, lower=True)
-        self.log_det += 2 * float(np.log(self._corner.diagonal()).sum())
-        if failed or not math.isfinite(self.log_det):
+        self._corner_log_det = 2 * float(np.log(self._corner.diagonal()).sum())
+        if failed or not math.isfinite(self._corner_log_det):
             raise NotPositiveDefinite
+
+    @property
+    def log_det(self) -> float:
+        return self._corner_log_det + (self._sparse.log_det if self._sparse else 0)
 
     def solve(self, right: Floats) -> Floats:
         if not self._sparse:
@@ -143,7 +152,7 @@ class ArrowCholesky:
         edge = self.pattern.sparse_size
         half = self._sparse.forward(right[:edge])
         tail = self._solve_corner(right[edge:] - self._border.T @ half)
-        return np.concatenate([self._sparse.backward(half - self._border @ tail), tail])
+        return np.concatenate([self._sparse.backward(self._sparse.divide(half) - self._border @ tail), tail])
 
     def whiten(self, right: Floats) -> Floats:
         """Return Rᵀ times a matrix, where RRᵀ = H⁻¹."""
@@ -151,15 +160,17 @@ class ArrowCholesky:
             return self._corner_root @ right
         edge = self.pattern.sparse_size
         half = self._sparse.forward(right[:edge])
-        return np.concatenate([half, self._corner_root @ (right[edge:] - self._border.T @ half)])
+        tail = self._corner_root @ (right[edge:] - self._border.T @ half)
+        return np.concatenate([self._sparse.divide_by_root(half), tail])
 
     def multiply_root(self, right: Floats) -> Floats:
         """Return R times a matrix, where RRᵀ = H⁻¹."""
         edge = self.pattern.sparse_size
         tail = self._corner_root.T @ right[edge:]
-        return (
-            np.concatenate([self._sparse.backward(right[:edge] - self._border @ tail), tail]) if self._sparse else tail
-        )
+        if not self._sparse:
+            return tail
+        half = self._sparse.divide_by_root(right[:edge])
+        return np.concatenate([self._sparse.backward(half - self._border @ tail), tail])
 
     def inverse(self, pattern: ArrowPattern) -> Floats:
         """Return the selected inverse on the factor's own pattern, or on another with the same border."""
@@ -167,20 +178,20 @@ class ArrowCholesky:
 
     def gram(self, appended: sparse.csr_array) -> Floats:
         """Return CᵀH⁻¹C, for the columns C, (size, c), whose sparse part was appended in the analysis."""
-        assert self._sparse
+        assert isinstance(self._sparse, SparseCholesky)
         half = self._corner_root @ self._on_border(appended)
         return np.asarray(self._sparse.appended_gram + half.T @ half)
 
     def updated_inverse(self, pattern: ArrowPattern, appended: sparse.csr_array, middle: Floats) -> Floats:
         """Return H⁻¹ + WNWᵀ on a pattern, for W = H⁻¹C and `middle` N, (c, c). Only the border of W is formed."""
-        assert self._sparse
+        assert isinstance(self._sparse, SparseCholesky)
         edge, tail = pattern.sparse_size, self._corner_inverse @ self._on_border(appended)
         values = self._inverse(pattern, self._corner_inverse + tail @ middle @ tail.T, middle)
         entries, panel = pattern.split(values)
         cross = self._sparse.solve((appended @ (middle @ tail.T))[:edge])
         panel[:edge] += cross
         for left, right in (cross, self._regression), (self._regression, cross):
-            _add_row_products(pattern.rows, pattern.cols, left.ravel(), right.ravel(), pattern.border_size, entries)
+            add_row_products(pattern.rows, pattern.cols, left, right, entries)
         return values
 
     def _on_border(self, columns: sparse.csr_array) -> Floats:
@@ -198,8 +209,7 @@ class ArrowCholesky:
             else:
                 entries[:] = self._sparse.inverse_at(pattern.rows, pattern.cols, middle)
             np.matmul(self._regression, corner, out=panel[:edge])
-            left, right = self._regression.ravel(), panel.ravel()
-            _add_row_products(pattern.rows, pattern.cols, left, right, pattern.border_size, entries)
+            add_row_products(pattern.rows, pattern.cols, self._regression, panel, entries)
         return values
 
     def _solve_corner(self, right: Floats) -> Floats:
@@ -227,23 +237,13 @@ def pairs_within_rows(starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
     return row, first, second
 
 
-def symmetric_product(rows: Ints, cols: Ints, entries: Floats, x: Floats, size: int) -> Floats:
-    """Return Sx for x of shape (size,) or (size, k), where S is given by the entries of one triangle."""
-    product, count = np.zeros(x.shape), x.size // size
-    _add_symmetric_product(rows, cols, entries.ravel(), x.ravel(), count, product.reshape(size * count))
-    return product
-
-
 @kernel
-def _add_symmetric_product(rows: Ints, cols: Ints, entries: Floats, x: Floats, count: int, out: Floats) -> None:
-    for at in range(rows.size):
-        row, col = rows[at] * count, cols[at] * count
-        axpy(count, entries[at], x, col, out, row)
-        if row != col:
-            axpy(count, entries[at], x, row, out, col)
-
-
-@kernel
-def _add_row_products(rows: Ints, cols: Ints, left: Floats, right: Floats, rank: int, out: Floats) -> None:
-    for at in range(rows.size):
-        out[at] += dot(rank, left, rows[at] * rank, right, cols[at] * rank)
+def _find_rows(starts: Ints, stored: Ints, rows: Ints, cols: Ints, found: Ints) -> None:
+    """Find the entries of the sparse part by bisection within their columns, and leave the others as they are."""
+    for entry in range(rows.size):
+        if rows[entry] < starts.size - 1:
+            low, high = starts[cols[entry]], starts[cols[entry] + 1]
+            while low < high:
+                middle = (low + high) >> 1
+                low, high = (middle + 1, high) if stored[middle] < rows[entry] else (low, middle)
+            found[entry] = low

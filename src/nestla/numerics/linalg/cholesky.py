@@ -1,7 +1,7 @@
 """A sparse Cholesky factorisation, analysed once and refilled many times."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +13,7 @@ from nestla.numerics.linalg.elimination import Adjacency, inverse_permutation
 from nestla.numerics.linalg.ordering import elimination_before
 from nestla.numerics.linalg.symbolic import Supernodes
 from nestla.numerics.runtime.memory import require_memory
-from nestla.numerics.runtime.threads import blas_threads
+from nestla.numerics.runtime.threads import blas_threads, threads_for_block
 
 _SOLVE_BATCH_NUMBERS = 2**22  # larger batches of right-hand sides take more memory and fewer sweeps
 # Threads wait for each other at every call of BLAS. Over this many panels, none of them this tall, that costs more
@@ -54,11 +54,15 @@ class SparseAnalysis:
         heights = np.diff(self.layout.below_at)
         self.tallest = int(heights.max(initial=0))
         self.largest_panel = int((heights * np.diff(self.layout.first)).max(initial=0))
+        self._widest = max(self.tallest, int(np.diff(self.layout.first).max(initial=0)))
         self._is_fragmented = (np.diff(self.layout.first) > 1).sum() > _MANY_PANELS and self.tallest < _TALL_PANEL
 
     def threads(self) -> AbstractContextManager[None]:
         """Return a context that sets the threads of BLAS for a sweep over the supernodes."""
-        return blas_threads(1) if self._is_fragmented else nullcontext()
+        return blas_threads(1) if self._is_fragmented else threads_for_block(self._widest)
+
+    def factorise(self, values: Floats) -> "SparseCholesky":
+        return SparseCholesky(self, values)
 
     def locate(self, rows: Ints, cols: Ints) -> Ints:
         return self.layout.locate(self.place[rows], self.place[cols])
@@ -81,6 +85,16 @@ class SparseCholesky:
     def pivots(self) -> Floats:
         """Return the diagonal of L, in the order of A."""
         return self._factor[self.analysis.diagonal]
+
+    @property
+    def log_det(self) -> float:
+        return 2 * float(np.log(self.pivots).sum())
+
+    def divide(self, right: Floats) -> Floats:
+        """Return D⁻¹ times a matrix, where A = LDLᵀ. For a Cholesky factor D is the identity."""
+        return right
+
+    divide_by_root = divide
 
     def forward(self, right: Floats) -> Floats:
         """Return L⁻¹P times a vector, (size,), or a matrix, (size, k)."""

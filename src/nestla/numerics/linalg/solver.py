@@ -11,9 +11,11 @@ from scipy.linalg import lapack
 
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.linalg.arrow import ArrowCholesky, ArrowPattern, pairs_within_rows
+from nestla.numerics.linalg.choice import cheapest_analysis
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis
+from nestla.numerics.linalg.iterative import IterativeAnalysis
 from nestla.numerics.runtime.memory import require_memory
-from nestla.numerics.runtime.threads import blas_threads
+from nestla.numerics.runtime.threads import blas_threads, threads_for_block
 
 
 class DenseNormals:
@@ -117,15 +119,27 @@ def require_room_for_constraints(count: int, size: int, term: str) -> None:
 class Solver:
     """The symbolic analysis and the constraints, which all matrices on one pattern share."""
 
-    def __init__(self, pattern: ArrowPattern, constraints: Constraints, purpose: str = "The factor") -> None:
+    def __init__(
+        self,
+        pattern: ArrowPattern,
+        constraints: Constraints,
+        purpose: str = "The factor",
+        prior: tuple[Ints, Ints] | None = None,
+    ) -> None:
+        """Analyse the pattern. The solver may be iterative if it is told the rows and columns of the `prior`."""
         self.pattern, self.pins, self.constraint_count = pattern, constraints.pins, constraints.matrix.shape[0]
         edge, border = pattern.sparse_size, pattern.border_size
         has_many = self.constraint_count > FEW_CONSTRAINTS
         self.is_bordered = bool(edge) and has_many and sparse.issparse(constraints.matrix)
         self.normals = SparseNormals(constraints.matrix) if self.is_bordered else DenseNormals(constraints.dense)
         self.directions = self.normals.beside_units(self.pins)
-        appended = self.directions[:edge] if self.is_bordered else None
-        self.analysis = SparseAnalysis(edge, pattern.rows, pattern.cols, purpose, appended) if edge else None
+        self.analysis: SparseAnalysis | IterativeAnalysis | None = None
+        if edge and prior and not self.is_bordered:
+            self.analysis = cheapest_analysis(edge, pattern.rows, pattern.cols, purpose, prior)
+        elif edge:
+            appended = self.directions[:edge] if self.is_bordered else None
+            self.analysis = SparseAnalysis(edge, pattern.rows, pattern.cols, purpose, appended)
+        self.is_iterative = isinstance(self.analysis, IterativeAnalysis)  # Then traces and log|H| are estimates.
         self.flops = (self.analysis.flops if self.analysis else 0) + (edge + border / 3) * border**2
         self.pinned_entries = pattern.locate(self.pins, self.pins)
 
@@ -136,7 +150,8 @@ class Solver:
 
     def threads(self) -> AbstractContextManager[None]:
         """Return a context that sets the threads of BLAS. Rounding depends on them, so only the pattern decides."""
-        return blas_threads(2**20 if self.flops > _THREADED_FLOPS else 1)
+        is_large = self.flops > _THREADED_FLOPS and not self.is_iterative
+        return threads_for_block(max(self.pattern.border_size, self.constraint_count)) if is_large else blas_threads(1)
 
     def project(self, x: Floats) -> Floats:
         """Return the nearest vector, (p,), that satisfies the constraints."""
@@ -157,12 +172,16 @@ class Factorisation:
             stiffness[stiffness == 0] = 1  # a prior may say nothing of a coefficient that only a constraint holds
             values[solver.pinned_entries] += stiffness
         self._pinned = ArrowCholesky(solver.pattern, solver.analysis, values)
-        self.log_det = self._pinned.log_det
+        self._log_det_change = 0.0
         if solver.constraint_count:
             middle, count = self._gram(), solver.constraint_count
             middle.flat[count * (len(middle) + 1) :: len(middle) + 1] -= 1 / stiffness
             self._root, self._signs, log_det = _signed_inverse_root(middle, count)
-            self.log_det += log_det + float(np.log(stiffness).sum()) - solver.normals.log_det
+            self._log_det_change = log_det + float(np.log(stiffness).sum()) - solver.normals.log_det
+
+    @cached_property
+    def log_det(self) -> float:
+        return self._pinned.log_det + self._log_det_change
 
     def _gram(self) -> Floats:
         self._solved = self._pinned.solve(self.solver.directions)

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import cache
@@ -21,6 +21,9 @@ from nestla.numerics.runtime.cgroups import cpu_quota
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# With AVX-512, the threaded `dpotrf` of the OpenBLAS in SciPy's wheels crashes at 20,000 columns, though not at 12,000.
+_WIDEST_THREADED = 10_000
 
 _allowed: ContextVar[int | None] = ContextVar("threads", default=None)
 
@@ -130,6 +133,11 @@ class _Limit:
 def blas_threads(limit: int) -> AbstractContextManager[None]:
     """Hold BLAS to `limit` threads. Where the setting is process-wide, the lowest request of any thread holds."""
     return _Limit((_shared.limits, _local.limits) if _blas_libraries(True) else (_shared.limits,), limit)
+
+
+def threads_for_block(width: int) -> AbstractContextManager[None]:
+    """Return a context in which BLAS can safely factorise a dense block with this many columns."""
+    return blas_threads(1) if width > _WIDEST_THREADED else nullcontext()
 
 
 def usable_cores() -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from nestla.numerics.arrays import Floats, Ints
-from nestla.numerics.linalg.arrow import symmetric_product
+from nestla.numerics.linalg.entries import symmetric_product
 
 
 class PrecisionValue(NamedTuple):
