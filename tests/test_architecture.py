@@ -20,7 +20,7 @@ INNER_LAYERS = {
     "numerics": ["arrays", "runtime", "calculus linalg", "design marginals"],
     "terms": [
         "contrasts precisions training view", "regression_splines", "variables", "base",
-        "custom parametric prior_covariance structured", "random temporal",
+        "custom follow_up parametric prior_covariance structured", "random temporal",
         "absorbed products residuals shared smooths", "series spatial", "spacetime",
     ],
     "engines": ["likelihoods", "laplace", "inla", "mcmc fitting"],
@@ -29,6 +29,7 @@ INNER_LAYERS = {
 INTERFACES = {
     "families.base", "families.curves", "families.links", "terms.base", "terms.precisions.base", "terms.training",
     "terms.view", "terms.parametric.scalars", "terms.residuals.base", "terms.shared.copy", "terms.shared.tagged",
+    "terms.follow_up",
 }  # fmt: skip
 # An import waits for a call only to spare Matplotlib, Spark's workers or the command line's start.
 DEFERRED = ("results.plots.", "data.spark.")

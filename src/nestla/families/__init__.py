@@ -4,6 +4,7 @@ from nestla.families.beta import Beta
 from nestla.families.beta_binomial import BetaBinomial
 from nestla.families.binomial import Bernoulli, Binomial
 from nestla.families.com_poisson import COMPoisson
+from nestla.families.cox import CoxSurv
 from nestla.families.gamma import Gamma
 from nestla.families.gaussian import Gaussian
 from nestla.families.gev import GEV
@@ -33,7 +34,7 @@ FAMILIES = (
 )  # fmt: skip
 
 # These families also name their columns of events and entry times.
-SURVIVAL_FAMILIES = (WeibullSurv, ExponentialSurv)
+SURVIVAL_FAMILIES = (WeibullSurv, ExponentialSurv, CoxSurv)
 
 __all__ = [
     "FAMILIES",
@@ -44,6 +45,7 @@ __all__ = [
     "BetaBinomial",
     "Binomial",
     "COMPoisson",
+    "CoxSurv",
     "ExponentialSurv",
     "Gamma",
     "Gaussian",

@@ -40,6 +40,7 @@ class Observations(NamedTuple):
     earliest: Floats | float = 0.0  # with a grid of times, an event fell after this, or at y if the two are equal
     sampling_weight: Floats | float = 1.0  # the factor of `frequency` that does not stand for more rows
     visit: Floats | float = 0.0  # the number of the visit, if each has a variance of its own
+    background: Floats | float = 0.0  # the known hazard at y, to which a survival model adds
     lower: Floats | float = 0.0  # if this is below `upper`, the response is known only to lie from one to the other
     upper: Floats | float = 0.0
 

@@ -56,7 +56,6 @@ class Transformation(CurveFamily):
 
     @property
     def of_spline(self) -> tuple[AuxiliaryParameter, ...]:
-        """Return the auxiliary parameters that the spline supplies."""
         return BASELINE, _RATE
 
     @property
@@ -65,7 +64,7 @@ class Transformation(CurveFamily):
 
     @property
     def is_jointly_concave(self) -> bool:  # type: ignore[override]
-        return not self.further
+        return self.is_concave and not self.further
 
     def standardised(self, u: Floats, eta: Value, /, *auxiliaries: Value) -> Value:
         return self.error(auxiliaries[0], eta, *auxiliaries[len(self.of_spline) :])[0]
@@ -91,7 +90,7 @@ class RoystonParmar(Transformation, Survival):
 
     @property
     def of_spline(self) -> tuple[AuxiliaryParameter, ...]:
-        return BASELINE, _RATE, *(_AT_ENTRY,) * (self.entry is not None), *(_AT_EARLIEST,) * bool(self.grid)
+        return BASELINE, _RATE, *(_AT_ENTRY,) * (self.entry is not None), *(_AT_EARLIEST,) * self.gives_probabilities
 
     def at_entry(self, *auxiliaries: Value) -> tuple[Value, ...]:
         return auxiliaries[2], *auxiliaries[1:]

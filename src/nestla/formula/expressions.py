@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -71,6 +71,7 @@ CONSTANTS = {"pi": np.pi, "tau": 2 * np.pi, "np.pi": np.pi, "np.e": np.e}
 # `scale` and `center` are replaced by arithmetic once they have learned from the training rows.
 LEARNING = ("scale", "center")
 INTERVAL = "Interval"  # Only a response can be one.
+_COMBINED = "interaction"
 
 _NUMPY = "log log2 log10 log1p exp expm1 sqrt abs sign square sin cos tan tanh arcsin arctan floor ceil"
 FUNCTIONS: dict[str, Any] = {name: getattr(np, name) for name in _NUMPY.split()} | {
@@ -88,6 +89,8 @@ _ARITHMETIC: dict[str, Any] = {
 
 def checked(expression: Node, other_functions: Iterable[str] = ()) -> Node:
     """Return the expression, or raise if it uses an operator or a function that is not allowed."""
+    if expression.function == _COMBINED and expression.args:
+        return replace(expression, args=tuple(map(checked, expression.args)))
     for node in expression.walk():
         if node.function in PIECEWISE:
             (Cut if node.function == "cut" else Piecewise).read(node)
@@ -167,6 +170,8 @@ def evaluate(expression: Node, table: Table) -> Column:
         return table[str(expression.value)]
     if standing_for(expression) in table.columns:
         return table[standing_for(expression)]
+    if expression.function == _COMBINED:
+        return _combinations(expression, table)
     if expression.function == INTERVAL:
         low, high = interval_ends(expression, table)
         return Column(expression.text, "number", np.where(low > -np.inf, low, high), np.zeros(len(table), bool))
@@ -209,6 +214,21 @@ def _labels(node: Node, table: Table) -> Column:
 
 def numbers(expression: Node, table: Table) -> Floats:
     return evaluate(expression, table).numbers()
+
+
+def combined(factors: Sequence[Node]) -> Node:
+    """Return the factor with a level for each combination of some expressions' values, or else the only one."""
+    return Node("call", tuple(factors), _COMBINED) if factors[1:] else factors[0]
+
+
+def _combinations(expression: Node, table: Table) -> Column:
+    """Return labels such as "F, 2". A whole number is spelled the same whether or not it is stored as one."""
+    spelled = []
+    for column in (evaluate(node, table) for node in expression.args):
+        codes, levels = column.labels().factorize()
+        words = [str(int(each) if isinstance(each, float) and each.is_integer() else each) for each in levels]
+        spelled.append(np.array(words, dtype=object)[codes])
+    return Column.from_series(expression.text, pd.Series(reduce(lambda a, b: a + ", " + b, spelled), dtype="category"))
 
 
 def interval(low: Node, high: Node) -> Node:

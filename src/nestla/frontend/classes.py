@@ -10,7 +10,8 @@ from nestla.engines.fitting.integrating import require_integrable
 from nestla.errors import ModelValidationError, UnsupportedEngineError, listing, suggestion, warn
 from nestla.families import FAMILIES, Bernoulli, Binomial, ExponentialSurv, WeibullSurv
 from nestla.families.base import AuxiliaryParameter, Family
-from nestla.families.curves import CurveFamily
+from nestla.families.cox import CoxSurv
+from nestla.families.curves import Survival
 from nestla.families.frailty import Latent, LatentBinary
 from nestla.families.indexed import SCORE, BernoulliMarginalSlope, BinomialLocationScale
 from nestla.families.links import LINKS
@@ -27,6 +28,7 @@ from nestla.frontend.request import Request
 from nestla.frontend.responses import guess_family, with_counted_response
 from nestla.frontend.restrictions import restricted
 from nestla.frontend.splines import with_baseline, with_flexible_link
+from nestla.frontend.survival import with_free_baseline, with_shapes_by, with_time_varying
 from nestla.frontend.ties import with_grid
 from nestla.model.description import Description, LinearPredictor
 from nestla.parameters.parameter import Settings
@@ -38,6 +40,8 @@ _LAWS |= {link: link for link in _LAWS.values()}
 # A covariate of a relative scale is centred if its mean is more than this many standard deviations from zero.
 # A higher limit agrees with other packages more often, and a lower one keeps the scale better conditioned.
 _FARTHEST_ORIGIN = 3.0
+_WEIBULL_WITH_STRATA = "Each stratum has a Weibull baseline of its own, whose shape is its coefficient 'baseline:M'."
+_WEIBULL_WITH_TV = "With tv() no row has a Weibull hazard, so the baseline is the spline of the Royston-Parmar model."
 
 
 def require_within_reach(request: Request, rows: Source) -> None:
@@ -73,10 +77,13 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
         request = with_counted_response(request, observed, named, notes)
     for column in (column for column in observed.head.columns.values() if column.kind == "duration"):
         notes.append(f"'{column.name}' holds durations or clock times, which are counted in days.")
-    family = _survival_family(request, data) if request.left.event else _other_family(request, observed, notes)
-    if not request.left.event:
+    if request.left.event:
+        family: Family = replace(_survival_family(request, data, notes), background_hazard=request.background_hazard)
+    else:
+        family = _other_family(request, observed, notes)
         family = restricted(family, request.left.response, request.truncation, request.is_flexible)
-    predictors = [request.main.predictor(observed.head, request.graphs, None)]
+    main = replace(request.main, stratifiers=[]) if isinstance(family, CoxSurv) else request.main
+    predictors = [main.predictor(observed.head, request.graphs, None)]
     for keyword, side in request.further.items():
         slot = _parameter(request, keyword, family, observed)
         if slot is None and isinstance(family, Transformation):
@@ -104,7 +111,11 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
     description = with_grid(description, observed, notes)
     description = request.residuals.applied_to(description, observed, notes, request.is_flexible)
     if isinstance(family, Transformation):
-        return with_baseline(description, request.main, data)
+        is_straight = request.kind == "weibull" and not ("timewiggle" in main.directives or main.varying)
+        description = with_baseline(description, main, data, is_straight)
+    if request.left.event:
+        description = with_time_varying(description, request.main, data, notes)
+        return with_free_baseline(with_shapes_by(description, request.main.strata))
     if request.is_flexible:
         assert isinstance(observed, Table)
         return with_flexible_link(description, request.main, observed)
@@ -123,14 +134,18 @@ def _parameter(request: Request, key: str, family: Family, observed: Source) -> 
     return slots[name]
 
 
-def _survival_family(request: Request, data: Training) -> CurveFamily:
-    (exit, _, event, entry), options = request.left, request.options
+def _survival_family(request: Request, data: Training, notes: list[str]) -> Survival:
+    (exit, _, event, entry), options, main = request.left, request.options, request.main
     assert event is not None
     match request.kind:
         case "exponential":
             return ExponentialSurv(event, entry)
-        case "weibull" if "timewiggle" not in request.main.directives:
-            return WeibullSurv(event, entry=entry).estimating()
+        case "cox":
+            return CoxSurv(event, entry, main.strata)
+        case "weibull" if "timewiggle" not in main.directives:
+            if not (main.strata or main.varying):
+                return WeibullSurv(event, entry=entry).estimating()
+            notes.append(_WEIBULL_WITH_TV if main.varying else _WEIBULL_WITH_STRATA)
         case "location-scale":
             law = _LAWS[request.main.choice("survmodel", "distribution", _LAWS) or "gaussian"]
             return SurvivalLocationScale(event, entry, link=law, has_scale=_has_scale(request))

@@ -45,6 +45,7 @@ def fit(
     correlation: str | None = None,
     known_sd: str | None = None,
     survival_likelihood: str | None = None,
+    background_hazard: str | None = None,
     baseline_target: str | None = None,
     frailty_sd: float | None = None,
     z_column: str | None = None,
@@ -90,8 +91,9 @@ def fit(
         correlation: That of Gaussian residuals within a subject: "ar1(visit|id)", "cs(visit|id)", "exp(time|id)" or
             "us(visit|id)".
         known_sd: A column of each row's residual standard deviation, as in a meta-analysis.
-        survival_likelihood: For a `Surv` response: "transformation" (Royston-Parmar, the default), "weibull",
-            "exponential", "location-scale", "marginal-slope", "latent" or "latent-binary".
+        survival_likelihood: For a `Surv` response: "transformation" (Royston-Parmar, the default), "cox",
+            "weibull", "exponential", "location-scale", "marginal-slope", "latent" or "latent-binary".
+        background_hazard: A column of each row's known hazard at its exit. The model is then of the excess hazard.
         baseline_target: "weibull" or "gompertz", the baseline of the latent classes.
         frailty_sd: A fixed standard deviation for the frailty of the latent and marginal-slope classes.
         z_column: A column of standard normal scores, for the marginal-slope classes.
@@ -115,6 +117,7 @@ def fit(
         frequencies=frequencies, trials=trials, noise_formula=noise_formula, noise_offset=noise_offset,
         formulas=formulas, truncation=truncation,
         zero_formula=zero_formula, survival_likelihood=survival_likelihood, baseline_target=baseline_target,
+        background_hazard=background_hazard,
         frailty_sd=frailty_sd, z_column=z_column, logslope_formula=logslope_formula,
         transformation_normal=transformation_normal, terms=terms, priors=priors, graphs=graphs,
         correlation=correlation, known_sd=known_sd, matrices=matrices,

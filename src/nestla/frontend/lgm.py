@@ -30,6 +30,7 @@ from nestla.formula.tree import Node, name
 from nestla.frontend.request import column as expression_of
 from nestla.frontend.residuals import ResidualOptions
 from nestla.frontend.sides import require_apart
+from nestla.frontend.survival import with_free_baseline
 from nestla.model.constraints import read_equations
 from nestla.model.description import Description, LinearPredictor
 from nestla.model.estimator import Estimator
@@ -102,15 +103,9 @@ class LGM:
     @property
     def _inputs(self) -> list[Node]:
         """Return every expression that the model evaluates on a table, apart from its keys."""
-        family, covariates = self.likelihood, (node for effect in self._effects for node in effect.inputs)
-        return [
-            name(self.response),
-            *family.outcomes,
-            *covariates,
-            *self._offsets,
-            *family.inputs,
-            *self._residuals.inputs,
-        ]
+        family, terms = self.likelihood, self._description.predictors[0].terms
+        covariates, own = (node for term in terms for node in term.inputs), self._residuals.inputs
+        return [name(self.response), *family.outcomes, *covariates, *self._offsets, *family.inputs, *own]
 
     @property
     def _columns(self) -> dict[str, bool]:
@@ -128,13 +123,14 @@ class LGM:
     @property
     def _description(self) -> Description:
         predictors = (LinearPredictor(self._effects, self._offsets),)
-        return Description(
+        description = Description(
             name(self.response),
             self.likelihood,
             predictors,
             priors=checked_priors(self.priors),
             constraints=tuple(self.constraints),
         )
+        return with_free_baseline(description)
 
     def fit(
         self,

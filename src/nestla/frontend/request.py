@@ -25,17 +25,19 @@ _OF_SCALE = ("noise_formula", "noise_offset")
 _OF_SLOPE = ("z_column", "logslope_formula", "noise_offset", "frailty_sd")
 _OF_FAMILY = ("zero_formula", "truncation", "correlation", "known_sd")
 _OF_FRAILTY = ("baseline_target", "frailty_sd")
+_OF_SPLINE = ("timewiggle()", "tv()", "background_hazard")
 # Each class takes these keywords and directives, besides those that all classes take.
 SURVIVAL_CLASSES = {
-    "transformation": ("timewiggle()",),
-    "weibull": ("timewiggle()",),
-    "exponential": (),
-    "location-scale": (*_OF_SCALE, "timewiggle()", "survmodel()"),
-    "marginal-slope": (*_OF_SLOPE, "timewiggle()"),
-    "latent": _OF_FRAILTY,
+    "transformation": _OF_SPLINE,
+    "cox": ("tv()",),
+    "weibull": _OF_SPLINE,
+    "exponential": ("background_hazard",),
+    "location-scale": (*_OF_SCALE, *_OF_SPLINE, "survmodel()"),
+    "marginal-slope": (*_OF_SLOPE, *_OF_SPLINE),
+    "latent": (*_OF_FRAILTY, "background_hazard"),
     "latent-binary": _OF_FRAILTY,
 }
-_CLASSES = {key: (*own, "survival_likelihood") for key, own in SURVIVAL_CLASSES.items()} | {
+_CLASSES = {key: (*own, "survival_likelihood", "strata()") for key, own in SURVIVAL_CLASSES.items()} | {
     "standard": ("family", "link", "link()", "trials", "flexible_link", "linkwiggle()", *_OF_SCALE, *_OF_FAMILY),
     "bernoulli-marginal-slope": ("family", "link", "link()", "trials", *_OF_SLOPE),
     "transformation-normal": ("transformation_normal", *_OF_SCALE, "timewiggle()"),
@@ -92,7 +94,7 @@ class Request:
         left, main = LeftSide.read(tree.args[0]), RightSide.read(tree.args[1])
         options, clusters = _given(keywords, left), _clusters(main, column(cluster, "cluster"))
         kind = _kind(left, options)
-        _require_usable(kind, [*options, *(f"{directive}()" for directive in main.directives)])
+        _require_usable(kind, [*options, *main.functions])
         further = _further_sides(kind, options, tree.args[1])
         main.offsets += filter(None, [column(offset, "offset")])
         if not isinstance(matrices, Mapping | None):
@@ -151,6 +153,10 @@ class Request:
         return column(self.options.get("z_column"), "z_column")
 
     @property
+    def background_hazard(self) -> Node | None:
+        return column(self.options.get("background_hazard"), "background_hazard")
+
+    @property
     def weighting(self) -> list[Node]:
         """Return the expressions of the weights and the frequencies, where they were given."""
         return list(filter(None, (self.weights, self.frequencies)))
@@ -158,8 +164,8 @@ class Request:
     @property
     def outcomes(self) -> list[Node]:
         """Return the expressions that make up the response. A row that lacks any of them is only predicted."""
-        family = self.options.get("family")
-        return [*filter(None, self.left), *(family.outcomes if isinstance(family, Family) else ())]
+        family, background = self.options.get("family"), self.background_hazard
+        return [*filter(None, (*self.left, background)), *(family.outcomes if isinstance(family, Family) else ())]
 
     @property
     def inputs(self) -> list[Node]:
@@ -208,7 +214,7 @@ class Request:
             if {node.value} in outcomes:
                 raise node.error(
                     f"'{node.value}' is the outcome, so it cannot be a covariate too. For an effect that changes with "
-                    "time, write timewiggle(by=group)."
+                    "time, write tv(x)."
                 )
             if node == self.score:
                 raise node.error(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nestla.data.table import Table
 from nestla.errors import warn
 from nestla.formula.algebra import Product, expand
-from nestla.formula.expressions import CONSTANTS, checked, checked_response, names_in
+from nestla.formula.expressions import CONSTANTS, checked, checked_response, combined, interval, names_in
 from nestla.formula.options import Options, word
 from nestla.formula.tree import Node, name, number
 from nestla.model.description import LinearPredictor
@@ -20,7 +20,9 @@ from nestla.terms.variables import BASIS_FUNCTIONS, is_factor, underlying
 
 _TERMS = {function: term for term in CALLABLE_TERMS for function in term.functions}
 _DIRECTIVES = ("link", "linkwiggle", "timewiggle", "survmodel", "cluster")
-_STANDALONE = (*_TERMS, "diag", "offset", *_DIRECTIVES)
+_OF_SURVIVAL = ("strata", "tv")
+_SURV_ARGUMENTS = {"right": 2, "left": 2, "counting": 3, "interval2": 2}
+_STANDALONE = (*_TERMS, "diag", "offset", *_OF_SURVIVAL, *_DIRECTIVES)
 
 
 class LeftSide(NamedTuple):
@@ -39,11 +41,24 @@ class LeftSide(NamedTuple):
                 raise node.error("cbind() takes the successes and the failures.")
             return cls(checked(node.args[0]), checked(Node("+", node.args)))
         if node.function == "Surv":
-            if len(node.args) not in (2, 3) or node.positional != node.args:
-                raise node.error("Write Surv(time, event), or with delayed entry Surv(entry, exit, event).")
-            *entry, time, event = map(checked, node.args)
-            return cls(time, None, event, *entry)
+            return cls._of_survival(node)
         return cls(checked_response(node))
+
+    @classmethod
+    def _of_survival(cls, node: Node) -> "LeftSide":
+        """Read `Surv()` as in R. A time that lies in an interval has that interval as its event too."""
+        kind, count = Options(node, ("type",)).get("type", word(_SURV_ARGUMENTS), None), len(node.positional)
+        if count not in (2, 3) or (kind and count != _SURV_ARGUMENTS[kind]):
+            raise node.error(
+                "Write Surv(time, event), with delayed entry Surv(entry, exit, event), or for intervals "
+                'Surv(low, high, type="interval2").'
+            )
+        *entry, time, event = map(checked, node.positional)
+        if kind == "interval2":
+            return cls(ends := interval(time, event), None, ends)
+        if kind == "left":
+            return cls(ends := interval(Node("*", (time, event)), time), None, ends)
+        return cls(time, None, event, *entry)
 
 
 def require_apart(response: Node, covariates: Iterable[Node], trials: Node | None = None) -> None:
@@ -69,7 +84,7 @@ def read_link(link: str | None) -> tuple[str | None, bool]:
 
 def reused(side: Node) -> Node:
     """Return the main right side for use in another predictor, without its offsets, directives and constraints."""
-    if side.function in ("offset", *_DIRECTIVES):
+    if side.function in ("offset", *_OF_SURVIVAL, *_DIRECTIVES):
         return number(1)
     kept = (arg for arg in side.args if not (arg.kind == "keyword" and arg.value in ("shape", "min", "max")))
     return replace(side, args=tuple(map(reused, kept)))
@@ -86,12 +101,16 @@ class RightSide:
     directives: dict[str, Node] = field(default_factory=dict)
     names: dict[str, list[str]] = field(default_factory=dict)  # This maps a term's text to its short names.
     double_bars: list[Node] = field(default_factory=list)
+    stratifiers: list[Node] = field(default_factory=list)  # the arguments of `strata()`
+    varying: list[Node] = field(default_factory=list)  # those of `tv()`
 
     @classmethod
     def read(cls, tree: Node, prefix: str = "") -> "RightSide":
         """Sort the terms of a parsed right side by kind. `prefix` starts the names in a further predictor."""
         side = cls(prefix)
         for product in expand(tree):
+            if len(product) > 1:
+                product = tuple(side._add_strata(node) if node.function == "strata" else node for node in product)
             special = [node for node in product if node.function in _STANDALONE or node.kind == "()"]
             if special and len(product) > 1:
                 raise special[0].error(
@@ -101,6 +120,7 @@ class RightSide:
                 side._add(special[0])
             else:
                 side.parametric.append(tuple(node for node in product if underlying(node, _STANDALONE)))
+        side.parametric += [(node,) for node in side.varying if (node,) not in side.parametric]
         side._tell_apart()
         return side
 
@@ -118,6 +138,18 @@ class RightSide:
             if len(node.args) != 1:
                 raise node.error("offset() takes one column or expression.")
             self.offsets.append(checked(node.args[0]))
+        elif node.function == "strata":
+            self._add_strata(node)
+        elif node.function == "tv":
+            if (
+                self.prefix
+                or len(node.args) != 1
+                or node.args[0].kind == "keyword"
+                or node.args[0].function in BASIS_FUNCTIONS
+            ):
+                raise node.error("tv() takes one number or factor, and stands in the main formula.")
+            underlying(node.args[0], _STANDALONE)
+            self.varying.append(node.args[0])
         elif node.function in _DIRECTIVES:
             if node.function in self.directives or self.prefix:
                 raise node.error(f"{node.function}() can stand once, in the main formula.")
@@ -126,6 +158,14 @@ class RightSide:
             terms = self._terms_of(node)
             self.terms += terms
             self.names[self.prefix + node.text] = [term.name for term in terms]
+
+    def _add_strata(self, call: Node) -> Node:
+        """Take the columns of `strata()`, and return the factor that it is within an interaction."""
+        if self.prefix or not call.args or call.positional != call.args:
+            raise call.error("strata() takes one or more columns, and stands in the main formula.")
+        columns = [underlying(node, _STANDALONE) for node in call.args]
+        self.stratifiers += [node for node in columns if node not in self.stratifiers]
+        return Node("call", (combined(columns),), "C")
 
     def _terms_of(self, node: Node) -> Sequence[Term]:
         if node.function in _TERMS:
@@ -173,9 +213,18 @@ class RightSide:
 
     @property
     def strata(self) -> Node | None:
-        """Return the factor in `timewiggle(by=)`, if there is one."""
+        """Return the factor of `strata()` and of `timewiggle(by=)`, if there is one."""
         call = self.directives.get("timewiggle")
-        return call and read_by(Options(call, (*WIGGLE_OPTIONS, "by")))
+        by = call and read_by(Options(call, (*WIGGLE_OPTIONS, "by")))
+        if not self.stratifiers:
+            return by
+        return combined(list(dict.fromkeys([*self.stratifiers, *map(underlying, filter(None, [by]))])))
+
+    @property
+    def functions(self) -> list[str]:
+        """Return the directives that the side uses, and any of the functions of survival models."""
+        used = [*self.directives, *["strata"] * bool(self.stratifiers), *["tv"] * bool(self.varying)]
+        return [f"{function}()" for function in used]
 
     @property
     def all_terms(self) -> tuple[Term, ...]:

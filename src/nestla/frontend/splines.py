@@ -30,8 +30,8 @@ _OTHER_KNOTS = 10  # More knots let a link or a transformation bend more sharply
 _MOST_TALLIED = 8192  # Tallying more distinct responses places the knots more exactly, and takes more memory.
 
 
-def with_baseline(description: Description, main: RightSide, data: Training) -> Description:
-    """Return the description with a monotone spline baseline, whose knots are at quantiles of the events."""
+def with_baseline(description: Description, main: RightSide, data: Training, is_straight: bool) -> Description:
+    """Return the description with a monotone spline baseline. One that `is_straight` has no interior knots."""
     family, call = (
         description.family.learned_from(description.response, data.observed, description.frequencies),
         main.directives.get("timewiggle"),
@@ -39,34 +39,44 @@ def with_baseline(description: Description, main: RightSide, data: Training) -> 
     assert isinstance(family, Transformation)
     # Whatever a transformation to normality leaves of heavy tails is taken for a larger scale. So its knots crowd
     # towards the ends, and a penalty on second differences lets its log slopes keep falling there.
-    is_survival = isinstance(family, Survival)
-    wiggle = Wiggle(orders=(1,) if is_survival else (2,))
+    wiggle = Wiggle(0 if is_straight else None, (1,) if isinstance(family, Survival) else (2,))
     wiggle = wiggle.with_options(Options(call, (*WIGGLE_OPTIONS, "by"))) if call else wiggle
-    every, events = _tallied(description, data)
-    u, counts = family.clock(every[events > 0]), events[events > 0]
-    last = float(family.clock(every[-1:])[0])
-    if every.size == 1:
-        raise DataContractError(f"'{description.response.text}' is the same in every row, so it has no shape to find.")
-    count = min(_BASELINE_KNOTS, int(counts.sum()) // _EVENTS_PER_KNOT) if is_survival else _OTHER_KNOTS
-    count = min(count if wiggle.internal_knots is None else wiggle.internal_knots, max(u.size - 2, 0))
-    shares = np.linspace(0, 1, count + 2)
-    knots = np.unique(_quantiles(u, counts, shares if is_survival else np.sin(shares * np.pi / 2) ** 2))
-    if family.gives_probabilities and u.size == count + 2:  # quantiles would merge, and skip points of a short grid
-        knots = u
-    anchor = float(_quantiles(u, counts, np.array(0.5)))
-    spread = np.sqrt(np.average(np.square(u - anchor), weights=counts))
-    family = replace(family, spline=MonotoneSpline(knots, anchor), typical=anchor)
-    times = description.response, *family.outcomes[1:]
-    # The slope starts low enough that no row's hazard is enormous.
-    term = Baseline(family, times, 1 / max(spread, (last - anchor) / 3), wiggle, main.strata)
+    spline, slope = spline_at_events(replace(description, family=family), data, wiggle.internal_knots)
+    family = replace(family, spline=spline, typical=spline.anchor)
+    term = Baseline(family, description.response, slope, wiggle, main.strata)
     first, *others = description.predictors
     own = [LinearPredictor((term,) * (k == 0), (), each.name) for k, each in enumerate(family.of_spline)]
     return replace(description, family=family, predictors=(first, *own, *others))
 
 
+def spline_at_events(
+    description: Description, data: Training, count: int | None = None
+) -> tuple[MonotoneSpline, float]:
+    """Return a spline with `count` interior knots at quantiles of the events, and a slope at which it can start."""
+    family, (every, events) = description.family, _tallied(description, data)
+    assert isinstance(family, CurveFamily)
+    if is_survival := isinstance(family, Survival):
+        events[every == 0] = 0  # A Cox model allows events there, which have no log time.
+    if every.size == 1 or not events.any():
+        raise DataContractError(f"'{description.response.text}' is the same in every row, so it has no shape to find.")
+    u, counts, last = family.clock(every[events > 0]), events[events > 0], float(family.clock(every[-1:])[0])
+    if count is None:
+        count = min(_BASELINE_KNOTS, int(counts.sum()) // _EVENTS_PER_KNOT) if is_survival else _OTHER_KNOTS
+    shares = np.linspace(0, 1, min(count, max(u.size - 2, 0)) + 2)
+    knots = np.unique(_quantiles(u, counts, shares if is_survival else np.sin(shares * np.pi / 2) ** 2))
+    if is_survival and u.size == shares.size:  # quantiles would merge, and skip points of a short grid
+        knots = u
+    anchor = float(_quantiles(u, counts, np.array(0.5)))
+    spread = np.sqrt(np.average(np.square(u - anchor), weights=counts))
+    # The slope starts low enough that no row's hazard is enormous.
+    return MonotoneSpline(knots, anchor), 1 / max(spread, (last - anchor) / 3)
+
+
 def _tallied(description: Description, data: Training) -> tuple[Floats, Floats]:
     """Return the sorted distinct responses and the number of events at each, as two arrays of one length."""
-    distinct = data.distinct(description.response)
+    family, response = description.family, description.response
+    assert isinstance(family, CurveFamily)
+    distinct = data.observed.distinct(lambda part: family.response_in(response, part).numbers())
     values = distinct[np.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_TALLIED)).round().astype(np.int64)]
 
     def events(table: Table, counts: Floats) -> Floats:

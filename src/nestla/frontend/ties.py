@@ -28,6 +28,8 @@ def with_grid(description: Description, observed: Source, notes: list[str]) -> D
     family = description.family
     if not (isinstance(family, Survival) and family.knows_event_times):
         return description
+    if family.is_partial or family.is_interval_censored or family.background_hazard:
+        return description
 
     def tally(part: Table) -> pd.Series:
         rows = observe(description, part)

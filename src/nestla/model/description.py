@@ -96,7 +96,7 @@ class Description:
         if not family.has_intercept:
             main = replace(main, terms=tuple(term.without_intercept() for term in main.terms))
         elif any(term.has_free_intercept for term in main.terms) and not (
-            self.constraints or "Intercept" in self.priors
+            self.constraints or "Intercept" in self.priors or others
         ):
             family = family.beside_free_intercept()
         given = {predictor.auxiliary for predictor in others}

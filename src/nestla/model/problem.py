@@ -11,6 +11,8 @@ from scipy import sparse
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.families.base import Dependence, Observations
+from nestla.families.curves import FollowUp
+from nestla.model.absorbed import with_absorbed
 from nestla.model.aliasing import Aliasing, find_aliasing
 from nestla.model.prior import CoefficientPrior, ConditionedPrior, NoPrior
 from nestla.model.response import observe
@@ -115,6 +117,9 @@ class Problem(System):
 
         if aliasing is None:
             aliasing = find_aliasing(structure, self.design.pattern, gram)
+            if isinstance(self.dependence, FollowUp):
+                chunks = [chunk.rows for chunk in self._chunks]
+                aliasing = with_absorbed(aliasing, structure, self.design.pattern, chunks, self.dependence.sets)
             structure.settle_center(aliasing.coefficients)
         if structure.center.any():
             self._shift_offsets(structure.columns.linear.to_raw(structure.center))

@@ -42,7 +42,11 @@ class Structure:
         self.description, self.response = description, response
         self.predictor_units, self.vague_sd = tuple(units), vague_sd
         require_within(response.predictors, max(predictor + block.span - 1 for predictor, block in blocks))
-        self.columns = Columns(*zip(*((block.size, block.basis, block.bounds) for _, block in blocks), strict=True))
+        # The Hessian of a partial likelihood is exact only in the border, so only random terms may stay out of it.
+        is_partial = any(block.role == "nuisance" for _, block in blocks)
+        dense = [j for j, (_, own) in enumerate(blocks) if is_partial and not own.is_random and own.role != "nuisance"]
+        sizes, bases, bounds = zip(*((block.size, block.basis, block.bounds) for _, block in blocks), strict=True)
+        self.columns = Columns(sizes, bases, bounds, dense)
         self.parameters = list(response.parameters)
         self.blocks: list[Placed] = []
         self.units, self.center = np.empty((2, self.columns.size))

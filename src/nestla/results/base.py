@@ -23,6 +23,7 @@ from nestla.results.checking.check import Check, check
 from nestla.results.checking.criteria import ModelCriteria, model_criteria
 from nestla.results.checking.residuals import residuals
 from nestla.results.correlated.covariance import residual_covariance
+from nestla.results.effects.averages import checked_readings
 from nestla.results.effects.contrast import contrast
 from nestla.results.effects.grid import Grid
 from nestla.results.effects.terms import Band, as_frame, columns_read, effect_in_rows, effects_on, shown_components
@@ -34,12 +35,13 @@ from nestla.results.posterior.sampling import sample
 from nestla.results.posterior.submodels import sample_joint
 from nestla.results.prediction.given_rows import GivenRows, no_rows
 from nestla.results.questions.methods import Questions
+from nestla.results.questions.survival import SurvivalQuestions
 from nestla.storage.archive import PathLike, write_archive
 from nestla.storage.model import SavedModel
 from nestla.terms.base import marked
 
 
-class BaseResult(LikelihoodMethods, Questions):
+class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
     _fit: Fit
     _table: Table | None  # the columns that the fit read, unless it was loaded from a file
     _index: pd.Index | None
@@ -228,6 +230,7 @@ class BaseResult(LikelihoodMethods, Questions):
         level: float = 0.95,
         weights: str | None = None,
         times: Any = None,
+        restricted_mean: Any = None,
         exclude: Iterable[str] | str = (),
     ) -> pd.DataFrame:
         """Compare the average predicted mean of `new_a` with that of `new_b`, and give an interval.
@@ -239,15 +242,19 @@ class BaseResult(LikelihoodMethods, Questions):
             level: The probability within the limits.
             weights: A column that weighs the averages; by default the model's `frequencies`, where a table has them.
             times: Those at which a survival model compares the average chances of surviving.
+            restricted_mean: In place of `times`, those up to which it compares the average times lived.
             exclude: Terms to leave out, as in `predict`.
         """
         with running(self._fit.threads):
-            return contrast(self._without(exclude), new_a, new_b, kind, level, weights, times)
+            readings = checked_readings(self._fit, times, restricted_mean)
+            return contrast(self._without(exclude), new_a, new_b, kind, level, weights, readings)
 
     def save(self, path: PathLike) -> Path:
         """Write an `.npz` file that `nestla.load` opens, and return its path. It holds none of the rows."""
         with suppress(NestlaError):  # R² needs the rows, so a model that has one takes it into the file.
             self.explained()
+        with suppress(NestlaError):
+            _ = self.concordance
         keep_maximum(self._fit)
         return write_archive(path, "model", self._saved)
 

@@ -146,6 +146,7 @@ class Model(BaseResult):
         exclude: Iterable[str] | str = (),
         exceed: float | None = None,
         given: Any = None,
+        marginal: bool = False,
     ) -> Any:
         """Return a table of the linear predictor `eta` and the `mean`, which for a binomial is a probability.
 
@@ -160,7 +161,8 @@ class Model(BaseResult):
         predictions are then conditional.
 
         A survival model gives a `SurvivalPrediction` in place of the table, or for a Spark frame the columns of its
-        `at_own_times`.
+        `at_own_times`. Its curves are conditional on surviving to any time that is `given`, as a number or the name of
+        a column. With `marginal` they are averaged over the effects of groups, whose columns are then not needed.
         """
         if interval is not None:
             check_number(interval, "interval", 0, 1)
@@ -168,19 +170,31 @@ class Model(BaseResult):
             if value is not None:
                 check_name(value, what)
         check_flag(observation, "observation")
+        check_flag(marginal, "marginal")
         exclude, ids = as_names(exclude, "exclude"), list(filter(None, [id_column]))
         if is_spark(data):
-            if return_type is None and given is None:
+            if return_type is None and given is None and not marginal:
                 options = {"interval": interval, "observation": observation, "exclude": exclude, "exceed": exceed}
                 light = Model._of(self._saved._replace(fit=detached(self._fit, threads=1)))
                 return with_columns(
                     data, self._fit.record.column_names, partial(light._predicted, options), ids or data.columns
                 )
-            names = self._fit.record.column_names
+            names = self._fit.record.column_names + [given] * isinstance(given, str)
             data = on_driver(data, existing_columns(data, ids + names, set(names) - set(ids)))
         fit = self._without(exclude)
         kind = return_type or table_type(data) or self._trained_on
-        if isinstance(fit.family, CurveFamily):
+        keys = {name: select(data, existing_columns(data, ids))[0][name].array for name in ids}
+        if isinstance(fit.family, Survival):
+            if observation or exceed is not None:
+                raise ModelValidationError(
+                    "A survival model predicts curves. For limits of a new time use their quantile(), and for "
+                    "the chance of exceeding one their survival_at()."
+                )
+            with running(self._fit.threads):
+                return SurvivalPrediction(fit, data, interval, kind, keys, given, marginal)
+        if marginal:
+            raise ModelValidationError("marginal= is for survival curves. For a mean over groups use average().")
+        if isinstance(fit.family, CurveFamily) and given is None:
             table, columns_of = read_with_response(fit, data, ids), score_columns
         elif given is not None:
             table = read_with_trials(fit, data, ids + names_in(*fit.family.dependence_inputs))
@@ -189,15 +203,7 @@ class Model(BaseResult):
             table = read_with_trials(fit, data, ids) if observation else fit.read(data, [*fit.covariate_names, *ids])
             columns_of = prediction_columns
         warn_of_new_groups(fit, table)
-        keys = {name: select(data, ids)[0][name].array for name in ids}
         with running(self._fit.threads):
-            if isinstance(fit.family, Survival):
-                if observation or exceed is not None:
-                    raise ModelValidationError(
-                        "A survival model predicts curves. For limits of a new time use their quantile(), and for "
-                        "the chance of exceeding one their survival_at()."
-                    )
-                return SurvivalPrediction(fit, table, interval, kind, keys)
             columns = columns_of(fit, table, interval, observation, exceed)
         if id_column in columns:
             raise ModelValidationError(f"id_column cannot be one of the output's own, {listing(columns)}.")

@@ -79,12 +79,14 @@ from nestla.terms.smooths.baseline import BaselineBlock
 from nestla.terms.smooths.bspline import BSpline
 from nestla.terms.smooths.deviations import DeviationsBlock
 from nestla.terms.smooths.factor_smooth import FactorSmoothBlock
+from nestla.terms.smooths.free_baseline import LevelsBlock
 from nestla.terms.smooths.link_slopes import LinkBlock
 from nestla.terms.smooths.roughness import Roughness
 from nestla.terms.smooths.shaped import ShapedBlock
 from nestla.terms.smooths.smooth import SmoothBlock
 from nestla.terms.smooths.smoothing import Multiplier
 from nestla.terms.smooths.thin_plate import ThinPlate
+from nestla.terms.smooths.time_varying import TimeVaryingBlock
 from nestla.terms.spatial.areal import IndependentAreasBlock
 from nestla.terms.spatial.autoregressions import ProperCARBlock, SARBlock
 from nestla.terms.spatial.besag import BesagBlock, BYM2Block, IntrinsicField
@@ -540,6 +542,23 @@ BLOCK.add(
         lambda term, f: BaselineBlock(term, f["by_factor"], f["prior"]),
         by_factor=_BY_FACTOR,
         prior=_SLOPE_PRIOR,
+    ),
+    _block(
+        "baseline_levels",
+        LevelsBlock,
+        lambda term, f: LevelsBlock(f["by_factor"], f["periods"]),
+        by_factor=_BY_FACTOR,
+        periods=COUNT(lambda block: block.periods),
+    ),
+    _block(
+        "time_varying_spline",
+        TimeVaryingBlock,
+        lambda term, f: TimeVaryingBlock(term, f["variable"], f["origin"], f["unit"], f["hyperparameters"]),
+        "A number is counted from its `origin`, in its `unit`.",
+        variable=(FACTOR | COVARIATE)(lambda block: block.variable),
+        origin=NUMBER(lambda block: block.origin),
+        unit=POSITIVE(lambda block: block.unit),
+        hyperparameters=PARAMETERS(lambda block: block.parameters),
     ),
     _block("link_spline", LinkBlock, lambda term, f: LinkBlock(term, f["prior"]), prior=_SLOPE_PRIOR),
     _block("first_order_walk", RW1Block, lambda term, f: RW1Block(f["index"](term), f["variance"]), **_SERIES),

@@ -12,6 +12,7 @@ from nestla.families import (
     BetaBinomial,
     Binomial,
     COMPoisson,
+    CoxSurv,
     ExponentialSurv,
     Gamma,
     Gaussian,
@@ -66,7 +67,7 @@ from nestla.storage.schema import (
     itself,
     whole,
 )
-from nestla.storage.values import CODE, COLUMN, DECLARED, EXPRESSION, MONOTONE_SPLINE, SETTING
+from nestla.storage.values import CODE, COLUMN, DECLARED, EXPRESSION, MONOTONE_SPLINE, OUTCOME, SETTING
 
 FAMILY = Either(name="family")
 
@@ -91,7 +92,8 @@ _QUASI = {
 _LOCATION = {"link": _LINK, "sigma": _SIGMA, "sigma_floor": NOT_NEGATIVE(lambda family: family.sigma_floor)}
 _SURVIVAL = {
     "link": _LINK,
-    "event": COLUMN(lambda family: family.event),
+    "event": (TEXT | OUTCOME)(lambda family: family.event),
+    "background_hazard": (COLUMN | None)(lambda family: family.background_hazard, default=None),
     "entry": (COLUMN | None)(lambda family: family.entry),
     "typical_log_time": _TYPICAL,
     "event_intervals": ListOf(ListOf(NOT_NEGATIVE, 2, 2))(lambda family: family.grid, default=()),
@@ -109,6 +111,7 @@ def _survival(kind: Any, f: Fields, **own: Any) -> Any:
     grid = f["event_intervals"]
     is_ordered = (np.diff(np.ravel(grid)) >= 0).all() and all(start < end for start, end in grid)
     require(is_ordered, "the intervals of events must be in order")
+    own["background_hazard"] = f["background_hazard"]
     return kind(f["event"], entry=f["entry"], link=f["link"], typical=f["typical_log_time"], grid=grid, **own)
 
 
@@ -354,6 +357,13 @@ FAMILY.add(
     ),
     Record(
         "exponential", ExponentialSurv, lambda f: _survival(ExponentialSurv, f, origin=f["log_time_unit"]), **_HAZARDS
+    ),
+    Record(
+        "cox",
+        CoxSurv,
+        lambda f: _survival(CoxSurv, f, strata=f["strata"]),
+        **_SURVIVAL,
+        strata=(COLUMN | None)(lambda family: family.strata),
     ),
     Record("lognormal_frailty", Latent, lambda f: _frailty(Latent, f), **_FRAILTY),
     Record("binary_lognormal_frailty", LatentBinary, lambda f: _frailty(LatentBinary, f), **_FRAILTY),

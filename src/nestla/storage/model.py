@@ -21,6 +21,7 @@ from nestla.model.problem import System, Totals
 from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats, require, require_shape
 from nestla.numerics.runtime.trace import Event
+from nestla.storage.baseline import STEP_BASELINE, read_baseline
 from nestla.storage.ordering import Sparsity, Sums, TermOrder
 from nestla.storage.schema import (
     COUNT,
@@ -202,6 +203,7 @@ POSTERIOR = section(
     adjustment=(_ADJUSTMENT | None)(lambda fit: fit.record.adjustment and fit, default=None),
     conventions=_CONVENTIONS(lambda fit: fit.record.conventions, default=Conventions(True, True, True, True, True)),
     integration=(_INTEGRATION | None)(_if_integrated),
+    baseline=(STEP_BASELINE | None)(lambda fit: fit.record.baseline and fit, default=None),
     joint_mode=FLAG(lambda fit: fit.record.is_joint_mode),
     laplace_correction=NUMBER(lambda fit: fit.mode.correction, default=0.0),
 )
@@ -280,6 +282,7 @@ REPORT = section(
     trace=ListOf(_EVENT)(lambda saved: saved.fit.trace),
     covariates=Named(_COVARIATE)(lambda saved: saved.fit.record.covariates, default={}),
     explained=(_EXPLAINED | None)(lambda saved: saved.fit.record.explained, default=None),
+    concordance=(EXTENDED | None)(lambda saved: saved.fit.record.concordance, default=None),
 )
 FORMULA = Record(
     "formula",
@@ -315,6 +318,7 @@ def read_fit(structure: Structure, aliasing: Aliasing, learned: Fields, posterio
     system, record = System(structure, pattern, aliasing, read_totals(report)), read_record(structure, learned, report)
     record = record._replace(conventions=posterior["conventions"], is_joint_mode=posterior["joint_mode"])
     record = record._replace(**_uncertainty(system, order, posterior, matrices))
+    record = record._replace(baseline=read_baseline(structure, posterior["baseline"]))
     mixture = integration and _mixture(structure, posterior, report["integration"], thetas[1:], quadratics[1:])
     kept = report["newton_iterations"], posterior["laplace_correction"]
     fit = fit_from_sums(system, quadratics[0], thetas[0], *kept, record, mixture)
@@ -399,6 +403,7 @@ def read_record(structure: Structure, learned: Fields, report: Fields) -> FitRec
         estimator_notes=report["estimator_notes"],
         covariates=report["covariates"],
         explained=report["explained"],
+        concordance=report["concordance"],
     )
 
 

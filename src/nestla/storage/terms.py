@@ -25,7 +25,7 @@ from nestla.storage.schema import (
     choice,
     whole,
 )
-from nestla.storage.values import CODE, COLUMN, LEVELS, NAMES, SETTING, SPARSE, SYNTAX
+from nestla.storage.values import CODE, COLUMN, EXPRESSION, LEVELS, MONOTONE_SPLINE, NAMES, SETTING, SPARSE, SYNTAX
 from nestla.terms import AR1, BYM2, IID, MIDAS, RW1, RW2, SAR, Besag, Fixed, Matern, ProperCAR, Seasonal, SpaceTime
 from nestla.terms.absorbed import Absorbed
 from nestla.terms.custom import CustomTerm
@@ -38,11 +38,13 @@ from nestla.terms.shared.copy import Copy
 from nestla.terms.smooths.baseline import Baseline
 from nestla.terms.smooths.deviations import Deviations
 from nestla.terms.smooths.factor_smooth import FactorSmooth
+from nestla.terms.smooths.free_baseline import FreeBaseline
 from nestla.terms.smooths.link_slopes import LinkSlopes
 from nestla.terms.smooths.margin import Margin
 from nestla.terms.smooths.roughness import Wiggle
 from nestla.terms.smooths.shaped import ShapedSmooth
 from nestla.terms.smooths.smooth import Smooth
+from nestla.terms.smooths.time_varying import TimeVaryingEffect
 from nestla.terms.spatial.graph import Graph
 from nestla.terms.spatial.mesh import Mesh
 from nestla.terms.spatial.resolution import DefaultMesh
@@ -249,17 +251,28 @@ TERM = Either(
         Baseline,
         lambda f: (
             lambda family, response: Baseline(
-                replace(family, typical=family.spline.anchor),
-                (response, *family.outcomes[1:]),
-                f["typical_slope"],
-                f["options"],
-                f["by"],
+                replace(family, typical=family.spline.anchor), response, f["typical_slope"], f["options"], f["by"]
             )
         ),
         "The slopes of the family's spline, whose prior is centred on `typical_slope`.",
         typical_slope=POSITIVE(lambda term: term.slope),
         options=_OPTIONS,
         by=_BY,
+    ),
+    Record(
+        "free_baseline",
+        FreeBaseline,
+        lambda f: FreeBaseline(f["strata"], f["levels"]),
+        "That of a Cox model. With `levels` it has coefficients for its mean level in some periods.",
+        strata=(EXPRESSION | None)(lambda term: term.strata),
+        levels=FLAG(lambda term: term.has_levels),
+    ),
+    Record(
+        "time_varying",
+        TimeVaryingEffect,
+        lambda f: lambda family, response: TimeVaryingEffect(f["variable"], f["spline"], family, response),
+        variable=SYNTAX(lambda term: term.variable),
+        spline=MONOTONE_SPLINE(lambda term: term.spline),
     ),
     Record(
         "link_slopes",

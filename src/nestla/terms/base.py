@@ -33,7 +33,7 @@ from nestla.terms.view import Dimension, View
 VAGUE_SD = 1000.0
 NO_COEFFICIENTS = np.zeros(0, dtype=np.int64)
 
-Role = Literal["fixed", "smooth", "random", "copy"]
+Role = Literal["fixed", "smooth", "random", "copy", "nuisance"]
 
 
 class Term(ABC):
@@ -190,6 +190,7 @@ class Block(ABC):
     closed_factors: Sequence[Factor] = ()  # the factors whose new levels cannot be predicted
     bounds: Bounds | None = None  # maps x to bounded coefficients, before `basis` and `report` apply
     span = 1  # how many consecutive predictors the block enters; if several, it has one strip for each
+    starts_at_zero = False  # whether the least-squares start of a fit leaves it out
     is_testable = True  # whether a smooth's coefficients are all zero where it has no effect
     group_size = 0  # the effects in each group, if groups are independent and each row is in one
     basis_size = 0  # a smooth's k

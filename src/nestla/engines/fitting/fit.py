@@ -13,12 +13,14 @@ from nestla.data.files.cells import Reading
 from nestla.data.spark_frames import MAX_DRIVER_ROWS
 from nestla.data.table import Table
 from nestla.engines.fitting.adjustment import Adjustment
+from nestla.engines.fitting.breslow import StepBaseline
 from nestla.engines.fitting.covariance import Covariance, Variances
 from nestla.engines.fitting.sandwich import Sandwich
 from nestla.engines.fitting.separation import Separation
 from nestla.engines.laplace.correction import ThetaUncertainty
 from nestla.engines.laplace.ml import Maximum
 from nestla.engines.laplace.newton import Mode
+from nestla.engines.likelihoods.partial import PartialLikelihood
 from nestla.errors import DenseReferenceLimitError, UnknownNameError, suggestion
 from nestla.model.covariates import CovariateSummary
 from nestla.model.layout import Placed
@@ -75,6 +77,8 @@ class FitRecord(NamedTuple):
     adjustment: Adjustment | None = None
     covariates: Mapping[str, CovariateSummary] = {}
     explained: Explained | None = None  # computed when it is first asked for, or saved
+    concordance: float | None = None  # the same
+    baseline: StepBaseline | None = None  # that of a Cox model
 
     @property
     def has_sandwich(self) -> bool:
@@ -105,7 +109,10 @@ class Fit:
     @cached_property
     def edf(self) -> Floats:
         with running(self.threads):
-            return self.mode.edf
+            edf = self.mode.edf
+        for placed in self.structure.in_role("nuisance"):
+            edf[placed.coefficients] = 0
+        return edf
 
     @cached_property
     def uncertainty(self) -> Covariance:
@@ -295,6 +302,9 @@ class Fit:
     def deviance(self) -> float:
         problem, raw = self.problem, self.structure.columns.to_raw(self.mode.x)
         assert isinstance(problem, Problem)  # a saved fit comes with its deviance
+        if self.record.baseline:
+            with running(self.threads):
+                return -2 * PartialLikelihood(problem).risks(self.mode.x).log_likelihood
 
         def sums(chunk: Chunk) -> list[Any]:
             eta = problem.predictors(chunk, raw)

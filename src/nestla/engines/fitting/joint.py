@@ -18,6 +18,7 @@ from nestla.engines.fitting.submodels import JointFit, Share
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.likelihoods.choice import likelihood_of
 from nestla.errors import UnsupportedEngineError, concerning, warn
+from nestla.families.curves import is_partial
 from nestla.model.covariates import summarise_covariates
 from nestla.model.description import Description
 from nestla.model.joint.learning import Draft, learn_joint_structure, tags_in
@@ -70,6 +71,11 @@ def _draft(description: Description, observed: Table) -> tuple[Draft, Attempt | 
     if not description.family.has_likelihood:
         raise UnsupportedEngineError(
             f"The {description.family.key} family has no likelihood, so it can share no terms."
+        )
+    if is_partial(description.family):
+        raise UnsupportedEngineError(
+            "A Cox model cannot share terms. Leave out survival_likelihood: the default has proportional hazards and a "
+            "flexible baseline too."
         )
     if description.estimator.has_sandwich or description.estimator.is_kenward_roger:
         raise UnsupportedEngineError("A model with copies or tags cannot take cluster, robust or ddf='kenward-roger'.")

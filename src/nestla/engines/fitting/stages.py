@@ -7,6 +7,7 @@ import numpy as np
 
 from nestla.data.source import Source
 from nestla.data.table import Table
+from nestla.engines.fitting.breslow import step_baseline
 from nestla.engines.fitting.detached import detached
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, Precedent, grown
@@ -22,6 +23,7 @@ from nestla.engines.laplace.objective import random_coefficients
 from nestla.engines.laplace.reml import marginalised
 from nestla.errors import plural, warn
 from nestla.families.base import Family, PilotFit
+from nestla.families.curves import is_partial
 from nestla.model.covariates import summarise_covariates
 from nestla.model.description import Description
 from nestla.model.joint.learning import tags_in
@@ -60,6 +62,10 @@ def fit_model(
         raise refusal_alone(description.submodel or "")
     with tracing() as events:
         description = replace(description, is_integrated=strategy is not None).learned_from(observed)
+        if description.sampling_scale is not None and is_partial(description.family) and not strategy:
+            # Only the sandwich over clusters follows a score through the risk sets, so each row becomes a cluster.
+            estimator = replace(description.estimator, is_robust=not description.estimator.cluster)
+            description = replace(description, estimator=estimator)
         best = in_stages(_calibrated(description, observed), observed, with_targets, precedent)
         best.settings.warnings += unidentified(best.problem, best.fit.mode)
         fit = finished(best, observed, strategy, at_joint_mode)
@@ -125,6 +131,8 @@ def _completed(best: Attempt, strategy: str | None) -> Fit:
         if problem.structure.description.is_corrected:
             fit.record = fit.record._replace(theta_uncertainty=theta_uncertainty(under_its_method(problem), found))
         warnings += (*bounds_reached(fit),)
+    if problem.structure.in_role("nuisance"):
+        fit.record = fit.record._replace(baseline=step_baseline(problem, fit.mode))
     for message in warnings:
         warn(message)
     fit.record = fit.record._replace(warnings=warnings)

@@ -167,7 +167,8 @@ def random_coefficients(problem: Problem) -> Mask:
     """
     response = problem.response
     skipped = response.noise_predictors + [0] * response.family.is_least_squares
-    return _coefficients(problem, lambda placed: placed.block.role == "random" and placed.predictor not in skipped)
+    is_random = _coefficients(problem, lambda placed: placed.block.role == "random" and placed.predictor not in skipped)
+    return is_random | (_coefficients(problem, lambda placed: placed.block.role == "nuisance") & is_random.any())
 
 
 def _first_level(mode: NestedMode) -> NestedMode:

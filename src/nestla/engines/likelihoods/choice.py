@@ -10,8 +10,10 @@ from nestla.engines.likelihoods.groups import Groups, RowGroups
 from nestla.engines.likelihoods.joint import JointLikelihood
 from nestla.engines.likelihoods.joint_groups import JointGroups
 from nestla.engines.likelihoods.least_squares import LeastSquares
+from nestla.engines.likelihoods.partial import PartialLikelihood
 from nestla.engines.likelihoods.passes import PassLikelihood
 from nestla.engines.likelihoods.rows import RowLikelihood
+from nestla.families.curves import FollowUp
 from nestla.model.joint.problem import JointProblem, Subproblem
 from nestla.model.problem import Problem
 from nestla.terms.residuals.base import CorrelatedRows
@@ -30,7 +32,7 @@ def pass_likelihood_of(problem: Problem) -> PassLikelihood:
         return _sum_over(problem, problem.subproblems)
     if isinstance(problem.dependence, CorrelatedRows):
         return CorrelatedLikelihood(problem)
-    return RowLikelihood(problem)
+    return PartialLikelihood(problem) if isinstance(problem.dependence, FollowUp) else RowLikelihood(problem)
 
 
 def groups_of(problem: Problem, index: int) -> Groups | None:

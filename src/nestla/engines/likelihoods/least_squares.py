@@ -66,4 +66,6 @@ def pilot_quadratic(
     gradient, hessian = design.columns.from_raw(gradient), design.assemble(*products) if hessian is None else hessian
     if bounds := problem.design.columns.bounds:
         hessian[entries_among(problem, bounds.places).diagonal()] += _HELD
+    for held in (np.arange(x.size)[p.coefficients] for p in problem.structure.blocks if p.block.starts_at_zero):
+        hessian[problem.pattern.locate(held, held)] += _HELD
     return QuadraticApproximation(x, value, gradient, hessian)

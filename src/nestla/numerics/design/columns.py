@@ -1,6 +1,6 @@
 """The numbering of a model's coefficients, and of the raw columns of its design."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from copy import copy
 from typing import Any
 
@@ -26,12 +26,16 @@ class Columns:
     """
 
     def __init__(
-        self, sizes: Sequence[int], bases: Sequence[Sequence[Floats]], bounds: Sequence[Bounds | None] = ()
+        self,
+        sizes: Sequence[int],
+        bases: Sequence[Sequence[Floats]],
+        bounds: Sequence[Bounds | None] = (),
+        dense: Collection[int] = (),
     ) -> None:
-        """Lay out blocks of the given sizes. A block with bounds must have a basis."""
+        """Lay out blocks of the given sizes. One with bounds must have a basis. The `dense` ones join the border."""
         self.size = sum(sizes)
         small = min(_SMALL_BLOCK, _BORDER_BUDGET // max(self.size, 1))
-        self.in_border = [bool(basis) or size <= small for size, basis in zip(sizes, bases, strict=True)]
+        self.in_border = [bool(bases[j]) or size <= small or j in dense for j, size in enumerate(sizes)]
         raw_sizes = [sum(map(len, basis)) or size for size, basis in zip(sizes, bases, strict=True)]
         order = np.argsort(self.in_border, kind="stable")
         place = np.argsort(order)

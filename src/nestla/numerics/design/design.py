@@ -67,13 +67,26 @@ class Rows:
             require_within(predictors, np.array(shape.predictor))
         return self
 
-    def matrix(self, predictor: int, columns: int) -> sparse.csr_array:
+    def dense(self, start: int, stop: int) -> Floats:
+        """Return the border of a design with one predictor, which is its raw columns from `start` to `stop`."""
+        border, at = np.zeros((len(self), stop - start)), 0
+        for shape, first in zip(self.shapes, self.keys, strict=False):
+            values = self.values[at : (at := at + len(self) * shape.width)].reshape(len(self), shape.width)
+            if shape.in_border and shape.is_dense and len(self):
+                border[:, first[0] - start : first[0] - start + shape.width] += values
+            elif shape.in_border:
+                places = first + (stop - start) * np.arange(len(self)) - start
+                for j, column in enumerate(values.T):
+                    border.reshape(-1)[places + j] += column
+        return border
+
+    def matrix(self, predictor: int, columns: int, with_border: bool = True) -> sparse.csr_array:
         """Return one predictor's raw design, with shape (n, columns)."""
         starts = len(self) * np.cumsum([0] + [shape.width for shape in self.shapes])
         values: list[Floats] = [np.zeros((len(self), 0))]
         places = [np.zeros((len(self), 0), dtype=np.int32)]
         for shape, first, start, stop in zip(self.shapes, self.keys, starts, starts[1:], strict=False):
-            if shape.predictor == predictor:
+            if shape.predictor == predictor and (with_border or not shape.in_border):
                 values.append(self.values[start:stop].reshape(len(self), shape.width))
                 places.append(first[:, None] + np.arange(shape.width))
         entries = np.hstack(values)

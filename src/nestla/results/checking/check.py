@@ -46,18 +46,30 @@ class Finding(NamedTuple):
 class Check(Summary):
     """The checks of a model. It prints as tables, followed by what to try next."""
 
-    def __init__(self, fields: dict[str, Any], heading: list[str], sections: list[Section], axis: str) -> None:
+    def __init__(
+        self,
+        fields: dict[str, Any],
+        heading: list[str],
+        sections: list[Section],
+        axis: str,
+        survival: tuple[Fit, Table] | None,
+    ) -> None:
         super().__init__(fields, heading, sections, fields["advice"] or ["These checks find nothing wrong."])
-        self._axis = axis
+        self._axis, self._survival = axis, survival
 
     def plot(self) -> Any:
-        """Return a Matplotlib figure of the quantile residuals: a Q-Q plot, a scatter plot and a histogram."""
+        """Return a Matplotlib figure of the quantile residuals: a Q-Q plot, a scatter plot and a histogram.
+
+        A survival model also shows Kaplan-Meier curves under the fitted ones.
+        """
         return self._drawn_on(optional_module("matplotlib.pyplot", "plot").figure)
 
     def _drawn_on(self, new_figure: Callable[..., Any]) -> Any:
         from nestla.results.plots.residuals import residual_figure
+        from nestla.results.plots.survival import observed_curves
 
-        return residual_figure(new_figure, self["residuals"], self["predictor"], self._axis)
+        first = observed_curves(*self._survival) if self._survival else []
+        return residual_figure(new_figure, self["residuals"], self["predictor"], self._axis, first)
 
 
 def check(fit: Fit, given: GivenRows, seed: int | None) -> Check:
@@ -102,7 +114,8 @@ def check(fit: Fit, given: GivenRows, seed: int | None) -> Check:
         _section("Effects that change with time", over_time),
         Section("Basis size and linearity", ["", "Coefficients", "edf", "Pattern left", "p-value", ""], patterns),
     ]
-    return Check(fields, heading, sections, "Linear predictor" + ", without the row" * is_shrunk)
+    axis = "Linear predictor" + ", without the row" * (is_shrunk and not fit.record.baseline)
+    return Check(fields, heading, sections, axis, (fit, table) if isinstance(fit.family, Survival) else None)
 
 
 def _section(title: str, findings: list[Finding]) -> Section:
@@ -203,8 +216,10 @@ def _over_time(fit: Fit, table: Table) -> Iterator[Finding]:
     for component, test in drifts(fit, table):
         name, (first, *others) = component.view.name, component.view.dimensions
         remedy = "Split the rows into periods, with Surv(entry, exit, event), and let the term differ between them."
-        if fit.family.spline and first.kind == "level" and first.expression and not others:
-            remedy = f"Try timewiggle(by={first.expression.text})."
+        if first.expression and not others:
+            column = first.expression.text
+            remedy = f"Try tv({column})" + f", or strata({column})" * (first.kind == "level") + "."
+            remedy += "" if fit.family.spline or fit.family.is_partial else " The default class and 'cox' take tv()."
         yield _finding(name, test, _NOTABLE_SHARE, f"The effect of {name} changes with time. {remedy}")
 
 

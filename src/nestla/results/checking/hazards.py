@@ -1,6 +1,6 @@
 """Score tests show whether the effects on a hazard change over time in a way that the model lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,14 @@ from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.families.base import Observations
 from nestla.families.curves import mean_hazard_between
-from nestla.model.response import observe
 from nestla.numerics.arrays import Floats
+from nestla.numerics.design.risk_sets import TIE_TOLERANCE
+from nestla.results.checking.outcomes import kaplan_meier, modelled_outcomes
+from nestla.results.checking.partial import Cohort
 from nestla.results.checking.statistics import Test
 from nestla.results.effects.terms import Component, columns_in_rows, components_of
-from nestla.results.prediction.curves import FittedCurves
+from nestla.results.prediction.fitted_curves import FittedCurves
+from nestla.terms.follow_up import TimeVarying
 
 _PERIODS = 20  # More periods follow the event times more closely, and take more memory.
 _MOST_COLUMNS = 20  # A wider term is tested as one column, since each degree of freedom costs power.
@@ -29,6 +32,15 @@ class _Periods(NamedTuple):
     expected: Floats
 
 
+class _Scores(NamedTuple):
+    """The scores of c columns for their effects on the log hazard, at each of t times."""
+
+    events: Floats  # (t,)
+    rank: Floats  # (t,): the time, on a scale of about unit range
+    scores: Floats  # (t, c)
+    information: Callable[[Floats], Floats]  # its sum (c, c) over the times, with the given weights (t,)
+
+
 def drifts(fit: Fit, table: Table) -> Iterator[tuple[Component, Test]]:
     """Yield each term with a score test of whether its effect on the log hazard drifts with the rank of the time.
 
@@ -40,19 +52,15 @@ def drifts(fit: Fit, table: Table) -> Iterator[tuple[Component, Test]]:
         for component in components_of(fit, table, 0)
         if component.inputs and not component.placed.predictor and component.placed.block.role != "random"
     ]
-    rows = observe(fit.structure.description, table)
+    components = [component for component in components if not isinstance(component.placed.block, TimeVarying)]
+    rows = modelled_outcomes(fit, table)
     if not components or np.unique(rows.y[rows.event == 1]).size < 2:
         return
-    found, expected = _periods(fit, table, rows)
     parts = [_covariates(fit, component, table) for component in components]
-    z, totals = np.hstack(parts), found.sum(axis=1)
-    means = expected @ z / totals[:, None]
-    rank = (np.cumsum(totals) - totals / 2) / totals.sum() - 0.5
-
-    def information(weights: Floats) -> Floats:
-        return (z.T * (weights @ expected)) @ z - (means.T * (weights * totals)) @ means
-
-    least, scores = _LEAST_INFORMATION * totals.sum(), (found - expected) @ z
+    totals, rank, scores, information = (_by_event if fit.record.baseline else _by_period)(
+        fit, table, rows, np.hstack(parts)
+    )
+    least = _LEAST_INFORMATION * totals.sum()
     shared = information(rank)
     adjustment = shared @ pinvh(information(np.ones_like(rank)), least)
     score, variance = rank @ scores - adjustment @ scores.sum(axis=0), information(rank**2) - adjustment @ shared
@@ -63,6 +71,33 @@ def drifts(fit: Fit, table: Table) -> Iterator[tuple[Component, Test]]:
         if freedom:
             squares = float(score[own] @ inverse @ score[own])
             yield component, Test(max(squares - freedom, 0) / totals.sum(), float(chdtrc(freedom, squares)))
+
+
+def _by_period(fit: Fit, table: Table, rows: Observations, z: Floats) -> _Scores:
+    found, expected = _periods(fit, table, rows)
+    totals = found.sum(axis=1)
+    means = expected @ z / totals[:, None]
+
+    def information(weights: Floats) -> Floats:
+        return (z.T * (weights @ expected)) @ z - (means.T * (weights * totals)) @ means
+
+    return _Scores(totals, (np.cumsum(totals) - totals / 2) / totals.sum() - 0.5, (found - expected) @ z, information)
+
+
+def _by_event(fit: Fit, table: Table, rows: Observations, z: Floats) -> _Scores:
+    """Return the residuals of Schoenfeld (1982), with time on the scale of the Kaplan-Meier curve, as in `cox.zph`."""
+    cohort = Cohort(fit, table)
+    episodes, risks, events = cohort.episodes, cohort.risks, cohort.episodes.sets.events
+    z, failed = z[episodes.rows], np.flatnonzero(episodes.events)
+    scores = -events[:, None] * (means := risks.means(z))
+    np.add.at(scores, episodes.sets.slots[failed], episodes.events[failed, None] * z[failed])
+    times, survival = kaplan_meier(cohort.rows)
+    before = np.append(1, survival)[np.searchsorted(times, episodes.times * (1 - TIE_TOLERANCE))]
+
+    def information(weights: Floats) -> Floats:
+        return (z.T * risks.shared_out(weights * events)) @ z - (means.T * (weights * events)) @ means
+
+    return _Scores(events, before.mean() - before, scores, information)
 
 
 def _periods(fit: Fit, table: Table, rows: Observations) -> _Periods:

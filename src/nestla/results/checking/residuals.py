@@ -21,6 +21,8 @@ from nestla.numerics.calculus.jet import Jet
 from nestla.numerics.calculus.quadrature import normal_nodes
 from nestla.numerics.runtime.threads import parallel_map
 from nestla.results.checking.cavity import Site
+from nestla.results.checking.outcomes import modelled_outcomes
+from nestla.results.checking.partial import Cohort
 from nestla.results.correlated.rows import correlation_of
 from nestla.results.correlated.whitened import Whitened
 from nestla.results.prediction.given_rows import GivenRows
@@ -51,6 +53,8 @@ class Residuals:
         fit, family, rows = self._fit, self._fit.family, self.rows
         if kind == "pearson" and correlation_of(fit):
             return Whitened(fit, self._table).residuals
+        if fit.record.baseline:
+            return Cohort(fit, self._table).residuals()[kind]
         eta = predict(fit, self._table, with_variance=False, is_observed=True).mean
         auxiliaries = self._response.auxiliaries(eta, fit.theta)
         if kind in (own := family.own_residuals(rows, eta[0], *auxiliaries)):
@@ -80,7 +84,11 @@ class Residuals:
         if correlation_of(self._fit):
             given_theta = Fit(self._fit.mode, self._fit.record.given_theta(), self._fit.threads)
             return QuantileResiduals(*Whitened(given_theta, self._table).studentised(bool(self._fitted)))
+        if self._fit.record.baseline:
+            return QuantileResiduals(*Cohort(self._fit, self._table).quantile_residuals(rng))
         (fit, is_at_mean), rows = self._centred(), self.rows
+        if np.any(rows.background):
+            rows = rows._replace(event=modelled_outcomes(fit, self._table).event, background=np.zeros(rows.y.size))
         own = predict(fit, self._table, is_observed=True)
         places = np.flatnonzero(np.isfinite(own.mean.sum(axis=0)))
         values, shares = np.full((4, rows.y.size), np.nan), rng.random(rows.y.size)

@@ -15,23 +15,14 @@ from nestla.errors import DataContractError, ModelValidationError
 from nestla.families.curves import CurveFamily, Survival
 from nestla.families.links import LINKS, Link
 from nestla.numerics.arrays import Floats
-from nestla.numerics.calculus.jet import Jet, Partials, Value
+from nestla.numerics.calculus.jet import Jet, Partials
 from nestla.numerics.runtime.threads import parallel_map
 from nestla.results.effects.spread import RowSpread, new_level_covariance
 from nestla.results.estimates import JointEstimates, Linearised
-from nestla.results.prediction.curves import BaselineSlopes, Curves
+from nestla.results.prediction.curves import Curves, baseline_of
 from nestla.results.prediction.predictors import Predictors, predict, predict_complete
-from nestla.results.prediction.survival import read_times
-
-
-class _LogCumulativeHazard(Link):
-    """This link maps a probability of surviving to the log cumulative hazard."""
-
-    def eta(self, mean: Floats) -> Floats:
-        return np.log(-np.log(np.minimum(mean, 1)))
-
-    def log_mean(self, eta: Value) -> Value:
-        return -np.exp(eta)
+from nestla.results.prediction.readings import Readings, read_times
+from nestla.results.prediction.steps import repeated_variances
 
 
 class Averages(NamedTuple):
@@ -55,7 +46,7 @@ class Averages(NamedTuple):
 
 class _Predicted(NamedTuple):
     values: Jet  # a function of the predictors and of `Fit.theta_jets`
-    add_spline: Callable[[Floats, Floats], None] | None = None  # the part that the design lacks, if it reads one
+    curves: Curves | None = None  # whose baseline it may read, which the design lacks
 
 
 class _Reading(NamedTuple):
@@ -66,6 +57,7 @@ class _Reading(NamedTuple):
     is_averaged: bool
     allows_for_spread: bool
     spreads_all_terms: bool
+    rows_at_once: int
 
 
 def row_weights(table: Table, counted: list[str], label: str) -> Floats:
@@ -79,23 +71,28 @@ def row_weights(table: Table, counted: list[str], label: str) -> Floats:
     return weights
 
 
-def checked_times(fit: Fit, times: Any) -> Floats | None:
-    """Return the times at which a survival model's curves are averaged. Any other model takes none."""
-    if isinstance(fit.family, Survival) != (times is not None):
+def checked_readings(fit: Fit, times: Any, restricted_mean: Any = None) -> Readings | None:
+    """Return what is read from a survival model's curves, given either argument. Any other model takes neither."""
+    given = {name: own for name, own in (("times", times), ("restricted_mean", restricted_mean)) if own is not None}
+    if not isinstance(fit.family, Survival):
+        for name in given:
+            raise ModelValidationError(f"{name}= is only for survival models.")
+        return None
+    if len(given) != 1:
         raise ModelValidationError(
-            "A survival model predicts curves, so give the times= at which to read them."
-            if times is None
-            else "times= is only for survival models."
+            "A survival model predicts curves, so give either the times= at which to read them, or as "
+            "restricted_mean= the time up to which to average the time lived."
         )
-    if times is not None and not (times := read_times(times)).size:
-        raise ModelValidationError("times must have at least one time.")
-    return times
+    [(name, own)] = given.items()
+    if not (own := read_times(own, name)).size:
+        raise ModelValidationError(f"{name} must have at least one time.")
+    return Readings.survival(own) if name == "times" else Readings.restricted_means(own)
 
 
-def link_of_averages(fit: Fit) -> Link:
+def link_of_averages(fit: Fit, readings: Readings | None) -> Link:
     """Return the link on whose scale a model's averages are nearest to normal."""
     if isinstance(fit.family, CurveFamily):
-        return _LogCumulativeHazard() if isinstance(fit.family, Survival) else LINKS["identity"]
+        return readings.link if readings else LINKS["identity"]
     return fit.family.link_function
 
 
@@ -103,7 +100,7 @@ def averages(
     fit: Fit,
     table: Table,
     shares: Floats,
-    times: Floats | None,
+    readings: Readings | None,
     integrated_out: Collection[str] = (),
     spreads_all_terms: bool = False,
 ) -> list[Averages]:
@@ -113,13 +110,19 @@ def averages(
     are averaged over their populations, and the others over their posteriors. With `spreads_all_terms`, so are the
     other terms of the main predictor.
     """
-    conventions, link, is_curve = fit.record.conventions, link_of_averages(fit), isinstance(fit.family, CurveFamily)
-    is_averaged = not is_curve and fit.structure.description.is_integrated and conventions.mean_is_expectation
-    allows_for_spread = link is not LINKS["identity"] and not conventions.holds_random_effects
-    of: Callable[[Fit, Table, Predictors], dict[Hashable, _Predicted]] = (
-        partial(_of_curves, times) if is_curve else _of_means
+    conventions, link, is_curve = (
+        fit.record.conventions,
+        link_of_averages(fit, readings),
+        isinstance(fit.family, CurveFamily),
     )
-    reading = _Reading(of, link, is_averaged, allows_for_spread, spreads_all_terms)
+    is_averaged = not is_curve and fit.structure.description.is_integrated and conventions.mean_is_expectation
+    allows_for_spread = (link is not LINKS["identity"] or bool(readings)) and not conventions.holds_random_effects
+    of: Callable[[Fit, Table, Predictors], dict[Hashable, _Predicted]] = (
+        partial(_of_curves, readings) if is_curve else _of_means
+    )
+    reading = _Reading(
+        of, link, is_averaged, allows_for_spread, spreads_all_terms, readings.rows_at_once if readings else len(table)
+    )
     return fit.map_mixture(lambda component: _averages(component, table, shares, reading, integrated_out))
 
 
@@ -138,6 +141,7 @@ def _averages(whole: Fit, table: Table, shares: Floats, reading: _Reading, integ
     spread = RowSpread.none(fit, table)
     if reading.allows_for_spread:
         spread = RowSpread.of(fit, table, shares, integrated_out, reading.spreads_all_terms)
+    in_x = columns.at(fit.x).from_raw
     size, has_new_levels = len(predictors.mean), bool(structure.new_level_covariances(table, fit.theta))
 
     def sums(rows: Table) -> tuple[list[Hashable], list[Floats], Floats]:
@@ -154,24 +158,36 @@ def _averages(whole: Fit, table: Table, shares: Floats, reading: _Reading, integ
                 values = (own.values + Jet(0.0, direct, 1)) * weight
                 found[name] = own._replace(values=values + found[name].values if name in found else values)
 
-        def of_one(values: Jet, add_spline: Callable[[Floats, Floats], None] | None) -> list[Floats]:
+        def of_one(values: Jet, curves: Curves | None) -> list[Floats]:
             in_eta = np.array([(weights * values[k]).T for k in range(size)])
             raw = np.asarray(sum(map(lambda matrix, own: matrix @ own, matrices, in_eta)))
-            if add_spline:
-                add_spline(in_eta[1], raw)
+            errors: Floats = np.zeros((0, len(weights)))
+            gradients = in_x(raw)
+            if curves and curves.baseline:
+                through, errors = curves.baseline.summed(curves.derivatives(values), weights)
+                gradients += through
             in_theta = np.reshape(
                 [(weights * values[~j]).sum(axis=1) for j in range(fit.theta.size)], (-1, len(weights))
             )
-            return [weights @ values.value, raw, in_theta, in_eta if has_new_levels else in_eta[:, :0].copy()]
+            return [
+                weights @ values.value,
+                gradients,
+                errors,
+                in_theta,
+                in_eta if has_new_levels else in_eta[:, :0].copy(),
+            ]
 
         *totals, in_eta = (np.concatenate(each, -1) for each in zip(*starmap(of_one, found.values()), strict=True))
         return list(found), totals, in_eta
 
     numbered = replace(table, positions=np.arange(len(table)))
-    names, parts, by_chunk = zip(*parallel_map(sums, numbered.chunks()), strict=True)
-    (means, raw, in_theta), in_eta = reduce(added, parts), np.concatenate(by_chunk, axis=1)
-    gradients = columns.at(fit.x).from_raw(raw)
+    step = reading.rows_at_once
+    chunks = [own.take(slice(start, start + step)) for own in numbered.chunks() for start in range(0, len(own), step)]
+    names, parts, by_chunk = zip(*parallel_map(sums, chunks), strict=True)
+    (means, gradients, errors, in_theta), in_eta = reduce(added, parts), np.concatenate(by_chunk, axis=1)
     covariance, derivatives = uncertainty.among(gradients, in_theta), uncertainty.derivatives_among(gradients)
+    if errors.size:  # of a Cox model's baseline
+        covariance += errors.T @ errors - (gradients.T * repeated_variances(fit)) @ gradients
     if has_new_levels:
         of_new_levels = partial(new_level_covariance, fit, table, in_eta)
         covariance += of_new_levels(uncertainty.widening.theta)
@@ -188,34 +204,12 @@ def _of_means(fit: Fit, rows: Table, predictors: Predictors) -> dict[Hashable, _
     }
 
 
-def _of_curves(times: Floats | None, fit: Fit, rows: Table, predictors: Predictors) -> dict[Hashable, _Predicted]:
-    """Return survival at each time, or the median response if there are no times."""
-    count, baseline = len(rows), BaselineSlopes.of(fit, rows, fit.x)
-    curves = Curves(fit.structure.response, predictors.mean, fit.theta, baseline and baseline.slopes(slice(None)))
-    theta = fit.theta_jets
-
-    def at(function: Any, u: Floats) -> Value:
-        eta = [Jet.variable(np.broadcast_to(row, count), k, 1) for k, row in enumerate(curves.predictors(u))]
-        return function(u, eta[0], *curves.response.auxiliaries(eta, theta))
-
-    def read_at(u: Floats, values: Jet) -> _Predicted:
-        return _Predicted(values, baseline and partial(_add_spline, curves, fit, baseline, u))
-
-    if times is None:
-        median = curves.quantile(np.full(count, 0.5))
-        score, rate = at(curves.family.standardised, median), curves.predictors(median, with_rate=True)[2]
-        return {"median": read_at(median, (score - score.value) / (score[1] * -rate) + median)}
-    clocks = {float(time): curves.clock(np.array([time])) for time in times}
-    return {time: read_at(u, np.exp(at(curves.family.log_survival, u) * (time > 0))) for time, u in clocks.items()}
-
-
-def _add_spline(curves: Curves, fit: Fit, baseline: BaselineSlopes, clock: Floats, in_eta: Floats, raw: Floats) -> None:
-    """Add the spline's part of a gradient to `raw`. A prediction's design lacks it, since the rows have no response."""
-    spline = curves.family.spline
-    assert spline is not None
-    functions = np.broadcast_to(spline.functions(clock, 1), (len(in_eta), spline.size))
-    strata = np.zeros(len(in_eta), dtype=np.int64) if baseline.strata is None else baseline.strata
-    start = fit.structure.columns.raw_starts[[p.block for p in fit.structure.blocks].index(baseline.placed.block)]
-    for level in np.unique(strata):
-        first, own = start + level * functions.shape[1], strata == level
-        raw[first : first + functions.shape[1]] += functions[own].T @ in_eta[own]
+def _of_curves(readings: Readings | None, fit: Fit, rows: Table, predictors: Predictors) -> dict[Hashable, _Predicted]:
+    """Return the reading at each time, or the median response if there are no times."""
+    plain = Curves(fit.structure.response, predictors.mean, fit.theta, baseline_of(fit, rows, fit.x))
+    if readings is None:
+        curves, median = plain.differentiated(fit.theta_jets), plain.quantile(np.array([0.5]))
+        score, rate = curves.at(curves.family.standardised, median), plain.predictors(median, with_rate=True)[2]
+        return {"median": _Predicted((score - score.value) / (score[len(plain.eta)] * -rate) + median, curves)}
+    tapes = {float(time): plain.differentiated(fit.theta_jets) for time in readings.times}
+    return {time: _Predicted(readings.of(curves, time), curves) for time, curves in tapes.items()}

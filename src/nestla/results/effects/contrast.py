@@ -22,10 +22,11 @@ from nestla.families.curves import CurveFamily
 from nestla.formula.expressions import names_in
 from nestla.numerics.arrays import Floats, covariance_root
 from nestla.numerics.calculus.jet import Jet
-from nestla.results.effects.averages import Averages, averages, checked_times, row_weights
+from nestla.results.effects.averages import Averages, averages, row_weights
 from nestla.results.estimates import DrawnEstimates, Linearised, t_quantile
 from nestla.results.posterior.averages import drawn_averages
 from nestla.results.posterior.joint import JointDraws
+from nestla.results.prediction.readings import Readings
 
 _KINDS = {"difference": np.subtract, "ratio": np.divide}
 _POINTS = 10_946  # more give limits with more digits, and take longer to sort
@@ -34,18 +35,18 @@ _NORMAL_POINTS = ndtri((np.outer([1, _GOLDEN], np.arange(_POINTS)) % _POINTS + 0
 
 
 def contrast(
-    fit: Fit, new_a: Any, new_b: Any, kind: str, level: float, weights: str | None, times: Any
+    fit: Fit, new_a: Any, new_b: Any, kind: str, level: float, weights: str | None, readings: Readings | None
 ) -> pd.DataFrame:
     check_choice(kind, "kind", _KINDS)
-    level, times = check_number(level, "level", 0, 1), checked_times(fit, times)
-    table, shares = _stacked(fit, new_a, new_b, weights)
-    parts = averages(fit, table, shares, times, _integrated_out(fit, table, shares))
+    level = check_number(level, "level", 0, 1)
+    table, shares = stacked(fit, new_a, new_b, weights)
+    parts = averages(fit, table, shares, readings, _integrated_out(fit, table, shares))
 
     def of_one(pair: slice) -> dict[str, float]:
         return _compared(fit, [part.take(pair) for part in parts], kind, level)
 
     records = [of_one(slice(2 * j, 2 * j + 2)) for j in range(len(parts[0].names))]
-    return pd.DataFrame(records, pd.Index(parts[0].names, name=None if times is None else "time"))
+    return pd.DataFrame(records, pd.Index(parts[0].names, name=None if readings is None else "time"))
 
 
 def drawn_contrast(
@@ -56,24 +57,24 @@ def drawn_contrast(
     kind: str,
     level: float,
     weights: str | None,
-    times: Any,
+    readings: Readings | None,
 ) -> pd.DataFrame:
     """Return the same table from joint draws. Its estimate is the posterior mean of the difference or ratio."""
     check_choice(kind, "kind", _KINDS)
-    level, times = check_number(level, "level", 0, 1), checked_times(fit, times)
-    table, shares = _stacked(fit, new_a, new_b, weights)
+    level = check_number(level, "level", 0, 1)
+    table, shares = stacked(fit, new_a, new_b, weights)
     integrated_out = _integrated_out(fit, table, shares)
     joint = joint_of(fit.without({*fit.structure.description.excluded, *integrated_out}), table)
-    names, draws = drawn_averages(fit, table, sparse.csr_array(shares), joint, times, integrated_out)
+    names, draws = drawn_averages(fit, table, sparse.csr_array(shares), joint, readings, integrated_out)
     (mean_a, mean_b), found = (
         draws.mean(axis=2).T,
         DrawnEstimates(_KINDS[kind](draws[:, 0], draws[:, 1])).columns(level),
     )
-    index = pd.Index(names, name=None if times is None else "time")
+    index = pd.Index(names, name=None if readings is None else "time")
     return pd.DataFrame({"mean_a": mean_a, "mean_b": mean_b} | found, index).drop(columns=["df", "p_value"])
 
 
-def _stacked(fit: Fit, new_a: Any, new_b: Any, weights: str | None) -> tuple[Table, Floats]:
+def stacked(fit: Fit, new_a: Any, new_b: Any, weights: str | None) -> tuple[Table, Floats]:
     """Return both tables as one, so that they share any new group or time, and weights of shape (2, rows)."""
     names, frequencies = fit.covariate_names, fit.structure.description.frequencies
     counted = names_in(frequencies) if frequencies else []

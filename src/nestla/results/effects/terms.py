@@ -25,6 +25,7 @@ from nestla.results.effects.grid import Grid
 from nestla.results.estimates import Estimates, Linearised, label_estimates, t_quantile
 from nestla.results.prediction.predictors import RowCovariance
 from nestla.terms.base import Projection
+from nestla.terms.follow_up import TimeVarying
 from nestla.terms.view import View
 
 _COLUMNS = ("estimate", "std_error", "ci_lower", "ci_upper")
@@ -166,6 +167,8 @@ def columns_read(fit: Fit, component: Component) -> list[str]:
 
 
 def effect_in_rows(fit: Fit, component: Component, table: Table, index: pd.Index, band: Band) -> pd.DataFrame:
+    if isinstance(component.placed.block, TimeVarying):
+        raise ModelValidationError(f"{component.view.name} changes with time. For given rows use hazard_ratio().")
     complete, numbers = table.take(~table.missing(table.columns)), np.full((len(_COLUMNS), len(table)), np.nan)
     complete.require_finite()
     for message in component.placed.block.warnings(complete):

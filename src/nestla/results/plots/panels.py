@@ -74,6 +74,13 @@ class Key(NamedTuple):
         axes.figure.colorbar(coloured, cax=place, ticks=ticks, label=self.meaning).outline.set_visible(False)
 
 
+def legend(axes: Axes, lines: list[Any], groups: Scale) -> None:
+    """Name each line by its group."""
+    drawn = axes.legend(lines, ["-"] * len(lines), title=text(groups.name, 20), handlelength=1.2)
+    for entry, value in zip(drawn.get_texts(), groups.values, strict=True):
+        entry.set_text(text(value, 20))  # legend() would drop a label that begins with "_"
+
+
 def curves(axes: Axes, x: Scale, numbers: Floats, groups: Scale | None) -> None:
     """Draw curves from `numbers` (4, curves, points): the estimate, its sd, and its lower and upper limits.
 
@@ -94,9 +101,7 @@ def curves(axes: Axes, x: Scale, numbers: Floats, groups: Scale | None) -> None:
             if observed < places.size:
                 axes.plot(places[observed - 1 :], middle[observed - 1 :], color=colour, linestyle=(0, (3, 1.5)))
         if groups:
-            legend = axes.legend(drawn, ["-"] * len(drawn), title=text(groups.name, 20), handlelength=1.2)
-            for entry, value in zip(legend.get_texts(), groups.values, strict=True):
-                entry.set_text(text(value, 20))  # legend() would drop a label that begins with "_"
+            legend(axes, drawn, groups)
     if observed < places.size:
         axes.axvline(places[observed - 1], color=GREY, linewidth=0.6, linestyle=":")
     if x.rows is not None:

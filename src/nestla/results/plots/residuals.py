@@ -8,17 +8,17 @@ from matplotlib.figure import Figure
 from scipy.special import betaincinv, ndtr, ndtri
 
 from nestla.numerics.arrays import Floats, evenly, scattered
-from nestla.results.plots.style import ACCENT, GREY, INK, NewFigure, figure_of
+from nestla.results.plots.style import ACCENT, GREY, INK, NewFigure, Panel, figure_of
 
 _MOST_POINTS = 1500  # More points show more of the data, but overlap and are slower to draw.
 _TAIL_POINTS = 100  # The Q-Q plot draws this many at each end, and thins the rest to stay quick.
 _MOST_BINS = 20  # More bins show finer detail, with more noise.
 
 
-def residual_figure(new_figure: NewFigure, z: Floats, predictor: Floats, label: str) -> Figure:
-    """Return three panels of the residuals `z` (n,), one of them against `predictor` (n,)."""
+def residual_figure(new_figure: NewFigure, z: Floats, predictor: Floats, label: str, first: list[Panel]) -> Figure:
+    """Return three panels of the residuals `z` (n,), one of them against `predictor` (n,), after any `first`."""
     along = partial(_along_predictor, z, predictor, label)
-    return figure_of(new_figure, [partial(_against_normal, z), along, partial(_histogram, z)])
+    return figure_of(new_figure, [*first, partial(_against_normal, z), along, partial(_histogram, z)])
 
 
 def _against_normal(z: Floats, axes: Axes) -> None:

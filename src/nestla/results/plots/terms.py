@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.errors import ModelValidationError, listing
-from nestla.formula.expressions import evaluate
+from nestla.formula.expressions import can_evaluate, evaluate
 from nestla.numerics.arrays import scattered
 from nestla.results.effects.grid import Grid
 from nestla.results.effects.terms import Band, Component, Effect, effects_on
@@ -130,6 +130,6 @@ def _predictor_scale(fit: Fit, predictor: int) -> str:
 
 def _scale(grid: Grid, axis: int, rows: Table | None) -> Scale:
     dimension, values = grid.dimensions[axis], None
-    if rows and dimension.kind == "number" and dimension.expression:
+    if rows and dimension.kind == "number" and dimension.expression and can_evaluate(dimension.expression, rows):
         values = evaluate(dimension.expression, rows).values
     return Scale(dimension.name, grid.values[axis], values, grid.observed(axis))

@@ -11,6 +11,7 @@ from nestla.errors import DataContractError
 from nestla.numerics.arrays import Floats, Ints
 from nestla.results.effects.spread import RowSpread, population_variance
 from nestla.results.posterior.joint import BATCH_NUMBERS, JointCurves, JointDraws
+from nestla.results.prediction.readings import Readings
 
 
 def drawn_averages(
@@ -18,7 +19,7 @@ def drawn_averages(
     table: Table,
     shares: sparse.csr_array,
     joint: JointDraws,
-    times: Floats | None,
+    readings: Readings | None,
     integrated_out: Collection[str] = (),
 ) -> tuple[list[Hashable], Floats]:
     """Return the names of what is predicted, and draws (names, averages, draws) with `shares` (averages, n).
@@ -35,9 +36,9 @@ def drawn_averages(
             linked = family.predictands(eta[0], *fit.structure.response.auxiliaries(eta, joint.theta))
             return {name: family.response_mean(own) for name, own in linked.items()}
         curves = joint.curves(places, eta)
-        if times is None:
+        if readings is None:
             return {"median": curves.quantile(np.full(eta[0].shape, 0.5))}
-        return {float(time): np.exp(curves.log_survival(np.full((places.size, 1), time))) for time in times}
+        return {float(time): readings.of(curves, time) for time in readings.times}
 
     def sums(places: Ints, eta: Floats) -> list[tuple[Hashable, Floats]]:
         is_seen[places] = True

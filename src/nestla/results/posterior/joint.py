@@ -19,7 +19,7 @@ from nestla.numerics.runtime.progress import progress
 from nestla.numerics.runtime.threads import parallel_map
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import LogVariance
-from nestla.results.prediction.curves import BaselineSlopes, Curves, own_responses
+from nestla.results.prediction.curves import Curves, baseline_of, own_responses
 from nestla.results.prediction.predictors import complete_rows, unestimable, warn_unestimable
 from nestla.terms.base import NewLevelCovariance
 
@@ -156,11 +156,11 @@ class JointCurves(JointDraws):
 
     def __init__(self, fit: Fit, table: Table, coefficients: Floats, seed: int, thetas: Floats | None = None) -> None:
         super().__init__(fit, table, coefficients, seed, thetas)
-        self._baseline = BaselineSlopes.of(fit, table, coefficients)
+        self._baseline = baseline_of(fit, table, coefficients, seed)
 
     def curves(self, places: Ints, eta: Floats) -> Curves:
         """Return a curve for each row and draw of a batch, given its `eta` (K, rows, draws)."""
-        return Curves(self._fit.structure.response, eta, self.theta, self._baseline and self._baseline.slopes(places))
+        return Curves(self._fit.structure.response, eta, self.theta, self._baseline and self._baseline.take(places))
 
     @staticmethod
     def outcome_columns(fit: Fit) -> list[str]:
@@ -171,7 +171,7 @@ class JointCurves(JointDraws):
 
         def of_curves(places: Ints, eta: Floats) -> tuple[Floats, Floats]:
             curves, own = self.curves(places, eta), y[places, None]
-            index = curves.at(curves.family.linear_predictor, own)
+            index = curves.linear_predictor(own)
             return index, self._mean(curves, own, index)
 
         return of_curves

@@ -18,7 +18,7 @@ from nestla.results.estimates import from_draws, tails
 from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, JointSurvival
 from nestla.results.posterior.samples import PosteriorSamples
 from nestla.results.posterior.sampling import sample
-from nestla.results.prediction.survival import read_times
+from nestla.results.prediction.readings import read_times
 
 _STEPS = 200  # The hazards' ratio is taken as constant within a step. More steps are more accurate, and slower.
 _SETTINGS = ("samples", "warmup", "chains", "target_accept", "seed")

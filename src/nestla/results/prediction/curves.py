@@ -1,108 +1,163 @@
 """This module evaluates survivor functions, for the rows of one fit or for their posterior draws."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.special import logsumexp, softmax
 
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.families.curves import CurveFamily
-from nestla.formula.expressions import can_evaluate, evaluate, names_in
-from nestla.model.layout import Placed
-from nestla.model.reporting import reported, reported_jacobian
+from nestla.formula.expressions import INTERVAL, can_evaluate, is_open, names_in
 from nestla.model.response import Response
-from nestla.numerics.arrays import Floats, Ints
-from nestla.numerics.calculus.jet import Jet, Value
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Jet, Value, value_of
 from nestla.numerics.calculus.roots import bracketed_newton
-from nestla.results.estimates import Estimates, Linearised
-from nestla.results.prediction.predictors import Predictors, changes, predict
+from nestla.results.prediction.baselines import Addend, FittedBaseline, SplineBaseline
+from nestla.results.prediction.steps import SteppedBaseline
 
 _EARLIEST = 1e-300  # stands for time zero
 _FARTHEST = 690.0  # in the clock's units: a search for a quantile any further out would overflow exp
 _TOLERANCE = 1e-9  # in the clock's units: a smaller one costs more Newton steps
 
 
-class BaselineSlopes(NamedTuple):
-    """These are the coefficients of a family's monotone spline, which are its slopes at the knots."""
+def baseline_of(fit: Fit, table: Table, x: Floats, seed: int = 0) -> FittedBaseline | None:
+    """Return the baseline at coefficients x of shape (p,) or (p, draws), or None if the family has its own."""
+    assert isinstance(fit.family, CurveFamily)
+    if fit.record.baseline:
+        return SteppedBaseline.of(fit, table, x, fit.record.baseline, seed)
+    return SplineBaseline.of(fit, table, x, fit.family.spline) if fit.family.spline else None
 
-    placed: Placed
-    values: Floats  # by stratum, any draws, and slope
-    strata: Ints | None  # that of each row
 
-    @classmethod
-    def of(cls, fit: Fit, table: Table, x: Floats) -> "BaselineSlopes | None":
-        """Return the slopes at coefficients x of shape (p,) or (p, draws), or None if the family has no spline."""
-        assert isinstance(fit.family, CurveFamily)
-        if fit.family.spline is None:
-            return None
-        placed = next(placed for placed in fit.structure.blocks if placed.predictor == 1)
-        values = reported(fit.structure, x, fit.theta)[placed.coefficients]
-        values, strata = values.reshape(-1, fit.family.spline.size, *x.shape[1:]), None
-        for factor in placed.block.closed_factors:
-            strata, is_known = np.zeros(len(table), dtype=np.int64), ~table.missing(names_in(factor.expression))
-            strata[is_known] = factor.codes(table.take(is_known))
-        return cls(placed, np.ascontiguousarray(np.moveaxis(values, 1, -1)), strata)
+class Frailty(NamedTuple):
+    """One node of a quadrature over the groups' effects."""
 
-    def slopes(self, rows: Ints | slice) -> Floats:
-        return self.values if self.strata is None else self.values[self.strata[rows]]
+    shifts: Sequence[Value]  # of each predictor
+    log_weight: float
 
 
 @dataclass(frozen=True)
 class Curves:
-    """These are survivor functions at predictors of shape (K, n) or (K, n, draws). Responses broadcast against η[0]."""
+    """These are survivor functions at predictors of shape (K, n) or (K, n, draws). Responses broadcast against η[0].
+
+    They are averaged over any `frailties`, and conditional on surviving to any time that is `given`. With a `tape`,
+    results are Jets. Variable K + i is then the addend of the baseline that is item i of the tape.
+    """
 
     response: Response
-    eta: Floats
-    theta: Floats
-    slopes: Floats | None
+    eta: Sequence[Value] | Floats
+    theta: Sequence[Value] | Floats
+    baseline: FittedBaseline | None
+    frailties: Sequence[Frailty] = ()
+    given: Floats | None = None
+    tape: list[Addend] | None = field(default=None, repr=False)
 
     @property
     def family(self) -> CurveFamily:
         assert isinstance(self.response.family, CurveFamily)
         return self.response.family
 
+    @property
+    def jumps(self) -> Floats | None:
+        """Return the times at which the curves jump, or None if they are smooth."""
+        return self.baseline.jumps if self.baseline else None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.shape(value_of(self.eta[0]))
+
+    def differentiated(self, theta: Sequence[Value]) -> Self:
+        """Return curves with an empty tape, in which predictor k is variable k."""
+        return replace(self, eta=[Jet.variable(row, k, 1) for k, row in enumerate(self.eta)], theta=theta, tape=[])
+
+    @property
+    def plain(self) -> Self:
+        """Return the curves without derivatives."""
+        frailties = [Frailty(list(map(value_of, shifts)), weight) for shifts, weight in self.frailties]
+        eta, theta = (list(map(value_of, each)) for each in (self.eta, self.theta))
+        return replace(self, eta=eta, theta=theta, frailties=frailties, tape=None)
+
+    def derivatives(self, found: Jet) -> list[tuple[Addend, Floats]]:
+        """Return each addend on the tape that a result depends on, with the result's derivatives in it."""
+        return [(each, found[j]) for j, each in enumerate(self.tape or (), len(self.eta)) if (j,) in found.partials]
+
     def clock(self, y: Floats) -> Floats:
         return self.family.clock(np.maximum(y, self.family.support.limits[0] + _EARLIEST))
 
-    def predictors(self, u: Floats, with_rate: bool = False) -> list[Value]:
+    def predictors(self, y: Floats, with_rate: bool = False) -> list[Value]:
+        """Return the predictors with the baseline at responses y."""
         eta: list[Value] = list(self.eta)
-        if self.family.spline and self.slopes is not None:
-            series = self.family.spline.series(u, 1)
-            for k in range(1, 2 + with_rate):
-                eta[k] = np.vecdot(next(series), self.slopes)
+        if self.baseline:
+            for k, addend in self.baseline.addends(np.asarray(y), self.clock(y), with_rate).items():
+                value: Value = self.baseline.value(addend)
+                if self.tape is not None:
+                    value = Jet.variable(value, len(eta) + len(self.tape), 1)
+                    self.tape.append(addend)
+                eta[k] = value if k else eta[k] + value
         return eta
 
-    def at(self, function: Callable[..., Value], y: Floats, with_rate: bool = False) -> Floats:
-        """Evaluate one of the family's functions of the clock u, η and the auxiliary parameters, at responses y."""
-        eta = self.predictors(u := self.clock(y), with_rate)
-        return np.asarray(function(u, eta[0], *self.response.auxiliaries(eta, self.theta)))
+    def at(self, function: Callable[..., Value], y: Floats, with_rate: bool = False) -> Value:
+        """Evaluate one of the family's functions of the clock u, η and the auxiliary parameters, with no frailty."""
+        return self._of(function, y, self.predictors(y, with_rate))
 
-    def log_survival(self, y: Floats) -> Floats:
-        return np.minimum(self.at(self.family.log_survival, y), 0) * (y > self.family.support.limits[0])
+    def linear_predictor(self, y: Floats) -> Value:
+        """Return the family's index at responses y. That of a Cox model leaves out its baseline."""
+        if self.jumps is None:
+            return self.at(self.family.linear_predictor, y)
+        return self.eta[0] + 0 * y
 
-    def log_hazard(self, y: Floats) -> Floats:
-        """Return the log hazard per unit of the family's clock."""
-        return self.at(self.family.log_hazard, y, with_rate=True)
+    def log_survival(self, y: Floats) -> Value:
+        if self.given is None:
+            return self._from_zero(y)
+        return np.minimum(self._from_zero(np.maximum(y, self.given)) - self._from_zero(self.given), 0)
+
+    def log_hazard(self, y: Floats) -> Value:
+        """Return the log hazard per unit of the family's clock, whether or not y is before the time `given`."""
+        if not self.frailties:
+            return self.at(self.family.log_hazard, y, with_rate=True)
+        survivals, hazards = (
+            self._at_nodes(self.family.log_survival, y),
+            self._at_nodes(self.family.log_hazard, y, True),
+        )
+        return self._averaged(list(map(np.add, survivals, hazards))) - self._averaged(survivals)
 
     def quantile(self, share: Floats) -> Floats:
-        return solve_for_share(self.family, lambda y: (self.log_survival(y), self.log_hazard(y)), share)
+        return solve_for_share(self.plain, share)
+
+    def _of(self, function: Callable[..., Value], y: Floats, eta: list[Value]) -> Value:
+        return function(self.clock(y), eta[0], *self.response.auxiliaries(eta, self.theta))
+
+    def _at_nodes(self, function: Callable[..., Value], y: Floats, with_rate: bool = False) -> list[Value]:
+        eta = self.predictors(y, with_rate)
+        return [self._of(function, y, list(map(np.add, eta, each.shifts))) for each in self.frailties]
+
+    def _averaged(self, logs: list[Value]) -> Value:
+        """Return the log of the average over the frailties, given the log at each of them."""
+        highest = np.max(list(map(value_of, logs)), axis=0).clip(-1e300)
+        terms = (np.exp(own + (each.log_weight - highest)) for own, each in zip(logs, self.frailties, strict=True))
+        return np.log(sum(terms)) + highest
+
+    def _from_zero(self, y: Floats) -> Value:
+        function = self.family.log_survival
+        found = self._averaged(self._at_nodes(function, y)) if self.frailties else self.at(function, y)
+        return np.minimum(found, 0) * (y > self.family.support.limits[0])
 
 
-def solve_for_share(family: CurveFamily, curve: Callable[[Floats], tuple[Floats, Floats]], share: Floats) -> Floats:
-    """Return the quantile at each share, which may be infinite. `curve` gives log survival and log hazard.
+def solve_for_share(curves: Any, share: Floats) -> Floats:
+    """Return the quantile at each share, which may be infinite. The `curves` are `Curves` or a mixture of them.
 
     The log cumulative hazard is nearly straight on the clock, so Newton's method is used, within a bracket.
     """
+    family, share = curves.family, np.broadcast_to(share, np.broadcast_shapes(np.shape(share), curves.shape))
+    if (jumps := curves.jumps) is not None:
+        return _among_jumps(curves.log_survival, np.append(jumps, np.inf), np.log1p(-share))
     unit, target = family.clock_unit, np.log(-np.log1p(-share))
 
     def value_and_derivative(place: Floats) -> tuple[Floats, Floats]:
-        log_survival, log_hazard = curve(family.response_at(family.typical + unit * place))
-        level = np.log(-log_survival)
-        return level - target, unit * np.exp(log_hazard - level)
+        y = family.response_at(family.typical + unit * place)
+        level = np.log(-curves.log_survival(y))
+        return level - target, unit * np.exp(curves.log_hazard(y) - level)
 
     def between(low: Floats, high: Floats) -> Floats:
         """Bisect on the arcsinh scale, because the bracket is vast and the answer is most often near zero."""
@@ -110,6 +165,16 @@ def solve_for_share(family: CurveFamily, curve: Callable[[Floats], tuple[Floats,
 
     place = bracketed_newton(value_and_derivative, np.zeros(target.shape), (-_FARTHEST, _FARTHEST), _TOLERANCE, between)
     return np.where(place > _FARTHEST - 1, np.inf, family.response_at(family.typical + unit * place))
+
+
+def _among_jumps(log_survival: Callable[[Floats], Floats], times: Floats, target: Floats) -> Floats:
+    """Return the first of the sorted `times` at which log survival is at most the `target`, or else the last."""
+    low, high = np.zeros(target.shape, dtype=np.int64), np.full(target.shape, times.size - 1)
+    for _ in range(int(times.size - 1).bit_length()):
+        middle = (low + high) // 2
+        is_reached = (log_survival(times[middle]) <= target) | (low == high)
+        low, high = np.where(is_reached, low, middle + 1), np.where(is_reached, middle, high)
+    return np.where(np.isnan(log_survival(np.ones(target.shape))), np.nan, times[high])
 
 
 def knot_times(family: CurveFamily) -> Floats:
@@ -142,84 +207,12 @@ def has_responses(fit: Fit, table: Table) -> bool:
 def own_responses(fit: Fit, table: Table) -> Floats:
     """Return each row's response, or NaN where it is missing."""
     node, family = fit.structure.description.response, fit.family
+    assert isinstance(family, CurveFamily)
     is_known = ~table.missing(name for name in names_in(node) if name in table.columns)
+    if node.function == INTERVAL:
+        is_known = ~(is_open(node.args[0], table) & is_open(node.args[1], table))
     known, y = table.take(is_known), np.full(len(table), np.nan)
-    y[is_known] = values = family.read_response(column := evaluate(node, known))
+    y[is_known] = values = family.read_response(column := family.response_in(node, known))
     is_valid = np.isfinite(values) & (values >= family.support.limits[0])
     known.require(is_valid, column, f"{family.label} needs finite {family.support.description}")
     return y
-
-
-class FittedCurves:
-    """These are the curves of n rows, mixed over a fit's components. Responses have the shape (..., n) or (..., 1)."""
-
-    def __init__(self, fit: Fit, table: Table) -> None:
-        self._weights, self.rows = fit.weights, len(table)
-        self._parts = fit.map_mixture(lambda component: _Component(component, table))
-        self.family, self.clock = self._parts[0].curves.family, self._parts[0].curves.clock
-
-    def log_survival(self, y: Floats) -> Floats:
-        each = self._weighted(y)
-        return each[0] if len(each) == 1 else np.minimum(logsumexp(each, axis=0), 0)
-
-    def log_hazard(self, y: Floats) -> Floats:
-        """Return the log hazard per unit of the family's clock."""
-        each = np.array([part.curves.log_hazard(y) for part in self._parts])
-        return each[0] if len(each) == 1 else logsumexp(each, axis=0, b=softmax(self._weighted(y), axis=0))
-
-    def _weighted(self, y: Floats) -> list[Floats]:
-        return [part.curves.log_survival(y) + np.log(w) for w, part in zip(self._weights, self._parts, strict=True)]
-
-    def quantile(self, share: Floats) -> Floats:
-        share = np.broadcast_to(share, (*share.shape[:-1], self.rows))
-        return solve_for_share(self.family, lambda y: (self.log_survival(y), self.log_hazard(y)), share)
-
-    def mean(self, function: Callable[..., Value], y: Floats) -> Floats:
-        """Return the mixture's average of one of the family's functions of u, η and the auxiliary parameters."""
-        return np.tensordot(self._weights, [part.curves.at(function, y) for part in self._parts], 1)
-
-    def estimates(self, function: Callable[..., Value], y: Floats) -> Estimates:
-        """Return the estimates of such a function, with its elements flattened."""
-        return Estimates.of(self._weights, [part.linearised(function, y) for part in self._parts])
-
-
-class _Component:
-    def __init__(self, fit: Fit, table: Table) -> None:
-        self._fit, self._table, self._baseline = fit, table, BaselineSlopes.of(fit, table, fit.x)
-        slopes = self._baseline and self._baseline.slopes(slice(None))
-        self.curves = Curves(fit.structure.response, predict(fit, table, with_variance=False).mean, fit.theta, slopes)
-
-    def linearised(self, function: Callable[..., Value], y: Floats) -> Linearised:
-        """Return a function's value and variance, allowing for the predictors, the spline and θ."""
-        curves, u = self.curves, self.curves.clock(y)
-        eta, forms = (
-            [Jet.variable(row, k, 1) for k, row in enumerate(curves.predictors(u))],
-            dict(self._predictors.forms),
-        )
-        if curves.family.spline:
-            functions, (among, across) = curves.family.spline.functions(u, 1), self._of_baseline
-            forms[1, 1] = np.vecdot((functions[..., None, :] @ among)[..., 0, :], functions)
-            forms |= {(min(k, 1), max(k, 1)): 2 * np.vecdot(own, functions) for k, own in across.items()}
-        found = function(u, eta[0], *curves.response.auxiliaries(eta, self._fit.theta_jets))
-        return self._predictors._replace(forms=forms).linearised(found)
-
-    @cached_property
-    def _predictors(self) -> Predictors:
-        return predict(self._fit, self._table, with_df=True)
-
-    @cached_property
-    def _of_baseline(self) -> tuple[Floats, dict[int, Floats]]:
-        """Return the covariance of each row's spline slopes among themselves, and with each other predictor."""
-        fit, baseline = self._fit, self._baseline
-        assert baseline is not None
-        jacobian = reported_jacobian(fit.structure, fit.x, fit.theta)[0][baseline.placed.coefficients]
-        levels, size = baseline.values.shape
-        with_slopes = fit.uncertainty.times(jacobian.T.toarray())
-        among = np.einsum("lilj->lij", (jacobian @ with_slopes).reshape(levels, size, levels, size))
-        strata = np.zeros(len(self._table), dtype=np.int64) if baseline.strata is None else baseline.strata
-        across = np.empty((size, *self.curves.eta.shape))
-        for level in np.unique(strata):
-            own = with_slopes[:, level * size : (level + 1) * size]
-            across[..., strata == level] = changes(fit, self._table.take(strata == level), own)
-        others = (k for k in range(len(self.curves.eta)) if k not in baseline.placed.predictors)
-        return among if baseline.strata is None else among[strata], {k: across[:, k].T for k in others}

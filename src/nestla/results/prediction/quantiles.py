@@ -10,7 +10,8 @@ from nestla.errors import ModelValidationError
 from nestla.families.curves import CurveFamily, Survival
 from nestla.numerics.arrays import Floats
 from nestla.results.prediction.columns import quantile_columns
-from nestla.results.prediction.curves import FittedCurves, read_with_response
+from nestla.results.prediction.curves import read_with_response
+from nestla.results.prediction.fitted_curves import FittedCurves
 from nestla.results.prediction.predictors import read_with_trials, warn_of_new_groups
 from nestla.results.prediction.scores import score_quantiles
 from nestla.results.prediction.survival import SurvivalPrediction
@@ -27,5 +28,7 @@ def response_quantiles(fit: Fit, data: Any, probabilities: Any) -> dict[str, Flo
     if not is_curve:
         return quantile_columns(fit, table, named)
     if isinstance(fit.family, Survival):
-        return dict(zip(named, SurvivalPrediction(fit, table, None, "dict", {}).quantile(shares).T, strict=True))
+        return dict(
+            zip(named, SurvivalPrediction(fit, data, None, "dict", {}, None, False).quantile(shares).T, strict=True)
+        )
     return dict(zip(named, score_quantiles(FittedCurves(fit, table), shares, 1), strict=True))

@@ -1,6 +1,7 @@
 """This module builds the table that a transformation-normal model predicts."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from scipy.special import ndtr, stdtr
@@ -9,9 +10,15 @@ from nestla.arguments import check_number
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.jet import Value
 from nestla.results.estimates import Estimates, t_quantile
 from nestla.results.prediction.columns import DEFAULT_LEVEL
-from nestla.results.prediction.curves import FittedCurves, has_responses, own_responses
+from nestla.results.prediction.curves import Curves, has_responses, own_responses
+from nestla.results.prediction.fitted_curves import Estimand, FittedCurves
+
+
+def _score(y: Floats) -> Estimand:
+    return lambda curves: curves.at(curves.family.standardised, y)
 
 
 def score_quantiles(curves: FittedCurves, probabilities: Sequence[float], noise: float) -> Floats:
@@ -19,7 +26,7 @@ def score_quantiles(curves: FittedCurves, probabilities: Sequence[float], noise:
     count = len(probabilities)
     ends = curves.quantile(np.full((count, 1), 0.5))
     for _ in range(3):
-        found = curves.estimates(curves.family.standardised, ends).with_noise(noise)
+        found = curves.estimates(_score(ends)).with_noise(noise)
         reach = [t_quantile(df, tail) for df, tail in zip(found.df.reshape(count, -1), probabilities, strict=True)]
         ends = curves.quantile(ndtr((reach * found.std_error.reshape(count, -1)).clip(-8, 8)))
     return ends
@@ -30,14 +37,14 @@ def score_columns(
 ) -> dict[str, Floats]:
     """Return columns for each response's normal score or, if the table has no responses, for their median."""
     curves, is_scored = FittedCurves(fit, table), has_responses(fit, table)
-    score, level = curves.family.standardised, interval or DEFAULT_LEVEL
+    level = interval or DEFAULT_LEVEL
     tails = 0.5 - level / 2, 0.5 + level / 2
 
     def of_score(y: Floats, noise: float) -> Estimates:
-        return curves.estimates(score, y).with_noise(noise)
+        return curves.estimates(_score(y)).with_noise(noise)
 
     y = own_responses(fit, table) if is_scored else curves.quantile(np.array([0.5]))
-    middle = curves.mean(score, y) if is_scored else y
+    middle = curves.mean(_score(y)) if is_scored else y
     columns = {"eta": middle, "mean": middle.copy()}
     if interval is not None:
         found = of_score(y, 0)
@@ -52,13 +59,17 @@ def score_columns(
     if exceed is not None:
         threshold = np.array([check_number(exceed, "exceed")])
         if is_scored and not observation:
-            columns["p_exceed"] = curves.estimates(score, y).above(threshold)
+            columns["p_exceed"] = curves.estimates(_score(y)).above(threshold)
         else:
             found = of_score(threshold, observation)
             columns["p_exceed"] = stdtr(found.df, -found.statistic)
     for place, slot in enumerate(curves.family.auxiliaries):
         if slot.keyword:
-            log_scale = curves.estimates(lambda u, eta, *rest, place=place: np.log(rest[place]), np.zeros(1))
+            log_scale = curves.estimates(partial(_log_auxiliary, place))
             columns |= {f"log_{slot.name}_se": log_scale.std_error} if interval else {}
             columns[slot.name] = np.exp(log_scale.estimate)
     return columns
+
+
+def _log_auxiliary(place: int, curves: Curves) -> Value:
+    return curves.at(lambda u, eta, *auxiliaries: np.log(auxiliaries[place]), np.zeros(1))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,30 +9,52 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from nestla.arguments import check_number
-from nestla.data.column import Column
 from nestla.data.output import as_table
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.errors import DataContractError, ModelValidationError, listing
+from nestla.formula.expressions import names_in
 from nestla.numerics.arrays import Floats, read_only
 from nestla.numerics.calculus.jet import Value
 from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import running
-from nestla.results.prediction.curves import FittedCurves, bounded_by_knots, has_responses, knot_times, own_responses
+from nestla.results.prediction.curves import (
+    Curves,
+    bounded_by_knots,
+    has_responses,
+    knot_times,
+    own_responses,
+    read_with_response,
+)
+from nestla.results.prediction.fitted_curves import FittedCurves, warn_of_repairs
+from nestla.results.prediction.predictors import warn_of_new_groups
+from nestla.results.prediction.readings import read_times, restricted_mean
 
 _BATCH_NUMBERS = 2**17  # larger batches of times spend less time in Python, and leave the cache
-# A restricted mean is integrated between the times by which these shares have failed, and takes each piece in log time.
-_LANDMARKS = -np.expm1(-np.exp([-24, -12, -6, -3, -1.5, -0.5, 0.25, 1, 2, 3.4]))
-_NODES = 10  # more Gauss-Legendre nodes in each piece give more digits, and take longer
 
 
 class SurvivalPrediction:
     """This holds a curve for each row of a table, from time zero. Results have the shape (rows, times)."""
 
-    def __init__(self, fit: Fit, table: Table, interval: float | None, kind: str, keys: Mapping[str, Any]) -> None:
-        self._curves, self._threads = FittedCurves(fit, table), fit.threads
+    def __init__(
+        self,
+        fit: Fit,
+        data: Any,
+        interval: float | None,
+        kind: str,
+        keys: Mapping[str, Any],
+        given: Any,
+        marginal: bool,
+    ) -> None:
+        """Read the rows. The other arguments are those of `Model.predict`, and `keys` are columns to copy."""
+        frailties, effects = _frailty_terms(fit) if marginal else ([], [])
+        reduced = fit.without({*fit.structure.description.excluded, *frailties}) if frailties else fit
+        table = read_with_response(reduced, data, [*effects, *[given] * isinstance(given, str)])
+        warn_of_new_groups(reduced, table)
+        self._curves, self._threads = FittedCurves(fit, table, _survived(given, table), frailties), fit.threads
         self._interval, self._kind, self._keys = interval, kind, keys
         self._exit = own_responses(fit, table) if has_responses(fit, table) else None
+        warn_of_repairs(self._curves.baseline, table)
 
     def __repr__(self) -> str:
         return f"SurvivalPrediction(n_rows={len(self)})"
@@ -54,16 +75,17 @@ class SurvivalPrediction:
         return self._at(times, lambda t: 0 - self._curves.log_survival(t))
 
     def hazard_at(self, times: ArrayLike) -> Floats:
-        """Return the rate of events among survivors, per unit of time."""
-        return self._at(times, lambda t: np.exp(self._curves.log_hazard(t) - self._curves.clock(t)))
+        """Return the rate of events among survivors, per unit of time. That of a Cox model is smoothed."""
+        curves, given = self._curves, 0 if self._curves.given is None else self._curves.given
+        return self._at(times, lambda t: np.exp(curves.log_hazard(t) - curves.clock(t)) * (t >= given))
 
     def survival_se_at(self, times: ArrayLike) -> Floats:
         """Return the standard errors of survival, by the delta method."""
 
-        def survival(*arguments: Value) -> Value:
-            return np.exp(self._curves.family.log_survival(*arguments))
+        def errors(t: Floats) -> Floats:
+            return self._shaped(self._curves.estimates(lambda curves: np.exp(curves.log_survival(t))).std_error, t)
 
-        return self._at(times, lambda t: self._shaped(self._curves.estimates(survival, t).std_error, t) * (t > 0))
+        return self._at(times, errors)
 
     def survival_limits_at(self, times: ArrayLike, level: float = 0.95) -> tuple[Floats, Floats]:
         """Return pointwise limits, which are symmetric in the log cumulative hazard and so stay within 0 and 1."""
@@ -79,10 +101,10 @@ class SurvivalPrediction:
         return lambda t: bounded_by_knots(symmetric(t), t, at_knots, knots)
 
     def _symmetric_limits(self, level: float, t: Floats) -> Floats:
-        def log_cumulative(*arguments: Value) -> Value:
-            return np.log(-np.minimum(self._curves.family.log_survival(*arguments), -1e-300))
+        def log_cumulative(curves: Curves) -> Value:
+            return np.log(-np.minimum(curves.log_survival(t), -1e-290))
 
-        ends = [self._shaped(end, t) for end in self._curves.estimates(log_cumulative, t).limits(level)[::-1]]
+        ends = [self._shaped(end, t) for end in self._curves.estimates(log_cumulative).limits(level)[::-1]]
         return np.exp(-np.exp(ends) * (t > 0))
 
     def quantile(self, p: ArrayLike) -> Floats:
@@ -93,20 +115,8 @@ class SurvivalPrediction:
 
     def restricted_mean(self, t: ArrayLike) -> Floats:
         """Return the mean time lived up to `t`. One `t` gives a vector."""
-        landmarks, (nodes, weights) = self.quantile(_LANDMARKS).T, np.polynomial.legendre.leggauss(_NODES)
-
-        def area(horizon: float) -> Floats:
-            # No piece is longer than a factor of e⁴, which matters where the curve is still near 1.
-            steps = horizon * np.exp(-np.array([[0], [1.5], [4], [8], [14], [24]])) * np.ones(len(self))
-            edges = np.log(np.sort(np.vstack([landmarks.clip(steps[-1], horizon), steps]), axis=0))
-            total = np.exp(edges[0])
-            for low, high in pairwise(edges):
-                u = 0.5 * (low + high + (high - low) * nodes[:, None])
-                total += 0.5 * (high - low) * (weights @ np.exp(self._curves.log_survival(np.exp(u)) + u))
-            return total
-
         with running(self._threads):
-            found = np.column_stack([area(max(each, 1e-250)) * (each > 0) for each in read_times(t, "t")])
+            found = np.column_stack([restricted_mean(self._curves, each) for each in read_times(t, "t")])
         return found if np.ndim(t) else found[:, 0]
 
     def to_frame(self, times: ArrayLike) -> Any:
@@ -138,19 +148,20 @@ class SurvivalPrediction:
 
     @cached_property
     def linear_predictor(self) -> Floats | None:
-        """Return the linear predictor at each row's own exit time, if the table has those."""
-        if self._exit is None:
-            return None
+        """Return the linear predictor at each row's own exit time, if the table has those. A Cox model needs none."""
         with running(self._threads):
-            return read_only(self._curves.mean(self._curves.family.linear_predictor, self._exit))
+            return self._index and read_only(self._curves.mean(self._index))
 
     @cached_property
     def eta_se(self) -> Floats | None:
         """Return the standard error of `linear_predictor`."""
-        if self._exit is None:
-            return None
         with running(self._threads):
-            return read_only(self._curves.estimates(self._curves.family.linear_predictor, self._exit).std_error)
+            return self._index and read_only(self._curves.estimates(self._index).std_error)
+
+    @property
+    def _index(self) -> Any:
+        exit = self._exit if self._curves.jumps is None else np.ones(len(self))
+        return None if exit is None else lambda curves: curves.linear_predictor(exit)
 
     def _shaped(self, values: Floats, t: Floats) -> Floats:
         return values.reshape(len(t), len(self))
@@ -165,12 +176,36 @@ class SurvivalPrediction:
         return np.ascontiguousarray(np.concatenate(parts, axis=-2).mT)
 
 
-def read_times(given: ArrayLike, what: str = "times", below: float = np.inf) -> Floats:
-    """Check a number or a list of them, and return a vector. Durations are converted to days, as in a table."""
-    column = Column.from_series(what, pd.Series(np.atleast_1d(given))) if np.ndim(given) <= 1 else None
-    values = column.numbers() if column and column.kind in ("number", "duration") else None
-    if column is None or values is None or column.missing.any() or not ((values >= 0) & (values < below)).all():
-        raise ModelValidationError(
-            f"{what} must be a number or a list of them, from 0 to below {below:g}, not {given!r:.80}."
-        )
-    return values
+def _frailty_terms(fit: Fit) -> tuple[list[str], list[str]]:
+    """Return the names of the terms that are effects of groups, and the columns of their random slopes."""
+    description = fit.structure.description
+    random = (placed.block for placed in fit.structure.blocks if placed.block.is_random)
+    groups = {block.name: block.grouping for block in random if block.group_size or block.role == "smooth"}
+    terms = [
+        term
+        for own in description.predictors
+        for term in own.terms
+        if term.name in groups.keys() - description.excluded
+    ]
+    columns = (
+        names_in(*(node for node in term.inputs if not (node in term.label_inputs and node.text in groups[term.name])))
+        for term in terms
+    )
+    return [term.name for term in terms], [name for own in columns for name in own if name in fit.record.column_names]
+
+
+def _survived(given: Any, table: Table) -> Floats | None:
+    """Return the time (n,) that each row is known to have survived to, from a number or the name of a column."""
+    if given is None:
+        return None
+    if not isinstance(given, str):
+        if np.ndim(given) or isinstance(given, Mapping):
+            raise ModelValidationError(
+                f"For a survival model, given= is a time that was survived or the name of a column of them, not a "
+                f"{type(given).__name__}."
+            )
+        return np.full(len(table), read_times(given, "given")[0])
+    column = table[given]
+    times = np.where(column.missing, np.nan, column.numbers())
+    table.require((times >= 0) & (times < np.inf), column, "given= needs a time of at least 0 in every row")
+    return times

@@ -17,18 +17,12 @@ from nestla.formula.expressions import names_in
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet
 from nestla.numerics.calculus.quadrature import normal_nodes
-from nestla.results.effects.averages import (
-    Averages,
-    averages,
-    checked_times,
-    expectations,
-    link_of_averages,
-    row_weights,
-)
+from nestla.results.effects.averages import Averages, averages, expectations, link_of_averages, row_weights
 from nestla.results.estimates import ESTIMATE_COLUMNS, DrawnEstimates, Estimates, Linearised, estimate_table, tails
 from nestla.results.posterior.averages import drawn_averages
 from nestla.results.posterior.joint import JointDraws
 from nestla.results.prediction.predictors import warn_of_new_groups
+from nestla.results.prediction.readings import Readings
 
 _BATCH = 16  # More groups share the cost of a selected inverse, and each adds a column of weights to every row.
 _NODES = 24  # More Gauss-Hermite nodes give a standard error more digits where it is very large.
@@ -76,20 +70,20 @@ class Groups(NamedTuple):
             yield self.table.take(rows), shares[:, rows].toarray()
 
 
-def average(fit: Fit, groups: Groups, times: Any, level: float) -> pd.DataFrame:
+def average(fit: Fit, groups: Groups, readings: Readings | None, level: float) -> pd.DataFrame:
     """Return the posterior expectation of each group's average, with limits on the scale of the link."""
     tails(level)
-    times, pieces = checked_times(fit, times), []
+    pieces = []
     # Under separation a coefficient's normal posterior is so wide that its expectation means nothing.
     is_expected = not (fit.record.separation or isinstance(fit.family, CurveFamily))
     for table, shares in groups.batches():
-        parts = averages(fit, table, shares, times, spreads_all_terms=is_expected)
+        parts = averages(fit, table, shares, readings, spreads_all_terms=is_expected)
         columns = _columns(fit, parts, level)
         if is_expected:
             columns["estimate"] = fit.weights @ fit.map_mixture(partial(expectations, table, shares))
         pieces.append(np.reshape([columns[name] for name in ESTIMATE_COLUMNS], (len(columns), -1, len(shares))))
     found = dict(zip(ESTIMATE_COLUMNS, np.concatenate(pieces, axis=2), strict=True))
-    return _table(fit, groups, parts[0].names, found, times is not None)
+    return _table(fit, groups, parts[0].names, found, readings is not None)
 
 
 def _columns(fit: Fit, parts: list[Averages], level: float) -> dict[str, Floats]:
@@ -111,15 +105,14 @@ def _columns(fit: Fit, parts: list[Averages], level: float) -> dict[str, Floats]
     return columns
 
 
-def drawn_average(fit: Fit, groups: Groups, joint: JointDraws, times: Any, level: float) -> pd.DataFrame:
+def drawn_average(fit: Fit, groups: Groups, joint: JointDraws, readings: Readings | None, level: float) -> pd.DataFrame:
     """Return the same table from joint draws of the groups' rows."""
     tails(level)
-    times = checked_times(fit, times)
-    names, draws = drawn_averages(fit, groups.table, groups.shares, joint, times)
+    names, draws = drawn_averages(fit, groups.table, groups.shares, joint, readings)
     draws = draws.reshape(-1, draws.shape[-1])
     columns = DrawnEstimates(draws).columns(level)
-    columns["p_value"] = DrawnEstimates(link_of_averages(fit).eta(draws)).p_value
-    return _table(fit, groups, names, {k: v.reshape(len(names), -1) for k, v in columns.items()}, times is not None)
+    columns["p_value"] = DrawnEstimates(link_of_averages(fit, readings).eta(draws)).p_value
+    return _table(fit, groups, names, {k: v.reshape(len(names), -1) for k, v in columns.items()}, readings is not None)
 
 
 def _table(

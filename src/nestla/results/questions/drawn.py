@@ -7,6 +7,7 @@ import pandas as pd
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.numerics.runtime.threads import running
+from nestla.results.effects.averages import checked_readings
 from nestla.results.effects.contrast import drawn_contrast
 from nestla.results.posterior.joint import JointDraws, draws_for
 from nestla.results.prediction.given_rows import GivenRows
@@ -37,13 +38,17 @@ class DrawnQuestions(MeansQuestions):
         total: bool = False,
         *,
         times: Any = None,
+        restricted_mean: Any = None,
         level: float = 0.95,
     ) -> pd.DataFrame:
         """Return the table of `Model.average`, from the draws. The effects of new groups are drawn from their prior."""
         fit = self._model()
         with running(fit.threads):
-            groups = Groups.read(fit, table, by, weights, total)
-            return drawn_average(fit, groups, self._draws_of(fit, groups.table), times, level)
+            readings, groups = (
+                checked_readings(fit, times, restricted_mean),
+                Groups.read(fit, table, by, weights, total),
+            )
+            return drawn_average(fit, groups, self._draws_of(fit, groups.table), readings, level)
 
     def contrast(
         self,
@@ -54,8 +59,10 @@ class DrawnQuestions(MeansQuestions):
         level: float = 0.95,
         weights: str | None = None,
         times: Any = None,
+        restricted_mean: Any = None,
     ) -> pd.DataFrame:
         """Return the table of `Model.contrast`, from the draws."""
         fit = self._model()
         with running(fit.threads):
-            return drawn_contrast(fit, self._draws_of, new_a, new_b, kind, level, weights, times)
+            readings = checked_readings(fit, times, restricted_mean)
+            return drawn_contrast(fit, self._draws_of, new_a, new_b, kind, level, weights, readings)

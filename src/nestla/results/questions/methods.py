@@ -9,6 +9,7 @@ from nestla.arguments import optional_module
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Explained, Fit
 from nestla.numerics.runtime.threads import running
+from nestla.results.effects.averages import checked_readings
 from nestla.results.prediction.given_rows import GivenRows
 from nestla.results.questions.anova import anova
 from nestla.results.questions.average import Groups, average
@@ -175,6 +176,7 @@ class Questions(MeansQuestions):
         total: bool = False,
         *,
         times: Any = None,
+        restricted_mean: Any = None,
         level: float = 0.95,
     ) -> pd.DataFrame:
         """Return an estimate table of the expected response, averaged over a table's rows.
@@ -188,10 +190,12 @@ class Questions(MeansQuestions):
             weights: A column that weighs the rows; by default the model's `frequencies`, if the table has them.
             total: Whether to give the weighted sum in place of the average.
             times: Those at which a survival model averages the chance of surviving.
+            restricted_mean: In place of `times`, those up to which it averages the time lived.
             level: The probability within the limits.
         """
         with running(self._fit.threads):
-            return average(self._fit, Groups.read(self._fit, table, by, weights, total), times, level)
+            readings = checked_readings(self._fit, times, restricted_mean)
+            return average(self._fit, Groups.read(self._fit, table, by, weights, total), readings, level)
 
     @property
     def r_squared(self) -> dict[str, float]:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from nestla.data.table import Table
-from nestla.families.curves import Survival
+from nestla.families.curves import CurveFamily
 from nestla.families.transformation import Transformation
-from nestla.formula.expressions import can_evaluate, numbers
+from nestla.formula.expressions import can_evaluate
 from nestla.formula.tree import Node
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.splines import MonotoneSpline
 from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Block, Term
 from nestla.terms.smooths.blocks import MonotoneBlock
@@ -24,7 +26,7 @@ class Baseline(Term):
     """
 
     family: Transformation
-    times: tuple[Node, ...]  # the response, and any entry
+    response: Node
     slope: float  # an initial estimate, on which the prior of the slopes is centred
     wiggle: Wiggle
     by: Node | None = None
@@ -46,20 +48,22 @@ class BaselineBlock(MonotoneBlock):
     def __init__(self, term: Baseline, factor: Factor | None, roughness: Roughness) -> None:
         assert term.family.spline is not None
         super().__init__(term.name, term.family.spline, factor, roughness, term.slope)
-        self._family, self._times, self.span = term.family, term.times, len(term.family.of_spline)
+        self._family, self._response, self.span = term.family, term.response, len(term.family.of_spline)
 
     def encode(self, table: Table) -> list[Strip]:
         first = self._curve_of(table) * self.spline.size
-        if not all(can_evaluate(node, table) for node in self._times):
-            return []
-        times = [numbers(node, table) for node in self._times]
-        if isinstance(self._family, Survival) and self._family.grid:
-            times.append(self._family.earliest(*times))
-        response, *earlier = (self.spline.series(self._family.clock(each), 1) for each in times)
-        return [Strip(first, next(series)) for series in (response, response, *earlier)]
+        return [Strip(first, values) for values in spline_values(self.spline, self._family, self._response, table)]
 
     def coefficient_names(self) -> list[str]:
         return [f"baseline:M{name.removeprefix(self.name)}" for name in super().coefficient_names()]
 
     def views(self, horizon: int | None, rows: Table | None) -> list[View]:
         return []
+
+
+def spline_values(spline: MonotoneSpline, family: CurveFamily, response: Node, table: Table) -> list[Floats]:
+    """Return the spline's functions (n, size) for each of the family's `of_spline`, or nothing without a response."""
+    if not all(can_evaluate(node, table) for node in (response, *family.outcomes[1:])):
+        return []
+    own, *earlier = (spline.series(family.clock(each), 1) for each in family.spline_points(response, table))
+    return [next(series) for series in (own, own, *earlier)]

@@ -1,0 +1,225 @@
+"""Cox's (1972) partial likelihood, whose rows are coupled through their risk sets."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from nestla.engines.likelihoods.base import QuadraticApproximation, RowTerms, Sensitivity
+from nestla.engines.likelihoods.episodes import Episodes, Risks
+from nestla.engines.likelihoods.passes import PassLikelihood
+from nestla.families.curves import FollowUp
+from nestla.model.problem import Problem
+from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.linalg.arrow import pairs_within_rows
+from nestla.terms.follow_up import Levels
+
+
+class Periods(NamedTuple):
+    """The e steps, divided into runs that each have a coefficient for the level of the baseline."""
+
+    columns: Ints  # (levels,): the raw column of each coefficient
+    of_steps: Ints  # (e,)
+    roots: Floats  # (levels,): the root of the events in each, or 1 if it has none
+    averaging: sparse.csr_array  # (levels, e)
+
+
+class Prepared:
+    """All that the passes over a problem's rows share."""
+
+    def __init__(self, problem: Problem, follow_up: FollowUp) -> None:
+        structure, self._pattern = problem.structure, problem.pattern
+        chunks = problem.each(lambda chunk: chunk)
+        offset = np.concatenate([chunk.offset[0] for chunk in chunks])
+        episodes = self.episodes = Episodes(structure, follow_up, [chunk.rows for chunk in chunks], offset)
+        index, block = next((j, p.block) for j, p in enumerate(structure.blocks) if isinstance(p.block, Levels))
+        factors, rows = block.closed_factors, np.arange(offset.size)[episodes.rows]
+        strata = factors[0].codes(follow_up.table)[rows] if factors else np.zeros(rows.size, dtype=np.int64)
+        self.strata: Ints = strata[episodes.sets.examples]  # of each step
+        self.periods = _periods(episodes, self.strata, block, structure.columns.raw_starts[index])
+        self.sparse = episodes.sparse  # with the levels of the strata, if those are sparse
+        if (periods := self.periods) and not structure.columns.in_border[index]:
+            own = 1 / periods.roots[strata], periods.columns[strata], np.arange(rows.size + 1)
+            self.sparse = self.sparse + sparse.csr_array(own, self.sparse.shape)
+
+    @cached_property
+    def pairs(self) -> sparse.csr_array:
+        """Return the matrix (sparse entries, n) that takes weights W to ZᵀWZ on the pattern."""
+        matrix = self.sparse.copy()
+        matrix.sum_duplicates()
+        row, first, second = pairs_within_rows(matrix.indptr, np.diff(matrix.indptr))
+        row, first, second = (each[first >= second] for each in (row, first, second))
+        entries = self._pattern.locate(*(matrix.indices[at].astype(np.int64) for at in (first, second)))
+        products = matrix.data[first] * matrix.data[second]
+        return sparse.csr_array((products, (entries, row)), (self._pattern.rows.size, matrix.shape[0]))
+
+
+def _periods(episodes: Episodes, strata: Ints, block: Levels, start: int) -> Periods | None:
+    """Divide the steps of each stratum into the block's periods, with equally many in each."""
+    if not block.periods:
+        return None
+    counts, sets = np.bincount(strata), episodes.sets
+    order = np.argsort(strata, kind="stable")
+    places = np.empty(strata.size, dtype=np.int64)
+    places[order] = np.arange(strata.size) - (np.cumsum(counts) - counts)[strata[order]]
+    levels = block.periods * strata + block.periods * places[sets.heads] // counts[strata]
+    totals = np.bincount(levels, sets.events, block.size)
+    averaging = sparse.csr_array(
+        (sets.events / totals[levels], (levels, np.arange(levels.size))), (block.size, levels.size)
+    )
+    return Periods(start + np.arange(block.size), levels, np.sqrt(np.where(totals > 0, totals, 1)), averaging)
+
+
+class PartialLikelihood(PassLikelihood):
+    """The partial likelihood with Efron's (1977) ties. A pass is linear in the rows.
+
+    Its information is XᵀWX - Σ mₖmₖᵀ, where W holds the expected events and mₖ is the mean row of X in risk set k. The
+    sum is dense, which among thousands of frailties would cost their cube. But mₖ changes slowly with time. So a model
+    with random terms gets a coefficient a for each of a few periods, whose density given the rest is
+
+        a ~ N(-√D g, 1),     with g the mean of log Σ exp(η) over the period's D risk sets.
+
+    That changes no other coefficient's posterior, and it cancels the period's mean from the sum. What is left of the
+    sum is small, and only its part among the sparse coefficients is left out of the Hessian, which so stays positive.
+    Values and gradients are exact, and so is the Hessian of a model with no sparse term.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        follow_up = problem.dependence
+        assert isinstance(follow_up, FollowUp)
+        if follow_up.prepared is None:
+            follow_up.prepared = Prepared(problem, follow_up)
+        self.prepared: Prepared = follow_up.prepared
+        self._episodes, self._periods = self.prepared.episodes, self.prepared.periods
+        self._edge = problem.pattern.sparse_size
+
+    def risks(self, x: Floats) -> Risks:
+        """Return the episodes' risks at x."""
+        return self._episodes.at(self._episodes.predictor(self._design.columns.to_raw(x)))
+
+    def scores(self, x: Floats, theta: Floats) -> Floats:
+        return self._episodes.by_row(self._episodes.events - self.risks(x).expected)[None]
+
+    def _gaps(self, raw: Floats, risks: Risks) -> Floats:
+        """Return how far each level is from its conditional mean."""
+        assert self._periods
+        return raw[self._periods.columns] + self._periods.roots * (self._periods.averaging @ risks.log_totals)
+
+    def _value_and_gradient(self, raw: Floats, risks: Risks, expected: Floats | None = None) -> tuple[float, Floats]:
+        episodes, periods = self._episodes, self._periods
+        if periods is None:
+            expected = risks.expected if expected is None else expected
+            return risks.log_likelihood, episodes.multiply_transposed(episodes.events - expected)
+        gaps = self._gaps(raw, risks)
+        expected = risks.shared_out(episodes.sets.events * (1 + gaps / periods.roots)[periods.of_steps])
+        gradient = episodes.multiply_transposed(episodes.events - expected)
+        gradient[periods.columns] = -gaps
+        return risks.log_likelihood - 0.5 * float(gaps @ gaps), gradient
+
+    def centred(self, means: Floats) -> Floats:
+        """Return values (e, c) less their means within any periods."""
+        periods = self._periods
+        return means - (periods.averaging @ means)[periods.of_steps] if periods else means
+
+    def baseline_gradients(self, means: Floats) -> Floats:
+        """Return the gradient (e, border) of the log of each step's baseline hazard, given the risk sets' `means`."""
+        gradients, periods = -self.centred(means), self._periods
+        if periods and periods.columns[0] >= self._edge:
+            own = periods.columns[periods.of_steps] - self._edge
+            gradients[np.arange(own.size), own] = 1 / periods.roots[periods.of_steps]
+        return gradients
+
+    def _pass(self, x: Floats, theta: Floats, convex: bool) -> QuadraticApproximation:
+        episodes, periods, edge, pattern = self._episodes, self._periods, self._edge, self._problem.pattern
+        raw, border, events = self._design.columns.to_raw(x), episodes.border, episodes.sets.events
+        risks = episodes.at(episodes.predictor(raw))
+        expected, means = risks.expected, risks.means(border)
+        value, gradient = self._value_and_gradient(raw, risks, expected)
+        hessian, panel = np.empty(pattern.length), np.empty((raw.size, border.shape[1]))
+        entries, in_x = pattern.split(hessian)
+        panel[edge:] = _gram(border, expected) - _gram(self.centred(means), events)
+        if edge:
+            weighted = risks.shared_out(events, self.baseline_gradients(means))
+            weighted += border * expected[:, None]
+            panel[:edge], entries[:] = self.prepared.sparse.T @ weighted, self.prepared.pairs @ expected
+        if periods and periods.columns[0] >= edge:
+            panel[periods.columns] = periods.roots[:, None] * (periods.averaging @ means)
+            panel[edge:, periods.columns - edge] = panel[periods.columns].T
+        in_x[:] = self._design.columns.at(x).panel_from_raw(panel)
+        if periods:
+            own = self._levels
+            hessian[pattern.locate(own, own)] = 1
+        return self._approximation(x, value, gradient, hessian, convex)
+
+    @cached_property
+    def _levels(self) -> Ints:
+        [placed] = self._problem.structure.in_role("nuisance")
+        return np.arange(placed.coefficients.start, placed.coefficients.stop)
+
+    def averaged(self, x: Floats, theta: Floats, covariance: Floats) -> QuadraticApproximation:
+        """Return the approximation at x, with the levels at their conditional means."""
+        if self._periods:
+            x, gaps = x.copy(), self._gaps(self._design.columns.to_raw(x), self.risks(x))
+            x[self._levels] -= gaps
+        return self.quadratic_at(x, theta)
+
+    def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity:
+        """Differentiate tr(ΣH) / 2, by ∂(Pf)ₖ/∂ηᵢ = Pₖᵢ (fᵢ - (Pf)ₖ) for each mean over the risk sets that it holds."""
+        episodes, edge, pattern, columns = (
+            self._episodes,
+            self._edge,
+            self._problem.pattern,
+            self._design.columns.at(at.x),
+        )
+        risks, border, events = self.risks(at.x), episodes.border, episodes.sets.events
+        entries, panel = pattern.split(covariance)
+        panel, means = columns.panel_to_raw(panel), risks.means(border)
+        products, mean_products = border @ panel[edge:], means @ panel[edge:]  # the rows of XΣ, in the border's columns
+        variances, in_eta, in_steps = np.vecdot(border, products), 0.0, 0.0
+        if edge:
+            across = self.prepared.sparse @ panel[:edge]
+            doubled = entries * np.where(pattern.rows == pattern.cols, 1, 2)
+            variances += 2 * np.vecdot(border, across) + doubled @ self.prepared.pairs
+            mean_across = risks.means(across)
+            products, mean_products, centred = products + across, mean_products + mean_across, self.centred(mean_across)
+            in_eta, in_steps = -np.vecdot(border, risks.shared_out(events, centred)), -np.vecdot(centred, means)
+        gradients = self.baseline_gradients(means)
+        in_eta += 0.5 * variances * risks.expected + np.vecdot(products, risks.shared_out(events, gradients))
+        in_steps += 0.5 * risks.means(variances[:, None])[:, 0] + np.vecdot(gradients, mean_products)
+        gradient = columns.from_raw(episodes.multiply_transposed(in_eta - risks.shared_out(events * in_steps)))
+        found = Sensitivity(gradient, np.zeros((0, at.x.size)), *np.zeros((3, 0)))
+        return self._through_bounds(found, at, covariance)
+
+    def row_terms(
+        self, x: Floats, theta: Floats, directions: Floats, covariance: Floats | None
+    ) -> Callable[[Ints], RowTerms]:
+        """Return the score residuals of Lin and Wei (1989). A row's information is that at its mean risk set."""
+        episodes, periods, sets, risks = self._episodes, self._periods, self._episodes.sets, self.risks(x)
+        raw = self._design.columns.at(x).to_raw(directions[: x.size])
+        own = episodes.border @ raw[self._edge :] + self.prepared.sparse @ raw[: self._edge]
+        of_baseline = -self.centred(risks.means(own))
+        if periods and periods.columns[0] >= self._edge:
+            of_baseline += (raw[periods.columns] / periods.roots[:, None])[periods.of_steps]
+        np.add.at(of_ties := np.zeros(of_baseline.shape), sets.heads, of_baseline * sets.shares[:, None])
+        expected = risks.expected
+        weighted = own * expected[:, None] + risks.shared_out(sets.events, of_baseline)
+        scores = episodes.by_row(episodes.events[:, None] * (own + of_ties[sets.slots]) - weighted)
+        weighted = episodes.by_row(weighted)
+        loadings = weighted / episodes.by_row(expected).clip(1e-100)[:, None]
+        return lambda rows: RowTerms(scores[rows], loadings[rows, None], weighted[rows, None])
+
+    def values_and_gradients(self, xs: Floats, theta: Floats) -> tuple[Floats, Floats, Floats]:
+        episodes, raws = self._episodes, self._design.columns.to_raw(xs).T
+        found = (self._value_and_gradient(raw, episodes.at(episodes.predictor(raw))) for raw in raws)
+        values, gradients = map(np.array, zip(*found, strict=True))
+        values = values + self._bounds.log_prior(xs) if self._bounds else values
+        return values, self._in_x(xs, gradients.T), np.zeros((0, len(raws)))
+
+
+def _gram(matrix: Floats, weights: Floats) -> Floats:
+    """Return MᵀWM for a matrix (n, c) and `weights` (n,) that are not negative but for rounding."""
+    scaled = matrix * np.sqrt(weights.clip(0))[:, None]
+    return scaled.T @ scaled
