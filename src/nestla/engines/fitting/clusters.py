@@ -23,6 +23,7 @@ from nestla.errors import DataContractError, UnsupportedEngineError
 from nestla.formula.expressions import evaluate, numbers
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.terms.residuals.base import CorrelatedRows
 
 # A cluster with a smaller share of the information is corrected as if that had rank one, which spares its eigenvalues.
 # A higher limit is quicker, and errs by about an eighth of its square.
@@ -50,7 +51,7 @@ def cluster_sandwich(problem: Problem, fit: Fit, table: Table) -> Adjustment:
     x = np.ascontiguousarray(loadings[:size])
     of_prior = mode.prior.multiply(x)[inner]
     claimed = x.T @ problem.pattern.multiply(mode.point.quadratic.hessian, x) + x[inner].T @ of_prior
-    if not inner.size:
+    if not (inner.size or problem.dependence):
         loadings = np.hstack([loadings, _auxiliary_loadings(fit)])
     covariance = mode.covariance if inner.size and not fit.record.is_joint_mode else None
     of_rows = pass_likelihood_of(problem).row_terms(mode.x, mode.theta, loadings, covariance)
@@ -77,14 +78,28 @@ def cluster_sandwich(problem: Problem, fit: Fit, table: Table) -> Adjustment:
 
 def _clusters(problem: Problem, table: Table) -> tuple[Ints, Floats]:
     """Return each row's cluster (n,), and how many clusters each stands for. A row's copies are clusters too."""
-    description = problem.structure.description
+    description, subjects = problem.structure.description, _subjects(problem)
     if (cluster := description.estimator.cluster) is None:
+        if subjects is not None:
+            return subjects, np.ones(subjects.max() + 1)
         counts = numbers(description.frequencies, table) if description.frequencies else np.ones(len(table))
         return np.arange(len(table)), np.maximum(counts, 1)
     column = evaluate(cluster, table)
     if len(levels := column.distinct()) < 2:
         raise DataContractError(f"Sandwich errors need two or more clusters, but '{cluster.text}' has one level.")
-    return column.match(levels).astype(np.int64), np.ones(len(levels))
+    codes = column.match(levels).astype(np.int64)
+    if subjects is not None and np.unique(subjects * len(levels) + codes).size > subjects.max() + 1:
+        raise DataContractError(
+            f"The rows that {description.family.dependence_label} joins must share a cluster, but '{cluster.text}' "
+            "varies among them. Cluster by the subjects, or by groups of whole subjects."
+        )
+    return codes, np.ones(len(levels))
+
+
+def _subjects(problem: Problem) -> Ints | None:
+    """Return each row's subject (n,), if the residuals are correlated within several of those."""
+    rows = problem.dependence
+    return rows.arrangement.subjects if isinstance(rows, CorrelatedRows) and rows.arrangement.subjects.any() else None
 
 
 def _owners(problem: Problem, codes: Ints) -> Ints:

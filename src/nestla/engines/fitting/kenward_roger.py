@@ -16,6 +16,7 @@ from nestla.engines.laplace.correction import ThetaUncertainty, fixed_coefficien
 from nestla.engines.laplace.newton import Mode
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.space import Chart, Space
+from nestla.engines.likelihoods.correlated import CorrelatedLikelihood
 from nestla.errors import ModelValidationError
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Ints
@@ -29,13 +30,13 @@ def kenward_roger(problem: Problem, mode: Mode, observed: ThetaUncertainty) -> t
     """Return the method's own uncertainty of θ, given that from the observed information, and its adjustment."""
     _require_linear_model(problem)
     uncertainty, chosen = observed, np.flatnonzero(observed.theta.any(axis=1))
-    if chosen.size and _is_linear_in(problem, chosen):
+    if chosen.size and not problem.dependence and _is_linear_in(problem, chosen):
         root, sds = np.zeros_like(observed.theta), np.linalg.norm(observed.theta, axis=1)
         root[chosen] = inverse_root(_expected_information(problem, mode, chosen, sds))
         uncertainty = observed._replace(theta=root)
     loadings = loadings_of(mode, np.isin(np.arange(mode.x.size), fixed_coefficients(problem)))
     x = np.ascontiguousarray(loadings[: mode.x.size])
-    excess = _half_second_derivatives(mode, x, uncertainty.theta)
+    excess = _half_second_derivatives(problem, mode, x, uncertainty.theta)
     for change in Covariance(mode, uncertainty, None, is_conditional=False).precision_changes(x):
         excess -= change.T @ mode.factor.solve(change)
     return uncertainty, Adjustment(loadings, excess + excess.T, np.zeros((0, *excess.shape)))
@@ -48,13 +49,15 @@ def _require_linear_model(problem: Problem) -> None:
             "ddf='kenward-roger' is for a Gaussian family with the identity link, and with no noise_formula, bounds or "
             f"constraints. For this {response.family.title} model leave it out, to get Satterthwaite's method."
         )
-    response.family.require_independent_rows("ddf='kenward-roger'")
 
 
-def _half_second_derivatives(mode: Mode, x: Floats, directions: Floats) -> Floats:
+def _half_second_derivatives(problem: Problem, mode: Mode, x: Floats, directions: Floats) -> Floats:
     """Return the sum of xᵀP′P⁻¹P′x over both precisions and all `directions` (m, r), for x of shape (p, k)."""
-    pattern = mode.problem.pattern
-    total = np.square(directions[0]).sum() * x.T @ pattern.multiply(mode.point.quadratic.hessian, x)
+    pattern = problem.pattern
+    if problem.dependence:
+        total = CorrelatedLikelihood(problem).half_second_derivatives(mode.x, mode.theta, x, directions)
+    else:
+        total = np.square(directions[0]).sum() * x.T @ pattern.multiply(mode.point.quadratic.hessian, x)
     solved = np.reshape([mode.prior.solved_derivatives(column) for column in x.T.copy()], (x.shape[1], -1, len(x)))
     for direction in directions.T:
         change = mode.prior.with_derivative(np.zeros(pattern.length), direction)

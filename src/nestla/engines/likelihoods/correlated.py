@@ -5,7 +5,7 @@ covariance. Then the log-likelihood is -½ zᵀR⁻¹z + ½ log|R⁻¹| - Σ log
 Hessian is JᵀR⁻¹J, which joins the rows of a subject, plus Σ (q ∇²z + ∇² log σ), which does not.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from nestla.engines.likelihoods.base import QuadraticApproximation, Sensitivity
+from nestla.engines.likelihoods.base import QuadraticApproximation, RowTerms, Sensitivity
 from nestla.engines.likelihoods.passes import PassLikelihood
 from nestla.families.base import Observations
 from nestla.model.problem import Problem
 from nestla.model.response import Response
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.calculus.jet import Jet, Value
 from nestla.numerics.design.pairs import PairProducts
 from nestla.terms.residuals.base import CorrelatedRows, ResidualCovariance
@@ -162,6 +162,37 @@ class CorrelatedLikelihood(PassLikelihood):
             return np.asarray(level - np.log(sds) - 0.5 * np.square(sds * covariance.solve(z)))
 
         return np.array(list(map(at, xs.T, thetas.T)))
+
+    def row_terms(
+        self, x: Floats, theta: Floats, directions: Floats, covariance: Floats | None
+    ) -> Callable[[Ints], RowTerms]:
+        """The terms are those of the whitened rows, which are independent. The correlation is taken as known."""
+        (z, log_sigma), whiten = self._standardised(x, 1), self._covariance(theta).whiten
+        in_raw, whitened = self._design.columns.to_raw(directions[: x.size]), whiten(z.value)
+        of_mean, of_z, of_sigma = (
+            sparse.csr_array(each)
+            for each in (
+                whiten(self._table.scaled([0.0 if k else z[k] for k in self._predictors])),
+                whiten(self._table.scaled([z[k] for k in self._predictors])),
+                self._table.scaled([log_sigma[k] for k in self._predictors]),
+            )
+        )
+
+        def of_rows(rows: Ints) -> RowTerms:
+            in_sigma = of_sigma[rows] @ in_raw
+            loadings = np.stack([of_mean[rows] @ in_raw, np.sqrt(2) * in_sigma], axis=1)[:, : len(self._predictors)]
+            return RowTerms(-whitened[rows, None] * (of_z[rows] @ in_raw) - in_sigma, loadings, loadings)
+
+        return of_rows
+
+    def half_second_derivatives(self, x: Floats, theta: Floats, columns: Floats, directions: Floats) -> Floats:
+        """Return the sum of UᵀP′RP′U over the `directions` (m, r), for P = R⁻¹ and U = J times `columns` (p, k)."""
+        _, jacobian, _, covariance = self.linearised(x, theta)
+        moved, total = jacobian @ self._design.columns.to_raw(columns), np.zeros((columns.shape[1],) * 2)
+        for direction in directions[: len(self._problem.response.parameters)].T:
+            change = covariance.precision_change(direction, moved)
+            total += change.T @ covariance.multiply(change)
+        return total
 
     def values_and_gradients(self, xs: Floats, theta: Floats) -> tuple[Floats, Floats, Floats]:
         def at(column: int) -> tuple[float, Floats, Any]:

@@ -294,6 +294,11 @@ class ResidualCovariance:
         """Return R⁻¹ times a vector (n,), or a dense or sparse matrix (n, k)."""
         return self.rows.spread(self._precision @ self.rows.combined(matrix))
 
+    def precision_change(self, direction: Floats, matrix: Floats) -> Floats:
+        """Return the derivative of R⁻¹ along a `direction` (a,), times a matrix (n, k)."""
+        change = self.rows.symmetric(direction @ self.entries.precision_derivatives)
+        return np.asarray(self.rows.spread(change @ self.rows.combined(matrix)))
+
     def precision_changes(self, vector: Floats) -> Floats:
         """Return the derivatives (n, a) of R⁻¹ times a vector (n,)."""
         products = self.rows.class_products(self.rows.combined(vector))
