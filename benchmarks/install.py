@@ -7,7 +7,19 @@ import sys
 from pathlib import Path
 
 HOME = Path(__file__).resolve().parents[1] / ".peers"
-R_PACKAGES = ("mgcv", "lme4", "lmerTest", "glmmTMB", "flexsurv", "mmrm", "ordinal", "qgam", "gamlss", "jsonlite")
+R_PACKAGES = (
+    "mgcv",
+    "lme4",
+    "lmerTest",
+    "glmmTMB",
+    "flexsurv",
+    "mmrm",
+    "ordinal",
+    "qgam",
+    "gamlss",
+    "fixest",
+    "jsonlite",
+)
 
 
 def succeeds(*command: object) -> bool:

@@ -67,7 +67,9 @@ class SparseNormals:
 
 
 FEW_CONSTRAINTS = 30  # up to this many, dense vectors are faster than appending them to the sparse factor
-_THREADED_FLOPS = 3e7  # the size of a factor that repays waking the threads of BLAS
+# The threads of BLAS spin while they wait for each other. On a cheaper factor they save a tenth at most, and on a busy
+# machine they take several times as long as one thread.
+_THREADED_FLOPS = 3e9
 _NONE: Any = np.zeros(0, dtype=np.int64)
 
 
