@@ -45,8 +45,8 @@ class Shash(LocationFamily):
     residual_kinds = ("quantile", "response")
 
     def log_density(self, rows: Observations, eta: Value, sigma: Value, skew: Value, tail: Value) -> Value:
-        angle = _angle(rows, eta, sigma, tail)
-        return _of_normal_angle(angle * tail - skew) - _log_cosh(angle) - np.log(sigma)
+        error = (rows.y - eta) / (sigma * tail)
+        return _of_normal_angle(np.arcsinh(error) * tail - skew) - _log_hypotenuse(error) - np.log(sigma)
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
         sigma, skew, tail = auxiliaries
@@ -83,20 +83,21 @@ def _angle(rows: Observations, eta: Value, sigma: Value, tail: Value) -> Value:
 
 
 @differentiable
-def _log_cosh(x: Any) -> Iterator[Any]:
-    yield np.log(cosh := np.cosh(x))
-    yield (tanh := np.tanh(x))
-    yield (second := 1 / (cosh * cosh))
-    yield -2 * tanh * second
+def _log_hypotenuse(x: Any) -> Iterator[Any]:
+    """Return log √(1 + x²)."""
+    yield -0.5 * np.log(inverse := 1 / (1 + x * x))
+    yield (first := x * inverse)
+    yield inverse * (2 * inverse - 1)
+    yield first * inverse * (2 - 8 * inverse)
 
 
 @differentiable
 def _of_normal_angle(x: Any) -> Iterator[Any]:
     """Return the log density of the asinh of a standard normal variable, without its constant."""
-    sinh = np.sinh(x)
-    squared = 1 + sinh * sinh
-    yield 0.5 * (np.log(squared) - sinh * sinh)
-    product = sinh * np.sqrt(squared)
-    yield product / squared - product
-    yield 1 / squared - 2 * squared + 1
-    yield -product * (4 + 2 / (squared * squared))
+    half = 0.5 * np.exp(x)
+    sinh, cosh = half - (other := 0.25 / half), half + other
+    yield np.log(cosh) - 0.5 * sinh * sinh
+    product, inverse = sinh * cosh, 1 / (squared := cosh * cosh)
+    yield product * (inverse - 1)
+    yield inverse - 2 * squared + 1
+    yield product * (-4 - 2 * inverse * inverse)

@@ -156,7 +156,7 @@ def piecewise(size: int, pieces: Iterable[tuple[Ints, Value]]) -> Value:
         for key, term in ({(): piece.value} | piece.partials if is_jet else {(): piece}).items():
             if key not in joined:
                 joined[key] = np.zeros((*np.shape(value_of(piece))[:-1], size))
-            joined[key][..., rows] = term
+            joined[key][rows if joined[key].ndim == 1 else (..., rows)] = term  # NumPy is slow with an ellipsis.
     value = joined.pop(())
     return Jet(value, joined, order) if order else value
 
@@ -165,7 +165,7 @@ def in_rows(x: Value, rows: Ints) -> Value:
     """Select rows along the last axis. A number is returned as it is."""
     if isinstance(x, Jet):
         return Jet(in_rows(x.value, rows), {key: in_rows(term, rows) for key, term in x.partials.items()}, x.order)
-    return x[..., rows] if np.ndim(x) else x
+    return x.take(rows, axis=-1) if np.ndim(x) else x
 
 
 def value_of(x: Value) -> Any:

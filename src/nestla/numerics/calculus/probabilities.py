@@ -23,9 +23,9 @@ class Tails(NamedTuple):
 
 @differentiable
 def log1mexp(x: Any) -> Iterator[Any]:
-    """Return log(1 - eˣ), for x ≤ 0 (Mächler 2012)."""
-    rest = 0.0 - np.expm1(x)
-    yield np.where(x > _LOG_HALF, np.log(rest), np.log1p(-(probability := np.exp(x))))
+    """Return log(1 - eˣ), for x ≤ 0."""
+    probability, rest = np.exp(x), 0.0 - np.expm1(x)
+    yield np.log(rest) - ((rest - 1) + probability)  # This restores what a `rest` near 1 has lost to rounding.
     yield (first := -probability / rest)
     yield (second := first / rest)
     yield second * (1 - 2 * first)
