@@ -1,9 +1,23 @@
-"""Refusing work that cannot fit in memory, before any of it is allocated."""
+"""Reusing freed memory, and refusing work that cannot fit in memory before any of it is allocated."""
+
+from functools import cache
+
+import numpy as np
 
 from nestla.errors import InferenceError
 from nestla.numerics.runtime import cgroups
 
 _ALWAYS_AVAILABLE = 2**27  # Requests for fewer bytes skip the check, which would cost more than it protects.
+_REUSED_BYTES = 2**24  # Up to twice this stays with the process when it is freed. Less costs more page faults.
+
+
+@cache
+def reuse_freed_memory() -> None:
+    """Stop glibc from returning each pass's temporary arrays to the system, which would zero them again for the next.
+
+    Its thresholds for that follow the largest block that has been freed (see mallopt(3)). This one is never touched.
+    """
+    np.empty(_REUSED_BYTES, np.uint8)
 
 
 def require_memory(numbers: float, purpose: str) -> None:

@@ -18,6 +18,7 @@ from threadpoolctl import OpenBLASController, ThreadpoolController
 from nestla.arguments import check_count
 from nestla.errors import InferenceError
 from nestla.numerics.runtime.cgroups import cpu_quota
+from nestla.numerics.runtime.memory import reuse_freed_memory
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -155,6 +156,7 @@ def running(threads: int | None) -> Iterator[None]:
     threads = threads if threads is None else check_count(threads, "threads", 1)
     limit = min(filter(None, (threads, _allowed.get(), usable_cores())))
     token = _allowed.set(limit)
+    reuse_freed_memory()
     try:
         with blas_threads(limit), np.errstate(all="ignore"):
             yield
