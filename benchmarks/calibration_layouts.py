@@ -16,6 +16,14 @@ from scipy.signal import lfilter
 Generator = np.random.Generator
 
 
+class Marker(NamedTuple):
+    """A Gaussian response with rows of its own, whose `term` the study copies."""
+
+    columns: dict[str, np.ndarray]
+    term: str
+    multiplier: float  # the true one
+
+
 class Layout(NamedTuple):
     columns: dict[str, np.ndarray]
     terms: tuple[str, ...] = ()  # beyond w and arm
@@ -24,6 +32,7 @@ class Layout(NamedTuple):
     banded: str | None = None  # the term whose band should hold `effect`
     sd: float | None = None  # the true sd(1|g)
     options: Mapping[str, Any] = MappingProxyType({})
+    marker: Marker | None = None
 
 
 def alternating(count: int) -> np.ndarray:
@@ -51,6 +60,21 @@ def groups(count: int, size: int, rng: Generator, sd: float = 1.0) -> Layout:
     """Return equal groups, each in one arm. The withheld row belongs to the first group."""
     g = np.append(np.arange(count).repeat(size), 0)
     return Layout({"g": g, "arm": g % 2 - 0.5}, ("(1|g)",), rng.normal(0, sd, count)[g], sd=sd)
+
+
+def copied_groups(count: int, size: int, multiplier: float, rng: Generator) -> Layout:
+    """Return equal groups whose effects are a multiple of those on a marker, which has four rows in each."""
+    own, g = groups(count, size, rng), np.arange(count).repeat(4)
+    marker = Marker({"g": g, "y": rng.normal(own.effect[g * size], 0.7)}, "(1|g)", multiplier)
+    return Layout(own.columns, ("copy(marker, (1|g))",), multiplier * own.effect, marker=marker)
+
+
+def copied_smooth(count: int, multiplier: float, rng: Generator) -> Layout:
+    """Return a multiple of a marker's curve. The marker has as many rows, at other places."""
+    x, elsewhere = rng.uniform(size=(2, count + 1))
+    marker = Marker({"x": elsewhere, "y": rng.normal(np.sin(5 * elsewhere), 0.5)}, "s(x)", multiplier)
+    columns = {"x": x, "arm": alternating(count + 1)}
+    return Layout(columns, ("copy(marker, s(x))",), multiplier * np.sin(5 * x), marker=marker)
 
 
 def split_plot(blocks: int, size: int, rng: Generator) -> Layout:

@@ -15,6 +15,8 @@ _IN_GLMMTMB = (*_IN_GLMER, "gaussian", "nbinomial", "gamma", "beta", "zero-infla
 def peer_of(study: Study) -> str | None:
     """Return the name of the R function or package for a study, or None if none of the four fits its model."""
     family = study.options.get("family")
+    if study.marker:
+        return None
     if "s(x)" in study.formula:
         return "mgcv" if family in (*_IN_GLMER, "gaussian") else None
     if "|" not in study.formula or family not in _IN_GLMMTMB:

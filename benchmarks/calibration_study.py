@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from calibration_designs import DESIGNS
+from calibration_layouts import Marker
 from calibration_responses import TIME
 
 import nestla
@@ -33,6 +34,7 @@ class Study(NamedTuple):
     contrasted: tuple[pd.DataFrame, pd.DataFrame]
     banded: str | None
     targets: dict[str, Target]
+    marker: Marker | None = None
 
 
 def generator(name: str, seed: int) -> np.random.Generator:
@@ -77,6 +79,8 @@ def simulate(name: str, seed: int) -> Study:
         targets["band"] = Target(layout.effect[:-1] * response.scale, "band")
     if "s(u)" in layout.terms:
         targets["test of s(u)"] = Target(None)
+    if marker := layout.marker:
+        targets["copy"] = Target(marker.multiplier * response.scale)
     if design.is_integrated:
         targets["sd(1|g)"] = Target(layout.sd)
     targets |= {output: targets[output]._replace(kind="cautious") for output in design.near_boundary}
@@ -87,12 +91,22 @@ def simulate(name: str, seed: int) -> Study:
     )
     withheld = whole[-1:].drop(columns=list(drawn.keys() - {"trials"}))
     targets = {output: target for output, target in targets.items() if output not in design.without}
-    return Study(table, withheld, formula, options, contrasted, layout.banded, targets)
+    return Study(table, withheld, formula, options, contrasted, layout.banded, targets, marker)
+
+
+def fitted(study: Study) -> nestla.Model:
+    if not (marker := study.marker):
+        return nestla.fit(study.table, study.formula, threads=1, **study.options)
+    submodels = {
+        "marker": nestla.Submodel(marker.columns, f"y ~ {marker.term}", family="gaussian"),
+        "study": nestla.Submodel(study.table, study.formula, **study.options),
+    }
+    return nestla.fit_joint(submodels, threads=1)["study"]
 
 
 def answering(study: Study) -> Callable[[str], Any]:
     """Fit the study, and return a function from an output's name to its p-value, or to its lower and upper limits."""
-    model = nestla.fit(study.table, study.formula, threads=1, **study.options)
+    model = fitted(study)
     is_survival = study.formula.startswith("Surv")
 
     @cache
@@ -119,6 +133,8 @@ def answering(study: Study) -> Callable[[str], Any]:
                 return limits(predicted(), "y")
             case "band":
                 return limits(model.term_effects(study.banded, at=study.table))
+            case "copy":
+                return limits(*model.summary().copies)
             case "sd(1|g)":
                 return [
                     model.hyperparameter_marginals()[output].quantile(p) for p in (0.5 - LEVEL / 2, 0.5 + LEVEL / 2)

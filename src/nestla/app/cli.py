@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,10 +10,12 @@ import typer
 
 from nestla import __version__
 from nestla.app.options import (
+    TABLES_HELP,
     Data,
     Directory,
     Threads,
     as_usage,
+    files_by_submodel,
     new_app,
     option,
     plain_messages,
@@ -20,6 +23,7 @@ from nestla.app.options import (
     reads_a_table,
 )
 from nestla.arguments import check_number
+from nestla.errors import ConfigurationError, listing
 
 app = new_app()
 
@@ -62,6 +66,7 @@ def predict(
     reading: dict[str, Any],
 ) -> None:
     """Predict a table's rows from a saved model, as CSV."""
+    from nestla.app.inputs import new_table
     from nestla.app.runs.predictions import as_csv, predicted
     from nestla.data.files.atomic import require_new, staged
     from nestla.data.table import Table
@@ -76,7 +81,9 @@ def predict(
     with plain_messages():
         if output is not None:
             require_new(output)
-        fitted, frame = _open(model, data, reading)
+        if isinstance(fitted := _open(model), Mapping):
+            raise ConfigurationError(f"'{model}' is a joint model. Give the directory of one of {listing(fitted)}.")
+        frame = new_table(data, fitted, reading_options(reading))
         Table.read(frame, keep or [])  # This raises if a column to keep is absent.
         with running(None):
             content = as_csv(frame, keep or [], predicted(fitted, frame, interval, moments))
@@ -91,7 +98,7 @@ def predict(
 @reads_a_table
 def sample(
     model: Saved,
-    data: Data,
+    data: Annotated[list[Path], typer.Argument(help=f"The file of {TABLES_HELP}", metavar="DATA")],
     output: Annotated[Path, option("A new .npz file for the draws.", "FILE")],
     samples: Annotated[int | None, typer.Option(help="Kept draws per chain.", min=1)] = None,
     warmup: Annotated[int | None, typer.Option(help="Discarded iterations per chain.", min=0)] = None,
@@ -102,14 +109,22 @@ def sample(
     reading: dict[str, Any],
 ) -> None:
     """Draw from a saved model's posterior, given the table that it was fitted to."""
+    from nestla.app.inputs import new_table
     from nestla.data.files.atomic import require_new
 
     if output.suffix != ".npz":
         raise typer.BadParameter("the name of --output must end in .npz.")
     with plain_messages():
         require_new(output)
-        fitted, frame = _open(model, data, reading)
-        draws = fitted.sample(frame, samples=samples, warmup=warmup, chains=chains, seed=seed, threads=threads)
+        fitted, options = _open(model), reading_options(reading)
+        if isinstance(fitted, Mapping):
+            files = files_by_submodel(data, fitted.keys())
+            rows: Any = {name: new_table(path, fitted[name], options) for name, path in files.items()}
+        elif len(data) == 1:
+            rows = new_table(data[0], fitted, options)
+        else:
+            raise typer.BadParameter("only a joint model takes several tables.")
+        draws = fitted.sample(rows, samples=samples, warmup=warmup, chains=chains, seed=seed, threads=threads)
         draws.save(output)
     typer.echo(str(draws.summary()))
 
@@ -140,14 +155,7 @@ def compare(
     typer.echo(f"selected={comparison.selected} candidates={len(comparison.candidates)}")
 
 
-def _open(model: Path, data: Path, reading: dict[str, Any]) -> tuple[Any, Any]:
-    """Return a saved model, and the table of a file with its columns typed for that model."""
-    from nestla.app.inputs import new_table
-    from nestla.errors import ConfigurationError, listing
-    from nestla.results.joint import JointModel
+def _open(model: Path) -> Any:
     from nestla.results.loading import load
 
-    fitted = load(model / "model.npz" if model.is_dir() else model)
-    if isinstance(fitted, JointModel):
-        raise ConfigurationError(f"'{model}' is a joint model. Give the directory of one of {listing(fitted)}.")
-    return fitted, new_table(data, fitted, reading_options(reading))
+    return load(model / "model.npz" if model.is_dir() else model)

@@ -7,14 +7,16 @@ from unicodedata import normalize
 import typer
 
 from nestla.app.documents.formula import KEYWORDS, FormulaModel, Keyword
+from nestla.app.documents.joint import JointFormulas
 from nestla.app.documents.matrices import load_matrix_file
 from nestla.app.documents.models import Pipeline
 from nestla.app.inputs import training_table
 from nestla.app.options import (
-    TABLE_HELP,
+    TABLES_HELP,
     Directory,
     Threads,
     as_usage,
+    files_by_submodel,
     gathered,
     new_app,
     option,
@@ -23,10 +25,12 @@ from nestla.app.options import (
     reads_a_table,
 )
 from nestla.data.files.atomic import require_new
+from nestla.data.files.cells import Reading
 from nestla.data.files.graphs import load_graph_file
 from nestla.engines.fitting.integrating import choose_strategy
 
 app = new_app()
+_USAGE = "give a document and a table, or --formula and a table."
 
 
 def _flag(keyword: str) -> str:
@@ -47,7 +51,7 @@ def _as_option(name: str, keyword: Keyword) -> Any:
 def fit(
     files: Annotated[
         list[Path],
-        typer.Argument(help=f"A YAML document, unless --formula is given, and {TABLE_HELP}", metavar="[CONFIG] DATA"),
+        typer.Argument(help=f"A YAML document, unless --formula is given, and {TABLES_HELP}", metavar="[CONFIG] DATA"),
     ],
     output: Directory,
     formula: Annotated[str | None, option("For example 'y ~ s(age) + (1|site)'.", "TEXT")] = None,
@@ -61,8 +65,9 @@ def fit(
     reading: dict[str, Any],
 ) -> None:
     """Fit a document's model or a formula to a table, print the summary and write the results."""
-    if len(files) != (2 if formula is None else 1):
-        raise typer.BadParameter("give a document and a table, or --formula and a table.")
+    tables = files[formula is None :]
+    if not tables or (formula is not None and len(tables) > 1):
+        raise typer.BadParameter(_USAGE)
     if formula is None:
         for name in [*keywords, *["graph"] * bool(graph), *["matrix"] * bool(matrix)]:
             raise typer.BadParameter(f"{_flag(name)} goes with --formula; a document has its own keys.")
@@ -81,11 +86,23 @@ def fit(
             known = {name: load_matrix_file(path) for name, path in matrices.items()}
             paths = {"graphs": graphs} | ({"matrices": matrices} if matrices else {})
             pipeline = Pipeline(FormulaModel(given | {"graphs": loaded, "matrices": known}), given | paths)
-        frame, how = training_table(files[-1], pipeline.model, reading_options(reading))
-        model = pipeline._run(frame, output, threads, how)
+        frames, readings = _read(tables, pipeline, reading_options(reading))
+        model = pipeline._run(frames, output, threads, readings)
     typer.echo(
         f"{model.summary()}\n\nengine={model._fit.engine} log_marginal_likelihood={model.log_marginal_likelihood:.6f}"
     )
+
+
+def _read(files: list[Path], pipeline: Pipeline, options: dict[str, Any]) -> tuple[Any, dict[str, Reading]]:
+    """Return the table to fit, or that of each submodel, and how each was read."""
+    if isinstance(model := pipeline.model, JointFormulas):
+        named = files_by_submodel(files, model.formulas)
+        found = {name: training_table(path, model.formulas[name], options) for name, path in named.items()}
+        return {name: frame for name, (frame, _) in found.items()}, {name: how for name, (_, how) in found.items()}
+    if len(files) > 1:
+        raise typer.BadParameter(_USAGE)
+    frame, how = training_table(files[0], model, options)
+    return frame, {"": how}
 
 
 def _named_files(options: list[str], flag: str, example: str) -> dict[str, str]:

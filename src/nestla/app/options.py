@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -44,6 +44,7 @@ def option(description: str, metavar: str) -> Any:
 
 
 TABLE_HELP = "a table: text, a workbook, or a Parquet, Feather, Stata, SPSS, SAS or RDS file."
+TABLES_HELP = f"{TABLE_HELP} A joint model can take NAME=FILE for each submodel."
 Data = Annotated[Path, typer.Argument(help=f"The file of {TABLE_HELP}", metavar="DATA")]
 Directory = Annotated[Path, option("A new directory for the results.", "DIR")]
 Threads = Annotated[int | None, typer.Option(help="The most cores to use.", min=1)]
@@ -93,6 +94,20 @@ def as_usage(option: str | None = None) -> Iterator[None]:
         yield
     except NestlaError as error:
         raise typer.BadParameter(str(error), param_hint=option) from None
+
+
+def files_by_submodel(files: Sequence[Path], names: Collection[str]) -> dict[str, Path]:
+    """Return the file of each submodel's table, from arguments `NAME=FILE` and at most one `FILE` for all the rest."""
+    parts = (str(file).partition("=") for file in files)
+    found = [
+        (name, Path(path)) if name in names and path else ("", file)
+        for (name, _, path), file in zip(parts, files, strict=True)
+    ]
+    given = dict(found)
+    if len(given) < len(files) or not ("" in given or given.keys() == set(names)) or len(given) > len(names):
+        example = " ".join(f"{name}=FILE" for name in names)
+        raise typer.BadParameter(f"give one table for all the submodels, or one for each, as in {example}.")
+    return {name: given.get(name) or given[""] for name in names}
 
 
 def reading_options(given: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running
 from nestla.results.base import BaseResult
 from nestla.results.checking.criteria import model_criteria
+from nestla.results.joint import JointModel
 from nestla.results.likelihood.maximum import maximum_of
 from nestla.results.prediction.given_rows import GivenRows
 
@@ -142,6 +143,11 @@ def _named(models: Sequence[Any], caller: str) -> dict[str, BaseResult]:
     """Name the models by their formulas, adding the family and then the position where two names are equal."""
     given = models[0] if len(models) == 1 and isinstance(models[0], Mapping) else None
     for model in (models := models if given is None else list(given.values())):
+        if isinstance(model, JointModel):
+            raise ArgumentTypeError(
+                f"{caller} takes models of one response. Compare joint models by their aic, or one response of each as "
+                f"in compare(a['{next(iter(model))}'], b['{next(iter(model))}'])."
+            )
         if not isinstance(model, BaseResult):
             raise ArgumentTypeError(
                 f"{caller} takes fitted models, as in {caller}(a, b), not a {type(model).__name__}."

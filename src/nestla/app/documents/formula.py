@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from nestla.app.documents.reader import DocumentSection
@@ -41,6 +41,7 @@ class FormulaModel:
     """A formula with the other keywords of `nestla.fit`, ready to be fitted to a table."""
 
     keywords: dict[str, Any]
+    _request: Request | None = field(default=None, repr=False, compare=False)  # a submodel's, with its copies looked up
 
     def fit(self, frame: Any, *, threads: int | None = None) -> Model:
         return fit(frame, threads=threads, **self.keywords)
@@ -55,7 +56,7 @@ class FormulaModel:
         return marked(names_in(*request.inputs), request.terms)
 
     def request(self) -> Request:
-        return Request.read(**self.keywords)
+        return self._request or Request.read(**self.keywords)
 
 
 def read_formula_model(document: DocumentSection) -> FormulaModel:

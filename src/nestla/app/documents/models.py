@@ -1,13 +1,15 @@
 """Model documents, and the run documents that fit one and write a directory of results."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
 from nestla.app.documents.formula import FormulaModel, read_formula_model
+from nestla.app.documents.joint import JointFormulas, read_joint_formulas
 from nestla.app.documents.reader import DocumentSection
 from nestla.app.documents.vocabulary import read_effect, read_family, read_priors, with_defaults
-from nestla.app.runs.directory import write_run
+from nestla.app.runs.directory import write_joint_run, write_run
 from nestla.arguments import as_path
 from nestla.data.files.atomic import require_new
 from nestla.data.files.cells import Reading
@@ -16,6 +18,7 @@ from nestla.families.base import Family
 from nestla.frontend.lgm import LGM
 from nestla.numerics.runtime.threads import running
 from nestla.results.declarative import Result
+from nestla.results.joint import JointModel
 from nestla.results.model import Model
 from nestla.terms import Fixed
 from nestla.terms.base import Predictor
@@ -32,15 +35,16 @@ class IntegratedLGM(LGM):
         return super().fit(frame, engine, hyperparameters=hyperparameters, **options)
 
 
-def load_model(path: str | PathLike[str]) -> LGM | FormulaModel:
-    """Return the model that a YAML document describes. Call its `fit` with a table."""
+def load_model(path: str | PathLike[str]) -> LGM | FormulaModel | JointFormulas:
+    """Return the model that a YAML document describes. Call its `fit` with a table, or with one for each submodel."""
     return read_model(DocumentSection.read(path))[0]
 
 
-def read_model(document: DocumentSection) -> tuple[LGM | FormulaModel, dict[str, Any]]:
+def read_model(document: DocumentSection) -> tuple[LGM | FormulaModel | JointFormulas, dict[str, Any]]:
     """Return the model of a model or run document, and the document with its defaults filled in."""
-    if "formula" in document:
-        return read_formula_model(document), {"hyperparameters": "optimize"} | document.content
+    if "submodels" in document or "formula" in document:
+        read = read_joint_formulas if "submodels" in document else read_formula_model
+        return read(document), {"hyperparameters": "optimize"} | document.content
     if "schema_version" in document or "model" in document:
         require_version(document, 1, "run")
         document.expect(["schema_version", "data", "model"], ["hyperparameters", "priors"])
@@ -109,7 +113,7 @@ def _resolved_family(parent: DocumentSection, model: LGM) -> dict[str, Any]:
 class Pipeline:
     """A model, with the configuration that is recorded in the directory of each of its runs."""
 
-    model: LGM | FormulaModel
+    model: LGM | FormulaModel | JointFormulas
     config: dict[str, Any]
 
     @classmethod
@@ -117,17 +121,26 @@ class Pipeline:
         """Read a run document or a model document."""
         return cls(*read_model(DocumentSection.read(path)))
 
-    def run(self, frame: Any, output: str | PathLike[str], *, threads: int | None = None) -> Model | Result:
+    def run(
+        self, frame: Any, output: str | PathLike[str], *, threads: int | None = None
+    ) -> Model | Result | JointModel:
         """Fit the model, and write the results to the new directory `output`."""
-        return self._run(frame, output, threads, None)
+        return self._run(frame, output, threads, {})
 
     def _run(
-        self, frame: Any, output: str | PathLike[str], threads: int | None, reading: Reading | None
-    ) -> Model | Result:
-        """Do what `run` does, and save with the model how the table was read from its file."""
+        self, frame: Any, output: str | PathLike[str], threads: int | None, readings: Mapping[str, Reading]
+    ) -> Model | Result | JointModel:
+        """Do what `run` does, and save with the model how each table was read. A single response has an empty name."""
         require_new(as_path(output))
+        if isinstance(self.model, JointFormulas):
+            joint = self.model.fit(tables := self.model._by_name(frame), threads=threads)
+            for name, reading in readings.items():
+                joint[name]._fit.reading = reading
+            with running(threads):
+                write_joint_run(as_path(output), joint, tables, self.config)
+            return joint
         result, config = self.model.fit(frame, threads=threads), self.config
-        family, result._fit.reading = result._fit.family, reading
+        family, result._fit.reading = result._fit.family, readings.get("")
         if isinstance(self.model, FormulaModel) and "likelihood" not in config and type(family) in FAMILIES:
             config = {"family": family.key, "link": family.link} | config
         with running(threads):

@@ -5,13 +5,14 @@ import json
 import math
 import operator
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nestla import __version__
 from nestla.app.runs.predictions import as_csv, predicted
 from nestla.app.runs.report import report_html
 from nestla.data.files.atomic import require_new, staged, write_npz
@@ -21,23 +22,20 @@ from nestla.engines.fitting.fit import Fit
 from nestla.errors import DenseReferenceLimitError
 from nestla.numerics.runtime.threads import parallel_map
 from nestla.results.declarative import Result
+from nestla.results.joint import JointModel
 from nestla.results.model import Model
 
 SCHEMA_VERSION = 1
-_PACKAGES = ("nestla", "numba", "numpy", "pandas", "pyarrow", "scipy")
+_PACKAGES = ("numba", "numpy", "pandas", "pyarrow", "scipy")
 
 
 def write_run(output: Path, model: Model | Result, data: Any, config: dict[str, Any], keys: Sequence[str]) -> None:
+    """Write the directory of a model of one response. `keys` are the columns to copy beside its predictions."""
     fit, summary = model._fit, model.summary()
     frame = frame_of(data, list(dict.fromkeys([*keys, *fit.record.column_names])))
     table = Table.read(frame, fit.record.column_names)
-    described = {
-        "artifact_schema_version": SCHEMA_VERSION,
-        "engine": fit.engine,
-        "conditional_on_fixed_hyperparameters": not any(parameter.is_free for parameter in fit.structure.parameters),
+    described = _described(model) | {
         "labels": model.labels if isinstance(model, Result) else [record["name"] for record in summary.coefficients],
-        "hyperparameters": dict(model.hyperparameters or {}),
-        "log_marginal_likelihood": model.log_marginal_likelihood,
         "data_fingerprint": _fingerprint(table),
     }
     # A row that the fit left out may be one that it cannot predict either.
@@ -56,12 +54,33 @@ def write_run(output: Path, model: Model | Result, data: Any, config: dict[str, 
         require_new(output)
 
 
+def write_joint_run(output: Path, joint: JointModel, tables: Mapping[str, Any], config: dict[str, Any]) -> None:
+    """Write the directory of a joint model, which holds that of each submodel under its name."""
+    with staged(output) as draft:
+        for name, model in joint.items():
+            write_run(draft / name, model, tables[name], config, [])
+        joint.save(draft / "model.npz")
+        (draft / "summary.txt").write_text(f"{joint.summary()}\n", encoding="utf-8")
+        write_records(draft, config, summary=_described(joint) | {"submodels": list(joint)})
+        require_new(output)
+
+
+def _described(model: Model | Result | JointModel) -> dict[str, Any]:
+    return {
+        "artifact_schema_version": SCHEMA_VERSION,
+        "engine": model._fit.engine,
+        "conditional_on_fixed_hyperparameters": not any(own.is_free for own in model._fit.structure.parameters),
+        "hyperparameters": dict(model.hyperparameters or {}),
+        "log_marginal_likelihood": model.log_marginal_likelihood,
+    }
+
+
 def write_records(directory: Path, config: dict[str, Any], **others: dict[str, Any]) -> None:
     """Write the configuration, the environment and any others, each as a JSON file."""
     environment = {
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "dependencies": {package: metadata.version(package) for package in _PACKAGES},
+        "dependencies": {"nestla": __version__} | {package: metadata.version(package) for package in _PACKAGES},
     }
     for name, content in ({"resolved_config": config, "environment": environment} | others).items():
         (directory / f"{name}.json").write_text(json.dumps(_finite(content), indent=2, sort_keys=True) + "\n")

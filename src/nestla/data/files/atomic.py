@@ -29,7 +29,7 @@ def staged(path: Path) -> Iterator[Path]:
             (scratch := path.parent / f".nestla-{uuid.uuid4().hex[:12]}").mkdir()
             cleanup.callback(shutil.rmtree, scratch)
             yield (draft := scratch / "draft")
-            for written in draft.iterdir() if draft.is_dir() else [draft]:
+            for written in filter(Path.is_file, draft.iterdir()) if draft.is_dir() else [draft]:
                 # Only Windows needs write access to flush a file, and cloud volumes refuse to reopen one for writing.
                 with written.open("rb+" if os.name == "nt" else "rb") as file:
                     os.fsync(file.fileno())

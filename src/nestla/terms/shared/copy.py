@@ -81,7 +81,7 @@ class Copy(Term):
         """Return the copy of a block, whose own predictor has the natural scale `unit`."""
         if self.scale is not None and data.settings.mentions(self.name):
             raise ModelValidationError(f"'{self.name}' has both a scale= and an entry in priors. Give only one.")
-        scale = Unbounded(data.unit / unit)
+        scale = Unbounded(data.unit / unit if self.scale is None else 1.0)
         multiplier = data.settings.bind(ESTIMATE, self.name, scale, 0.0)
         if self.scale is not None:
             multiplier = replace(multiplier, start=scale.working(self.scale), is_free=False)
