@@ -60,6 +60,7 @@ benchmark-integration: .venv/ready
 
 benchmark-sampling: .venv/ready
 	.venv/bin/python benchmarks/sampling.py
+	.venv/bin/python benchmarks/full_bayes.py
 	.venv/bin/python benchmarks/sampler_ranks.py
 
 benchmark-spark: .venv/ready
