@@ -35,9 +35,12 @@ _FLOPS_PER_ROW = 500  # a row of a pass costs about as much as this many operati
 _LEAST_THREADED_FLOPS = 2e6  # a lower limit lets smaller models use threads, which then contend for the GIL
 
 
-def is_tiny(system: System) -> bool:
-    """Return whether a model is so small that its time is mostly Python's, and threads would only wait."""
-    return system.solver.flops + _FLOPS_PER_ROW * system.totals.rows < _LEAST_THREADED_FLOPS
+def is_tiny(system: System, share: float = 1.0) -> bool:
+    """Return whether a model is so small that its time is mostly Python's, and threads would only wait.
+
+    Each piece of the work is that `share` of a Newton step.
+    """
+    return share * (system.solver.flops + _FLOPS_PER_ROW * system.totals.rows) < _LEAST_THREADED_FLOPS
 
 
 class HyperMixture(NamedTuple):

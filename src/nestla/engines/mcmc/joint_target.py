@@ -29,6 +29,8 @@ from nestla.priors import ScaleMixturePrior
 _LEAST_WALKS = 0.05
 _WALK = 1.7  # the length of such a step, in sds; longer steps are accepted less often
 _GLOBAL_STEP = 1.5  # the same for the log of a global variance, with the local ones moving in proportion
+# A Gaussian model's one Newton step is exact. Past this gain the density is evaluated at its end, lest rounding matter.
+_SAFE_GAIN = 100.0
 
 
 class Whitening(NamedTuple):
@@ -147,7 +149,7 @@ class JointChain:
 
         def whitening(near: QuadraticApproximation) -> Whitening:
             newton = Newton(problem, self._exact or WorkingModel(problem, near), place.theta, prior=prior)
-            mode = newton.approach(near.x, 0.0) if self._exact else newton.mode_from(near)
+            mode = newton.approach(near.x, _SAFE_GAIN) if self._exact else newton.mode_from(near)
             return Whitening(place, variances, WhitenedPosterior(self._likelihood, mode, self._correction))
 
         if self._likelihood:  # Its Hessian can be indefinite, and then needs a firm enough prior.

@@ -22,6 +22,7 @@ _DIVERGENCE = 1000.0  # an error in energy above this ends the trajectory as a d
 # point is accepted or refused as in plain Hamiltonian Monte Carlo.
 _NEARLY_NORMAL = 0.45  # the step size above which trajectories are cut short; a lower one would cut harder targets
 _LONG_ENOUGH = 1.5  # the step size above which a single step makes the quarter turn
+_CAUTION = 0.75  # planned steps are at most this share of the adapted size; longer ones are fewer, and refused more
 _SHARE_RUN_IN_FULL = 0.1  # these still run to the U-turn, which costs steps and explores the tails
 
 CHAIN = np.dtype(
@@ -140,7 +141,7 @@ def _begin(state: State, c: int, is_adapting: bool) -> None:
         if is_adapting:
             chain.most_depth = 1 if chain.size > _LONG_ENOUGH else 2
         else:
-            chain.planned = math.ceil(_LONG_ENOUGH / chain.size)
+            chain.planned = 1 if chain.size > _LONG_ENOUGH else math.ceil(QUARTER_TURN / (_CAUTION * chain.size))
             chain.step = QUARTER_TURN / chain.planned
     chain.step *= 0.9 + 0.2 * _uniform(state, c)  # a fixed step could resonate with the rotation
     chain.heading = _uniform(state, c) < 0.5

@@ -17,9 +17,12 @@ from nestla.numerics.linalg.blas import (
     syrk,
     trsm,
 )  # fmt: skip
-from nestla.numerics.linalg.lanes import axpy
+from nestla.numerics.linalg.lanes import axpy, dot
 from nestla.numerics.linalg.symbolic import Supernodes
 from nestla.numerics.runtime.kernel import inlined, kernel
+
+# A single vector is solved by loops in supernodes up to this wide. In wider ones BLAS repays the cost of its call.
+_NARROW = 32
 
 
 @inlined
@@ -128,7 +131,12 @@ def solve_lower(layout: Supernodes, values: Floats, x: Floats, count: int, work:
         width, rows, diagonal, lower = _open(layout, node, values)
         at = layout.first[node] * count
         own = x[at:]
-        if width == 1:
+        if count == 1 and 1 < width <= _NARROW:
+            for i in range(width):
+                own[i] = (own[i] - dot(i, diagonal, i * width, x, at)) / diagonal[i * width + i]
+            for i in range(rows.size):
+                x[rows[i]] -= dot(width, lower, i * width, x, at)
+        elif width == 1:
             for k in range(count):
                 own[k] /= diagonal[0]
             for i in range(rows.size):
@@ -147,7 +155,15 @@ def solve_upper(layout: Supernodes, values: Floats, x: Floats, count: int, work:
         width, rows, diagonal, lower = _open(layout, node, values)
         at = layout.first[node] * count
         own = x[at:]
-        if width == 1:
+        if count == 1 and width <= _NARROW:
+            for j in range(width - 1, -1, -1):
+                total = own[j]
+                for i in range(rows.size):
+                    total -= lower[i * width + j] * x[rows[i]]
+                for i in range(j + 1, width):
+                    total -= diagonal[i * width + j] * own[i]
+                own[j] = total / diagonal[j * width + j]
+        elif width == 1:
             for i in range(rows.size):
                 axpy(count, -lower[i], x, rows[i] * count, x, at)
             for k in range(count):

@@ -41,6 +41,7 @@ from nestla.results.posterior.streams import stream_seed
 
 _PARETO_DRAWS = 1000  # More draws steady the estimate of Pareto k, at one pass over the rows each.
 _PARETO_LIMIT = 0.7  # This is the usual threshold for a warning. A lower one would also flag usable draws.
+_GRADIENT_SHARE = 0.2  # of the work of a Newton step. A larger one gives threads to smaller models' chains.
 _BATCH_NUMBERS = 2**18  # Larger batches make fewer calls, but take more memory.
 
 
@@ -124,7 +125,7 @@ def draw(
         estimate = Fit(mode, fit.record)
         run = replace(config, seed=stream_seed(config.seed, estimate))
         if method == "nuts" and (is_joint or is_mixed):
-            with running(1 if is_tiny(problem) else None):
+            with running(1 if is_tiny(problem, _GRADIENT_SHARE) else None):
                 posterior = _alternately(fit, estimate, problem, run, is_joint)
         elif is_joint:
             posterior = _from_mixture(fit, estimate, problem, run)

@@ -198,10 +198,10 @@ class Stacked(Precision):
 
     def at(self, theta: Floats) -> PrecisionValue:
         logs, derivatives = self.log_variances(theta)
-        entries = self._entries * np.exp(-logs)[self._run_of_entry]
+        entries = self._entries * np.exp(-logs).take(self._run_of_entry)
         log_det = self._log_det - float(logs @ self._ranks)
         return PrecisionValue(
-            entries, -derivatives[:, self._run_of_entry] * entries, log_det, -derivatives @ self._ranks
+            entries, (-derivatives).take(self._run_of_entry, axis=1) * entries, log_det, -derivatives @ self._ranks
         )
 
     def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
+from scipy.linalg import lapack
 
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet, Value
@@ -28,6 +29,7 @@ class Correlated(Precision):
         self._triangle, self.rank = np.tril_indices(width), groups * width
         starts = width * np.arange(groups)[:, None]
         self.rows, self.cols = ((starts + index).ravel() for index in self._triangle)
+        self._places = np.tile(np.ravel_multi_index(self._triangle, (width, width)), groups)  # of the entries in Σ⁻¹
 
     @abstractmethod
     def _exact_covariance(self, theta: Floats) -> tuple[Floats, Floats]:
@@ -54,8 +56,8 @@ class Correlated(Precision):
     def _inverted(self, covariance: Floats) -> tuple[Floats, float, Floats]:
         """Return the entries and the log determinant of the precision, and a W with WΣWᵀ = I."""
         sds = np.sqrt(covariance.diagonal())
-        whitening = np.linalg.inv(np.linalg.cholesky(covariance / sds / sds[:, None])) / sds
-        entries = np.tile((whitening.T @ whitening)[self._triangle], self._groups)
+        whitening = lapack.dtrtri(np.linalg.cholesky(covariance / sds / sds[:, None]), lower=True)[0] / sds
+        entries = (whitening.T @ whitening).take(self._places)
         return entries, 2 * self._groups * np.log(whitening.diagonal()).sum(), whitening
 
     def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
