@@ -95,7 +95,8 @@ def test_sds_and_an_lkj_matrix_follow_importance_sampling():
     marginal = correlations * sds[:, None] * sds[..., None] + 0.25 * np.eye(3)
     log_weights = -3 * np.linalg.slogdet(marginal)[1] - 0.5 * (np.linalg.inv(marginal) * (y.T @ y)).sum(axis=(1, 2))
     for prior_only in (False, True):
-        drawn = model.sample(data, hyperparameters="integrate", prior_only=prior_only, **RUN).hyperparameters
+        run = RUN | {"samples": 1500 if prior_only else 3000}  # in six dimensions a third of the draws are effective
+        drawn = model.sample(data, hyperparameters="integrate", prior_only=prior_only, **run).hyperparameters
         require_distribution(np.transpose(list(drawn.values())), points, log_weights * (not prior_only))
 
 

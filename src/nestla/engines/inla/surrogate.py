@@ -138,7 +138,9 @@ def explore(
         )
         if settled == enough:
             break
-    weights = special.softmax(surrogate.log_weights)
+    # The weights are truncated (Ionides 2008), or one point on a ridge between the axes could hold a whole tail.
+    weights = np.minimum(special.softmax(surrogate.log_weights), _SAMPLE_SIZE**-0.5)
+    weights /= weights.sum()
     chosen, shares = _matching_moments(
         warp(surrogate.places), surrogate.values, warp(surrogate.sample), weights, is_wide
     )

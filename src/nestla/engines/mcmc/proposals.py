@@ -16,6 +16,9 @@ _DF = 5  # of the t distribution of the candidates; fewer reach heavy tails bett
 _LEAST_WEIGHT = 0.2
 _MOST_WEIGHT = 4.0
 _FARTHEST_SCORE = 7.0  # beyond this a candidate has the least weight; more would propose remote values more often
+# One heavy point of the surrogate's sample can flatten an axis's map, which then walls off the tail beyond. So no slope
+# is less than this share of the median. A larger share wastes proposals on tails that are truly short.
+_LEAST_SLOPE = 0.5
 _CANDIDATES = 512  # at a time; more have less overhead, and more are left over at the end
 
 
@@ -35,8 +38,11 @@ class Proposals:
     def __init__(self, integral: Integral) -> None:
         self._integral, surface = integral, integral.surface
         # A piecewise linear map of each axis makes its marginal standard normal.
-        self._knots = np.array([knot_quantiles(t, surface.sample_weights) for t in surface.sample.T])
-        self._slopes, self.size = np.diff(self._knots) / np.diff(KNOTS), len(self._knots)
+        knots = np.array([knot_quantiles(t, surface.sample_weights) for t in surface.sample.T])
+        slopes, self.size = np.diff(knots) / np.diff(KNOTS), len(knots)
+        self._slopes = np.maximum(slopes, _LEAST_SLOPE * np.median(slopes, axis=1, keepdims=True))
+        rises = np.pad(np.cumsum(self._slopes * np.diff(KNOTS), axis=1), ((0, 0), (1, 0)))
+        self._knots = rises + (knots - rises)[:, KNOTS == 0]
         self._centres = np.transpose(
             [np.interp(t, own, KNOTS) for t, own in zip(surface.points.T, self._knots, strict=True)]
         )
