@@ -89,7 +89,8 @@ def compare(name: str, seed: int, with_peer: bool, folder: Path) -> bool:
     command = [peer_python("nutpie", "pymc"), HERE / "full_bayes_peer.py", name, folder, str(CHAINS), str(DRAWS)]
     subprocess.run(command, env=ENVIRONMENT, check=True, stdout=subprocess.DEVNULL)
     with np.load(folder / "draws.npz") as saved:
-        theirs, their_rate = np.concatenate(saved["draws"]), rate(saved["draws"], float(saved["cpu"]))
+        theirs = np.concatenate(np.concatenate(saved["draws"]))
+        their_rate = np.median(list(map(rate, saved["draws"], saved["cpu"])))
     quartiles = np.quantile(theirs, [0.25, 0.5, 0.75], axis=0)
     pooled = np.concatenate([np.concatenate(draws) for draws, _ in runs])
     # Ranks make the gap comparable between quantities, whatever their skewness.

@@ -13,6 +13,8 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 
+PATIENCE = 40  # CPU seconds after which no further seed is tried
+
 
 def sds(count, unit=1.0):
     return pm.HalfStudentT("sd", nu=3, sigma=2.5 * unit, shape=count)
@@ -74,9 +76,13 @@ def gam_small(table, folder):
 def main(name, folder, chains, draws):
     with pm.Model() as model:
         pm.Deterministic("reported", pt.concatenate(globals()[name](pd.read_csv(folder / "table"), folder)))
-    compiled, began = nutpie.compile_pymc_model(model), time.process_time()
-    trace = nutpie.sample(compiled, draws=draws, tune=400, chains=chains, seed=1, progress_bar=False, save_warmup=False)
-    np.savez(folder / "draws.npz", cpu=time.process_time() - began, draws=trace.posterior["reported"].to_numpy())
+    compiled, runs, seconds = nutpie.compile_pymc_model(model), [], []
+    options = {"draws": draws, "tune": 400, "chains": chains, "progress_bar": False, "save_warmup": False}
+    while len(runs) < 3 and sum(seconds) < PATIENCE:
+        began = time.process_time()
+        runs.append(nutpie.sample(compiled, seed=1 + len(runs), **options).posterior["reported"].to_numpy())
+        seconds.append(time.process_time() - began)
+    np.savez(folder / "draws.npz", cpu=seconds, draws=runs)
 
 
 if __name__ == "__main__":
