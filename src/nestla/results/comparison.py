@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nestla.arguments import check_name
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.errors import (
@@ -22,10 +23,11 @@ from nestla.errors import (
 )
 from nestla.formula.expressions import names_in
 from nestla.model.response import observe
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.runtime.threads import running
 from nestla.results.base import BaseResult
 from nestla.results.checking.criteria import model_criteria
+from nestla.results.checking.left_out import left_out_groups
 from nestla.results.joint import JointModel
 from nestla.results.likelihood.maximum import maximum_of
 from nestla.results.prediction.given_rows import GivenRows
@@ -38,7 +40,7 @@ class _WholeTable(pd.DataFrame):
         return "\n".join([self.to_string(float_format="{:.2f}".format), *self.attrs.get("notes", ())])
 
 
-def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) -> pd.DataFrame:
+def compare(*models: BaseResult | Mapping[str, BaseResult], by: str | None = None, data: Any = None) -> pd.DataFrame:
     """Return a table of the models, best first by leave-one-out prediction (Vehtari, Gelman and Gabry 2017).
 
     `elpd_loo` sums the log density of each row given the others. `elpd_diff` is its shortfall from the best, and
@@ -50,7 +52,9 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) ->
 
     Args:
         models: Two or more that were fitted to the same responses, or one mapping from their names to them.
-        data: The training table, which only loaded models need.
+        by: A column whose groups are left out whole. Each row is then predicted from the other groups, the standard
+            errors are over groups, and the ranking is always by `elpd_loo`.
+        data: The training table, which is needed for loaded models, or if no model reads the column `by`.
     """
     with running(None):
         named, rows, count = on_shared_rows(models, data, "compare")
@@ -59,18 +63,25 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) ->
             for name, model in named.items()
         }
         aic = {name: _aic(model._fit, rows[name]) for name, model in named.items()}
-    hidden = _hidden_by_groups([(named[name]._fit, given.table) for name, given in rows.items()])
-    scores = {
-        name: np.nan_to_num(aic[name] if hidden else -own.log_cpo_sum, nan=np.inf) for name, own in criteria.items()
-    }
-    order = sorted(named, key=scores.__getitem__)
-    best, has_same_priors = criteria[order[0]], len({_vague_names(model._fit) for model in named.values()}) == 1
+        if by is None:
+            scores = {name: own._log_cpo for name, own in criteria.items()}
+            failures = {name: own.cpo_failures for name, own in criteria.items()}
+            hidden = _hidden_by_groups([(named[name]._fit, given.table) for name, given in rows.items()])
+        else:
+            groups, scores, failures, hidden = _groups(by, list(rows.values()), data), {}, {}, []
+            for name, model in named.items():
+                found = left_out_groups(model._fit, rows[name].problem(model._fit), groups)
+                scores[name] = np.bincount(groups, count * found.log_density).astype(float)
+                failures[name] = int(np.count_nonzero(~(found.is_informed & np.isfinite(found.log_density))))
+            count = np.ones(groups.max() + 1)
+    order = sorted(named, key=lambda name: np.nan_to_num(aic[name] if hidden else -scores[name] @ count, nan=np.inf))
+    best, has_same_priors = scores[order[0]], len({_vague_names(model._fit) for model in named.values()}) == 1
     table = {
         name: {
-            "elpd_loo": own.log_cpo_sum,
-            "elpd_se": _error_of_sum(own._log_cpo, count),
-            "elpd_diff": own.log_cpo_sum - best.log_cpo_sum,
-            "diff_se": _error_of_sum(own._log_cpo - best._log_cpo, count),
+            "elpd_loo": scores[name] @ count,
+            "elpd_se": _error_of_sum(scores[name], count),
+            "elpd_diff": (scores[name] - best) @ count,
+            "diff_se": _error_of_sum(scores[name] - best, count),
             "waic": own.waic,
             "p_waic": own.waic_effective_parameters,
             "aic": aic[name],
@@ -78,16 +89,35 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) ->
         }
         for name, own in criteria.items()
     }
-    for name, own in criteria.items():
-        if own.cpo_failures:
-            warn(
-                f"'{name}' has {plural(own.cpo_failures, 'row')} that the other rows cannot predict, such as the only "
-                "one of a level. Its leave-one-out score is unreliable there."
-            )
+    for name in filter(failures.__getitem__, named):
+        others = (
+            "rows cannot predict, such as the only one" if by is None else "groups cannot predict, such as all those"
+        )
+        warn(
+            f"'{name}' has {plural(failures[name], 'row')} that the other {others} of a level. Its leave-one-out score "
+            "is unreliable there."
+        )
     frame = _WholeTable(pd.DataFrame.from_dict(table, "index").rename_axis("model").loc[order])
     note = f"Ranked by aic: random effects stand in for {listing(hidden)} when a single row is left out."
-    frame.attrs["notes"] = [note] if hidden else []
+    frame.attrs["notes"] = [note] if hidden else [f"Each row is predicted from the other groups of '{by}'."] * bool(by)
     return frame
+
+
+def _groups(by: str, rows: Sequence[GivenRows], data: Any) -> Ints:
+    """Return the number of each fitted row's group (n,)."""
+    check_name(by, "by, the name of a column,")
+    if not (table := next((given.table for given in rows if by in given.table.columns), None)):
+        if data is None:
+            raise DataContractError(
+                f"No model reads a column '{by}'. To leave out its groups, pass the table as data=."
+            )
+        if len(whole := Table.read(data, [by])) != len(rows[0].index):
+            raise DataContractError(f"data= has {len(whole):,} rows, but the models' table had {len(rows[0].index):,}.")
+        table = whole.take(rows[0].table.positions)
+    table.require(~table[by].missing, table[by], "Leaving out groups needs a group for every row")
+    if len(levels := table[by].distinct()) < 2:
+        raise DataContractError(f"Leaving out groups needs two or more, but '{by}' has only one.")
+    return table[by].match(levels).astype(np.int64)
 
 
 def on_shared_rows(

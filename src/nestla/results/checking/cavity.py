@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.numerics.arrays import Floats, Ints, Mask
-from nestla.results.prediction.predictors import Predictors
+from nestla.results.prediction.predictors import Forms, Predictors
 
 # A row whose cavity keeps less than this share of the posterior precision counts as unpredictable from the other rows.
 # A lower value scores more rows, but with cavities that are mostly rounding error.
@@ -15,7 +15,7 @@ LEAST_SHARE = 1e-4
 # Where the noise is all but zero, a row outweighs the others however well they predict it. So a share down to this is
 # accepted if the cavity's sd is within the next limit, in units of the predictor, which a vague prior's never is.
 _LEAST_EXACT_SHARE = 1e-11
-_WIDEST_SD = 10.0
+WIDEST_SD = 10.0
 
 
 class Cavity(NamedTuple):
@@ -27,7 +27,7 @@ class Cavity(NamedTuple):
 
     def is_informed(self, unit: float) -> Mask:
         """Mark the rows that the other rows can predict, given the natural scale of the main predictor."""
-        is_narrow = self.predictors.forms[0, 0] < (_WIDEST_SD * unit) ** 2
+        is_narrow = self.predictors.forms[0, 0] < (WIDEST_SD * unit) ** 2
         return np.asarray(self.share > np.where(is_narrow, _LEAST_EXACT_SHARE, LEAST_SHARE))
 
 
@@ -76,13 +76,24 @@ class Site(NamedTuple):
     def cavity(self) -> Cavity:
         """Return the cavity distributions, which are the posterior divided by each site."""
         size = len(self.eta)
-        precisions, axes = _eigh(np.eye(size) - self.b)  # the cavity's precision matrix of ξ
-        kept, shift = precisions.clip(1e-12), np.einsum("rkm,rk->rm", axes, self.a)
-        cavity_root = self.root @ axes / np.sqrt(kept)[:, None]
+        wider, shift, log_scale, share = divided_out(self.a, self.b)
+        cavity_root = self.root @ wider
         covariance = cavity_root @ cavity_root.mT
-        forms = {(k, m): covariance[:, k, m] * (1 + (m > k)) for k, m in _pairs(size)}
-        predictors = Predictors(self.eta - np.einsum("rkm,rm->kr", cavity_root, shift / np.sqrt(kept)), forms)
-        return Cavity(predictors, 0.5 * (np.log(kept) - shift**2 / kept).sum(axis=1), precisions[:, 0])
+        forms: Forms = {(k, m): covariance[:, k, m] * (1 + (m > k)) for k, m in _pairs(size)}
+        predictors = Predictors(self.eta - np.einsum("rkm,rm->kr", cavity_root, shift), forms)
+        return Cavity(predictors, log_scale, share)
+
+
+def divided_out(a: Floats, b: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+    """Divide standard normal ξ (n, d) by the sites exp(aᵀξ - ½ξᵀbξ). Then ξ = R(z - s), for standard normal z.
+
+    Return R (n, d, d) and s (n, d), with the `log_scale` and `share` of a `Cavity`.
+    """
+    precisions, axes = _eigh(np.eye(a.shape[1]) - b)
+    kept = precisions.clip(1e-12)
+    wider = axes / np.sqrt(kept)[:, None]
+    shift = np.einsum("rkm,rk->rm", wider, a)
+    return wider, shift, 0.5 * (np.log(kept) - shift**2).sum(axis=1), precisions[:, 0]
 
 
 def _pairs(size: int) -> list[tuple[int, int]]:

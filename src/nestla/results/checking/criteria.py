@@ -15,7 +15,7 @@ from nestla.errors import DataContractError, NestlaError
 from nestla.families.base import Observations
 from nestla.model.problem import Chunk, Problem, System
 from nestla.model.response import Response
-from nestla.numerics.arrays import Floats, read_only
+from nestla.numerics.arrays import Floats, Ints, read_only
 from nestla.numerics.calculus.quadrature import normalised, product_rule, scattered_rule
 from nestla.results.checking.cavity import LEAST_SHARE, Site
 from nestla.results.correlated.rows import correlation_of
@@ -90,8 +90,7 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
     mode, sites = with_sites(problem, fit.mode) if is_regular else (fit.mode, None)
     design, response, theta = problem.design, problem.response, fit.theta
     raw, spread, size = design.columns.to_raw(mode.x), design.at(mode.x).spread(mode.covariance), design.predictors
-    counts, unit = _NODES_PER_PREDICTOR.get(size, (None, None)), problem.structure.units.min()
-    rules = [product_rule(count, size) if count else scattered_rule(_SCATTERED_NODES, size) for count in counts]
+    rules, unit = quadrature_rules(size), problem.structure.units.min()
 
     def of_chunk(chunk: Chunk, own: Sites | None) -> Floats:
         eta, rows = problem.predictors(chunk, raw), chunk.observations
@@ -102,10 +101,7 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
         rows, cavity = Observations(*(np.broadcast_to(column, eta.shape[1]) for column in rows)), site.cavity()
         is_weak, integrals = site.strength(unit) < _WEAK_SITE, np.empty((5, eta.shape[1]))
         for rule, places in zip(rules, map(np.flatnonzero, (~is_weak, is_weak)), strict=True):
-            step = max(_BATCH_NUMBERS // rule[0].size, 1)
-            for batch in (places[start : start + step] for start in range(0, places.size, step)):
-                some = Observations(*(np.take(column, batch) for column in rows))
-                integrals[:, batch] = _integrals(response, theta, some, site.take(batch), *rule)
+            integrals[:, places] = site_integrals(response, theta, rows, site, places, rule)
         at_mean, mean, variance, log_mean, log_scale = integrals
         # If the log density is not concave, a cavity can have negative precision. WAIC's term replaces the CPO there.
         log_cpo = np.where(cavity.share < -LEAST_SHARE, log_mean - variance, log_scale + cavity.log_scale)
@@ -117,6 +113,23 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
         )
 
     return np.hstack(problem.each(of_chunk, sites) if sites else problem.each(lambda chunk: of_chunk(chunk, None)))
+
+
+def quadrature_rules(size: int) -> list[tuple[Floats, Floats]]:
+    """Return the nodes and log weights for `size` predictors: in an ordinary row, and in one with a weak site."""
+    counts = _NODES_PER_PREDICTOR.get(size, (None, None))
+    return [product_rule(count, size) if count else scattered_rule(_SCATTERED_NODES, size) for count in counts]
+
+
+def site_integrals(
+    response: Response, theta: Floats, rows: Observations, site: Site, places: Ints, rule: tuple[Floats, Floats]
+) -> Floats:
+    """Return the `_integrals` (5, places) of some rows, in batches."""
+    found, step = np.empty((5, places.size)), max(_BATCH_NUMBERS // rule[0].size, 1)
+    for batch in (slice(start, start + step) for start in range(0, places.size, step)):
+        some = Observations(*(np.take(column, places[batch]) for column in rows))
+        found[:, batch] = _integrals(response, theta, some, site.take(places[batch]), *rule)
+    return found
 
 
 def _integrals(
