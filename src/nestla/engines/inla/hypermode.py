@@ -7,16 +7,19 @@ import numpy as np
 from scipy.special import expit
 
 from nestla.engines.inla.hyperprior import Hyperprior
+from nestla.engines.laplace.derivatives import Derivatives
 from nestla.engines.laplace.newton import Mode
 from nestla.engines.laplace.objective import Objective
+from nestla.engines.laplace.space import Space
+from nestla.engines.laplace.trust_region import minimise
+from nestla.errors import InferenceError
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.calculus.differences import differenced
 from nestla.numerics.runtime.threads import parallel_map
-from nestla.numerics.runtime.trace import tolerating
+from nestla.numerics.runtime.trace import record, tolerating
+from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import Interval, Unbounded
 
-_MOST_STEPS = 50  # the mode only centres the integration, so the search may stop short
-_LONGEST_STEP = 2.0  # in u; longer steps cross a plateau sooner, and overshoot more often
 _NEAR_ENOUGH = 0.03  # the predicted gain in log density at which to stop; a smaller one takes more steps
 _WIDEST_SD = 3.0  # a cap, since on a plateau the curvature would imply far too wide a posterior
 _FARTHEST_START = 7.0  # how far below a typical θ to start; an estimate of zero lies deep in the posterior's tail
@@ -72,8 +75,9 @@ class Axes(NamedTuple):
 
 
 def find_peak(objective: Objective, prior: Hyperprior, estimate: Mode, at_boundary: Mask) -> tuple[HyperPoint, Axes]:
-    """Return the posterior mode of u, found by damped Newton steps, and the axes there."""
+    """Return the posterior mode of u, and the axes there."""
     problem, shared = objective.problem, objective.for_threads(estimate)
+    visited: list[HyperPoint] = []
 
     def visit(u: Floats, x: Floats, gap: float = 1e-4) -> HyperPoint:
         own = copy(shared)
@@ -90,20 +94,23 @@ def find_peak(objective: Objective, prior: Hyperprior, estimate: Mode, at_bounda
             u, mode, derivatives.value - log_prior.sum(), gradient, _positive(curvature), scores, dx_dtheta
         )
 
+    def evaluate(u: Floats, x: Floats, gap: float) -> tuple[Floats, Derivatives]:
+        visited.append(point := visit(u, x))
+        found = point.value, point.gradient, point.curvature, point.curvature, point.dx_dtheta
+        return point.mode.x, Derivatives(*found, np.zeros(x.size), np.zeros(u.size))
+
     typical = np.array([parameter.start for parameter in problem.parameters])
     start = np.where(at_boundary, estimate.theta.clip(typical - _FARTHEST_START, typical + 2), estimate.theta)
-    here = visit(prior.u(start), estimate.x)
-    for _ in range(_MOST_STEPS):
-        step, there = -np.linalg.solve(here.curvature, here.gradient), here
-        if -0.5 * step @ here.gradient < _NEAR_ENOUGH:
-            break
-        for length in min(1, _LONGEST_STEP / np.abs(step).max()) * 0.3 ** np.arange(4):
-            with tolerating("A step towards the hyperparameters' mode"):
-                if (there := visit(*here.extrapolated(length * step))).value < here.value:
-                    break
-        if not there.value < here.value:
-            break
-        here = there
+    named = zip(np.array([parameter.name for parameter in problem.parameters])[prior.free], prior.u(start), strict=True)
+    space = Space([Parameter(name, Unbounded(), u, Unbounded().limits(u)) for name, u in named])
+    try:
+        minimise(evaluate, space, estimate.x, _NEAR_ENOUGH)
+    except InferenceError as error:
+        if not visited:
+            raise
+        # The mode only centres the integration, so the search may stop short of it.
+        record("failure", f"The search for the hyperparameters' mode stopped short. {error}")
+    here = min(visited, key=lambda point: point.value)
 
     def curvatures_along(j: int) -> Floats:
         step = min(0.2 / np.sqrt(here.curvature[j, j]), 0.2)

@@ -46,7 +46,13 @@ class Optimum(NamedTuple):
 
 
 def minimise(
-    evaluate: Evaluate, space: Space, x: Floats, tolerance: float, level: float, known: float, noise: float
+    evaluate: Evaluate,
+    space: Space,
+    x: Floats,
+    tolerance: float,
+    level: float = 0,
+    known: float = np.inf,
+    noise: float = 0,
 ) -> Optimum:
     """Stop when a full step promises less than `tolerance`. That last step is still taken.
 
