@@ -16,6 +16,7 @@ from nestla.engines.likelihoods.choice import likelihood_of
 from nestla.numerics.runtime.threads import running
 
 GRAPHS = {"G": lattice(8, 10), "H": lattice(1, 7)}  # for the columns g and h of `simulated`
+GRAPHS["P"] = {f: lattice(1, 7) if f == "b" else {0: {3: 2.0, 6: 1.0}, 3: [6], 6: []} for f in "abc"}  # for h, by f
 RESPONSES = {
     "gaussian": lambda rng, eta: rng.normal(eta, 0.5),
     "binomial": lambda rng, eta: rng.binomial(1, expit(eta)),

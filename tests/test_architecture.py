@@ -12,7 +12,7 @@ SOURCE = Path(nestla.__file__).parent
 # From the bottom up. A package imports only from the layers below its own.
 LAYERS = [
     "errors", "arguments", "numerics", "priors", "data", "formula", "parameters", "families", "terms", "model",
-    "engines", "storage", "results", "frontend inference", "app sklearn", "api", "__init__ __main__",
+    "engines", "storage", "results", "frontend inference", "app sklearn effects", "api config", "__init__ __main__",
 ]  # fmt: skip
 HEIGHTS = {package: height for height, layer in enumerate(LAYERS) for package in layer.split()}
 # The same for the parts of a package

@@ -3,11 +3,7 @@
 import json
 from pathlib import Path
 
-import matplotlib.pyplot as plt
-import numpy as np
 import pandas as pd
-from matplotlib.collections import PolyCollection
-from matplotlib.colors import LogNorm, Normalize
 
 import nestla
 
@@ -29,17 +25,4 @@ risk = model.predict(counties.assign(expected=1.0), interval=0.95, exceed=1, id_
 print(risk.nlargest(5, "mean"))
 
 outlines = json.loads((HERE / "outlines.json").read_text())
-rows, rings = zip(*((row, ring) for row, county in enumerate(risk.county) for ring in outlines[county]), strict=True)
-figure, panels = plt.subplots(2, figsize=(8, 6), layout="constrained")
-maps = [
-    ("Relative risk", risk["mean"], LogNorm(1 / 3, 3), [1 / 3, 0.5, 1, 2, 3]),
-    ("Probability that the relative risk exceeds 1", risk.p_exceed, Normalize(0, 1), [0, 0.25, 0.5, 0.75, 1]),
-]
-for panel, (title, values, scale, ticks) in zip(panels, maps, strict=True):
-    areas = PolyCollection(rings, array=values[list(rows)], cmap="RdBu_r", norm=scale, edgecolor="0.4", linewidth=0.3)
-    panel.add_collection(areas)
-    panel.autoscale()
-    panel.set(title=title, aspect=1 / np.cos(np.radians(35.5)))
-    panel.set_axis_off()
-    figure.colorbar(areas, ticks=ticks, format="%.2g", shrink=0.8).minorticks_off()
-figure.savefig("sids.png", dpi=130)
+model.plot_map(counties.assign(expected=1.0), outlines, ["mean", "p_exceed"], exceed=1).savefig("sids.png", dpi=130)

@@ -58,6 +58,8 @@ from nestla.frontend.fit_groups import fit_groups
 from nestla.frontend.fit_many import fit_many
 from nestla.frontend.joint import Submodel, fit_joint
 from nestla.frontend.lgm import LGM
+from nestla.frontend.panels import forecast_dynamic_spatial_panel
+from nestla.frontend.points import PointModel, fit_points
 from nestla.parameters.declared import Hyperparameter
 from nestla.priors import (
     LKJ,
@@ -81,7 +83,23 @@ from nestla.results.posterior.samples import PosteriorSamples
 from nestla.results.posterior.submodels import JointSamples
 from nestla.results.prediction.survival import SurvivalPrediction
 from nestla.results.summaries.summary import Summary
-from nestla.terms import AR1, BYM2, IID, MIDAS, RW1, RW2, SAR, Besag, Fixed, Matern, ProperCAR, Seasonal, SpaceTime
+from nestla.terms import (
+    AR1,
+    BYM2,
+    IID,
+    MIDAS,
+    RW1,
+    RW2,
+    SAR,
+    Besag,
+    DynamicSpatialPanel,
+    Fixed,
+    Matern,
+    MIDASParametric,
+    ProperCAR,
+    Seasonal,
+    SpaceTime,
+)
 from nestla.terms.base import Predictor
 from nestla.terms.custom import CustomTerm
 from nestla.terms.random.pedigree import Pedigree, pedigree
@@ -112,6 +130,7 @@ __all__ = [
     "CustomTerm",
     "DataContractError",
     "DenseReferenceLimitError",
+    "DynamicSpatialPanel",
     "Experiment",
     "ExponentialSurv",
     "Fixed",
@@ -134,6 +153,7 @@ __all__ = [
     "JointSamples",
     "LaplacePrior",
     "LogNormal",
+    "MIDASParametric",
     "Matern",
     "Model",
     "ModelValidationError",
@@ -150,6 +170,7 @@ __all__ = [
     "PairedPosteriorSamples",
     "Pedigree",
     "Pipeline",
+    "PointModel",
     "Poisson",
     "PosteriorPredictive",
     "PosteriorSamples",
@@ -180,6 +201,8 @@ __all__ = [
     "fit_groups",
     "fit_joint",
     "fit_many",
+    "fit_points",
+    "forecast_dynamic_spatial_panel",
     "load",
     "load_graph_file",
     "load_model",

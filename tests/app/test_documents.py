@@ -72,7 +72,8 @@ def test_a_family_loads(key):
         "besag": "index: r, graph_file: map.json, scale: false",
         "spacetime": "space: r, time: t, graph_file: map.json",
         "matern": "coordinates: [a, b], range: estimate",
-        "midas": "columns: [a, b, c, d]",
+        **dict.fromkeys(["midas", "midas_parametric"], "columns: [a, b, c, d]"),
+        "dynamicspatialpanel": "unit: r, time: t, rho: 0.3, graph_files: {2020: map.json, 2021: map.json}",
     }.items(),
 )
 def test_an_effect_loads(key, keys):

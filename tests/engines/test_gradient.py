@@ -16,6 +16,7 @@ TERMS = [
     "matern(x, z, mesh=0.2, anisotropic=true, nu=2)", "matern(x, z, mesh=0.2, anisotropic=true, by=w)",
     "matern(x, z, mesh=0.2)", "matern(x, group=f, mesh=0.01)",
     "besag(h, graph=H) + rw1(t) + spacetime(h, t, graph=H, order=2)",
+    "dynamic_spatial_panel(h, f, graphs=P)", "midas_parametric(x, z, w, kernel=exp_almon)",
     "ti(x, z, k=4)", "s(x, z, k=10)", "s(x, g, bs=fs, k=4)",
     "rw2(t, group=f) + seasonal(h, period=3, group=t)", "bym2(h, graph=H, group=g)", "ar1(g, group=w, over=rw1)",
     "s(x, shape=concave, k=6) + (1|g)", "s(z, shape=monotone_increasing, k=5, by=f) + s(x, k=6)",

@@ -117,3 +117,31 @@ def test_a_report_says_what_it_cannot_show(wave, monkeypatch):
     assert "[plot]" in page and "Distance from normal" in page and not pictures(page)
     with pytest.raises(NestlaError, match="plot"):
         result.plot()
+
+
+def test_a_map_of_areas_shows_their_predictions():
+    model = nestla.fit(simulated("poisson"), "y ~ offset(log(w)) + besag(h, graph=H)", graphs=GRAPHS)
+    areas = pd.DataFrame({"h": range(7), "w": 1})
+    figure, expected = (
+        model.plot_map(areas[::-1], SQUARES, ["mean", "se", "p_exceed"], exceed=2),
+        ["mean", "effective_se", "p_exceed"],
+    )
+    shown = [axes.collections[0].get_array() for axes in figure.axes]
+    assert_allclose(shown, model.predict(areas, interval=0.95, exceed=2)[expected].T)
+    with pytest.raises(NestlaError, match="one row for each area, but row 1"):
+        model.plot_map(areas.assign(h=3), SQUARES)
+
+
+def test_a_field_across_the_date_line_is_drawn_whole(rng):
+    data = pd.DataFrame({"east": rng.uniform(175.1, 185.1, 200), "lat": rng.uniform(-20, -10, 200)})
+    data = data.assign(lon=(data.east + 180) % 360 - 180, y=rng.normal(np.sin(data.east / 2), 0.2))
+    model = nestla.fit(data, "y ~ matern(lon, lat, lonlat=true, mesh=200)")
+    assert model.term_effects("matern(lon, lat)").lon.abs().between(174.9, 180).all()
+    for figure in (model.plot(), model.plot_map(data)):
+        figure.savefig(io.BytesIO(), format="svg")
+        axes = figure.axes[0]
+        assert_allclose(axes.get_xlim(), [175, 185], atol=1)
+        boxes = [label.get_window_extent() for label in axes.get_xticklabels()]
+        assert "180°" in [label.get_text() for label in axes.get_xticklabels()]
+        assert not any(map(type(boxes[0]).overlaps, boxes, boxes[1:]))
+    assert_allclose(axes.images[0].get_array().max(), model.predict(data)["mean"].max())

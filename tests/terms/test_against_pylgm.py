@@ -8,8 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from nestla import AR1, BYM2, LGM, MIDAS, SAR, Besag, Fixed, Poisson, ProperCAR, Seasonal, SpaceTime
+from nestla.effects import DynamicSpatialPanel, MIDASParametric
 
 GRAPH = {"0": ["1", "2"], "1": ["0", "2"], "2": ["0", "1", "3"], "3": ["2"], "4": ["5"], "5": ["4"]}
+GRAPHS = {t: GRAPH if t % 2 else {"0": {"1": 2.0, "5": 1.0}, "1": ["2"], "2": [], "5": ["0"]} for t in range(12)}
 
 
 @pytest.mark.parametrize(
@@ -24,6 +26,9 @@ GRAPH = {"0": ["1", "2"], "1": ["0", "2"], "2": ["0", "1", "3"], "3": ["2"], "4"
         (AR1("e", "t", 2.0, 0.6, "r"), -181.8257741, -0.5203836, "e:0@1"),
         (SpaceTime("e", "r", "t", GRAPH, "II", 2, 2.0), -189.6704947, 0.0947918, "e:0|1"),
         (SpaceTime("e", "r", "t", GRAPH, "IV", 1, 2.0), -192.0006132, -0.0431145, "e:0|1"),
+        (DynamicSpatialPanel("e", "r", "t", GRAPHS, 0.4, 0.5, -0.2, 2.0), -192.0166851, -0.3573650, "e:1@0"),
+        (MIDASParametric("e", ("a", "b", "c"), "beta", 1.5, 3.0), -179.4288261, 0.2005030, "e:e"),
+        (MIDASParametric("e", ("a", "b", "c"), "exp_almon", 0.4, -0.3), -180.0326671, 0.1689719, "e:e"),
     ],
 )
 def test_a_poisson_fit(effect, evidence, first, second_label):
@@ -34,4 +39,4 @@ def test_a_poisson_fit(effect, evidence, first, second_label):
         warnings.filterwarnings("ignore", ".*lacks a main effect")
         result = LGM("y", Poisson(), Fixed("1", prior_precision=1e-6) + effect).fit(frame, engine="laplace")
     assert_allclose([result.log_marginal_likelihood, result.mean[1]], [evidence, first], atol=1e-7, rtol=0)
-    assert result.labels[2] == second_label
+    assert result.labels[:3][-1] == second_label

@@ -12,7 +12,7 @@ import nestla
 TERMS = [
     "besag(g, graph=G)", "bym2(g, graph=G)", "proper_car(g, graph=G)", "sar(g, graph=G)", "seasonal(t, period=4)",
     "midas(x, z, w, order=1)", "bym2(h, graph=H, group=t, over=ar1)", "rw2(t, group=f)",
-    "matern(x, z, mesh=0.2)", "matern(x, group=f)",
+    "dynamic_spatial_panel(h, f, graphs=P)", "matern(x, z, mesh=0.2)", "matern(x, group=f)",
     "matern(x, z, mesh=0.3, anisotropic=true, nu=2, by=w)", "rw2(t, group=f, by=w)",
     "besag(h, graph=H) + rw1(t) + spacetime(h, t, graph=H, interaction=IV)",
 ]  # fmt: skip

@@ -96,6 +96,14 @@ def read_areas(shapes: Mapping[Any, Any] | pd.Series, what: str) -> list[Polygon
     ]
 
 
+def touching(areas: list[Polygon]) -> Ints:
+    """Return both ends (2, links) of each pair of areas that share a point, in both orders. It is queen contiguity."""
+    import shapely
+
+    tolerance = _ON_THE_EDGE * float(np.median(shapely.length(areas)))
+    return np.asarray(shapely.STRtree(areas).query(areas, "dwithin", tolerance), dtype=np.int64)
+
+
 def read_region(geometry: Any, what: str) -> Polygon:
     """Return one polygon from a shape, or from the union of the shapes of several areas."""
     import shapely

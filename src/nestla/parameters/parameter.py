@@ -135,7 +135,7 @@ def _declared(given: Hyperparameter, default: Parameter) -> Parameter:
             f"'{name}' has transform='{given.transform}', but its slot needs '{scale.transforms[0]}'."
         )
     lower, upper = given.lower, given.upper
-    if given.transform == "identity" and (given.initial - 10 if lower is None else lower) <= 0:
+    if given.transform == "identity" and not scale.low and (given.initial - 10 if lower is None else lower) <= 0:
         raise CompilationError(f"'{name}' must stay positive, so transform='identity' needs a positive lower bound.")
     if given.transform == "logit":  # the ends of the interval itself are no bounds
         lower, upper = (None if bound in (scale.low, scale.high) else bound for bound in (lower, upper))
@@ -161,7 +161,8 @@ def _declared_range(given: Hyperparameter, scale: Scale) -> tuple[float, float]:
     """Return the working bounds of a flat prior. A missing bound is set relative to the initial value."""
     value = given.initial
     ends = (value - 10, value + 10) if given.transform == "identity" else (value * 1e-3, value * 1e3)
-    low, high = sorted(map(scale.working, (given.lower or ends[0], given.upper or ends[1])))
+    bounds = (end if bound is None else bound for bound, end in zip((given.lower, given.upper), ends, strict=True))
+    low, high = sorted(map(scale.working, bounds))
     return low, high
 
 

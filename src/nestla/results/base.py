@@ -195,6 +195,35 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
             panels = panels if names or panels else whole_panels(fit, rows, band)
             return figure_of(pyplot.figure, panels + term_panels(fit, components, rows, band, geometry))
 
+    def plot_map(
+        self,
+        table: Any,
+        geometry: Any = None,
+        show: Iterable[str] | str = "mean",
+        *,
+        exceed: float | None = None,
+        level: float = 0.95,
+        exclude: Iterable[str] | str = (),
+    ) -> Any:
+        """Return a Matplotlib figure with a map of the predictions for a table, which has a row for each area or place.
+
+        Args:
+            table: The covariates of each area, or of some places such as the points of a grid.
+            geometry: The areas' outlines, as in `plot`. A map of places is cut to any shape that is given here.
+            show: A column of `predict` for each panel: "mean", "eta", "effective_se" (or "se"), "mean_lower",
+                "mean_upper" or "p_exceed".
+            exceed: The number that the mean exceeds with the probability "p_exceed".
+            level: The probability within the limits.
+            exclude: Terms to leave out, as in `predict`.
+        """
+        pyplot = optional_module("matplotlib.pyplot", "plot")
+        from nestla.results.plots.maps import map_panels
+        from nestla.results.plots.style import figure_of
+
+        with running(self._fit.threads):
+            panels = map_panels(self._fit, self._all_named(exclude, "exclude"), table, geometry, show, level, exceed)
+            return figure_of(pyplot.figure, panels)
+
     def residuals(self, kind: str = "quantile", *, data: Any = None, seed: int | None = None) -> pd.Series:
         """Return a residual for each row of the training table, or of `data`. Rows that cannot be fitted have NaN.
 

@@ -91,9 +91,11 @@ from nestla.terms.spatial.areal import IndependentAreasBlock
 from nestla.terms.spatial.autoregressions import ProperCARBlock, SARBlock
 from nestla.terms.spatial.besag import BesagBlock, BYM2Block, IntrinsicField
 from nestla.terms.spatial.coast import Shore
+from nestla.terms.spatial.dynamic_panel import PanelBlock
 from nestla.terms.spatial.matern import MaternBlock, Meshing
 from nestla.terms.spatial.plane import Plane
 from nestla.terms.temporal.ar1 import AR1Block
+from nestla.terms.temporal.lag_kernels import KernelBlock
 from nestla.terms.temporal.midas import LagBlock
 from nestla.terms.temporal.random_walks import RW1Block, RW2Block
 from nestla.terms.temporal.seasonal import SeasonalBlock
@@ -593,6 +595,23 @@ BLOCK.add(
         penalties=POSITIVES(lambda block: block.penalties),
         free_precision=POSITIVE(lambda block: block.ridge),
         variance=_VARIANCE,
+    ),
+    _block(
+        "lags_on_a_kernel",
+        KernelBlock,
+        lambda term, f: KernelBlock(term, f["lags"], f["spread"], f["unit"], f["shapes"]),
+        "Each lag is divided by the `spread`, and has a coefficient. `unit` is that of the predictor.",
+        lags=ListOf(EXPRESSION)(lambda block: block.expressions),
+        spread=POSITIVE(lambda block: block.spread),
+        unit=POSITIVE(lambda block: block.unit),
+        shapes=_ALL_PARAMETERS,
+    ),
+    _block(
+        "panel_autoregression",
+        PanelBlock,
+        lambda term, f: PanelBlock(term, f["unit_and_time"], f["hyperparameters"]),
+        unit_and_time=ListOf(EXPRESSION)(lambda block: block.expressions),
+        hyperparameters=_ALL_PARAMETERS,
     ),
     _block(
         "independent_areas",

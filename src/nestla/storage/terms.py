@@ -21,6 +21,7 @@ from nestla.storage.schema import (
     Either,
     Fields,
     ListOf,
+    Named,
     Record,
     choice,
     whole,
@@ -45,10 +46,12 @@ from nestla.terms.smooths.roughness import Wiggle
 from nestla.terms.smooths.shaped import ShapedSmooth
 from nestla.terms.smooths.smooth import Smooth
 from nestla.terms.smooths.time_varying import TimeVaryingEffect
+from nestla.terms.spatial.dynamic_panel import DynamicSpatialPanel
 from nestla.terms.spatial.graph import Graph
 from nestla.terms.spatial.mesh import Mesh
 from nestla.terms.spatial.resolution import DefaultMesh
 from nestla.terms.spatial.spde import Ellipse
+from nestla.terms.temporal.lag_kernels import KERNELS, MIDASParametric
 
 
 def _graph(f: Fields) -> Graph:
@@ -316,6 +319,29 @@ TERM = Either(
         inverse=SPARSE(lambda term: term.inverse.matrix),
         log_determinant=NUMBER(lambda term: term.inverse.log_det),
         mean_variance=POSITIVE(lambda term: term.inverse.mean_variance),
+    ),
+    Record(
+        "parametric_midas",
+        MIDASParametric,
+        lambda f: MIDASParametric(f["name"], f["lags"], f["kernel"], *f["shapes"], f["prior_precision"]),
+        name=_NAME,
+        lags=ListOf(COLUMN)(lambda term: term.columns),
+        kernel=choice(*KERNELS)(lambda term: term.kernel),
+        shapes=ListOf(SETTING, 2, 2)(lambda term: term.shapes),
+        prior_precision=POSITIVE(lambda term: term.prior_precision),
+    ),
+    Record(
+        "dynamic_spatial_panel",
+        DynamicSpatialPanel,
+        lambda f: DynamicSpatialPanel(**f),
+        name=_NAME,
+        unit=COLUMN(lambda term: term.unit),
+        time=COLUMN(lambda term: term.time),
+        graphs=Named(_GRAPH)(lambda term: term.graphs),
+        rho=_RHO,
+        gamma=SETTING(lambda term: term.gamma),
+        eta=SETTING(lambda term: term.eta),
+        precision=_PRECISION,
     ),
     Record("besag", Besag, lambda f: _series(Besag, f, graph=f["graph"], scale=f["scaled"]), **_AREAL, scaled=_SCALED),
     Record(

@@ -10,7 +10,9 @@ from nestla.terms.smooths.smooth import Smooth
 from nestla.terms.spacetime import SpaceTime
 from nestla.terms.spatial.autoregressions import SAR, ProperCAR
 from nestla.terms.spatial.besag import BYM2, Besag
+from nestla.terms.spatial.dynamic_panel import DynamicSpatialPanel
 from nestla.terms.spatial.matern import Matern
+from nestla.terms.temporal.lag_kernels import MIDASParametric
 from nestla.terms.temporal.midas import MIDAS
 
 # The terms that a formula can call by name.
@@ -24,16 +26,18 @@ CALLABLE_TERMS = (
     AR1,
     Seasonal,
     MIDAS,
+    MIDASParametric,
     Besag,
     BYM2,
     ProperCAR,
     SAR,
+    DynamicSpatialPanel,
     SpaceTime,
     Matern,
     Related,
 )
 
 __all__ = [
-    "AR1", "BYM2", "CALLABLE_TERMS", "IID", "MIDAS", "RW1", "RW2", "SAR", "Besag", "Fixed", "Matern", "ProperCAR",
-    "RandomEffects", "Related", "Seasonal", "Smooth", "SpaceTime",
+    "AR1", "BYM2", "CALLABLE_TERMS", "IID", "MIDAS", "RW1", "RW2", "SAR", "Besag", "DynamicSpatialPanel", "Fixed",
+    "MIDASParametric", "Matern", "ProperCAR", "RandomEffects", "Related", "Seasonal", "Smooth", "SpaceTime",
 ]  # fmt: skip

@@ -21,7 +21,7 @@ class Dimension(NamedTuple):
     values: pd.Index | None
     expression: Node | None = None  # what computes its values from a table
     last_observed: int | None = None  # the index of the last observed time, after which come forecasts
-    is_longitude: bool = False  # whether it wraps around at 360 degrees, and the next dimension is a latitude
+    axis: Literal["planar", "longitude", "latitude"] | None = None  # what it is on a map
 
 
 class View(NamedTuple):

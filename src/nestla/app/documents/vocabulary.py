@@ -17,6 +17,7 @@ from nestla.priors import Prior
 from nestla.terms.base import Term
 
 _FORMULA_ONLY = (terms.Fixed, terms.RandomEffects, terms.Smooth)  # Their fields are parsed formulas.
+_FILE_KEYS = {"graph": "graph_file", "graphs": "graph_files"}  # These fields can be read from files instead.
 
 
 def _exported(module: Any) -> list[type]:
@@ -25,7 +26,7 @@ def _exported(module: Any) -> list[type]:
 
 FAMILY_TYPES = {kind.key.replace("-", "_"): kind for kind in (*FAMILIES, *SURVIVAL_FAMILIES)}
 EFFECT_TYPES = {
-    re.sub(r"(?<=[a-z])(?=[A-Z]{2})", "_", kind.__name__).lower(): kind
+    re.sub(r"(?<=[a-z])(?=[A-Z]{2})|(?<=[A-Z]{2})(?=[A-Z][a-z])", "_", kind.__name__).lower(): kind
     for kind in _exported(terms)
     if kind not in _FORMULA_ONLY
 }
@@ -51,16 +52,13 @@ def read_effect(section: DocumentSection) -> Term:
     kind = section.choice("type", EFFECT_TYPES)
     if (name := section.get("name", str)) == "fixed":
         raise section.error("the name 'fixed' is reserved for the fixed effects.")
-    if "graph_file" in section and "graph" in get_type_hints(kind):
-        if "graph" in section:
-            raise section.error("give 'graph' or 'graph_file', not both.")
-        content = {key: value for key, value in section.content.items() if key != "graph_file"}
-        section = DocumentSection(
-            content | {"graph": read_graph_file(section, "graph_file")}, section.file, section.place
-        )
-    if kind is terms.Related:
-        files = {key: read_matrix_file(section, key) for key in ("covariance", "inverse") if key in section}
-        section = DocumentSection(section.content | files, section.file, section.place)
+    for slot, key in _FILE_KEYS.items():
+        if key in section and slot in get_type_hints(kind):
+            if slot in section:
+                raise section.error(f"give '{slot}' or '{key}', not both.")
+            content = {own: value for own, value in section.content.items() if own != key}
+            read = read_graph_file if slot == "graph" else _read_graph_files
+            section = DocumentSection(content | {slot: read(section, key)}, section.file, section.place)
     return _build(kind, section, ["type"], f"{name}.")
 
 
@@ -74,6 +72,11 @@ def read_matrix_file(section: DocumentSection, key: str) -> Any:
     path = section.file.parent / section.get(key, str, "")
     with section.blamed():
         return load_matrix_file(path)
+
+
+def _read_graph_files(section: DocumentSection, key: str) -> dict[str, Any]:
+    files = section.section(key)
+    return {period: read_graph_file(files, period) for period in files.content}
 
 
 def read_prior(section: DocumentSection) -> Prior:
@@ -99,7 +102,7 @@ def _build(kind: Any, section: DocumentSection, also_required: Collection[str] =
     hints = get_type_hints(kind)
     slots = {item.name: item for item in fields(kind) if item.init and item.repr}  # A fit sets the other fields.
     required = [key for key, item in slots.items() if item.default is MISSING and item.default_factory is MISSING]
-    section.expect([*also_required, *required], [*slots, *(["graph_file"] if "graph" in slots else [])])
+    section.expect([*also_required, *required], [*slots, *(key for slot, key in _FILE_KEYS.items() if slot in slots)])
     given = {key: _value(section, key, hints[key], prefix) for key in slots if section.content.get(key) is not None}
     with section.blamed():
         return kind(**given)

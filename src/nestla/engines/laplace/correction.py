@@ -72,7 +72,7 @@ def theta_uncertainty(problem: Problem, found: SearchResult) -> ThetaUncertainty
     """Return the uncertainty of all variance parameters, at the optimum that a search has found."""
     mode, is_chosen = found.mode, np.arange(found.mode.theta.size) < len(problem.response.parameters)
     for placed in problem.structure.blocks:
-        is_chosen[placed.parameters] = placed.block.is_random
+        is_chosen[placed.parameters] = placed.block.is_random or placed.block.shapes_the_mean
 
     def searched() -> tuple[Objective, Floats]:
         objective = Objective(problem) if found.is_joint_mode else marginal_objective(problem, mode)
@@ -107,14 +107,15 @@ def uncertainty_of(
     chosen = chosen[information[chosen, chosen] > _LEAST_INFORMATION]
 
     # The standard errors of a Gaussian model are conditional on θ, as those of lm and lmerTest are.
-    allows_for_theta = not response.family.is_least_squares
+    allows_for_theta = np.full(mode.theta.size, not response.family.is_least_squares)
     is_vague = 2 * information.diagonal() < _AMPLE_DF
     is_vague |= np.array([isinstance(p.scale, Unbounded) for p in parameters])  # Its information depends on its unit.
     for placed in problem.structure.blocks:  # The information about a correlation is no count of degrees of freedom.
         is_vague[placed.parameters] = is_vague[placed.parameters].any()
+        allows_for_theta[placed.parameters] |= placed.block.shapes_the_mean
     is_exact = needs_rows & (is_vague | (not response.family.has_independent_rows))  # Correlations shape all of H.
-    if allows_for_theta:
-        is_exact |= _inflation(mode, dx_dtheta) > _SLIGHT_INFLATION * information.diagonal()
+    if allows_for_theta.any():
+        is_exact |= _inflation(mode, dx_dtheta * allows_for_theta) > _SLIGHT_INFLATION * information.diagonal()
     sds, hessians = information.diagonal().clip(_LEAST_INFORMATION) ** -0.5, dict[int, Floats]()
     with tolerating("Differencing the gradient of the marginal likelihood"):
         for j in chosen[(is_vague & ~is_exact)[chosen]]:
@@ -139,7 +140,7 @@ def uncertainty_of(
     steps = np.zeros((mode.theta.size, chosen.size))
     steps[chosen] = inverse_root(information[np.ix_(chosen, chosen)])
     stacked = np.reshape(list(hessians.values()), (len(hessians), problem.pattern.length))
-    return ThetaUncertainty(steps, dx_dtheta @ steps * allows_for_theta, stacked, steps[list(hessians)])
+    return ThetaUncertainty(steps, dx_dtheta * allows_for_theta @ steps, stacked, steps[list(hessians)])
 
 
 def inverse_root(information: Floats) -> Floats:

@@ -25,6 +25,7 @@ _SLICES = 3  # of each dimension beyond a surface's two
 _MOST_TIMES = 3000
 _MOST_CURVES = 60
 _MOST_PANELS = 6
+_WIDE_GAP = 45  # degrees. With no wider gap between them, longitudes cover the globe, and keep the user's seam.
 
 
 class Grid(NamedTuple):
@@ -43,6 +44,10 @@ class Grid(NamedTuple):
                 return landmarks
             if len(numbers) == 1:
                 return _between(landmarks, max(_CURVE_POINTS, _POINTS_PER_LANDMARK * len(landmarks)))
+            if dimension.axis == "longitude":  # It may cross the date line, and is then written as the rows are.
+                west, east = landmarks
+                across = _between(pd.Index([west, east + 360 * (east < west)]), _SURFACE_POINTS)
+                return across - 360 * (across > (360 if east >= 0 else 180)) * (east < west)
             if any(dimension is first for first in numbers[:2]):
                 return _between(landmarks[[0, -1]], _SURFACE_POINTS)
             return _between(landmarks, 2 * _SLICES + 1)[1::2]
@@ -121,7 +126,15 @@ def _range_in(rows: Table | None, dimension: Dimension, term: str) -> pd.Index:
     assert dimension.expression
     column = evaluate(dimension.expression, rows)
     values = column.values if column.kind == "date" else column.numbers()
-    return pd.Index([values.min(), values.max()])
+    order = unwrapped(values) if dimension.axis == "longitude" else values
+    return pd.Index([values[order.argmin()], values[order.argmax()]])
+
+
+def unwrapped(longitudes: Floats) -> Floats:
+    """Return longitudes (n,) with 360 added to any that lie east of a seam, so that they span the least angle."""
+    distinct = np.unique(longitudes)
+    gaps = np.diff(distinct, prepend=distinct[-1] - 360)
+    return longitudes + 360 * (longitudes < distinct[gaps.argmax()]) * (gaps.max() > max(gaps[0], _WIDE_GAP))
 
 
 def _between(landmarks: pd.Index, count: int) -> pd.Index:

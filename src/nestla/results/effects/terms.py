@@ -143,7 +143,10 @@ def effects_on(fit: Fit, laid_out: Sequence[tuple[Component, Grid]], rows: Table
     projected = [
         _Projected(component, grid.table(), rows) for component, grid in laid_out if component.view.labels is None
     ]
-    numbers = _projected_numbers(fit, projected, band)
+    numbers = (
+        np.where(own.component.placed.block.is_undefined(own.table), np.nan, found)
+        for own, found in zip(projected, _projected_numbers(fit, projected, band), strict=True)
+    )
     return [
         Effect(
             component,

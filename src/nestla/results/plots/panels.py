@@ -1,6 +1,7 @@
 """Each function here draws a term in one panel: as curves, intervals, a surface, a heat map or a map."""
 
 import textwrap
+from functools import partial
 from typing import Any, NamedTuple
 
 import matplotlib.dates
@@ -9,11 +10,11 @@ import pandas as pd
 from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PathCollection
-from matplotlib.colors import Normalize
+from matplotlib.colors import Colormap, Normalize
 from scipy.spatial import KDTree
 
 from nestla.numerics.arrays import Floats, evenly
-from nestla.results.plots.geometry import Outlines
+from nestla.results.plots.geometry import Outlines, aspect_at
 from nestla.results.plots.style import COLOURS, GREY, INK, text
 
 dates: Any = matplotlib.dates  # which has no type annotations
@@ -26,7 +27,10 @@ _MOST_TICKS = 6  # on an axis of dates or levels
 _MOST_MARKS = 800  # training rows that are marked
 # A surface is blank this far from any row, as a share of its width. A larger value shows more extrapolation.
 _TOO_FAR = 0.1
-_DIVERGING = colormaps["RdBu_r"].with_extremes(bad="0.85")
+_MOST_ELONGATED = 6  # A longer and thinner map is stretched to fill its panel.
+_DIGITS_ACROSS = 32  # that fit under a panel with a colour bar
+_HEMISPHERES = {"longitude": "WE", "latitude": "SN"}
+_MISSING = "0.85"
 
 
 class Scale(NamedTuple):
@@ -36,6 +40,7 @@ class Scale(NamedTuple):
     values: pd.Index
     rows: Any = None  # the values of some training rows
     observed: int | None = None  # how many of the values come before the forecast
+    axis: str | None = None  # as in `Dimension`
 
     @property
     def places(self) -> Floats:
@@ -43,34 +48,47 @@ class Scale(NamedTuple):
 
     def placed(self, values: Any) -> Floats:
         values = pd.Index(values)
+        if self.axis == "longitude":
+            values = values + 360 * (values < self.values[0])
         if values.dtype.kind == "M":
             return np.asarray(dates.date2num(values.tz_localize(None).to_numpy()))
         return np.asarray(values / pd.Timedelta(days=1) if values.dtype.kind == "m" else values, dtype=np.float64)
 
-    def label(self, axis: Any) -> None:
+    def label(self, axis: Any, room: float = _MOST_TICKS) -> None:
+        """Name an axis, and give it ticks. A continuous one has `room` for so many intervals between them."""
         axis.set_label_text(text(self.name))
-        if self.values.dtype.kind == "M":
+        intervals = int(np.clip(room, 2, _MOST_TICKS))
+        if self.axis in _HEMISPHERES:
+            steps = [1, 2, 3, 6, 9, 10] if np.ptp(self.places) > 60 else [1, 2, 5, 10]
+            axis.set_major_locator(ticker.MaxNLocator(intervals, steps=steps))
+            axis.set_major_formatter(ticker.FuncFormatter(partial(_degrees, _HEMISPHERES[self.axis])))
+        elif self.values.dtype.kind == "M":
             axis.set_major_locator(locator := dates.AutoDateLocator(minticks=3, maxticks=_MOST_TICKS + 1))
             axis.set_major_formatter(dates.ConciseDateFormatter(locator))
         elif self.values.dtype.kind in "iufm":
-            axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=self.values.dtype.kind != "f"))
+            is_whole = self.values.dtype.kind != "f"
+            axis.set_major_locator(ticker.MaxNLocator(intervals, steps=[1, 2, 5, 10], integer=is_whole))
         else:
             shown = np.arange(0, len(self.values), -(-len(self.values) // _MOST_TICKS))
             axis.set_ticks(shown, [text(value, 10) for value in self.values[shown]])
 
 
+def _degrees(sides: str, value: float, _: object) -> str:
+    """Spell an angle with the first of two `sides` if it is negative, and with the second if it is positive."""
+    value = round((float(value) + 180) % 360 - 180, 8)
+    return f"{abs(value):.8g}°" + sides[int(value > 0)] * (0 < abs(value) < 180)
+
+
 class Key(NamedTuple):
-    """A colour bar, with its label and its limit on each side of zero."""
+    """A colour bar, with its label."""
 
     meaning: str
-    limit: float
-
-    @property
-    def norm(self) -> Normalize:
-        return Normalize(-self.limit, self.limit)
+    norm: Normalize
+    colours: Colormap = colormaps["RdBu_r"]
 
     def draw(self, axes: Axes, coloured: Any) -> None:
-        place, ticks = axes.inset_axes((1.03, 0.1, 0.035, 0.8)), ticker.MaxNLocator(5, symmetric=True)
+        place = axes.inset_axes((1.03, 0.1, 0.035, 0.8))
+        ticks = ticker.MaxNLocator(5, steps=[1, 2, 2.5, 5, 10])
         axes.figure.colorbar(coloured, cax=place, ticks=ticks, label=self.meaning).outline.set_visible(False)
 
 
@@ -79,6 +97,22 @@ def legend(axes: Axes, lines: list[Any], groups: Scale) -> None:
     drawn = axes.legend(lines, ["-"] * len(lines), title=text(groups.name, 20), handlelength=1.2)
     for entry, value in zip(drawn.get_texts(), groups.values, strict=True):
         entry.set_text(text(value, 20))  # legend() would drop a label that begins with "_"
+
+
+def frame_map(axes: Axes, x: Scale, y: Scale) -> None:
+    """Set the limits and labels of two continuous axes, and keep the shapes on a map true."""
+    (left, right), (bottom, top), shares = x.places[[0, -1]], y.places[[0, -1]], (1.0, 1.0)
+    if x.axis:
+        aspect = aspect_at(bottom, top) if x.axis == "longitude" else 1.0
+        shape = aspect * (top - bottom) / (right - left)
+        if 1 / _MOST_ELONGATED < shape < _MOST_ELONGATED:
+            axes.set_aspect(aspect)
+            shares = min(0.8 / shape, 1), min(shape / 0.8, 1)
+    axes.set(xlim=(left, right), ylim=(bottom, top))
+    # Labels that stand side by side need room for their digits.
+    digits = max(np.log10(max(abs(left), abs(right), 1)), 0) + max(-np.log10((right - left) / 5), 0) + 3 + bool(x.axis)
+    x.label(axes.xaxis, shares[0] * _DIGITS_ACROSS / digits)
+    y.label(axes.yaxis, shares[1] * _MOST_TICKS)
 
 
 def curves(axes: Axes, x: Scale, numbers: Floats, groups: Scale | None) -> None:
@@ -167,17 +201,16 @@ def surface(axes: Axes, x: Scale, y: Scale, estimate: Floats, key: Key) -> None:
             alpha=0.5,
             zorder=3,
         )
-    levels = ticker.MaxNLocator(14, symmetric=True).tick_values(-key.limit, key.limit)
-    filled = axes.contourf(xs, ys, estimate.T, levels, cmap=_DIVERGING)
-    axes.set(xlim=xs[[0, -1]], ylim=ys[[0, -1]])
-    x.label(axes.xaxis)
-    y.label(axes.yaxis)
+    levels = ticker.MaxNLocator(14, symmetric=True).tick_values(key.norm.vmin or 0, key.norm.vmax or 0)
+    filled = axes.contourf(xs, ys, estimate.T, levels, cmap=key.colours)
+    frame_map(axes, x, y)
     key.draw(axes, filled)
 
 
 def cells(axes: Axes, x: Scale, y: Scale, estimate: Floats, key: Key) -> None:
     """Draw `estimate` (x levels, y levels) as a heat map."""
-    key.draw(axes, axes.imshow(estimate.T, _DIVERGING, key.norm, aspect="auto", interpolation="nearest"))
+    colours = key.colours.with_extremes(bad=_MISSING)
+    key.draw(axes, axes.imshow(estimate.T, colours, key.norm, aspect="auto", interpolation="nearest"))
     for own, axis in ((x, axes.xaxis), (y, axes.yaxis)):
         own._replace(values=own.values.map(text)).label(axis)
 
@@ -186,7 +219,7 @@ def choropleth(axes: Axes, outlines: Outlines, areas: Scale, estimate: Floats, k
     """Colour each outline by `estimate` (areas,). An area that the term lacks is grey."""
     values = np.ma.masked_invalid(np.append(estimate, np.nan)[outlines.places_among(areas.values)])
     edge = 0.3 if len(values) < 1000 else 0
-    shapes = PathCollection(outlines.paths, array=values, cmap=_DIVERGING, norm=key.norm)
+    shapes = PathCollection(outlines.paths, array=values, cmap=key.colours.with_extremes(bad=_MISSING), norm=key.norm)
     shapes.set(edgecolor="0.35", linewidth=edge, rasterized=not edge)
     axes.add_collection(shapes)
     axes.margins(0.01)

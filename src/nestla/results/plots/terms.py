@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
@@ -85,7 +86,8 @@ def _panels(
     meaning = "Coefficient" if is_coefficient or grid.of_kind("panel") else f"Effect on {scale}"
     meaning += ",\nfrom the median" * view.is_relative
     meaning += "".join(f"\nper unit of {text(grid.dimensions[axis].name, 16)}" for axis in grid.of_kind("multiplier"))
-    key = Key(meaning, float(np.nanmax(np.abs(effect.numbers[0]), initial=least)) or 1.0)
+    limit = float(np.nanmax(np.abs(effect.numbers[0]), initial=least)) or 1.0
+    key = Key(meaning, Normalize(-limit, limit))
 
     def draw(place: tuple[int, ...], axes: Axes) -> None:
         own, named = numbers[place], zip(apart, place, strict=True)
@@ -132,4 +134,4 @@ def _scale(grid: Grid, axis: int, rows: Table | None) -> Scale:
     dimension, values = grid.dimensions[axis], None
     if rows and dimension.kind == "number" and dimension.expression and can_evaluate(dimension.expression, rows):
         values = evaluate(dimension.expression, rows).values
-    return Scale(dimension.name, grid.values[axis], values, grid.observed(axis))
+    return Scale(dimension.name, grid.values[axis], values, grid.observed(axis), dimension.axis)

@@ -1,6 +1,6 @@
 """These precisions have no closed form for their determinant, so each keeps a sparse factor of its own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -31,14 +31,14 @@ class SharedPattern:
         """Return the Cholesky factor of the sum of the matrices with these `weights` (matrices,)."""
         return SparseCholesky(self._analysis, weights @ self.entries)
 
-    def factorise_prior(self, weights: Floats, shape: Parameter, working: float) -> SparseCholesky:
-        """Return the same factor, and blame a failure on the parameter `shape` at its `working` value."""
+    def factorise_prior(self, weights: Floats, shapes: Sequence[Parameter], working: Floats) -> SparseCholesky:
+        """Return the same factor, and blame a failure on the parameters `shapes` at their `working` values."""
         try:
             return self.factorise(weights)
         except NotPositiveDefinite:
+            values = (f"'{own.name}' at {own.scale.natural(working[j]):.8g}" for j, own in enumerate(shapes))
             raise InferenceConvergenceError(
-                f"With '{shape.name}' at {shape.scale.natural(working):.8g} the prior is singular to rounding. Choose "
-                "a less extreme value."
+                f"With {' and '.join(values)} the prior is singular to rounding. Choose a less extreme value."
             ) from None
 
     def traces(self, factor: SparseCholesky) -> Floats:
@@ -47,26 +47,30 @@ class SharedPattern:
 
 
 class PowerSeries(Precision):
-    """The precision Q = Σ shapeᵏ Sₖ / variance, over some powers k. θ is (log variance, working value of shape)."""
+    """The precision Q = Σₖ Sₖ Πⱼ shapeⱼ^powerₖⱼ / variance. θ is the log variance and the shapes' working values."""
 
     is_scaled_by_first = True
 
-    def __init__(self, matrices: SharedPattern, powers: Iterable[float], shape: Parameter) -> None:
-        self._matrices, self._powers, self._shape = matrices, np.fromiter(powers, dtype=np.float64), shape
+    def __init__(self, matrices: SharedPattern, powers: Any, *shapes: Parameter) -> None:
+        self._matrices, self._shapes = matrices, shapes
+        self._powers = np.array(powers, dtype=np.float64).reshape(-1, len(shapes))
         self.rows, self.cols, self.rank = matrices.rows, matrices.cols, matrices.size
 
     def at(self, theta: Floats) -> PrecisionValue:
-        weights = self._weights(theta[1])
-        entries, by_shape = np.exp(-theta[0]) * weights @ self._matrices.entries
-        factor = self._matrices.factorise_prior(weights[0], self._shape, theta[1])
+        weights = self._weights(theta[1:])
+        entries, *by_shape = np.exp(-theta[0]) * weights @ self._matrices.entries
+        factor = self._matrices.factorise_prior(weights[0], self._shapes, theta[1:])
         log_det = 2 * np.log(factor.pivots).sum() - self.rank * theta[0]
-        gradient = np.array([-self.rank, weights[1] @ self._matrices.traces(factor)])
-        return PrecisionValue(entries, np.stack([-entries, by_shape]), log_det, gradient, factor.solve)
+        gradient = np.append(-self.rank, weights[1:] @ self._matrices.traces(factor))
+        return PrecisionValue(entries, np.stack([-entries, *by_shape]), log_det, gradient, factor.solve)
 
     def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
-        return np.stack([-x, np.exp(theta[0]) * value.workings(mixed[1])])
+        return np.stack([-x, *(np.exp(theta[0]) * value.workings(each) for each in mixed[1:])])
 
-    def _weights(self, working: float) -> Floats:
-        """Return the matrices' weights and their derivatives in the shape's working value, as (2, matrices)."""
-        shape, powers = self._shape.scale.natural(Jet.variable(working, 0, 1)), self._powers
-        return np.stack([shape.value**powers, shape[0] * powers * shape.value ** np.where(powers == 0, 0, powers - 1)])
+    def _weights(self, working: Floats) -> Floats:
+        """Return the matrices' weights and their derivatives in the `working` values, as (1 + shapes, matrices)."""
+        shapes = [own.scale.natural(Jet.variable(working[j], 0, 1)) for j, own in enumerate(self._shapes)]
+        values, powers = np.array([shape.value for shape in shapes]), self._powers
+        lowered = (values ** (powers - unit).clip(0) for unit in np.eye(values.size))
+        slopes = (shapes[j][0] * powers[:, j] * each.prod(axis=1) for j, each in enumerate(lowered))
+        return np.stack([(values**powers).prod(axis=1), *slopes])

@@ -91,7 +91,7 @@ class GraphBlock(Block):
         self._graph, self.expression = graph, expression
 
     def encode(self, table: Table) -> list[Strip]:
-        nodes = _nodes_of(self.name, self._graph, self.expression, table, DataContractError)
+        nodes = nodes_of(self.name, self._graph, self.expression, table, DataContractError)
         return [Strip(nodes, np.ones((len(table), 1)))]
 
     def labels(self) -> list[str]:
@@ -115,7 +115,7 @@ class IndependentAreasBlock(GraphBlock):
 def learn_areas(term: GraphTerm, data: Training) -> Node:
     """Return the expression that gives each row's node, after checking the training rows against the graph."""
     expression = data.settled(term.inputs[0])
-    _nodes_of(term.name, term.graph, expression, data.examples(expression), CompilationError)
+    nodes_of(term.name, term.graph, expression, data.examples(expression), CompilationError)
     if not term.is_directed:
         data.settings.warnings += term.graph.one_way_warnings(term.name)
     return expression
@@ -130,7 +130,8 @@ def refuse_islands(term: GraphTerm, degrees: Floats, advice: str) -> None:
         )
 
 
-def _nodes_of(term: str, graph: Graph, expression: Node, table: Table, error: type[NestlaError]) -> Ints:
+def nodes_of(term: str, graph: Graph, expression: Node, table: Table, error: type[NestlaError]) -> Ints:
+    """Return each row's node (n,), or raise the `error` for one that is not in the graph."""
     column = evaluate(expression, table)
     nodes = graph.match(column)
     if (outside := nodes < 0).any():

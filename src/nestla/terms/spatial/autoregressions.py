@@ -103,8 +103,7 @@ def _lowest_rho(matrices: SharedPattern) -> float:
 class SARBlock(GraphBlock):
     def __init__(self, name: str, graph: Graph, expression: Node, variance: Parameter, rho: Parameter) -> None:
         super().__init__(name, graph, expression, variance, rho)
-        totals = graph.weights.sum(axis=1)
-        means = sparse.diags_array(1 / np.where(totals > 0, totals, 1)) @ graph.weights
+        means = graph.means_among(graph.nodes)
         matrices = SharedPattern([sparse.eye_array(self.size), -(means + means.T), means.T @ means])
         self.precision = PowerSeries(matrices, (0, 1, 2), rho)
 

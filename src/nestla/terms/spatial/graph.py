@@ -1,6 +1,6 @@
 """Read the graph of a spatial effect from any of the forms in which users have it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -12,13 +12,14 @@ from scipy import sparse
 
 from nestla.data.column import Column
 from nestla.data.levels import find_levels, looked_up
+from nestla.data.polygons import read_areas, shapes_by_area, touching
 from nestla.data.table import column_names, select
 from nestla.errors import ArgumentTypeError, ModelValidationError, NestlaError, listing, plural
 from nestla.numerics.arrays import Floats, Ints
 
 _FORMS = (
     "A graph is a mapping from each node to its neighbours, a square array or sparse matrix, a table of edges "
-    "with two or three columns, a NetworkX graph, or a libpysal W or Graph"
+    "with two or three columns, a GeoDataFrame, a NetworkX graph, or a libpysal W or Graph"
 )
 
 
@@ -41,6 +42,21 @@ class Graph:
 
     def __hash__(self) -> int:
         return hash(len(self.nodes))
+
+    @staticmethod
+    def labels_of(nodes: Iterable[object]) -> list[str]:
+        return [_label(node) for node in nodes]
+
+    @classmethod
+    def unlinked(cls, labels: Collection[str]) -> "Graph":
+        """Return a graph with no links, which only finds the nodes of rows."""
+        return cls(pd.Index(sorted(labels)), sparse.csr_array((len(labels),) * 2))
+
+    def means_among(self, nodes: pd.Index) -> sparse.csr_array:
+        """Return the matrix that takes values at some `nodes`, which include its own, to their neighbours' means."""
+        totals, links, place = self.weights.sum(axis=1), self.weights.tocoo(), nodes.get_indexer(self.nodes)
+        entries = links.data / totals[links.row], (place[links.row], place[links.col])
+        return sparse.csr_array(entries, (len(nodes),) * 2)
 
     @cached_property
     def _numbers(self) -> pd.Index:
@@ -89,9 +105,12 @@ class Graph:
 
 
 def read_graph(graph: Any) -> Graph:
-    """Return a `Graph` from a mapping, a matrix, a table of edges, or a NetworkX or libpysal object."""
+    """Return a `Graph` from a mapping, a matrix, a table of edges, the shapes of areas, or a graph of a library."""
     if isinstance(graph, Graph):
         return graph
+    if (shapes := _shapes_in(graph)) is not None:
+        rows, cols = touching(read_areas(shapes, "the graph"))
+        return _assembled(Graph.labels_of(shapes.keys()), rows, cols, np.ones(rows.size))
     if isinstance(graph, Mapping):
         return _from_mapping(graph)
     if sparse.issparse(graph):
@@ -114,6 +133,14 @@ def read_graph(graph: Any) -> Graph:
     except NestlaError:
         raise ArgumentTypeError(f"{_FORMS}, not a {type(graph).__name__}.") from None
     return _from_table(pd.DataFrame(columns))
+
+
+def _shapes_in(graph: Any) -> Any:
+    """Return the shape of each area if a graph is given by those, and otherwise None."""
+    shapes = shapes_by_area(graph)
+    first = None if shapes is None else next((shape for _, shape in shapes.items() if shape is not None), None)
+    first = getattr(first, "__geo_interface__", first)
+    return shapes if isinstance(first, Mapping) and isinstance(first.get("type"), str) else None
 
 
 def _from_table(frame: pd.DataFrame) -> Graph:

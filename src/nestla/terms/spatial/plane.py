@@ -1,7 +1,7 @@
 """Read the coordinates of a field as points on a line, in a plane or on a sphere."""
 
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -82,8 +82,8 @@ class Plane:
         return shapely.union_all(shapely.make_valid(shapely.get_parts(bent), method="structure"), grid_size=1e-9)
 
     def dimensions(self) -> list[Dimension]:
-        first, *others = (axis.dimension() for axis in self.axes)
-        return [first._replace(is_longitude=self.are_degrees), *others]
+        kinds: Iterable[Any] = _LIMITS if self.are_degrees else ["planar"] * 2 if len(self.axes) == 2 else [None]
+        return [axis.dimension()._replace(axis=kind) for axis, kind in zip(self.axes, kinds, strict=True)]
 
 
 def _unit_vectors(degrees: Floats) -> Floats:

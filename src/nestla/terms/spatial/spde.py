@@ -108,7 +108,7 @@ class MaternPrecision(Precision):
     def _root(self, theta: Floats, weights: Floats) -> _Root:
         """Factorise K, unless only the variance has changed since the last time."""
         if (root := self._latest) is None or root.shape != tuple(theta[1:]):
-            factor = self._of_k.factorise_prior(weights[0], self._range, theta[1])
+            factor = self._of_k.factorise_prior(weights[0], [self._range], theta[1:])
             log_det, gradient = 2 * float(np.log(factor.pivots).sum()), weights[1:] @ self._of_k.traces(factor)
             root = self._latest = _Root(tuple(theta[1:]), factor, log_det, gradient)
         return root

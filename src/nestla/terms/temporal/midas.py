@@ -26,34 +26,18 @@ from nestla.terms.view import Dimension, View
 
 
 @dataclass(frozen=True)
-class MIDAS(StructuredTerm):
-    """A coefficient for each of `columns`, a covariate's lags. Their differences of the given `order` are
-    N(0, 1/precision).
-
-    That leaves their level free, and for the second order their slope. Those have a precision of `ridge`, or else
-    the vague prior.
-    """
+class LagTerm(StructuredTerm):
+    """A term whose `columns` are the lags of a covariate."""
 
     columns: Sequence[str | Node]
-    precision: Setting = 1.0
-    order: int = 2
-    ridge: float | None = None
-
-    functions = ("midas",)
-    options: ClassVar = {"order": whole(1, 2), "ridge": positive}
 
     def __post_init__(self) -> None:
         if isinstance(self.columns, str) or not np.iterable(self.columns):
             raise ArgumentTypeError(f"The columns of '{self.name}' must be a list of names, not {self.columns!r}.")
         object.__setattr__(self, "columns", tuple(self.columns))
         super().__post_init__()
-        check_count(self.order, f"The order of '{self.name}'", 1, 2)
-        if len(self.columns) <= self.order:
-            raise ModelValidationError(f"'{self.name}' needs more than {plural(self.order, 'column')} for its order.")
         if len(set(self.columns)) < len(self.columns):
             raise ModelValidationError(f"'{self.name}' lists a column twice.")
-        if self.ridge is not None:
-            check_number(self.ridge, f"The ridge of '{self.name}'", 0)
 
     @classmethod
     def _column_arguments(cls, call: Node) -> dict[str, Any]:
@@ -62,6 +46,38 @@ class MIDAS(StructuredTerm):
     @property
     def _columns(self) -> tuple[str | Node, ...]:
         return tuple(self.columns)
+
+    def learn_lags(self, data: Training) -> tuple[list[Node], float]:
+        """Return the expression of each lag, and the root of the sum of their variances."""
+        expressions = [data.settled(node) for node in self.inputs]
+        if not (spread := float(np.linalg.norm([sd for _, sd in data.moments(*expressions)]))):
+            raise CompilationError(f"The columns of '{self.name}' are all constant.")
+        return expressions, spread
+
+
+@dataclass(frozen=True)
+class MIDAS(LagTerm):
+    """A coefficient for each of `columns`, a covariate's lags. Their differences of the given `order` are
+    N(0, 1/precision).
+
+    That leaves their level free, and for the second order their slope. Those have a precision of `ridge`, or else
+    the vague prior.
+    """
+
+    precision: Setting = 1.0
+    order: int = 2
+    ridge: float | None = None
+
+    functions = ("midas",)
+    options: ClassVar = {"order": whole(1, 2), "ridge": positive}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count(self.order, f"The order of '{self.name}'", 1, 2)
+        if len(self.columns) <= self.order:
+            raise ModelValidationError(f"'{self.name}' needs more than {plural(self.order, 'column')} for its order.")
+        if self.ridge is not None:
+            check_number(self.ridge, f"The ridge of '{self.name}'", 0)
 
     def bind(self, data: Training) -> Block:
         return LagBlock.learn(self, data)
@@ -92,9 +108,7 @@ class LagBlock(Block):
 
     @classmethod
     def learn(cls, term: MIDAS, data: Training) -> Self:
-        expressions = [data.settled(node) for node in term.inputs]
-        if not (spread := float(np.linalg.norm([sd for _, sd in data.moments(*expressions)]))):
-            raise CompilationError(f"The columns of '{term.name}' are all constant.")
+        expressions, spread = term.learn_lags(data)
         _, singular, vectors = np.linalg.svd(np.diff(np.eye(len(expressions)), term.order, axis=0))
         profiles = vectors.T / spread  # so that a coefficient is in units of the predictor
         ridge = (VAGUE_SD * data.unit) ** -2 if term.ridge is None else term.ridge / spread**2
