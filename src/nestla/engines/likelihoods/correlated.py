@@ -21,6 +21,7 @@ from nestla.model.response import Response
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.calculus.jet import Jet, Value
 from nestla.numerics.design.pairs import PairProducts
+from nestla.numerics.runtime.threads import parallel_map
 from nestla.terms.residuals.base import CorrelatedRows, ResidualCovariance
 
 
@@ -61,24 +62,23 @@ class WholeTable:
         )
         self.observations = Observations(y, weight=weight)
         self._width = problem.design.columns.raw_size
-        by_predictor = [[chunk.rows.matrix(k, self._width) for chunk in chunks] for k in range(len(self.offset))]
-        self._values = np.block(
-            [[m.data.reshape(m.shape[0], -1) for m in own] for own in zip(*by_predictor, strict=True)]
-        )
-        self._places = np.block(
-            [[m.indices.reshape(m.shape[0], -1) for m in own] for own in zip(*by_predictor, strict=True)]
-        )
-        self._predictor_of = np.repeat(np.arange(len(self.offset)), [own[0].indptr[1] for own in by_predictor])
+        shapes = chunks[0].rows.shapes
+        self._predictor_of = np.repeat([shape.predictor for shape in shapes], [shape.width for shape in shapes])
+        self._values = np.empty((y.size, self._predictor_of.size))
+        self._places = np.full((y.size, self._predictor_of.size + 1), self._width)  # ready for a `last` column
+        stops = np.cumsum([len(chunk.rows) for chunk in chunks])[:-1]
+        parts = zip(chunks, np.split(self._values, stops), np.split(self._places, stops), strict=True)
+        parallel_map(lambda part: part[0].rows.unpack(*part[1:]), list(parts))
 
     def scaled(self, factors: list[Value], last: Floats | None = None) -> sparse.csr_array:
         """Return the sum of the predictors' raw designs, each times a number or array (n,), with any `last` column."""
         count, width = self._values.shape[0], self._values.shape[1] + (last is not None)
-        values, places = np.empty((count, width)), self._places
+        values, places = np.empty((count, width)), self._places[:, :width]
         by_predictor = np.column_stack([np.broadcast_to(factor, count) for factor in factors])
         own = by_predictor if len(factors) == 1 else by_predictor[:, self._predictor_of]
         np.multiply(self._values, own, out=values[:, : self._values.shape[1]])
         if last is not None:
-            values[:, -1], places = last, np.pad(places, ((0, 0), (0, 1)), constant_values=self._width)
+            values[:, -1] = last
         shape = count, self._width + (last is not None)
         return sparse.csr_array((values.ravel(), places.ravel(), width * np.arange(count + 1)), shape)
 

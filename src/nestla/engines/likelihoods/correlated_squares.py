@@ -16,6 +16,7 @@ from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.design.pairs import PairProducts
 from nestla.numerics.linalg.arrow import ArrowPattern
+from nestla.numerics.runtime.threads import parallel_map
 from nestla.terms.residuals.base import CorrelatedRows
 
 # The sums may hold this many numbers. More spare the passes of more models, and take more memory.
@@ -23,6 +24,8 @@ _MOST_NUMBERS = 2**22
 # The search's curvature here is the expected one, which ignores what the coefficients take from the residuals. So each
 # needs this many rows. With fewer, the search would take more steps than the passes that it spares are worth.
 _ROWS_PER_COEFFICIENT = 10
+# Threads share the pairs in batches. More and smaller ones keep more threads busy, and each holds a copy of the sums.
+_MOST_BATCHES, _LEAST_BATCH = 4, 20_000
 
 
 class _Sums(NamedTuple):
@@ -30,8 +33,8 @@ class _Sums(NamedTuple):
     products: Floats  # (classes, p + 1, p + 1)
 
 
-# The stages of a fit each ask for the likelihood, and all can start from the same sums.
-_FIRST_SUMS: WeakKeyDictionary[Problem, _Sums] = WeakKeyDictionary()
+# The stages of a fit each ask for the likelihood, with copies of one problem. All start from the same sums.
+_FIRST_SUMS: WeakKeyDictionary[CorrelatedRows, _Sums] = WeakKeyDictionary()
 
 
 class CorrelatedSquares:
@@ -42,9 +45,9 @@ class CorrelatedSquares:
     def __init__(self, problem: Problem) -> None:
         assert isinstance(problem.dependence, CorrelatedRows)
         self._problem, self._rows, self._count = problem, problem.dependence, len(problem.response.parameters)
-        if problem not in _FIRST_SUMS:
-            _FIRST_SUMS[problem] = _sums_at(problem, np.zeros(problem.pattern.size))
-        self._sums = _FIRST_SUMS[problem]
+        if self._rows not in _FIRST_SUMS:
+            _FIRST_SUMS[self._rows] = _sums_at(problem, np.zeros(problem.pattern.size))
+        self._sums = _FIRST_SUMS[self._rows]
 
     @staticmethod
     def suits(problem: Problem) -> bool:
@@ -93,7 +96,14 @@ def _sums_at(problem: Problem, x: Floats) -> _Sums:
     residuals = y - np.concatenate(problem.each(lambda chunk: problem.predictors(chunk, raw)[0]))
     design = rows.combined(table.scaled([np.sqrt(weight)], np.sqrt(weight) * residuals))
     products = PairProducts(ArrowPattern(0, size, nothing, nothing), size)
-    sums = products.sums(design, design, rows.pairs, rows.shares, rows.classes).reshape(-1, size, size)
+    (first, second), shares, sums = rows.pairs, rows.shares, np.zeros((rows.counts.size, size, size))
+    step = max(_LEAST_BATCH, -(-first.size // _MOST_BATCHES))
+
+    def of_batch(own: slice) -> Floats:
+        return products.sums(design, design, (first[own], second[own]), shares[own], rows.classes[own])
+
+    for part in parallel_map(of_batch, [slice(start, start + step) for start in range(0, first.size, step)]):
+        sums[: len(part)] += part.reshape(-1, size, size)
     basis = np.pad(columns.to_raw(np.eye(x.size)), (0, 1))
     basis[-1, -1] = 1
     return _Sums(x, basis.T @ sums @ basis)

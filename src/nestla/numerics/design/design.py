@@ -93,6 +93,14 @@ class Rows:
         indptr = entries.shape[1] * np.arange(len(self) + 1)
         return sparse.csr_array((entries.ravel(), np.hstack(places).ravel(), indptr), shape=(len(self), columns))
 
+    def unpack(self, values: Floats, places: Ints) -> None:
+        """Write all strips side by side into the first columns of `values`, and their raw columns into `places`."""
+        starts = np.cumsum([0] + [shape.width for shape in self.shapes])
+        for first, start, stop in zip(self.keys, starts, starts[1:], strict=False):
+            strip = self.values[len(self) * start : len(self) * stop].reshape(len(self), stop - start)
+            values[:, start:stop] = strip
+            np.add(first[:, None], np.arange(stop - start), out=places[:, start:stop])
+
     def strip_of(self, block: int) -> tuple[Ints, Floats]:
         """Return the first raw column (n,) and the values (n, width) of a block that has one strip."""
         index = [shape.block for shape in self.shapes].index(block)
