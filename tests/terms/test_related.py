@@ -1,5 +1,7 @@
 """`related()` and `nestla.pedigree`, against the tabular method and a dense construction."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from pytest import approx
-from scipy import sparse
+from scipy import linalg, sparse, stats
+from scipy.optimize import minimize_scalar
 from typer.testing import CliRunner
 
 import nestla
@@ -70,6 +73,25 @@ def test_animals_without_records_get_their_breeding_values_and_are_saved(tmp_pat
     declared = nestla.Related("genes", "animal", sd**-2, covariance=A)
     result = nestla.LGM("y", nestla.Gaussian(sigma), nestla.Fixed("x") + declared).fit(DATA)
     assert result.log_marginal_likelihood == approx(model.log_marginal_likelihood)
+
+
+@pytest.mark.parametrize("pens", ["", " + (1|pen)"])
+def test_the_limits_of_a_heritability_are_those_of_the_dense_profile(pens):
+    data = DATA[:80].assign(pen=np.arange(80) % 8, y=lambda rows: rows.y + np.sin(rows.pen))
+    model = nestla.fit(data, "y ~ x + related(animal, covariance=A)" + pens, matrices={"A": A})
+    genes = A.loc[data.animal, data.animal].to_numpy() / np.diag(A).mean()
+    contrasts, same_pen = linalg.null_space([data.x**0, data.x]), np.equal.outer(*[data.pen.to_numpy()] * 2)
+
+    def deviance(share, of_pens):
+        whole = share * genes + (1 - share) * (of_pens * same_pen + (1 - of_pens) * np.eye(80))
+        covariance, z = contrasts.T @ whole @ contrasts, data.y @ contrasts
+        return z.size * np.log(z @ np.linalg.solve(covariance, z)) + np.linalg.slogdet(covariance)[1]
+
+    best, *at_limits = (
+        minimize_scalar(partial(deviance, share), bounds=(0, 0.99 * bool(pens))).fun
+        for share in model.confint(0.6, icc=True).loc["related(animal)"]
+    )
+    assert_allclose(np.subtract(at_limits, best), stats.chi2.ppf(0.6, 1), atol=0.01)
 
 
 @settings(max_examples=25)

@@ -41,7 +41,7 @@ from nestla.storage.model import SavedModel
 from nestla.terms.base import marked
 
 
-class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
+class BaseResult(Questions, LikelihoodMethods, SurvivalQuestions):
     _fit: Fit
     _table: Table | None  # the columns that the fit read, unless it was loaded from a file
     _index: pd.Index | None

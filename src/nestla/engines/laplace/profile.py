@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 from scipy.linalg import null_space
 from scipy.optimize import brentq
+from scipy.special import expit
 
 from nestla.engines.laplace.derivatives import Derivatives
 from nestla.engines.laplace.descent import NOISE
@@ -112,26 +113,66 @@ class _InMatrix(_Plain):
         changes = [self.theta(phi + step)[own] - self.theta(phi - step)[own] for step in _SPACING * jacobian[own]]
         shrink = Chart(self._space, self.theta(phi)).shrink[own, own]
         jacobian[own, own] = shrink @ np.transpose(changes) / (2 * _SPACING)
-        value, gradient, curvature, information, dx_dtheta, log_det_gradient, omitted = in_theta
-        curvature, information = (jacobian.T @ matrix @ jacobian for matrix in (curvature, information))
-        gradient, dx_dtheta, omitted = gradient @ jacobian, dx_dtheta @ jacobian, omitted @ jacobian
-        return Derivatives(value, gradient, curvature, information, dx_dtheta, log_det_gradient, omitted)
+        return _through(jacobian, in_theta)
+
+
+class _InShare(_Plain):
+    """Log variance j is counted against the total of some others, so that it gives the odds of its share.
+
+    The `weights` (m,) of the others make that total 1 at the estimates.
+    """
+
+    def __init__(self, system: System, j: int, weights: Floats) -> None:
+        super().__init__(system, j)
+        self._others, self._weights = np.flatnonzero(weights), weights[weights > 0]
+
+    def _parts(self, theta: Floats) -> Floats:
+        return np.asarray(self._weights * np.exp(theta[self._others]))
+
+    def theta(self, phi: Floats) -> Floats:
+        return np.asarray(phi + np.log(self._parts(phi).sum()) * (np.arange(phi.size) == self.held))
+
+    def derivatives(self, phi: Floats, in_theta: Derivatives) -> Derivatives:
+        jacobian = np.eye(phi.size)
+        jacobian[self.held, self._others] = self._parts(phi) / self._parts(phi).sum()
+        return _through(jacobian, in_theta)
+
+
+def _through(jacobian: Floats, in_theta: Derivatives) -> Derivatives:
+    """Return the derivatives in φ, given those of θ in it, (m, m)."""
+    value, gradient, curvature, information, dx_dtheta, log_det_gradient, omitted = in_theta
+    curvature, information = (jacobian.T @ matrix @ jacobian for matrix in (curvature, information))
+    gradient, dx_dtheta, omitted = gradient @ jacobian, dx_dtheta @ jacobian, omitted @ jacobian
+    return Derivatives(value, gradient, curvature, information, dx_dtheta, log_det_gradient, omitted)
+
+
+def share_limits(objective: Objective, mode: Mode, j: int, shares: Floats, scores: Floats) -> Floats:
+    """Return the profile limits of log variance j's share of a total, given all the `shares` (m,) at the mode."""
+    others = shares * (np.arange(shares.size) != j)
+    weights = others / others.sum() * np.exp(-mode.theta * (others > 0))
+    profile = Profile(objective, mode, j, _InShare(objective.problem, j, weights))
+    return np.asarray(expit(np.log(shares[j] / others.sum()) + profile.working_limits(scores) - mode.theta[j]))
 
 
 class Profile:
     """The greatest value of an objective at each value of hyperparameter j."""
 
-    def __init__(self, objective: Objective, mode: Mode, j: int) -> None:
+    def __init__(self, objective: Objective, mode: Mode, j: int, coordinates: _Plain | None = None) -> None:
         problem, self._objective = objective.problem, objective
         blocks = [p for p in problem.structure.blocks if p.parameters.start <= j < p.parameters.stop]
-        self._coordinates = _InMatrix(problem, j, *blocks) if problem.parameters[j].matrix else _Plain(problem, j)
+        self._coordinates = coordinates or (
+            _InMatrix(problem, j, *blocks) if problem.parameters[j].matrix else _Plain(problem, j)
+        )
         self._parameter = self._coordinates.parameters[held := self._coordinates.held]
         self._centre = self._search(self._coordinates.of(mode.theta), mode.x, self._parameter)
         self._sd = min(float(np.sqrt(np.linalg.pinv(self._centre.curvature)[held, held])), 1.0) or 1.0
 
     def limits(self, scores: Floats) -> list[float]:
         """Return the values at which the signed root of the likelihood ratio has these scores, in increasing order."""
-        return sorted(float(self._parameter.scale.natural(self._limit(score))) for score in scores)
+        return sorted(float(self._parameter.scale.natural(limit)) for limit in self.working_limits(scores))
+
+    def working_limits(self, scores: Floats) -> Floats:
+        return np.array([self._limit(score) for score in scores])
 
     def _limit(self, score: float) -> float:
         """Return a limit's working value. If the profile never falls so far, that is the end of the range."""

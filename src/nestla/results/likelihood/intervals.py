@@ -1,6 +1,6 @@
 """This module tabulates the intervals of the hyperparameters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -12,11 +12,12 @@ from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.submodels import SubmodelFit
 from nestla.engines.laplace.ml import objective_near, under_its_method
 from nestla.engines.laplace.objective import Objective
-from nestla.engines.laplace.profile import Profile
-from nestla.errors import InferenceError, warn
+from nestla.engines.laplace.profile import Profile, share_limits
+from nestla.errors import InferenceError, ModelValidationError, warn
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.parameters.parameter import Parameter
+from nestla.parameters.scales import LogVariance
 from nestla.results.estimates import tails
 
 
@@ -39,7 +40,33 @@ def hyperparameter_intervals(fit: Fit, level: float, with_rows: Callable[[], Pro
             found[j] = [-1.0, 1.0] if is_open else _profiled(fit, objective, j, ndtri(probabilities))
         limits = list(found.values())
     rows = [[fit.hyperparameters[name], *own] for name, own in zip(free, limits, strict=True)]
-    return pd.DataFrame(rows, pd.Index(list(free), name="name"), ["estimate", "ci_lower", "ci_upper"], dtype=float)
+    return _table(rows, list(free))
+
+
+def icc_intervals(fit: Fit, level: float, estimates: Callable[[], Mapping[str, float]]) -> pd.DataFrame:
+    """Return the profile interval of each grouping's intraclass correlation."""
+    problem, random = cast(Problem, fit.problem), [p for p in fit.structure.blocks if p.block.is_random]
+    places = {placed.block.grouping: placed.parameters.start for placed in random}
+    variances = [own for placed in random for own in placed.block.parameters]
+    is_plain = fit.structure.response.is_least_squares and not (fit.joint or fit.structure.description.is_integrated)
+    if not (is_plain and len(variances) == len(places) and all(map(_is_free_variance, variances))):
+        raise ModelValidationError(
+            "confint(icc=True) needs a Gaussian model with independent residuals, fitted by REML or ML, in which each "
+            "grouping has one estimated variance and no prior. For any other, bootstrap its icc."
+        )
+    icc, shares, scores = estimates(), np.zeros(fit.theta.size), ndtri(tails(level))
+    shares[[0, *places.values()]] = np.maximum([1 - sum(icc.values()), *(icc[name] for name in places)], 1e-300)
+    objective = objective_near(under_its_method(problem), fit.mode)
+    rows = [[icc[name], *share_limits(objective, fit.mode, j, shares, scores)] for name, j in places.items()]
+    return _table(rows, list(places))
+
+
+def _is_free_variance(parameter: Parameter) -> bool:
+    return isinstance(parameter.scale, LogVariance) and parameter.is_free and not parameter.prior
+
+
+def _table(rows: list[list[float]], names: list[str]) -> pd.DataFrame:
+    return pd.DataFrame(rows, pd.Index(names, name="name"), ["estimate", "ci_lower", "ci_upper"], dtype=float)
 
 
 def submodel_intervals(fit: SubmodelFit, level: float, rows: Callable[[], Table]) -> pd.DataFrame:
@@ -62,8 +89,19 @@ def _variances_of(parameters: Sequence[Parameter], j: int) -> list[int]:
 
 def _profiled(fit: Fit, objective: Objective, j: int, scores: Floats) -> list[float]:
     """Return one parameter's limits, or NaN with a warning."""
-    reason = "A prior on its term describes other coordinates."
-    if np.isclose(fit.structure.reported_thetas(fit.theta[None])[0, j], fit.theta[j], rtol=1e-9):
+
+    def reported(theta: Floats) -> Floats:
+        return np.asarray(fit.structure.reported_thetas(theta[None])[0, j])
+
+    reason, is_coordinate = (
+        "A prior on its term describes other coordinates.",
+        np.isclose(reported(fit.theta), fit.theta[j], rtol=1e-9),
+    )
+    if not is_coordinate and j < len(fit.structure.response.parameters):
+        # The search holds the partial correlations of later visits, so these get Wald's limits on Fisher's z scale.
+        sd = np.linalg.norm(fit.uncertainty.derivatives_of(reported))
+        return [float(fit.problem.parameters[j].scale.natural(reported(fit.theta) + score * sd)) for score in scores]
+    if is_coordinate:
         try:
             return Profile(objective, fit.mode, j).limits(scores)
         except InferenceError as error:

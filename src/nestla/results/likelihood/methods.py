@@ -4,12 +4,12 @@ from typing import Any
 
 import pandas as pd
 
-from nestla.engines.fitting.fit import Fit
+from nestla.engines.fitting.fit import Explained, Fit
 from nestla.engines.fitting.submodels import SubmodelFit
 from nestla.errors import DataContractError
 from nestla.model.problem import Problem
 from nestla.numerics.runtime.threads import running
-from nestla.results.likelihood.intervals import hyperparameter_intervals, submodel_intervals
+from nestla.results.likelihood.intervals import hyperparameter_intervals, icc_intervals, submodel_intervals
 from nestla.results.likelihood.maximum import maximum_of
 from nestla.results.prediction.given_rows import GivenRows
 
@@ -30,16 +30,22 @@ class LikelihoodMethods:
         """Return Schwarz's criterion, which is `aic` with the log of the number of rows in place of 2."""
         return maximum_of(self._fit).bic(self._fit.problem.totals.frequency)
 
-    def confint(self, level: float = 0.95, *, data: Any = None) -> pd.DataFrame:
+    def confint(self, level: float = 0.95, *, data: Any = None, icc: bool = False) -> pd.DataFrame:
         """Return `estimate`, `ci_lower` and `ci_upper` of each hyperparameter that was estimated, by name.
 
         The limits are those of the profile of the criterion that was maximised, or after integration posterior
-        quantiles. `data` is the training table, which a loaded model needs unless it is a Gaussian one.
+        quantiles. `data` is the training table, which a loaded model needs unless it is a Gaussian one. With `icc` the
+        rows are the intraclass correlations, such as a heritability.
         """
         with running(self._fit.threads):
+            if icc:
+                return icc_intervals(self._fit, level, lambda: self.explained(data).icc)
             if isinstance(fit := self._fit, SubmodelFit):
                 return submodel_intervals(fit, level, lambda: self._training_rows(data, "a profile").table)
             return hyperparameter_intervals(fit, level, lambda: self._problem(data, "a profile"))
+
+    def explained(self, data: Any = None) -> Explained:
+        raise NotImplementedError
 
     def _rows(self, data: Any, purpose: str) -> GivenRows:
         raise NotImplementedError

@@ -93,7 +93,7 @@ class RelatedBlock(Block):
 
     def __init__(self, name: str, known: LabelledPrecision, expression: Node, variance: Parameter) -> None:
         self.name, self.size, self.parameters = name, len(known.labels), (variance,)
-        self.expression, self._levels = expression, known.labels
+        self.expression, self._levels, self._mean_variance = expression, known.labels, known.mean_variance
         self.precision = Scaled(known.matrix, self.size, known.log_det)
 
     def encode(self, table: Table) -> list[Strip]:
@@ -106,6 +106,10 @@ class RelatedBlock(Block):
                 f"are {listing(self._levels, 5)}. Fit with a matrix or a pedigree that has them all."
             )
         return [Strip(levels, np.ones((len(table), 1)))]
+
+    def population_variance(self, table: Table, theta: Floats) -> Floats:
+        """Return the variance of a typical level, which in a pedigree is 1 + F times that of the founders."""
+        return np.full(len(table), self._mean_variance * np.exp(theta[0]))
 
     def labels(self) -> list[str]:
         return list(map(str, self._levels))
