@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import calibration_dependent
 import calibration_layouts as layouts
 import numpy as np
 from calibration_layouts import Layout
@@ -124,3 +125,4 @@ DESIGNS = {
     "integrated/binary-sd-1": integrated(groups(80, 4), binomial()),
     "integrated/binomial-sd-3": integrated(groups(20, 3, 3.0), binomial(10)),
 }
+DESIGNS |= calibration_dependent.designs(Design)

@@ -33,6 +33,7 @@ class Layout(NamedTuple):
     sd: float | None = None  # the true sd(1|g)
     options: Mapping[str, Any] = MappingProxyType({})
     marker: Marker | None = None
+    icc: float | None = None  # the true intraclass correlation of the only grouping
 
 
 def alternating(count: int) -> np.ndarray:

@@ -42,7 +42,7 @@ def generator(name: str, seed: int) -> np.random.Generator:
 
 
 def simulate(name: str, seed: int) -> Study:
-    """Return a design's study for one seed. Nothing here calls nestla, so every version of it gets the same data."""
+    """Return a design's study for one seed. Nothing is fitted, so every version of nestla gets the same data."""
     design, rng = DESIGNS[name], generator(name, seed)
     layout, response = design.layout(rng), design.response
     count = layout.columns["arm"].size
@@ -81,6 +81,8 @@ def simulate(name: str, seed: int) -> Study:
         targets["test of s(u)"] = Target(None)
     if marker := layout.marker:
         targets["copy"] = Target(marker.multiplier * response.scale)
+    if layout.icc:
+        targets["icc"] = Target(layout.icc)
     if design.is_integrated:
         targets["sd(1|g)"] = Target(layout.sd)
     targets |= {output: targets[output]._replace(kind="cautious") for output in design.near_boundary}
@@ -135,6 +137,8 @@ def answering(study: Study) -> Callable[[str], Any]:
                 return limits(model.term_effects(study.banded, at=study.table))
             case "copy":
                 return limits(*model.summary().copies)
+            case "icc":
+                return limits(model.confint(LEVEL, icc=True).iloc[0])
             case "sd(1|g)":
                 return [
                     model.hyperparameter_marginals()[output].quantile(p) for p in (0.5 - LEVEL / 2, 0.5 + LEVEL / 2)
