@@ -41,7 +41,7 @@ from nestla.storage.model import SavedModel
 from nestla.terms.base import marked
 
 
-class BaseResult(Questions, LikelihoodMethods, SurvivalQuestions):
+class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
     _fit: Fit
     _table: Table | None  # the columns that the fit read, unless it was loaded from a file
     _index: pd.Index | None
@@ -323,6 +323,9 @@ class BaseResult(Questions, LikelihoodMethods, SurvivalQuestions):
 
     def _without(self, exclude: Iterable[str] | str) -> Fit:
         return self._fit.without(self._all_named(exclude, "exclude"))
+
+    def _icc(self, data: Any) -> dict[str, float]:
+        return self.explained(data).icc
 
     def _rows(self, data: Any, purpose: str) -> GivenRows:
         if data is not None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from nestla.engines.fitting.fit import Explained, Fit
+from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.submodels import SubmodelFit
 from nestla.errors import DataContractError
 from nestla.model.problem import Problem
@@ -39,12 +39,12 @@ class LikelihoodMethods:
         """
         with running(self._fit.threads):
             if icc:
-                return icc_intervals(self._fit, level, lambda: self.explained(data).icc)
+                return icc_intervals(self._fit, level, lambda: self._icc(data))
             if isinstance(fit := self._fit, SubmodelFit):
                 return submodel_intervals(fit, level, lambda: self._training_rows(data, "a profile").table)
             return hyperparameter_intervals(fit, level, lambda: self._problem(data, "a profile"))
 
-    def explained(self, data: Any = None) -> Explained:
+    def _icc(self, data: Any) -> dict[str, float]:
         raise NotImplementedError
 
     def _rows(self, data: Any, purpose: str) -> GivenRows:
