@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -288,3 +289,22 @@ def test_kernels_compile_though_numba_is_told_not_to(compile_anew, monkeypatch):
 
 def test_a_fit_runs_with_the_jit_disabled(wave):
     fit_in_fresh_processes(1, wave, os.environ | {"NUMBA_DISABLE_JIT": "1"})
+
+
+def test_only_a_large_block_gets_the_threads_of_blas(monkeypatch):
+    library = type(
+        "Library", (), {"num_threads": 8, "set_num_threads": lambda self, count: vars(self).update(num_threads=count)}
+    )()
+    monkeypatch.setattr(threads, "_blas_libraries", lambda per_thread: [(library, False)] * per_thread)
+    monkeypatch.setattr(threads, "usable_cores", lambda: 4)
+
+    def within(*widths):
+        with ExitStack() as stack:
+            for width in widths:
+                stack.enter_context(threads.threads_for_block(width))
+            return library.num_threads
+
+    with running(None), running(3):
+        assert [within(100), within(5_000), within(5_000, 5_000), within(5_000, 20_000), within()] == [1, 3, 3, 1, 1]
+        assert parallel_map(within, [5_000, 5_000]) == [1, 1]
+    assert library.num_threads == 8

@@ -15,7 +15,7 @@ from nestla.numerics.linalg.choice import cheapest_analysis
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis
 from nestla.numerics.linalg.iterative import IterativeAnalysis
 from nestla.numerics.runtime.memory import require_memory
-from nestla.numerics.runtime.threads import blas_threads, threads_for_block
+from nestla.numerics.runtime.threads import threads_for_block
 
 
 class DenseNormals:
@@ -67,9 +67,6 @@ class SparseNormals:
 
 
 FEW_CONSTRAINTS = 30  # up to this many, dense vectors are faster than appending them to the sparse factor
-# The threads of BLAS spin while they wait for each other. On a cheaper factor they save a tenth at most, and on a busy
-# machine they take several times as long as one thread.
-_THREADED_FLOPS = 3e9
 _NONE: Any = np.zeros(0, dtype=np.int64)
 
 
@@ -152,8 +149,7 @@ class Solver:
 
     def threads(self) -> AbstractContextManager[None]:
         """Return a context that sets the threads of BLAS. Rounding depends on them, so only the pattern decides."""
-        is_large = self.flops > _THREADED_FLOPS and not self.is_iterative
-        return threads_for_block(max(self.pattern.border_size, self.constraint_count)) if is_large else blas_threads(1)
+        return threads_for_block(max(self.pattern.border_size, self.constraint_count))
 
     def project(self, x: Floats) -> Floats:
         """Return the nearest vector, (p,), that satisfies the constraints."""

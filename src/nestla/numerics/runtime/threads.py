@@ -25,8 +25,12 @@ Result = TypeVar("Result")
 
 # With AVX-512, the threaded `dpotrf` of the OpenBLAS in SciPy's wheels crashes at 20,000 columns, though not at 12,000.
 _WIDEST_THREADED = 10_000
+# The threads of BLAS spin while they wait for each other. On a narrower block they save a tenth at most, and on a busy
+# machine they take several times as long as one thread.
+_NARROWEST_THREADED = 1_500
 
 _allowed: ContextVar[int | None] = ContextVar("threads", default=None)
+_is_lent: ContextVar[bool] = ContextVar("is_lent", default=False)  # whether BLAS has been given those threads
 
 
 @cache
@@ -137,8 +141,24 @@ def blas_threads(limit: int) -> AbstractContextManager[None]:
 
 
 def threads_for_block(width: int) -> AbstractContextManager[None]:
-    """Return a context in which BLAS can safely factorise a dense block with this many columns."""
-    return blas_threads(1) if width > _WIDEST_THREADED else nullcontext()
+    """Return a context for work on a dense block with this many columns. Only a large one gets the threads of BLAS."""
+    if width > _WIDEST_THREADED:
+        return blas_threads(1)
+    allowed = _allowed.get() or 1
+    return _lent(allowed) if width >= _NARROWEST_THREADED and allowed > 1 and not _is_lent.get() else nullcontext()
+
+
+@contextmanager
+def _lent(threads: int) -> Iterator[None]:
+    """Put a higher limit in place of the one that `running` set. Any other limit still holds."""
+    token, resting = _is_lent.set(True), blas_threads(1)
+    with blas_threads(threads):
+        resting.__exit__(None, None, None)
+        try:
+            yield
+        finally:
+            resting.__enter__()
+            _is_lent.reset(token)
 
 
 def usable_cores() -> int:
@@ -151,14 +171,15 @@ def usable_cores() -> int:
 def running(threads: int | None) -> Iterator[None]:
     """Run numerical work on at most `threads` cores, with NumPy's floating-point warnings off.
 
-    When these contexts are nested, the lowest limit holds.
+    BLAS keeps to one thread outside `threads_for_block`. When these contexts are nested, the lowest limit holds.
     """
     threads = threads if threads is None else check_count(threads, "threads", 1)
     limit = min(filter(None, (threads, _allowed.get(), usable_cores())))
+    for_blas = blas_threads(limit if _allowed.get() else 1)
     token = _allowed.set(limit)
     reuse_freed_memory()
     try:
-        with blas_threads(limit), np.errstate(all="ignore"):
+        with for_blas, np.errstate(all="ignore"):
             yield
     except MemoryError as error:
         raise InferenceError(f"The memory ran out. {error}. Ask for fewer terms, levels or rows.") from None
