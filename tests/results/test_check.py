@@ -61,13 +61,17 @@ def test_what_cannot_be_checked_says_why(wave):
 @pytest.mark.parametrize(
     ("data", "formula", "p_values"),
     [
-        ("veteran", "Surv(time, status) ~ trt + celltype + karno + age", [0.547, 0.002005, 0.000293, 0.158]),
+        ("veteran", "Surv(time, status) ~ trt + celltype + karno + age", [0.547, 0.002005, 0.000293, 0.158, 5.189e-05]),
         (
             "gbsg",
             "Surv(rfstime, status) ~ hormon + age + log(nodes) + log1p(pgr) + size + C(grade)",
-            [0.6597, 0.001328, 0.169, 0.01637, 0.3672, 0.002692],
+            [0.6597, 0.001328, 0.169, 0.01637, 0.3672, 0.002692, 0.0007454],
         ),
-        ("heart", "Surv(start, stop, event) ~ age + year + surgery + transplant", [0.3813, 0.1762, 0.8089, 0.6275]),
+        (
+            "heart",
+            "Surv(start, stop, event) ~ age + year + surgery + transplant",
+            [0.3813, 0.1762, 0.8089, 0.6275, 0.4835],
+        ),
     ],
 )
 def test_hazards_that_are_not_proportional_are_found_as_in_a_cox_model(data, formula, p_values):

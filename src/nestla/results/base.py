@@ -20,6 +20,7 @@ from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.runtime.threads import running
 from nestla.numerics.runtime.trace import Event
 from nestla.results.checking.check import Check, check
+from nestla.results.checking.correlation import suspected
 from nestla.results.checking.criteria import ModelCriteria, model_criteria
 from nestla.results.checking.residuals import residuals
 from nestla.results.correlated.covariance import residual_covariance
@@ -242,13 +243,18 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
         with running(self._fit.threads):
             return residual_covariance(self._fit, data)
 
-    def check(self, *, data: Any = None, seed: int | None = None) -> Check:
-        """Test the residuals, the dispersion and the size of each basis, and say what to try next.
+    def check(
+        self, *, data: Any = None, seed: int | None = None, time: str | None = None, coordinates: Iterable[str] = ()
+    ) -> Check:
+        """Test the residuals, their correlation, the dispersion and the size of each basis, and say what to try next.
 
-        Print the result, or call its `plot()`. `data` is the training table of a loaded model, or new rows.
+        Print the result, or call its `plot()`. `data` is the training table of a loaded model, or new rows. `time` and
+        a pair of `coordinates` name columns along which to look for correlation. If the model does not read them, they
+        must be in `data`.
         """
         with running(self._fit.threads):
-            return check(self._fit, self._rows(data, "a check"), seed)
+            rows = self._rows(data, "a check")
+            return check(self._fit, rows, seed, *suspected(self._fit, rows.table, data, time, coordinates))
 
     def contrast(
         self,

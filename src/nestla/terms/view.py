@@ -1,6 +1,6 @@
 """A block describes how it should be tabulated and plotted with these classes."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
@@ -22,6 +22,7 @@ class Dimension(NamedTuple):
     expression: Node | None = None  # what computes its values from a table
     last_observed: int | None = None  # the index of the last observed time, after which come forecasts
     axis: Literal["planar", "longitude", "latitude"] | None = None  # what it is on a map
+    links: Any = None  # the sparse weights between areas
 
 
 class View(NamedTuple):

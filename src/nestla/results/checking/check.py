@@ -1,20 +1,22 @@
 """`Model.check` tests the residuals of a model, and suggests what to try next."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
 
 from nestla.arguments import optional_module
+from nestla.data.column import Column
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
-from nestla.errors import DataContractError, plural
+from nestla.errors import DataContractError, listing, plural
 from nestla.families.base import Family
 from nestla.families.curves import Survival
 from nestla.formula.expressions import evaluate
 from nestla.model.response import observe
 from nestla.numerics.arrays import Floats, Ints
+from nestla.results.checking.correlation import Series, Sites, serial_test, series_in, sites_in, spatial_test
 from nestla.results.checking.hazards import drifts
 from nestla.results.checking.residuals import QuantileResiduals, Residuals, residual_stream
 from nestla.results.checking.statistics import Test, cells_of, distance_from_normal, excess_of, pattern_among, sizes_of
@@ -25,10 +27,12 @@ from nestla.results.summaries.summary import Section, Summary
 MOST_ROWS = 20_000  # A larger sample finds fainter faults, and takes longer.
 _FEWEST_ROWS = 5  # With fewer residuals the tests mean nothing, so the check is refused.
 _SIGNIFICANCE = 0.002  # A dozen tests are made, so a higher level would give false advice often.
+_DOUBT = 0.01  # Below this a test is mentioned, though it gives no advice. A higher level would mention chance often.
 # With many rows any fault is significant, so advice also needs a statistic above these. Lower values flag trivial
 # faults, and higher ones miss real faults.
 _NOTABLE_DISTANCE = 0.08  # from the normal distribution
 _NOTABLE_SHARE = 0.002  # of the residual variance that a pattern explains
+_NOTABLE_CORRELATION = 0.05  # between neighbouring residuals
 _NOTABLE_EXCESS = 1.1  # the ratio of the variance, or the zeros, to what is expected
 _NOTABLE_OUTLIERS = 2.0  # the ratio of the outliers to those expected
 _OUTLIER = 3.0  # A higher cut-off tests further into the tails, where there are fewer residuals to count.
@@ -54,7 +58,7 @@ class Check(Summary):
         axis: str,
         survival: tuple[Fit, Table] | None,
     ) -> None:
-        super().__init__(fields, heading, sections, fields["advice"] or ["These checks find nothing wrong."])
+        super().__init__(fields, heading, sections, fields["advice"] or [_verdict(fields)])
         self._axis, self._survival = axis, survival
 
     def plot(self) -> Any:
@@ -72,8 +76,13 @@ class Check(Summary):
         return residual_figure(new_figure, self["residuals"], self["predictor"], self._axis, first)
 
 
-def check(fit: Fit, given: GivenRows, seed: int | None) -> Check:
-    """Run every test that applies to the model, on at most `MOST_ROWS` of the given rows."""
+def check(
+    fit: Fit, given: GivenRows, seed: int | None, time: Column | None = None, coordinates: Sequence[Column] = ()
+) -> Check:
+    """Run every test that applies to the model, on at most `MOST_ROWS` of the given rows.
+
+    `time` and `coordinates` are any columns of those rows along which the user suspects a correlation.
+    """
     rng, are_fitted = residual_stream(seed), given.are_fitted(fit)
     chosen, total = _sample(fit, given.table, rng)
     table = given.table.take(chosen)
@@ -83,12 +92,25 @@ def check(fit: Fit, given: GivenRows, seed: int | None) -> Check:
         raise DataContractError(
             f"A check needs {_FEWEST_ROWS} rows that the other rows can predict, and there are {is_known.sum()}."
         )
+    whole = np.full(len(given.table), np.nan)
+    whole[chosen] = scored.scores
+
+    def scores_of(rows: Ints) -> Floats:
+        if total <= MOST_ROWS:
+            return whole[rows]
+        return Residuals(fit, given.table.take(rows), given if are_fitted else None).quantile_residuals(rng).scores
+
     scored, seen = (QuantileResiduals(*(values[is_known] for values in scored)), are_fitted * is_known.sum() / total)
     findings = [
         *_counts(fit, residuals, rng, scored, residuals.rows.y[is_known], are_fitted * len(table) / total),
         *_shape(fit.family, scored.scores),
         *_along_predictor(fit, scored, rng),
     ]
+    for series in series_in(fit, given.table, time):
+        findings += _serial(fit, series, scores_of)
+    distinct = np.flatnonzero(np.isfinite(whole))
+    for sites in sites_in(fit, given.table.take(distinct), [column.take(distinct) for column in coordinates]):
+        findings += _spatial(sites, whole[distinct])
     terms, over_time = list(_terms(fit, table.take(is_known), scored.scores, seen)), list(_over_time(fit, table))
     advice = [finding.advice for finding in findings + over_time] + [record["advice"] for record in terms]
     heading = [f"Quantile residuals of {plural(scored.scores.size, 'row')}" + ("" if are_fitted else " of new data")]
@@ -116,6 +138,17 @@ def check(fit: Fit, given: GivenRows, seed: int | None) -> Check:
     ]
     axis = "Linear predictor" + ", without the row" * (is_shrunk and not fit.record.baseline)
     return Check(fields, heading, sections, axis, (fit, table) if isinstance(fit.family, Survival) else None)
+
+
+def _verdict(fields: dict[str, Any]) -> str:
+    """Return what to say where no test calls for advice."""
+    records = [record for key in ("tests", "over_time", "terms") for record in fields[key].values()]
+    if not (doubtful := [record["name"] for record in records if record["p_value"] < _DOUBT]):
+        return "These checks find nothing wrong."
+    return (
+        f"{listing(doubtful)}: the p-value is below {_DOUBT:g}, but the departure is small, or could be chance among "
+        f"{len(records)} tests. Look at plot() before changing the model."
+    )
 
 
 def _section(title: str, findings: list[Finding]) -> Section:
@@ -213,14 +246,50 @@ def _over_time(fit: Fit, table: Table) -> Iterator[Finding]:
     """Test each term of a survival model for an effect that changes with time."""
     if not (isinstance(fit.family, Survival) and fit.family.knows_event_times):
         return
+    is_named = False
     for component, test in drifts(fit, table):
+        if component is None:
+            advice = "Together the effects change with time, though no one term stands out. Try a location-scale model."
+            finding = _finding("GLOBAL", test, _NOTABLE_SHARE, advice)
+            yield finding._replace(advice="") if is_named else finding
+            continue
         name, (first, *others) = component.view.name, component.view.dimensions
         remedy = "Split the rows into periods, with Surv(entry, exit, event), and let the term differ between them."
         if first.expression and not others:
             column = first.expression.text
             remedy = f"Try tv({column})" + f", or strata({column})" * (first.kind == "level") + "."
             remedy += "" if fit.family.spline or fit.family.is_partial else " The default class and 'cox' take tv()."
-        yield _finding(name, test, _NOTABLE_SHARE, f"The effect of {name} changes with time. {remedy}")
+        yield (finding := _finding(name, test, _NOTABLE_SHARE, f"The effect of {name} changes with time. {remedy}"))
+        is_named |= bool(finding.advice)
+
+
+def _serial(fit: Fit, series: Series, scores_of: Callable[[Ints], Floats]) -> Iterator[Finding]:
+    """Test the first `MOST_ROWS` of an order. A sample would leave out the neighbours of its rows."""
+    rows = series.order[:MOST_ROWS]
+    is_known = np.isfinite(z := scores_of(rows))
+    if test := serial_test(z[is_known], series.groups[rows[is_known]]):
+        time, group = series.time or "time", series.group
+        remedy = f"add the term ar1({time}{f', group={group}, over=iid' * bool(group)})"
+        if fit.family.is_least_squares:
+            remedy = f'give correlation="ar1({time}{f"|{group}" * bool(group)})"'
+        remedy = (
+            f"If the trend is right, {remedy}"
+            if series.time
+            else f"If they are in order of time, number them and {remedy}"
+        )
+        advice = f"{series.name} leaves neighbouring residuals alike, so intervals are too narrow. {remedy}."
+        yield _finding(series.name, test, _NOTABLE_CORRELATION, advice)
+
+
+def _spatial(sites: Sites, z: Floats) -> Iterator[Finding]:
+    if test := spatial_test(z, sites):
+        remedy = f"Add a field, matern({', '.join(sites.columns)})."
+        if len(sites.columns) == 1:
+            remedy = f"Try bym2({sites.columns[0]}), or if the map changes with time spacetime()."
+        elif sites.term:
+            remedy = f"Try a finer basis or mesh for {sites.term}, or a field matern() beside it."
+        advice = f"{sites.name} leaves neighbouring residuals alike, so intervals are too narrow. {remedy}"
+        yield _finding(sites.name, test, _NOTABLE_CORRELATION, advice)
 
 
 def _terms(fit: Fit, table: Table, z: Floats, seen: float) -> Iterator[dict[str, Any]]:

@@ -41,11 +41,11 @@ class _Scores(NamedTuple):
     information: Callable[[Floats], Floats]  # its sum (c, c) over the times, with the given weights (t,)
 
 
-def drifts(fit: Fit, table: Table) -> Iterator[tuple[Component, Test]]:
+def drifts(fit: Fit, table: Table) -> Iterator[tuple[Component | None, Test]]:
     """Yield each term with a score test of whether its effect on the log hazard drifts with the rank of the time.
 
     As in Grambsch and Therneau (1994), the test allows for the estimated baseline and constant effects. The statistic
-    is χ² minus its degrees of freedom, divided by the number of events.
+    is χ² minus its degrees of freedom, divided by the number of events. The last test is of all terms, as None.
     """
     components = [
         component
@@ -65,8 +65,8 @@ def drifts(fit: Fit, table: Table) -> Iterator[tuple[Component, Test]]:
     adjustment = shared @ pinvh(information(np.ones_like(rank)), least)
     score, variance = rank @ scores - adjustment @ scores.sum(axis=0), information(rank**2) - adjustment @ shared
     owners = np.arange(len(parts)).repeat([part.shape[1] for part in parts])
-    for index, component in enumerate(components):
-        own = np.flatnonzero(owners == index)
+    for index, component in enumerate([*components, None]):
+        own = np.flatnonzero((owners == index) | (component is None))
         inverse, freedom = pinvh(variance[np.ix_(own, own)], least, return_rank=True)
         if freedom:
             squares = float(score[own] @ inverse @ score[own])

@@ -98,7 +98,7 @@ class GraphBlock(Block):
         return list(self._graph.nodes)
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
-        return [Dimension(self.expression.text, "area", self._graph.nodes, self.expression)]
+        return [Dimension(self.expression.text, "area", self._graph.nodes, self.expression, links=self._graph.weights)]
 
     def by_level(self, values: Floats) -> pd.DataFrame:
         return super().by_level(values).rename_axis(self.expression.text)
