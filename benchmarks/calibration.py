@@ -16,11 +16,12 @@ import null_sweep
 import numpy as np
 from calibration_designs import DESIGNS
 from calibration_peers import peer_misses, peer_of
+from calibration_questions import QUESTIONS, run_question
 from calibration_study import LIMITS, Outcome, run_study, simulate
 from joblib import Parallel, delayed
 
 FOLDER = Path(__file__).parents[1] / ".calibration"
-NAMES = [*DESIGNS, *null_sweep.SWEEPS]
+NAMES = [*DESIGNS, *QUESTIONS, *null_sweep.SWEEPS]
 BATCH = 25  # Larger batches of simulations send fewer messages, and smaller ones keep all processes busy to the end.
 COLUMNS = {
     "w": "Slope",
@@ -62,17 +63,17 @@ class Cell(NamedTuple):
 
 def run_batch(name: str, seeds: range) -> tuple[list[Outcome], float]:
     """Return the outcomes of some simulations, and the processor time that they took."""
-    run, began = run_study if name in DESIGNS else null_sweep.run_null_case, time.process_time()
+    run = run_study if name in DESIGNS else run_question if name in QUESTIONS else null_sweep.run_null_case
+    began = time.process_time()
     with warnings.catch_warnings(action="ignore"):  # a warning does not excuse a wrong interval
         return [run(name, seed) for seed in seeds], time.process_time() - began
 
 
 def cells_of(name: str, outcomes: list[Outcome]) -> list[Cell]:
-    kinds = (
-        {key: each.kind for key, each in simulate(name, 0).targets.items()}
-        if name in DESIGNS
-        else {null_sweep.OUTPUT: "exact"}
-    )
+    kinds = {null_sweep.OUTPUT: "exact"}
+    if name not in null_sweep.SWEEPS:
+        targets = (QUESTIONS[name] if name in QUESTIONS else simulate(name, 0)).targets
+        kinds = {key: each.kind for key, each in targets.items()}
     least, cells = min(outcome.least_p_value for outcome in outcomes), []
     for output, kind in kinds.items():
         misses = np.concatenate([outcome.misses[output] for outcome in outcomes])
@@ -81,7 +82,8 @@ def cells_of(name: str, outcomes: list[Outcome]) -> list[Cell]:
 
 
 def seeds_of(name: str, first: int, simulations: int) -> range:
-    return range(first, first + math.ceil(simulations * (1 if name in DESIGNS else null_sweep.MODELS_PER_SIMULATION)))
+    models = null_sweep.MODELS_PER_SIMULATION if name in null_sweep.SWEEPS else 1
+    return range(first, first + math.ceil(simulations * models))
 
 
 def measure(names: list[str], first: int, simulations: int, processes: int) -> Iterator[tuple[str, Result]]:
@@ -142,7 +144,7 @@ def report(results: dict[str, Result]) -> str:
     for name, result in results.items():
         cells = {cell.output: cell for cell in result["cells"]}
         cost = [result["fits"], len(result["failures"]), f"{1000 * result['seconds'] / result['fits']:.0f}"]
-        if name in DESIGNS:
+        if name not in null_sweep.SWEEPS:
             others = ", ".join(
                 f"{key.removeprefix('test of ')} {cell}" for key, cell in cells.items() if key not in COLUMNS
             )
@@ -162,7 +164,7 @@ def report(results: dict[str, Result]) -> str:
         f"- Error in {name}, {result['failures'][0][:200]}\n" for name, result in results.items() if result["failures"]
     ]
     parts = [
-        markdown_table(["Design", *COLUMNS.values(), "Other coefficients", *costs], matrix),
+        markdown_table(["Design", *COLUMNS.values(), "Others", *costs], matrix),
         markdown_table(["Family", "Rejected", "Least p-value", *costs], sweep),
         verdict,
         "".join(failing),
