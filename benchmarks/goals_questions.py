@@ -23,7 +23,7 @@ def same_test(ours: tuple[Any, pd.DataFrame], answer: np.ndarray) -> Verdict:
 
 
 def pupils(rng: np.random.Generator) -> pd.DataFrame:
-    """Return ten scores of each of 100,000 pupils in 2,000 schools. `f` varies between schools, and `h` within pupils."""
+    """Return ten scores each of 100,000 pupils in 2,000 schools. `f` varies by school, and `h` within pupils."""
     pupil = np.arange(1_000_000) // 10
     school, h = pupil // 50, rng.integers(4, size=pupil.size)
     y = rng.normal(0.1 * h + rng.normal(size=100_000)[pupil] + rng.normal(0, 0.5, 2000)[school])
