@@ -268,6 +268,13 @@ class Family(ABC):
                 f"{subject} needs independent rows, and with {self.dependence_label} they are not. {advice}".rstrip()
             )
 
+    def require_likelihood(self, subject: str) -> None:
+        """Refuse a method, named by `subject`, that needs the responses' own likelihood, unless the family has one."""
+        if not self.has_likelihood:
+            raise UnsupportedEngineError(
+                f"{subject} needs a likelihood, and a {self.label} model has only a loss. Test its terms with anova()."
+            )
+
     def beside_free_intercept(self) -> Self:
         """Return an equivalent family that may shift η by a constant, which a free intercept will absorb."""
         return self

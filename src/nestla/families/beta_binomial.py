@@ -29,6 +29,7 @@ class BetaBinomial(TrialFamily):
     phi: Setting = 1.0
 
     key, label = "beta-binomial", "Beta-Binomial"
+    special_cases = (("binomial", 1),)
     links = ("logit", "probit", "cloglog")
     auxiliaries = (SIZE._replace(at_zero="no extra dispersion was found, so the counts are binomial"),)
     support, is_concave = Binomial.support, False

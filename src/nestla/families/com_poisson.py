@@ -26,6 +26,7 @@ class COMPoisson(CountFamily):
     phi: Setting = 1.0
 
     key, label = "com-poisson", "COM-Poisson"
+    special_cases = (("poisson", 0),)
     links = ("log",)
     auxiliaries = (_PHI,)
 

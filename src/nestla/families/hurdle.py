@@ -13,7 +13,7 @@ from nestla.families.negative_binomial import NegativeBinomial
 from nestla.families.poisson import Poisson
 from nestla.families.tails import tails_at
 from nestla.families.truncated import Truncated
-from nestla.families.zero_inflated import inside_unit_interval
+from nestla.families.zero_inflated import share_of_zeros
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Value
 from nestla.numerics.calculus.subsets import Subset
@@ -86,8 +86,7 @@ class Hurdle(Family):
         return *self._base.initial_auxiliaries(moments), 0.5
 
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
-        value = self._base.auxiliary_from(auxiliary, eta, moments)
-        return inside_unit_interval(value) if auxiliary == _ZERO else value
+        return share_of_zeros(eta) if auxiliary == _ZERO else self._base.auxiliary_from(auxiliary, eta, moments)
 
     def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
         return self.minus_twice_log_likelihood(rows, eta, *auxiliaries)
@@ -115,6 +114,7 @@ class HurdleNegativeBinomial(Hurdle):
     phi: Setting = 1.0
 
     key, kind, support = "hurdle-nbinomial", NegativeBinomial, COUNTS
+    special_cases = (("hurdle-poisson", 1),)
 
 
 @dataclass(frozen=True)

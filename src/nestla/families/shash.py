@@ -38,6 +38,7 @@ class Shash(LocationFamily):
     tail: Setting = 1.0
 
     key, predictor_scale = "shash", "location"
+    special_cases = (("gaussian", 0),)
     links = ("identity",)
     auxiliaries = (SIGMA, _SKEW, _TAIL)
     is_concave = False

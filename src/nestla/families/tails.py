@@ -58,7 +58,7 @@ def tails_at(family: Family, rows: Observations, y: Value, *parameters: Value) -
     """Return the logs of P(Y ≤ y) and P(Y > y), for any y."""
     y, is_below, is_above = _located(family, rows, y)
     if family.support.is_discrete and family.scores is None and not np.any(y):  # as for every hurdle
-        zero = rows._replace(y=np.zeros(rows.y.shape))
+        zero = rows._replace(y=np.zeros(1))
         log_zero = family.log_density(zero, *parameters) + family.log_constant(zero)
         return Tails(log_zero, log1mexp(log_zero))
     beyond = Tails(np.where(is_below, -np.inf, 0), np.where(is_below, 0, -np.inf))

@@ -51,6 +51,19 @@ class Truncated(Wrapper):
         return f"Truncated {self.base.label}"
 
     @property
+    def key(self) -> str:
+        return self._marked(self.base.key)
+
+    @property
+    def special_cases(self) -> tuple[tuple[str, int], ...]:
+        return tuple((self._marked(key), count) for key, count in self.base.special_cases)
+
+    def _marked(self, key: str) -> str:
+        """Return a family's key with the limits, since families with other limits are not nested."""
+        low, high = (end.text if isinstance(end, Node) else f"{end:g}" for end in self._limits(lambda node: node))
+        return f"{key} in ({low}, {high}]"
+
+    @property
     def inputs(self) -> tuple[Node, ...]:
         return tuple(auxiliary.column for auxiliary in self.own if auxiliary.column)
 
@@ -69,12 +82,8 @@ class Truncated(Wrapper):
     def completed(self, rows: Observations, response: Column, table: Table) -> Observations:
         low, high = self._limits(lambda node: numbers(node, table))
         least, most = (np.where(rows.lower < rows.upper, end, rows.y) for end in (rows.lower, rows.upper))
-        texts = [end.text if isinstance(end, Node) else f"{end or 0:g}" for end in (self.low, self.high)]
-        needs = [f"above {texts[0]}"] * (self.low is not None) + [f"at most {texts[1]}"] * (self.high is not None)
         advice = "For zeros that were seen use a hurdle family, and for values recorded at a limit use Interval()."
-        table.require(
-            (low < most) & (least <= high), response, f"The truncation needs responses {' and '.join(needs)}", advice
-        )
+        table.require((low < most) & (least <= high), response, self._marked("truncation= needs responses"), advice)
         return rows
 
     def log_density(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:

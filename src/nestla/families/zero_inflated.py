@@ -1,6 +1,8 @@
 """Counts with extra zeros (Lambert 1992)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +10,7 @@ from nestla.families.base import AuxiliaryParameter, Moments, Observations
 from nestla.families.negative_binomial import SIZE, NegativeBinomial
 from nestla.families.poisson import CountFamily, Poisson
 from nestla.numerics.arrays import Floats
-from nestla.numerics.calculus.jet import Value, value_of
+from nestla.numerics.calculus.jet import Value, differentiable, value_of
 from nestla.numerics.calculus.rules import where
 from nestla.numerics.calculus.special import softplus
 from nestla.numerics.calculus.subsets import Subset
@@ -21,9 +23,15 @@ _ZERO = AuxiliaryParameter(
 )
 
 
-def inside_unit_interval(share: Value) -> Value:
-    """Return a share of zeros that is strictly inside (0, 1), so that derivatives exist even under separation."""
-    return share * (1 - 1e-12) + 1e-30
+@differentiable
+def share_of_zeros(eta: Any) -> Iterator[Any]:
+    """Return the inverse logit, kept strictly inside (0, 1) so that derivatives exist even under separation."""
+    odds_against = np.exp(np.minimum(-eta, 600))
+    share = 1 / (1 + odds_against)
+    yield share * (1 - 1e-12) + 1e-30
+    yield (spread := share * (share * odds_against))
+    yield spread * (1 - 2 * share)
+    yield spread * (1 - 6 * spread)
 
 
 @dataclass(frozen=True)
@@ -58,8 +66,7 @@ class ZeroInflation(CountFamily):
         return *super().initial_auxiliaries(moments)[:-1], 0.2
 
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
-        value = super().auxiliary_from(auxiliary, eta, moments)
-        return inside_unit_interval(value) if auxiliary == _ZERO else value
+        return share_of_zeros(eta) if auxiliary == _ZERO else super().auxiliary_from(auxiliary, eta, moments)
 
     def predictands(self, eta: Value, /, *auxiliaries: Value) -> dict[str, Value]:
         return {"mean": eta + np.log1p(-auxiliaries[-1])}

@@ -125,6 +125,8 @@ def on_shared_rows(
 ) -> tuple[dict[str, BaseResult], dict[str, GivenRows], Floats]:
     """Return the models by name, their training rows, and each row's frequency (n,), if all have the same responses."""
     named = _named(models, caller)
+    for model in named.values():
+        model._fit.family.require_likelihood(f"nestla.{caller}()")
     rows = {name: _fitted_rows(name, model, data) for name, model in named.items()}
     return named, rows, _shared_counts({name: (named[name]._fit, given) for name, given in rows.items()})
 

@@ -9,6 +9,7 @@ import numpy as np
 from nestla.numerics.calculus.jet import Value, differentiable, value_of
 from nestla.numerics.calculus.rules import where
 from nestla.numerics.calculus.special import log_normal_cdf, stirling_error
+from nestla.numerics.calculus.subsets import mapped
 
 _LOG_HALF = math.log(0.5)
 
@@ -43,4 +44,12 @@ def log_between(low: Tails, high: Tails) -> Value:
 
 def log_rising(a: Value, count: Value) -> Value:
     """Return log Γ(a + count) - log Γ(a) - count · log a, in a form that vanishes smoothly as a grows."""
+    if not np.ndim(value_of(a)) and (most := np.max(count, initial=0)) < np.size(count) / 4:
+        places = np.abs(count).astype(np.int64)
+        if (places == count).all():  # Each count that occurs is then worked out only once.
+            return mapped(lambda table: table.take(places), _log_rising(a, np.arange(most + 1)))
+    return _log_rising(a, count)
+
+
+def _log_rising(a: Value, count: Value) -> Value:
     return (a + (count - 0.5)) * np.log1p(count / a) - count + stirling_error(a + count) - stirling_error(a)

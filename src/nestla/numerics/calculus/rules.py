@@ -66,8 +66,10 @@ def _arctan(x: Any) -> Iterator[Any]:
 
 @differentiable
 def _arcsinh(x: Any) -> Iterator[Any]:
-    first = 1 / np.hypot(1, x)
-    yield from (np.arcsinh(x), first, -x * first**3, (2 * x * x - 1) * first**5)
+    yield np.arcsinh(x)
+    yield (first := np.sqrt(squared := 1 / (1 + x * x)))
+    yield -x * (cubed := first * squared)
+    yield (2 - 3 * squared) * cubed
 
 
 @differentiable

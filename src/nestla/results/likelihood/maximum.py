@@ -16,6 +16,7 @@ def maximum_of(fit: Fit, rows: GivenRows | None = None) -> Maximum:
     """Return the maximised likelihood, which is found once and then kept on the fit."""
     if isinstance(fit, SubmodelFit):
         return maximum_of(fit.as_whole())
+    fit.family.require_likelihood("An information criterion or a likelihood ratio")
     if fit.maximum is None:
         if not (rows or isinstance(fit.problem, Problem) or fit.structure.response.is_least_squares):
             raise DataContractError(
