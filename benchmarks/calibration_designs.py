@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import calibration_dependent
+import calibration_families
 import calibration_layouts as layouts
 import numpy as np
 from calibration_layouts import Layout
@@ -126,3 +127,4 @@ DESIGNS = {
     "integrated/binomial-sd-3": integrated(groups(20, 3, 3.0), binomial(10)),
 }
 DESIGNS |= calibration_dependent.designs(Design)
+DESIGNS |= calibration_families.designs(Design)

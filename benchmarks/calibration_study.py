@@ -130,7 +130,7 @@ def answering(study: Study) -> Callable[[str], Any]:
             case "mean" if is_survival:
                 return predicted().survival_limits_at([TIME], LEVEL)
             case "mean":
-                return limits(predicted(), "p_0" if study.options.get("family") == "ordinal" else "mean")
+                return limits(predicted(), "mean" if "mean" in predicted() else "p_0")
             case "new response":
                 return limits(predicted(), "y")
             case "band":

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import random_families
 from calibration_study import LEVEL, Outcome, generator
 from class_data import CLASSES
 from random_data import FAMILIES, PLANAR_FIELD, TERMS, Case, Study, each, main_predictor, of_class, of_family
@@ -23,6 +24,7 @@ SWEEPS = {f"null-sweep/{name}": each(of_family, name) for name in FAMILIES} | {
     "null-sweep/survival": each(of_class, *(name for name in _CLASSES if CLASSES[name].is_survival)),
     "null-sweep/other-classes": each(of_class, *(name for name in _CLASSES if not CLASSES[name].is_survival)),
 }
+SWEEPS |= {f"null-sweep/families/{name}": responses for name, responses in random_families.RESPONSES.items()}
 
 
 class WellSpecifiedStudy(Study):

@@ -322,12 +322,12 @@ RESPONSES = [
 ]
 
 
-def random_case(seed: int) -> Case:
+def random_case(seed: int, responses: list[Callable[[Study, np.ndarray], str]] = RESPONSES) -> Case:
     rng = np.random.default_rng(seed)
     rows = _LONG_ROWS if rng.random() < _LONG_SHARE else int(30 * 100 ** rng.random())
     study = Study(rng, rows)
     right, eta = main_predictor(study, TERMS)
-    left = study.choose(*RESPONSES)(study, eta)
+    left = study.choose(*responses)(study, eta)
     if rng.random() < 0.1:
         study.options["frequencies"] = study.add("f", rng.choice(4, rows, p=[0.05, 0.75, 0.15, 0.05]))
     return Case(pd.DataFrame(study.columns), f"{left} ~ {right}", study.options)

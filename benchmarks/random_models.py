@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from random_data import Case, random_case
+import random_families
+from random_data import RESPONSES, Case, random_case
 
 import nestla
 from nestla.engines.laplace.objective import Objective
@@ -103,12 +104,17 @@ def main() -> None:
     parser.add_argument(
         "--use", choices=["optimize", "integrate"], help="read and save such fits, with no other starts"
     )
-    arguments, counts = parser.parse_args(), Counter[str]()
+    parser.add_argument(
+        "--families", nargs="*", choices=random_families.RESPONSES, help="draw from these further families, or from all"
+    )
+    arguments, counts, responses = parser.parse_args(), Counter[str](), RESPONSES
+    if arguments.families is not None:
+        responses = [random_families.RESPONSES[name][0] for name in arguments.families or random_families.RESPONSES]
     signal.signal(signal.SIGPROF, give_up)
     warnings.simplefilter("ignore", nestla.NestlaWarning)
     warnings.simplefilter("error", RuntimeWarning)
     for seed in range(arguments.first, arguments.first + arguments.models):
-        case = random_case(seed)
+        case = random_case(seed, responses)
         outcome = run(case, seed, arguments.use or "optimize", bool(arguments.use))
         counts[outcome.verdict] += 1
         if outcome.verdict not in ("best", "usable"):
