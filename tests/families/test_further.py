@@ -1,0 +1,57 @@
+"""The further families as a user meets them: their errors, and what can be done with a fit."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from support import FURTHER_RESPONSES, simulated
+
+import nestla
+
+
+@pytest.mark.parametrize(
+    ("family", "value", "remedy"),
+    [
+        ("hurdle-poisson", 2.5, "quasipoisson"),
+        ("com-poisson", -1, "gaussian"),
+        ("hurdle-gamma", -1, "gaussian"),
+        ("lognormal", 0, "hurdle-lognormal"),
+        ("beta", 0, "ordered-beta"),
+        ("ordered-beta", 3, "beta-binomial"),
+        ("quasibinomial", 3, "quasipoisson"),
+    ],
+)
+def test_a_response_outside_the_support_names_its_column_its_row_and_a_family(family, value, remedy):
+    data = simulated(family).astype({"y": float}).rename(columns={"y": "seen"})
+    data.loc[17, "seen"] = value
+    with pytest.raises(nestla.DataContractError, match=rf"'seen'.* in row 17\).*{remedy}"):
+        nestla.fit(data, "seen ~ x", family=family)
+
+
+def test_reversed_ends_and_truncated_responses_name_their_row():
+    data = simulated("gamma").eval("top = y + 1")
+    data.loc[17, ["y", "top"]] = 0, -1
+    with pytest.raises(nestla.DataContractError, match=r"Interval\(y, top\).*row 17.*lower end comes first"):
+        nestla.fit(data, "Interval(y, top) ~ x")
+    with pytest.raises(nestla.DataContractError, match=r"in \(0, inf\].*'y'.*row 17.*hurdle"):
+        nestla.fit(data, "y ~ x", truncation=(0, None))
+
+
+@pytest.mark.parametrize("family", FURTHER_RESPONSES)
+def test_a_saved_fit_predicts_the_same_and_its_quantiles_are_those_of_its_simulations(family, tmp_path):
+    data = simulated(family, rows=120).assign(n=12)
+    model = nestla.fit(data, "y ~ x", family=family, trials="n" if family == "beta-binomial" else None)
+    loaded, new = nestla.load(model.save(tmp_path / "model")), data[:3]
+    assert_allclose(loaded.predict(new, interval=0.9), model.predict(new, interval=0.9))
+    if family == "multinomial":
+        with pytest.raises(nestla.NestlaError, match="order"):
+            loaded.quantiles(new, [0.7])
+        return
+    quantiles, draws = np.asarray(loaded.quantiles(new, [0.7])).ravel(), np.asarray(model.simulate(new, 2000, seed=0))
+    assert ((draws < quantiles).mean(axis=0) < 0.74).all() and ((draws <= quantiles).mean(axis=0) > 0.66).all()
+
+
+def test_a_loss_is_not_compared_as_a_likelihood():
+    data = simulated("quasipoisson")
+    models = [nestla.fit(data, formula, family="quasipoisson") for formula in ("y ~ x", "y ~ x + z")]
+    with pytest.raises(nestla.UnsupportedEngineError, match="needs a likelihood"):
+        nestla.compare(*models)
