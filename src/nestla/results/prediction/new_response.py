@@ -113,7 +113,7 @@ class NewResponses:
         support, found = family.support, np.zeros(self.rows.y.size)
         open_rows = np.arange(found.size)
         if not support.is_discrete and any(map(support.has_mass_at, support.limits)):
-            is_above_zero, top = self.cdf(found) < probability, np.full(found.size, support.limits[1])
+            is_above_zero, top = self.cdf(found) < probability, np.full(found.size, float(support.limits[1]))
             if support.has_mass_at(support.limits[1]):
                 found = np.where(self.cdf(np.nextafter(top, 0)) < probability, top, 0)
             open_rows = np.flatnonzero(is_above_zero & (found == 0))
