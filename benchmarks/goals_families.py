@@ -74,7 +74,7 @@ GOALS = {
         choices,
         lambda d: summarised(nestla.fit(d, "y ~ s(x0) + s(x1)", family="multinomial")),
         10,
-        Peer(f"gam(list(y {_CLASS}, {_CLASS}, {_CLASS}), multinom(K = 3), d)", "deviance(m)"),
+        Peer(f"gam(list(y {_CLASS}, {_CLASS}, {_CLASS}), multinom(K = 3), d, optimizer = 'efs')", "deviance(m)"),
         same_deviance,
     ),
     "growth_quantile": Goal(

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from support import FURTHER_RESPONSES, simulated
 
 import nestla
+from nestla.families.base import Moments, Observations
 
 
 @pytest.mark.parametrize(
@@ -55,3 +56,11 @@ def test_a_loss_is_not_compared_as_a_likelihood():
     models = [nestla.fit(data, formula, family="quasipoisson") for formula in ("y ~ x", "y ~ x + z")]
     with pytest.raises(nestla.UnsupportedEngineError, match="needs a likelihood"):
         nestla.compare(*models)
+
+
+@pytest.mark.parametrize("predictor", [-0.5, -1.0, -3.0])
+def test_a_predicted_shape_cannot_reward_a_maximum_beyond_the_upper_end(predictor):
+    family = nestla.GEV()
+    shape = family.auxiliary_from(family.auxiliaries[-1], np.array(predictor), Moments(0.0, 1.0, 1.0))
+    assert_allclose(shape, max(predictor, -0.95), atol=0.005)
+    assert family.log_density(Observations(np.array([5.0])), 0.0, 1.0, shape) < -100

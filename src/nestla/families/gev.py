@@ -13,12 +13,16 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Value, differentiable, value_of
 from nestla.numerics.calculus.probabilities import Tails
 from nestla.numerics.calculus.rules import where
-from nestla.numerics.calculus.special import log_exprel, log_gumbel_cdf
+from nestla.numerics.calculus.special import log_exprel, log_gumbel_cdf, softplus
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import Unbounded
 
-# Below -1 the likelihood has no maximum (Smith 1985).
-_SHAPE = AuxiliaryParameter("shape", Unbounded(), "the responses end abruptly", "formulas", "identity", (-1, 3))
+# Below a shape of -1 the likelihood has no maximum (Smith 1985), and at -1 nothing keeps rows within the support.
+_LEAST_SHAPE = -0.95
+_BEND = 0.025  # A predicted shape levels off at that over this width. A narrower bend is harder for Newton's method.
+_SHAPE = AuxiliaryParameter(
+    "shape", Unbounded(), "the responses end abruptly", "formulas", "identity", (_LEAST_SHAPE, 3)
+)
 # From where 1 + shape·z falls below this, the log density goes on as a parabola. So a search can start with rows that
 # are outside the support. A smaller value alters fewer rows near its end, and makes the way back steeper.
 _EDGE = 0.01
@@ -46,6 +50,11 @@ class GEV(LocationFamily):
     def log_density(self, rows: Observations, eta: Value, sigma: Value, shape: Value) -> Value:
         score = _gumbel_score(rows, eta, sigma, shape)
         return -(score * (1 + shape) + _falling_exp(score) + np.log(sigma))
+
+    def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
+        if auxiliary != _SHAPE:
+            return super().auxiliary_from(auxiliary, eta, moments)
+        return eta + softplus((_LEAST_SHAPE - eta) / _BEND) * _BEND
 
     def draw(self, rng: np.random.Generator, rows: Observations, eta: Floats, sigma: Value, shape: Value) -> Value:
         score = rng.gumbel(size=eta.shape)
