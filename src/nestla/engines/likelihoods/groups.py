@@ -11,7 +11,7 @@ from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.calculus.jet import Jet
 
 # Densities are evaluated this many at a time. More need fewer Python calls, and fewer stay in the cache.
-_BATCH_NUMBERS = 40_000
+_BATCH_NUMBERS = 80_000
 
 
 class GroupPosterior(NamedTuple):
