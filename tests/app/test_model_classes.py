@@ -25,6 +25,7 @@ SURVIVAL = "Surv(entry, t, event) ~ x + f"
 MODELS = {
     "spline": {"formula": SURVIVAL},
     "weibull": {"formula": SURVIVAL, "survival_likelihood": "weibull"},
+    "cox": {"formula": SURVIVAL, "survival_likelihood": "cox"},
     "location-scale": {"formula": SURVIVAL, "survival_likelihood": "location-scale", "noise_formula": "x"},
     "latent": {"formula": SURVIVAL, "survival_likelihood": "latent", "baseline_target": "gompertz", "frailty_sd": 0.5},
     "slope": {

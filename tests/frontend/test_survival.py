@@ -170,7 +170,7 @@ def test_times_that_say_nothing_of_a_shape_are_refused(likelihood, changed, caus
 @pytest.mark.parametrize(
     ("formula", "options", "error", "message"),
     [
-        ("Surv(t, event) ~ s(log(t))", {}, FormulaError, r"timewiggle\(by="),
+        ("Surv(t, event) ~ s(log(t))", {}, FormulaError, r"tv\(x\)"),
         ("Surv(t, event == 1) ~ event", {}, FormulaError, "'event' is the outcome"),
         ("Surv(t) ~ 1", {}, FormulaError, r"Surv\(time, event\)"),
         ("Surv(t, event) ~ timewiggle(knots=3)", {}, FormulaError, "internal_knots"),

@@ -84,5 +84,6 @@ def test_crossing_hazards_ask_for_a_baseline_each_which_then_passes(ripple, rng)
     time = (rng.exponential(size=len(ripple)) / np.exp(ripple.x)) ** np.where(arm == "a", 1, 0.6)
     data, formula = ripple.assign(arm=arm, t=time.clip(upper=1.2), event=time < 1.2), "Surv(t, event) ~ arm + s(x)"
     found = nestla.fit(data, formula).check().over_time
-    assert "timewiggle(by=arm)" in found["arm"]["advice"] and not found["s(x)"]["advice"]
-    assert nestla.fit(data, f"{formula} + timewiggle(by=arm)").check().advice == []
+    assert "tv(arm), or strata(arm)" in found["arm"]["advice"] and not found["s(x)"]["advice"]
+    for remedy in "strata(arm)", "tv(arm)":
+        assert nestla.fit(data, f"{formula} + {remedy}").check().advice == []

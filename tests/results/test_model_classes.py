@@ -68,7 +68,8 @@ def test_the_curves_of_rows_are_their_predictions(name):
     times, predicted = axes.lines[0].get_xdata(), model.predict(data[:3])
     assert_allclose([line.get_ydata() for line in axes.lines], predicted.survival_at(times))
     for band, *limits in zip(axes.collections, *predicted.survival_limits_at(times), strict=True):
-        assert_allclose(np.unique(band.get_paths()[0].vertices[:, 1]), np.unique(limits), atol=1e-7)
+        gaps = np.abs(band.get_paths()[0].vertices[:, 1:] - np.ravel(limits))
+        assert max(gaps.min(axis=0).max(), gaps.min(axis=1).max()) < 1e-7
     found = model.contrast(data, data[:9], times=[0, 10])
     assert_allclose(found.mean_a, model.predict(data).survival_at([0, 10]).mean(axis=0))
     assert_allclose(found.loc[0], [1, 1, 0, 0, 0, 0], atol=1e-12)

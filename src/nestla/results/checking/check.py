@@ -23,6 +23,7 @@ from nestla.results.checking.statistics import Test, cells_of, distance_from_nor
 from nestla.results.effects.terms import Component, components_of
 from nestla.results.prediction.given_rows import GivenRows
 from nestla.results.summaries.summary import Section, Summary
+from nestla.terms.follow_up import TimeVarying
 
 MOST_ROWS = 20_000  # A larger sample finds fainter faults, and takes longer.
 _FEWEST_ROWS = 5  # With fewer residuals the tests mean nothing, so the check is refused.
@@ -253,11 +254,12 @@ def _over_time(fit: Fit, table: Table) -> Iterator[Finding]:
             finding = _finding("GLOBAL", test, _NOTABLE_SHARE, advice)
             yield finding._replace(advice="") if is_named else finding
             continue
-        name, (first, *others) = component.view.name, component.view.dimensions
+        name, (first, *others) = component.view.name, component.inputs
         remedy = "Split the rows into periods, with Surv(entry, exit, event), and let the term differ between them."
-        if first.expression and not others:
-            column = first.expression.text
-            remedy = f"Try tv({column})" + f", or strata({column})" * (first.kind == "level") + "."
+        if not others:
+            is_factor = any(each.expression and each.kind == "level" for each in component.view.dimensions)
+            column = f"C({first.text})" if is_factor and evaluate(first, table).kind == "number" else first.text
+            remedy = f"Try tv({column})" + f", or strata({first.text})" * is_factor + "."
             remedy += "" if fit.family.spline or fit.family.is_partial else " The default class and 'cox' take tv()."
         yield (finding := _finding(name, test, _NOTABLE_SHARE, f"The effect of {name} changes with time. {remedy}"))
         is_named |= bool(finding.advice)
@@ -297,7 +299,7 @@ def _terms(fit: Fit, table: Table, z: Floats, seen: float) -> Iterator[dict[str,
     for component in components_of(fit, table, 0):
         block, name = component.placed.block, component.view.name
         numbers = [dimension for dimension in component.view.dimensions if dimension.kind == "number"]
-        if not numbers or block.role == "random":
+        if not numbers or block.role == "random" or isinstance(block, TimeVarying):
             continue
         edf = float(fit.edf[component.placed.coefficients].sum()) if block.role == "smooth" else None
         test = _pattern_along(component, table, sizes_of(z) if component.placed.predictor else z, seen * (edf or 1) + 1)
