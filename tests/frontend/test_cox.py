@@ -178,7 +178,9 @@ def test_with_sparse_terms_the_derivatives_are_those_of_the_value_and_of_the_hes
     assert_allclose(np.append(values, gradients), np.append(here.value, here.gradient), atol=1e-9)
 
 
-@pytest.mark.parametrize(("count", "terms"), [(1500, "x + (1|g)"), (300, "x + (1|g)")])
+@pytest.mark.parametrize(
+    ("count", "terms"), [(1500, "x + (1|g)"), (300, "x + (1|g)"), (600, "x + (1|g) + strata(set)")]
+)
 def test_the_sparse_hessian_gives_the_answers_of_the_dense_one(count, terms, monkeypatch):
     rows, formula = cohort(count, 100), f"Surv(entry, t, dead) ~ {terms}"
     sparse = cox(rows, formula)

@@ -24,6 +24,9 @@ from nestla.numerics.calculus.splines import MonotoneSpline
 from nestla.numerics.design.risk_sets import RiskSets
 
 SAME_TIME = 1e-6  # times that differ by a smaller share are equal; a smaller one would tell rounding errors apart
+# Up to this many rows, a Cox model's stratum has its exact information about frailties. That of m rows is otherwise
+# too high by a share of at most log(m) / m. A higher limit costs its square in each pass.
+_SMALL_STRATUM = 64
 
 
 @dataclass(frozen=True)
@@ -333,6 +336,7 @@ class FollowUp:
     strata: Ints | None
     copies: Floats | float  # the number of tied rows that each stands for
     sets: RiskSets
+    touched: sparse.csr_array | None = None  # (strata, q): the sparse coefficients of each small stratum
     prepared: Any = None  # whatever the likelihood keeps from one pass to the next
 
     @classmethod
@@ -343,8 +347,17 @@ class FollowUp:
         return cls(rows, table, strata, copies, RiskSets.of(strata, entry, rows.y, events, copies))
 
     def links(self, entries: sparse.csr_array) -> tuple[Ints, Ints]:
-        """Return no entries, since the Hessian leaves out those that would make it dense."""
-        return np.zeros(0, dtype=np.int64), np.zeros(0, dtype=np.int64)
+        """Return the entries within each small stratum. Those of a large one would make the Hessian dense."""
+        every = np.arange(entries.shape[0])
+        strata = np.zeros_like(every) if self.strata is None else self.strata
+        sizes, touched = np.bincount(strata), sparse.csr_array((np.ones(every.size), (strata, every))) @ entries
+        widest = min(_SMALL_STRATUM, 10 * np.sqrt(sizes.mean()))  # All are stored at the width of the widest.
+        is_small = (sizes <= _SMALL_STRATUM) & (np.diff(touched.indptr) <= widest)
+        self.touched = sparse.csr_array(sparse.diags_array(is_small * 1.0) @ touched)
+        self.touched.eliminate_zeros()
+        self.touched.sort_indices()
+        pairs = sparse.tril(self.touched.T @ self.touched)
+        return pairs.row.astype(np.int64), pairs.col.astype(np.int64)
 
 
 def is_partial(family: Family) -> bool:

@@ -36,7 +36,7 @@ def step_baseline(problem: Problem, mode: Mode) -> StepBaseline:
     raw = columns.to_raw(mode.x)
     eta = episodes.predictor(raw) + raw[edge:] @ episodes.center
     risks = episodes.at(eta + 0.5 * _frailty_variances(problem, mode)[episodes.rows] if periods else eta)
-    gradients = likelihood.baseline_gradients(risks.means(episodes.border))
+    gradients = likelihood.baseline_gradients(likelihood.centred(risks.means(episodes.border)))
     gradients -= episodes.center
     steps, heads = sets.events * risks.inverses, np.flatnonzero(np.diff(sets.heads, prepend=-1))
     shares = steps / np.add.reduceat(steps, heads).repeat(np.diff(heads, append=steps.size))

@@ -13,6 +13,7 @@ from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.design.design import Rows
 from nestla.numerics.design.risk_sets import TIE_TOLERANCE, RiskSets
 from nestla.numerics.runtime.memory import require_memory
+from nestla.numerics.runtime.threads import parallel_map
 from nestla.terms.follow_up import TimeVarying
 
 # An effect that changes with time is held still in this many periods. More follow it more closely, and a pass costs
@@ -57,22 +58,29 @@ class Episodes:
         """Join the `chunks` of a table's design. `offset` is (rows,)."""
         columns, observed = structure.columns, follow_up.observations
         edge, self.row_count = columns.sparse_size, offset.size
-        self.rows: Ints | slice = slice(None)  # that of each episode
+        self.rows: Ints = np.arange(offset.size)  # that of each episode
         self.sets, self.events = follow_up.sets, observed.event * observed.frequency * np.ones(offset.size)
         require_memory(3 * offset.size * (columns.raw_size - edge), f"{structure.factor_purpose}, in a Cox model,")
-        self.border = np.concatenate([rows.dense(edge, columns.raw_size) for rows in chunks])
+        self.border = np.concatenate(parallel_map(lambda rows: rows.dense(edge, columns.raw_size), chunks))
         self.sparse = sparse.vstack([rows.matrix(0, edge, with_border=False) for rows in chunks], "csr")
         self.times = observed.y[self.sets.examples]  # of each step
         self.clocks = np.zeros(self.times.size)  # the log time at which each step takes the effects that change
         if varying := [(j, p) for j, p in enumerate(structure.blocks) if isinstance(p.block, TimeVarying)]:
             self._split(structure, follow_up, varying)
-        self.weights, self.offset = (
-            np.broadcast_to(observed.frequency, offset.size)[self.rows].copy(),
-            offset[self.rows],
-        )
+        self._sort()
+        self.weights, self.offset = np.broadcast_to(observed.frequency, offset.size)[self.rows], offset[self.rows]
         self.center = np.ones(len(self.border)) @ self.border / len(self.border)
         self.border -= self.center
         self._segments = self.sets.segments if self.sets.is_first[1:].any() else None
+
+    def _sort(self) -> None:
+        """Put the episodes in the order of their steps, so that a sum over the risk sets reads memory in order."""
+        order, sets = np.argsort(self.sets.slots), self.sets
+        places = np.empty_like(order)
+        places[order] = np.arange(order.size)
+        self.sets = sets._replace(slots=sets.slots[order], befores=sets.befores[order], examples=places[sets.examples])
+        self.rows, self.events, self.border = self.rows[order], self.events[order], np.take(self.border, order, axis=0)
+        self.sparse = self.sparse[order] if self.sparse.nnz else self.sparse
 
     def _split(self, structure: Structure, follow_up: FollowUp, varying: list[tuple[int, Placed]]) -> None:
         """Split the rows into periods with equally many events, and give each the effects at its median event."""
@@ -114,9 +122,8 @@ class Episodes:
 
     def by_row(self, values: Floats) -> Floats:
         """Add up the episodes' values, (n,) or (n, c), within each row."""
-        if isinstance(self.rows, slice):
-            return values
-        return np.add.reduceat(values, np.flatnonzero(np.diff(self.rows, prepend=-1)))
+        count = self.rows.size
+        return sparse.csc_array((np.ones(count), self.rows, np.arange(count + 1)), (self.row_count, count)) @ values
 
     def at(self, eta: Floats) -> Risks:
         """Return the risks at a predictor (n,). Their log-likelihood is NaN if a risk set's total has underflowed."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -10,11 +10,15 @@ from scipy import sparse
 from nestla.engines.likelihoods.base import QuadraticApproximation, RowTerms, Sensitivity
 from nestla.engines.likelihoods.episodes import Episodes, Risks
 from nestla.engines.likelihoods.passes import PassLikelihood
+from nestla.engines.likelihoods.small_strata import SmallStrata
 from nestla.families.curves import FollowUp
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.linalg.arrow import pairs_within_rows
+from nestla.numerics.runtime.threads import parallel_map
 from nestla.terms.follow_up import Levels
+
+_CHUNK_NUMBERS = 2**16  # Larger chunks of a matrix spend less time in Python, and smaller ones stay in the cache.
 
 
 class Periods(NamedTuple):
@@ -35,7 +39,7 @@ class Prepared:
         offset = np.concatenate([chunk.offset[0] for chunk in chunks])
         episodes = self.episodes = Episodes(structure, follow_up, [chunk.rows for chunk in chunks], offset)
         index, block = next((j, p.block) for j, p in enumerate(structure.blocks) if isinstance(p.block, Levels))
-        factors, rows = block.closed_factors, np.arange(offset.size)[episodes.rows]
+        factors, rows = block.closed_factors, episodes.rows
         strata = factors[0].codes(follow_up.table)[rows] if factors else np.zeros(rows.size, dtype=np.int64)
         self.strata: Ints = strata[episodes.sets.examples]  # of each step
         self.periods = _periods(episodes, self.strata, block, structure.columns.raw_starts[index])
@@ -43,6 +47,9 @@ class Prepared:
         if (periods := self.periods) and not structure.columns.in_border[index]:
             own = 1 / periods.roots[strata], periods.columns[strata], np.arange(rows.size + 1)
             self.sparse = self.sparse + sparse.csr_array(own, self.sparse.shape)
+        self.small = None
+        if follow_up.strata is not None and follow_up.touched is not None and follow_up.touched.nnz:
+            self.small = SmallStrata(episodes, follow_up.strata[rows], follow_up.touched, problem.pattern)
 
     @cached_property
     def pairs(self) -> sparse.csr_array:
@@ -83,7 +90,7 @@ class PartialLikelihood(PassLikelihood):
 
     That changes no other coefficient's posterior, and it cancels the period's mean from the sum. What is left of the
     sum is small, and only its part among the sparse coefficients is left out of the Hessian, which so stays positive.
-    Values and gradients are exact, and so is the Hessian of a model with no sparse term.
+    Values and gradients are exact. So is the Hessian of a small stratum, and of a model with no sparse term.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -99,6 +106,11 @@ class PartialLikelihood(PassLikelihood):
     def risks(self, x: Floats) -> Risks:
         """Return the episodes' risks at x."""
         return self._episodes.at(self._episodes.predictor(self._design.columns.to_raw(x)))
+
+    def _together(self, *tasks: Callable[[], Any]) -> list[Any]:
+        """Return the results of some tasks, which share the cores if the design is large enough for that to pay."""
+        is_large = self._episodes.border.size > _CHUNK_NUMBERS
+        return parallel_map(lambda task: task(), tasks) if is_large else [task() for task in tasks]
 
     def scores(self, x: Floats, theta: Floats) -> Floats:
         return self._episodes.by_row(self._episodes.events - self.risks(x).expected)[None]
@@ -121,12 +133,14 @@ class PartialLikelihood(PassLikelihood):
 
     def centred(self, means: Floats) -> Floats:
         """Return values (e, c) less their means within any periods."""
-        periods = self._periods
-        return means - (periods.averaging @ means)[periods.of_steps] if periods else means
+        if not (periods := self._periods):
+            return means
+        averages = np.take(periods.averaging @ means, periods.of_steps, axis=0)
+        return np.subtract(means, averages, out=averages)
 
-    def baseline_gradients(self, means: Floats) -> Floats:
-        """Return the gradient (e, border) of the log of each step's baseline hazard, given the risk sets' `means`."""
-        gradients, periods = -self.centred(means), self._periods
+    def baseline_gradients(self, centred: Floats) -> Floats:
+        """Return the gradient (e, border) of the log of each step's baseline hazard, given the `centred` means."""
+        gradients, periods = -centred, self._periods
         if periods and periods.columns[0] >= self._edge:
             own = periods.columns[periods.of_steps] - self._edge
             gradients[np.arange(own.size), own] = 1 / periods.roots[periods.of_steps]
@@ -136,15 +150,24 @@ class PartialLikelihood(PassLikelihood):
         episodes, periods, edge, pattern = self._episodes, self._periods, self._edge, self._problem.pattern
         raw, border, events = self._design.columns.to_raw(x), episodes.border, episodes.sets.events
         risks = episodes.at(episodes.predictor(raw))
-        expected, means = risks.expected, risks.means(border)
-        value, gradient = self._value_and_gradient(raw, risks, expected)
+        expected = risks.expected
+        means, (value, gradient) = self._together(
+            lambda: risks.means(border), lambda: self._value_and_gradient(raw, risks, expected)
+        )
         hessian, panel = np.empty(pattern.length), np.empty((raw.size, border.shape[1]))
         entries, in_x = pattern.split(hessian)
-        panel[edge:] = _gram(border, expected) - _gram(self.centred(means), events)
+        panel[edge:] = _gram(border, expected) - _gram(centred := self.centred(means), events)
         if edge:
-            weighted = risks.shared_out(events, self.baseline_gradients(means))
-            weighted += border * expected[:, None]
-            panel[:edge], entries[:] = self.prepared.sparse.T @ weighted, self.prepared.pairs @ expected
+            design = self.prepared.sparse
+            panel[:edge] = np.add(
+                *self._together(
+                    lambda: design.T @ risks.shared_out(events, self.baseline_gradients(centred)),
+                    lambda: design.T @ (border * expected[:, None]),
+                )
+            )
+            entries[:] = self.prepared.pairs @ expected
+        if small := self.prepared.small:
+            small.subtract_products(entries, self.centred(risks.means(small.design)))
         if periods and periods.columns[0] >= edge:
             panel[periods.columns] = periods.roots[:, None] * (periods.averaging @ means)
             panel[edge:, periods.columns - edge] = panel[periods.columns].T
@@ -168,27 +191,32 @@ class PartialLikelihood(PassLikelihood):
 
     def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity:
         """Differentiate tr(ΣH) / 2, by ∂(Pf)ₖ/∂ηᵢ = Pₖᵢ (fᵢ - (Pf)ₖ) for each mean over the risk sets that it holds."""
-        episodes, edge, pattern, columns = (
-            self._episodes,
-            self._edge,
-            self._problem.pattern,
-            self._design.columns.at(at.x),
-        )
+        episodes, edge, pattern = self._episodes, self._edge, self._problem.pattern
         risks, border, events = self.risks(at.x), episodes.border, episodes.sets.events
-        entries, panel = pattern.split(covariance)
-        panel, means = columns.panel_to_raw(panel), risks.means(border)
-        products, mean_products = border @ panel[edge:], means @ panel[edge:]  # the rows of XΣ, in the border's columns
-        variances, in_eta, in_steps = np.vecdot(border, products), 0.0, 0.0
+        (entries, panel), columns = pattern.split(covariance), self._design.columns.at(at.x)
+        panel = columns.panel_to_raw(panel)
+        # The products are the rows of XΣ, in the border's columns.
+        means, products = self._together(lambda: risks.means(border), lambda: border @ panel[edge:])
+        variances, mean_products = _row_dots(border, products), means @ panel[edge:]
+
+        def parts_of(design: Floats, own_means: Floats, multipliers: Floats) -> list[Floats]:
+            """Return the parts in η and in the steps of the gradient of Σ multipliersₖᵀ own_meansₖ over the events."""
+            return [_row_dots(design, risks.shared_out(events, multipliers)), _row_dots(multipliers, own_means)]
+
+        parts: list[Callable[[], list[Floats]]] = []
         if edge:
             across = self.prepared.sparse @ panel[:edge]
             doubled = entries * np.where(pattern.rows == pattern.cols, 1, 2)
-            variances += 2 * np.vecdot(border, across) + doubled @ self.prepared.pairs
-            mean_across = risks.means(across)
-            products, mean_products, centred = products + across, mean_products + mean_across, self.centred(mean_across)
-            in_eta, in_steps = -np.vecdot(border, risks.shared_out(events, centred)), -np.vecdot(centred, means)
-        gradients = self.baseline_gradients(means)
-        in_eta += 0.5 * variances * risks.expected + np.vecdot(products, risks.shared_out(events, gradients))
-        in_steps += 0.5 * risks.means(variances[:, None])[:, 0] + np.vecdot(gradients, mean_products)
+            variances += 2 * _row_dots(border, across) + doubled @ self.prepared.pairs
+            products += across
+            mean_products += (mean_across := risks.means(across))
+            parts.append(lambda: parts_of(border, means, -self.centred(mean_across)))
+        if small := self.prepared.small:
+            within = risks.means(small.design)
+            parts.append(lambda: parts_of(small.design, within, -small.multiply(entries, self.centred(within))))
+        parts.append(lambda: parts_of(products, mean_products, self.baseline_gradients(self.centred(means))))
+        parts.append(lambda: [0.5 * variances * risks.expected, 0.5 * risks.means(variances[:, None])[:, 0]])
+        in_eta, in_steps = map(sum, zip(*self._together(*parts), strict=True))
         gradient = columns.from_raw(episodes.multiply_transposed(in_eta - risks.shared_out(events * in_steps)))
         found = Sensitivity(gradient, np.zeros((0, at.x.size)), *np.zeros((3, 0)))
         return self._through_bounds(found, at, covariance)
@@ -221,5 +249,14 @@ class PartialLikelihood(PassLikelihood):
 
 def _gram(matrix: Floats, weights: Floats) -> Floats:
     """Return MᵀWM for a matrix (n, c) and `weights` (n,) that are not negative but for rounding."""
-    scaled = matrix * np.sqrt(weights.clip(0))[:, None]
-    return scaled.T @ scaled
+    roots, step = np.sqrt(weights.clip(0))[:, None], max(_CHUNK_NUMBERS // matrix.shape[1], matrix.shape[1])
+
+    def of_chunk(start: int) -> Floats:
+        scaled = matrix[start : start + step] * roots[start : start + step]
+        return scaled.T @ scaled
+
+    return np.asarray(sum(parallel_map(of_chunk, range(0, len(matrix), step))))
+
+
+def _row_dots(first: Floats, second: Floats) -> Floats:
+    return np.einsum("ij,ij->i", first, second)  # On short rows it is several times quicker than vecdot.
