@@ -14,7 +14,7 @@ proportional = nestla.fit(patients, formula)
 print(proportional.check())
 
 # The grade matters most in the first years, so each gets a baseline of its own.
-model = nestla.fit(patients, f"{formula} + timewiggle(by=grade)")
+model = nestla.fit(patients, f"{formula} + strata(grade)")
 weibull = nestla.fit(patients, formula, survival_likelihood="weibull")
 print(nestla.compare({"proportional": proportional, "a baseline for each grade": model, "Weibull": weibull}))
 
