@@ -223,7 +223,7 @@ def _shape(family: Family, z: Floats) -> Iterator[Finding]:
     advice = (
         f"{found:,} residuals are beyond ±{_OUTLIER:g}, where {expected:.1f} are expected. residuals() shows which."
     )
-    advice += ' If they are no errors, try family="student-t".' * is_real
+    advice += ' If they are no errors, try family="student-t".' * (is_real and not family.shape_advice)
     yield _finding("Outliers, over those expected", excess_of(found, expected, expected), _NOTABLE_OUTLIERS, advice)
 
 

@@ -28,6 +28,8 @@ class StructuredGaussian(Gaussian, WithCorrelation):
     correlation: Correlation | None = field(default=None, kw_only=True)
     known_sd: Node | None = field(default=None, kw_only=True)
 
+    shape_advice = "No other family has such residuals, so transform the response, or use robust=True."
+
     @property
     def label(self) -> str:
         return "Gaussian"
