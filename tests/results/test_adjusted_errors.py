@@ -77,6 +77,9 @@ def test_errors_are_in_the_range_of_r():
     # survival 3.8.12: coxph(Surv(time, status) ~ trt + risk + cluster(id))
     cars = nestla.fit(data("datasets", "cars"), "dist ~ speed", robust=True)
     assert_allclose(cars.coefficients().std_error, [5.732347, 0.412802], rtol=1e-4)
+    # sandwich 3.1.3: vcovCL(lm(log(inv) ~ log(value) + log(capital)), ~firm, type="HC2")
+    firms = nestla.fit(data("plm", "Grunfeld"), "log(inv) ~ log(value) + log(capital)", cluster="firm")
+    assert_allclose(firms.coefficients().std_error, [0.877455, 0.14669, 0.0925868], rtol=1e-3)
     eyes = nestla.fit(data("survival", "diabetic"), "Surv(time, status) ~ trt + risk + cluster(id)")
     assert_allclose(eyes.coefficients().std_error[["trt", "risk"]], [0.1498, 0.05913], rtol=0.04)
 

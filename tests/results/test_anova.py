@@ -94,3 +94,15 @@ def test_refusals():
         model.anova(1)
     with pytest.raises(ModelValidationError, match="scale of a log"):
         model.coefficients(exponentiate=True)
+
+
+def test_the_types_differ_when_unbalanced_and_sum_contrasts_are_those_of_lm():
+    # car 3.1.5: Anova(lm(conformity ~ fcategory*status), type=2), and type=3 under contr.sum
+    people = data("carData", "Moore").rename(columns={"partner.status": "status"})
+    model = nestla.fit(people, "conformity ~ fcategory*status")
+    two = [[39, 0.276958, 0.759564], [39, 10.1207, 0.00287423], [39, 4.18462, 0.0225724]]
+    assert_allclose(model.anova().iloc[:, 1:], two, rtol=2e-3)
+    assert_allclose(model.anova(3).iloc[:, 2:], [[0.858884, 0.431492], [11.425, 0.00165711], two[2][1:]], rtol=2e-3)
+    table = nestla.fit(people, "conformity ~ C(fcategory, Sum) + C(status, Sum)").coefficients()
+    expected = [[12.0821, 0.733926], [0.338074, 1.03994], [0.418963, 1.0739], [2.30333, 0.77823]]
+    assert_allclose(table[["estimate", "std_error"]], expected, rtol=1e-3)

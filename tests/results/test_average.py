@@ -84,3 +84,11 @@ def test_random_effects_with_errors():
     model = nestla.fit(data("mlmRev", "Early").query("rownames % 5 != 0"), "cog ~ age + trt + (1|id)")
     table = model.random_effects("id", std_error=True).loc[[68, 70, 71, 72]]
     assert_allclose(table["Intercept_se"], [4.5609, 5.30092, 4.5609, 5.30092], rtol=0.04)
+
+
+def test_an_average_over_new_groups_allows_for_their_spread():
+    # lme4 2.0.6: the mean of exp(eta + (sd^2 + se^2)/2) from glmer(nAGQ=25); that of exp(eta) is under half of it
+    chicks = data("lme4", "grouseticks")
+    model = nestla.fit(chicks, "TICKS ~ cHEIGHT + (1|BROOD)", family="poisson")
+    table = model.average(chicks.assign(BROOD=chicks["BROOD"] + 1000), by="YEAR").sort_values("YEAR")
+    assert_allclose(table["estimate"], [5.422, 6.948, 5.748], rtol=0.08)

@@ -163,3 +163,20 @@ def test_declarative_results_answer_as_formulas_do():
     models = [nestla.fit(ROWS, formula, method="ml") for formula in ("y ~ x", "y ~ x + (1|g)")]
     assert_allclose(nestla.anova(*results), nestla.anova(*models), rtol=1e-5)
     assert_allclose(results[1].confint().loc["tau"] ** -0.5, models[1].confint().iloc[1, [0, 2, 1]], rtol=2e-3)
+
+
+def test_one_variance_has_lme4s_profile_and_half_its_p_value():
+    # lme4 2.0.6: m <- lmer(Yield ~ 1 + (1|Batch), REML=FALSE); confint(m); anova(m, lm(Yield ~ 1))
+    dyes = data("lme4", "Dyestuff")
+    model = nestla.fit(dyes, "Yield ~ 1 + (1|Batch)", method="ml")
+    assert_allclose(model.confint(), [[49.5101, 38.23, 67.6577], [37.2603, 12.1985, 84.063]], rtol=2e-3)
+    row = nestla.anova(nestla.fit(dyes, "Yield ~ 1"), model).iloc[1]
+    assert_allclose([row.statistic, row.p_value], [5.40283, 0.0201042 / 2], rtol=2e-3)
+
+
+def test_a_ratio_warns_of_fixed_effects_that_rest_on_few_groups():
+    oats = data("MASS", "oats")
+    both, nitrogen, variety = (nestla.fit(oats, f"Y ~ {terms} + (1|B/V)") for terms in ("V + N", "N", "V"))
+    nestla.anova(variety, both)
+    with pytest.warns(nestla.NestlaWarning, match="only 10 degrees of freedom"):
+        nestla.anova(nitrogen, both)

@@ -8,17 +8,21 @@ import numpy as np
 import pandas as pd
 from scipy.special import binom, chdtrc
 
+from nestla.engines.fitting.fit import Fit
 from nestla.engines.laplace.ml import Maximum
-from nestla.errors import ModelValidationError
+from nestla.errors import ModelValidationError, warn
 from nestla.model.problem import Problem
 from nestla.numerics.runtime.threads import running
 from nestla.results.base import BaseResult
 from nestla.results.comparison import on_shared_rows
 from nestla.results.likelihood.maximum import maximum_of
 from nestla.results.likelihood.nesting import boundary_count, why_not_nested
+from nestla.results.questions.coefficients import coefficients
 
 # A smaller statistic is zero but for the searches' tolerance. It matters since the null distribution has an atom there.
 _ZERO = 1e-4
+# With fewer degrees of freedom, a 5% test of fixed effects by χ² rejects over 7%. A higher limit warns of less harm.
+_FEWEST_DF = 20
 
 
 def anova(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) -> pd.DataFrame:
@@ -43,6 +47,8 @@ def anova(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) -> p
         maxima = {name: maximum_of(model._fit, rows[name]) for name, model in named.items()}
         problems = {name: rows[name].problem(model._fit) for name, model in named.items()}
         order = _nested_order(problems, maxima)
+        for small, large in pairwise(order):
+            _warn_of_few_degrees(named[small]._fit, named[large]._fit, large)
     tests = [
         _test(maxima[small], maxima[large], boundary_count(problems[small].structure, problems[large].structure))
         for small, large in pairwise(order)
@@ -74,6 +80,17 @@ def _nested_order(problems: Mapping[str, Problem], maxima: Mapping[str, Maximum]
         if not objection(order):
             return order
     raise ModelValidationError(f"{objection(by_size)} nestla.compare() ranks models that are not nested.")
+
+
+def _warn_of_few_degrees(small: Fit, large: Fit, name: str) -> None:
+    """Warn if the fixed effects that the larger model adds rest on too few rows or groups for a χ² reference."""
+    shared, df = (coefficients(fit, False, 0.95)["df"] for fit in (small, large))
+    added = df.drop(shared.index, errors="ignore")
+    if len(df) > len(shared) and added.min() < _FEWEST_DF:
+        warn(
+            f"'{added.idxmin()}' in '{name}' rests on only {added.min():.0f} degrees of freedom, so the likelihood "
+            "ratio's p-value is too small. That model's own anova() allows for them."
+        )
 
 
 def _test(small: Maximum, large: Maximum, on_boundary: int) -> tuple[float, float, float]:
