@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_equal
 from scipy import sparse
 
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
 from nestla.numerics.linalg.elimination import Adjacency, eliminate
 from nestla.numerics.linalg.ordering import minimum_degree, nested_dissection
+from nestla.numerics.runtime.threads import running
 
 
 def lattice(side):
@@ -69,3 +70,22 @@ def test_a_chain_with_a_dense_row_has_no_fill():
     nodes = np.arange(1, 5000)
     rows, cols = np.concatenate([nodes[1:], nodes]), np.concatenate([nodes[:-1], 0 * nodes])
     assert SparseAnalysis(5000, rows, cols).layout.below.size <= rows.size
+
+
+@pytest.mark.parametrize("held", [0, 3])
+def test_shared_subtrees_give_the_same_bits_on_any_number_of_threads(rng, held):
+    matrix, right = lattice(45), rng.normal(size=(45**2, 40))
+    appended = sparse.random_array((len(matrix), held), density=0.01, format="csr", rng=rng) if held else None
+    rows, cols = np.nonzero(np.tril(matrix))
+    analysis, answers = SparseAnalysis(len(matrix), rows, cols, appended=appended), []
+    assert all(share.size for share in analysis.schedule_for(40).shares) and analysis.schedule_for(40).shares
+    for threads in (1, 2):
+        with running(threads):
+            factor = analysis.factorise(matrix[rows, cols])
+            answers.append([factor.solve(right), factor.inverse_on_pattern(), factor.appended_gram])
+    assert_equal(*answers)
+    inverse, columns = np.linalg.inv(matrix), appended.toarray() if held else right[:, :0]
+    for found, expected in zip(
+        answers[0], [inverse @ right, inverse[rows, cols], columns.T @ inverse @ columns], strict=True
+    ):
+        assert_allclose(found, expected, atol=1e-9)

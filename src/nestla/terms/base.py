@@ -196,6 +196,7 @@ class Block(ABC):
     basis_size = 0  # a smooth's k
     is_resizable = False  # whether its size is a default, which `larger` and `smaller` may change
     is_absorbed = False  # whether it holds fixed effects that are left out of the tables of those
+    is_discretised = False  # whether it only approximates its term, by a mesh that the term chose
     shapes_the_mean = False  # whether its hyperparameters are part of the mean, as the shape of a lag kernel is
     is_copy = False  # whether it is another submodel's block, times its own first hyperparameter
     is_intercept = False  # whether the design is a single column of ones

@@ -11,6 +11,7 @@ from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.linalg import supernodal
 from nestla.numerics.linalg.elimination import Adjacency, inverse_permutation
 from nestla.numerics.linalg.ordering import elimination_before
+from nestla.numerics.linalg.subtrees import FLOPS_PER_ENTRY, WORTH_SHARING, Schedule
 from nestla.numerics.linalg.symbolic import Supernodes
 from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import blas_threads, threads_for_block
@@ -50,7 +51,8 @@ class SparseAnalysis:
         self.layout = Supernodes.from_elimination(graph, elimination, self.held)
         self.entries, self.appended_entries = self.locate(rows, cols), None if appended is None else self.locate(*outer)
         self.diagonal = self.layout.locate(self.place[:size], self.place[:size])
-        self.flops = elimination.flops
+        self.flops, self.schedule = elimination.flops, Schedule.balanced(self.layout)
+        self._serial = Schedule.serial(self.layout)
         heights = np.diff(self.layout.below_at)
         self.tallest = int(heights.max(initial=0))
         self.largest_panel = int((heights * np.diff(self.layout.first)).max(initial=0))
@@ -60,6 +62,11 @@ class SparseAnalysis:
     def threads(self) -> AbstractContextManager[None]:
         """Return a context that sets the threads of BLAS for a sweep over the supernodes."""
         return blas_threads(1) if self._is_fragmented else threads_for_block(self._widest)
+
+    def schedule_for(self, count: int) -> Schedule:
+        """Return the schedule of a solve for so many right-hand sides, which is far less work than a factor."""
+        flops = self.layout.panel_at[-1] * (FLOPS_PER_ENTRY / 4 + 4 * count)
+        return self.schedule if flops > WORTH_SHARING else self._serial
 
     def factorise(self, values: Floats) -> "SparseCholesky":
         return SparseCholesky(self, values)
@@ -77,8 +84,15 @@ class SparseCholesky:
         self._factor[analysis.entries] = values
         if analysis.appended is not None:
             self._factor[analysis.appended_entries] = analysis.appended.data
+        layout, schedule = analysis.layout, analysis.schedule
+
+        def sweep(nodes: Ints, spill: Floats) -> bool:
+            return supernodal.factorise(
+                layout, nodes, schedule.ends, self._factor, spill, np.empty(analysis.tallest**2)
+            )
+
         with analysis.threads():
-            if not supernodal.factorise(analysis.layout, self._factor, np.empty(analysis.tallest**2)):
+            if not all(schedule.up(sweep, self._factor, layout.panel_at)):
                 raise NotPositiveDefinite
 
     @property
@@ -98,11 +112,11 @@ class SparseCholesky:
 
     def forward(self, right: Floats) -> Floats:
         """Return L⁻¹P times a vector, (size,), or a matrix, (size, k)."""
-        return self._sweep(supernodal.solve_lower, right.take(self.analysis.order, axis=0))
+        return self._sweep(self._solve_lower, right.take(self.analysis.order, axis=0))
 
     def backward(self, right: Floats) -> Floats:
         """Return PᵀL⁻ᵀ times a vector, (size,), or a matrix, (size, k)."""
-        return self._sweep(supernodal.solve_upper, right.copy()).take(self.analysis.place[: len(right)], axis=0)
+        return self._sweep(self._solve_upper, right.copy()).take(self.analysis.place[: len(right)], axis=0)
 
     def solve(self, right: Floats) -> Floats:
         return self.backward(self.forward(right))
@@ -154,19 +168,37 @@ class SparseCholesky:
 
     def _inverted(self, middle: Floats | float) -> Floats:
         """Run Takahashi's recursion with `middle` as the last block, which adds A⁻¹CNCᵀA⁻¹ to the inverse."""
-        analysis, inverse = self.analysis, self._factor.copy()
+        analysis, inverse = self.analysis, np.empty_like(self._factor)
         self._held_block(inverse)[:] = middle
-        gathered, work = np.empty(analysis.tallest**2), np.empty(analysis.largest_panel)
+
+        def sweep(nodes: Ints) -> None:
+            gathered, work = np.empty(analysis.tallest**2), np.empty(analysis.largest_panel)
+            supernodal.invert(analysis.layout, nodes, self._factor, inverse, gathered, work)
+
         with analysis.threads():
-            supernodal.invert(analysis.layout, inverse, gathered, work)
+            analysis.schedule.down(sweep)
         return inverse
 
-    def _sweep(self, triangular_solve: Callable[..., None], x: Floats) -> Floats:
+    def _sweep(self, triangular_solve: Callable[[Floats, int], None], x: Floats) -> Floats:
         size, held = len(x), self.analysis.held
         if x.size:
-            count = x.size // size
-            work = np.empty(self.analysis.tallest * count)
             x = np.concatenate([x, np.zeros((held, *x.shape[1:]))]) if held else x
             with self.analysis.threads():
-                triangular_solve(self.analysis.layout, self._factor, x.reshape(-1), count, work)
+                triangular_solve(x.reshape(-1), x.size // len(x))
         return x[:size]
+
+    def _solve_lower(self, x: Floats, count: int) -> None:
+        layout, schedule = self.analysis.layout, self.analysis.schedule_for(count)
+
+        def sweep(nodes: Ints, spill: Floats) -> None:
+            work = np.empty(self.analysis.tallest * count)
+            supernodal.solve_lower(layout, nodes, schedule.ends, self._factor, x, spill, count, work)
+
+        schedule.up(sweep, x, layout.first, count)
+
+    def _solve_upper(self, x: Floats, count: int) -> None:
+        def sweep(nodes: Ints) -> None:
+            work = np.empty(self.analysis.tallest * count)
+            supernodal.solve_upper(self.analysis.layout, nodes, self._factor, x, count, work)
+
+        self.analysis.schedule_for(count).down(sweep)

@@ -1,6 +1,12 @@
-"""The kernels that factorise, solve and invert with a supernodal Cholesky factor (Ng and Peyton 1993)."""
+"""The kernels that factorise, solve and invert with a supernodal Cholesky factor (Ng and Peyton 1993).
+
+Each sweeps over some `nodes` of a `Schedule`. One that goes up the tree adds its updates of rows from the `ends` on to
+a `spill`, which is either the same array or one that its thread has to itself.
+"""
 
 import math
+
+import numpy as np
 
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.linalg.blas import (
@@ -45,9 +51,9 @@ def _segment(layout: Supernodes, rows: Ints, start: int) -> tuple[int, int, int]
 
 
 @kernel
-def factorise(layout: Supernodes, values: Floats, work: Floats) -> bool:
+def factorise(layout: Supernodes, nodes: Ints, ends: Ints, values: Floats, spill: Floats, work: Floats) -> bool:
     """Overwrite a matrix with its factor L. Return False if it is not positive definite."""
-    for node in range(layout.eliminated):
+    for node in nodes:
         width, rows, diagonal, lower = _open(layout, node, values)
         height = rows.size
         if width == 1:
@@ -65,29 +71,32 @@ def factorise(layout: Supernodes, values: Floats, work: Floats) -> bool:
         start, relative = 0, layout.relative_at[node]
         while start < height:
             stop, pitch, origin = _segment(layout, rows, start)
+            target = values if rows[start] < ends[node] else spill
             for i in range(start, height):
                 at = origin + layout.relative[relative + i - start] * pitch
                 # A single column's update is an outer product, which is never formed.
                 scale, update = (lower[i], lower[start:]) if width == 1 else (1.0, work[i * height + start :])
                 cols = rows[start : min(stop, i + 1)]
                 for j in range(cols.size):
-                    values[at + cols[j]] -= scale * update[j]
+                    target[np.uint64(at + cols[j])] -= scale * update[j]
             relative += height - start
             start = stop
     return True
 
 
 @kernel
-def invert(layout: Supernodes, values: Floats, gathered: Floats, work: Floats) -> None:
-    """Overwrite L with the entries of (LLᵀ)⁻¹ on its pattern, as in Takahashi, Fagan and Chin (1973).
+def invert(layout: Supernodes, nodes: Ints, factor: Floats, values: Floats, gathered: Floats, work: Floats) -> None:
+    """Fill `values` with the entries of (LLᵀ)⁻¹ on the pattern of L, as in Takahashi, Fagan and Chin (1973).
 
     With Y = L₂₁ L₁₁⁻¹, a supernode's panels are Σ₂₁ = -Σ₂₂ Y and Σ₁₁ = (L₁₁ L₁₁ᵀ)⁻¹ - Yᵀ Σ₂₁.
     """
-    for node in range(layout.eliminated - 1, -1, -1):
+    for node in nodes[::-1]:
         width, rows, diagonal, lower = _open(layout, node, values)
-        height = rows.size
+        height, (_, _, own_factor, factor_below) = rows.size, _open(layout, node, factor)
+        for i in range(width * width):
+            diagonal[i] = own_factor[i]
         for i in range(height * width):
-            work[i], lower[i] = lower[i], 0.0
+            work[i], lower[i] = factor_below[i], 0.0
         _gather_inverse(layout, node, rows, values, gathered)
         if width == 1:
             pivot, quadratic = diagonal[0], 0.0
@@ -119,39 +128,41 @@ def _gather_inverse(layout: Supernodes, node: int, rows: Ints, values: Floats, g
             at = origin + layout.relative[relative + i - start] * pitch
             cols, row = rows[start : min(stop, i + 1)], gathered[i * height + start :]
             for j in range(cols.size):
-                row[j] = values[at + cols[j]]
+                row[j] = values[np.uint64(at + cols[j])]
         relative += height - start
         start = stop
 
 
 @kernel
-def solve_lower(layout: Supernodes, values: Floats, x: Floats, count: int, work: Floats) -> None:
+def solve_lower(
+    layout: Supernodes, nodes: Ints, ends: Ints, values: Floats, x: Floats, spill: Floats, count: int, work: Floats
+) -> None:
     """Overwrite x, a flat row-major matrix of `count` columns, with L⁻¹x."""
-    for node in range(layout.eliminated):
+    for node in nodes:
         width, rows, diagonal, lower = _open(layout, node, values)
-        at = layout.first[node] * count
+        at, end = layout.first[node] * count, ends[node]
         own = x[at:]
         if count == 1 and 1 < width <= _NARROW:
             for i in range(width):
                 own[i] = (own[i] - dot(i, diagonal, i * width, x, at)) / diagonal[i * width + i]
             for i in range(rows.size):
-                x[rows[i]] -= dot(width, lower, i * width, x, at)
+                (x if rows[i] < end else spill)[rows[i]] -= dot(width, lower, i * width, x, at)
         elif width == 1:
             for k in range(count):
                 own[k] /= diagonal[0]
             for i in range(rows.size):
-                axpy(count, -lower[i], x, at, x, rows[i] * count)
+                axpy(count, -lower[i], x, at, x if rows[i] < end else spill, rows[i] * count)
         else:
             trsm((RIGHT, UPPER, PLAIN, NON_UNIT, count, width, 1.0, diagonal, width, own, count))
             gemm((PLAIN, PLAIN, count, rows.size, width, 1.0, own, count, lower, width, 0.0, work, count))
             for i in range(rows.size):
-                axpy(count, -1.0, work, i * count, x, rows[i] * count)
+                axpy(count, -1.0, work, i * count, x if rows[i] < end else spill, rows[i] * count)
 
 
 @kernel
-def solve_upper(layout: Supernodes, values: Floats, x: Floats, count: int, work: Floats) -> None:
+def solve_upper(layout: Supernodes, nodes: Ints, values: Floats, x: Floats, count: int, work: Floats) -> None:
     """Overwrite x, a flat row-major matrix of `count` columns, with L⁻ᵀx."""
-    for node in range(layout.eliminated - 1, -1, -1):
+    for node in nodes[::-1]:
         width, rows, diagonal, lower = _open(layout, node, values)
         at = layout.first[node] * count
         own = x[at:]

@@ -164,6 +164,10 @@ class ProductBlock(Block):
         return self.outer.new_groups(table) | self.inner.new_groups(table)
 
     @property
+    def is_discretised(self) -> bool:  # type: ignore[override]
+        return self.inner.is_discretised
+
+    @property
     def is_resizable(self) -> bool:  # type: ignore[override]
         return self.inner.is_resizable
 

@@ -89,7 +89,7 @@ class VaryingBlock(Block):
         self.name, self.size, self.notes, self.flat = effect.name, effect.size, effect.notes, effect.flat
         self.precision, self.parameters, self.constraints = effect.precision, effect.parameters, effect.constraints
         self.report = (sparse.eye_array(self.size, format="csr") if effect.report is None else effect.report) / typical
-        self.is_resizable = effect.is_resizable
+        self.is_resizable, self.is_discretised = effect.is_resizable, effect.is_discretised
 
     def _values(self, table: Table) -> Floats:
         return self.covariate.values(table) / self.typical

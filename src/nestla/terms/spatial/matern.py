@@ -165,6 +165,7 @@ class MaternBlock(Block):
         require(len(parameters) == 2 + 2 * term.anisotropic, "the field has the wrong number of hyperparameters")
         require(not meshing.shore or len(meshing.shore.pieces) <= len(self.mesh.cells), "the shore has too many cells")
         self.precision = MaternPrecision(self.mesh, term.smoothness, parameters[1], term.anisotropic)
+        self.is_discretised = bool(meshing.edge)
         if meshing.edge:
             self.notes = [
                 f"The mesh of '{self.name}' has {self.size:,} vertices, and edges of up to {meshing.edge:.4g} over the "
