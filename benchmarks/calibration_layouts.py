@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 from scipy.signal import lfilter
+from scipy.spatial.distance import cdist
+from scipy.special import k1
 
 Generator = np.random.Generator
 
@@ -33,6 +35,7 @@ class Layout(NamedTuple):
     sd: float | None = None  # the true sd(1|g)
     options: Mapping[str, Any] = MappingProxyType({})
     marker: Marker | None = None
+    area: tuple[dict[str, np.ndarray], np.ndarray] | None = None  # places to total over, and the effect at each
     icc: float | None = None  # the true intraclass correlation of the only grouping
 
 
@@ -148,3 +151,26 @@ def transect(count: int, rng: Generator) -> Layout:
     return Layout(
         {"x": x, "arm": alternating(x.size)}, ("matern(x)",), root @ rng.normal(size=x.size), banded="matern(x)"
     )
+
+
+def _field_at(points: np.ndarray, sd: float, rng: Generator) -> np.ndarray:
+    """Return an exact Matérn field of smoothness 1, whose range is 0.4 of the unit square."""
+    distances = cdist(points, points).clip(1e-12) * np.sqrt(8) / 0.4
+    return np.linalg.cholesky(distances * k1(distances) + 1e-9 * np.eye(len(points))) @ rng.normal(0, sd, len(points))
+
+
+def field(count: int, rng: Generator) -> Layout:
+    """Return scattered points in a field. The area is a grid over a quarter of it, where no row lies exactly."""
+    grid = np.mgrid[0.03:0.5:0.06, 0.03:0.5:0.06].reshape(2, -1).T
+    points = rng.uniform(size=(count + 1, 2))
+    effect, on_grid = np.split(_field_at(np.vstack([points, grid]), 0.8, rng), [count + 1])
+    columns, term = {"east": points[:, 0], "north": points[:, 1], "arm": alternating(count + 1)}, "matern(east, north)"
+    return Layout(columns, (term,), effect, banded=term, area=({"east": grid[:, 0], "north": grid[:, 1]}, on_grid))
+
+
+def varying_slope(count: int, rng: Generator) -> Layout:
+    """Return scattered points at which the slope of `c` is a field."""
+    points, c = rng.uniform(size=(count + 1, 2)), rng.normal(size=count + 1)
+    columns = {"east": points[:, 0], "north": points[:, 1], "c": c, "arm": alternating(count + 1)}
+    term = "matern(east, north, by=c)"
+    return Layout(columns, (term,), c * _field_at(points, 0.6, rng), banded=term)

@@ -35,6 +35,7 @@ class Study(NamedTuple):
     banded: str | None
     targets: dict[str, Target]
     marker: Marker | None = None
+    area: pd.DataFrame | None = None
 
 
 def generator(name: str, seed: int) -> np.random.Generator:
@@ -77,6 +78,8 @@ def simulate(name: str, seed: int) -> Study:
         )
     if layout.banded:
         targets["band"] = Target(layout.effect[:-1] * response.scale, "band")
+    if area := layout.area:
+        targets["total"] = Target(response.mean((response.intercept or 0.0) + area[1], area[0]).sum())
     if "s(u)" in layout.terms:
         targets["test of s(u)"] = Target(None)
     if marker := layout.marker:
@@ -93,7 +96,8 @@ def simulate(name: str, seed: int) -> Study:
     )
     withheld = whole[-1:].drop(columns=list(drawn.keys() - {"trials"}))
     targets = {output: target for output, target in targets.items() if output not in design.without}
-    return Study(table, withheld, formula, options, contrasted, layout.banded, targets, marker)
+    places = pd.DataFrame(area[0]).assign(w=0.0, arm=0.0) if area else None
+    return Study(table, withheld, formula, options, contrasted, layout.banded, targets, marker, area=places)
 
 
 def fitted(study: Study) -> nestla.Model:
@@ -135,6 +139,8 @@ def answering(study: Study) -> Callable[[str], Any]:
                 return limits(predicted(), "y")
             case "band":
                 return limits(model.term_effects(study.banded, at=study.table))
+            case "total":
+                return limits(model.average(study.area, total=True).iloc[0])
             case "copy":
                 return limits(*model.summary().copies)
             case "icc":

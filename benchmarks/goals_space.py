@@ -51,6 +51,7 @@ def vecchia(kind, likelihood="gaussian", neighbours=10):
     """GPBoost, which is told the true smoothness."""
     train, test = f"d[{HELD_OUT}:]", f"d[:{HELD_OUT}]"
     options = f"cov_fct_shape={kind[0]}, gp_approx='vecchia', num_neighbors={neighbours}, likelihood='{likelihood}'"
+    options += ", matrix_inversion_method='cholesky'"  # which is quicker at these sizes than iterating
     new = f"gp_coords_pred={test}[['east', 'north']], X_pred={test}[['test']], predict_response=False"
     return Peer(
         f"gpboost.GPModel(gp_coords={train}[['east', 'north']], {options}).fit(y={train}.y, X=1 - {train}[['test']])",
@@ -71,7 +72,7 @@ def _goal(kind, rows, ratio, peer, is_binary=False):
 
 GOALS = {
     "field_rough_5k": _goal(ROUGH, 5_000, 2, vecchia(ROUGH)),
-    "field_rough_5k_logit": _goal(ROUGH, 5_000, 2, vecchia(ROUGH, "bernoulli_logit"), is_binary=True),
+    "field_rough_5k_logit": _goal(ROUGH, 5_000, 2, vecchia(ROUGH, "bernoulli_logit", 5), is_binary=True),
     "field_rough_100k": _goal(ROUGH, 100_000, 15, vecchia(ROUGH)),
     "field_smooth_5k": _goal(SMOOTH, 5_000, 10, vecchia(SMOOTH, neighbours=20)),
     "field_smooth_100k": _goal(SMOOTH, 100_000, 1, _BAM),

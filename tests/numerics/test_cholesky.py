@@ -74,11 +74,11 @@ def test_a_chain_with_a_dense_row_has_no_fill():
 
 @pytest.mark.parametrize("held", [0, 3])
 def test_shared_subtrees_give_the_same_bits_on_any_number_of_threads(rng, held):
-    matrix, right = lattice(45), rng.normal(size=(45**2, 40))
+    matrix, right = lattice(45), rng.normal(size=(45**2, 60))
     appended = sparse.random_array((len(matrix), held), density=0.01, format="csr", rng=rng) if held else None
     rows, cols = np.nonzero(np.tril(matrix))
     analysis, answers = SparseAnalysis(len(matrix), rows, cols, appended=appended), []
-    assert all(share.size for share in analysis.schedule_for(40).shares) and analysis.schedule_for(40).shares
+    assert all(share.size for share in analysis.schedule_for(60).shares) and analysis.schedule_for(60).shares
     for threads in (1, 2):
         with running(threads):
             factor = analysis.factorise(matrix[rows, cols])

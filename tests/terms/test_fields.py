@@ -167,7 +167,8 @@ def test_far_from_the_data_the_variance_is_the_priors(rng):
     points = rng.uniform(size=(250, 2))
     data = pd.DataFrame(points, columns=["u", "v"]).assign(y=draw(rng, matern(points / 0.15, points / 0.15)))
     model = nestla.fit(data.assign(y=rng.normal(data.y, 0.5)), "y ~ 0 + matern(u, v)")
-    far = model.predict({"u": np.linspace(1.15, 1.9, 12), "v": np.full(12, 0.5)}, interval=0.9)
+    with pytest.warns(nestla.NestlaWarning, match="outside it the field has its prior"):
+        far = model.predict({"u": np.linspace(1.15, 1.9, 12), "v": np.full(12, 0.5)}, interval=0.9)
     assert_allclose(far["effective_se"], model.hyperparameters["sd(matern(u, v))"], rtol=0.25)
 
 

@@ -16,7 +16,7 @@ _SHARES = 2
 # Moving an entry of a factor takes as long as this many flops of BLAS.
 FLOPS_PER_ENTRY = 200
 # A sweep that takes fewer flops, or a millisecond, would not repay waking a thread.
-WORTH_SHARING = 2e7
+WORTH_SHARING = 3e7
 # The top holds each supernode whose subtree has more than some part of the work, and these parts are tried.
 _PARTS = (0.6, 0.45, 0.3, 0.2, 0.1, 0.03)
 _LEAST_SAVING = 0.1

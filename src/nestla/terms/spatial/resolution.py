@@ -14,7 +14,7 @@ from nestla.terms.training import Training
 # These count the vertices over the data, and a pair is for one and two dimensions. More follow a rough field better,
 # and make each factorisation slower.
 _FIRST_VERTICES = (200, 2_000)
-_MOST_VERTICES = (5_000, 40_000)
+_MOST_VERTICES = (5_000, 56_000)
 # The same for all the copies of a grouped field together. They are lower for linked ones, whose factor fills in.
 _IN_INDEPENDENT_COPIES = (8_000, 160_000)
 _IN_LINKED_COPIES = (2_500, 16_000)
