@@ -79,6 +79,14 @@ def test_a_horseshoe_finds_a_few_signals_among_more_slopes_than_rows():
     assert_allclose(model.hyperparameters["sigma"], 1, atol=0.3)
 
 
+def test_a_horseshoe_that_was_fitted_to_noise_samples_a_table_with_a_signal():
+    data = simulated(rows=60).assign(y=np.random.default_rng(0).normal(size=60))
+    model = nestla.fit(data, "y ~ x + z", priors={"slopes": Horseshoe(1)})
+    posterior = model.sample(data.eval("y = y + 200 * x"), hyperparameters="integrate", samples=200, warmup=50)
+    assert posterior.ess > 100
+    assert_allclose(np.median(posterior.hyperparameters["sigma"]), data.y.std(), rtol=0.05)
+
+
 def test_sds_and_an_lkj_matrix_follow_importance_sampling():
     rng = np.random.default_rng(2)
     y = rng.multivariate_normal(np.zeros(3), [[1, 0.8, 0.3], [0.8, 1, -0.2], [0.3, -0.2, 1]], 6)

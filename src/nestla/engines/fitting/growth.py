@@ -1,6 +1,6 @@
 """This module fits a description, and refits it until its bases of default size are large enough."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -72,15 +72,22 @@ def attempt(problem: Problem, observed: Source, starts: Mapping[str, float], set
             raise
         record("failure", f"The fit failed, so the whole mean is integrated out for the further predictors. {error}")
         found = estimate(problem := problem.with_outer_predictors(problem.response.scales), starts)
-    for _ in range(_MOST_MATCHINGS):
-        if not (matched := with_matched_priors(problem, found.mode)):
-            break
-        found = estimate(problem := matched, _estimates(found.mode))
-    else:
-        settings.warnings.append(_UNSETTLED)
+    for count, refit in enumerate(matchings(problem, found.mode), 1):
+        problem, found = refit
+        settings.warnings += [_UNSETTLED] * (count == _MOST_MATCHINGS)
     sizes = ", ".join(f"{placed.block.name} ({placed.block.size:,})" for placed in problem.structure.blocks)
     record("fit", f"of {sizes}", found.mode.log_marginal_likelihood)
     return Attempt.of(problem, found, observed, settings)
+
+
+def matchings(problem: Problem, mode: Mode) -> Iterator[tuple[Problem, SearchResult]]:
+    """Yield refits, until the normal priors that stand in for any scale mixtures suit the rows."""
+    for _ in range(_MOST_MATCHINGS):
+        if not (matched := with_matched_priors(problem, mode)):
+            return
+        found = estimate(problem := matched, _estimates(mode))
+        yield problem, found
+        mode = found.mode
 
 
 def grown(

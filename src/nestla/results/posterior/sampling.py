@@ -13,6 +13,7 @@ from nestla.data.spark.reading import opened, within_reach
 from nestla.data.spark_frames import is_spark
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit, approximate_draws
+from nestla.engines.fitting.growth import matchings
 from nestla.engines.fitting.integrated import is_tiny
 from nestla.engines.fitting.integrating import integral_from, integrated, require_integrable
 from nestla.engines.fitting.stages import fit_model
@@ -160,6 +161,9 @@ def _by_nuts(fit: Fit, target: WhitenedPosterior, config: SamplingConfig) -> Pos
 
 def _alternately(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig, is_joint: bool) -> PosteriorSamples:
     """Draw the coefficients in turn with any local variances, and with the hyperparameters if the run `is_joint`."""
+    # The rows may not be those that were fitted, and proposals under the wrong shrinkage would all be refused.
+    for refit in matchings(problem, estimate.mode) if is_joint else ():
+        problem, estimate = refit[0], Fit(refit[1].mode, fit.record)
     proposals = Proposals(integral_from(estimate, problem)) if is_joint else None
     correction = None if is_joint else _always_drawn(fit, problem, estimate.mode)
     streams = np.random.default_rng([config.seed, 3]).spawn(config.n_chains)
