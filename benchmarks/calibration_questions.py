@@ -16,6 +16,7 @@ import nestla
 
 SD = 0.8  # of the groups, unless a design has another
 Fitter = Callable[..., Any]  # from the right side of a formula, and options, to a model
+Asked = tuple[Callable[[Fitter], list[Any]], dict[str, Target]]  # the last two fields of a `Question`
 
 
 class Question(NamedTuple):
@@ -38,7 +39,7 @@ def uneven_noise(count: int, rng: np.random.Generator) -> pd.DataFrame:
     return groups([1] * count, rng, sd=0.0, slope_sd=1.0)
 
 
-def terms(random: str, **options: Any) -> tuple[Callable[[Fitter], list[Any]], dict[str, Target]]:
+def terms(random: str, **options: Any) -> Asked:
     """Ask for each term's test, and whether any comparison in a family is significant."""
 
     def answers(fit: Fitter) -> list[Any]:
@@ -49,21 +50,21 @@ def terms(random: str, **options: Any) -> tuple[Callable[[Fitter], list[Any]], d
     return answers, {f"test of {name}": Target(None) for name in ["f", "h", "f:h", "all pairs", "against a control"]}
 
 
-def ratio(small: str, large: str, kind: str = "exact") -> tuple[Callable[[Fitter], list[Any]], dict[str, Target]]:
+def ratio(small: str, large: str) -> Asked:
     def answers(fit: Fitter) -> list[Any]:
         return [nestla.anova(fit(small), fit(large)).p_value.iloc[1]]
 
-    return answers, {"test of likelihood ratio": Target(None, kind)}
+    return answers, {"test of likelihood ratio": Target(None)}
 
 
-def profile(truths: dict[str, float]) -> tuple[Callable[[Fitter], list[Any]], dict[str, Target]]:
+def profile(truths: dict[str, float]) -> Asked:
     def answers(fit: Fitter) -> list[Any]:
         return list(fit("w + f + (1|g)").confint().loc[list(truths), ["ci_lower", "ci_upper"]].to_numpy())
 
     return answers, {name: Target(truth) for name, truth in truths.items()}
 
 
-def sandwich(random: str = "", **options: Any) -> tuple[Callable[[Fitter], list[Any]], dict[str, Target]]:
+def sandwich(random: str = "", **options: Any) -> Asked:
     def answers(fit: Fitter) -> list[Any]:
         model = fit(f"w + f{random}", **options)
         table = model.coefficients()
