@@ -281,6 +281,15 @@ def _corners(rows: Rows, left: int, right: int, size: int) -> Ints:
 
 def _number_tiles(chunks: Sequence[Rows], left: int, right: int, key: int, size: int) -> Ints:
     """Write each row's tile into the chunks' keys, and return the tiles' corners."""
+    if size * size <= sum(map(len, chunks)):  # A table of every possible corner is then quicker than hashing.
+        corners, numbers = [_corners(rows, left, right, size) for rows in chunks], np.zeros(size * size, np.int32)
+        for own in corners:
+            numbers[own] = 1
+        distinct = np.flatnonzero(numbers)
+        numbers[distinct] = np.arange(distinct.size)
+        for rows, own in zip(chunks, corners, strict=True):
+            rows.keys[key] = numbers.take(own)
+        return distinct
     tiles, distinct = pd.factorize(np.concatenate([_corners(rows, left, right, size) for rows in chunks]))
     start = 0
     for rows in chunks:
