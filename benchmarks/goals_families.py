@@ -94,7 +94,7 @@ GOALS = {
         ),
         20,
         Peer(
-            "with(asNamespace('gamlss'), gamlss(y ~ pb(age), ~ pb(age), ~ pb(age), ~ 1, BCT, d, trace = FALSE))",
+            "gamlss::gamlss(y ~ pb(age), ~ pb(age), ~ pb(age), ~ 1, BCT, d, trace = FALSE)",
             "deviance(m)",
         ),
         same_deviance,

@@ -20,7 +20,7 @@ _STARTING = 3.0  # what a peer may take to start and read a small table
 
 # Each peer's program reads `d`, says so, and then prints the seconds of each call and the value of `answer`.
 _IN_R = """
-suppressWarnings(suppressMessages({{library(mgcv); library(lme4); library(survival)}}))
+suppressWarnings(suppressMessages({{{attached}library(mgcv); library(lme4); library(survival)}}))
 d <- read.csv('{path}', stringsAsFactors = TRUE)
 for (name in intersect(names(d), c({factors}))) d[[name]] <- factor(d[[name]])
 invisible(gc())  # or the first call would pay for collecting the file's text
@@ -75,6 +75,8 @@ class Peer(NamedTuple):
             used = [name for name in table if self.package or re.search(rf"\b{re.escape(name)}\b", self.call)]
             table[used].to_csv(path := Path(folder, "table.csv"), index=False)
             fields = self._asdict() | {"path": path, "factors": ", ".join(map(repr, factors))}
+            # Some functions look for their own package's other functions where they are called.
+            fields["attached"] = "".join(f"library({name}); " for name in re.findall(r"^(\w+)::", self.call))
             program = (_IN_PYTHON if self.package else _IN_R).format(
                 repeats=_REPEATS, enough=patience / (_REPEATS + 1), **fields
             )
