@@ -93,10 +93,7 @@ GOALS = {
             nestla.fit(d, "y ~ s(age)", family="shash", formulas={"sigma": "s(age)", "skew": "s(age)"})
         ),
         20,
-        Peer(
-            "gamlss::gamlss(y ~ pb(age), ~ pb(age), ~ pb(age), ~ 1, BCT, d, trace = FALSE)",
-            "deviance(m)",
-        ),
+        Peer("gamlss::gamlss(y ~ pb(age), ~ pb(age), ~ pb(age), ~ 1, BCT, d, trace = FALSE)", "deviance(m)"),
         same_deviance,
     ),
 }
