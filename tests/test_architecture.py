@@ -95,7 +95,21 @@ def test_the_package_and_its_command_line_load_no_compiler():
     )
 
 
+def test_a_plain_fit_loads_nothing_that_only_others_need():
+    """The kernels are compiled here first, so that the new process only has to load them."""
+    fit = "nestla.fit({'x': [i / 30 for i in range(30)], 'y': [i * i % 3 // 2 + i % 2 for i in range(30)]}, 'y ~ s(x)')"
+    slow = {
+        "nestla.app",
+        "numba.np.arraymath",
+        *(f"scipy.{own}" for own in ("integrate", "optimize", "spatial", "stats")),
+    }
+    program = f"import gc, sys, nestla; {fit}; print({slow} & set(sys.modules), gc.isenabled())"
+    exec(fit)
+    found = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert found.stdout == "set() True\n"
+
+
 def test_every_public_name_exists():
-    assert all(getattr(nestla, name) for name in nestla.__all__)
+    assert all(getattr(nestla, name) is getattr(nestla.api, name) for name in nestla.__all__)
     assert nestla.inference.GaussianResult
     assert not hasattr(nestla, "nothing")

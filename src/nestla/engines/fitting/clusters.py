@@ -12,7 +12,6 @@ from collections.abc import Iterator
 
 import numpy as np
 from scipy import linalg, sparse
-from scipy.sparse import csgraph
 
 from nestla.data.table import Table
 from nestla.engines.fitting.adjustment import Adjustment, loadings_of
@@ -111,7 +110,9 @@ def _owners(problem: Problem, codes: Ints) -> Ints:
             rows, places = designs[k][:, start : start + block.size].nonzero()
             # Coefficients that the prior links must share their cluster.
             links = np.ones(block.precision.rows.size), (block.precision.rows, block.precision.cols)
-            count, components = csgraph.connected_components(sparse.coo_array(links, (block.size,) * 2), directed=False)
+            count, components = sparse.csgraph.connected_components(
+                sparse.coo_array(links, (block.size,) * 2), directed=False
+            )
             found = np.full(count, -2)
             found[components[places]] = codes[rows]
             if (found[components[places]] == codes[rows]).all():

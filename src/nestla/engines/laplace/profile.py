@@ -5,8 +5,8 @@ from functools import cache
 from itertools import combinations
 
 import numpy as np
+import scipy
 from scipy.linalg import null_space
-from scipy.optimize import brentq
 from scipy.special import expit
 
 from nestla.engines.laplace.derivatives import Derivatives
@@ -198,7 +198,7 @@ class Profile:
                 return end if end in parameter.given_limits else sign * np.inf
             stride = min(2 * stride, _LONGEST_STRIDE)
             inner, outer = outer, outer + sign * stride
-        return float(brentq(excess, inner, outer, xtol=_PRECISION * self._sd))
+        return float(scipy.optimize.brentq(excess, inner, outer, xtol=_PRECISION * self._sd))
 
     def _loss(self, visit: Visit) -> float:
         """Return the fall in the criterion from its maximum, less any part that the estimator leaves out."""

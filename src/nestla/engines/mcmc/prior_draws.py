@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.integrate import cumulative_trapezoid
+import scipy
 
 from nestla.engines.inla.hyperprior import Hyperprior
 from nestla.engines.laplace.newton import Newton
@@ -52,5 +52,5 @@ def _quantiles(log_density: Callable[[Floats], Floats], limits: tuple[float, flo
         heights = log_density(grid := np.linspace(*limits, _POINTS))
         first, last = np.flatnonzero(heights > heights.max() - _DEPTH)[[0, -1]].tolist()
         limits = grid[max(first - 1, 0)], grid[min(last + 1, _POINTS - 1)]
-    masses = cumulative_trapezoid(np.exp(heights - heights.max()), initial=0)
+    masses = scipy.integrate.cumulative_trapezoid(np.exp(heights - heights.max()), initial=0)
     return np.asarray(np.interp(shares, masses / masses[-1], grid))

@@ -6,7 +6,7 @@ from itertools import combinations_with_replacement
 from typing import Self
 
 import numpy as np
-from scipy.spatial.distance import cdist
+import scipy
 
 from nestla.data.source import Ranked
 from nestla.data.table import sorted_distinct
@@ -115,7 +115,7 @@ def _monomials(points: Floats, order: int) -> Floats:
 def _radial(points: Floats, knots: Floats, order: int) -> Floats:
     """Return the penalty's Green function (n, knots) from `points` (n, d) to the knots, up to a factor."""
     dimensions = points.shape[1]
-    squares = cdist(points, knots, "sqeuclidean")
+    squares = scipy.spatial.distance.cdist(points, knots, "sqeuclidean")
     squares += np.finfo(float).tiny
     values = np.sqrt(squares) if dimensions % 2 else np.log(squares)
     for _ in range((2 * order - dimensions) // 2):
@@ -151,7 +151,7 @@ def _spread_knots(points: Floats, most: int) -> tuple[Floats, Floats]:
     # On a grid distances tie, and the tie must not be left to rounding, which depends on the units.
     tilt = 1 + 1e-6
     for index in range(most):
-        squares = cdist(points[chosen[-1:]], points, "sqeuclidean")[0]
+        squares = scipy.spatial.distance.cdist(points[chosen[-1:]], points, "sqeuclidean")[0]
         nearest[squares * tilt < gaps] = index
         np.minimum(gaps, squares, out=gaps)
         chosen.append(int(np.argmax(gaps * tilt >= gaps.max())))

@@ -6,7 +6,6 @@ from typing import ClassVar, Self
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 from scipy.special import expit, log_expit
 
 from nestla.arguments import check_flag
@@ -82,7 +81,7 @@ class IntrinsicField:
         self.graph, self.scaling, self.log_det, weights = graph, scaling, log_det, graph.undirected()
         self.degrees, size = weights.sum(axis=1), weights.shape[0]
         require_shape(scaling, size)
-        count, self._component = connected_components(weights, directed=False)
+        count, self._component = sparse.csgraph.connected_components(weights, directed=False)
         _, firsts, self._sizes = np.unique(self._component, return_index=True, return_counts=True)
         linked = np.flatnonzero(self._sizes > 1)
         require_room_for_constraints(linked.size, parts * size, term)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from nestla.data.polygons import Polygon, prepared
 from nestla.numerics.arrays import Floats, Ints
@@ -61,7 +60,7 @@ def cut(mesh: Mesh, region: Polygon) -> tuple[Mesh, Shore]:
     left, right = left[is_linked], right[is_linked]
     pair, i, j = np.nonzero(cells[left, :, None] == cells[right, None, :])
     same = sparse.coo_array((np.ones(pair.size), (3 * left[pair] + i, 3 * right[pair] + j)), (cells.size,) * 2)
-    count, numbers = connected_components(same, directed=False)
+    count, numbers = sparse.csgraph.connected_components(same, directed=False)
     vertices = np.empty((count, 2))
     vertices[numbers] = mesh.vertices[cells.ravel()]
     return Mesh(vertices, numbers.reshape(-1, 3).astype(np.int64)), Shore(list(pieces))

@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+import scipy
 from scipy import sparse
-from scipy.spatial.distance import cdist
 from scipy.special import kv
 
 from nestla.arguments import as_names, check_flag, check_number
@@ -248,7 +248,7 @@ class MaternBlock(Block):
         nu, ellipse = self._term.smoothness, self._ellipse(theta)
         places, place_of = np.unique(ellipse.rounded(self.plane.points(table.take(new))), axis=0, return_inverse=True)
         require_memory(12 * len(places) ** 2, f"Drawing {len(places):,} places outside the mesh of '{self.name}'")
-        apart = np.maximum(math.sqrt(8 * nu) * cdist(places, places) / ellipse.range, 1e-12)
+        apart = np.maximum(math.sqrt(8 * nu) * scipy.spatial.distance.cdist(places, places) / ellipse.range, 1e-12)
         root = covariance_root(2 ** (1 - nu) / math.gamma(nu) * apart**nu * kv(nu, apart))
         loadings = sparse.csr_array((np.ones(new.size), (new, place_of.ravel())), (len(table), len(places)))
         return NewLevelCovariance(loadings, sparse.csr_array(np.exp(theta[0] / 2) * root))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from nestla.data.polygons import Polygon
 from nestla.data.table import Table
@@ -125,7 +125,10 @@ class Region:
         to that, from the `finest` to the `coarsest`. Gaps in the box have the coarsest.
         """
         d, places = self.dimension, (counts.boxes + 0.5) / 2**counts.level - 0.5
-        tree, (finest, coarsest) = KDTree(places), np.round([finest / self._unit, coarsest / self._unit], 9)
+        tree, (finest, coarsest) = (
+            scipy.spatial.KDTree(places),
+            np.round([finest / self._unit, coarsest / self._unit], 9),
+        )
         distances, nearest = tree.query(places, np.arange(min(_NEIGHBOURS, len(places))) + 1)
         radii = np.maximum(distances[:, -1], finest)
         volumes = (2 * radii if d == 1 else math.pi * radii**2) / nearest.shape[1]
