@@ -1,5 +1,6 @@
 """This module takes the columns that a model reads from any kind of table."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import tzinfo
@@ -152,7 +153,7 @@ def existing_columns(data: Any, names: Iterable[str], optional: Collection[str] 
 
     An optional name is refused if an unused column spells it in another case, so that `tau` is not 2π beside `Tau`.
     """
-    available, names = column_names(data), dict.fromkeys(names)
+    available, names = Counter(column_names(data)), dict.fromkeys(names)
     wanted = [name for name in names if name in available or name not in optional]
     for name in names.keys() - wanted:
         for twin in (column for column in available if column.strip().lower() == name.lower() and column not in names):
@@ -162,7 +163,7 @@ def existing_columns(data: Any, names: Iterable[str], optional: Collection[str] 
     for name in wanted:
         if name not in available:
             raise DataContractError(f"The table has no column '{name}'. {suggestion(name, available)}")
-        if available.count(name) > 1:
+        if available[name] > 1:
             raise DataContractError(f"The table has two columns named '{name}'. Rename one.")
     return wanted
 
@@ -179,18 +180,19 @@ def select(data: Any, names: Sequence[str]) -> tuple[dict[str, pd.Series], int]:
     """Return the named columns of any kind of table as pandas Series, and the number of rows."""
     if is_spark(data):
         data = on_driver(data, names)
+    wanted = set(names)
     if _is_records(data):
-        keys = list(dict.fromkeys(key for record in data for key in record if str(key) in names))
+        keys = list(dict.fromkeys(key for record in data for key in record if str(key) in wanted))
         return {str(key): from_sequence([record.get(key) for record in data]) for key in keys}, len(data)
     if isinstance(data, Mapping):
-        keys = [key for key in data if str(key) in names] or list(data)[:1]
+        keys = [key for key in data if str(key) in wanted] or list(data)[:1]
         series = {str(key): _to_series(str(key), data[key]) for key in keys}
         lengths = {name: len(column) for name, column in series.items()}
         if len(set(lengths.values())) > 1:
             raise DataContractError(f"The columns must have one length, but their lengths are {lengths}.")
         return series, max(lengths.values(), default=0)
     if isinstance(data, pd.DataFrame):
-        return {str(key): data[key] for key in _keys(data) if str(key) in names}, len(data)
+        return {str(key): data[key] for key in _keys(data) if str(key) in wanted}, len(data)
 
     frame = _other_frame(data)
     return {name: _other_series(frame[name].to_native()) for name in names}, len(frame)

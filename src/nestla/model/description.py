@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -74,7 +75,7 @@ class Description:
         """Return the columns of the response. A row that lacks any of them is predicted, but not fitted."""
         return names_in(self.response, *self.family.outcomes)
 
-    @property
+    @cached_property
     def covariate_names(self) -> list[str]:
         """Return the columns that prediction needs."""
         components = (component for predictor in self.predictors for component in predictor.components().items())

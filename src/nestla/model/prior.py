@@ -3,6 +3,7 @@
 from typing import NamedTuple, NoReturn
 
 import numpy as np
+from scipy import sparse
 
 from nestla.errors import InferenceConvergenceError, UnsupportedEngineError
 from nestla.model.aliasing import Aliasing
@@ -149,7 +150,9 @@ class PriorValue:
             mixed[parameters, coefficients] = own_mixed = precision.multiply(value.derivatives, own)
             expected[parameters] = own_expected = 0.5 * (value.derivatives @ paired[entries] - value.log_det_gradient)
             information[among] = own_mixed @ precision.solve_mixed(theta, value, own, own_mixed).T
-            if (known := precision.information(value, posterior[entries])) is not None:
+            if precision.is_local and coefficients.stop <= self._prior.pattern.sparse_size:
+                fisher[among] = self._local_fisher(value, coefficients, covariance)
+            elif (known := precision.information(value, posterior[entries])) is not None:
                 fisher[among] = known
             else:
                 shrunk = float(value.entries @ paired[entries])
@@ -157,6 +160,17 @@ class PriorValue:
         if (border := self._layout.border.parameters).size:
             fisher[border[:, None], border] = self._border_fisher(covariance)
         return PriorDerivatives(mixed, -0.5 * (mixed @ x), expected, information, surprise, fisher)
+
+    def _local_fisher(self, value: PrecisionValue, own: slice, covariance: Floats) -> Floats:
+        """Return what `_border_fisher` does for a sparse block with a full diagonal, from Σ's entries on the pattern."""
+        pattern, root = self._prior.pattern, np.sqrt(value.entries)
+        within = np.flatnonzero((pattern.cols >= own.start) & (pattern.rows < own.stop))
+        rows, cols = pattern.rows[within] - own.start, pattern.cols[within] - own.start
+        learned = (rows == cols) - covariance[within] * root[rows] * root[cols]
+        halved = sparse.csr_array((np.square(learned) / (1 + (rows == cols)), (rows, cols)), (root.size,) * 2)
+        shares = sparse.csr_array(value.derivatives / value.entries)
+        lower = (shares @ halved @ shares.T).toarray()
+        return np.asarray(0.5 * (lower + lower.T))
 
     def _border_fisher(self, covariance: Floats) -> Floats:
         """Return the exact Fisher information of the border's hyperparameters, which uses the dense corner of Σ."""

@@ -106,7 +106,7 @@ def _owners(problem: Problem, codes: Ints) -> Ints:
     columns, owners = problem.design.columns, np.full(problem.pattern.size, -1)
     designs = [problem.raw_design(k).tocsc() for k in range(problem.response.predictors)]
     for (block, k, coefficients, _), start in zip(problem.structure.blocks, columns.raw_starts, strict=True):
-        if not block.basis:
+        if not block.basis and (block.is_random or block.role != "smooth"):
             rows, places = designs[k][:, start : start + block.size].nonzero()
             # Coefficients that the prior links must share their cluster.
             links = np.ones(block.precision.rows.size), (block.precision.rows, block.precision.cols)

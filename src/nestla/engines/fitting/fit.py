@@ -172,7 +172,8 @@ class Fit:
     @property
     def covariate_names(self) -> list[str]:
         """Return the names of the columns that prediction needs."""
-        return [name for name in self.structure.description.covariate_names if name in self.record.column_names]
+        known = set(self.record.column_names)
+        return [name for name in self.structure.description.covariate_names if name in known]
 
     @cached_property
     def hyperparameters(self) -> dict[str, float]:

@@ -50,9 +50,10 @@ def smooth_test(fit: Fit, coefficients: slice, residual_df: float) -> SmoothTest
     precision, has_sandwich = placed.block.precision, fit.structure.description.estimator.has_sandwich
     if (parts := precision.diagonal_parts) is not None:
         parts = parts[:, np.isin(placed.coefficients.start + precision.rows, own)]
+        parts = parts[parts.any(axis=1)]
         if parts.shape[1] == own.size:
             # The smoothest function under each penalty gets the same prior variance.
-            penalties = sum(part / part[part > 0].min() for part in parts if part.any())
+            penalties = sum(part / part[part > 0].min() for part in parts)
             tested = np.argsort(penalties, kind="stable")[:_MOST_TESTED]
             is_null = sum(part > 0 for part in parts if np.unique(part[part > 0]).size == 1) == (parts > 0).sum(axis=0)
             scores = _scores(fit, own[tested], np.minimum(penalties, _STIFFEST)[tested])
@@ -152,8 +153,8 @@ def _scores(fit: Fit, own: Ints, penalties: Floats) -> _Scores:
     for batch in np.array_split(np.arange(own.size), min(1 + own.size * pattern.size // _BATCH_NUMBERS, own.size)):
         units = np.zeros((pattern.size, batch.size))
         units[own[batch], np.arange(batch.size)] = 1
-        for row, column in zip(batch, np.ascontiguousarray(mode.factor.solve(units).T), strict=True):
-            covariance[row], learned[row] = column[own], pattern.multiply(quadratic.hessian, column)[own]
+        columns = mode.factor.solve(units)
+        covariance[batch], learned[batch] = columns[own].T, pattern.multiply(quadratic.hessian, columns)[own].T
     # With the other terms integrated out, the data's information is Σ⁻¹ - Q over these coefficients. That
     # difference is lost to rounding once a term has shrunk away, so it is taken as Σ⁻¹(ΣXᵀWX).
     scale = np.sqrt(covariance.diagonal())

@@ -31,6 +31,7 @@ class Precision(ABC):
     cols: Ints
     rank: int  # on the constraint set
     is_scaled_by_first: ClassVar[bool] = False  # whether exp(-θ₀) multiplies every entry that depends on θ
+    is_local: ClassVar[bool] = False  # whether it is diagonal, and its block of Σ is slight off the pattern of H
 
     @abstractmethod
     def at(self, theta: Floats) -> PrecisionValue:
@@ -87,6 +88,13 @@ class Diagonal(Precision):
         entries = -derivatives.sum(axis=0)
         return PrecisionValue(entries, derivatives, np.log(entries).sum(), derivatives @ (1 / entries))
 
+    def multiply(self, matrices: Floats, x: Floats) -> Floats:
+        if x.ndim > 1:
+            return super().multiply(matrices, x)
+        products = np.zeros((len(matrices), x.size))
+        products[:, self.rows] = matrices * x[self.rows]
+        return products
+
     def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         inverse = np.zeros(x.size)
         inverse[self.rows] = 1 / value.entries
@@ -98,6 +106,12 @@ class Diagonal(Precision):
     @property
     def diagonal_parts(self) -> Floats:
         return self.parts
+
+
+class LocalDiagonal(Diagonal):
+    """That of separate curves, each of which has rows and hyperparameters of its own."""
+
+    is_local = True
 
 
 class Constant(Precision):

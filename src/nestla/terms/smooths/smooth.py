@@ -18,7 +18,7 @@ from nestla.numerics.design.kernels import add_column_sums
 from nestla.numerics.design.strips import Strip
 from nestla.parameters.parameter import Parameter
 from nestla.terms.base import Block, Term
-from nestla.terms.precisions.base import Diagonal
+from nestla.terms.precisions.base import Diagonal, LocalDiagonal
 from nestla.terms.random.random_effects import RandomEffects
 from nestla.terms.smooths.axis import Axis, Curve, learn_axis
 from nestla.terms.smooths.blocks import CurvesBlock, curve_names
@@ -53,6 +53,11 @@ _ROOM = 2.0
 _SMALLEST_DEFAULT_K = 5
 # Residuals are summed in this many cells between two knots. More cells see finer waves, but each sum is noisier.
 _CELLS_PER_INTERVAL = 12
+# A product in a row costs as much as this many units of the cube of the dense border's size. A higher value keeps more
+# terms of a factor `by` in that border, where their rows are quicker and their factorisation is slower.
+_ROW_COST = 15
+# Up to this many coefficients always stay there, where the search also has their exact information.
+_SMALL_TERM = 300
 
 
 @dataclass(frozen=True)
@@ -129,26 +134,31 @@ class SmoothBlock(CurvesBlock):
         axes: Sequence[Axis],
         factor: Factor | None,
         multiplier: Multiplier | None,
-        basis: Sequence[Floats],
+        functions: Sequence[Floats],
         penalties: Floats,
         parameters: Sequence[Parameter],
         first_level: int = 0,
+        is_sparse: bool = False,
     ) -> None:
-        """Take each curve's `basis` (raw columns, functions), and the diagonals (j, functions) of its `penalties`.
+        """Take each curve's `functions` (raw columns, k), and the diagonals (j, k) of its `penalties`.
 
-        Each curve has j of the `parameters`. A function that no penalty covers is flat.
+        Each curve has j of the `parameters`. A function that no penalty covers is flat. If the block `is_sparse`, a row
+        holds the functions of its own curve, and H has a small block for each. Otherwise it holds the raw columns.
         """
         super().__init__(term.name, factor, first_level)
         curves, self._run = len(self._curves), penalties.shape[1]
-        require(len(basis) == curves and self._run, "each curve needs a basis")
+        require(len(functions) == curves and self._run, "each curve needs a basis")
         require(len(parameters) == curves * len(penalties), "each penalty of each curve needs a smoothing parameter")
-        for functions in basis:
-            require_shape(functions, math.prod(axis.size for axis in axes), self._run)
+        require(not is_sparse or factor is not None, "only the curves of a factor can be sparse")
+        for own in functions:
+            require_shape(own, math.prod(axis.size for axis in axes), self._run)
         self._term, self.axes, self.multiplier = term, axes, multiplier
-        self.basis, self.penalties, self.parameters = basis, penalties, tuple(parameters)
+        self.functions, self.penalties, self.parameters = functions, penalties, tuple(parameters)
+        self.is_sparse, self.basis = is_sparse, () if is_sparse else functions
         self.size, self.basis_size = curves * self._run, math.prod(axis.k for axis in axes)
         self.flat = np.flatnonzero(np.tile(~penalties.any(axis=0), curves))
-        self.precision = Diagonal(np.kron(np.eye(curves), penalties) if factor else penalties)
+        parts = np.kron(np.eye(curves), penalties) if factor else penalties
+        self.precision = LocalDiagonal(parts) if is_sparse else Diagonal(parts)
         self.notes = [note for axis in axes for note in axis.notes(self.name)]
 
     @classmethod
@@ -188,14 +198,20 @@ class SmoothBlock(CurvesBlock):
         if multiplier and ", null" in parts:
             parameters[-1] = multiplier.with_second_start(parameters[-1])
         per_curve = np.reshape(list(parts.values()), (len(parts), is_free.size))
-        return cls(term, axes, factor, multiplier, basis, per_curve, parameters, first_level)
+        size, row_products = len(curves) * is_free.size, len(data.observed) * is_free.size**2
+        is_large = len(curves) > 1 and size > _SMALL_TERM and size**3 > _ROW_COST * row_products
+        is_sparse = is_large and bool(per_curve.any(axis=0).all())  # The test of a flat function needs the border.
+        return cls(term, axes, factor, multiplier, basis, per_curve, parameters, first_level, is_sparse)
 
     def encode(self, table: Table) -> list[Strip]:
         strips = _strips(self.axes, self.factor, table)
-        if skipped := self.first_level * len(self.basis[0]):
+        if skipped := self.first_level * len(self.functions[0]):
             strips = [
                 Strip(np.maximum(at - skipped, 0), own * np.asarray(at >= skipped)[:, None]) for at, own in strips
             ]
+        if self.is_sparse:
+            stacked, curves = np.vstack(self.functions), strips[0].first // len(self.functions[0])
+            return [Strip(curves * self._run, np.asarray(sum(strip.times(stacked) for strip in strips)))]
         if self.multiplier is None:
             return strips
         multipliers = self.multiplier.values(table)[:, None]
