@@ -162,7 +162,7 @@ class PriorValue:
         return PriorDerivatives(mixed, -0.5 * (mixed @ x), expected, information, surprise, fisher)
 
     def _local_fisher(self, value: PrecisionValue, own: slice, covariance: Floats) -> Floats:
-        """Return what `_border_fisher` does for a sparse block with a full diagonal, from Σ's entries on the pattern."""
+        """Return the Fisher information of a sparse block with a full diagonal, from Σ's entries on the pattern."""
         pattern, root = self._prior.pattern, np.sqrt(value.entries)
         within = np.flatnonzero((pattern.cols >= own.start) & (pattern.rows < own.stop))
         rows, cols = pattern.rows[within] - own.start, pattern.cols[within] - own.start
