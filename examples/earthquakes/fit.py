@@ -9,7 +9,7 @@ import shapely
 import nestla
 
 quakes = pd.read_csv(Path(__file__).parent / "quakes.csv")
-grid = pd.DataFrame(np.mgrid[165:190:0.1, -40:-10:0.1].reshape(2, -1).T, columns=["long", "lat"])
+grid = pd.DataFrame(np.mgrid[165:190:0.2, -40:-10:0.2].reshape(2, -1).T, columns=["long", "lat"])
 
 depth = nestla.fit(quakes, "depth ~ matern(long, lat, lonlat=true)", family="gaussian")
 print(depth.summary())
