@@ -7,6 +7,7 @@ from typing import NamedTuple
 import calibration_dependent
 import calibration_families
 import calibration_layouts as layouts
+import calibration_survival
 import numpy as np
 from calibration_layouts import Layout
 from calibration_responses import (
@@ -53,6 +54,7 @@ TEN = partial(layouts.clusters, [15] * 10)
 integrated = partial(Design, is_integrated=True, without=("contrast",))
 
 DESIGNS = {
+    **calibration_survival.designs(Design),
     "few-rows/gaussian": Design(rows(10), gaussian()),
     "few-rows/student-t": Design(rows(30), student()),
     "few-rows/binomial": Design(rows(12), binomial(20, "cloglog")),

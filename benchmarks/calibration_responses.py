@@ -10,6 +10,7 @@ from class_data import CLASSES
 from scipy.special import expit
 
 TIME = 1.0  # A survival model's mean is its probability of surviving this long.
+HORIZON = 2.0  # the end of a restricted mean
 CUTS = (-0.8, 0.8)  # An ordinal model's mean is the probability of its lowest level.
 
 Columns = dict[str, Any]

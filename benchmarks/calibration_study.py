@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 from calibration_designs import DESIGNS
 from calibration_layouts import Marker
-from calibration_responses import TIME
+from calibration_responses import HORIZON, TIME
 
 import nestla
 
 SLOPE = 0.5  # of w
 LEVEL = 0.95
 FEWEST_FOR_AN_INTERCEPT = 100  # With this many groups, a bias in the intercept is large beside its standard error.
+_BY_V = [{"w": [0.0], "arm": [0.0], "v": [v]} for v in (1, 0)]  # the rows that two outputs of survival compare
 
 # A cell passes if its intervals miss, or its tests reject a true null, at a rate within these limits.
 LIMITS = {"exact": (0.03, 0.07), "cautious": (0.01, 0.07), "band": (0.01, 0.08)}
@@ -135,6 +136,10 @@ def answering(study: Study) -> Callable[[str], Any]:
                 return predicted().survival_limits_at([TIME], LEVEL)
             case "mean":
                 return limits(predicted(), "mean" if "mean" in predicted() else "p_0")
+            case "hazard ratio":
+                return limits(model.hazard_ratio(*_BY_V, TIME).iloc[0])
+            case "restricted mean":
+                return limits(model.contrast(*_BY_V, restricted_mean=HORIZON).iloc[0])
             case "new response":
                 return limits(predicted(), "y")
             case "band":

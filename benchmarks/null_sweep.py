@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import random_families
+import random_survival
 from calibration_study import LEVEL, Outcome, generator
 from class_data import CLASSES
 from random_data import FAMILIES, PLANAR_FIELD, TERMS, Case, Study, each, main_predictor, of_class, of_family
@@ -25,6 +26,7 @@ SWEEPS = {f"null-sweep/{name}": each(of_family, name) for name in FAMILIES} | {
     "null-sweep/other-classes": each(of_class, *(name for name in _CLASSES if not CLASSES[name].is_survival)),
 }
 SWEEPS |= {f"null-sweep/families/{name}": responses for name, responses in random_families.RESPONSES.items()}
+SWEEPS |= {f"null-sweep/survival/{name}": responses for name, responses in random_survival.RESPONSES.items()}
 
 
 class WellSpecifiedStudy(Study):
@@ -54,7 +56,7 @@ def null_case(name: str, seed: int) -> Case:
     nulls = "".join(f" + {study.add('null', rng.normal(size=study.rows))}" for _ in range(count))
     for keyword in {"noise_formula", "zero_formula", "logslope_formula"} & study.options.keys():
         study.options[keyword] += nulls
-    return Case(pd.DataFrame(study.columns), f"{left} ~ {right}{nulls}", study.options)
+    return Case(pd.DataFrame(study.columns), f"{left} ~ {right}{study.further_terms}{nulls}", study.options)
 
 
 def run_null_case(name: str, seed: int) -> Outcome:

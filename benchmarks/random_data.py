@@ -32,6 +32,7 @@ class Study:
         self.rng, self.rows = rng, rows
         self.columns: dict[str, Any] = {}
         self.options: dict[str, Any] = {}
+        self.further_terms = ""  # those that the response adds to the formula
         self._common = rng.normal(size=rows) * self.choose(0, 0, 1)  # which makes the covariates correlated
 
     def choose(self, *choices: Any) -> Any:
@@ -330,4 +331,4 @@ def random_case(seed: int, responses: list[Callable[[Study, np.ndarray], str]] =
     left = study.choose(*responses)(study, eta)
     if rng.random() < 0.1:
         study.options["frequencies"] = study.add("f", rng.choice(4, rows, p=[0.05, 0.75, 0.15, 0.05]))
-    return Case(pd.DataFrame(study.columns), f"{left} ~ {right}", study.options)
+    return Case(pd.DataFrame(study.columns), f"{left} ~ {right}{study.further_terms}", study.options)

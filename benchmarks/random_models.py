@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import random_families
+import random_survival
 from random_data import RESPONSES, Case, random_case
 
 import nestla
@@ -22,6 +23,7 @@ from nestla.numerics.runtime.threads import running
 TOLERANCE = 0.1  # in log marginal likelihood
 STARTS, FARTHEST = 3, 5.0  # each starts up to this far from the default, in every log variance and logit
 PATIENCE = 120  # seconds of processor time for all that is done with one model
+FURTHER = random_families.RESPONSES | random_survival.RESPONSES
 
 
 class Outcome(NamedTuple):
@@ -71,8 +73,9 @@ def judge_use(model: nestla.Model, case: Case) -> Outcome:
     numbers: dict[str, Any] = {
         "predictions": predicted,
         "summary": [summary.edf_total, summary.log_likelihood, summary.reml_score, *model.hyperparameters.values()],
-        "criteria": [model.criteria.dic, model.criteria.waic, model.criteria.log_cpo_sum],
     }
+    if model._fit.family.has_independent_rows:
+        numbers["criteria"] = [model.criteria.dic, model.criteria.waic, model.criteria.log_cpo_sum]
     if broken := [name for name, values in numbers.items() if not np.isfinite(values).all()]:
         return Outcome("not finite", ", ".join(broken))
     return Outcome("usable" if np.allclose(predicted, reloaded, rtol=1e-6, atol=0) else "changed by saving")
@@ -104,12 +107,10 @@ def main() -> None:
     parser.add_argument(
         "--use", choices=["optimize", "integrate"], help="read and save such fits, with no other starts"
     )
-    parser.add_argument(
-        "--families", nargs="*", choices=random_families.RESPONSES, help="draw from these further families, or from all"
-    )
+    parser.add_argument("--families", nargs="*", choices=FURTHER, help="draw from these further families, or from all")
     arguments, counts, responses = parser.parse_args(), Counter[str](), RESPONSES
     if arguments.families is not None:
-        responses = [random_families.RESPONSES[name][0] for name in arguments.families or random_families.RESPONSES]
+        responses = [FURTHER[name][0] for name in arguments.families or FURTHER]
     signal.signal(signal.SIGPROF, give_up)
     warnings.simplefilter("ignore", nestla.NestlaWarning)
     warnings.simplefilter("error", RuntimeWarning)
