@@ -1,17 +1,21 @@
 """Fitting one design to each of many responses."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from nestla.data.column import Column
 from nestla.data.spark_frames import is_spark, on_driver
 from nestla.data.table import Table, column_names, existing_columns
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.growth import Precedent
+from nestla.engines.laplace.batch import Batches
 from nestla.errors import (
     ArgumentTypeError,
     DataContractError,
@@ -26,11 +30,13 @@ from nestla.formula.expressions import constants_among, names_in
 from nestla.frontend.fit import described, fit_described
 from nestla.frontend.fit_groups import request_of
 from nestla.frontend.request import Request
+from nestla.frontend.responses import guess_family
 from nestla.model.problem import Problem
 from nestla.model.usable_rows import NoRowsError
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.progress import progress
 from nestla.numerics.runtime.threads import running
+from nestla.results.batched import batched_estimates
 from nestla.results.estimates import ESTIMATE_COLUMNS, tails
 from nestla.results.summaries.summarise import fixed_records
 
@@ -83,56 +89,92 @@ def fit_many(
         raise ModelValidationError("fit_many needs at least one response.")
     if len(columns[0].values) != len(table):
         raise DataContractError(f"responses has {len(columns[0].values):,} rows, but the table has {len(table):,}.")
-    with running(threads):
-        fitter = _Fitter(request, table, level, threads)
-        # A mistake in the model would fail every response alike, so it is raised now.
-        with suppress(NoRowsError):
-            described(request, fitter.rows_with(columns[0]).take(slice(0)), [])
-        with progress("Fitting responses", len(columns)) as tick:
-            outcomes = []
-            for column in columns:
-                outcomes.append(fitter.outcome(column))
+    # A mistake in the model would fail every response alike, so it is raised now.
+    with running(threads), suppress(NoRowsError):
+        described(request, _with_response(table, columns[0]).take(slice(0)), [])
+    # Responses that lack the same rows have the same design.
+    alike, outcomes = defaultdict[bytes, dict[int, Column]](dict), dict[int, _Outcome]()
+    for index, column in enumerate(columns):
+        alike[np.packbits(column.missing).tobytes()][index] = column
+    with running(threads), progress("Fitting responses", len(columns)) as tick:
+        for waiting in alike.values():
+            for index, outcome in _Design(request, table, level, threads).outcomes(waiting):
+                outcomes[index] = outcome
                 tick()
-    return _table(labels, outcomes)
+    return _table(labels, [outcomes[index] for index in range(len(columns))])
 
 
-class _Fitter:
-    """Fits responses in turn. The first that has no missing value lends its design to the others."""
+class _Design:
+    """Fits responses that lack the same rows. The first to be fitted lends its design to the others."""
 
     def __init__(self, request: Request, table: Table, level: float, threads: int | None) -> None:
         self._request, self._table, self._level, self._threads = request, table, level, threads
         self._precedent: Precedent | None = None
 
-    def rows_with(self, response: Column) -> Table:
-        return Table({**self._table.columns, _RESPONSE: response}, self._table.positions)
+    def outcomes(self, waiting: dict[int, Column]) -> Iterator[tuple[int, _Outcome]]:
+        """Yield the outcome of each response, by its number. Any that no batch settles is fitted alone."""
+        may_batch = True
+        while waiting:
+            index = next(iter(waiting))
+            fit, outcome = self._alone(response := waiting.pop(index))
+            yield index, outcome
+            if not fit or fit.joint or not isinstance(fit.problem, Problem):
+                continue
+            self._precedent = self._precedent or Precedent(fit.problem)
+            is_usual = not (fit.record.warnings or fit.record.at_boundary[:1].any())
+            if may_batch and is_usual and waiting and (batches := Batches.of(fit.problem)):
+                may_batch, rows = False, _with_response(self._table, response).take(fit.problem.positions)
+                for index, numbers in self._together(fit, batches, rows, waiting):
+                    del waiting[index]
+                    yield index, outcome._replace(numbers=numbers)
 
-    def outcome(self, response: Column) -> _Outcome:
+    def _alone(self, response: Column) -> tuple[Fit | None, _Outcome]:
         """Fit one response, and return its rows with any error and warnings as text."""
+        fit, request = None, self._request
         with held_warnings() as caught:
             try:
-                found = self._rows_of(self._fit(response))
+                _, observed, description = described(request, _with_response(self._table, response), [])
+                fit = fit_described(description, observed, self._threads, request.strategy, self._precedent)
+                records = list(fixed_records(fit, self._level, False))
+                records += [{"name": name, "estimate": value} for name, value in fit.hyperparameters.items()]
+                numbers = [[record.get(key, np.nan) for key in ESTIMATE_COLUMNS] for record in records]
+                found = _Outcome([record["name"] for record in records], np.array(numbers))
             except Exception as error:  # Even an error in the user's own code must not stop the other responses.
                 message = f"{type(error).__name__}: {error}".replace(_RESPONSE, response.name)
-                found = _Outcome([None], np.full((1, len(ESTIMATE_COLUMNS)), np.nan), message)
-        return found._replace(warnings="\n".join(caught).replace(_RESPONSE, response.name) or None)
+                fit, found = None, _Outcome([None], np.full((1, len(ESTIMATE_COLUMNS)), np.nan), message)
+        return fit, found._replace(warnings="\n".join(caught).replace(_RESPONSE, response.name) or None)
 
-    def _fit(self, response: Column) -> Fit:
-        _, observed, description = described(self._request, self.rows_with(response), [])
-        fit = fit_described(description, observed, self._threads, self._request.strategy, self._precedent)
-        if not (self._precedent or response.missing.any() or fit.joint) and isinstance(fit.problem, Problem):
-            self._precedent = Precedent(fit.problem)
-        return fit
+    def _together(self, fit: Fit, batches: Batches, rows: Table, waiting: dict[int, Column]) -> list[tuple[int, Floats]]:
+        """Return the numbers of those responses that batches settle."""
+        chosen = {}
+        for index, column in waiting.items():
+            own = column if len(rows) == len(self._table) else column.take(rows.positions)
+            if own.kind == "number" and np.isfinite(own.values).all() and self._has_family_of(fit, rows, own):
+                chosen[index] = own.values
+        responses = np.array(list(chosen.values()), dtype=np.float64).reshape(-1, len(rows))
+        is_settled, numbers = batched_estimates(fit, batches, rows, responses, self._level)
+        return list(compress(zip(chosen, numbers, strict=True), is_settled))
 
-    def _rows_of(self, fit: Fit) -> _Outcome:
-        records = list(fixed_records(fit, self._level, False))
-        records += [{"name": name, "estimate": value} for name, value in fit.hyperparameters.items()]
-        numbers = [[record.get(key, np.nan) for key in ESTIMATE_COLUMNS] for record in records]
-        return _Outcome([record["name"] for record in records], np.array(numbers))
+    def _has_family_of(self, fit: Fit, rows: Table, response: Column) -> bool:
+        if "family" in self._request.options:
+            return True
+        try:
+            return guess_family(self._request, _with_response(rows, response)) == fit.family.key
+        except ModelValidationError:
+            return False
+
+
+def _with_response(table: Table, response: Column) -> Table:
+    return Table({**table.columns, _RESPONSE: response}, table.positions)
 
 
 def _named_columns(data: Any, names: list[str]) -> tuple[pd.Index, list[Column]]:
-    columns: Mapping[str, Column] = Table.read(data, names, copy=False).columns
-    return pd.Index(list(columns)), list(columns.values())
+    names = existing_columns(data, names)
+    # pandas is slow to give out columns one at a time.
+    if isinstance(data, pd.DataFrame) and data.columns.is_unique and {*names} <= {*data.columns}:  # noqa: SIM102
+        if {*(chosen := data[names]).dtypes} == {np.dtype(np.float64)}:
+            return pd.Index(names), _columns_of(chosen.to_numpy(), names)
+    return pd.Index(names), list(Table.read(data, names, copy=False).columns.values())
 
 
 def _matrix_columns(responses: Any) -> tuple[pd.Index, list[Column]]:
@@ -141,7 +183,15 @@ def _matrix_columns(responses: Any) -> tuple[pd.Index, list[Column]]:
         return _named_columns(responses, column_names(responses))
     if (matrix := np.asarray(responses)).ndim != 2:
         raise ArgumentTypeError("responses must be names of columns, or a matrix with a column for each response.")
-    return pd.RangeIndex(matrix.shape[1]), [Column.from_series(str(j), pd.Series(y)) for j, y in enumerate(matrix.T)]
+    labels = pd.RangeIndex(matrix.shape[1])
+    return labels, _columns_of(matrix, list(map(str, labels)))
+
+
+def _columns_of(matrix: NDArray[Any], names: list[str]) -> list[Column]:
+    if matrix.dtype.kind not in "iuf":
+        return [Column.from_series(name, pd.Series(y)) for name, y in zip(names, matrix.T, strict=True)]
+    values = np.ascontiguousarray(matrix.T, np.float64 if matrix.dtype.kind == "f" else np.int64)
+    return [Column(name, "number", *own) for name, *own in zip(names, values, np.isnan(values), strict=True)]
 
 
 def _table(labels: pd.Index, outcomes: list[_Outcome]) -> pd.DataFrame:

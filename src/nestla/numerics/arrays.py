@@ -32,6 +32,11 @@ def require_within(size: int, *indices: Ints | int) -> None:
         raise ConfigurationError("one of the model's indices is out of range")
 
 
+def as_stack(array: AnyArray, axes: int) -> AnyArray:
+    """Return a view of an array of so many `axes` as a stack of one. A stack of them is returned as it is."""
+    return array if array.ndim > axes else array[None]  # type: ignore[return-value]
+
+
 def read_only(array: AnyArray) -> AnyArray:
     """Return a read-only view of the array."""
     view = array.view()

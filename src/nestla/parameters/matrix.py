@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.arrays import Floats, Ints, as_stack
+from nestla.numerics.runtime.kernel import kernel
 
 # A conditional variance below this share of the effect's variance is lost to rounding in the entries of Σ.
 _SMALLEST_SHARE = 1e-13
@@ -28,21 +29,38 @@ class CovarianceEntry:
         return _places(self.width)
 
     def frame(self, theta: Floats) -> "PivotedLDL":
-        """Factorise Σ = LDLᵀ, pivoting on the largest remaining variance. `theta` has shape (w(w + 1)/2,)."""
-        rows, cols = self.places
-        left = np.empty((self.width, self.width))
-        left[rows, cols] = left[cols, rows] = theta
-        floors = np.maximum(_SMALLEST_SHARE * left.diagonal(), self.smallest)
-        waiting, order = np.ones(self.width, dtype=bool), []
-        loadings, variances = np.zeros_like(left), np.zeros(self.width)
-        for stage in range(self.width):
-            order.append(pivot := int(np.where(waiting, left.diagonal(), -np.inf).argmax()))
-            variances[stage] = max(left[pivot, pivot], floors[pivot])
-            loadings[waiting, stage] = (left[waiting, pivot] / variances[stage]).clip(-1, 1)
-            loadings[pivot, stage], waiting[pivot] = 1, False
-            left -= variances[stage] * np.outer(loadings[:, stage], loadings[:, stage])
-        pairs = slice(self.width, None)
-        return PivotedLDL(loadings, variances, floors[order], np.array(order)[rows[pairs]], cols[pairs])
+        """Factorise Σ = LDLᵀ, pivoting on the largest remaining variance. `theta` has shape (..., w(w + 1)/2)."""
+        (rows, cols), shape = self.places, (*theta.shape[:-1], self.width)
+        (left, loadings, pivots), (variances, floors) = np.zeros((3, *shape, self.width)), np.empty((2, *shape))
+        left[..., rows, cols] = left[..., cols, rows] = theta
+        stacks = *(as_stack(each, 2) for each in (left, loadings, pivots)), as_stack(variances, 1), as_stack(floors, 1)
+        _factorise_each(*stacks, self.smallest, np.empty(self.width))
+        return PivotedLDL(loadings, variances, floors, pivots[..., rows[self.width :], :], cols[self.width :])
+
+
+@kernel
+def _factorise_each(
+    matrices: Floats, loadings: Floats, pivots: Floats, variances: Floats, floors: Floats, smallest: float, least: Floats
+) -> None:
+    """Use up k `matrices`. Row s of their `pivots` becomes the unit vector of the effect that stage s eliminates."""
+    width = least.size
+    for k in range(len(matrices)):
+        left, lower = matrices[k], loadings[k]
+        for i in range(width):
+            least[i] = max(_SMALLEST_SHARE * left[i, i], smallest)  # and negative once the effect is eliminated
+        for stage in range(width):
+            pivot = -1
+            for i in range(width):
+                if not least[i] < 0 and (pivot < 0 or left[i, i] > left[pivot, pivot]):
+                    pivot = i
+            variance = variances[k, stage] = max(left[pivot, pivot], least[pivot])
+            floors[k, stage], least[pivot], pivots[k, stage, pivot], lower[pivot, stage] = least[pivot], -1.0, 1.0, 1.0
+            for i in range(width):
+                if not least[i] < 0:
+                    lower[i, stage] = min(max(left[i, pivot] / variance, -1.0), 1.0)
+            for i in range(width):
+                for j in range(width):
+                    left[i, j] -= variance * (lower[i, stage] * lower[j, stage])
 
 
 @cache
@@ -89,38 +107,31 @@ class PivotedLDL(NamedTuple):
     """Local coordinates for Σ = LDLᵀ: a relative change in each entry of D, then a change in each free entry of L.
 
     Σ is linear in D, so a singular matrix is just a variance of zero. Pivoting again at every point keeps the entries
-    of L within ±1, which no fixed order could do.
+    of L within ±1, which no fixed order could do. For a stack of matrices, all but `stages` have a further first axis.
     """
 
     loadings: Floats  # L, (w, w)
     variances: Floats  # the diagonal of D, (w,)
     floors: Floats  # the least value of each variance, (w,)
-    effects: Ints  # the row of each free entry of L
+    effects: Floats  # the row of each free entry of L, as a unit vector, (w(w - 1)/2, w)
     stages: Ints  # and its column
 
     def moved(self, step: Floats | None = None) -> Floats:
         """Return Σ, of shape (w, w), after an optional step of shape (w(w + 1)/2,) in the local coordinates."""
-        loadings, variances = self.loadings.copy(), self.variances
+        loadings, variances, width = self.loadings, self.variances, self.variances.shape[-1]
         if step is not None:
-            loadings[self.effects, self.stages] += step[variances.size :]
-            variances = variances * (1 + step[: variances.size])
-        return loadings * variances @ loadings.T
+            loadings = loadings + self.effects.mT * step[..., None, width:] @ np.eye(width)[self.stages]
+            variances = variances * (1 + step[..., :width])
+        return loadings * variances[..., None, :] @ loadings.mT
 
     def jacobian(self) -> Floats:
         """Return the derivative of Σ in each coordinate, with shape (w(w + 1)/2, w, w)."""
-        columns, scaled = self.loadings.T, (self.loadings * self.variances).T
-        halves = np.concatenate([0.5 * columns, np.eye(len(columns))[self.effects]])[:, :, None]
-        halves = halves * np.concatenate([scaled, scaled[self.stages]])[:, None, :]
+        scaled = self.loadings.mT * self.variances[..., None]
+        halves = np.concatenate([0.5 * self.loadings.mT, self.effects], axis=-2)[..., None]
+        halves = halves * np.concatenate([scaled, scaled[..., self.stages, :]], axis=-2)[..., None, :]
         return halves + halves.mT
 
     def bend(self, gradient: Floats) -> Floats:
-        """Return the Hessian, in the entries of L, of a function that is linear in Σ with the given (w, w) gradient.
-
-        The result has a row and a column for every coordinate, and those for D are zero.
-        """
-        width, same_stage = self.variances.size, self.stages[:, None] == self.stages
-        hessian = np.zeros((width + self.effects.size,) * 2)
-        hessian[width:, width:] = (
-            2 * self.variances[self.stages] * gradient[np.ix_(self.effects, self.effects)] * same_stage
-        )
-        return hessian
+        """Return the Hessian, in the free entries of L, of a function that is linear in Σ with this (w, w) gradient."""
+        among = self.effects @ gradient @ self.effects.mT
+        return np.asarray(2 * self.variances[..., None, self.stages] * among * (self.stages[:, None] == self.stages))

@@ -286,10 +286,17 @@ class Block(ABC):
         """Return, for each row of `thetas` (k, m), the working values of the hyperparameters that users read."""
         return thetas
 
-    def estimates(self, theta: Floats) -> list[float]:
-        """Return the hyperparameters `theta` (m,) on the scales that users read."""
-        reported = self.reported_thetas(theta[None])[0]
-        return [float(p.scale.natural(value)) for p, value in zip(self.parameters, reported, strict=True)]
+    def estimates(self, theta: Floats) -> list[Any]:
+        """Return the hyperparameters `theta` (m,) on the scales that users read. For (k, m), each is a list."""
+        reported = self.reported_thetas(np.atleast_2d(theta)).reshape(theta.shape).T
+        return [np.asarray(p.scale.natural(value)).tolist() for p, value in zip(self.parameters, reported, strict=True)]
+
+    def group_covariances(self, thetas: Floats) -> tuple[Floats, Floats] | None:
+        """Return a group's prior covariance (k, w, w) at each θ (k, m), with its derivatives (k, m, w, w).
+
+        It is None unless the groups are independent and alike, and θ holds nothing but log variances or entries of Σ.
+        """
+        return None
 
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
         """Return notes on the hyperparameters that the mask `at_boundary` (m,) marks."""

@@ -6,7 +6,7 @@ covariance is the inverse of the objective's Hessian. One on its boundary is tak
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -143,24 +143,46 @@ def uncertainty_of(
     return ThetaUncertainty(steps, dx_dtheta * allows_for_theta @ steps, stacked, steps[list(hessians)])
 
 
+def errors_of_each(
+    problem: Problem, theta: Floats, is_chosen: Mask, gradient: Floats, curvature: Floats, at: Callable[[Floats], Floats]
+) -> Floats:
+    """Return the `ThetaUncertainty.theta` (k, m, m) of k least-squares fits, as `uncertainty_of` finds it for one.
+
+    Their θ and `is_chosen` are (k, m), and `at` gives their gradients at any other θ.
+    """
+    information, own = curvature.copy(), curvature.diagonal(0, 1, 2)
+    is_chosen, is_vague = is_chosen & (own > _LEAST_INFORMATION), 2 * own < _AMPLE_DF
+    for placed in problem.structure.blocks:
+        is_vague[:, placed.parameters] = is_vague[:, placed.parameters].any(axis=1, keepdims=True)
+    lengths = _SPACING * np.nan_to_num(own.clip(_LEAST_INFORMATION) ** -0.5).clip(1, 10)
+    for j, rows in enumerate((is_chosen & is_vague).T):
+        if rows.any():
+            step = lengths * (np.arange(theta.shape[1]) == j)
+            beside = at(moved(problem.parameters, theta, step))
+            column = _column(problem.parameters[j], j, gradient, beside, lengths[:, j, None])[0]
+            information[rows, j] = information[rows, :, j] = column[rows]
+    is_among = is_chosen[:, None] & is_chosen[..., None]
+    return inverse_root(np.where(is_among, np.nan_to_num(information), np.eye(theta.shape[1]))) * is_chosen[..., None]
+
+
 def inverse_root(information: Floats) -> Floats:
     """Return an R for which RRᵀ is the inverse of an information matrix, once that is made positive definite."""
-    scale = np.abs(information.diagonal()).clip(_LEAST_INFORMATION) ** -0.5
-    values, vectors = np.linalg.eigh(information * scale * scale[:, None])
-    return np.asarray(scale[:, None] * vectors / np.sqrt(np.abs(values).clip(_FLATTEST)))
+    scale = np.abs(information.diagonal(0, -2, -1)).clip(_LEAST_INFORMATION)[..., None] ** -0.5
+    values, vectors = np.linalg.eigh(information * scale.mT * scale)
+    return np.asarray(scale * vectors / np.sqrt(np.abs(values).clip(_FLATTEST))[..., None, :])
 
 
 def moved(parameters: Sequence[Parameter], theta: Floats, step: Floats) -> Floats:
-    """Return θ after a step of shape (m,) in the coordinates of `Derivatives`.
+    """Return θ after a step of shape (..., m) in the coordinates of `Derivatives`.
 
     The step in a variance is the change in its log. In a covariance matrix those are the variances of its LDLᵀ form.
     """
     there = theta + step
     for matrix in dict.fromkeys(parameter.matrix for parameter in parameters if parameter.matrix):
         entries = [j for j, parameter in enumerate(parameters) if parameter.matrix is matrix]
-        own = step[entries]
-        own[: matrix.width] = np.expm1(own[: matrix.width])
-        there[entries] = matrix.frame(theta[entries]).moved(own)[matrix.places] if own.any() else theta[entries]
+        if (own := step[..., entries]).any():
+            own[..., : matrix.width] = np.expm1(own[..., : matrix.width])
+            there[..., entries] = matrix.frame(theta[..., entries]).moved(own)[..., *matrix.places]
     return there
 
 
@@ -176,13 +198,19 @@ def _differences(
     """Return the derivatives in θⱼ of the gradient (m,), of x (p,) and of XᵀWX (entries,), by a forward step."""
     step, parameter = length * np.eye(mode.theta.size)[j], mode.problem.parameters[j]
     beside = objective.mode(moved(mode.problem.parameters, mode.theta, step), mode.x + here.dx_dtheta @ step, gap)
-    if is_variance := isinstance(parameter.scale, LogVariance):
-        length = -np.expm1(-length)  # A linear model's gradient is linear in the precision, so n - p comes out exactly.
-    column = (objective.derivatives(beside).gradient - here.gradient) / length
-    # What is left of the gradient would pass for curvature in the log of a variance that is near zero.
-    column[j] -= here.gradient[j] * (is_variance and not parameter.prior)
+    column, length = _column(parameter, j, here.gradient, objective.derivatives(beside).gradient, length)
     hessian = beside.point.quadratic.hessian - mode.point.quadratic.hessian
     return column, (beside.x - mode.x) / length, hessian / length
+
+
+def _column(parameter: Parameter, j: int, here: Floats, beside: Floats, length: Any) -> tuple[Floats, Any]:
+    """Return the derivative (..., m) of the gradient in θⱼ from its two values, and the length that divides a change."""
+    if is_variance := isinstance(parameter.scale, LogVariance):
+        length = -np.expm1(-length)  # A linear model's gradient is linear in the precision, so n - p comes out exactly.
+    column = (beside - here) / length
+    # What is left of the gradient would pass for curvature in the log of a variance that is near zero.
+    column[..., j] -= here[..., j] * (is_variance and not parameter.prior)
+    return column, length
 
 
 def _inflation(mode: Mode, changes: Floats) -> Floats:

@@ -17,7 +17,7 @@ from nestla.engines.laplace.nested import NestedMode, sensitivity_of
 from nestla.engines.laplace.newton import Mode
 from nestla.engines.likelihoods.base import Likelihood
 from nestla.numerics.arrays import Floats, Mask
-from nestla.numerics.runtime.kernel import kernel
+from nestla.numerics.runtime.kernel import inlined, kernel
 
 
 class Derivatives(NamedTuple):
@@ -57,10 +57,10 @@ def objective_derivatives(mode: Mode, likelihood: Likelihood, integral: Mode | N
     elif count:
         is_scale = np.array([auxiliary.is_scale for auxiliary in mode.problem.response.estimated])
         _inform_from_scores(rows.score_products, rows.curvature, gradient, is_scale, np.empty(count), information)
-    average, curvature = 0.5 * (information + mixed @ dx_dtheta), np.empty(information.shape)
+    average = 0.5 * (information + mixed @ dx_dtheta)
     for j, complete, push in rows.multipliers:
         average[j] = average[:, j] = complete + push @ dx_dtheta
-    _blend(average, fisher, surprise, gradient, np.empty(gradient.size), curvature)
+    curvature = blended(average[None], fisher[None], surprise[None], gradient[None])[0]
     value = float(uncounted @ mode.step) - integral.log_marginal_likelihood
     return Derivatives(value, gradient, curvature, average, dx_dtheta, rows.log_det_gradient, np.zeros(gradient.size))
 
@@ -91,9 +91,24 @@ def _inform_from_scores(
             information[j, k] = information[k, j] = 2 * products[j, k] * stretch[j] * stretch[k]
 
 
+def blended(average: Floats, fisher: Floats, surprise: Floats, gradient: Floats) -> Floats:
+    """Return k curvatures (k, m, m): Fisher's information where known, blended into the Hessian near the optimum.
+
+    Elsewhere they are the `average` information.
+    """
+    curvature = np.empty(average.shape)
+    _blend_each(average, fisher, surprise, gradient, np.empty(gradient.shape[1]), curvature)
+    return curvature
+
+
 @kernel
+def _blend_each(average: Floats, fisher: Floats, surprise: Floats, gradient: Floats, scale: Floats, out: Floats) -> None:
+    for k in range(len(out)):
+        _blend(average[k], fisher[k], surprise[k], gradient[k], scale, out[k])
+
+
+@inlined
 def _blend(average: Floats, fisher: Floats, surprise: Floats, gradient: Floats, scale: Floats, out: Floats) -> None:
-    """Fill `out` with Fisher's information where known, blended into the Hessian near the optimum, or else AI."""
     for j in range(scale.size):
         if fisher[j, j] > 0:
             scale[j] = 1 / math.hypot(1, 4 * gradient[j] / (fisher[j, j] + 1e-300))

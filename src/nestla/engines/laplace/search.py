@@ -1,6 +1,6 @@
 """The search for the hyperparameters under one objective: a first descent, and restarts that may beat it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from nestla.engines.laplace.trust_region import Optimum
 from nestla.errors import InferenceError
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.trace import record, tolerating
+from nestla.parameters.parameter import Parameter
 
 # How far the log of the noise variance may fall at first. Below that, overlapping terms lose it to rounding.
 _FIRST_FALL_OF_NOISE = 16.0
@@ -19,6 +20,12 @@ _FIRST_FALL_OF_NOISE = 16.0
 _MOST_INFLATION = 1e13
 # A restart must gain this much to be kept, so that rounding does not choose between two arrivals at one optimum.
 _LEAST_GAIN = 1e-3
+
+
+def with_floor_on_noise(parameters: Sequence[Parameter], start: float) -> list[Parameter]:
+    """Return the parameters of a first descent, whose log noise variance begins at `start`."""
+    noise, *others = parameters
+    return [noise.within(low=min(noise.start - _FIRST_FALL_OF_NOISE, start)), *others]
 
 
 class Search:
@@ -52,8 +59,7 @@ class Search:
         if not any(parameter.is_free for parameter in descent.parameters):
             return self.held_at(theta, x)
         if has_noise:
-            noise, *others = descent.parameters
-            descent.parameters = [noise.within(low=min(noise.start - _FIRST_FALL_OF_NOISE, theta[0])), *others]
+            descent.parameters = with_floor_on_noise(descent.parameters, theta[0])
         best = descent.finish_at(optimum := descent.descend(theta, x))
         for restart in () if self._is_near else RESTARTS:
             with tolerating("A restart"):

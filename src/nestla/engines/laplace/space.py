@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.arrays import Floats, Mask, as_stack
 from nestla.numerics.calculus.differences import differenced
 from nestla.numerics.runtime.kernel import inlined, kernel
 from nestla.parameters.matrix import CovarianceEntry
@@ -19,55 +19,56 @@ from nestla.parameters.scales import Interval, LogVariance, Scale, Unbounded
 
 
 class Chart:
-    """Local coordinates for steps from one θ. A domain ends at a step of -1/`down` and at one of 1/`up`, or never."""
+    """Local coordinates for steps from one θ. A domain ends at a step of -1/`down` and at one of 1/`up`, or never.
+
+    For a stack of θ, (k, m), every array has that further first axis.
+    """
 
     def __init__(self, space: "Space", theta: Floats) -> None:
         self.theta, self._space = theta, space
-        self.room = space.limits - theta  # how far θ may change, down and up
+        self.room = space.limits - theta[..., None, :]  # how far θ may change, down and up
         # `straight` are the coordinates in which every chart's steps are straight. `stretch` is their derivative in
         # the step, and `shrink` its inverse.
-        self.down, self.up, self.straight = np.empty((3, theta.size))
-        self.stretch, self.shrink = np.zeros((2, theta.size, theta.size))
-        kinds = space.is_interval, space.is_in_logs, space.is_series
-        _fill_chart(theta, *kinds, self.down, self.up, self.straight, self.stretch, self.shrink)
-        self._frames = [(entries, matrix, matrix.frame(theta[entries])) for matrix, entries in space.matrices.items()]
-        for entries, matrix, frame in self._frames:
-            self.straight[entries], self.stretch[entries, entries] = (
-                theta[entries],
-                frame.jacobian()[:, *matrix.places].T,
-            )
-            self.shrink[entries, entries] = np.linalg.inv(self.stretch[entries, entries])
-            self.down[entries] = np.arange(entries.stop - entries.start) < matrix.width
-            self.room[0, entries][: matrix.width] = np.log(frame.floors / frame.variances)
+        self.down, self.up, self.straight = vectors = np.empty((3, *theta.shape))
+        self.stretch, self.shrink = matrices = np.zeros((2, *theta.shape, theta.shape[-1]))
+        stacks = *(as_stack(each, 1) for each in (theta, *vectors)), *(as_stack(each, 2) for each in matrices)
+        _fill_charts(space.is_interval, space.is_in_logs, space.is_series, *stacks)
+        self._frames = [(own, matrix, matrix.frame(theta[..., own])) for matrix, own in space.matrices.items()]
+        for own, matrix, frame in self._frames:
+            self.straight[..., own] = theta[..., own]
+            self.stretch[..., own, own] = frame.jacobian()[..., *matrix.places].mT
+            self.shrink[..., own, own] = np.linalg.inv(self.stretch[..., own, own])
+            self.down[..., own] = np.arange(own.stop - own.start) < matrix.width
+            self.room[..., 0, own][..., : matrix.width] = np.log(frame.floors / frame.variances)
 
     @property
     def jacobian(self) -> Floats:
-        """Return the derivatives of θ in the step, (m, m)."""
+        """Return the derivatives of one θ in the step, (m, m)."""
         jacobian, series = np.eye(self.theta.size), self._space.series
         jacobian[series, series + 1] = self.up[series + 1] - self.down[series + 1]
         return jacobian
 
     def change(self, step: Floats) -> Floats:
         """Return a step (m,) as a change in each log variance or logit correlation. It is NaN off the domain."""
-        change = np.empty(step.size)
-        _fill_changes(step, self.down, self.up, change)
+        change = np.empty(step.shape)
+        _fill_changes(step.ravel(), self.down.ravel(), self.up.ravel(), change.ravel())
         return change
 
     def add_bend(self, gradient: Floats, curvature: Floats) -> None:
         """Add the curvature that a function gains because steps within a matrix are not straight."""
-        for entries, matrix, frame in self._frames:
-            half = np.zeros((matrix.width, matrix.width))
-            half[matrix.places] = 0.5 * gradient[entries] @ self.shrink[entries, entries]
-            curvature[entries, entries] += frame.bend(half + half.T)
+        for own, matrix, frame in self._frames:
+            half, pairs = np.zeros(frame.loadings.shape), slice(own.start + matrix.width, own.stop)
+            half[..., *matrix.places] = 0.5 * np.vecmat(gradient[..., own], self.shrink[..., own, own])
+            curvature[..., pairs, pairs] += frame.bend(half + half.mT)
 
     def moved(self, step: Floats) -> Floats:
         """Return θ after a step (m,)."""
         theta, (low, high) = self.theta + self.change(step), self._space.limits
         if (series := self._space.series).size:
-            theta[series] -= np.log((1 + self.down * step) * (1 - self.up * step))[series + 1]
+            theta[..., series] -= np.log((1 + self.down * step) * (1 - self.up * step))[..., series + 1]
         theta = np.minimum(np.maximum(theta, low), high)
-        for entries, matrix, frame in self._frames:
-            theta[entries] = frame.moved(step[entries])[matrix.places]
+        for own, matrix, frame in self._frames:
+            theta[..., own] = frame.moved(step[..., own])[..., *matrix.places]
         return theta
 
 
@@ -88,6 +89,15 @@ def _fill_changes(step: Floats, down: Floats, up: Floats, out: Floats) -> None:
 
 
 @kernel
+def _fill_charts(
+    is_interval: Mask, is_in_logs: Mask, is_series: Mask,
+    theta: Floats, down: Floats, up: Floats, straight: Floats, stretch: Floats, shrink: Floats,
+) -> None:  # fmt: skip
+    for k in range(len(theta)):
+        _fill_chart(theta[k], is_interval, is_in_logs, is_series, down[k], up[k], straight[k], stretch[k], shrink[k])
+
+
+@inlined
 def _fill_chart(
     theta: Floats, is_interval: Mask, is_in_logs: Mask, is_series: Mask,
     down: Floats, up: Floats, straight: Floats, stretch: Floats, shrink: Floats,

@@ -4,15 +4,13 @@ There are few hyperparameters, so NumPy would spend its time being called. The a
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
 from nestla.engines.laplace.derivatives import Derivatives
 from nestla.engines.laplace.space import Chart, Space, change_of, step_of
-from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.arrays import Floats, Mask, as_stack
 from nestla.numerics.runtime.kernel import inlined, kernel
 
 # Near a boundary a large change in θ is a small one to the model. So a step may leap by this many standard errors for
@@ -49,51 +47,89 @@ class Visit(NamedTuple):
 
 class Proposal(NamedTuple):
     theta: Floats
-    x: Floats  # a prediction of the mode there
-    promised: float
-    expected: float  # a more modest gain, to judge the step by
-    reach: float  # the smallest radius that allows the step
+    felt: Floats  # the change in θ that the mode follows
+    promised: Any  # Like the next two, it is a number for each θ.
+    expected: Any  # a more modest gain, to judge the step by
+    reach: Any  # the smallest radius that allows the step
+
+    def is_full(self, radius: Any) -> Any:
+        """Return whether the radius did not cut the step short."""
+        return self.reach < 0.9 * radius
 
 
 class Subproblem:
-    def __init__(self, path: Sequence[Visit], space: Space) -> None:
-        """Build the model at the end of a path, with the curvature corrected by the secants of its last steps."""
-        self.here, self._space = path[-1], space
-        chart, self._curvature = self.here.chart, self.here.curvature.copy()
-        places = (np.array([visit.chart.straight for visit in path]) - chart.straight) @ chart.shrink.T
-        gradients = np.array([visit.straight_gradient for visit in path]) @ chart.stretch
-        _add_secants(places, gradients, self._curvature, *np.empty((3, chart.theta.size)))
-        chart.add_bend(self.here.gradient, self._curvature)
+    """The model at the θ of a chart, or the models at each of a stack of θ."""
 
-    def propose(self, radius: float, may_leap: bool = True) -> Proposal:
-        here, chart, stride = self.here, self.here.chart, self._space.stride
-        model = self._curvature, here.gradient, chart.down, chart.up, stride
-        low, high, nearby, step, felt = np.zeros((5, stride.size))
-        _fill_box(*model, chart.room, radius, may_leap, low, high, nearby)
-        _descend_by_coordinates(self._curvature, here.gradient.copy(), low, high, step)
-        verdict = _weigh(*model, nearby, step, felt)
-        return Proposal(chart.moved(step), here.x + here.dx_dtheta @ felt, *verdict)
+    def __init__(
+        self, space: Space, chart: Chart, gradient: Floats, curvature: Floats, places: Floats, gradients: Floats
+    ) -> None:
+        """Correct the curvature by the secants of the last steps.
+
+        `places` and `gradients` (steps, m) are those of the path to here, in the straight coordinates.
+        """
+        self._space, self._chart, self._gradient, self._curvature = space, chart, gradient, curvature.copy()
+        places = (places - chart.straight[..., None, :]) @ chart.shrink.mT
+        stacks = (as_stack(each, 2) for each in (places, gradients @ chart.stretch, self._curvature))
+        _add_secants_to_each(*stacks, *np.empty((3, space.stride.size)))
+        chart.add_bend(gradient, self._curvature)
+
+    def propose(self, radius: Any, may_leap: Any = True) -> Proposal:
+        chart, (step, felt) = self._chart, np.zeros((2, *self._gradient.shape))
+        vectors = [as_stack(each, 1) for each in (self._gradient, chart.down, chart.up, step, felt)]
+        limits = np.array(radius, float, ndmin=1), np.array(may_leap, ndmin=1), self._space.stride
+        verdict, scratch = np.empty((3, *step.shape[:-1])), np.empty((4, step.shape[-1]))
+        matrices = as_stack(self._curvature, 2), as_stack(chart.room, 2)
+        _propose_each(*matrices, *vectors, *limits, verdict.reshape(3, -1), scratch)
+        return Proposal(chart.moved(step), felt, *verdict)
 
     def at_boundary(self, final: Floats) -> Mask:
         """Return whether each of the `final` θ is at a limit, or a Newton step would reach one or leave the domain."""
-        chart, (low, high) = self.here.chart, self._space.limits
-        change = chart.change(-self.here.gradient / np.abs(self._curvature.diagonal()))
-        is_inside = (
-            (chart.room[0] < change) & (change < chart.room[1]) & (low + _AT_LIMIT < final) & (final < high - _AT_LIMIT)
-        )
+        (down, up), (low, high) = self._chart.room.swapaxes(0, -2), self._space.limits
+        change = self._chart.change(-self._gradient / np.abs(self._curvature.diagonal(0, -2, -1)))
+        is_inside = (down < change) & (change < up) & (low + _AT_LIMIT < final) & (final < high - _AT_LIMIT)
         return self._space.is_free & ~is_inside
 
 
 def made_positive(curvature: Floats, is_free: Mask) -> Floats:
-    """Return an (m, m) matrix with its eigenvalues made positive, and with the fixed parameters uncoupled."""
-    scale, scaled = np.empty(is_free.size), np.empty(curvature.shape)
-    _to_correlations(np.ascontiguousarray(curvature), is_free, scale, scaled)
-    eigenvalues, vectors, _ = lapack.dsyevd(scaled)
-    vectors *= scale[:, None]
-    return (vectors * np.maximum(np.abs(eigenvalues), 1e-6)) @ vectors.T
+    """Return matrices (..., m, m) with their eigenvalues made positive, and with the fixed parameters uncoupled."""
+    scale, scaled = np.empty(curvature.shape[:-1]), np.empty(curvature.shape)
+    _each_to_correlations(as_stack(np.ascontiguousarray(curvature), 2), is_free, as_stack(scale, 1), as_stack(scaled, 2))
+    eigenvalues, vectors = np.linalg.eigh(scaled, "U")
+    vectors *= scale[..., None]
+    return np.asarray((vectors * np.maximum(np.abs(eigenvalues), 1e-6)[..., None, :]) @ vectors.mT)
 
 
 @kernel
+def _each_to_correlations(matrices: Floats, is_free: Mask, scales: Floats, out: Floats) -> None:
+    for k in range(len(out)):
+        _to_correlations(matrices[k], is_free, scales[k], out[k])
+
+
+@kernel
+def _add_secants_to_each(
+    places: Floats, gradients: Floats, curvatures: Floats, step: Floats, seen: Floats, predicted: Floats
+) -> None:
+    for k in range(len(places)):
+        _add_secants(places[k], gradients[k], curvatures[k], step, seen, predicted)
+
+
+@kernel
+def _propose_each(
+    curvature: Floats, room: Floats, gradient: Floats, down: Floats, up: Floats, step: Floats, felt: Floats,
+    radius: Floats, may_leap: Mask, stride: Floats, verdict: Floats, scratch: Floats,
+) -> None:  # fmt: skip
+    """Fill the `step` and `felt` (k, m) of k models, and the `verdict` (3, k) with what `_weigh` returns."""
+    low, high, nearby, slope = scratch[0], scratch[1], scratch[2], scratch[3]
+    for k in range(len(step)):
+        _fill_box(curvature[k], gradient[k], down[k], up[k], stride, room[k], radius[k], may_leap[k], low, high, nearby)
+        for j in range(slope.size):
+            slope[j] = gradient[k, j]
+        _descend_by_coordinates(curvature[k], slope, low, high, step[k])
+        found = _weigh(curvature[k], gradient[k], down[k], up[k], stride, nearby, step[k], felt[k])
+        verdict[0, k], verdict[1, k], verdict[2, k] = found
+
+
+@inlined
 def _to_correlations(matrix: Floats, is_free: Mask, scale: Floats, out: Floats) -> None:
     for j in range(scale.size):
         scale[j], out[j, j] = math.sqrt(max(abs(matrix[j, j]), 1e-60)) if is_free[j] else 1.0, 1.0
@@ -114,7 +150,7 @@ def _form(matrix: Floats, vector: Floats, product: Floats) -> float:
     return total
 
 
-@kernel
+@inlined
 def _add_secants(
     places: Floats, gradients: Floats, curvature: Floats, step: Floats, seen: Floats, predicted: Floats
 ) -> None:
@@ -141,7 +177,7 @@ def _add_secants(
                 curvature[j, k] += seen[j] * (seen[k] / found) - predicted[j] * (predicted[k] / expected)
 
 
-@kernel
+@inlined
 def _fill_box(
     curvature: Floats, gradient: Floats, down: Floats, up: Floats, stride: Floats, room: Floats,
     radius: float, may_leap: bool, low: Floats, high: Floats, nearby: Floats,
@@ -162,7 +198,7 @@ def _fill_box(
             ends[j] = min(max(limit, -trusted), trusted)
 
 
-@kernel
+@inlined
 def _weigh(
     curvature: Floats, gradient: Floats, down: Floats, up: Floats, stride: Floats,
     nearby: Floats, step: Floats, felt: Floats,
@@ -180,7 +216,7 @@ def _weigh(
     return promised, min(promised, abs(tempered)), reach
 
 
-@kernel
+@inlined
 def _descend_by_coordinates(curvature: Floats, gradient: Floats, low: Floats, high: Floats, step: Floats) -> None:
     """Minimise a quadratic within a box by coordinate descent. The result is left in `step`."""
     total = 0.0

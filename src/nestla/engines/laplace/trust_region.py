@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,11 +10,17 @@ from nestla.engines.laplace.derivatives import Derivatives
 from nestla.engines.laplace.space import Chart, Space
 from nestla.engines.laplace.subproblem import Proposal, Subproblem, Visit, made_positive
 from nestla.errors import InferenceConvergenceError, OptimizationError
-from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.runtime.trace import tolerating
 
 # About ten steps are usual. The rest are for curved valleys, at the cost of a slow failure.
 MAX_STEPS = 200
+# Searches that step together wait this long for the slowest. More steps leave fewer to be run alone.
+_MOST_STEPS_TOGETHER = 40
+# A step is accepted if it gains this share of what was expected. More would refuse steps that help.
+_ACCEPTED = 0.01
+# After this many refusals in a row, steps stay within the radius and no longer leap.
+_LEAPS = 2
 # The radius is a change in a log variance. A larger first one arrives sooner, and is refused more often.
 _FIRST_RADIUS = 2.5
 # A larger radius could step over an optimum.
@@ -63,20 +69,20 @@ def minimise(
     path, radius = [_visit(evaluate, space, space.start, x, _WIDEST_GAP)], _FIRST_RADIUS
     steepest, refusals = 0.0, 0  # the most that any step from here has changed the value, and how many have failed
     for _ in range(MAX_STEPS):
-        model = Subproblem(path, space)
-        here, proposal = model.here, model.propose(radius, may_leap=refusals < 2)
-        is_full = proposal.reach < 0.9 * radius
-        if proposal.promised < tolerance and is_full:
-            return Optimum(proposal.theta, proposal.x, model.at_boundary(proposal.theta), here)
+        here, trail = path[-1], np.array([(visit.chart.straight, visit.straight_gradient) for visit in path])
+        model = Subproblem(space, here.chart, here.gradient, here.curvature, trail[:, 0], trail[:, 1])
+        proposal = model.propose(radius, may_leap=refusals < _LEAPS)
+        if proposal.promised < tolerance and proposal.is_full(radius):
+            return Optimum(proposal.theta, _predicted(here, proposal), model.at_boundary(proposal.theta), here)
         values.append(here.value)
         is_level = len(values) > _SECANTS and values[-1 - _SECANTS] - here.value < level
         is_arriving = abs(here.value - known - proposal.promised) < 0.3 * proposal.promised < 0.3 * _NEAR
         if (is_level and proposal.promised < 4 * level) or is_arriving:
-            return _stopped(model)
+            return _stopped(model, here)
         trial = _try(evaluate, space, proposal, here)
         gain = _gain(here, trial, proposal, max(noise, _ROUNDING))
         steepest, refusals = max(steepest, abs(gain)), refusals + 1
-        if trial and gain > 0.01 * proposal.expected:
+        if trial and gain > _ACCEPTED * proposal.expected:
             path, steepest, refusals = [*path[-_SECANTS:], trial], 0.0, 0
         elif proposal.promised < max(tolerance, 1e-6) or radius < _SMALLEST_RADIUS:
             rounding = min(abs(trial.value - here.value), _MOST_ROUNDING) if trial else 0
@@ -84,15 +90,12 @@ def minimise(
             promised = model.propose(_FIRST_RADIUS).promised
             if promised > _IMMATERIAL + 5 * rounding and (steepest > _IMMATERIAL or promised > 1):
                 break
-            return _stopped(model)
-        if gain < 0.2 * proposal.expected:
-            radius = proposal.reach / 3
-        elif gain > 0.5 * proposal.expected and not is_full:
-            radius = min(2 * radius, _LARGEST_RADIUS)
+            return _stopped(model, here)
+        radius = float(_next_radius(radius, proposal, gain))
     else:
         # This is a curved and level valley, such as that of a singular covariance, or of variances under separation.
         if values[-MAX_STEPS // 4] - here.value < _IMMATERIAL:
-            return _stopped(model)
+            return _stopped(model, here)
     worst = space.parameters[int(np.abs(path[-1].gradient).argmax())]
     raise OptimizationError(
         f"The marginal likelihood has no optimum that can be reached: '{worst.name}' does not settle. The terms may "
@@ -100,8 +103,57 @@ def minimise(
     )
 
 
-def _stopped(model: Subproblem) -> Optimum:
-    here = model.here
+def minimise_each(
+    evaluate: Callable[[Ints, Floats], tuple[Floats, Floats, Floats]], space: Space, count: int, tolerance: float
+) -> tuple[Mask, Floats, Mask]:
+    """Take the steps of `minimise` for many exact objectives at once, in a space with no priors or series.
+
+    `evaluate` takes the numbers (k,) of some and their θ (k, m), and returns their values, gradients and curvatures.
+    The result is whether each has converged, its θ, and which of that is on the boundary. Any that has not converged
+    needs `minimise`, which has more ways to stop.
+    """
+    optimum = np.tile(space.start, (count, 1))
+    has_converged, at_boundary = np.zeros(count, dtype=bool), np.zeros(optimum.shape, dtype=bool)
+    active, theta, radius, refusals = np.arange(count), optimum.copy(), np.full(count, _FIRST_RADIUS), np.zeros(count)
+    (value, gradient, curvature), trail = evaluate(active, theta), np.zeros((count, 0, 2, theta.shape[1]))
+    for _ in range(_MOST_STEPS_TOGETHER):
+        chart = Chart(space, theta)
+        here = np.stack([chart.straight, np.vecmat(gradient, chart.shrink)], axis=1)[:, None]
+        trail = trail if trail.size else here.repeat(_SECANTS + 1, axis=1)
+        trail = np.where(refusals[:, None, None, None] > 0, trail, np.concatenate([trail[:, 1:], here], axis=1))
+        positive = made_positive(np.nan_to_num(curvature), space.is_free)
+        model = Subproblem(space, chart, gradient, positive, trail[:, :, 0], trail[:, :, 1])
+        proposal = model.propose(radius, may_leap=refusals < _LEAPS)
+        is_sound = np.isfinite(value + proposal.theta.sum(axis=1) + curvature.sum(axis=(1, 2)))
+        is_done = is_sound & (proposal.promised < tolerance) & proposal.is_full(radius)
+        done, is_going = active[is_done], is_sound & ~is_done & (radius >= _SMALLEST_RADIUS)
+        has_converged[done], optimum[done] = True, proposal.theta[is_done]
+        at_boundary[done] = model.at_boundary(proposal.theta)[is_done]
+        if not is_going.any():
+            break
+        state = active, theta, value, gradient, curvature, trail, radius, refusals
+        active, theta, value, gradient, curvature, trail, radius, refusals = (each[is_going] for each in state)
+        proposal = Proposal._make(each[is_going] for each in proposal)
+        trial = evaluate(active, proposal.theta)
+        gain = np.fmax(value - trial[0], -np.inf)
+        is_better = gain > _ACCEPTED * proposal.expected
+        for old, new in zip((theta, value, gradient, curvature), (proposal.theta, *trial), strict=True):
+            old[is_better] = new[is_better]
+        radius, refusals = _next_radius(radius, proposal, gain), np.where(is_better, 0, refusals + 1)
+    return has_converged, optimum, at_boundary
+
+
+def _next_radius(radius: Any, proposal: Proposal, gain: Any) -> Floats:
+    may_grow = (gain > 0.5 * proposal.expected) & ~proposal.is_full(radius)
+    grown = np.minimum(radius * (1 + may_grow), _LARGEST_RADIUS)
+    return np.where(gain < 0.2 * proposal.expected, proposal.reach / 3, grown)
+
+
+def _predicted(here: Visit, proposal: Proposal) -> Floats:
+    return here.x + here.dx_dtheta @ proposal.felt
+
+
+def _stopped(model: Subproblem, here: Visit) -> Optimum:
     return Optimum(here.chart.theta, here.x, model.at_boundary(here.chart.theta), here)
 
 
@@ -127,7 +179,7 @@ def _visit(evaluate: Evaluate, space: Space, theta: Floats, x: Floats, gap: floa
 def _try(evaluate: Evaluate, space: Space, proposal: Proposal, here: Visit) -> Visit | None:
     """Visit a proposal, or return None if it has no mode. The nearer the optimum, the more exact that must be."""
     gap = min(max(0.02 * proposal.promised, 1e-14), _WIDEST_GAP)
-    for start in (proposal.x, here.x):
+    for start in (_predicted(here, proposal), here.x):
         with tolerating("A trial step", (InferenceConvergenceError, OptimizationError)):
             return _visit(evaluate, space, proposal.theta, start, gap)
     return None

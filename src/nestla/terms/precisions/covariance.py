@@ -68,10 +68,21 @@ class Correlated(Precision):
         (_, whitening, derivatives), width = value.workings, self._width
         spreads = np.empty((self._groups, width, width))
         spreads[:, *self._triangle] = spreads.mT[:, *self._triangle] = posterior.reshape(self._groups, -1)
-        learned = np.eye(width).ravel() - spreads.reshape(self._groups, -1) @ np.kron(whitening, whitening).T
-        products = (learned.T @ learned).reshape((width,) * 4).transpose(1, 2, 3, 0).reshape(width**2, -1)
-        flat = derivatives.reshape(len(derivatives), -1)
-        return 0.5 * flat @ products @ flat.T
+        return group_information(whitening, derivatives, spreads)
+
+
+def group_information(whitening: Floats, derivatives: Floats, spreads: Floats) -> Floats:
+    """Return the Fisher information (..., m, m) from independent groups, of posterior covariances (..., groups, w, w).
+
+    `whitening` (..., w, w) whitens their prior, whose covariance then has these `derivatives`, (..., m, w, w).
+    """
+    stack, width = whitening.shape[:-2], whitening.shape[-1]
+    square, fourfold = (*stack, width**2, width**2), (*stack, *[width] * 4)
+    both = (whitening[..., :, None, :, None] * whitening[..., None, :, None, :]).reshape(square)
+    learned = np.eye(width).ravel() - spreads.reshape(*stack, -1, width**2) @ both.mT
+    products = np.moveaxis((learned.mT @ learned).reshape(fourfold), -4, -1).reshape(square)
+    flat = derivatives.reshape(*stack, -1, width**2)
+    return np.asarray(0.5 * flat @ products @ flat.mT)
 
 
 class Unstructured(Correlated):

@@ -109,6 +109,10 @@ class IndependentBlock(GroupBlock):
         super().__init__(name, groups, coding, parameters, prefix, coding.size)
         self.precision = Diagonal(np.tile(np.eye(coding.size), groups.size))
 
+    def group_covariances(self, thetas: Floats) -> tuple[Floats, Floats]:
+        covariances = np.exp(thetas)[..., None] * (identity := np.eye(self.coding.size))
+        return covariances, covariances[:, None] * identity[..., None]
+
 
 class ExchangeableBlock(GroupBlock):
     """A block of one effect for each group, whose precision can be a side of a Kronecker product."""
@@ -182,11 +186,14 @@ class CentredBlock(CorrelatedBlock):
 class UnstructuredBlock(CorrelatedBlock):
     """A correlated block whose hyperparameters are the entries of a covariance matrix, for centred covariates."""
 
-    def estimates(self, theta: Floats) -> list[float]:
+    def group_covariances(self, thetas: Floats) -> tuple[Floats, Floats]:
+        return self.precision.covariance(thetas)
+
+    def estimates(self, theta: Floats) -> list[Any]:
         report = self.coding.report().toarray()
         covariance = report @ self._covariance(theta) @ report.T
-        sds = np.sqrt(covariance.diagonal())
-        return [*sds.tolist(), *(covariance / sds / sds[:, None])[np.triu_indices(sds.size, 1)].tolist()]
+        sds, (rows, cols) = np.sqrt(covariance.diagonal(0, -2, -1)), np.triu_indices(len(report), 1)
+        return [*sds.T.tolist(), *(covariance[..., rows, cols] / sds[..., cols] / sds[..., rows]).T.tolist()]
 
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
         if not at_boundary[: self.coding.size].any():

@@ -1,0 +1,62 @@
+"""The estimates of many Gaussian responses, which are fitted in batches with the design of one fit."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from nestla.data.table import Table
+from nestla.engines.fitting.fit import Fit
+from nestla.engines.laplace.batch import Batches
+from nestla.model.response import observe
+from nestla.model.structure import offsets
+from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.runtime.threads import parallel_map
+from nestla.results.estimates import ESTIMATE_COLUMNS, Estimates, Linearised
+
+# A response whose spread is a smaller share of its size is fitted alone, since its rounding may decide the answer.
+_LEAST_SPREAD = 1e-9
+
+
+def batched_estimates(fit: Fit, batches: Batches, rows: Table, responses: Floats, level: float) -> tuple[Mask, Floats]:
+    """Fit responses (k, n) in place of that of a fit to these `rows`.
+
+    Return whether each was settled, and its fixed effects and then hyperparameters as (k, names, ESTIMATE_COLUMNS).
+    A fit follows any change of its response's origin and unit, so each is given those of the fit's own.
+    """
+    structure, fixed = fit.structure, fit.structure.in_role("fixed")
+    observed, [offset] = observe(structure.description, rows), offsets(structure.description, rows)
+    shares = np.broadcast_to(observed.frequency, len(rows)) / fit.problem.totals.frequency
+    has_intercept = bool(structure.center.any())
+    combinations = fit.report(fixed).toarray() if fixed else np.zeros((0, fit.x.size))
+    is_aliased, count = np.hstack([np.zeros(0, bool), *map(fit.is_aliased, fixed)]), len(combinations)
+    constant = combinations @ structure.center / ((observed.y - offset) @ shares if has_intercept else 1)
+    is_settled = np.zeros(len(responses), dtype=bool)
+    numbers = np.full((len(responses), count + fit.theta.size, len(ESTIMATE_COLUMNS)), np.nan)
+
+    def fill(own: slice) -> None:
+        y = responses[own] - offset
+        origin = np.vecdot(y, shares)[:, None] * has_intercept
+        spread = np.sqrt(np.vecdot(np.square(y - origin), shares))[:, None]
+        has_spread, scale = (spread > _LEAST_SPREAD * np.abs(origin))[:, 0], spread / structure.predictor_units[0]
+        with suppress(np.linalg.LinAlgError):
+            found = batches.fit(np.nan_to_num((y - origin) / scale, posinf=0, neginf=0), combinations)
+            layers = [0 * found.variance, *found.variance_derivatives]
+            df = Linearised(found.value, found.variance, layers).df.ravel()
+            effects = Linearised(origin * constant + scale * found.value, np.square(scale) * found.variance)
+            columns = Estimates.of(np.ones(1), [effects])._replace(df=df).columns(level)
+            numbers[own, :count] = np.stack(list(columns.values()), -1).reshape(numbers[own, :count].shape)
+            numbers[own, count:, 0] = _hyperparameters(fit, found.theta, np.square(scale))
+            is_settled[own] = found.is_settled & has_spread
+
+    size = batches.size(count)
+    parallel_map(fill, [slice(start, start + size) for start in range(0, len(responses), size)])
+    numbers[:, :count][:, is_aliased] = np.nan
+    return is_settled, numbers
+
+
+def _hyperparameters(fit: Fit, thetas: Floats, inflation: Floats) -> Floats:
+    """Return the values (k, m) that users read, once the variances in `thetas` are multiplied by `inflation` (k, 1)."""
+    parameters = fit.problem.parameters
+    thetas = np.where([bool(p.matrix) for p in parameters], thetas * inflation, thetas + np.log(inflation))
+    of_terms = (own for block, _, _, places in fit.structure.blocks for own in block.estimates(thetas[:, places]))
+    return np.transpose([parameters[0].scale.natural(thetas[:, 0]), *of_terms])
