@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import nestla
 from nestla.errors import DataContractError, FormulaError, ModelValidationError, NestlaWarning, held_warnings
+from nestla.frontend.fit import fit_described
 from nestla.model.problem import Problem
 
 NUMBERS = ["estimate", "std_error", "df", "ci_lower", "ci_upper", "p_value"]
@@ -83,6 +84,39 @@ def test_any_model_agrees_with_fit(formula, options):
     responses = np.minimum(counts, most) * 1.0 if most else (eta + rng.normal(size=eta.shape)) * [1, 1e5, 1] + 50
     responses[table.subject == 3, 2] = np.nan
     assert_as_fit(table, formula, responses, **options)
+
+
+@pytest.mark.parametrize(
+    ("subjects", "formula", "options"),
+    [
+        (16, "~ x + I(2 * x) + arm", {}),
+        (16, "~ x + (1|subject) + (1|site)", {"weights": "w"}),
+        (16, "~ 0 + x + (day||subject)", {"offset": "w", "family": "gaussian"}),
+        (8, "~ day + arm + (day|subject)", {"frequencies": "site"}),
+        (400, "~ day + arm + (1|subject)", {}),
+    ],
+)
+def test_batches_agree_with_fit_in_any_unit_and_on_the_boundary(monkeypatch, subjects, formula, options):
+    table, rng, alone = design(subjects), np.random.default_rng(3), []
+    responses = (predictors(table, 10) + rng.normal(size=(len(table), 10)) + [0, 100] * 5) * 10.0 ** np.arange(-5, 5)
+    responses[7, 6:] = np.nan
+    monkeypatch.setattr("nestla.frontend.fit_many.fit_described", lambda *own: alone.append(0) or fit_described(*own))
+    assert_as_fit(table, formula, responses, rtol=1e-4, **options)
+    assert len(alone) == 2
+
+
+def test_a_batch_leaves_out_what_fit_would_treat_differently():
+    table = design()
+    y = predictors(table, 2)[:, 0] + np.random.default_rng(0).normal(size=len(table))
+    responses = np.column_stack([y, y > 0, 2 * table.x + 1, np.full(len(y), -3), np.sin(table.subject), -y])
+    assert_as_fit(table, "~ x + (1|subject)", responses, rtol=1e-4)
+
+
+def test_a_covariance_of_rank_one_has_degrees_of_freedom_that_no_unit_changes():
+    table, rng = design(), np.random.default_rng(5)
+    y = (predictors(table, 60) + rng.normal(size=(len(table), 60)))[:, [8]] * [1, 3, 7, 11]
+    found = nestla.fit_many(table, "~ x + (day + x|subject)", y)
+    assert np.ptp(np.log(found.df[found.name == "Intercept"])) < 0.05
 
 
 def test_the_rows_are_encoded_and_analysed_once(monkeypatch):

@@ -144,7 +144,9 @@ class _Design:
                 fit, found = None, _Outcome([None], np.full((1, len(ESTIMATE_COLUMNS)), np.nan), message)
         return fit, found._replace(warnings="\n".join(caught).replace(_RESPONSE, response.name) or None)
 
-    def _together(self, fit: Fit, batches: Batches, rows: Table, waiting: dict[int, Column]) -> list[tuple[int, Floats]]:
+    def _together(
+        self, fit: Fit, batches: Batches, rows: Table, waiting: dict[int, Column]
+    ) -> list[tuple[int, Floats]]:
         """Return the numbers of those responses that batches settle."""
         chosen = {}
         for index, column in waiting.items():

@@ -40,7 +40,13 @@ class CovarianceEntry:
 
 @kernel
 def _factorise_each(
-    matrices: Floats, loadings: Floats, pivots: Floats, variances: Floats, floors: Floats, smallest: float, least: Floats
+    matrices: Floats,
+    loadings: Floats,
+    pivots: Floats,
+    variances: Floats,
+    floors: Floats,
+    smallest: float,
+    least: Floats,
 ) -> None:
     """Use up k `matrices`. Row s of their `pivots` becomes the unit vector of the effect that stage s eliminates."""
     width = least.size

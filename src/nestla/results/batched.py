@@ -1,5 +1,6 @@
 """The estimates of many Gaussian responses, which are fitted in batches with the design of one fit."""
 
+import math
 from contextlib import suppress
 
 import numpy as np
@@ -9,7 +10,7 @@ from nestla.engines.fitting.fit import Fit
 from nestla.engines.laplace.batch import Batches
 from nestla.model.response import observe
 from nestla.model.structure import offsets
-from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.runtime.threads import parallel_map
 from nestla.results.estimates import ESTIMATE_COLUMNS, Estimates, Linearised
 
@@ -33,7 +34,7 @@ def batched_estimates(fit: Fit, batches: Batches, rows: Table, responses: Floats
     is_settled = np.zeros(len(responses), dtype=bool)
     numbers = np.full((len(responses), count + fit.theta.size, len(ESTIMATE_COLUMNS)), np.nan)
 
-    def fill(own: slice) -> None:
+    def fill(own: Ints) -> None:
         y = responses[own] - offset
         origin = np.vecdot(y, shares)[:, None] * has_intercept
         spread = np.sqrt(np.vecdot(np.square(y - origin), shares))[:, None]
@@ -44,12 +45,13 @@ def batched_estimates(fit: Fit, batches: Batches, rows: Table, responses: Floats
             df = Linearised(found.value, found.variance, layers).df.ravel()
             effects = Linearised(origin * constant + scale * found.value, np.square(scale) * found.variance)
             columns = Estimates.of(np.ones(1), [effects])._replace(df=df).columns(level)
-            numbers[own, :count] = np.stack(list(columns.values()), -1).reshape(numbers[own, :count].shape)
+            numbers[own, :count] = np.stack(list(columns.values()), -1).reshape(own.size, count, len(columns))
             numbers[own, count:, 0] = _hyperparameters(fit, found.theta, np.square(scale))
             is_settled[own] = found.is_settled & has_spread
 
-    size = batches.size(count)
-    parallel_map(fill, [slice(start, start + size) for start in range(0, len(responses), size)])
+    # An even number of equal batches keeps two cores busy. The split never depends on the number of threads.
+    parts = min(2 * math.ceil(len(responses) / (2 * batches.size(count))), len(responses))
+    parallel_map(fill, np.array_split(np.arange(len(responses)), parts) if parts else [])
     numbers[:, :count][:, is_aliased] = np.nan
     return is_settled, numbers
 

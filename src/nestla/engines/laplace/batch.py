@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.correction import errors_of_each
+from nestla.engines.laplace.correction import errors_of_each, has_noisy_gradient
 from nestla.engines.laplace.derivatives import blended
 from nestla.engines.laplace.descent import TOLERANCE
 from nestla.engines.laplace.search import with_floor_on_noise
@@ -26,7 +26,7 @@ from nestla.terms.precisions.covariance import group_information
 # A model whose factor costs more than this is fitted a response at a time, since Python's share is then small.
 _MOST_FLOPS = 1e7
 # A batch holds about this many numbers in its largest array. More need fewer Python calls, and leave the cache.
-_BATCH_NUMBERS = 2**17
+_BATCH_NUMBERS = 2**18
 
 
 class BatchFit(NamedTuple):
@@ -86,6 +86,7 @@ class Batches:
         is_settled, theta, at_boundary = minimise_each(evaluate, space, len(responses), TOLERANCE)
         found = _Modes(self, scores, squares, theta)
         is_settled &= ~at_boundary[:, 0] & (0.5 * squares * np.exp(-theta[:, 0]) < MOST_CANCELLATION)
+        is_settled &= ~has_noisy_gradient(problem.parameters, at_boundary)
         errors = errors_of_each(
             problem,
             theta,

@@ -117,16 +117,16 @@ def uncertainty_of(
     if allows_for_theta.any():
         is_exact |= _inflation(mode, dx_dtheta * allows_for_theta) > _SLIGHT_INFLATION * information.diagonal()
     sds, hessians = information.diagonal().clip(_LEAST_INFORMATION) ** -0.5, dict[int, Floats]()
+    is_noisy = has_noisy_gradient(parameters, ~is_chosen)
+    spacings = _SEARCHED_SPACING * sds.clip(max=1) if is_noisy else _SPACING * sds.clip(1, 10)
     with tolerating("Differencing the gradient of the marginal likelihood"):
         for j in chosen[(is_vague & ~is_exact)[chosen]]:
-            column, dx_dtheta[:, j], _ = _differences(
-                working, mode, in_working, j, _SPACING * sds[j].clip(1, 10), np.inf
-            )
+            column, dx_dtheta[:, j], _ = _differences(working, mode, in_working, j, spacings[j], np.inf)
             information[~needs_rows, j] = information[j, ~needs_rows] = column[~needs_rows]
         if (own := chosen[is_exact[chosen]]).size:
             lengths = np.maximum(_SEARCHED_SPACING * sds.clip(max=1), sds.clip(max=_STRAIGHT_SPACING) * ~needs_rows)
             objective, start = exact()
-            lengths = _SPACING * sds.clip(1, 10) if response.is_quadratic else lengths  # That mode needs no search.
+            lengths = spacings if response.is_quadratic else lengths  # That mode needs no search.
             gap = max(0.5 * (_SEARCH_ERROR * (lengths / sds)[own].min()) ** 2, 1e-14)
             centre = objective.mode(mode.theta, start, gap)
             here = objective.derivatives(centre)
@@ -143,8 +143,26 @@ def uncertainty_of(
     return ThetaUncertainty(steps, dx_dtheta * allows_for_theta @ steps, stacked, steps[list(hessians)])
 
 
+def has_noisy_gradient(parameters: Sequence[Parameter], at_boundary: Mask) -> Any:
+    """Return whether a covariance matrix has lost two or more directions, for each mask (..., m).
+
+    Rounding then reaches the gradient's third decimal, and would swamp a short difference.
+    """
+    found = np.zeros(at_boundary.shape[:-1], dtype=bool)
+    for matrix in {parameter.matrix for parameter in parameters if parameter.matrix}:
+        first = [parameter.matrix for parameter in parameters].index(matrix)
+        lost = at_boundary[..., first : first + matrix.width].sum(axis=-1)
+        found |= (lost > 1) & (lost < matrix.width)
+    return found
+
+
 def errors_of_each(
-    problem: Problem, theta: Floats, is_chosen: Mask, gradient: Floats, curvature: Floats, at: Callable[[Floats], Floats]
+    problem: Problem,
+    theta: Floats,
+    is_chosen: Mask,
+    gradient: Floats,
+    curvature: Floats,
+    at: Callable[[Floats], Floats],
 ) -> Floats:
     """Return the `ThetaUncertainty.theta` (k, m, m) of k least-squares fits, as `uncertainty_of` finds it for one.
 

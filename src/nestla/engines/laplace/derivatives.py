@@ -102,7 +102,9 @@ def blended(average: Floats, fisher: Floats, surprise: Floats, gradient: Floats)
 
 
 @kernel
-def _blend_each(average: Floats, fisher: Floats, surprise: Floats, gradient: Floats, scale: Floats, out: Floats) -> None:
+def _blend_each(
+    average: Floats, fisher: Floats, surprise: Floats, gradient: Floats, scale: Floats, out: Floats
+) -> None:
     for k in range(len(out)):
         _blend(average[k], fisher[k], surprise[k], gradient[k], scale, out[k])
 

@@ -93,7 +93,9 @@ class Subproblem:
 def made_positive(curvature: Floats, is_free: Mask) -> Floats:
     """Return matrices (..., m, m) with their eigenvalues made positive, and with the fixed parameters uncoupled."""
     scale, scaled = np.empty(curvature.shape[:-1]), np.empty(curvature.shape)
-    _each_to_correlations(as_stack(np.ascontiguousarray(curvature), 2), is_free, as_stack(scale, 1), as_stack(scaled, 2))
+    _each_to_correlations(
+        as_stack(np.ascontiguousarray(curvature), 2), is_free, as_stack(scale, 1), as_stack(scaled, 2)
+    )
     eigenvalues, vectors = np.linalg.eigh(scaled, "U")
     vectors *= scale[..., None]
     return np.asarray((vectors * np.maximum(np.abs(eigenvalues), 1e-6)[..., None, :]) @ vectors.mT)

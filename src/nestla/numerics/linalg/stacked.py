@@ -19,6 +19,7 @@ class StackAnalysis:
         self._rank = inverse_permutation(by_degree)
         self.sparse = SparseAnalysis(size, self._rank[rows], self._rank[cols])
         self.order, self.place = by_degree[self.sparse.order], self.sparse.place[self._rank]
+        self.nodes = np.arange(self.sparse.layout.eliminated)
         self.length = int(self.sparse.layout.panel_at[-1])
 
     def locate(self, rows: Ints, cols: Ints) -> Ints:
@@ -33,7 +34,7 @@ class StackedCholesky:
     def __init__(self, analysis: StackAnalysis, values: Floats) -> None:
         self._analysis, self._sparse, self._factors = analysis, analysis.sparse, values
         exists = np.empty(len(values), dtype=bool)
-        _factorise_each(self._sparse.layout, values, np.empty(self._sparse.tallest**2), exists)
+        _factorise_each(self._sparse.layout, analysis.nodes, values, np.empty(self._sparse.tallest**2), exists)
         self.log_det = np.where(exists, 2 * np.log(values.take(self._sparse.diagonal, axis=1)).sum(axis=1), np.nan)
 
     def whiten(self, right: Floats) -> Floats:
@@ -45,32 +46,37 @@ class StackedCholesky:
 
     def inverse(self) -> Floats:
         """Return the selected inverses, (k, length)."""
-        inverses, work = self._factors.copy(), np.empty(self._sparse.largest_panel)
-        _invert_each(self._sparse.layout, inverses, np.empty(self._sparse.tallest**2), work)
+        inverses, work = np.empty_like(self._factors), (self._sparse.tallest**2, self._sparse.largest_panel)
+        _invert_each(self._sparse.layout, self._analysis.nodes, self._factors, inverses, *map(np.empty, work))
         return inverses
 
     def _sweep(self, right: Floats, and_back: bool) -> Floats:
         x, (count, size, columns) = right.take(self._analysis.order, axis=1), right.shape
         flat, work = x.reshape(count, size * columns), np.empty(self._sparse.tallest * columns)
-        _solve_each(self._sparse.layout, self._factors, flat, columns, and_back, work)
+        _solve_each(self._sparse.layout, self._analysis.nodes, self._factors, flat, columns, and_back, work)
         return x
 
 
+# Each matrix is its own spill, so the ends that the sweeps are given do not matter.
 @kernel
-def _factorise_each(layout: Supernodes, values: Floats, work: Floats, exists: Mask) -> None:
+def _factorise_each(layout: Supernodes, nodes: Ints, values: Floats, work: Floats, exists: Mask) -> None:
     for k in range(len(values)):
-        exists[k] = factorise(layout, values[k], work)
-
-
-@kernel
-def _invert_each(layout: Supernodes, values: Floats, gathered: Floats, work: Floats) -> None:
-    for k in range(len(values)):
-        invert(layout, values[k], gathered, work)
+        exists[k] = factorise(layout, nodes, nodes, values[k], values[k], work)
 
 
 @kernel
-def _solve_each(layout: Supernodes, values: Floats, x: Floats, count: int, and_back: bool, work: Floats) -> None:
+def _invert_each(
+    layout: Supernodes, nodes: Ints, factors: Floats, values: Floats, gathered: Floats, work: Floats
+) -> None:
     for k in range(len(values)):
-        solve_lower(layout, values[k], x[k], count, work)
+        invert(layout, nodes, factors[k], values[k], gathered, work)
+
+
+@kernel
+def _solve_each(
+    layout: Supernodes, nodes: Ints, values: Floats, x: Floats, count: int, and_back: bool, work: Floats
+) -> None:
+    for k in range(len(values)):
+        solve_lower(layout, nodes, nodes, values[k], x[k], x[k], count, work)
         if and_back:
-            solve_upper(layout, values[k], x[k], count, work)
+            solve_upper(layout, nodes, values[k], x[k], count, work)
