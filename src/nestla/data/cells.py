@@ -51,7 +51,7 @@ class Cells(NamedTuple):
 
         return np.asarray(shapely.area(self.shapes))
 
-    def count(self, points: Floats) -> Ints:
+    def tally(self, points: Floats) -> Ints:
         """Return how many of some `points` (n, 2) of the window lie in each cell. One on an edge counts once."""
         import shapely
 

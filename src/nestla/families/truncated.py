@@ -51,11 +51,11 @@ class Truncated(Wrapper):
         return f"Truncated {self.base.label}"
 
     @property
-    def key(self) -> str:
+    def key(self) -> str:  # type: ignore[override]
         return self._marked(self.base.key)
 
     @property
-    def special_cases(self) -> tuple[tuple[str, int], ...]:
+    def special_cases(self) -> tuple[tuple[str, int], ...]:  # type: ignore[override]
         return tuple((self._marked(key), count) for key, count in self.base.special_cases)
 
     def _marked(self, key: str) -> str:

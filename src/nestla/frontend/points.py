@@ -78,7 +78,7 @@ def fit_points(
     if are_degrees:
         areas *= _KILOMETRES_PER_DEGREE**2 * np.cos(np.radians(centres[:, 1]))
     table = table.iloc[cells.sites].reset_index(drop=True) if len(table) else pd.DataFrame()
-    table = table.assign(**dict(zip(axes, centres.T, strict=True)), **{_AREA: areas, _COUNT: cells.count(places)})
+    table = table.assign(**dict(zip(axes, centres.T, strict=True)), **{_AREA: areas, _COUNT: cells.tally(places)})
     family = Poisson(exposure=name(_AREA))
     fitted = fit(table, f"{_COUNT} ~ {formula.rpartition('~')[2].strip()}", family=family, **options)
     vars(model := PointModel.__new__(PointModel)).update(vars(fitted))

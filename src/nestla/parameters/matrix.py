@@ -33,8 +33,8 @@ class CovarianceEntry:
         (rows, cols), shape = self.places, (*theta.shape[:-1], self.width)
         (left, loadings, pivots), (variances, floors) = np.zeros((3, *shape, self.width)), np.empty((2, *shape))
         left[..., rows, cols] = left[..., cols, rows] = theta
-        stacks = *(as_stack(each, 2) for each in (left, loadings, pivots)), as_stack(variances, 1), as_stack(floors, 1)
-        _factorise_each(*stacks, self.smallest, np.empty(self.width))
+        stacks = as_stack(left, 2), as_stack(loadings, 2), as_stack(pivots, 2)
+        _factorise_each(*stacks, as_stack(variances, 1), as_stack(floors, 1), self.smallest, np.empty(self.width))
         return PivotedLDL(loadings, variances, floors, pivots[..., rows[self.width :], :], cols[self.width :])
 
 

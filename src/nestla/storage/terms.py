@@ -323,7 +323,9 @@ TERM = Either(
     Record(
         "parametric_midas",
         MIDASParametric,
-        lambda f: MIDASParametric(f["name"], f["lags"], f["kernel"], *f["shapes"], f["prior_precision"]),
+        lambda f: MIDASParametric(
+            f["name"], f["lags"], f["kernel"], f["shapes"][0], f["shapes"][1], f["prior_precision"]
+        ),
         name=_NAME,
         lags=ListOf(COLUMN)(lambda term: term.columns),
         kernel=choice(*KERNELS)(lambda term: term.kernel),

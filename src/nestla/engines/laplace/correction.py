@@ -222,7 +222,7 @@ def _differences(
 
 
 def _column(parameter: Parameter, j: int, here: Floats, beside: Floats, length: Any) -> tuple[Floats, Any]:
-    """Return the derivative (..., m) of the gradient in θⱼ from its two values, and the length that divides a change."""
+    """Return the derivative (..., m) of the gradient in θⱼ from its two values, and the step's length."""
     if is_variance := isinstance(parameter.scale, LogVariance):
         length = -np.expm1(-length)  # A linear model's gradient is linear in the precision, so n - p comes out exactly.
     column = (beside - here) / length

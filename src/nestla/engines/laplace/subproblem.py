@@ -75,11 +75,12 @@ class Subproblem:
 
     def propose(self, radius: Any, may_leap: Any = True) -> Proposal:
         chart, (step, felt) = self._chart, np.zeros((2, *self._gradient.shape))
-        vectors = [as_stack(each, 1) for each in (self._gradient, chart.down, chart.up, step, felt)]
+        vectors = as_stack(self._gradient, 1), as_stack(chart.down, 1), as_stack(chart.up, 1)
+        outputs = as_stack(step, 1), as_stack(felt, 1)
         limits = np.array(radius, float, ndmin=1), np.array(may_leap, ndmin=1), self._space.stride
         verdict, scratch = np.empty((3, *step.shape[:-1])), np.empty((4, step.shape[-1]))
         matrices = as_stack(self._curvature, 2), as_stack(chart.room, 2)
-        _propose_each(*matrices, *vectors, *limits, verdict.reshape(3, -1), scratch)
+        _propose_each(*matrices, *vectors, *outputs, *limits, verdict.reshape(3, -1), scratch)
         return Proposal(chart.moved(step), felt, *verdict)
 
     def at_boundary(self, final: Floats) -> Mask:

@@ -27,7 +27,9 @@ class Schedule(NamedTuple):
 
     shares: list[Ints]
     top: Ints
-    top_spans: list[tuple[int, int]]  # its runs of supernodes, with any last one that is not eliminated
+    top_spans: list[
+        list[int]
+    ]  # the start and end of each run of its supernodes, with any last one that is not eliminated
     ends: Ints  # For each supernode in a share, the rows from this one on belong to the top.
 
     @classmethod

@@ -73,7 +73,7 @@ class PointMap:
         tree = KDTree(points)
         reach = _REACH * float(np.quantile(tree.query(points, [5])[0], 0.5))
         self._box = np.array([points.min(axis=0) - reach / 2, points.max(axis=0) + reach / 2])
-        pixels = np.stack(np.meshgrid(*np.linspace(*self._box, 2 * _PIXELS + 1)[1::2].T), axis=-1)
+        pixels = np.stack(np.meshgrid(*np.linspace(self._box[0], self._box[1], 2 * _PIXELS + 1)[1::2].T), axis=-1)
         self._nearest = tree.query(pixels, distance_upper_bound=reach * (1.5 if self._region else 1))[1]
 
     def draw(self, values: Floats, key: Key, axes: Axes) -> None:
@@ -126,7 +126,7 @@ def map_panels(
 
     def draw(name: str, axes: Axes) -> None:
         values, colours = np.ma.masked_invalid(columns[name]), "magma_r" if name.endswith("_se") else "viridis"
-        key = Key("", Normalize(values.min(), values.max()), colormaps[colours])
+        key = Key("", Normalize(float(values.min()), float(values.max())), colormaps[colours])
         key = Key("", Normalize(0, 1)) if name == "p_exceed" else key
         axes.set_title(_title(name, exceed))
         chart.draw(columns[name], key, axes)
