@@ -51,7 +51,7 @@ def clone(tmp_path, monkeypatch):
 )
 def test_an_example_prints_its_summary(script, capsys):
     runpy.run_path(str(script), run_name="__main__")
-    assert "Fixed effects:" in capsys.readouterr().out
+    assert "Fixed effects" in capsys.readouterr().out
 
 
 def test_every_block_is_of_a_kind_that_is_run_or_is_marked_as_text():

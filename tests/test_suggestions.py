@@ -6,9 +6,7 @@ import nestla
 from nestla.errors import suggestion
 
 TABLE = {"y": [1, 2, 4], "x": [1, 2, 3], "height": [3, 1, 2]}
-OTHER_FUNCTIONS = (
-    "strata cluster frailty rcs lo t2 mo me cs ma ar ar2 rw3 rw2d bym car sinh cosh acos asinh atan2 lag log1m"
-)
+OTHER_FUNCTIONS = "strata frailty rcs lo t2 mo me cs ma ar ar2 rw3 rw2d bym car sinh cosh acos asinh atan2 lag log1m"
 OTHER_FAMILIES = (
     "quasi genpoisson gammals nbinomial2 nbinom2 zero-inflated-binomial zero-inflated-beta hurdle-beta hurdle-binomial "
     "truncated-poisson logistic exgaussian loglogistic gpd inverse-gamma"

@@ -233,6 +233,16 @@ def test_levels_that_differ_only_in_case_get_a_warning(run):
     assert "both 'BERN' and 'Bern'" in run(with_cell("place", "BERN").to_csv(index=False)).stderr
 
 
+def test_further_formulas_and_truncation_are_options(tmp_path, rng):
+    x = rng.normal(size=200)
+    counts = pd.DataFrame({"x": x, "y": rng.negative_binomial(3, 3 / (3 + np.exp(1 + x / 2)))}).query("y > 0")
+    counts.to_csv(path := tmp_path / "counts.csv", index=False)
+    options = ["--formula", "y ~ x", "--family", "nbinomial", "--formulas", "phi=x", "--truncation", "0,"]
+    result = CliRunner().invoke(app, ["fit", *options, str(path), "--output", str(tmp_path / "run")])
+    model = nestla.fit(counts, "y ~ x", family="nbinomial", formulas={"phi": "x"}, truncation=(0, None))
+    assert result.stdout.startswith(str(model.summary()))
+
+
 def test_every_plain_keyword_of_fit_is_a_described_option():
     shown = CliRunner().invoke(app, ["fit", "--help"]).stdout
     for name in inspect.signature(nestla.fit).parameters.keys() - {
@@ -240,6 +250,7 @@ def test_every_plain_keyword_of_fit_is_a_described_option():
         "terms",
         "priors",
         "graphs",
+        "matrices",
         "max_driver_rows",
     }:
         assert re.search(rf"--{name.replace('_', '-')}\b", shown), name

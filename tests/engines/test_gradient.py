@@ -1,5 +1,6 @@
 """The gradient of the log marginal likelihood against finite differences, for every family and every term."""
 
+import numpy as np
 import pytest
 from support import FURTHER_RESPONSES, GRAPHS, RESPONSES, require_exact_gradient, simulated
 
@@ -17,11 +18,12 @@ TERMS = [
     "matern(x, z, mesh=0.2)", "matern(x, group=f, mesh=0.01)",
     "besag(h, graph=H) + rw1(t) + spacetime(h, t, graph=H, order=2)",
     "dynamic_spatial_panel(h, f, graphs=P)", "midas_parametric(x, z, w, kernel=exp_almon)",
-    "ti(x, z, k=4)", "s(x, z, k=10)", "s(x, g, bs=fs, k=4)",
+    "absorb(h) + (1|g)", "related(h, covariance=A)", "ti(x, z, k=4)", "s(x, z, k=10)", "s(x, g, bs=fs, k=4)",
     "rw2(t, group=f) + seasonal(h, period=3, group=t)", "bym2(h, graph=H, group=g)", "ar1(g, group=w, over=rw1)",
     "s(x, shape=concave, k=6) + (1|g)", "s(z, shape=monotone_increasing, k=5, by=f) + s(x, k=6)",
     "linear(z, min=0) + linear(w, min=-0.1, max=0.05) + linear(t, max=0) + s(x, k=6)",
 ]  # fmt: skip
+MATRICES = {"A": (0.6 ** np.abs(np.subtract.outer(range(7), range(7))), range(7))}
 CASES = [
     *((family, "s(x, k=6) + (1|g) + rw1(t)", {}) for family in RESPONSES),
     *((family, "s(x, k=6) + (1|h)", {"weights": "w", "frequencies": "w"}) for family in RESPONSES),
@@ -39,10 +41,11 @@ CASES = [
 
 def test_every_family_and_term_has_a_case():
     assert {family.key for family in FAMILIES} <= {*RESPONSES, *FURTHER_RESPONSES, "bernoulli"}
-    assert all(f"{name}(" in " ".join(TERMS) for term in CALLABLE_TERMS for name in term.functions)
+    functions = {name for term in CALLABLE_TERMS for name in term.functions} - {"copy"}  # It needs a joint model.
+    assert all(f"{name}(" in " ".join(TERMS) for name in functions)
 
 
 @pytest.mark.parametrize(("family", "terms", "options"), CASES, ids=str)
 def test_gradient_matches_finite_differences(family, terms, options):
-    fit = nestla.fit(simulated(family), f"y ~ {terms}", family=family, graphs=GRAPHS, **options)._fit
+    fit = nestla.fit(simulated(family), f"y ~ {terms}", family=family, graphs=GRAPHS, matrices=MATRICES, **options)._fit
     require_exact_gradient(fit)

@@ -70,7 +70,9 @@ def test_smooths_are_those_of_mgcv(kind, tolerance, tmp_path):
     model = reloaded(nestla.fit(TABLE, case["formula"]), tmp_path)
     found = model.predict(NEW, interval=0.95)
     assert_allclose((found["mean"] - case["predicted"]) / case["se"], 0, atol=tolerance)
-    assert_allclose(found["effective_se"], case["se"], rtol=tolerance / 3)
+    # mgcv's standard errors take the smoothing parameters as known.
+    known = nestla.fit(TABLE, case["formula"], priors={k: v for k, v in model.hyperparameters.items() if "lambda" in k})
+    assert_allclose(known.predict(NEW, interval=0.95)["effective_se"], case["se"], rtol=tolerance / 3)
     assert_allclose(model.summary().edf_total, case["edf"], rtol=tolerance / 3)
     if kind == "fx":
         assert_allclose(model.anova().loc["s(z)", "statistic"], case["statistic"], rtol=1e-4)

@@ -59,6 +59,10 @@ def fit(
     matrix: Annotated[
         list[str] | None, option("The file of a matrix or a pedigree for related().", "NAME=FILE")
     ] = None,
+    formulas: Annotated[list[str] | None, option("A parameter's predictor, as in 'skew=s(age)'.", "NAME=TEXT")] = None,
+    truncation: Annotated[
+        str | None, option("Only LOW < y <= HIGH was seen. Each is a number, a column or empty.", "LOW,HIGH")
+    ] = None,
     threads: Threads = None,
     *,
     keywords: dict[str, Any],
@@ -68,11 +72,13 @@ def fit(
     tables = files[formula is None :]
     if not tables or (formula is not None and len(tables) > 1):
         raise typer.BadParameter(_USAGE)
+    keywords |= {"formulas": _named(formulas, "formulas", "skew=age")} if formulas else {}
+    keywords |= {"truncation": list(map(_limit, truncation.split(",")))} if truncation else {}
     if formula is None:
         for name in [*keywords, *["graph"] * bool(graph), *["matrix"] * bool(matrix)]:
             raise typer.BadParameter(f"{_flag(name)} goes with --formula; a document has its own keys.")
-    graphs = _named_files(graph or [], "graph", "map=regions.json")
-    matrices = _named_files(matrix or [], "matrix", "A=pedigree.csv")
+    graphs = _named(graph or [], "graph", "map=regions.json")
+    matrices = _named(matrix or [], "matrix", "A=pedigree.csv")
     with as_usage("--hyperparameters"):
         choose_strategy(keywords.get("hyperparameters", "optimize"))
     with plain_messages():
@@ -105,8 +111,15 @@ def _read(files: list[Path], pipeline: Pipeline, options: dict[str, Any]) -> tup
     return frame, {"": how}
 
 
-def _named_files(options: list[str], flag: str, example: str) -> dict[str, str]:
-    files = {name: path for name, _, path in (option.partition("=") for option in options) if name and path}
-    if len(files) < len(options):
-        raise typer.BadParameter(f"each --{flag} needs a name of its own and a file, as in --{flag} {example}.")
-    return files
+def _named(options: list[str], flag: str, example: str) -> dict[str, str]:
+    values = {name: value for name, _, value in (option.partition("=") for option in options) if name and value}
+    if len(values) < len(options):
+        raise typer.BadParameter(f"each --{flag} needs a name of its own and a value, as in --{flag} {example}.")
+    return values
+
+
+def _limit(text: str) -> float | str | None:
+    try:
+        return float(text)
+    except ValueError:
+        return text.strip() or None

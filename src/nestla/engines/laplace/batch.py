@@ -21,7 +21,7 @@ from nestla.model.layout import Placed
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.linalg.stacked import StackAnalysis, StackedCholesky
-from nestla.terms.precisions.covariance import group_information
+from nestla.terms.precisions.base import group_information
 
 # A model whose factor costs more than this is fitted a response at a time, since Python's share is then small.
 _MOST_FLOPS = 1e7

@@ -27,6 +27,8 @@ _FIRST_RADIUS = 2.5
 _LARGEST_RADIUS = 4.0
 # Below this radius a refused step is put down to rounding.
 _SMALLEST_RADIUS = 1e-4
+# So is one that promised less than this.
+_LEAST_PROMISE = 1e-6
 # A smaller gain can be hidden by rounding in the values, so the gradients judge it.
 _ROUNDING = 1e-4
 # An ill-conditioned objective is noisy. Up to this much noise, its optimum still means something.
@@ -82,15 +84,17 @@ def minimise(
         trial = _try(evaluate, space, proposal, here)
         gain = _gain(here, trial, proposal, max(noise, _ROUNDING))
         steepest, refusals = max(steepest, abs(gain)), refusals + 1
+        is_stuck = proposal.promised < _LEAST_PROMISE or radius < _SMALLEST_RADIUS
         if trial and gain > _ACCEPTED * proposal.expected:
             path, steepest, refusals = [*path[-_SECANTS:], trial], 0.0, 0
-        elif proposal.promised < max(tolerance, 1e-6) or radius < _SMALLEST_RADIUS:
+        elif is_stuck or proposal.promised < tolerance:
             rounding = min(abs(trial.value - here.value), _MOST_ROUNDING) if trial else 0
             # The gradient of a variance at zero can be all rounding, and then steps of every length find level ground.
             promised = model.propose(_FIRST_RADIUS).promised
-            if promised > _IMMATERIAL + 5 * rounding and (steepest > _IMMATERIAL or promised > 1):
+            if promised <= _IMMATERIAL + 5 * rounding or (steepest <= _IMMATERIAL and promised <= 1):
+                return _stopped(model, here)
+            if is_stuck:
                 break
-            return _stopped(model, here)
         radius = float(_next_radius(radius, proposal, gain))
     else:
         # This is a curved and level valley, such as that of a singular covariance, or of variances under separation.

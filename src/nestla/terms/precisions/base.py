@@ -220,3 +220,17 @@ class Stacked(Precision):
 
     def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         return np.array([(-row[self._run_of] * x.T).T for row in self.log_variances(theta)[1]])
+
+
+def group_information(whitening: Floats, derivatives: Floats, spreads: Floats) -> Floats:
+    """Return the Fisher information (..., m, m) from independent groups, of posterior covariances (..., groups, w, w).
+
+    `whitening` (..., w, w) whitens their prior, whose covariance then has these `derivatives`, (..., m, w, w).
+    """
+    stack, width = whitening.shape[:-2], whitening.shape[-1]
+    square, fourfold = (*stack, width**2, width**2), (*stack, *[width] * 4)
+    both = (whitening[..., :, None, :, None] * whitening[..., None, :, None, :]).reshape(square)
+    learned = np.eye(width).ravel() - spreads.reshape(*stack, -1, width**2) @ both.mT
+    products = np.moveaxis((learned.mT @ learned).reshape(fourfold), -4, -1).reshape(square)
+    flat = derivatives.reshape(*stack, -1, width**2)
+    return np.asarray(0.5 * flat @ products @ flat.mT)

@@ -11,7 +11,7 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet, Value
 from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.scales import CORRELATION
-from nestla.terms.precisions.base import Precision, PrecisionValue
+from nestla.terms.precisions.base import Precision, PrecisionValue, group_information
 
 # The best Σ is often singular, so each variance is raised by this share of itself. A larger share leaves Σ⁻¹ more
 # digits, but stops a correlation that much further short of ±1.
@@ -69,20 +69,6 @@ class Correlated(Precision):
         spreads = np.empty((self._groups, width, width))
         spreads[:, *self._triangle] = spreads.mT[:, *self._triangle] = posterior.reshape(self._groups, -1)
         return group_information(whitening, derivatives, spreads)
-
-
-def group_information(whitening: Floats, derivatives: Floats, spreads: Floats) -> Floats:
-    """Return the Fisher information (..., m, m) from independent groups, of posterior covariances (..., groups, w, w).
-
-    `whitening` (..., w, w) whitens their prior, whose covariance then has these `derivatives`, (..., m, w, w).
-    """
-    stack, width = whitening.shape[:-2], whitening.shape[-1]
-    square, fourfold = (*stack, width**2, width**2), (*stack, *[width] * 4)
-    both = (whitening[..., :, None, :, None] * whitening[..., None, :, None, :]).reshape(square)
-    learned = np.eye(width).ravel() - spreads.reshape(*stack, -1, width**2) @ both.mT
-    products = np.moveaxis((learned.mT @ learned).reshape(fourfold), -4, -1).reshape(square)
-    flat = derivatives.reshape(*stack, -1, width**2)
-    return np.asarray(0.5 * flat @ products @ flat.mT)
 
 
 class Unstructured(Correlated):
