@@ -2,7 +2,7 @@
 PYTHON ?= python3
 ON_ALL_CORES = --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: example test test-oldest test-newest test-install lint docs benchmark benchmark-goals benchmark-calibration benchmark-matrix benchmark-integration benchmark-sampling benchmark-spark
+.PHONY: example test test-oldest test-newest test-install lint docs site benchmark benchmark-goals benchmark-calibration benchmark-matrix benchmark-integration benchmark-sampling benchmark-spark
 
 example: .venv-example/ready
 	.venv-example/bin/python examples/ticks/fit.py
@@ -40,7 +40,13 @@ lint: .venv/ready
 
 docs: .venv/ready
 	.venv/bin/python docs/write_api.py
-	cd docs && ../.venv/bin/python ../examples/ticks/fit.py
+	.venv/bin/python docs/write_format.py
+	PYSPARK_PYTHON="$(CURDIR)/.venv/bin/python" .venv/bin/python docs/write_outputs.py
+
+site: .venv-site/ready
+	rm -rf build/pages && mkdir -p build/pages && cp -R README.md CHANGELOG.md LICENSE docs examples build/pages
+	.venv-site/bin/mkdocs build --quiet --strict
+	@echo "Open build/site/index.html"
 
 benchmark: .venv/ready
 	.venv/bin/python benchmarks/run.py $(WORKLOADS)
@@ -67,9 +73,10 @@ benchmark-spark: .venv/ready
 	.venv/bin/python benchmarks/spark.py
 
 .venv-example/ready: EXTRAS = [plot]
+.venv-site/ready: EXTRAS = [site]
 .venv/ready: EXTRAS = [test,lint,spark]
 # PySpark is published only as a source archive, with nothing to compile.
-.venv-example/ready .venv/ready: pyproject.toml
+.venv-example/ready .venv-site/ready .venv/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --only-binary :all: --no-binary pyspark --editable '.$(EXTRAS)'
 	touch $@

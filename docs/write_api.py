@@ -84,11 +84,11 @@ def _members(kind, owners):
             if (owner := owners.setdefault(member, kind.__name__)) != kind.__name__:
                 shared.setdefault(owner, []).append(f"`{name}`")
                 continue
-            usage = name if is_value else _call(name, getattr(kind, name))
+            usage = is_method and _call(name, getattr(kind, name))
             text = _prose(f"{kind.__name__}.{name}", member.__doc__)
-            yield f"- `{usage}`: " + re.sub(r"\n(?=.)", "\n  ", text)
+            yield from (f"#### {kind.__name__}.{name}", *[f"`{usage}`"] * is_method, text)
     for owner, names in shared.items():
-        yield f"As in [{owner}](#{owner.lower()}): {', '.join(names)}."
+        yield f"`{kind.__name__}` shares these with [{owner}](#{owner.lower()}): {', '.join(names)}."
 
 
 def _prose(name, docstring):

@@ -1,9 +1,12 @@
 """What several test modules share."""
 
+import re
 from copy import copy
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pytest
 from dense import lattice
 from numpy.testing import assert_allclose
 from scipy.special import expit
@@ -126,3 +129,13 @@ def require_exact_gradient(fit):
                 return np.append(-mode.log_marginal_likelihood, mode.x)
 
             assert_allclose([gradient, *move], central_difference(evidence_and_mode, 2e-3), rtol=1e-6, atol=2e-6)
+
+
+def require_same_output(page, rerun):
+    """The words are the same. Numbers can differ a little on another processor, and those from draws a little more."""
+    pages = [re.split(r"(-?\d[\d,]*\.?\d*(?:e-\d+)?)", " ".join(text.split())) for text in (page, rerun)]
+    shown, found = ([word.strip() for word in parts[::2]] for parts in pages)
+    assert found == shown, "Run `make docs`."
+    for shown, found in zip(*([number.replace(",", "") for number in parts[1::2]] for parts in pages), strict=True):
+        last_place = 10.0 ** Decimal(shown).as_tuple().exponent
+        assert float(found) == pytest.approx(float(shown), rel=0.05, abs=1.5 * last_place), "Run `make docs`."

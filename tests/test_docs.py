@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib import pyplot
+from support import require_same_output
 from typer.testing import CliRunner
 
 import nestla
@@ -64,9 +65,8 @@ def test_every_block_is_of_a_kind_that_is_run_or_is_marked_as_text():
 
 
 @pytest.mark.parametrize("page", [page for page in pages_with("python") if page != "docs/spark.md"])
-def test_the_python_of_a_page_runs_and_prints(page, capsys):
-    exec("\n".join(blocks(page, "python")), {})
-    assert capsys.readouterr().out
+def test_the_python_of_a_page_runs_and_prints_what_the_page_shows(page):
+    require_same_output(PAGES[page], runpy.run_path(str(ROOT / "docs/write_outputs.py"))["rerun"](PAGES[page], False))
 
 
 @pytest.mark.parametrize("document", [block for page in PAGES for block in blocks(page, "yaml")], ids=lambda _: "")
@@ -108,7 +108,8 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], path
 
 
-def test_the_readme_lists_every_page():
+def test_the_readme_and_the_site_list_every_page():
+    assert [page for page in PAGES if page.startswith("docs/") and page not in (ROOT / "mkdocs.yml").read_text()] == []
     assert [page for page in PAGES if page.startswith("docs/") and f"]({page})" not in PAGES["README.md"]] == []
 
 

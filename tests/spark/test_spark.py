@@ -1,7 +1,6 @@
 """Fits and predictions on real Spark, against those in memory."""
 
 import pickle
-import re
 import runpy
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import pytest
 from local_spark import counting_passes
 from numpy.testing import assert_allclose
 from spark_cases import RING, assert_same, survey
+from support import require_same_output
 
 import nestla
 from nestla import BYM2, IID, LGM, RW1, Fixed, Gaussian, Hyperparameter, Poisson
@@ -204,5 +204,7 @@ def test_the_example_and_the_manual_run(spark, capsys, tmp_path, monkeypatch):
     runpy.run_path(str(ROOT / "examples/count_glm/fit_spark.py"), run_name="__main__")
     assert "Fixed effects:" in capsys.readouterr().out
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/spark.md").read_text("utf-8"), re.DOTALL)), {})
-    assert capsys.readouterr().out
+    rerun = runpy.run_path(str(ROOT / "docs/write_outputs.py"))["rerun"]
+    recipe = (ROOT / "docs/recipes.md").read_text("utf-8").rpartition("\n## ")[2]
+    for page in (ROOT / "docs/spark.md").read_text("utf-8"), f"```python\nimport nestla\n```\n{recipe}":
+        require_same_output(page, rerun(page))

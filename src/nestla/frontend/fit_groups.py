@@ -39,6 +39,9 @@ def fit_groups(data: Any, formula: str, *, by: str | Sequence[str], threads: int
     The result is a table of the same kind as `data`, with a row for each group: its values of `by`, the `error` if
     its fit failed, its `warnings`, some fields of its summary, the `summary` as text, and the saved `model`, whose
     bytes `nestla.load` opens. A Spark frame gives a lazy one, whose groups are fitted by the executors.
+
+    The fields are `family_name`, `n_rows`, `reml_score`, `log_likelihood`, `deviance` and `edf_total`. Missing values
+    of `by` form a group of their own, and messages count rows within the group.
     """
     keys: list[Any] = list(by) if isinstance(by, list | tuple) else [by]
     for key in keys or [None]:

@@ -56,13 +56,21 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
     def trace(self) -> pd.DataFrame:
         """Return what the fit did, in order: each `step`, `restart`, `fit` of some terms, and `failure` it got past.
 
-        The columns are `kind`, `message` and `log_marginal_likelihood`. The logger `nestla` gets the same events.
+        The columns are `kind`, `message` and `log_marginal_likelihood`. The logger `nestla` gets the same events, with
+        steps at the level DEBUG and the rest at INFO. There are several fits if a basis grew or a simpler model came
+        first. The trace is saved with the model.
         """
         return pd.DataFrame(self._fit.trace, columns=Event._fields)
 
     @cached_property
     def criteria(self) -> ModelCriteria:
-        """Return DIC, WAIC and leave-one-out checks."""
+        """Return `dic` and `waic`, with `dic_effective_parameters` and `waic_effective_parameters`, and row checks.
+
+        `cpo` is each row's density given the others, which is exact for a Gaussian, and `log_cpo_sum` the sum of its
+        logs. `pit` is P(Y ≤ y) given the others, not randomised. Both are NaN where a row was not fitted, and a row
+        with a frequency is left out one count at a time. `cpo_failures` has the rows that the others say next to
+        nothing about, whose `cpo` means little.
+        """
         return model_criteria(self._fit, self._fit.problem)
 
     def hyperparameter_marginals(self) -> Mapping[str, LatentMarginals]:
@@ -86,17 +94,21 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
         """Draw the coefficients from their posterior.
 
         Args:
-            data: The training table. Other rows are sampled as given, with the fitted bases.
-            samples: Kept draws per chain: from 500 to 10,000 by default, as the model grows.
-            warmup: Discarded iterations per chain; by default as many as `samples`.
+            data: The training table. Other rows are sampled as given, with the fitted bases and levels.
+            samples: Kept draws per chain. For p coefficients the default is 150p(1 + 2√p), from 500 to 10,000. It is
+                lowered to keep the draws under 512 MiB and rows times draws under 10⁹, and is at most 2,000 from the
+                prior or under a shrinkage prior.
+            warmup: Discarded iterations per chain; by default as many as `samples`. Only the step size adapts, so
+                100 is usually enough.
             chains: 2 for up to 50 coefficients, and otherwise 4.
-            target_accept: The acceptance rate that the step size aims for; 0.8 by default.
+            target_accept: The acceptance rate that the step size aims for; 0.8 by default. Raise it if draws diverge.
             seed: 42 by default. Equal arguments give equal draws, at any number of threads. Other models and
                 other data get independent ones.
             method: "nuts" is exact, and "laplace" draws from the normal approximation.
                 "auto" is NUTS, except for the location-scale, latent, transformation-normal and Bernoulli
-                marginal-slope classes.
-            hyperparameters: "fixed" holds them at their estimates, and "integrate" draws them too.
+                marginal-slope classes with fixed hyperparameters and no shrinkage prior.
+            hyperparameters: "fixed" holds them at their estimates, and "integrate" draws them too: exactly, at the
+                cost of a factorisation for each iteration, or with "laplace" from the integrated approximation.
                 The default follows the fit. An estimated Weibull shape is always drawn.
             prior_only: Whether to draw from the prior instead, which must not be flat. The hyperparameters are then
                 drawn too, unless they are "fixed".
@@ -229,8 +241,12 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
         """Return a residual for each row of the training table, or of `data`. Rows that cannot be fitted have NaN.
 
         "quantile" residuals are standard normal if the model is right, whatever its family: each response is ranked in
-        the distribution that the other rows predict for it, at random among ties. The other kinds are "deviance",
-        "pearson" and "response", or for survival "martingale" and "deviance".
+        the distribution that the other rows predict for it, at random among ties. So an effect for each row does not
+        shrink its residual, and in a linear model they are R's `rstandard`. A row that no others can predict has NaN,
+        and new rows are ranked in their predictions. An integrated fit uses the peak of its hyperparameters.
+
+        The other kinds are "deviance", "response", and "pearson" where the family has a variance function. A survival
+        model has "martingale" and "deviance" in their place, and a transformation-normal model has none.
         """
         with running(self._fit.threads):
             return residuals(self._fit, self._rows(data, "a residual"), kind, seed)

@@ -150,10 +150,10 @@ class Model(BaseResult):
     ) -> Any:
         """Return a table of the linear predictor `eta` and the `mean`, which for a binomial is a probability.
 
-        `interval` adds the standard error of `eta` and limits for the mean at that level. The table
-        is of the same kind as `data` unless `return_type` names another, and `id_column` is copied
-        to its front. `exclude` names terms to leave out, whose columns are then not needed. A Spark frame gives a
-        lazy one, which keeps `id_column`, or without that all of its columns.
+        `interval` adds `effective_se`, the standard error of `eta`, and `mean_lower` and `mean_upper`. The table
+        is of the same kind as `data` unless `return_type` is "dict", "numpy", "pandas", "polars" or "pyarrow", and
+        `id_column` is copied to its front. `exclude` names terms to leave out, whose columns are then not needed. A
+        Spark frame gives a lazy one, which keeps `id_column`, or without that all of its columns.
 
         `observation` adds `y_lower` and `y_upper`, the limits for a new response, at the level of `interval` or
         else 0.95. `exceed` adds `p_exceed`, the probability that the mean, or with `observation` a new response,

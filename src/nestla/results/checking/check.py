@@ -49,7 +49,10 @@ class Finding(NamedTuple):
 
 
 class Check(Summary):
-    """The checks of a model. It prints as tables, followed by what to try next."""
+    """The checks of a model. It prints as tables, followed by what to try next.
+
+    Its fields are `tests`, `over_time`, `terms`, `advice` and `residuals`.
+    """
 
     def __init__(
         self,
@@ -305,7 +308,7 @@ def _terms(fit: Fit, table: Table, z: Floats, seen: float) -> Iterator[dict[str,
         test = _pattern_along(component, table, sizes_of(z) if component.placed.predictor else z, seen * (edf or 1) + 1)
         advice = f"The residuals bend along '{numbers[0].name}'. Try s({numbers[0].name}) in place of the term {name}."
         if block.role == "smooth":
-            advice = f"The residuals have a pattern along {name}, whose basis of {block.basis_size} may be too small. "
+            advice = f"The residuals have a pattern along {name}, whose k={block.basis_size} may be too small. "
             advice += "Try twice the k, or look for a missing term."
         finding = _finding(name, test, _NOTABLE_SHARE, advice)
         yield finding._asdict() | {"size": None if edf is None else block.size, "edf": edf}

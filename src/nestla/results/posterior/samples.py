@@ -44,7 +44,10 @@ _IN_SUMMARY = (
 class PosteriorSamples(DrawnQuestions):
     """`samples` has a row per draw, chain after chain, and a column per coefficient.
 
-    Index it with a coefficient's name to get that column, or with anything else to select draws.
+    Index it for one column by a name, by a position as in "beta_2", or by a term of one column as in "beta_arm". Other
+    keys select draws. `rhat` and `ess` are the largest rank-normalised split R-hat and the smallest bulk effective
+    size, as ArviZ computes them, and cover any hyperparameters that were drawn. For Laplace draws, `pareto_k` is the
+    tail shape of the importance ratios of the first 1,000, and a value above 0.7 gets a warning.
     """
 
     samples: Floats

@@ -22,7 +22,12 @@ class Section(NamedTuple):
 
 
 class Summary(Mapping[str, Any]):
-    """A summary prints as text, or in a notebook as HTML. Its fields can be read as attributes or as keys."""
+    """A summary prints as text, or in a notebook as HTML. Its fields can be read as attributes or as keys.
+
+    Those of a model are `coefficients`, `fixed_effects`, `smooth_terms`, `hyperparameters`, `lambdas`, `edf_total`,
+    `deviance`, `log_likelihood`, `reml_score`, `iterations` and `notes`. The `reml_score` is minus the log marginal
+    likelihood. The `log_likelihood` is conditional on the estimated random effects, as in mgcv and unlike lme4.
+    """
 
     def __init__(
         self, fields: dict[str, Any], heading: Sequence[str], sections: Sequence[Section], notes: Sequence[str]
