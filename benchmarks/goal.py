@@ -17,7 +17,7 @@ class Goal(NamedTuple):
     goal: float  # the peer's time over ours, or without a peer our seconds
     peer: Peer | None = None
     agreement: Callable[[Any, Any], Verdict] | None = None  # of the call's result and the peer's answer
-    factors: tuple[str, ...] = ()  # the columns of numbers that R should take as factors
+    factors: tuple[str, ...] = ()  # the columns of numbers that a peer should take as factors
 
 
 def summarised(model: Any) -> Any:

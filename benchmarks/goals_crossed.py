@@ -1,4 +1,4 @@
-"""The goals of two large factors that are crossed at random, so that their sparse factor would fill in."""
+"""The goals of large factors that are crossed at random."""
 
 from functools import partial
 
@@ -8,6 +8,9 @@ from goal import Goal, same_estimates, summarised
 from stopwatch import Peer
 
 import nestla
+
+RATING_FACTORS = {"f0": 5, "f1": 10, "f2": 20, "f3": 50, "f4": 200}
+_RATED = ["x0", "x1", *RATING_FACTORS]
 
 
 def crossed(rows: int, family: str, rng: np.random.Generator) -> pd.DataFrame:
@@ -23,6 +26,16 @@ def two_way(rng: np.random.Generator, rows: int = 1_000_000) -> pd.DataFrame:
     effect = rng.normal(size=rows // 20)[a] + rng.normal(0, 0.5, rows // 200)[b]
     x = rng.normal(size=(2, rows)) + 0.3 * effect
     return pd.DataFrame({"x0": x[0], "x1": x[1], "a": a, "b": b, "y": [0.5, -0.3] @ x + effect + rng.normal(size=rows)})
+
+
+def claims(rng: np.random.Generator, rows: int = 1_000_000) -> pd.DataFrame:
+    """Return counts with five rating factors of 5 to 200 unequal levels."""
+    table = pd.DataFrame(rng.normal(size=(rows, 2)), columns=["x0", "x1"]).assign(exposure=rng.uniform(0.1, 1, rows))
+    eta = -1.5 + 0.2 * table.x0 - 0.1 * table.x1
+    for name, count in RATING_FACTORS.items():
+        level = rng.choice(count, rows, p=rng.dirichlet(np.full(count, 5)))
+        table[name], eta = pd.Categorical(level), eta + rng.normal(0, 0.2, count)[level]
+    return table.assign(y=rng.poisson(table.exposure * np.exp(eta)))
 
 
 def crossed_goal(rows: int, family: str) -> Goal:
@@ -45,6 +58,19 @@ GOALS = {
     "crossed_small_logit": crossed_goal(200_000, "binomial"),
     "crossed": crossed_goal(1_000_000, "gaussian"),
     "crossed_logit": crossed_goal(1_000_000, "binomial"),
+    "glm_factors": Goal(
+        claims,
+        lambda d: summarised(nestla.fit(d, f"y ~ {' + '.join(_RATED)} + offset(log(exposure))", family="poisson")),
+        5,
+        Peer(
+            "glum.GeneralizedLinearRegressor(family='poisson', alpha=0, drop_first=True)"
+            f".fit(d[{_RATED}], d.y, offset=numpy.log(d.exposure))",
+            "m.coef_[:2]",
+            "glum",
+        ),
+        same_estimates("x0", "x1"),
+        tuple(RATING_FACTORS),
+    ),
     "two_way": Goal(
         two_way,
         lambda d: summarised(nestla.fit(d, "y ~ x0 + x1 + absorb(a) + absorb(b)")),

@@ -36,7 +36,7 @@ for (each in 1:{repeats}) {{
 _IN_PYTHON = """
 import time, warnings, numpy, pandas, {package}
 warnings.simplefilter('ignore')
-d = pandas.read_csv('{path}')
+d = pandas.read_csv('{path}', dtype=dict.fromkeys([{factors}], 'category'))
 print('ready', flush=True)
 for each in range({repeats}):
     began = time.perf_counter()
