@@ -63,8 +63,9 @@ GOALS = {
         lambda d: summarised(nestla.fit(d, f"y ~ {' + '.join(_RATED)} + offset(log(exposure))", family="poisson")),
         5,
         Peer(
-            "glum.GeneralizedLinearRegressor(family='poisson', alpha=0, drop_first=True)"
-            f".fit(d[{_RATED}], d.y, offset=numpy.log(d.exposure))",
+            "glum.GeneralizedLinearRegressor(family='poisson', alpha=0, drop_first=True, gradient_tol=1e-6,"
+            " solver='irls-ls', robust=False)"
+            f".fit(d[{_RATED}], d.y, offset=numpy.log(d.exposure), store_covariance_matrix=True)",
             "m.coef_[:2]",
             "glum",
         ),
