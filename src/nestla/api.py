@@ -70,6 +70,7 @@ from nestla.priors import (
     LaplacePrior,
     PCBYM2Phi,
     PCPrecision,
+    PCRange,
     StudentTPrior,
 )
 from nestla.results.comparison import compare
@@ -167,6 +168,7 @@ __all__ = [
     "Ordinal",
     "PCBYM2Phi",
     "PCPrecision",
+    "PCRange",
     "PairedPosteriorSamples",
     "Pedigree",
     "Pipeline",

@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
-from nestla.arguments import check_number
+from nestla.arguments import check_count, check_number
 from nestla.errors import ModelValidationError, plural
 from nestla.numerics.arrays import Floats
 
@@ -20,6 +20,7 @@ __all__ = [
     "LaplacePrior",
     "PCBYM2Phi",
     "PCPrecision",
+    "PCRange",
     "Prior",
     "StudentTPrior",
 ]
@@ -70,6 +71,31 @@ class PCPrecision:
             return -math.inf
         rate = -math.log(self.alpha) / self.upper_sd
         return math.log(rate / 2) - 1.5 * math.log(value) - rate / math.sqrt(value)
+
+
+@dataclass(frozen=True)
+class PCRange:
+    """The penalised-complexity prior of a field's range, with P(range < lower) = alpha (Fuglstad et al. 2019).
+
+    `dimension` is that of the field: 2 in the plane or on the globe, and 1 on a line.
+    """
+
+    lower: float
+    alpha: float
+    dimension: int = 2
+
+    def __post_init__(self) -> None:
+        check_number(self.lower, "lower", 0)
+        check_number(self.alpha, "alpha", 0, 1)
+        check_count(self.dimension, "dimension", 1, 2)
+
+    def __repr__(self) -> str:
+        return f"penalised complexity, with P(range < {self.lower:.4g}) = {self.alpha}"
+
+    def logpdf(self, value: float) -> float:
+        """Return the log density at a range."""
+        distance = -math.log(self.alpha) * (self.lower / value) ** (self.dimension / 2)
+        return float(math.log(0.5 * self.dimension * distance / value) - distance)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import nestla
 from nestla import IID, LGM, Fixed, Gaussian, Hyperparameter, PCPrecision
 from nestla.engines.inla import skewness
 from nestla.engines.likelihoods.rows import RowLikelihood
-from nestla.terms.spatial.field_parameters import PCRange
+from nestla.priors import PCRange
 
 LEVELS = np.array([0.025, 0.5, 0.975])
 RATE = -np.log(0.01)

@@ -266,3 +266,19 @@ def test_numbered_areas_come_back_in_their_order():
     model = nestla.fit(rows, "y ~ 0 + besag(g, graph=G)", graphs=GRAPHS)
     assert list(model.random_effects("besag(g)").index) == list(map(str, range(80)))
     assert_allclose(model.latent_marginals("besag(g)").mean[rows.g], model.predict(rows).eta, atol=1e-12)
+
+
+def test_errors_beside_small_binary_groups_allow_for_their_variance():
+    # lme4 2.0.6 and emmeans: emmeans(glmer(y ~ trt * week + (1|ID), MASS::bacteria, binomial, nAGQ=25), "trt")
+    model = nestla.fit(data("MASS", "bacteria"), "y == 'y' ~ trt * week + (1|ID)", method="ml")
+    assert model.means("trt", scale="link").std_error.iloc[-1] == pytest.approx(0.525, rel=0.01)
+    assert_allclose(model.coefficients().std_error, [0.6530, 0.9424, 0.8935, 0.08408, 0.1233, 0.1179], rtol=0.015)
+
+
+def test_limits_stay_usable_where_a_series_can_stand_in_for_the_noise():
+    rng, widths = np.random.default_rng(0), []
+    for _ in range(20):
+        table = pd.DataFrame({"t": range(40), "y": rng.normal(size=40).cumsum() + rng.normal(0, 0.4, 40)})
+        found = nestla.fit(table, "y ~ rw1(t)").predict(table, interval=0.95)
+        widths.append(((found.mean_upper - found["mean"]) / found.effective_se).max())
+    assert max(widths) < 3.5  # Student's t on 1 degree of freedom would give 12.7.

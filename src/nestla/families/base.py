@@ -155,7 +155,10 @@ def numeric(response: Column) -> Floats:
     try:
         return response.numbers()
     except DataContractError as error:
-        raise DataContractError(f"{error} For categories use the multinomial or ordinal family.") from None
+        advice = "For categories use the multinomial or ordinal family."
+        if len(labels := response.distinct()) == 2:
+            advice = f"For a binary response name the event, as in {response.name} == '{labels[1]}' ~ ..."
+        raise DataContractError(f"{error} {advice}") from None
 
 
 @dataclass(frozen=True)
@@ -304,6 +307,10 @@ class Family(ABC):
     @abstractmethod
     def cdf(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
         """Return P(Y ≤ y). The y must be within the support's limits, and whole if the support is discrete."""
+
+    def near(self, eta: Value, /, *auxiliaries: Value) -> "Family":
+        """Return the form of this family to average over normal predictors that have these means."""
+        return self
 
     def log_tails(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Tails | None:
         """Return log P(Y ≤ y) and log P(Y > y) in Jet arithmetic, or None to have them summed from the density."""

@@ -23,6 +23,7 @@ from nestla.numerics.calculus.rules import where
 from nestla.numerics.calculus.splines import MonotoneSpline
 from nestla.numerics.design.risk_sets import RiskSets
 
+_MOST_CODES = 10  # An event column with more values is taken for a time, in the advice of an error.
 SAME_TIME = 1e-6  # times that differ by a smaller share are equal; a smaller one would tell rounding errors apart
 # Up to this many rows, a Cox model's stratum has its exact information about frailties. That of m rows is otherwise
 # too high by a share of at most log(m) / m. A higher limit costs its square in each pass.
@@ -201,6 +202,8 @@ class Survival(CurveFamily):
         else:
             rows = rows._replace(event=(event := evaluate(self.outcomes[0], table)).numbers())
             advice = f"An event is 1 and censoring 0. For other codes compare, as in Surv(time, {event.name} == 2)."
+            if np.unique(rows.event).size > _MOST_CODES:
+                advice = "The order is Surv(time, event). For an interval, add type='interval2'."
             table.require(np.isin(rows.event, (0, 1)), event, "An event must be 0 or 1", advice)
         for column in (evaluate(node, table) for node in _expressions(self.background_hazard)):
             rows = rows._replace(background=column.numbers())

@@ -10,9 +10,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from nestla.families.base import REALS, AuxiliaryParameter, Observations
+from nestla.families.base import REALS, AuxiliaryParameter, Family, Observations
 from nestla.families.curves import CurveFamily, Survival
 from nestla.families.indexed import SCALE, SCORE, SLOPE, conditional_on_score
+from nestla.families.late_entry import SinceEntry
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Value
@@ -91,6 +92,9 @@ class RoystonParmar(Transformation, Survival):
     @property
     def of_spline(self) -> tuple[AuxiliaryParameter, ...]:
         return BASELINE, _RATE, *(_AT_ENTRY,) * (self.entry is not None), *(_AT_EARLIEST,) * self.gives_probabilities
+
+    def near(self, eta: Value, /, *auxiliaries: Value) -> Family:
+        return self if self.entry is None else SinceEntry(self, (eta, *auxiliaries), link=self.link)
 
     def at_entry(self, *auxiliaries: Value) -> tuple[Value, ...]:
         return auxiliaries[2], *auxiliaries[1:]

@@ -74,6 +74,7 @@ INTERVAL = "Interval"  # Only a response can be one.
 _COMBINED = "interaction"
 
 _NUMPY = "log log2 log10 log1p exp expm1 sqrt abs sign square sin cos tan tanh arcsin arctan floor ceil"
+_IN_PLACE_OF_R = {"frailty": "(1|g)", "tt": "tv(x)", "pspline": "s(x)", "relevel": "C(f, ref='b')"}
 FUNCTIONS: dict[str, Any] = {name: getattr(np, name) for name in _NUMPY.split()} | {
     "asin": np.arcsin, "atan": np.arctan, "ceiling": np.ceil, "round": np.rint,
     "minimum": np.minimum, "maximum": np.maximum, "pmin": np.minimum, "pmax": np.maximum,
@@ -100,6 +101,8 @@ def checked(expression: Node, other_functions: Iterable[str] = ()) -> Node:
                 hint = suggestion(node.function, [*other_functions, *known])
                 if node.function in other_functions:
                     hint = "It can only stand as a term of its own."
+                elif node.function in _IN_PLACE_OF_R:
+                    hint = f"In its place write {_IN_PLACE_OF_R[node.function]}."
                 raise node.error(f"The function '{node.value}' cannot be used here. {hint}")
             count = 3 if node.function in _CHOICES else getattr(FUNCTIONS.get(node.function), "nin", 1)
             if len(node.args) != count or node.positional != node.args:

@@ -299,6 +299,8 @@ def _given(keywords: Mapping[str, Any], left: LeftSide) -> dict[str, Any]:
 def _kind(left: LeftSide, options: Mapping[str, Any]) -> str:
     """Return the class of model, as a key of `_CLASSES`."""
     if left.event:
+        if (named := _spelled(options.get("family"))) in SURVIVAL_CLASSES:
+            raise ModelValidationError(f"A survival model takes no family. Write survival_likelihood='{named}'.")
         kind = _spelled(options.get("survival_likelihood", "transformation"))
         if kind not in SURVIVAL_CLASSES:
             raise ModelValidationError(f"Unknown survival_likelihood '{kind}'. {suggestion(kind, SURVIVAL_CLASSES)}")

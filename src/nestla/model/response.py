@@ -145,6 +145,12 @@ class Response:
         }
         return [values[name] for name in self.initial]
 
+    def near(self, eta: Floats, theta: Floats) -> Self:
+        """Return the response to average over normal predictors with the means `eta`, (K, n)."""
+        nearby = copy(self)
+        nearby.family = self.family.near(eta[0], *self.auxiliaries(eta, theta))
+        return nearby
+
     def log_density(
         self, rows: Observations, eta: Floats, theta: Floats, order: int, varying: Sequence[int] = ()
     ) -> Jet:

@@ -37,6 +37,10 @@ class JointModel(LikelihoodMethods, Mapping[str, Model]):
             raise UnknownNameError(f"The joint model has no submodel '{name}'. {suggestion(name, self)}")
         return self._models[name]
 
+    def __getattr__(self, name: str) -> Any:
+        hint = " Ask one of its submodels, as in joint[name]." * (hasattr(Model, name) and not name.startswith("_"))
+        raise AttributeError(f"A joint model has no '{name}'.{hint}")
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._models)
 

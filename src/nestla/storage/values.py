@@ -27,6 +27,7 @@ from nestla.priors import (
     LaplacePrior,
     PCBYM2Phi,
     PCPrecision,
+    PCRange,
     Prior,
     StudentTPrior,
 )
@@ -51,7 +52,7 @@ from nestla.storage.schema import (
     itself,
     whole,
 )
-from nestla.terms.spatial.field_parameters import AnisotropyPrior, PCRange
+from nestla.terms.spatial.field_parameters import AnisotropyPrior
 from nestla.terms.spatial.mixing_prior import MixingPrior
 
 

@@ -33,3 +33,4 @@ class View(NamedTuple):
     # The index of the block's label at each grid point, or -1 for an effect of zero. If None, the grid is projected.
     labels: Ints | None = None
     is_relative: bool = False  # whether to centre the effect on the rows, since its own zero may be far from them
+    remark: str = ""  # what a plot adds to the meaning of its values

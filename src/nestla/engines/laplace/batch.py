@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.correction import errors_of_each, has_noisy_gradient
+from nestla.engines.laplace.correction import can_interpolate, errors_of_each, has_noisy_gradient
 from nestla.engines.laplace.derivatives import blended
 from nestla.engines.laplace.descent import TOLERANCE
 from nestla.engines.laplace.search import with_floor_on_noise
@@ -66,7 +66,7 @@ class Batches:
             is_suited &= is_flat or block.group_covariances(starts[:, own]) is not None
         is_suited &= all(p.is_free and not (p.prior or p.given_limits) for p in problem.parameters)
         is_suited &= all(p.undersmoothed is None for p in problem.parameters) and not problem.solver.constraint_count
-        return cls(problem) if is_suited else None
+        return cls(problem) if is_suited and not can_interpolate(problem) else None
 
     def size(self, combinations: int) -> int:
         """Return how many responses to fit at once."""

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.correction import inverse_root, working_model
+from nestla.engines.laplace.correction import can_interpolate, inverse_root, working_model
 from nestla.engines.laplace.descent import Descent, SearchResult, tolerance_for
 from nestla.engines.laplace.newton import TOLERANCE, Mode
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.reml import funnel_free_objective, marginal_objective
-from nestla.errors import UnsupportedEngineError
+from nestla.errors import InferenceError, OptimizationError, UnsupportedEngineError
 from nestla.model.layout import Placed
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Mask
@@ -115,7 +115,15 @@ def _search(objective: Objective, near: Mode, parameters: Sequence[Parameter]) -
         descent.parameters = _held(parameters, problem.structure.in_role("smooth") * descent.may_be_singular)
         if not any(parameter.is_free for parameter in descent.parameters):
             return descent.finish(near.theta, near.x)
-        return descent.finish_at(descent.descend(near.theta, near.x))
+        try:
+            return descent.finish_at(descent.descend(near.theta, near.x))
+        except InferenceError as error:
+            if not can_interpolate(problem):
+                raise
+            raise OptimizationError(
+                "The likelihood has no maximum: the terms can pass through every row, so it grows without limit as "
+                "sigma falls to zero. Keep to REML, and rank models with nestla.compare()."
+            ) from error
 
 
 def _log_likelihood(objective: Objective, near: Mode, whole: Sequence[Placed]) -> float:

@@ -13,6 +13,7 @@ from nestla.data.column import Column
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.errors import DataContractError, ModelValidationError
+from nestla.families.curves import Survival
 from nestla.formula.expressions import evaluate, names_in
 from nestla.numerics.arrays import Floats, Ints
 from nestla.results.checking.statistics import Test
@@ -92,7 +93,8 @@ def series_in(fit: Fit, table: Table, time: Column | None) -> Iterator[Series]:
     """Yield the orders to test, for each grouping of the random or absorbed effects, or else for the whole table.
 
     Unless the `time` is given, it is a column that has no ties within a group, and is a date, the index of a series, or
-    evenly spaced. Without one the table's own order is tested, unless that is the order of the responses.
+    evenly spaced. Without one the table's own order is tested, unless that is the order of the responses. Tables of
+    survival are so often sorted by outcome, in one way or another, that theirs never is.
     """
     terms = {term.name: term for predictor in fit.structure.description.predictors for term in predictor.terms}
     indices = {each.expression.text for each in _dimensions(fit, table, "time") if each.expression}
@@ -115,6 +117,8 @@ def series_in(fit: Fit, table: Table, time: Column | None) -> Iterator[Series]:
                 yield Series(column.name, group, order, groups)
                 break
         else:
+            if isinstance(fit.family, Survival):
+                continue
             order = np.argsort(groups, kind="stable")
             rises = np.diff(response[order].astype(np.float64))[np.diff(groups[order]) == 0]
             if np.count_nonzero(np.diff(groups)) == groups.max() and (rises > 0).any() and (rises < 0).any():

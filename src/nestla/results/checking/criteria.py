@@ -94,7 +94,7 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
 
     def of_chunk(chunk: Chunk, own: Sites | None) -> Floats:
         eta, rows = problem.predictors(chunk, raw), chunk.observations
-        local = response.log_density(rows, eta, theta, 2) * (rows.frequency / rows.copies)
+        local = response.near(eta, theta).log_density(rows, eta, theta, 2) * (rows.frequency / rows.copies)
         gradients = [own.moved_to(eta[0]).slope] if own else [local[k] for k in range(size)]
         curvature = [own.weight] if own else [-local[pair] for pair in design.predictor_pairs]
         site = Site.of(eta, list(design.quadratic_forms(chunk.rows, spread)), gradients, curvature)
@@ -141,6 +141,7 @@ def _integrals(
     density, under the tilted distribution (the cavity times the likelihood); and the log of the posterior mean of the
     density over the site.
     """
+    response = response.near(site.eta, theta)
     constant, share = response.family.log_constant(rows), rows.frequency / rows.copies
 
     def log_density(eta: Floats) -> Floats:

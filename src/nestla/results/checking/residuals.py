@@ -134,7 +134,8 @@ class Residuals:
         fit, step = self._fit, np.zeros_like(eta)
         step[0] = np.sqrt(forms[0, 0])
         nodes = zip(*normal_nodes(_SITE_NODES if is_at_mean else 1), strict=True)
-        local = sum(self._response.log_density(rows, eta + z * step, fit.theta, 2) * np.exp(log) for z, log in nodes)
+        response = self._response.near(eta, fit.theta)
+        local = sum(response.log_density(rows, eta + z * step, fit.theta, 2) * np.exp(log) for z, log in nodes)
         local = local * (rows.frequency / rows.copies)
         return Site.of(eta, list(forms.values()), [local[k] for k in range(len(eta))], [-local[p] for p in forms])
 

@@ -93,18 +93,12 @@ def _profiled(fit: Fit, objective: Objective, j: int, scores: Floats) -> list[fl
     def reported(theta: Floats) -> Floats:
         return np.asarray(fit.structure.reported_thetas(theta[None])[0, j])
 
-    reason, is_coordinate = (
-        "A prior on its term describes other coordinates.",
-        np.isclose(reported(fit.theta), fit.theta[j], rtol=1e-9),
-    )
-    if not is_coordinate and j < len(fit.structure.response.parameters):
-        # The search holds the partial correlations of later visits, so these get Wald's limits on Fisher's z scale.
+    if not np.isclose(reported(fit.theta), fit.theta[j], rtol=1e-9):
+        # The search holds other coordinates, such as partial correlations, so these get Wald's limits on their scale.
         sd = np.linalg.norm(fit.uncertainty.derivatives_of(reported))
-        return [float(fit.problem.parameters[j].scale.natural(reported(fit.theta) + score * sd)) for score in scores]
-    if is_coordinate:
-        try:
-            return Profile(objective, fit.mode, j).limits(scores)
-        except InferenceError as error:
-            reason = str(error)
-    warn(f"'{fit.problem.parameters[j].name}' could not be profiled, so it has no limits. {reason}")
-    return [np.nan, np.nan]
+        return sorted(float(fit.problem.parameters[j].scale.natural(reported(fit.theta) + z * sd)) for z in scores)
+    try:
+        return Profile(objective, fit.mode, j).limits(scores)
+    except InferenceError as error:
+        warn(f"'{fit.problem.parameters[j].name}' could not be profiled, so it has no limits. {error}")
+        return [np.nan, np.nan]

@@ -23,7 +23,7 @@ def why_not_nested(small: Problem, large: Problem) -> Iterator[str]:
     """Yield each reason why the first model is no special case of the second."""
     ours, theirs = small.response.family.plain, large.response.family.plain
     if (ours.key != theirs.key and ours.key not in dict(theirs.special_cases)) or ours.link != theirs.link:
-        yield f"the {ours.title} family is no special case of the {theirs.title}"
+        yield f"the {ours.title} family is no special case of the {theirs.title} that a likelihood ratio can test"
     if ours.dependence_label and not theirs.dependence_label:
         yield f"only the smaller has {ours.dependence_label}"
     others = {each.auxiliary: k for k, each in enumerate(large.structure.description.predictors)}

@@ -79,7 +79,8 @@ def _nested_order(problems: Mapping[str, Problem], maxima: Mapping[str, Maximum]
     for order in (by_size, list(problems), list(problems)[::-1]):
         if not objection(order):
             return order
-    raise ModelValidationError(f"{objection(by_size)} nestla.compare() ranks models that are not nested.")
+    can_compare = all(problem.response.family.has_independent_rows for problem in problems.values())
+    raise ModelValidationError(objection(by_size) + " nestla.compare() ranks models that are not nested." * can_compare)
 
 
 def _warn_of_few_degrees(small: Fit, large: Fit, name: str) -> None:

@@ -17,7 +17,7 @@ from nestla.data.output import row_index
 from nestla.data.polygons import is_inside, read_region
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
-from nestla.errors import DataContractError, ModelValidationError, UnknownNameError, listing, suggestion
+from nestla.errors import DataContractError, ModelValidationError, UnknownNameError, listing, suggestion, warn
 from nestla.families.curves import CurveFamily
 from nestla.formula.expressions import evaluate, numbers
 from nestla.numerics.arrays import Floats, Ints
@@ -40,10 +40,16 @@ class AreaMap:
     def __init__(self, table: Table, areas: Column, outlines: Outlines) -> None:
         self.rows, self._areas, self._outlines = table, pd.Index(areas.labels()), outlines
         _require_one_row_each(pd.DataFrame({"area": self._areas}), table.positions, "area")
-        if (outlines.places_among(self._areas) < 0).all():
+        places = outlines.places_among(self._areas)
+        if (places < 0).all():
             raise ModelValidationError(
                 f"The table has none of the areas that geometry outlines, which are "
                 f"{listing(outlines.areas.labels(), 5)}. Its keys or its index must be the areas' names."
+            )
+        if (places < 0).any() and len(left_out := self._areas.delete(places[places >= 0])):
+            warn(
+                f"geometry has no outline for {listing(left_out, 5)}, and outlines other areas that the table lacks. "
+                "Check that the two number their areas alike."
             )
 
     def draw(self, values: Floats, key: Key, axes: Axes) -> None:

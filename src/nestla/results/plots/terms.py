@@ -86,6 +86,7 @@ def _panels(
     meaning = "Coefficient" if is_coefficient or grid.of_kind("panel") else f"Effect on {scale}"
     meaning += ",\nfrom the median" * view.is_relative
     meaning += "".join(f"\nper unit of {text(grid.dimensions[axis].name, 16)}" for axis in grid.of_kind("multiplier"))
+    meaning += f",\n{view.remark}" * bool(view.remark)
     limit = float(np.nanmax(np.abs(effect.numbers[0]), initial=least)) or 1.0
     key = Key(meaning, Normalize(-limit, limit))
 

@@ -165,7 +165,7 @@ class NewResponses:
 
     def _given(self, z: Floats, count: int) -> Floats:
         """Return P(Y ≤ y) given each z, integrating each further predictor with `count` nodes."""
-        eta, family = self.main.quantile(z), self.response.family
+        eta, family = self.main.quantile(z), self.response.family.near(self.main.mean, *self._auxiliaries(0.0))
 
         def at(u: Floats) -> list[Value]:
             return self._auxiliaries(z, np.einsum("kmr,m->kr", self.roots, u))

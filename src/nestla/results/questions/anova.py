@@ -35,6 +35,8 @@ def anova(fit: Fit, kind: int) -> pd.DataFrame:
         warn(
             f"Empty cells or aliased columns leave part of {listing(reduced)} without an estimate. "
             "Each test is of the part that has one, with fewer degrees of freedom."
+            + " Type 2 leaves more to test."
+            * (kind == 3)
         )
     for smooth in smooth_records(fit, df):
         if not np.isnan(count := smooth["reference_df"]):

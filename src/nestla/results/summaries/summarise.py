@@ -63,12 +63,12 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = (), exponentiate: b
         sections[0] = first._replace(title=f"{first.title}, exponentiated", headings=["", ratio, *first.headings[2:]])
     elif fit.maximum and fit.structure.description.estimator.method == "ml":
         score = f"AIC by maximum likelihood: {fit.maximum.aic:,.2f}"
+    given = " (conditional)" if fit.structure.in_role("random") else ""
     heading = [
         f"Formula: {formula}",
         f"Family: {fit.family.title}" + ("" if response.model_class == "standard" else f" ({response.model_class})"),
         f"Rows: {fit.problem.totals.rows:,}   {score}   "
-        f"Log-likelihood: {fit.log_likelihood:,.2f}   Deviance: {fit.deviance:,.6g}   Total edf: "
-        f"{edf:,.2f}",
+        f"Log-likelihood: {fit.log_likelihood:,.2f}{given}   Deviance: {fit.deviance:,.6g}   Total edf: {edf:,.2f}",
     ]
     return Summary(fields, heading, sections, fields["notes"])
 

@@ -110,7 +110,7 @@ class TimeVaryingBlock(CurvesBlock, TimeVarying):
             own = variable.dimension()._replace(values=variable.levels.delete(variable.reference))
         else:
             own = variable.dimension(np.array([self.origin + 1]))._replace(kind="multiplier")
-        return [View(self.name, [own, time])]
+        return [View(self.name, [own, time], remark="less the fixed effect")]
 
 
 def _spectrum(spline: MonotoneSpline) -> tuple[Floats, Floats]:

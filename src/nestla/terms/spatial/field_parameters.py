@@ -8,6 +8,7 @@ from nestla.errors import ModelValidationError, listing
 from nestla.parameters.declared import ESTIMATE, Setting
 from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import STANDARD_DEVIATION, LogVariance, Scale, Unbounded
+from nestla.priors import PCPrecision, PCRange
 from nestla.terms.spatial.spde import Ellipse
 from nestla.terms.training import Training
 
@@ -19,22 +20,6 @@ _SHORT_RANGE_IN_EDGES = 5
 _MOST_LOG_RATIO = 3.0
 # The prior sd of each component. A lower one pulls harder towards equal ranges.
 _LOG_RATIO_SD = 1.0
-
-
-@dataclass(frozen=True)
-class PCRange:
-    """The penalised-complexity prior of a range, with P(range < lower) = alpha (Fuglstad et al. 2019)."""
-
-    lower: float
-    alpha: float
-    dimension: int
-
-    def __repr__(self) -> str:
-        return f"penalised complexity, with P(range < {self.lower:.4g}) = {self.alpha}"
-
-    def logpdf(self, value: float) -> float:
-        distance = -math.log(self.alpha) * (self.lower / value) ** (self.dimension / 2)
-        return float(math.log(0.5 * self.dimension * distance / value) - distance)
 
 
 @dataclass(frozen=True)
@@ -67,6 +52,8 @@ def field_parameters(
         data.settings.bind(ESTIMATE if setting is None else setting, f"{own}({name})", own_scale, start)
         for setting, own, own_scale, start in zip(settings, names, scales, starts, strict=False)
     )
+    if isinstance(prior := shape[0].prior, PCPrecision):
+        raise ModelValidationError(f"{prior!r} is a prior of variances. For '{shape[0].name}' use PCRange.")
     shape = _as_ellipse(shape) if shape[1:] else shape
     shape[0] = replace(shape[0], default_prior=PCRange(0.1 * width, 0.25, dimension))
     return [replace(sd, marginal_share=1.0), *shape]

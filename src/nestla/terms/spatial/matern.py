@@ -220,7 +220,10 @@ class MaternBlock(Block):
     def reported_thetas(self, thetas: Floats) -> Floats:
         if not self._term.anisotropic:
             return thetas
-        pairs = zip(self.parameters[1:], self._ellipse(thetas.T).axes(), strict=True)
+        major, minor, angle = (ellipse := self._ellipse(thetas.T)).axes()
+        # An angle repeats every 180°, so those of a sample are taken within 90° of their mean direction.
+        mean = Ellipse(1, np.mean(ellipse.along_axis), np.mean(ellipse.along_diagonal)).axes()[2]
+        pairs = zip(self.parameters[1:], (major, minor, angle - 180 * np.round((angle - mean) / 180)), strict=True)
         return np.column_stack([thetas[:, 0], *(list(map(own.scale.working, values)) for own, values in pairs)])
 
     def _strips(self, table: Table, longest_edge: float = np.inf) -> list[Strip]:
