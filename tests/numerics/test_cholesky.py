@@ -89,3 +89,12 @@ def test_shared_subtrees_give_the_same_bits_on_any_number_of_threads(rng, held):
         answers[0], [inverse @ right, inverse[rows, cols], columns.T @ inverse @ columns], strict=True
     ):
         assert_allclose(found, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("missing", [0, 0.01])
+def test_fully_crossed_blocks_match_dense_algebra(missing, rng):
+    """Neighbouring blocks have the same rows below them, unless a cell is missing, and then share their work."""
+    a, b = np.divmod(np.flatnonzero(rng.random(60 * 40) >= missing), 40)
+    slopes = rng.normal(size=(a.size, 1, 3))
+    design = np.hstack([(np.eye(f.max() + 1)[f, :, None] * slopes).reshape(a.size, -1) for f in (a, b)])
+    check_against_dense(design.T @ design + np.eye(design.shape[1]), rng)

@@ -15,7 +15,7 @@ from nestla.engines.fitting.sandwich import Sandwich
 from nestla.engines.fitting.widening import Widening, widening
 from nestla.engines.laplace.correction import ThetaUncertainty, fixed_coefficients, moved
 from nestla.engines.laplace.newton import Mode
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.linalg.arrow import ArrowPattern, pairs_within_rows
 from nestla.numerics.linalg.solver import Factorisation
 
@@ -84,9 +84,10 @@ class Covariance:
         """Return the covariance of x times a matrix of shape (p, q)."""
         return self._times(gradients, self._mode.factor.solve(gradients))
 
-    def entries(self, pattern: ArrowPattern) -> Floats:
+    def entries(self, pattern: ArrowPattern, is_widened: bool = True) -> Floats:
         """Return the covariance of x on a pattern that has the model's border."""
-        values, (_, loadings, raised, estimated) = self._mode.factor.inverse(pattern), self.widening
+        values = self._mode.factor.inverse(pattern)
+        _, loadings, raised, estimated = self.widening if is_widened else Widening.none(self._mode)
         if self._sandwich:
             values += (values - self._sandwiched.inverse(pattern)) / _SPACING
         if raised and estimated:
@@ -170,7 +171,8 @@ class Covariance:
             i, j = gradients.indices[first].astype(np.int64), gradients.indices[second].astype(np.int64)
             pattern = ArrowPattern.holding(self._pattern.sparse_size, self._pattern.border_size, i, j)
             places, products = pattern.locate(i, j), gradients.data[first] * gradients.data[second]
-            matrices = [self.entries(pattern), *(self.entry_derivatives(pattern) if with_derivatives else ())]
+            entries = self.entries(pattern, self._is_widened(np.unique(i)))
+            matrices = [entries, *(self.entry_derivatives(pattern) if with_derivatives else ())]
             found += [np.bincount(owner, products * matrix[places], count) for matrix in matrices]
         if in_theta.any():
             found[0] += 2 * (in_theta.T * self._through_theta(gradients.T, in_theta.T)).sum(axis=0)
@@ -194,13 +196,16 @@ class Covariance:
         size = self._pattern.size
         return np.asarray(self.with_theta[:size].T @ gradients + 0.5 * self.with_theta[size:] @ in_theta)
 
+    def _is_widened(self, coefficients: Ints) -> bool:
+        """Return whether any is no fixed effect. The widening is zero on those, so a summary never waits for it."""
+        return not np.isin(coefficients, fixed_coefficients(self._mode.problem), kind="table").all()
+
     def _times(self, gradients: Floats, solved: Floats) -> Floats:
         left, right = (each[: self._pattern.size] for each in self._low_rank)
         product = solved + left @ (right.T @ gradients)
         if self._sandwich:
             product += self._mode.factor.solve(self._pattern.multiply(self._sandwich.coefficients, solved))
-        # The widening is zero on the fixed effects, so a summary never waits for it.
-        if np.delete(gradients, fixed_coefficients(self._mode.problem), axis=0).any():
+        if self._is_widened(np.flatnonzero(gradients.any(axis=1))):
             _, loadings, raised, estimated = self.widening
             product += loadings @ (loadings.T @ gradients)
             if raised and estimated:

@@ -72,9 +72,9 @@ class MarginalCovariance(Covariance):
         product = self._whole.times(self._embedding.pulled_back(gradients, self._scales))
         return self._embedding.local(product, self._scales) + left @ (right.T @ gradients)
 
-    def entries(self, pattern: ArrowPattern) -> Floats:
+    def entries(self, pattern: ArrowPattern, is_widened: bool = True) -> Floats:
         holding, entries = self._factor.holding(pattern)
-        values = entries.local(self._whole.entries(holding), self._scales)
+        values = entries.local(self._whole.entries(holding, is_widened), self._scales)
         if self._rates:
             pattern.add_low_rank(values, *self._through_multipliers)
         return values

@@ -50,10 +50,22 @@ def _segment(layout: Supernodes, rows: Ints, start: int) -> tuple[int, int, int]
     return stop, layout.first[target + 1] - first, layout.panel_at[target] - first
 
 
+@inlined
+def _are_twins(layout: Supernodes, one: int, other: int) -> bool:
+    """Return whether two supernodes have the same rows below them, as the levels of fully crossed factors do."""
+    at, there, height = layout.below_at[one], layout.below_at[other], layout.below_at[one + 1] - layout.below_at[one]
+    same = 0
+    if height == layout.below_at[other + 1] - there:
+        while same < height and layout.below[at + same] == layout.below[there + same]:
+            same += 1
+    return 0 < height == same
+
+
 @kernel
 def factorise(layout: Supernodes, nodes: Ints, ends: Ints, values: Floats, spill: Floats, work: Floats) -> bool:
     """Overwrite a matrix with its factor L. Return False if it is not positive definite."""
-    for node in nodes:
+    is_held = False  # whether `work` holds the updates of earlier twins, which are scattered together
+    for place, node in enumerate(nodes):
         width, rows, diagonal, lower = _open(layout, node, values)
         height = rows.size
         if width == 1:
@@ -67,7 +79,11 @@ def factorise(layout: Supernodes, nodes: Ints, ends: Ints, values: Floats, spill
                 return False
             if height > 0:
                 trsm((LEFT, UPPER, TRANSPOSED, NON_UNIT, width, height, 1.0, diagonal, width, lower, width))
-                syrk((UPPER, TRANSPOSED, height, width, 1.0, lower, width, 0.0, work, height))
+                syrk((UPPER, TRANSPOSED, height, width, 1.0, lower, width, 1.0 * is_held, work, height))
+            after = nodes[min(place + 1, nodes.size - 1)]
+            is_wide = layout.first[after + 1] - layout.first[after] > 1
+            if is_held := after != node and is_wide and _are_twins(layout, node, after):
+                continue
         start, relative = 0, layout.relative_at[node]
         while start < height:
             stop, pitch, origin = _segment(layout, rows, start)
@@ -90,6 +106,7 @@ def invert(layout: Supernodes, nodes: Ints, factor: Floats, values: Floats, gath
 
     With Y = L₂₁ L₁₁⁻¹, a supernode's panels are Σ₂₁ = -Σ₂₂ Y and Σ₁₁ = (L₁₁ L₁₁ᵀ)⁻¹ - Yᵀ Σ₂₁.
     """
+    last = -1
     for node in nodes[::-1]:
         width, rows, diagonal, lower = _open(layout, node, values)
         height, (_, _, own_factor, factor_below) = rows.size, _open(layout, node, factor)
@@ -97,7 +114,9 @@ def invert(layout: Supernodes, nodes: Ints, factor: Floats, values: Floats, gath
             diagonal[i] = own_factor[i]
         for i in range(height * width):
             work[i], lower[i] = factor_below[i], 0.0
-        _gather_inverse(layout, node, rows, values, gathered)
+        if last < 0 or not _are_twins(layout, node, last):
+            _gather_inverse(layout, node, rows, values, gathered)
+        last = node
         if width == 1:
             pivot, quadratic = diagonal[0], 0.0
             for i in range(height):
