@@ -46,7 +46,7 @@ docs: .venv/ready
 site: .venv-site/ready
 	rm -rf build/pages && mkdir -p build/pages && cp -R README.md CHANGELOG.md LICENSE docs examples build/pages
 	.venv-site/bin/mkdocs build --quiet --strict
-	@echo "Open build/site/index.html"
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
 benchmark: .venv/ready
 	.venv/bin/python benchmarks/run.py $(WORKLOADS)

@@ -3,7 +3,7 @@ site_name: nestla
 docs_dir: build/pages
 site_dir: build/site
 use_directory_urls: false
-plugins: [search, offline]
+extra_css: [docs/site.css]
 hooks: [docs/site_hooks.py]
 theme:
   name: material

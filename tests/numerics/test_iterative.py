@@ -85,6 +85,10 @@ def test_an_iterative_fit_is_the_exact_one(formula, family, iterate, rng, tmp_pa
         assert np.abs((found - expected) / errors).max() < 0.05
         assert_allclose(own, errors, rtol=0.02)
     assert abs(model.log_marginal_likelihood - exact.log_marginal_likelihood) < 0.2
+    assert_allclose(model.anova().statistic, exact.anova().statistic, rtol=0.04, atol=0.05)
+    draws = model.sample(rows, method="laplace", samples=500)["x"]
+    assert draws.std() == pytest.approx(exact.coefficients().std_error["x"], rel=0.1)
+    assert abs(nestla.compare(exact, nestla.fit(rows, formula, family=family)).elpd_diff.min()) < 2
 
 
 def test_the_iterative_solver_is_chosen_only_where_every_order_fills_in(monkeypatch, rng):
