@@ -87,7 +87,7 @@ def against_mllib(spark, files: list[str]) -> None:
     our_times, their_times = ([round(seconds, 1) for _, seconds in runs] for runs in (ours, theirs))
     print(
         f"Poisson GLM, {len(files) * FILE_ROWS:,} rows: nestla {our_times} s, MLlib {their_times} s (the last cached), "
-        f"{min(their_times) / min(our_times):.2f}× against a goal of 2×. The coefficients differ by {gap:.0e}."
+        f"{min(their_times) / min(our_times):.2f}× against a goal of 1.2×. The coefficients differ by {gap:.0e}."
     )
 
 
