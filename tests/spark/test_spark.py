@@ -89,6 +89,17 @@ def test_partitions_do_not_matter(frame, layout, monkeypatch):
     assert_same(model, nestla.fit(DATA, "level ~ (1|site)", family="gaussian"), DATA)
 
 
+def test_terms_share_the_passes_in_which_they_learn(frame):
+    def learning_passes(formula):
+        with counting_passes() as (every, own):
+            model = nestla.fit(frame, formula, family="gaussian", **FEW)
+        assert_same(model, nestla.fit(DATA, formula, family="gaussian"), DATA)
+        return every.call_count - own.call_count
+
+    few, many = "level ~ s(x, k=6) + (1|site)", "level ~ s(x, k=6) + s(u, k=7) + s(z, k=8) + (1|site)"
+    assert learning_passes(many) == learning_passes(few)
+
+
 def test_a_task_that_fails_half_way_is_retried(spark, frame, tmp_path):
     def logpdf(y, eta):
         from pyspark import TaskContext

@@ -68,6 +68,9 @@ class Source(Protocol):
     def gather(self, function: Callable[[Table], Result], combine: Callable[[Any, Any], Any]) -> Result:
         """Apply a function to each part, and combine the results in the order of the rows. No part is empty."""
 
+    def together(self, jobs: Sequence[Callable[[], Result]]) -> list[Result]:
+        """Return the results of jobs that ask about the rows. To share passes, a job may be run several times."""
+
     def narrowed(self, select: Callable[[Table], Table], count: int) -> "Source":
         """Return the rows that `select` keeps. The caller has already found their `count`."""
 

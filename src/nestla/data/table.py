@@ -82,8 +82,11 @@ class Table:
         return self.take(slice(1))
 
     def gather(self, function: Callable[["Table"], Result], combine: object) -> Result:
-        """Apply the function to the table. This method and the next four implement `Source`, with a single part."""
+        """Apply the function to the table. This method and the next five implement `Source`, with a single part."""
         return function(self)
+
+    def together(self, jobs: Sequence[Callable[[], Result]]) -> list[Result]:
+        return [job() for job in jobs]
 
     def narrowed(self, select: Callable[["Table"], "Table"], count: int) -> "Table":
         return self if count == len(self) else select(self)

@@ -14,7 +14,7 @@ from nestla.model.layout import Placed
 from nestla.model.response import Response, observe
 from nestla.model.structure import Structure, offsets
 from nestla.parameters.parameter import Settings
-from nestla.terms.base import Block
+from nestla.terms.base import Block, Term
 from nestla.terms.training import Training
 
 # The information that sets where the search starts comes from this many rows. More make it more precise, and slower.
@@ -65,12 +65,13 @@ def structure_of(
 ) -> Structure:
     """Return the structure with every term bound, but for those in `bound`, by their predictor and name."""
     settings = trainings[0].settings
-    blocks = [
-        (k, block)
-        for k, (predictor, training) in enumerate(zip(description.predictors, trainings, strict=True))
-        for term in predictor.terms
-        if (block := bound.get((k, term.name)) or term.bind(training))
-    ]
+    terms = [(k, term) for k, predictor in enumerate(description.predictors) for term in predictor.terms]
+
+    def block_of(k: int, term: Term) -> Block | None:
+        return bound.get((k, term.name)) or term.bind(trainings[k])
+
+    found = trainings[0].observed.together([partial(block_of, k, term) for k, term in terms])
+    blocks = [(k, block) for (k, _), block in zip(terms, found, strict=True) if block]
     for predictor in description.predictors:
         settings.warnings += [warning for term in predictor.terms for warning in term.warnings(predictor.terms)]
     units = [training.unit for training in trainings]

@@ -69,7 +69,10 @@ class Term(ABC):
 
     @abstractmethod
     def bind(self, data: Training) -> "Block | None":
-        """Return the term's block, learned from the training rows, or None if they leave it no coefficients."""
+        """Return the term's block, learned from the training rows, or None if they leave it no coefficients.
+
+        On Spark it is called several times, and must ask the same of `data` each time.
+        """
 
     @classmethod
     def from_call(cls, call: Node, prefix: str) -> "Term":

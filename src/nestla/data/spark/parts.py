@@ -23,6 +23,7 @@ _SETTINGS = {
 _FAN_IN = 32  # Combining more results in one process saves shuffles, and takes more of its memory.
 _OUTCOMES = "partition long, rows long, outcome binary"
 
+Values = Callable[[Iterable[Table]], Iterator[Any]]  # It yields a value or an error for each part that has rows.
 Combine = Callable[[Any, Any], Any]
 
 
@@ -66,15 +67,15 @@ class Parts:
 
         return self._frame.mapInArrow(task, schema)
 
-    def gather(self, values: Callable[[Iterable[Table]], Iterable[Any]], combine: Combine) -> Any:
+    def gather(self, values: Values, combine: Combine) -> Any:
         """Make one pass over the rows, and return the results of `values` reduced by `combine` in row order.
 
         The first pass also counts the rows of each partition, so its parts do not yet know their row numbers.
         """
-        combine, is_first = partial(_combined, combine), self._lengths is None
+        combine, is_first = partial(combined, combine), self._lengths is None
 
         def task(partition: Partition) -> Iterator[Any]:
-            outcome = reduce(combine, values(partition), _Nothing)
+            outcome = reduce(combine, values(partition), Nothing)
             if partition.rows:
                 yield _outcome(partition.index, partition.rows, outcome)
 
@@ -83,10 +84,10 @@ class Parts:
             width = -(-width // _FAN_IN)
             outcomes = _folded(outcomes, width, combine)
         found = sorted(outcomes.collect())
-        outcome = reduce(combine, (pickle.loads(row.outcome) for row in found), _Nothing)
+        outcome = reduce(combine, (pickle.loads(row.outcome) for row in found), Nothing)
         if is_first:
             self._lengths = {row.partition: row.rows for row in found}
-        if sum(row.rows for row in found) != len(self) or outcome is _Nothing:
+        if sum(row.rows for row in found) != len(self) or outcome is Nothing:
             raise DataContractError(
                 "The Spark frame gave other rows when it was computed again. Write it to a file or checkpoint it first."
             )
@@ -114,7 +115,7 @@ class Partition:
                 yield Table(columns, self._start + np.arange(self.rows - length, self.rows))
 
 
-class _Nothing:
+class Nothing:
     """The sentinel for the result of no rows. It is a class, so that it keeps its identity through pickling."""
 
 
@@ -156,10 +157,10 @@ def attempted(function: Callable[..., Any], *arguments: Any) -> Any:
         return error
 
 
-def _combined(combine: Combine, first: Any, second: Any) -> Any:
+def combined(combine: Combine, first: Any, second: Any) -> Any:
     """Combine two results, or return the first error. Errors that break the same rule add up their counts."""
-    if first is _Nothing or second is _Nothing:
-        return second if first is _Nothing else first
+    if first is Nothing or second is Nothing:
+        return second if first is Nothing else first
     if not isinstance(first, NestlaError):
         return second if isinstance(second, NestlaError) else attempted(combine, first, second)
     own, later = (getattr(each, "breach", None) for each in (first, second))

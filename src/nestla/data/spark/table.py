@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from nestla.data.column import Column
 from nestla.data.source import Ranked, Result
-from nestla.data.spark.parts import Parts, attempted
-from nestla.data.spark.ranks import RankedPoints
+from nestla.data.spark.parts import Parts, Values, attempted
+from nestla.data.spark.questions import Total, ask, together
+from nestla.data.spark.ranks import Sort
 from nestla.data.table import Table
 from nestla.errors import DataContractError
 from nestla.numerics.arrays import Floats
@@ -41,9 +42,12 @@ class SparkTable:
         return self if count == len(self) else replace(self, selections=(*self.selections, select), count=count)
 
     def gather(self, function: Callable[[Table], Result], combine: Callable[[Result, Result], Result]) -> Result:
-        return self.parts.gather(self._applying(function), combine)
+        return ask(self.parts, Total(self._applying(function), combine))
 
-    def _applying(self, function: Callable[[Table], Any]) -> Callable[[Iterable[Table]], Iterator[Any]]:
+    def together(self, jobs: Sequence[Callable[[], Result]]) -> list[Result]:
+        return together(self.parts, jobs)
+
+    def _applying(self, function: Callable[[Table], Any]) -> Values:
         selections = self.selections
 
         def values(parts: Iterable[Table]) -> Iterator[Any]:
@@ -70,8 +74,9 @@ class SparkTable:
             runs, places = np.divmod(part.positions, stride)
             return [_joined([part.take(pd.util.hash_array(runs) % np.uint64(stride) == places)])]
 
-        sample = _joined(self.gather(taken, operator.add))
-        return sample or self.gather(lambda part: _joined([part.head]), lambda first, _: first)
+        gather = self.parts.gather  # and not `ask`, since a job that ran again would find the sample cached
+        sample = _joined(gather(self._applying(taken), operator.add))
+        return sample or gather(self._applying(lambda part: _joined([part.head])), lambda first, _: first)
 
     def representatives(self, keys: Callable[[Table], Sequence[NDArray[Any]]]) -> Table:
         def firsts(*tables: Table) -> Table:
@@ -88,10 +93,8 @@ class SparkTable:
 
     def distinct(self, points: Callable[[Table], Floats]) -> Ranked:
         guide = attempted(points, self._sample)
-        if isinstance(guide, np.ndarray):
-            ranked = RankedPoints(self.parts, self._applying(points), guide, len(self))
-            if ranked.is_complete:
-                return ranked[np.arange(len(ranked))] if len(ranked) <= self.max_driver_rows else ranked
+        if isinstance(guide, np.ndarray) and (ranked := ask(self.parts, Sort(self._applying(points), guide))):
+            return ranked[np.arange(len(ranked))] if len(ranked) <= self.max_driver_rows else ranked
         self.gather(lambda part: len(points(part)), max)  # This pass raises the error, counted over all rows.
         raise AssertionError
 
