@@ -83,6 +83,7 @@ QUESTIONS = {
     "anova/poisson": Question(FEW, counts(), *terms(" + (1|g)")),
     "anova/gamma": Question(partial(groups, [4] * 9, sd=0.0), gamma(), *terms("")),
     "ratio/between-groups": Question(FEW, gaussian(), *ratio("w + (1|g)", "w + f + (1|g)")),
+    "ratio/poisson-between-groups": Question(FEW, counts(), *ratio("w + (1|g)", "w + f + (1|g)")),
     "ratio/binomial": Question(partial(FEW, sd=0.0), binomial(5), *ratio("w", "w + f")),
     "ratio/variance": Question(ALIKE, gaussian(), *ratio("w", "w + (1|g)")),
     "ratio/random-slope": Question(MANY, gaussian(), *ratio("w + (1|g)", "w + (1 + w|g)")),

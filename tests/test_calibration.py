@@ -42,6 +42,11 @@ def test_every_design_gives_all_its_outputs(name):
     assert all(outcome.misses.values())
 
 
+def test_a_separated_zero_part_leaves_a_mean_its_interval():
+    (outcome,), _ = calibration.run_batch("further/zi-nbinomial", range(178, 179))
+    assert outcome.failures == []
+
+
 def test_a_slope_is_scored_as_least_squares_would_be():
     found, expected = [], []
     for seed in range(60):

@@ -174,9 +174,17 @@ def test_one_variance_has_lme4s_profile_and_half_its_p_value():
     assert_allclose([row.statistic, row.p_value], [5.40283, 0.0201042 / 2], rtol=2e-3)
 
 
-def test_a_ratio_warns_of_fixed_effects_that_rest_on_few_groups():
-    oats = data("MASS", "oats")
-    both, nitrogen, variety = (nestla.fit(oats, f"Y ~ {terms} + (1|B/V)") for terms in ("V + N", "N", "V"))
-    nestla.anova(variety, both)
-    with pytest.warns(nestla.NestlaWarning, match="only 10 degrees of freedom"):
-        nestla.anova(nitrogen, both)
+@pytest.mark.parametrize("method", ["reml", "ml"])
+@pytest.mark.parametrize(
+    ("table", "small", "added", "exact"),
+    [
+        (("MASS", "oats"), "Y ~ N + B + (1|B:V)", "V", 0.27239),  # R: aov(Y ~ N * V + Error(B/V)), F(2, 10)
+        (("datasets", "sleep"), "extra ~ C(ID)", "C(group)", 0.002833),  # R: t.test(paired=TRUE)
+        (("datasets", "sleep"), "extra ~ absorb(ID)", "C(group)", 0.002833),
+    ],
+)
+def test_a_ratio_that_rests_on_few_groups_has_the_p_value_of_the_exact_test(table, small, added, exact, method):
+    models = (
+        nestla.fit(data(*table), each, family="gaussian", method=method) for each in (small, f"{small} + {added}")
+    )
+    assert nestla.anova(*models).p_value.iloc[1] == pytest.approx(exact, rel=0.05)

@@ -4,6 +4,7 @@ It is never formed. It is known by its products with vectors and by its entries 
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,11 +13,12 @@ from scipy import sparse
 
 from nestla.engines.fitting.adjustment import Adjustment
 from nestla.engines.fitting.sandwich import Sandwich
-from nestla.engines.fitting.widening import Widening, widening
+from nestla.engines.fitting.widening import Widening, fixed_diagonal, holding, widening
 from nestla.engines.laplace.correction import ThetaUncertainty, fixed_coefficients, moved
 from nestla.engines.laplace.newton import Mode
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.linalg.arrow import ArrowPattern, pairs_within_rows
+from nestla.numerics.linalg.cholesky import NotPositiveDefinite
 from nestla.numerics.linalg.solver import Factorisation
 
 # The relative change in H by which a selected inverse is differenced. A longer one suffers less from rounding, and
@@ -148,6 +150,18 @@ class Covariance:
             of_theta = [-product(solved, change) for change in self.precision_changes(solved)]
         return np.array([added, *of_theta, *(product(along, error @ along) for error in errors)])[: self.layer_count]
 
+    def log_det_derivatives(self) -> Floats:
+        """Return the derivative along each of the `directions` of the log determinant of Σ among the fixed effects."""
+        system = self._mode.problem
+
+        def log_det(precision: Floats) -> float:  # up to a constant
+            of_others = holding(system, precision).log_det - np.log(precision[fixed_diagonal(system)]).sum()
+            return float(of_others - system.solver.factorise(precision).log_det)
+
+        here = log_det(self._precision_along(0.0, 0.0, 0.0))
+        steps = zip(self._likelihood_changes(), self.directions.T, self._neighbours, strict=True)
+        return np.array([(log_det(self._precision_along(*step, h)) - here) / h for *step, (_, h) in steps])
+
     def precision_changes(self, x: Floats) -> Iterator[Floats]:
         """Yield the derivative of H along each of the `directions`, times a matrix of shape (p, q)."""
         changes = map(self._mode.prior.with_derivative, self._likelihood_changes(), self.directions.T)
@@ -242,18 +256,21 @@ class Covariance:
 
     @cached_property
     def _neighbours(self) -> list[tuple[Factorisation, float]]:
-        """Q is taken afresh, since its tangent is far off along a covariance matrix that is nearly singular."""
-        mode, steps = self._mode, zip(self._likelihood_changes(), self.directions.T, self._spacings, strict=True)
-        return [
-            (self._factor_with(h * change, moved(mode.problem.parameters, mode.theta, h * direction)), h)
-            for change, direction, h in steps
-        ]
+        return list(map(self._neighbour, self._likelihood_changes(), self.directions.T, self._spacings))
+
+    def _neighbour(self, change: Floats, direction: Floats, spacing: float) -> tuple[Factorisation, float]:
+        """Return the factor of H a little way along a direction, and how far, less if H is nearly singular."""
+        with suppress(NotPositiveDefinite):
+            return self._mode.problem.solver.factorise(self._precision_along(change, direction, spacing)), spacing
+        return self._neighbour(change, direction, spacing / 10)
 
     @cached_property
     def _sandwiched(self) -> Factorisation:
         assert self._sandwich
-        return self._factor_with(_SPACING * self._sandwich.coefficients, self._mode.theta)
+        return self._mode.problem.solver.factorise(self._precision_along(self._sandwich.coefficients, 0.0, _SPACING))
 
-    def _factor_with(self, change: Floats, theta: Floats) -> Factorisation:
-        system = self._mode.problem
-        return system.solver.factorise(system.prior.at(theta).added_to(self._mode.point.quadratic.hessian + change))
+    def _precision_along(self, change: Floats | float, direction: Floats | float, spacing: float) -> Floats:
+        """Return H after a step. Q is taken afresh, since its tangent is far off near a singular covariance matrix."""
+        mode, system = self._mode, self._mode.problem
+        theta = moved(system.parameters, mode.theta, np.broadcast_to(spacing * direction, mode.theta.shape))
+        return system.prior.at(theta).added_to(mode.point.quadratic.hessian + spacing * change)

@@ -67,6 +67,9 @@ class MarginalCovariance(Covariance):
         of_x, of_theta = np.split(self._whole.with_theta[:, self._own], [self._size])
         return np.vstack([self._moved(of_x, of_theta), of_theta[self._own]])
 
+    def log_det_derivatives(self) -> Floats:
+        return self._whole.log_det_derivatives()
+
     def times(self, gradients: Floats) -> Floats:
         left, right = self._through_multipliers
         product = self._whole.times(self._embedding.pulled_back(gradients, self._scales))

@@ -16,7 +16,7 @@ import numpy as np
 from nestla.engines.laplace.correction import fixed_coefficients, inverse_root, moved
 from nestla.engines.laplace.newton import Mode, gaussian_mode
 from nestla.model.problem import System
-from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.linalg.solver import Factorisation
 from nestla.numerics.runtime.trace import tolerating
 from nestla.parameters.scales import LogVariance
@@ -151,10 +151,18 @@ def _information(mode: Mode) -> tuple[Floats, Floats]:
     return np.where(is_known & is_known[:, None], found.fisher, average * scale * scale[:, None]), found.mixed
 
 
-def _given_fixed_effects(mode: Mode) -> Factorisation:
-    """Return the factor of H with the fixed effects held still, and the unpenalised parts of other terms too."""
-    system = mode.problem
+def fixed_diagonal(system: System) -> Ints:
+    """Return where H keeps its diagonal for the fixed effects, and for the unpenalised parts of other terms too."""
     fixed = np.union1d(fixed_coefficients(system), system.structure.prior_pattern.flat)
-    precision = mode.prior.added_to(mode.point.quadratic.hessian)
-    precision[system.pattern.locate(fixed, fixed)] *= _HOLDING
-    return system.solver.factorise(precision)
+    return system.pattern.locate(fixed, fixed)
+
+
+def holding(system: System, precision: Floats) -> Factorisation:
+    """Return the factor of a precision, with the coefficients of the `fixed_diagonal` held still."""
+    held = precision.copy()
+    held[fixed_diagonal(system)] *= _HOLDING
+    return system.solver.factorise(held)
+
+
+def _given_fixed_effects(mode: Mode) -> Factorisation:
+    return holding(mode.problem, mode.prior.added_to(mode.point.quadratic.hessian))

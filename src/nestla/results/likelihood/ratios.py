@@ -10,19 +10,18 @@ from scipy.special import binom, chdtrc
 
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.laplace.ml import Maximum
-from nestla.errors import ModelValidationError, warn
+from nestla.errors import ModelValidationError
 from nestla.model.problem import Problem
 from nestla.numerics.runtime.threads import running
 from nestla.results.base import BaseResult
 from nestla.results.comparison import on_shared_rows
 from nestla.results.likelihood.maximum import maximum_of
 from nestla.results.likelihood.nesting import boundary_count, why_not_nested
-from nestla.results.questions.coefficients import coefficients
 
 # A smaller statistic is zero but for the searches' tolerance. It matters since the null distribution has an atom there.
 _ZERO = 1e-4
-# With fewer degrees of freedom, a 5% test of fixed effects by χ² rejects over 7%. A higher limit warns of less harm.
-_FEWEST_DF = 20
+# Up to this factor the plain χ² test stands, as other software prints it, and at 5% it rejects up to about 8%.
+_LEAST_BARTLETT = 1.2
 
 
 def anova(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) -> pd.DataFrame:
@@ -30,7 +29,8 @@ def anova(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) -> p
 
     The table has `n_parameters`, `log_likelihood`, `aic`, `bic`, `statistic`, `df` and `p_value`. Each model is
     refitted by maximum likelihood. Where the smaller puts a variance at zero, the reference is a mixture of χ²
-    distributions (Self and Liang 1987; Stram and Lee 1994).
+    distributions (Self and Liang 1987; Stram and Lee 1994). Where added fixed effects rest on few rows or groups, the
+    p-value has Bartlett's correction.
 
     Args:
         models: Two or more nested models of the same responses, or one mapping from their names to them.
@@ -47,12 +47,15 @@ def anova(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) -> p
         maxima = {name: maximum_of(model._fit, rows[name]) for name, model in named.items()}
         problems = {name: rows[name].problem(model._fit) for name, model in named.items()}
         order = _nested_order(problems, maxima)
-        for small, large in pairwise(order):
-            _warn_of_few_degrees(named[small]._fit, named[large]._fit, large)
-    tests = [
-        _test(maxima[small], maxima[large], boundary_count(problems[small].structure, problems[large].structure))
-        for small, large in pairwise(order)
-    ]
+        tests = [
+            _test(
+                maxima[small],
+                maxima[large],
+                boundary_count(problems[small].structure, problems[large].structure),
+                _bartlett_factor(named[small]._fit, named[large]._fit),
+            )
+            for small, large in pairwise(order)
+        ]
     table = [
         [own.parameter_count, own.log_likelihood, own.aic, own.bic(problems[name].totals.frequency), *test]
         for name, own, test in zip(order, map(maxima.__getitem__, order), [(np.nan,) * 3, *tests], strict=True)
@@ -83,18 +86,32 @@ def _nested_order(problems: Mapping[str, Problem], maxima: Mapping[str, Maximum]
     raise ModelValidationError(objection(by_size) + " nestla.compare() ranks models that are not nested." * can_compare)
 
 
-def _warn_of_few_degrees(small: Fit, large: Fit, name: str) -> None:
-    """Warn if the fixed effects that the larger model adds rest on too few rows or groups for a χ² reference."""
-    shared, df = (coefficients(fit, False, 0.95)["df"] for fit in (small, large))
-    added = df.drop(shared.index, errors="ignore")
-    if len(df) > len(shared) and added.min() < _FEWEST_DF:
-        warn(
-            f"'{added.idxmin()}' in '{name}' rests on only {added.min():.0f} degrees of freedom, so the likelihood "
-            "ratio's p-value is too small. That model's own anova() allows for them."
-        )
+def _bartlett_factor(small: Fit, large: Fit) -> float:
+    """Return the null mean of the statistic over its degrees of freedom, for the fixed effects that `large` adds.
+
+    Maximum likelihood takes a variance with ν degrees of freedom for one with ν + p, where p counts the fixed effects
+    that rest on it. For q effects of a balanced design the factor is (ν + p) / (ν + q/2 - 1), by Bartlett (1937).
+    Here ν is Satterthwaite's, and p is the slope of the fixed effects' log determinant on one effect's log variance.
+    """
+    shared, names = (
+        [name for placed in fit.structure.in_role("fixed") for name in placed.block.coefficient_names()]
+        for fit in (small, large)
+    )
+    count = len(names) - len(large.aliased_names()) - len(shared) + len(small.aliased_names())
+    added = np.flatnonzero(~np.isin(names, [*shared, *large.aliased_names()]))
+    if not (count > 0 and added.size and large.uncertainty.directions.size):
+        return 1.0
+    gradients = large.report(list(large.structure.in_role("fixed")))[added]
+    variances, layers = large.uncertainty.variances(gradients, np.zeros((added.size, large.theta.size)), True)
+    in_log_det = large.uncertainty.log_det_derivatives()
+    in_logs = layers[1 : 1 + in_log_det.size] / (variances - layers[0])
+    lost, inverse_df = 0.5 * in_log_det @ in_logs, 0.5 * np.square(in_logs).sum(axis=0)  # p / ν and 1 / ν
+    if large.structure.description.estimator.method == "ml":  # Those then have ν + p in place of ν.
+        lost, inverse_df = lost / (1 - lost), inverse_df / (1 - lost)
+    return float(np.mean((1 + lost) / (1 + (count / 2 - 1) * inverse_df)))
 
 
-def _test(small: Maximum, large: Maximum, on_boundary: int) -> tuple[float, float, float]:
+def _test(small: Maximum, large: Maximum, on_boundary: int, bartlett: float) -> tuple[float, float, float]:
     """Return the statistic, its degrees of freedom and the p-value.
 
     Each parameter on its boundary is estimated there half of the time, and then spends no degree of freedom.
@@ -102,5 +119,5 @@ def _test(small: Maximum, large: Maximum, on_boundary: int) -> tuple[float, floa
     statistic = max(2 * (large.log_likelihood - small.log_likelihood), 0.0)
     df = max(large.parameter_count - small.parameter_count, on_boundary, 1)
     stuck = np.arange(on_boundary + 1)
-    tails = np.where(df > stuck, chdtrc(df - stuck, statistic), 0)
+    tails = np.where(df > stuck, chdtrc(df - stuck, statistic / (bartlett if bartlett > _LEAST_BARTLETT else 1)), 0)
     return statistic, df, float(binom(on_boundary, stuck) @ tails / 2**on_boundary) if statistic > _ZERO else 1.0
