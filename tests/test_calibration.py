@@ -84,3 +84,10 @@ def test_the_report_counts_and_lists_the_cells_that_fail():
     assert "2 of 5 cells pass (40.0%). Intervals that cover under 90%: 1." in text
     assert "- map/poisson, `contrast`: covers 98.0% ± 2.0 (wanted 93.0 to 97.0)" in text
     assert "with a p-value of 1.0e-07" in text
+
+
+@pytest.mark.parametrize(("family", "seed"), [("quasipoisson", 121), ("quasibinomial", 145)])
+def test_zeros_do_not_let_a_field_take_the_place_of_a_quasi_dispersion(family, seed):
+    (outcome,), _ = calibration.run_batch(f"null-sweep/families/{family}", range(seed, seed + 1))
+    assert outcome.failures == []
+    assert outcome.least_p_value > 1e-3

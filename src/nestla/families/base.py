@@ -68,6 +68,7 @@ class PilotFit(NamedTuple):
     auxiliaries: list[Floats]
     edf: float
     count: float  # type: ignore[assignment]  # the sum of the frequencies of all rows
+    is_penalised: bool  # whether any term has a variance or a smoothing parameter
 
 
 class Support(NamedTuple):

@@ -22,6 +22,11 @@ from nestla.numerics.calculus.jet import Value
 from nestla.parameters.declared import Estimate, Hyperparameter, Setting
 
 _LEAST_EXCESS = 1e-7  # A stand-in's dispersion is this far from the Poisson's or binomial's. Less would lose digits.
+# The least scale is this share of the margin, which for counts is 1. A higher share would raise a phi of about 1.
+_LEAST_SCALE = 0.75
+_SHARPNESS = (
+    12  # of the bend there. A sharper one leaves a larger phi more exactly alone, and is harder to search across.
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class QuasiFamily(Family):
     log_scale_weight: float = field(default=1.0, kw_only=True, repr=False)
     is_whole: bool = field(default=False, kw_only=True, repr=False)  # whether every training response is a count
     margin: float = field(default=0.0, kw_only=True, repr=False)  # the least distance from one to an end of the support
+    least_scale: float = field(default=0.0, kw_only=True, repr=False)  # below which a row at an end gains nothing
 
     auxiliaries = (VARIANCE,)
     weights_divide_dispersion, has_likelihood = True, False
@@ -55,20 +61,30 @@ class QuasiFamily(Family):
             )
 
         is_whole, margin = observed.gather(census, np.minimum)
-        return replace(self, is_whole=bool(is_whole), margin=float(margin))
+        return replace(self, is_whole=bool(is_whole), margin=float(margin), least_scale=_LEAST_SCALE * float(margin))
 
     def calibrated(self, fitted_with: Callable[[Family], PilotFit]) -> Self:
         if not isinstance(self.phi, Estimate | Hyperparameter):
             return self
-        rows, eta, _, _, (phi,), edf, count = fitted_with(self)
+        rows, eta, _, _, (phi,), edf, count, is_penalised = fitted_with(self)
         mean, shares = self.response_mean(eta), rows.frequency / phi
         squares = rows.weight * np.square(rows.y - mean * rows.trials) / np.maximum(self.variance(rows, mean), 1e-300)
         ratio = np.sum(self.deviance(rows, eta, phi) * shares) / np.sum(squares * shares)
         weight = (ratio * max(count - edf, 0) + edf) / count
-        return replace(self, log_scale_weight=float(weight)) if 0 < weight < np.inf else self
+        least_scale = self.least_scale * is_penalised  # Without penalties nothing can take the place of phi.
+        return replace(self, log_scale_weight=float(weight) if 0 < weight < np.inf else 1.0, least_scale=least_scale)
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
-        return (self.deviance(rows, eta, phi) / phi + np.log(phi) * self.log_scale_weight) * -0.5
+        log_scale = np.log(phi) + np.log1p(self._shortfall(rows, phi)) / _SHARPNESS
+        return (self.deviance(rows, eta, phi) / phi + log_scale * self.log_scale_weight) * -0.5
+
+    def _shortfall(self, rows: Observations, phi: Value) -> Value:
+        """Return a power of how far phi is below the least scale of each row at an end of the support, or else zero.
+
+        Such a row has a probability, which is at most 1. As a density it would reward a field for taking phi to zero.
+        """
+        is_at_end = (rows.y == 0) | (rows.y == self.highest(rows))
+        return (is_at_end * (self.least_scale * rows.weight) / phi) ** _SHARPNESS
 
     def bracket(self, rows: Observations, cdf: Callable[[Observations], Floats]) -> tuple[Floats, Floats]:
         """Read a fractional response at an end of its support as anything within half the `margin` of that end."""

@@ -88,6 +88,7 @@ _QUASI = {
     "log_scale_weight": _LOG_SCALE_WEIGHT,
     "whole": FLAG(lambda family: family.is_whole),
     "margin": NOT_NEGATIVE(lambda family: family.margin),
+    "least_scale": NOT_NEGATIVE(lambda family: family.least_scale, default=0.0),
 }
 _LOCATION = {"link": _LINK, "sigma": _SIGMA, "sigma_floor": NOT_NEGATIVE(lambda family: family.sigma_floor)}
 _SURVIVAL = {
@@ -130,7 +131,7 @@ def _categorical(tag: str, kind: type[Ordinal | Multinomial]) -> Record:
 
 def _quasi(kind: Any, f: Fields, **own: Any) -> Any:
     learned = {"log_scale_weight": f["log_scale_weight"], "is_whole": f["whole"], "margin": f["margin"]}
-    return kind(f["phi"], link=f["link"], **learned, **own)
+    return kind(f["phi"], link=f["link"], least_scale=f["least_scale"], **learned, **own)
 
 
 def _ordered_beta(f: Fields) -> OrderedBeta:
@@ -248,7 +249,8 @@ FAMILY.add(
         QuasiPoisson,
         lambda f: _quasi(QuasiPoisson, f),
         "The log of phi counts `log_scale_weight` times in each row. `whole` says that the responses were counts, and "
-        "`margin` is the least distance from one to an end of their range.",
+        "`margin` is the least distance from one to an end of their range. In a row at an end, that log levels off "
+        "below `least_scale`.",
         **_QUASI,
     ),
     Record(

@@ -35,5 +35,7 @@ def pilot_rows(pilot: Attempt, observed: Source) -> PilotFit:
 
     columns = observed.gather(of_part, partial(np.append, axis=1))
     rows, (eta, left_out, variance, *auxiliaries) = np.split(columns, [len(Observations._fields)])
-    edf = float(pilot.fit.edf.sum())
-    return PilotFit(Observations(*rows), eta, left_out, variance, auxiliaries, edf, problem.totals.frequency)
+    edf, is_penalised = float(pilot.fit.edf.sum()), len(problem.parameters) > len(response.parameters)
+    return PilotFit(
+        Observations(*rows), eta, left_out, variance, auxiliaries, edf, problem.totals.frequency, is_penalised
+    )
