@@ -160,7 +160,7 @@ class Covariance:
 
         here = log_det(self._precision_along(0.0, 0.0, 0.0))
         steps = zip(self._likelihood_changes(), self.directions.T, self._neighbours, strict=True)
-        return np.array([(log_det(self._precision_along(*step, h)) - here) / h for *step, (_, h) in steps])
+        return np.array([(log_det(self._precision_along(change, way, h)) - here) / h for change, way, (_, h) in steps])
 
     def precision_changes(self, x: Floats) -> Iterator[Floats]:
         """Yield the derivative of H along each of the `directions`, times a matrix of shape (p, q)."""
