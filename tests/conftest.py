@@ -1,4 +1,9 @@
+import os
 import warnings
+
+# The released files' answers were recorded with these kernels. With AVX-512's, release 0.1.0 itself misses its record
+# of one ill-conditioned model. OpenBLAS reads this when NumPy is imported.
+os.environ.setdefault("OPENBLAS_CORETYPE", "Haswell")
 
 import numpy as np
 import pandas as pd
