@@ -17,7 +17,7 @@ from spark_cases import RING, assert_same, survey
 
 import nestla
 from nestla.data.source import Spread
-from nestla.data.spark.parts import _combined
+from nestla.data.spark.parts import combined
 from nestla.data.spark.table import SparkTable
 from nestla.data.table import Table, sorted_distinct
 from nestla.errors import NestlaError
@@ -35,7 +35,7 @@ class HeldParts:
         return sum(map(len, self.tables))
 
     def gather(self, values, combine):
-        outcome = reduce(lambda *two: _combined(combine, *two), values(self.tables))
+        outcome = reduce(lambda *two: combined(combine, *two), values(self.tables))
         if isinstance(outcome, NestlaError):
             raise outcome
         return outcome

@@ -79,8 +79,8 @@ def test_every_family_term_and_block_can_be_saved():
         for _, kind in inspect.getmembers(import_module(found.name), inspect.isclass)
         if issubclass(kind, Family | Term | Block)
     }
-    # These only serve while a joint model is read and bound, and no fitted model holds one.
-    classes = {kind for kind in classes if kind.__name__ not in ("CopyCall", "_AllMembers")}
+    # These only serve while a joint model is bound or a posterior is averaged, and no fitted model holds one.
+    classes = {kind for kind in classes if kind.__name__ not in ("CopyCall", "_AllMembers", "SinceEntry")}
     leaves = {kind for kind in classes if not set(kind.__subclasses__()) & classes}
     assert len(leaves) > 60
     assert not leaves - {record.of for record in RECORDS}
