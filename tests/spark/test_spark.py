@@ -52,7 +52,7 @@ def unreadable(frame):
     ("formula", "options", "passes"),
     [
         ("hit ~ s(x) + s(z)", {}, 20),
-        ("hit ~ x + (1|site) + (1|item)", {"family": "binomial"}, 77),  # 61 of them integrate the groups out
+        ("hit ~ x + (1|site) + (1|item)", {"family": "binomial"}, 76),  # 34 for quadrature, 27 for standard errors
         ("Surv(time, died) ~ x + u", {"survival_likelihood": "weibull"}, 20),
     ],
     ids=["gam", "crossed", "weibull"],
