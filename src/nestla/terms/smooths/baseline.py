@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from nestla.data.table import Table
 from nestla.families.curves import CurveFamily
+from nestla.families.indexed import SCALE
 from nestla.families.transformation import Transformation
 from nestla.formula.expressions import can_evaluate
 from nestla.formula.tree import Node
@@ -16,6 +17,10 @@ from nestla.terms.smooths.roughness import VAGUE_LOG_SD, Roughness, Wiggle
 from nestla.terms.training import Training
 from nestla.terms.variables import Factor, underlying
 from nestla.terms.view import View
+
+# A bend that the penalty takes out of the spline is put down to the scale, with a standard error that trusts the
+# straighter curve. So beside a scale the slopes may always differ by about this log ratio. More adds noise to the fit.
+_LEAST_SD_BESIDE_SCALE = 0.7
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Baseline(Term):
     def bind(self, data: Training) -> Block:
         assert self.family.spline is not None
         roughness = Roughness.of(self.name, self.family.spline.size, self.wiggle, data.settings, VAGUE_LOG_SD)
+        if SCALE in self.family.further and not data.settings.is_integrated:
+            roughness = roughness.no_stiffer_than(_LEAST_SD_BESIDE_SCALE)
         return BaselineBlock(self, Factor.learn(self.by, data) if self.by else None, roughness)
 
 

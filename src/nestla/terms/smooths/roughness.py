@@ -91,6 +91,14 @@ class Roughness(NamedTuple):
             rotation, np.diag(fixed), np.reshape(list(parts.values()), (len(parts), *rotation.shape)), parameters
         )
 
+    def no_stiffer_than(self, sd: float) -> "Roughness":
+        """Return the prior whose estimated penalties each leave the log slopes at least this typical sd."""
+        parameters = (
+            own.within(low=math.log(sd**2 / own.marginal_share)) if own.marginal_share and not own.prior else own
+            for own in self.parameters
+        )
+        return self._replace(parameters=tuple(parameters))
+
     def require_size(self, size: int) -> None:
         """Raise an error unless this is a prior of `size` coefficients."""
         require_shape(self.rotation, size, size)
