@@ -104,6 +104,7 @@ DESIGNS = {
     "further/gaussian": Design(rows(30), of_class("gaussian location-scale")),
     "further/gaussian-groups": Design(groups(40, 4), with_null_predictor(gaussian(), "noise_formula")),
     "further/beta": Design(rows(60), with_null_predictor(beta(), "noise_formula")),
+    "further/beta-rare": Design(rows(200), with_null_predictor(beta(7.0)._replace(intercept=-2.5), "noise_formula")),
     "further/zi-poisson": Design(groups(60, 4, 0.5), with_null_predictor(counts(1.5, zero=0.3), "zero_formula")),
     # So few extra zeros among such counts often have an estimate of none.
     "further/zi-nbinomial": Design(

@@ -143,6 +143,9 @@ _RESPONSES = {
 }
 _WITHOUT = {"multinomial": ("test of arm",)}  # Its classes each have a test of their own.
 
+# At these intercepts, the estimates of the mean and of the dispersion are strongly correlated.
+_ENTANGLED = {"beta-binomial": -2.0, "nbinomial1": -0.5, "hurdle-nbinomial": 1.0, "gev": 1.0, "tobit": 0.0}
+
 
 def designs(design: Callable) -> dict:
     """Return the designs by name, given the class of a design."""
@@ -152,6 +155,9 @@ def designs(design: Callable) -> dict:
         found[f"families/{name}/few-rows"] = design(partial(layouts.rows, count), response, without=without)
         grouped = with_null_predictor(response, "zero_formula") if name.startswith("hurdle") else response
         found[f"families/{name}/groups"] = design(partial(layouts.groups, 20, 10, sd=0.5), grouped, without=without)
+    for name, intercept in _ENTANGLED.items():
+        response = with_null_predictor(_RESPONSES[name][0]._replace(intercept=intercept), "noise_formula")
+        found[f"families/{name}/further"] = design(partial(layouts.rows, 300), response)
     found["families/quasipoisson/low-counts"] = design(
         partial(layouts.rows, 200), linear_variance("quasipoisson", -1.0)
     )

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy.optimize import minimize
+from scipy import stats
+from scipy.optimize import approx_fprime, minimize
 from scipy.special import expit
-from scipy.stats import multivariate_normal
 from support import simulated
 
 import nestla
@@ -24,11 +24,36 @@ def test_a_varying_sigma_beside_small_groups_is_that_of_dense_reml(pairs):
 
     def loss(logs):
         sigmas, sd = np.exp(logs[:2]), np.exp(logs[2])
-        return -multivariate_normal.logpdf(pairs.y, cov=np.diag(sigmas[pairs.v] ** 2) + sd**2 * same + 1e4)
+        return -stats.multivariate_normal.logpdf(pairs.y, cov=np.diag(sigmas[pairs.v] ** 2) + sd**2 * same + 1e4)
 
     model = nestla.fit(pairs, "y ~ (1|g)", noise_formula="v")
     found = [*model.predict({"g": [0, 0], "v": [0, 1]})["sigma"], model.hyperparameters["sd(1|g)"]]
     assert_allclose(found, np.exp(minimize(loss, np.zeros(3), options={"eps": 1e-5}).x), rtol=0.01)
+
+
+LAWS = {
+    "beta": (-2.5, lambda eta, phi: stats.beta(expit(eta) * 7 * phi, expit(-eta) * 7 * phi), np.log(7)),
+    "nbinomial1": (-0.5, lambda eta, phi: stats.nbinom(np.exp(eta) / (2 * phi), 1 / (1 + 2 * phi)), np.log(2)),
+    "gamma": (0.0, lambda eta, phi: stats.gamma(phi, scale=np.exp(eta) / phi), 0.0),
+    "gaussian": (-0.8, stats.norm, 0.0),  # This one is censored below zero.
+}
+
+
+@pytest.mark.parametrize("family", LAWS)
+def test_errors_beside_a_varying_dispersion_are_those_of_the_observed_information(family, rng):
+    (intercept, law, log_unit), x = LAWS[family], rng.normal(size=3000)
+    y = law(intercept + 0.4 * x, np.exp(0.2 * x)).rvs(random_state=rng)
+    is_censored = (y < 0) & (family == "gaussian")
+    table = {"x": x, "y": y, "low": np.where(is_censored, np.nan, y), "high": y.clip(0)}
+    left = "Interval(low, high)" if is_censored.any() else "y"
+    found = nestla.fit(table, f"{left} ~ x", family=family, noise_formula="x").coefficients()
+
+    def loss(b):
+        rows = law(b[0] + b[1] * x, np.exp(b[2] - log_unit + b[3] * x))
+        return -np.where(is_censored, rows.logcdf(0), rows.logpmf(y) if y.dtype == int else rows.logpdf(y)).sum()
+
+    information = approx_fprime(found.estimate.to_numpy(), lambda b: approx_fprime(b, loss, 1e-4), 1e-4)
+    assert_allclose(found.std_error, np.sqrt(np.linalg.inv(information).diagonal()), rtol=0.005)
 
 
 @pytest.mark.parametrize("family", ["gaussian", "gamma", "beta", "nbinomial", "student-t"])
@@ -49,7 +74,7 @@ def test_random_effects_on_sigma_maximise_the_penalised_restricted_likelihood(pa
 
     def loss(logs):
         covariance = np.diag(np.exp(2 * logs)[table.bin]) + same + 1e4
-        return 2 * logs @ logs - multivariate_normal.logpdf(table.y, cov=covariance)
+        return 2 * logs @ logs - stats.multivariate_normal.logpdf(table.y, cov=covariance)
 
     found = model.predict({"g": [0] * 6, "bin": range(6)})["sigma"]
     assert_allclose(found, np.exp(minimize(loss, np.zeros(6), options={"eps": 1e-5}).x), rtol=0.01)

@@ -29,6 +29,15 @@ def test_draws_have_the_mean_and_the_distribution(case, rng):
     assert_allclose((draws <= rows.y).mean(axis=0), below, atol=4.5 * 0.5 / np.sqrt(len(draws)))
 
 
+@pytest.mark.parametrize("pair", [each for each in WITH_LIKELIHOOD if each[0].is_orthogonal], ids=named)
+def test_an_orthogonal_family_has_no_information_between_its_mean_and_the_rest(pair, rng):
+    family, _, (eta, *auxiliaries) = example(*pair)
+    rows = Observations(family.draw(rng, Observations(eta := np.full(20_000, eta[-1])), eta, *auxiliaries))
+    density = family.log_density(rows, *(Jet.variable(value, j, 2) for j, value in enumerate([eta, *auxiliaries])))
+    for mixed in (density[0, j + 1] for j in range(len(auxiliaries))):
+        assert abs(mixed.mean()) < 4.5 * stats.sem(mixed)
+
+
 @pytest.mark.parametrize("power", [1.02, 1.5, 1.95])
 @pytest.mark.parametrize("phi", [2e-4, 0.02, 1, 1e5])
 def test_tweedie_is_a_poisson_sum_of_gammas_at_any_dispersion(phi, power):

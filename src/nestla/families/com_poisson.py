@@ -28,7 +28,7 @@ class COMPoisson(CountFamily):
     key, label = "com-poisson", "COM-Poisson"
     special_cases = (("poisson", 0),)
     links = ("log",)
-    auxiliaries = (_PHI,)
+    auxiliaries, is_orthogonal = (_PHI,), True
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
         return com_poisson_log_probability(rows.y, self._log_count(rows, eta), 1 / phi)

@@ -24,7 +24,7 @@ class Gamma(Family):
     links = ("log", "identity", "inverse")
     support = POSITIVE
     auxiliaries = (AuxiliaryParameter("phi", PRECISION, "the terms account for all of the variation", is_scale=True),)
-    weights_divide_dispersion = True
+    weights_divide_dispersion, is_orthogonal = True, True
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
         shape = phi * rows.weight

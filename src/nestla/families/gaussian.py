@@ -57,7 +57,7 @@ class Gaussian(LocationFamily):
     key = "gaussian"
     links = ("identity", "log", "inverse")
     auxiliaries = (SIGMA,)
-    weights_divide_dispersion = True
+    weights_divide_dispersion, is_orthogonal = True, True
     class_with_noise = "gaussian location-scale"
 
     def log_density(self, rows: Observations, eta: Value, sigma: Value) -> Value:

@@ -26,7 +26,7 @@ class InverseGaussian(Family):
     links = ("log", "identity", "inverse", "inverse-squared")
     support = POSITIVE
     auxiliaries = (VARIANCE,)
-    weights_divide_dispersion, is_concave = True, False
+    weights_divide_dispersion, is_concave, is_orthogonal = True, False, True
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
         return (self.deviance(rows, eta, phi) / phi + np.log(phi)) * -0.5

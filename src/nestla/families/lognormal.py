@@ -25,7 +25,7 @@ class LogNormal(Family):
     links = ("log",)
     support = POSITIVE
     auxiliaries = (SIGMA,)
-    weights_divide_dispersion = True
+    weights_divide_dispersion, is_orthogonal = True, True
 
     def log_density(self, rows: Observations, eta: Value, sigma: Value) -> Value:
         return np.square(_score(rows, eta, sigma)) * -0.5 - np.log(sigma)

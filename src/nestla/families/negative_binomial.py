@@ -24,7 +24,7 @@ class NegativeBinomial(CountFamily):
 
     phi: Setting = 1.0
 
-    key = "nbinomial"
+    key, is_orthogonal = "nbinomial", True
     special_cases: ClassVar[tuple[tuple[str, int], ...]] = (("poisson", 1),)
     auxiliaries: ClassVar[tuple[AuxiliaryParameter, ...]] = (SIZE,)
 

@@ -46,7 +46,7 @@ class QuasiFamily(Family):
     least_scale: float = field(default=0.0, kw_only=True, repr=False)  # below which a row at an end gains nothing
 
     auxiliaries = (VARIANCE,)
-    weights_divide_dispersion, has_likelihood = True, False
+    weights_divide_dispersion, has_likelihood, is_orthogonal = True, False, True
 
     @abstractmethod
     def variance(self, rows: Observations, mean: Floats) -> Value:

@@ -21,7 +21,7 @@ class StudentT(LocationFamily):
     key = "student-t"
     special_cases = (("gaussian", 1),)
     links = ("identity",)
-    is_concave = False
+    is_concave, is_orthogonal = False, True
     auxiliaries = (
         SIGMA,
         # Below 1 there is no mean, and the likelihood can be maximised by a spike at a few rows.

@@ -45,7 +45,7 @@ class Tweedie(Family):
     key = "tweedie"
     links = ("log",)
     support = AMOUNTS
-    weights_divide_dispersion = True
+    weights_divide_dispersion, is_orthogonal = True, True
 
     @property
     def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:

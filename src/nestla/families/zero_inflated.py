@@ -89,6 +89,6 @@ class ZeroInflatedNegativeBinomial(ZeroInflation, NegativeBinomial):
 
     zero: Setting = 0.1
 
-    key = "zero-inflated-nbinomial"
+    key, is_orthogonal = "zero-inflated-nbinomial", False
     special_cases = (("poisson", 2), ("nbinomial", 1), ("zero-inflated-poisson", 1))
     auxiliaries = (SIZE, _ZERO)

@@ -191,9 +191,9 @@ def _levels(problem: Problem, integrates_random: bool) -> list[Level]:
         if problem.maximised is not None:
             is_mean &= ~(problem.maximised & _coefficients(problem, lambda placed: placed.block.role == "fixed"))
         inner += [is_mean, is_mean | _coefficients(problem, lambda placed: placed.block.role == "random")]
-        if response.predictors == 1 + len(dispersions) and is_mean.any():
-            # The entries between a mean and its dispersion are noise with a mean of zero. Halving what they take from
-            # the dispersion's information makes that the average information of REML, which is never negative.
+        if response.family.is_orthogonal and response.predictors == 1 + len(dispersions) and is_mean.any():
+            # The entries between the mean and its dispersion are then noise with a mean of zero. Halving what they take
+            # from the dispersion's information makes that the average information of REML, which is never negative.
             is_within = problem.pattern.is_among(is_mean) | problem.pattern.is_among(~is_mean)
             weights = np.where(is_within, 1, np.sqrt(0.5))
     sizes = [0, *(int(is_free.sum()) for is_free in inner)]
