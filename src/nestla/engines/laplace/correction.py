@@ -14,7 +14,8 @@ from scipy.linalg import block_diag
 from nestla.engines.laplace.derivatives import Derivatives, objective_derivatives
 from nestla.engines.laplace.descent import SearchResult
 from nestla.engines.laplace.newton import Mode
-from nestla.engines.laplace.objective import Objective
+from nestla.engines.laplace.objective import Objective, random_coefficients
+from nestla.engines.laplace.quadrature import GroupQuadrature
 from nestla.engines.laplace.reml import marginal_objective
 from nestla.engines.likelihoods.base import Likelihood, QuadraticApproximation, WorkingModel
 from nestla.engines.likelihoods.choice import likelihood_of, pass_likelihood_of
@@ -38,9 +39,11 @@ _SEARCH_ERROR = 0.003
 # A parameter with more degrees of freedom keeps the search's curvature. A higher limit costs more evaluations, and
 # makes large degrees of freedom more exact, which no interval would show.
 _AMPLE_DF = 500
-# A parameter that adds a smaller share to every fixed effect's variance is differenced in the working model, which
-# with small groups can understate that share tenfold. A lower limit costs more passes over the rows.
-_SLIGHT_INFLATION = 0.003
+# A parameter that adds a smaller share to every fixed effect's variance is differenced in the working model. A lower
+# limit costs more passes over the rows.
+_SLIGHT_INFLATION = 0.02
+# The working model can understate that share by this factor, unless the random effects' posterior is nearly normal.
+_UNDERSTATEMENT = 7.0
 # Where the terms can pass through every row, the noise variance can be near zero, and its log then seems unbounded.
 # The response's own variance bounds it, so it gets at least these degrees of freedom. More make intervals too narrow.
 _LEAST_NOISE_DF = 4
@@ -77,11 +80,15 @@ def theta_uncertainty(problem: Problem, found: SearchResult) -> ThetaUncertainty
     for placed in problem.structure.blocks:
         is_chosen[placed.parameters] = placed.block.is_random or placed.block.shapes_the_mean
 
-    def searched() -> tuple[Objective, Floats]:
-        objective = Objective(problem) if found.is_joint_mode else marginal_objective(problem, mode)
-        return objective, found.last.x if found.last else mode.x
+    is_normal = GroupQuadrature.are_nearly_normal(problem, mode, random_coefficients(problem))
 
-    of_theta = uncertainty_of(is_chosen & ~found.at_boundary, problem, mode, searched)
+    def searched() -> tuple[Objective, Floats]:
+        start = found.last.x if found.last else mode.x
+        if found.is_joint_mode or is_normal:
+            return Objective(problem, integrates_random=not found.is_joint_mode), start
+        return marginal_objective(problem, mode), start
+
+    of_theta = uncertainty_of(is_chosen & ~found.at_boundary, problem, mode, searched, is_normal)
     if not (hessians := _noise_hessians(problem, mode)):
         return of_theta
     theta, x = (np.pad(each, ((0, 0), (0, len(hessians)))) for each in of_theta[:2])
@@ -90,7 +97,11 @@ def theta_uncertainty(problem: Problem, found: SearchResult) -> ThetaUncertainty
 
 
 def uncertainty_of(
-    is_chosen: Mask, problem: Problem, mode: Mode, exact: Callable[[], tuple[Objective, Floats]]
+    is_chosen: Mask,
+    problem: Problem,
+    mode: Mode,
+    exact: Callable[[], tuple[Objective, Floats]],
+    is_nearly_normal: bool = False,
 ) -> ThetaUncertainty:
     """Return the uncertainty of the chosen hyperparameters that are free, with the others held at their estimates.
 
@@ -118,7 +129,8 @@ def uncertainty_of(
         allows_for_theta[placed.parameters] |= placed.block.shapes_the_mean
     is_exact = needs_rows & (is_vague | (not response.family.has_independent_rows))  # Correlations shape all of H.
     if allows_for_theta.any():
-        is_exact |= _inflation(mode, dx_dtheta * allows_for_theta) > _SLIGHT_INFLATION * information.diagonal()
+        inflation = _inflation(mode, dx_dtheta * allows_for_theta) * (1 if is_nearly_normal else _UNDERSTATEMENT)
+        is_exact |= inflation > _SLIGHT_INFLATION * information.diagonal()
     sds, hessians = information.diagonal().clip(_LEAST_INFORMATION) ** -0.5, dict[int, Floats]()
     is_noisy = has_noisy_gradient(parameters, ~is_chosen)
     spacings = _SEARCHED_SPACING * sds.clip(max=1) if is_noisy else _SPACING * sds.clip(1, 10)

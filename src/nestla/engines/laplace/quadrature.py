@@ -29,6 +29,9 @@ _NODES_BY_SD = {0.55: 5, 0.85: 7, 1.15: 9, 1.5: 13, 2.2: 19, np.inf: 31}
 _MOST_NODES = 250
 # c is at most about an eighth of Σ edf · variance over the groups. Below this sum, it is not worth its passes.
 _NEGLIGIBLE_SKEW = 0.8
+# c changes the information about a variance by up to a quarter of the groups' typical posterior variance. Below this
+# variance, standard errors do without it.
+_NEARLY_NORMAL = 0.1
 
 
 class GroupIntegrals(NamedTuple):
@@ -60,13 +63,26 @@ class GroupQuadrature:
     @classmethod
     def where_needed(cls, problem: Problem, mode: Mode, is_integrated: Mask) -> list["GroupQuadrature"]:
         """Return the quadrature of each integrated term whose groups are too far from normal at this mode."""
-        terms = [
+        terms = cls._of_each_term(problem, mode, is_integrated)
+        return [term for term in terms if np.dot(*term._spread(mode, *term._blocks(mode))) > _NEGLIGIBLE_SKEW]
+
+    @classmethod
+    def are_nearly_normal(cls, problem: Problem, mode: Mode, is_integrated: Mask) -> bool:
+        """Return whether every integrated coefficient is in a term whose groups each have ample information."""
+        is_open = is_integrated.copy()
+        for term in cls._of_each_term(problem, mode, is_integrated):
+            spread, edf = term._spread(mode, *term._blocks(mode))
+            is_open[term.placed.coefficients] = spread @ edf > _NEARLY_NORMAL * edf.sum()
+        return not is_open.any()
+
+    @classmethod
+    def _of_each_term(cls, problem: Problem, mode: Mode, is_integrated: Mask) -> list["GroupQuadrature"]:
+        return [
             cls(problem, index, rows, mode)
             for index, (block, _, coefficients, _) in enumerate(problem.structure.blocks)
             if block.group_size and 3**block.group_size <= _MOST_NODES
             if is_integrated[coefficients].all() and (rows := groups_of(problem, index))
         ]
-        return [term for term in terms if term._matters(mode)]
 
     def integrate(self, mode: Mode) -> GroupIntegrals:
         """Integrate around the mode's point, in two passes over the rows."""
@@ -114,9 +130,6 @@ class GroupQuadrature:
         """Return each group's `Groups.spread` and its degrees of freedom."""
         edf = np.abs(np.einsum("gij,gij->g", curvature, variance))
         return self._rows.spread(mode.theta, variance, edf), edf
-
-    def _matters(self, mode: Mode) -> bool:
-        return bool(np.dot(*self._spread(mode, *self._blocks(mode))) > _NEGLIGIBLE_SKEW)
 
     def _rule(self, spread: Floats, width: int) -> tuple[Floats, Floats]:
         """Return the nodes (nodes, d) and their log weights. Their number never falls, so that a search can settle."""
