@@ -57,12 +57,25 @@ def objective_derivatives(mode: Mode, likelihood: Likelihood, integral: Mode | N
     elif count:
         is_scale = np.array([auxiliary.is_scale for auxiliary in mode.problem.response.estimated])
         _inform_from_scores(rows.score_products, rows.curvature, gradient, is_scale, np.empty(count), information)
-    average = 0.5 * (information + mixed @ dx_dtheta)
+    average = 0.5 * (information + (taken := mixed @ dx_dtheta))
+    if rows.score_products is not None:
+        shares = _systematic_shares(mode, information[own, own], taken[own, own])
+        average[own, own] += 0.5 * taken[own, own] * np.sqrt(np.outer(shares, shares))
     for j, complete, push in rows.multipliers:
         average[j] = average[:, j] = complete + push @ dx_dtheta
     curvature = blended(average[None], fisher[None], surprise[None], gradient[None])[0]
     value = float(uncounted @ mode.step) - integral.log_marginal_likelihood
     return Derivatives(value, gradient, curvature, average, dx_dtheta, rows.log_det_gradient, np.zeros(gradient.size))
+
+
+def _systematic_shares(mode: Mode, information: Floats, taken: Floats) -> Floats:
+    """Return the share of each auxiliary parameter's bᵀΣb, which is `-taken` (a, a), that is more than noise.
+
+    The average information subtracts half of it, as suits a variance, whose b has a mean of zero. A shape that trades
+    with some coefficients loses all of it. Noise would give at most the share p/n of twice the `information`.
+    """
+    noise = information.diagonal() * mode.x.size / mode.problem.totals.frequency
+    return np.asarray((1 - noise / (-taken.diagonal()).clip(1e-300)).clip(0))
 
 
 def mean_shift(mode: Mode, likelihood: Likelihood) -> tuple[Floats, bool]:

@@ -14,6 +14,7 @@ import numpy as np
 from nestla.engines.laplace.newton import Mode, Newton, Subset, not_converged, within
 from nestla.engines.laplace.quadrature import GroupIntegrals
 from nestla.engines.likelihoods.base import Likelihood, Sensitivity
+from nestla.engines.likelihoods.passes import PassLikelihood
 from nestla.numerics.arrays import Floats
 from nestla.numerics.linalg.solver import Factorisation
 from nestla.numerics.runtime.trace import tolerating
@@ -85,7 +86,7 @@ class NestedNewton:
 
     def __init__(self, level: Level, integrate: Callable[[Mode], GroupIntegrals | None]) -> None:
         self.level, self._integrate = level, integrate
-        self._secants: Sequence[tuple[Floats, Floats]] = ()
+        self._secants: Sequence[tuple[Floats, Floats]] = ()  # steps, and the falls in the gradient that H leaves out
 
     def approach(
         self, newton: Newton, solve_inner: Callable[[Floats, float], Mode], start: Floats, gap: float
@@ -130,12 +131,15 @@ class NestedNewton:
         else:
             integrals, counted, covariance = self._integrate(inner), np.zeros(inner.step.size), inner.covariance
             value = integrals.value if integrals else 0.0
-        slope = sensitivity_of(inner, newton.likelihood, covariance, integrals).log_det_gradient
+        assert isinstance(newton.likelihood, PassLikelihood)
+        slope = sensitivity_of(inner, newton.likelihood.holding_auxiliaries(), covariance, integrals).log_det_gradient
         value += inner.log_marginal_likelihood - float((slope - counted) @ inner.step)
         whole = inner.point.gradient - slope
         gradient = within(self.level.subset, whole - inner.multiply_hessian(inner.respond(whole)))
-        if arrival and (fall := arrival[0].profile_gradient - gradient) @ arrival[1] > 0:
-            self._secants = [*self._secants[1 - _SECANTS :], (arrival[1], fall)]
+        if arrival:
+            last, step = arrival
+            of_hessian = 0.5 * (last.multiply_hessian(step) + inner.multiply_hessian(step))
+            self._secants = [*self._secants[1 - _SECANTS :], (step, last.profile_gradient - gradient - of_hessian)]
         factor = self.level.factorise(newton, inner)
         own = self._quasi_newton_step(inner, factor, gradient)
         step, decrement = inner.step + own, inner.decrement + abs(0.5 * float(own @ gradient))
@@ -166,12 +170,13 @@ class NestedNewton:
 
     def _quasi_newton_step(self, inner: Mode, factor: Factorisation, gradient: Floats) -> Floats:
         """Return the Newton step, corrected by the two loops of limited-memory BFGS (Nocedal 1980)."""
-        shares = []
-        for step, fall in reversed(self._secants):
+        falls = ((step, excess + inner.multiply_hessian(step)) for step, excess in self._secants)
+        secants, shares = [(step, fall) for step, fall in falls if step @ fall > 0], []
+        for step, fall in reversed(secants):
             shares.append(step @ gradient / (step @ fall))
             gradient = gradient - shares[-1] * fall
         move = within(self.level.subset, factor.solve(gradient))
-        for (step, fall), share in zip(self._secants, reversed(shares), strict=True):
+        for (step, fall), share in zip(secants, reversed(shares), strict=True):
             move += step * (share - fall @ move / (step @ fall))
         return inner.problem.solver.project(_with_inner_response(inner, move))
 

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 from nestla.engines.likelihoods.base import QuadraticApproximation, RowTerms, Sensitivity, entries_among
 from nestla.model.problem import Problem
@@ -26,6 +27,12 @@ class PassLikelihood(ABC):
         if not (self._latest and self._latest[0].x is x and self._latest[1] == setting):
             self._latest = self._pass(x, theta, convex), setting
         return self._latest[0]
+
+    def holding_auxiliaries(self) -> Self:
+        """Return a copy that spares itself the derivatives in the auxiliary parameters, and may give them as zero."""
+        held = copy(self)
+        held._varying = []
+        return held
 
     def averaged(self, x: Floats, theta: Floats, covariance: Floats) -> QuadraticApproximation:
         """Return the value at x, with the derivatives averaged over a normal around it, whose covariance is given.
