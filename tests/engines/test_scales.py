@@ -1,5 +1,7 @@
 """Models whose mean and scale have no useful joint mode, and links that could bend to fit the noise."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ from scipy.special import expit
 from support import simulated
 
 import nestla
+from nestla.engines.laplace.newton import not_converged
 
 
 @pytest.fixture
@@ -88,6 +91,22 @@ def test_such_a_fit_integrates_samples_and_saves(pairs, tmp_path):
     plain.save(tmp_path / "model.npz")
     draws = nestla.load(tmp_path / "model.npz").sample(pairs, method="laplace", seed=1)
     assert_allclose(draws.predict(pairs)["eta_mean"], plain.predict(pairs).eta, atol=0.06)
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [({}, "suit the response"), ({"noise_formula": "x"}, "'phi' from running off.*noise_formula")],
+)
+def test_a_failure_blames_only_a_formula_that_the_user_gave(options, advice, rng):
+    table = {"x": rng.normal(size=200), "y": rng.gamma(2, size=200) * rng.integers(2, size=200)}
+    problem = nestla.fit(table, "y ~ x", family="hurdle-gamma", **options)._fit.problem
+    assert re.search(advice, str(not_converged(problem, "it ran off")))
+
+
+def test_a_transformation_beside_a_scale_is_never_held_straight(rng):
+    table = {"v": (v := np.arange(100) % 2), "y": rng.normal(0, np.exp(0.4 * v))}
+    plain, scaled = (nestla.fit(table, "y ~ 1", transformation_normal=True, noise_formula=n) for n in (None, "v"))
+    assert plain.summary().smooth_terms[0]["edf"] + 1 < scaled.summary().smooth_terms[0]["edf"] < 6
 
 
 def test_a_binomial_scale_beside_many_effects_does_not_run_off(rng):

@@ -268,8 +268,9 @@ class Newton:
 def not_converged(problem: System, reason: str) -> InferenceConvergenceError:
     """Return the error for coefficients that did not converge, with advice that suits the model."""
     advice = "Check that the family and link suit the response, or simplify the model."
-    for auxiliary in problem.response.predicted:
-        if auxiliary.keyword:
+    for k, auxiliary in enumerate(problem.response.predicted, 1):
+        # A lone intercept is one that the user did not ask for, or cannot simplify.
+        if auxiliary.keyword and sum(p.block.size for p in problem.structure.blocks if p.predictor == k) > 1:
             advice = (
                 f"There may be too few rows to keep '{auxiliary.name}' from running off in some of them. Simplify the "
                 f"{auxiliary.keyword}, or give its coefficients priors."
