@@ -43,14 +43,12 @@ class Batches:
     """What all batches of responses share: the sums over the rows of a problem, and the analysis of their pattern."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, prior, every = problem, problem.prior, np.arange(problem.pattern.size)
+        self.problem, prior = problem, problem.prior
         self._design = problem.raw_design(0).T.tocsr()
         self._weights = np.hstack(problem.each(lambda chunk: problem.response.pilot(chunk.observations).weights[0]))
-        rows, cols, products = problem.pattern.entries_among(pilot_quadratic(problem, 0.0 * every).hessian, every)
-        is_kept = (products != 0) | np.isin(problem.pattern.locate(rows, cols), prior.positions)
-        self.analysis = analysis = StackAnalysis(every.size, rows[is_kept], cols[is_kept])
-        self.products = np.zeros(analysis.length)
-        self.products[analysis.sparse.entries] = products[is_kept]
+        products = pilot_quadratic(problem, np.zeros(problem.pattern.size)).hessian
+        self.analysis = analysis = StackAnalysis(problem.pattern, products, prior.positions)
+        self.products = analysis.stored(products)
         self.flat_entries = analysis.locate(prior.layout.flat, prior.layout.flat)
         self.terms = [_Term.of(placed, problem, analysis) for placed in problem.structure.in_role("random")]
 
@@ -148,7 +146,7 @@ class _Modes:
         for prior in self._priors:
             hessian[:, prior.term.entries] += (prior.whitening.mT @ prior.whitening)[:, None]
         self._factor = StackedCholesky(batches.analysis, hessian)
-        self.x = self._factor.solve((precision * scores)[..., None])[..., 0]
+        self.x = self._factor.solve((precision * scores)[:, None])[:, 0]
         count, penalised = problem.totals.frequency, precision[:, 0] * (squares - np.vecdot(self.x, scores))
         log_det = self._factor.log_det - sum(prior.log_det for prior in self._priors)
         self.value = 0.5 * (penalised + count * theta[:, 0] + log_det)  # up to a constant
@@ -182,20 +180,20 @@ class _Modes:
             mixed[:, own.parameters, own.coefficients], information[among] = pushes.reshape(flat.shape), flat @ flat.mT
             if own.term.has_fisher:
                 fisher[among] = group_information(own.whitening, own.derivatives, spreads)
-        whitened = self._factor.whiten(mixed.mT)
-        average = 0.5 * (information - whitened.mT @ whitened)
+        whitened = self._factor.whiten(mixed)
+        average = 0.5 * (information - whitened @ whitened.mT)
         return blended(average, fisher, self._observed / self._expected, self.gradient)
 
     def variances(self, combinations: Floats) -> tuple[Floats, Floats]:
         """Return the variances (k, q) of combinations (q, p) of x, and their derivatives in θ, (k, m, q)."""
         prior, (count, m) = self._batches.problem.prior, self.gradient.shape
-        solved = self._factor.solve(np.broadcast_to(combinations.T, (count, *combinations.T.shape)))
-        variance, changes = np.einsum("kpq,qp->kq", solved, combinations), np.empty((count, m, len(combinations)))
+        solved = self._factor.solve(combinations)
+        variance, changes = np.vecdot(solved, combinations), np.empty((count, m, len(combinations)))
         # The noise and all the priors scale the variance together, so the noise has what the priors leave.
-        changes[:, 0] = variance - prior.vague @ np.square(solved[:, prior.layout.flat])
+        changes[:, 0] = variance - np.square(solved[..., prior.layout.flat]) @ prior.vague
         for own in self._priors:
             for q in range(len(combinations)):
-                effects = own.whitened(solved[..., q])
+                effects = own.whitened(solved[:, q])
                 changes[:, own.parameters, q] = own.traces(seen := effects.mT @ effects)
                 changes[:, 0, q] -= np.einsum("kaa->k", seen)
         return variance, changes

@@ -1,7 +1,7 @@
 """Products of short runs of numbers, four at a time.
 
 A cubic B-spline has four entries per row, which is one vector register. The compiler does not
-vectorise loops that short by itself.
+vectorise loops that short by itself. The same holds for one entry of a few matrices that are stored interleaved.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,6 +18,7 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.kernel import inlined
 
 LANES = 4
+TILE = 2 * LANES  # matrices that are interleaved; more share each index, and take more of the cache
 # Widths to pass to an inlined loop. Plain literals would each compile a copy of it.
 ONE: Any = np.int64(1)
 FOUR: Any = np.int64(4)
@@ -27,10 +28,14 @@ _FLAGS = ("contract", "reassoc")
 class _Vectors:
     """Emits the vector instructions of an intrinsic, whose arrays are each followed by a position."""
 
-    def __init__(self, context: Any, builder: Any, signature: Any, values: Any, count: int) -> None:
+    def __init__(self, context: Any, builder: Any, signature: Any, values: Any, count: int, unit: int = 1) -> None:
+        """Each vector has `count` numbers, and a position counts runs of `unit` numbers."""
         self._builder, self._type = builder, ir.VectorType(ir.DoubleType(), count)
         self.places = [
-            builder.gep(context.make_array(kind)(context, builder, values[index]).data, [values[index + 1]])
+            builder.gep(
+                context.make_array(kind)(context, builder, values[index]).data,
+                [builder.mul(values[index + 1], cgutils.intp_t(unit))],
+            )
             for index, kind in enumerate(signature.args)
             if isinstance(kind, types.Array)
         ]
@@ -38,9 +43,11 @@ class _Vectors:
     def load(self, place: Any) -> Any:
         return self._builder.load(self._builder.bitcast(place, self._type.as_pointer()), align=8)
 
+    def store(self, place: Any, vector: Any) -> None:
+        self._builder.store(vector, self._builder.bitcast(place, self._type.as_pointer()), align=8)
+
     def add_to(self, place: Any, vector: Any) -> None:
-        total = self._builder.fadd(self.load(place), vector, flags=_FLAGS)
-        self._builder.store(total, self._builder.bitcast(place, self._type.as_pointer()), align=8)
+        self.store(place, self._builder.fadd(self.load(place), vector, flags=_FLAGS))
 
     def scaled(self, number: Any, vector: Any) -> Any:
         spread = self._type(ir.Undefined)
@@ -77,6 +84,21 @@ def _dot(count: int) -> Any:
         return emit.dot(*map(emit.load, emit.places))
 
     return intrinsic(lambda _, x, i, y, j: (types.float64(x, types.intp, y, types.intp), generate))
+
+
+def _by_lane(is_subtracted: bool) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        emit = _Vectors(context, builder, signature, values, TILE, TILE)
+        left, right, target = emit.places
+        products = builder.fmul(emit.load(left), emit.load(right), flags=_FLAGS)
+        emit.store(target, builder.fsub(emit.load(target), products, flags=_FLAGS) if is_subtracted else products)
+
+    return intrinsic(lambda _, x, i, y, j, z, k: (types.void(x, types.intp, y, types.intp, z, types.intp), generate))
+
+
+# For `TILE` interleaved arrays each of x, y and z, these take (x, i, y, j, z, k). The first sets z[k] = x[i] y[j] in
+# each, and the second subtracts that product from z[k].
+multiply_lanes, subtract_products = _by_lane(False), _by_lane(True)
 
 
 def _add_outer(context: Any, builder: Any, signature: Any, values: Any) -> None:

@@ -32,6 +32,15 @@ def sparse_elimination(graph: Adjacency) -> Elimination:
     return best
 
 
+def thorough_elimination(graph: Adjacency) -> Elimination:
+    """Return an order for a small pattern that is factorised so often that even a little fill matters."""
+    none = np.zeros(0, dtype=np.int64)
+    by_degree = _in_order(graph, np.argsort(np.diff(graph.indptr), kind="stable"), none)
+    if 2 * by_degree.below.sum() == graph.neighbours.size:
+        return by_degree
+    return min(by_degree, _in_order(graph, minimum_degree(graph), none), key=lambda elimination: elimination.flops)
+
+
 def elimination_before(graph: Adjacency, held: int) -> Elimination:
     """Return a fill-reducing elimination in which the last `held` nodes stay last."""
     if not held:
