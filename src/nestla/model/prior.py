@@ -39,6 +39,12 @@ class CoefficientPrior:
     def at(self, theta: Floats, with_derivatives: bool = True) -> "PriorValue":
         return PriorValue(self, theta, with_derivatives)
 
+    def at_each(self, thetas: Floats) -> tuple[Floats, Floats]:
+        """Return the entries (k, nnz) and the log determinant (k,) of Q at each θ (k, m), before any conditioning."""
+        values = [precision.at_each(thetas[:, own]) for precision, _, own in self.layout.parts]
+        entries, log_dets = zip(*values, strict=True)
+        return np.hstack([*entries, np.tile(self.vague, (len(thetas), 1))]), self.vague_log_det + sum(log_dets)
+
 
 class NoPrior(CoefficientPrior):
     """A submodel's coefficients have no prior of their own, so whatever would refit it alone is refused."""

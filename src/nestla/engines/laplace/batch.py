@@ -21,7 +21,7 @@ from nestla.model.layout import Placed
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.linalg.stacked import StackAnalysis, StackedCholesky
-from nestla.terms.precisions.base import group_information
+from nestla.terms.precisions.base import group_information, whitenings
 
 # A model whose factor costs more than this is fitted a response at a time, since Python's share is then small.
 _MOST_FLOPS = 1e7
@@ -120,8 +120,7 @@ class _Prior:
     def __init__(self, term: _Term, theta: Floats) -> None:
         self.term, (block, _, self.coefficients, self.parameters) = term, term.placed
         covariance, derivatives = block.group_covariances(theta[:, self.parameters])  # type: ignore[misc]
-        sds = np.sqrt(covariance.diagonal(0, 1, 2))[:, None]
-        self.whitening = np.linalg.inv(np.linalg.cholesky(covariance / sds / sds.mT)) / sds  # W, (k, w, w)
+        self.whitening = whitenings(covariance)  # W, (k, w, w)
         self.derivatives = self.whitening[:, None] @ derivatives @ self.whitening.mT[:, None]  # D, (k, m, w, w)
         self.log_det = 2 * len(term.entries) * np.log(self.whitening.diagonal(0, 1, 2)).sum(axis=1)
 

@@ -7,7 +7,6 @@ import numpy as np
 from scipy.special import gammaln
 
 from nestla.engines.inla.integration import KNOTS, Integral, knot_quantiles
-from nestla.engines.likelihoods.base import QuadraticApproximation
 from nestla.numerics.arrays import Floats
 
 _DF = 5  # of the t distribution of the candidates; fewer reach heavy tails better, and are kept less often
@@ -29,7 +28,7 @@ class Place(NamedTuple):
     theta: Floats
     log_prior: float
     log_proposal: float  # of the independent proposals
-    near: QuadraticApproximation  # a Gaussian stand-in for the likelihood, which depends on the score alone
+    nearest: int  # which Gaussian stand-in for the likelihood serves here. It depends on the score alone.
 
 
 class Proposals:
@@ -37,6 +36,7 @@ class Proposals:
 
     def __init__(self, integral: Integral) -> None:
         self._integral, surface = integral, integral.surface
+        self.stand_ins = [component.quadratic for component in integral.components]
         # A piecewise linear map of each axis makes its marginal standard normal.
         knots = np.array([knot_quantiles(t, surface.sample_weights) for t in surface.sample.T])
         slopes, self.size = np.diff(knots) / np.diff(KNOTS), len(knots)
@@ -76,5 +76,5 @@ class Proposals:
         prior, u = self._integral.prior, self._integral.axes.u(t)
         nearest = np.square(scores[:, None] - self._centres).sum(axis=2).argmin(axis=1)
         log_priors = prior.log_densities(u).sum(axis=1) + log_jacobians
-        near = (self._integral.components[index].quadratic for index in nearest)
-        return list(map(Place, scores, prior.theta(u), log_priors.tolist(), (log_t + np.log(weights)).tolist(), near))
+        numbers = log_priors, log_t + np.log(weights), nearest
+        return list(map(Place, scores, prior.theta(u), *(each.tolist() for each in numbers)))

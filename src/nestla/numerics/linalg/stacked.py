@@ -63,6 +63,11 @@ class StackAnalysis:
         values[..., self._entries] = matrices[..., self._stored]
         return values
 
+    @staticmethod
+    def add(matrices: Floats, entries: Ints, values: Floats) -> None:
+        """Add values (k, n) to stored matrices (k, length), at `entries` (n,) that may repeat."""
+        _add_each(matrices, entries, np.ascontiguousarray(values))
+
 
 class StackedCholesky:
     """The factors of k matrices (k, length), as H⁻¹ = RRᵀ. One that has no factor gets a `log_det` of NaN."""
@@ -183,6 +188,13 @@ def _list_targets(starts: Ints, rows: Ints, targets: Ints) -> None:
                     at += 1
                 targets[filled] = at
                 filled += 1
+
+
+@kernel
+def _add_each(matrices: Floats, entries: Ints, values: Floats) -> None:
+    for k in range(len(matrices)):
+        for j, at in enumerate(entries):
+            matrices[k, np.uint64(at)] += values[k, j]
 
 
 # A factor is H = LDLᵀ, with a unit diagonal in L. In its place D^-½ is stored.

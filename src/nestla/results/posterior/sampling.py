@@ -23,7 +23,7 @@ from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.reml import mode_again
 from nestla.engines.mcmc.config import SamplingConfig
 from nestla.engines.mcmc.diagnostics import rhat_and_ess
-from nestla.engines.mcmc.joint_target import JointChain
+from nestla.engines.mcmc.joint_target import JointChain, Whitener
 from nestla.engines.mcmc.nuts import run_alternating, run_chains, run_normal
 from nestla.engines.mcmc.pareto import pareto_shape
 from nestla.engines.mcmc.prior_draws import draw_coefficients, draw_thetas
@@ -167,7 +167,8 @@ def _alternately(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConf
     proposals = Proposals(integral_from(estimate, problem)) if is_joint else None
     correction = None if is_joint else _always_drawn(fit, problem, estimate.mode)
     streams = np.random.default_rng([config.seed, 3]).spawn(config.n_chains)
-    chains = [JointChain(problem, estimate.mode, proposals, correction, own, config.n_samples) for own in streams]
+    whitener = Whitener(problem, estimate.mode, proposals, correction)
+    chains = [JointChain(whitener, own, config.n_samples) for own in streams]
     draws, statistics = run_alternating(chains, config)
     x = draws[..., : fit.x.size].reshape(-1, fit.x.size)
     thetas = np.concatenate([chain.thetas for chain in chains]) if proposals or correction else None

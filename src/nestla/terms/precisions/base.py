@@ -41,6 +41,11 @@ class Precision(ABC):
         """Return what `at` returns, but perhaps without the derivatives, if that is quicker."""
         return self.at(theta)
 
+    def at_each(self, thetas: Floats) -> tuple[Floats, Floats]:
+        """Return the entries (k, nnz) and the log determinant (k,) at each row of `thetas` (k, m)."""
+        values = [self.value_at(theta) for theta in thetas]
+        return np.array([value.entries for value in values]), np.array([value.log_det for value in values])
+
     @abstractmethod
     def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         """Return Q⁻¹Qⱼx for each hyperparameter j, where Qⱼ = ∂Q/∂θⱼ.
@@ -87,6 +92,10 @@ class Diagonal(Precision):
         derivatives = self.parts * -np.exp(-theta)[:, None]
         entries = -derivatives.sum(axis=0)
         return PrecisionValue(entries, derivatives, np.log(entries).sum(), derivatives @ (1 / entries))
+
+    def at_each(self, thetas: Floats) -> tuple[Floats, Floats]:
+        entries = np.exp(-thetas) @ self.parts
+        return entries, np.log(entries).sum(axis=1)
 
     def multiply(self, matrices: Floats, x: Floats) -> Floats:
         if x.ndim > 1:
@@ -220,6 +229,12 @@ class Stacked(Precision):
 
     def solve_mixed(self, theta: Floats, value: PrecisionValue, x: Floats, mixed: Floats) -> Floats:
         return np.array([(-row[self._run_of] * x.T).T for row in self.log_variances(theta)[1]])
+
+
+def whitenings(covariances: Floats) -> Floats:
+    """Return a lower triangular W with WΣWᵀ = I for each of some covariances (k, w, w)."""
+    sds = np.sqrt(covariances.diagonal(0, 1, 2))[:, None]
+    return np.asarray(np.linalg.inv(np.linalg.cholesky(covariances / sds / sds.mT)) / sds)
 
 
 def group_information(whitening: Floats, derivatives: Floats, spreads: Floats) -> Floats:

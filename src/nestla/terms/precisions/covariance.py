@@ -11,7 +11,7 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet, Value
 from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.scales import CORRELATION
-from nestla.terms.precisions.base import Precision, PrecisionValue, group_information
+from nestla.terms.precisions.base import Precision, PrecisionValue, group_information, whitenings
 
 # The best Σ is often singular, so each variance is raised by this share of itself. A larger share leaves Σ⁻¹ more
 # digits, but stops a correlation that much further short of ±1.
@@ -114,6 +114,12 @@ class PartialCorrelations(Correlated):
             root[place] = entry
         entries, log_det, _ = self._inverted(_raised(root @ root.T, *self.margins))
         return PrecisionValue(entries, np.zeros((0, entries.size)), log_det, np.zeros(0))
+
+    def at_each(self, thetas: Floats) -> tuple[Floats, Floats]:
+        roots = self.roots(thetas)
+        whitening = whitenings(_raised(roots @ roots.mT, *self.margins))
+        entries = (whitening.mT @ whitening).reshape(len(thetas), -1).take(self._places, axis=1)
+        return entries, 2 * self._groups * np.log(whitening.diagonal(0, 1, 2)).sum(axis=1)
 
     def _exact_covariance(self, theta: Floats) -> tuple[Floats, Floats]:
         width = self._width
