@@ -30,7 +30,7 @@ from nestla.priors import ScaleMixturePrior
 
 # Random-walk steps of θ work where the independent proposals are poor. They take at least this share of the moves, and
 # more if the others are often refused in warm-up. A larger share costs effective draws when the proposals are good.
-_LEAST_WALKS = 0.05
+_LEAST_WALKS = 0.02
 _WALK = 1.7  # the length of such a step, in sds; longer steps are accepted less often
 _GLOBAL_STEP = 1.5  # the same for the log of a global variance, with the local ones moving in proportion
 # A Gaussian model's one Newton step is exact. Past this gain the density is evaluated at its end, lest rounding matter.
