@@ -70,6 +70,11 @@ HIERARCHIES = {
         "gaussian",
         INTERCEPT | {"slopes": Horseshoe(2), "sigma": HalfStudentT(4, 1)},
     ),
+    "Poisson random walk": (
+        "y ~ x + rw1(g)",
+        "poisson",
+        INTERCEPT | {"x": nestla.GaussianPrior(0, 1), "sd(rw1(g))": HalfNormal(0.7)},
+    ),
     "LKJ": (
         "y ~ 1 + (x + a|g)",
         "gaussian",

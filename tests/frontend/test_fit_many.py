@@ -10,6 +10,7 @@ import nestla
 from nestla.errors import DataContractError, FormulaError, ModelValidationError, NestlaWarning, held_warnings
 from nestla.frontend.fit import fit_described
 from nestla.model.problem import Problem
+from nestla.terms.parametric.coding import Coding
 
 NUMBERS = ["estimate", "std_error", "df", "ci_lower", "ci_upper", "p_value"]
 
@@ -105,6 +106,47 @@ def test_batches_agree_with_fit_in_any_unit_and_on_the_boundary(monkeypatch, sub
     assert len(alone) == 2
 
 
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("~ poly(x, 2) * arm + I(2 * x)", {"family": "poisson", "offset": "w"}),
+        ("~ 0 + x + C(subject)", {"family": "poisson", "frequencies": "site"}),
+        ("~ x + arm", {}),
+        ("~ x + arm", {"family": "binomial", "link": "probit", "weights": "site"}),
+        ("~ x + day", {"family": "binomial", "link": "cloglog", "trials": "trials"}),
+    ],
+)
+def test_batches_of_counts_agree_with_fit(monkeypatch, formula, options):
+    table, rng, alone = design().assign(trials=lambda t: t.day + 1), np.random.default_rng(3), []
+    eta = predictors(table, 12) / 2
+    if options.get("family") == "poisson":
+        responses = rng.poisson(np.exp(eta + np.linspace(2, 13, 12))) * 1.0
+    else:
+        responses = rng.binomial(table[["trials"]] if "trials" in options else 1, 1 / (1 + np.exp(-eta))) * 1.0
+    responses[7, 6:] = np.nan
+    monkeypatch.setattr("nestla.frontend.fit_many.fit_described", lambda *own: alone.append(0) or fit_described(*own))
+    assert_as_fit(table, formula, responses, **options)
+    assert len(alone) == 2
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("~ x + arm", {}),
+        ("~ x + arm", {"family": "poisson"}),
+        ("~ x + arm", {"family": "poisson", "weights": "trials"}),
+        ("~ x + arm", {"family": "poisson", "weights": "w"}),
+        ("~ linear(x, min=0) + arm", {"family": "poisson"}),
+    ],
+)
+def test_a_batch_of_counts_leaves_out_what_fit_would_treat_differently(formula, options):
+    table = design().assign(trials=lambda t: t.day + 1)
+    y = np.random.default_rng(0).binomial(1, 0.4, (3, len(table)))
+    responses = [y[0], y[1] * (table.arm == "a"), 0 * y[0], table.x > 0, y[1], y[1] + y[2], y[2]]
+    responses += [y[2] / table.trials] * (options.get("weights") == "trials")
+    assert_as_fit(table, formula, np.column_stack(responses), **options)
+
+
 def test_a_batch_leaves_out_what_fit_would_treat_differently():
     table = design()
     y = predictors(table, 2)[:, 0] + np.random.default_rng(0).normal(size=len(table))
@@ -124,6 +166,16 @@ def test_the_rows_are_encoded_and_analysed_once(monkeypatch):
     monkeypatch.setattr(Problem, "_bind_rows", lambda *arguments: calls.append(bind(*arguments)))
     nestla.fit_many(table, "~ x", np.random.default_rng(0).poisson(2, (len(table), 4)), family="poisson")
     assert len(calls) == 1
+
+
+def test_the_terms_of_a_mixed_model_of_counts_are_learned_once(monkeypatch):
+    table, calls, learn = design(), [], Coding.learn
+    monkeypatch.setattr(Coding, "learn", lambda *arguments: calls.append(0) or learn(*arguments))
+    responses = np.random.default_rng(0).poisson(2, (len(table), 4))
+    nestla.fit(table.assign(y=responses[:, 0]), "y ~ x + (1|subject)", family="poisson")
+    in_one_fit = len(calls)
+    nestla.fit_many(table, "~ x + (1|subject)", responses, family="poisson")
+    assert len(calls) == 2 * in_one_fit > 0
 
 
 def test_a_failure_stops_no_other_fit():

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,8 @@ from nestla.data.spark_frames import is_spark, on_driver
 from nestla.data.table import Table, column_names, existing_columns
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.growth import Precedent
-from nestla.engines.laplace.batch import Batches
+from nestla.engines.laplace.batch import Batches, is_flat
+from nestla.engines.laplace.batch_glm import GlmBatches, has_unitless_predictor
 from nestla.errors import (
     ArgumentTypeError,
     DataContractError,
@@ -26,17 +27,20 @@ from nestla.errors import (
     plural,
     warn,
 )
+from nestla.families.base import Observations
 from nestla.formula.expressions import constants_among, names_in
 from nestla.frontend.fit import described, fit_described
 from nestla.frontend.fit_groups import request_of
 from nestla.frontend.request import Request
-from nestla.frontend.responses import guess_family
+from nestla.frontend.responses import guess_family, is_signed
+from nestla.model.description import Description
 from nestla.model.problem import Problem
+from nestla.model.response import observe
 from nestla.model.usable_rows import NoRowsError
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.progress import progress
 from nestla.numerics.runtime.threads import running
-from nestla.results.batched import batched_estimates
+from nestla.results.batched import gaussian_estimates, glm_estimates
 from nestla.results.estimates import ESTIMATE_COLUMNS, tails
 from nestla.results.summaries.summarise import fixed_records
 
@@ -109,24 +113,34 @@ class _Design:
 
     def __init__(self, request: Request, table: Table, level: float, threads: int | None) -> None:
         self._request, self._table, self._level, self._threads = request, table, level, threads
-        self._precedent: Precedent | None = None
+        self._lender: Fit | None = None  # the first fit, or else the first that gave no warning
 
     def outcomes(self, waiting: dict[int, Column]) -> Iterator[tuple[int, _Outcome]]:
         """Yield the outcome of each response, by its number. Any that no batch settles is fitted alone."""
-        may_batch = True
+        batched = set[str]()  # the families that have had their batches
         while waiting:
             index = next(iter(waiting))
             fit, outcome = self._alone(response := waiting.pop(index))
             yield index, outcome
             if not fit or fit.joint or not isinstance(fit.problem, Problem):
                 continue
-            self._precedent = self._precedent or Precedent(fit.problem)
-            is_usual = not (fit.record.warnings or fit.record.at_boundary[:1].any())
-            if may_batch and is_usual and waiting and (batches := Batches.of(fit.problem)):
-                may_batch, rows = False, _with_response(self._table, response).take(fit.problem.positions)
-                for index, numbers in self._together(fit, batches, rows, waiting):
+            if not self._lender or self._lender.record.warnings:
+                self._lender = fit
+            is_usual = not (outcome.warnings or fit.record.at_boundary[:1].any())
+            if is_usual and waiting and fit.family.key not in batched:
+                batched.add(fit.family.key)
+                for index, numbers in self._together(fit, fit.problem, response, waiting):
                     del waiting[index]
                     yield index, outcome._replace(numbers=numbers)
+
+    def _precedent(self, description: Description) -> Precedent | None:
+        """Return the lender's design, with those of its blocks that this response would only learn again."""
+        if not (lender := self._lender):
+            return None
+        family, is_quiet = description.family, not (lender.record.warnings or description.priors)
+        is_alike = is_quiet and family.title == lender.family.title and has_unitless_predictor(family)
+        blocks = (placed for placed in lender.structure.blocks if is_alike and placed.predictor == 0)
+        return Precedent(cast(Problem, lender.problem), [p for p in blocks if is_flat(p.block) or p.block.group_size])
 
     def _alone(self, response: Column) -> tuple[Fit | None, _Outcome]:
         """Fit one response, and return its rows with any error and warnings as text."""
@@ -134,7 +148,9 @@ class _Design:
         with held_warnings() as caught:
             try:
                 _, observed, description = described(request, _with_response(self._table, response), [])
-                fit = fit_described(description, observed, self._threads, request.strategy, self._precedent)
+                fit = fit_described(
+                    description, observed, self._threads, request.strategy, self._precedent(description)
+                )
                 records = list(fixed_records(fit, self._level, False))
                 records += [{"name": name, "estimate": value} for name, value in fit.hyperparameters.items()]
                 numbers = [[record.get(key, np.nan) for key in ESTIMATE_COLUMNS] for record in records]
@@ -145,20 +161,35 @@ class _Design:
         return fit, found._replace(warnings="\n".join(caught).replace(_RESPONSE, response.name) or None)
 
     def _together(
-        self, fit: Fit, batches: Batches, rows: Table, waiting: dict[int, Column]
+        self, fit: Fit, problem: Problem, response: Column, waiting: dict[int, Column]
     ) -> list[tuple[int, Floats]]:
-        """Return the numbers of those responses that batches settle."""
-        chosen = {}
-        for index, column in waiting.items():
-            own = column if len(rows) == len(self._table) else column.take(rows.positions)
-            if own.kind == "number" and np.isfinite(own.values).all() and self._has_family_of(fit, rows, own):
-                chosen[index] = own.values
-        responses = np.array(list(chosen.values()), dtype=np.float64).reshape(-1, len(rows))
-        is_settled, numbers = batched_estimates(fit, batches, rows, responses, self._level)
+        """Return the numbers of those responses that batches settle, with the design of the fit to one `response`."""
+        rows, chosen = _with_response(self._table, response).take(problem.positions), dict[int, Any]()
+        if batches := Batches.of(problem):
+            for index, column in waiting.items():
+                own = column if len(rows) == len(self._table) else column.take(rows.positions)
+                if own.kind == "number" and np.isfinite(own.values).all() and self._has_family_of(fit, rows, own):
+                    chosen[index] = own.values
+            responses = np.array(list(chosen.values()), dtype=np.float64).reshape(-1, len(rows))
+            is_settled, numbers = gaussian_estimates(fit, batches, rows, responses, self._level)
+        elif glms := GlmBatches.of(problem):
+            chosen = {index: seen for index, column in waiting.items() if (seen := self._observed_as(fit, column))}
+            is_settled, numbers = glm_estimates(fit, glms, rows, list(chosen.values()), self._level)
+        else:
+            return []
         return list(compress(zip(chosen, numbers, strict=True), is_settled))
 
+    def _observed_as(self, fit: Fit, response: Column) -> Observations | None:
+        """Return a response as a fit's family reads it, unless a fit of its own would differ, fail or warn."""
+        with held_warnings() as caught, suppress(Exception):  # A fit of its own will report it.
+            _, rows, description = described(self._request, _with_response(self._table, response), [])
+            description = description.learned_from(rows)
+            observed = observe(description, cast(Table, rows)) if description.family == fit.family else None
+            return None if caught else observed
+        return None
+
     def _has_family_of(self, fit: Fit, rows: Table, response: Column) -> bool:
-        if "family" in self._request.options:
+        if "family" in self._request.options or is_signed(response.values.min()):
             return True
         try:
             return guess_family(self._request, _with_response(rows, response)) == fit.family.key

@@ -80,13 +80,17 @@ def with_counted_response(request: Request, rows: Source, family: Family, notes:
     return replace(request, left=request.left._replace(trials=weights))
 
 
+def is_signed(lowest: float) -> bool:
+    """Return whether the lowest response is negative beyond rounding. That alone makes the guess Gaussian."""
+    return bool(lowest < -0.5 or snapped(np.array([lowest]))[0] < 0)
+
+
 def guess_family(request: Request, rows: Source) -> str:
     """Return the name of the family that `family="auto"` chooses, or raise if the data leave a doubt."""
     response, link, offsets = request.left.response, request.link, request.main.offsets
     if request.trials:
         return Binomial.key
-    # One negative value decides for most continuous responses, and spares them the census.
-    if rows.gather(lambda part: snapped(numeric(evaluate(response, part)).min(keepdims=True))[0], min) < 0:
+    if is_signed(rows.gather(lambda part: numeric(evaluate(response, part)).min(), min)):
         return Gaussian.key
     census = _Census.of(rows, response, request.weights)
 

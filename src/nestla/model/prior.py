@@ -43,7 +43,7 @@ class CoefficientPrior:
         """Return the entries (k, nnz) and the log determinant (k,) of Q at each θ (k, m), before any conditioning."""
         values = [precision.at_each(thetas[:, own]) for precision, _, own in self.layout.parts]
         entries, log_dets = zip(*values, strict=True)
-        return np.hstack([*entries, np.tile(self.vague, (len(thetas), 1))]), self.vague_log_det + sum(log_dets)
+        return np.hstack([*entries, np.tile(self.vague, (len(thetas), 1))]), self.vague_log_det + np.sum(log_dets, 0)
 
 
 class NoPrior(CoefficientPrior):

@@ -21,12 +21,13 @@ from nestla.model.layout import Placed
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.linalg.stacked import StackAnalysis, StackedCholesky
+from nestla.terms.base import Block
 from nestla.terms.precisions.base import group_information, whitenings
 
 # A model whose factor costs more than this is fitted a response at a time, since Python's share is then small.
 _MOST_FLOPS = 1e7
 # A batch holds about this many numbers in its largest array. More need fewer Python calls, and leave the cache.
-_BATCH_NUMBERS = 2**18
+BATCH_NUMBERS = 2**18
 
 
 class BatchFit(NamedTuple):
@@ -37,6 +38,18 @@ class BatchFit(NamedTuple):
     value: Floats  # (k, q)
     variance: Floats  # (k, q)
     variance_derivatives: Floats  # (m, k, q), along each independent direction of error in θ
+
+
+def is_plain(problem: Problem) -> bool:
+    """Return whether a problem is small and has the default estimator, with no priors or constraints."""
+    description, solver = problem.structure.description, problem.solver
+    is_default = description.estimator == Estimator() and not (description.priors or description.is_integrated)
+    return is_default and solver.flops < _MOST_FLOPS and not solver.constraint_count
+
+
+def is_flat(block: Block) -> bool:
+    """Return whether a block holds only unbounded fixed effects that have the vague prior."""
+    return block.role == "fixed" and block.flat.size == block.size and not (block.is_absorbed or block.bounds)
 
 
 class Batches:
@@ -55,21 +68,18 @@ class Batches:
     @classmethod
     def of(cls, problem: Problem) -> "Batches | None":
         """Return None unless the problem is least squares under plain REML, with no priors and no call for restarts."""
-        structure, description = problem.structure, problem.structure.description
         starts = np.array([[parameter.start for parameter in problem.parameters]])
-        is_plain = description.estimator == Estimator() and not (description.priors or description.is_integrated)
-        is_suited = is_plain and problem.response.is_least_squares and problem.solver.flops < _MOST_FLOPS
-        for block, _, _, own in structure.blocks if is_suited else ():
-            is_flat = block.role == "fixed" and block.flat.size == block.size and not block.is_absorbed
-            is_suited &= is_flat or block.group_covariances(starts[:, own]) is not None
+        is_suited = is_plain(problem) and problem.response.is_least_squares
+        for block, _, _, own in problem.structure.blocks if is_suited else ():
+            is_suited &= is_flat(block) or block.group_covariances(starts[:, own]) is not None
         is_suited &= all(p.is_free and not (p.prior or p.given_limits) for p in problem.parameters)
-        is_suited &= all(p.undersmoothed is None for p in problem.parameters) and not problem.solver.constraint_count
+        is_suited &= all(p.undersmoothed is None for p in problem.parameters)
         return cls(problem) if is_suited and not can_interpolate(problem) else None
 
     def size(self, combinations: int) -> int:
         """Return how many responses to fit at once."""
         columns = max(combinations, len(self.problem.parameters))
-        return max(_BATCH_NUMBERS // max(self.analysis.length, columns * self.problem.pattern.size), 1)
+        return max(BATCH_NUMBERS // max(self.analysis.length, columns * self.problem.pattern.size), 1)
 
     def fit(self, responses: Floats, combinations: Floats) -> BatchFit:
         """Fit responses (k, n) with the spread of the problem's own, less its offset, and combine their x by (q, p)."""

@@ -44,9 +44,9 @@ class Whitening(NamedTuple):
 
 
 class Whitener:
-    """Whitens the coefficients at any θ and local variances. The result depends on nothing else, or the Metropolis
-    steps would not be valid.
+    """Whitens the coefficients at any θ and local variances, for all chains.
 
+    The result depends on nothing else, or the Metropolis steps would not be valid.
     Without `proposals`, θ stays at that of the mode `start`, but for the parameters that a `correction` covers.
     """
 
@@ -116,7 +116,7 @@ class JointChain:
         target, z = self._here.target, point.z[None]
         x = target.coefficients(z)[:, 0]
         if draw >= 0:
-            self.thetas[draw] = target.thetas(z)[0] if self._whitener.correction else self._here.place.theta  # type: ignore[index]
+            self.thetas[draw] = target.thetas(z)[0] if self._whitener.correction else self._here.place.theta  # type: ignore[index, union-attr]
         return self._redraw_local(point, x) if self._local else point, x
 
     def _move_theta(self, proposals: Proposals, point: Evaluated, is_adapting: bool) -> Evaluated:
@@ -160,10 +160,14 @@ class JointChain:
         with tolerating("Whitening at the new local variances"):
             self._here = self._whitener.at(self._here.place, variances)
             if not self.is_normal:  # a normal target is drawn afresh anyway
-                return Evaluated.at(self, self._here.target.whitened(x, point.z, self._stream))
+                target = self._here.target
+                assert isinstance(target, WhitenedPosterior)
+                return Evaluated.at(self, target.whitened(x, point.z, self._stream))
         return point
 
-    def _accepted(self, point: Evaluated, place: Place, variances: Floats, log_odds: float, target: StackedTarget | None = None) -> Evaluated | None:
+    def _accepted(
+        self, point: Evaluated, place: Place, variances: Floats, log_odds: float, target: StackedTarget | None = None
+    ) -> Evaluated | None:
         """Make a Metropolis step with z fixed, and return the point under the new density, or None if it is refused.
 
         `log_odds` holds the ratios of the priors of what moves, and of the proposals.

@@ -4,7 +4,7 @@ One at a time, such a model would spend most of each draw in Python. Independent
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -28,7 +28,8 @@ _STACK_NUMBERS = 2**18
 _FEWEST = 8
 
 
-class StackedTarget(NamedTuple):
+@dataclass(slots=True)
+class StackedTarget:
     """What a `WhitenedPosterior` is for one θ of a stack."""
 
     problem: Problem
@@ -72,7 +73,7 @@ class StackedTargets:
         )
         _, self._values, self._gradients, hessians = map(np.array, zip(*at_zero, strict=True))
         layout = problem.prior.layout
-        self._analysis = StackAnalysis(problem.pattern, hessians.any(axis=0), problem.prior.positions)
+        self._analysis = StackAnalysis(problem.pattern, np.abs(hessians).max(axis=0), problem.prior.positions)
         self._hessians, self._entries = self._analysis.stored(hessians), self._analysis.locate(layout.rows, layout.cols)
         self.size = max(_STACK_NUMBERS // self._analysis.length, _FEWEST)
 

@@ -6,9 +6,10 @@ of them is stored interleaved, and each instruction serves one entry of every ma
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.linalg.arrow import ArrowPattern
@@ -33,7 +34,7 @@ class Columns(NamedTuple):
 class StackAnalysis:
     """The symbolic analysis of some entries of a pattern. A matrix is stored as its factor is, in `length` numbers."""
 
-    def __init__(self, pattern: ArrowPattern, example: Floats, further: Ints) -> None:
+    def __init__(self, pattern: ArrowPattern, example: NDArray[Any], further: Ints) -> None:
         """Analyse the entries that are not zero in an `example` on the pattern, and those at `further` positions."""
         is_used = example != 0
         is_used[further] = True
@@ -124,7 +125,9 @@ class StackedFactorisation:
         whitened = self._pinned.whiten(solver.directions.T)
         whitened[np.isnan(self.log_det)] = solver.directions.T
         basis, triangle = np.linalg.qr(whitened.mT)
-        middle = triangle.mT @ triangle - np.pad(1 / stiffness, ((0, 0), (count, 0)))[:, None] * np.eye(len(whitened[0]))
+        middle = triangle.mT @ triangle - np.pad(1 / stiffness, ((0, 0), (count, 0)))[:, None] * np.eye(
+            len(whitened[0])
+        )
         changes, vectors = np.linalg.eigh(-triangle @ np.linalg.solve(middle, triangle.mT))
         is_sound = (np.abs(changes[:, :count] + 1) < _MOST_LEAK).all(axis=1) & (changes[:, count:] > -0.5).all(axis=1)
         changes[:, :count] = changes[~is_sound] = -1
