@@ -41,8 +41,16 @@ def test_clusters_give_cr2_and_nearly_its_degrees_of_freedom(rows, random):
     covariance = sigma**2 * np.eye(90) + sum(sd) ** 2 * (groups == groups[:, None])
     errors, df = cr2(np.c_[np.ones(90), rows.x, rows.dose], rows.y.to_numpy(), rows.h.to_numpy(), covariance)
     assert_allclose(model.coefficients().std_error, errors, rtol=1e-3)
-    assert_allclose(model.coefficients().df, df, rtol=0.2)
+    assert_allclose(model.coefficients().df, df, rtol=0.07)
     assert "7 clusters of 'h'" in str(model.summary())
+
+
+@pytest.mark.parametrize("sizes", [[3, 5, 8, 12, 6, 4, 9, 16, 7, 3, 10, 5], [40, 30] + [2] * 28, [80, 5] + [1] * 10])
+def test_unequal_clusters_have_the_degrees_of_freedom_of_a_factor_between_them(sizes, rng):
+    g = np.repeat(np.arange(len(sizes)), sizes)
+    table = pd.DataFrame({"g": g, "f": (g % 3).astype(str), "y": rng.normal(size=g.size)})
+    _, df = cr2(np.c_[np.ones(g.size), g % 3 == 1, g % 3 == 2], table.y.to_numpy(), g, np.eye(g.size))
+    assert_allclose(nestla.fit(table, "y ~ f", cluster="g").coefficients().df, df, rtol=0.02)
 
 
 def test_a_balanced_trial_is_the_analysis_of_its_clusters_means(rows):

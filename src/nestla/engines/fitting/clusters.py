@@ -1,14 +1,16 @@
 """This module computes sandwich errors over clusters (Liang and Zeger 1986), corrected for small samples.
 
 It works in directions in which the model's information is the identity. There a cluster with the score u and the share
-M of the information adds (I - M)^-½ u to the sandwich, which is CR2 (Bell and McCaffrey 2002). Its error, of about
-√2 M(I - M)^-½, gives nearly their degrees of freedom, and exactly so in a balanced design.
+M of the information adds (I - M)^-½ u to the sandwich, which is CR2 (Bell and McCaffrey 2002). That has the
+covariance M, and -EE' with another cluster's, where E = M(I - M)^-½. One error for each cluster, of about √2 E if its
+share is slight, gives nearly their degrees of freedom, and exactly so in a balanced design.
 
 Effects that each lie within one cluster are integrated out, so their prior counts as part of that cluster's likelihood.
 The prior of any other penalised term keeps the variance that the model gives it.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
@@ -59,6 +61,7 @@ def cluster_sandwich(problem: Problem, fit: Fit, table: Table) -> Adjustment:
 
     width = loadings.shape[1]
     (meat, information), errors = np.zeros((2, width, width)), _Errors(width, copies.size)
+    squares, waiting = np.zeros((width, width)), []
     for batch, rows, effects in _batches(codes, owners[inner], width):
         parts = of_rows(rows.ravel()), (each[effects.ravel()] for each in of_effects)
         scores, left, right = (
@@ -67,10 +70,16 @@ def cluster_sandwich(problem: Problem, fit: Fit, table: Table) -> Adjustment:
         )
         count = copies[batch, None, None]
         shares = left.mT @ right / count
-        corrected, error, kept = _corrected(scores.sum(axis=1) / count[:, 0], shares, left)
+        corrected, error, kept, large = _corrected(scores.sum(axis=1) / count[:, 0], shares, left)
         meat += (corrected * count[:, 0]).T @ corrected + kept
         information += (shares * count).sum(axis=0)
-        errors.add(batch, np.sqrt(2 * count) * error)
+        slight = (np.sqrt(2 * count) * error)[~large.among]
+        errors.add(batch[~large.among], slight)
+        # A pair of clusters covaries twice, and a large one takes both parts of its pairs with slight ones.
+        squares += np.tensordot(slight, slight, ([0, 1], [0, 1])) + large.squares(count[large.among])
+        waiting.append((batch[large.among], large))
+    for batch, large in waiting:
+        errors.add(batch, np.sqrt(2 * copies[batch, None, None]) * large.errors(squares))
     information[: len(claimed), : len(claimed)] = claimed
     return Adjustment(loadings, meat - (information + information.T) / 2, errors.directions(), copies.size)
 
@@ -153,10 +162,33 @@ def _batches(codes: Ints, owners: Ints, width: int) -> Iterator[tuple[Ints, Ints
             yield batch, rows, effects
 
 
-def _corrected(scores: Floats, shares: Floats, spans: Floats) -> tuple[Floats, Floats, Floats]:
-    """Return (I - M)^-½ u (c, k), M(I - M)^-½ (c, k, k), and the sum (k, k) of the directions that one cluster holds.
+class _Large(NamedTuple):
+    """The clusters of a batch whose shares are not slight, with the eigenvalues (c, s) and vectors (c, k, s) of M."""
 
-    The rows of `spans` (c, s, k) span each cluster's share M.
+    among: Mask
+    values: Floats
+    vectors: Floats
+
+    @property
+    def _squared(self) -> Floats:
+        return np.square(self.values) / (1 - self.values.clip(0, _WHOLE_SHARE))
+
+    def squares(self, copies: Floats) -> Floats:
+        """Return the sum (k, k) of E², where each cluster counts `copies` (c, 1, 1) times."""
+        return np.tensordot(copies * self.vectors * self._squared[:, None], self.vectors, ([0, 2], [0, 2]))
+
+    def errors(self, squares: Floats) -> Floats:
+        """Return the roots (c, k, k) of M² + ESE, where S is the `squares` of all clusters less its own."""
+        others = (np.vecdot(self.vectors, squares @ self.vectors, axis=1) - self._squared).clip(0)
+        # A cluster's error can covary with no more variance than the others have left.
+        sizes = np.sqrt(np.minimum(np.square(self.values) + self._squared * others, np.abs(self.values)))
+        return self.vectors * sizes[:, None] @ self.vectors.mT
+
+
+def _corrected(scores: Floats, shares: Floats, spans: Floats) -> tuple[Floats, Floats, Floats, _Large]:
+    """Return (I - M)^-½ u (c, k), E (c, k, k) where M is slight, the directions that one cluster holds, and the rest.
+
+    Those directions are summed as a projection (k, k). The rows of `spans` (c, s, k) span each cluster's share M.
     """
     norms = np.linalg.norm(shares, axis=(1, 2))
     typical = (norms**2 / np.trace(shares, axis1=1, axis2=2).clip(1e-300)).clip(1e-8, _SLIGHT_SHARE)[:, None]
@@ -167,10 +199,8 @@ def _corrected(scores: Floats, shares: Floats, spans: Floats) -> tuple[Floats, F
     values, vectors = np.linalg.eigh(basis.mT @ shares[large] @ basis)
     vectors, inflation = basis @ vectors, (1 - values.clip(0, _WHOLE_SHARE)) ** -0.5
     corrected[large] = scores[large] + np.matvec(vectors, (inflation - 1) * np.vecmat(scores[large], vectors))
-    # A cluster's error can covary with no more variance than the others have left.
-    errors[large] = vectors * np.minimum(values * inflation, np.sqrt(np.abs(values)))[:, None] @ vectors.mT
     whole = vectors.mT[values > _WHOLE_SHARE]
-    return corrected, errors, whole.T @ whole
+    return corrected, errors, whole.T @ whole, _Large(large, values, vectors)
 
 
 class _Errors:
