@@ -185,7 +185,8 @@ def test_integration_and_the_joint_sampler_agree(family):
     # Beside a series that may be near a unit root, the intercept's tail is too heavy for draws to measure its sd.
     data, priors = simulated(family), {"rho(ar1(t))": nestla.LKJ(4)} if family == "gaussian" else {}
     model = nestla.fit(data, MODELS[family], family=family, graphs=GRAPHS, priors=priors, hyperparameters="integrate")
-    posterior, latent = (model.sample(data, samples=2500, warmup=100, chains=2), model.latent_marginals())
+    draws = 10_000 if family == "gaussian" else 2500  # Even so, one stay in that tail can move the sds of fewer.
+    posterior, latent = model.sample(data, samples=draws, warmup=100, chains=2), model.latent_marginals()
     assert posterior.ess > 200
     assert np.sqrt(np.mean(np.square((latent.mean - posterior.mean) / posterior.std))) < 0.05
     assert np.sqrt(np.mean(np.square(latent.std / posterior.std - 1))) < 0.04
