@@ -179,7 +179,7 @@ class _Large(NamedTuple):
 
     def errors(self, squares: Floats) -> Floats:
         """Return the roots (c, k, k) of M² + ESE, where S is the `squares` of all clusters less its own."""
-        others = (np.vecdot(self.vectors, squares @ self.vectors, axis=1) - self._squared).clip(0)
+        others = ((self.vectors * (squares @ self.vectors)).sum(axis=1) - self._squared).clip(0)
         # A cluster's error can covary with no more variance than the others have left.
         sizes = np.sqrt(np.minimum(np.square(self.values) + self._squared * others, np.abs(self.values)))
         return self.vectors * sizes[:, None] @ self.vectors.mT
