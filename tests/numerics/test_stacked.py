@@ -27,18 +27,25 @@ def laplacians(rng, count, size):
     return weights.sum(axis=2)[..., None] * np.eye(size) - weights
 
 
-@pytest.mark.parametrize(("count", "size", "border"), [(1, 1, 1), (3, 6, 6), (8, 30, 0), (19, 40, 3)])
+@pytest.mark.parametrize(("count", "size", "border"), [(1, 1, 1), (3, 6, 6), (8, 30, 0), (19, 40, 3), (11, 150, 5)])
 def test_each_factor_matches_dense_algebra(rng, count, size, border):
     matrices, right = laplacians(rng, count, size) + 0.3 * np.eye(size), rng.normal(size=(count, 2, size))
     _, analysis, values = on_pattern(matrices, border)
     factor, inverses = StackedCholesky(analysis, values), np.linalg.inv(matrices)
     rows, cols = matrices[0].nonzero()
+    assert (analysis.columns.edge < size) == (size > 100)
     assert_allclose(factor.log_det, np.linalg.slogdet(matrices)[1])
     assert_allclose(factor.solve(right), right @ inverses)
     assert_allclose(factor.inverse()[:, analysis.locate(rows, cols)], inverses[:, rows, cols])
     roots = factor.whiten(np.eye(size))
     assert_allclose(roots @ roots.mT, inverses)
     assert_allclose(factor.multiply_root(right), right @ roots.mT)
+
+
+def test_a_corner_with_no_factor_spoils_no_other():
+    matrices = np.eye(60) + np.array([0.5, -0.5, 1])[:, None, None]
+    log_det = StackedCholesky(*on_pattern(matrices, 60)[1:]).log_det
+    assert_allclose(log_det, np.log([31, np.nan, 61]))
 
 
 @pytest.mark.parametrize("count", [0, 1, 2])

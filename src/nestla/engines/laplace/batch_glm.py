@@ -22,8 +22,9 @@ _MOST_STEPS = 12
 _LAST_GAIN = 1e-16
 # Without the vague prior no coefficient may move by more units than this. It is far below what counts as separation.
 _MOST_DRIFT = 1e-4
-# With more rows times squared columns than this, a single fit spends little in Python, and its kernels are quicker.
-_MOST_PRODUCTS = 2e6
+# With more products in a pass than this, a single fit spends little in Python, and its kernels are quicker.
+_MOST_PRODUCTS = 5e5
+_DENSITY_PRODUCTS = 25  # a row's density costs about as much as this many of its products
 _ROW_ARRAYS = 8  # about how many numbers a step holds for each row
 
 
@@ -56,7 +57,7 @@ class GlmBatches:
         is_suited = is_plain(problem) and all(is_flat(placed.block) for placed in structure.blocks)
         is_suited &= family.is_concave and family.has_independent_rows and not family.auxiliaries
         is_suited &= has_unitless_predictor(family) and structure.description.sampling_scale is None
-        is_small = problem.totals.rows * problem.pattern.border_size**2 < _MOST_PRODUCTS
+        is_small = problem.totals.rows * (problem.pattern.border_size**2 + _DENSITY_PRODUCTS) < _MOST_PRODUCTS
         return cls(problem) if is_suited and is_small and structure.blocks else None
 
     def size(self, combinations: int) -> int:

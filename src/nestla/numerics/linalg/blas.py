@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
 
-LEFT, RIGHT, UPPER, PLAIN, TRANSPOSED, NON_UNIT = map(ord, "LRUNTN")
+LEFT, RIGHT, LOWER, UPPER, PLAIN, TRANSPOSED, NON_UNIT = map(ord, "LRLUNTN")
 
 
 def _routine(library: str, name: str) -> Any:

@@ -1,7 +1,8 @@
 """The Cholesky factors of a stack of small matrices that have one sparsity pattern.
 
 Such matrices have columns too short for BLAS or for vector instructions. But they all take the same steps, so a *tile*
-of them is stored interleaved, and each instruction serves one entry of every matrix in the tile.
+of them is stored interleaved, and each instruction serves one entry of every matrix in the tile. Only a wide and dense
+*corner* of last columns goes to LAPACK, a matrix at a time.
 """
 
 import math
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.linalg.arrow import ArrowPattern
+from nestla.numerics.linalg.blas import LOWER, potrf, potri
 from nestla.numerics.linalg.elimination import Adjacency, inverse_permutation, offsets
 from nestla.numerics.linalg.lanes import TILE, axpy, dot, multiply_lanes, subtract_products
 from nestla.numerics.linalg.ordering import thorough_elimination
@@ -21,6 +23,10 @@ from nestla.numerics.runtime.kernel import inlined, kernel
 
 # A constraint leaves no variance in its direction. Where rounding leaves more than this share, the factor is not used.
 _MOST_LEAK = 1e-7
+# A dense corner of at least this many columns repays LAPACK's calls, and the copies for them.
+_NARROWEST_CORNER = 48
+# It begins at the first column that is this full, and is padded with zeros. Less gives LAPACK more of both.
+_LEAST_DENSITY = 0.5
 
 
 class Columns(NamedTuple):
@@ -28,7 +34,8 @@ class Columns(NamedTuple):
 
     starts: Ints
     rows: Ints  # as the matrix numbers them, so no vector is ever permuted. They are in the order of elimination.
-    targets: Ints  # for each column, the entries that each pair of its rows below the diagonal updates
+    targets: Ints  # for each column before the corner, the entries that each pair of its lower rows updates
+    edge: int  # the corner's first column
 
 
 class StackAnalysis:
@@ -43,13 +50,17 @@ class StackAnalysis:
         rows, cols = rows[used > 0], cols[used > 0]
         graph = Adjacency.from_links(self.size, rows, cols)
         order, parent, below = thorough_elimination(graph)
+        width = self.size - int(np.argmax(below >= _LEAST_DENSITY * every[::-1]))
+        edge = self.size - (width if width >= _NARROWEST_CORNER else 0)
+        below[edge:] = every[::-1][edge:]
         self._place, starts = inverse_permutation(order), offsets(below + 1)
         self.length = int(starts[-1])
-        targets = np.empty(int(below @ (below + 1)) // 2, dtype=np.uint32)
+        targets = np.empty(int(below[:edge] @ (below[:edge] + 1)) // 2, dtype=np.uint32)
         places = np.empty(self.length, dtype=np.int64)
         _list_rows(graph, order, self._place, parent, starts.copy(), np.full(self.size, -1), places)
-        _list_targets(starts, places, targets)
-        self.columns = Columns(starts.astype(np.uint32), order[places].astype(np.uint32), targets)
+        places[starts[edge] :] = edge + np.triu_indices(self.size - edge)[1]
+        _list_targets(starts, places, edge, targets)
+        self.columns = Columns(starts.astype(np.uint32), order[places].astype(np.uint32), targets, edge)
         self._keys = every.repeat(below + 1) * self.size + places
         self._stored, self._entries = pattern.locate(rows, cols), self.locate(rows, cols)
 
@@ -76,8 +87,9 @@ class StackedCholesky:
     def __init__(self, analysis: StackAnalysis, values: Floats) -> None:
         self._analysis, self._count = analysis, len(values)
         self._tiles = np.empty((math.ceil(len(values) / TILE), analysis.length * TILE))
-        pivots = np.empty((len(values), analysis.size))
-        _factorise_each(analysis.columns, np.ascontiguousarray(values), self._tiles, pivots, np.empty(2 * TILE))
+        pivots, width = np.empty((len(values), analysis.size)), analysis.size - analysis.columns.edge
+        self._corners, work = np.empty((TILE, width, width)), np.empty(2 * TILE)
+        _factorise_each(analysis.columns, np.ascontiguousarray(values), self._tiles, pivots, work, self._corners)
         self.log_det = np.log(pivots, out=pivots).sum(axis=1)
 
     def whiten(self, right: Floats) -> Floats:
@@ -93,7 +105,7 @@ class StackedCholesky:
     def inverse(self) -> Floats:
         """Return the selected inverses, (k, length)."""
         inverses = np.empty((self._count, self._analysis.length))
-        _invert_each(self._analysis.columns, self._tiles, np.empty(self._tiles.shape[1]), inverses)
+        _invert_each(self._analysis.columns, self._tiles, np.zeros(self._tiles.shape[1]), self._corners, inverses)
         return inverses
 
     def factors(self) -> Floats:
@@ -181,9 +193,9 @@ def _list_rows(graph: Adjacency, order: Ints, place: Ints, parent: Ints, free: I
 
 
 @kernel
-def _list_targets(starts: Ints, rows: Ints, targets: Ints) -> None:
+def _list_targets(starts: Ints, rows: Ints, edge: int, targets: Ints) -> None:
     filled = 0
-    for col in range(starts.size - 1):
+    for col in range(edge):
         for first in range(starts[col] + 1, starts[col + 1]):
             at = starts[rows[first]]
             for second in range(first, starts[col + 1]):
@@ -202,15 +214,16 @@ def _add_each(matrices: Floats, entries: Ints, values: Floats) -> None:
 
 # A factor is H = LDLᵀ, with a unit diagonal in L. In its place D^-½ is stored.
 @kernel
-def _factorise_each(columns: Columns, values: Floats, tiles: Floats, pivots: Floats, work: Floats) -> None:
-    starts, _, targets = columns
+def _factorise_each(
+    columns: Columns, values: Floats, tiles: Floats, pivots: Floats, work: Floats, corners: Floats
+) -> None:
+    starts, _, targets, edge = columns
     for index, tile in enumerate(tiles):
-        for lane in range(TILE):
-            matrix = values[min(index * TILE + lane, len(values) - 1)]
-            for at in range(matrix.size):
-                tile[at * TILE + lane] = matrix[at]
+        for at in range(values.shape[1]):
+            for lane in range(TILE):
+                tile[at * TILE + lane] = values[min(index * TILE + lane, len(values) - 1), at]
         used, own = 0, pivots[index * TILE : (index + 1) * TILE]
-        for col in range(starts.size - 1):
+        for col in range(edge):
             diagonal = tile[starts[col] * TILE :]
             for lane in range(len(own)):
                 own[lane, col] = diagonal[lane] if diagonal[lane] > 0 else math.nan
@@ -223,15 +236,71 @@ def _factorise_each(columns: Columns, values: Floats, tiles: Floats, pivots: Flo
                     subtract_products(work, 0, tile, second, tile, targets[np.uint64(used)])
                     used += 1
                 multiply_lanes(tile, first, work, 1, tile, first)
+        if edge < starts.size - 1:
+            _factorise_corner(tile[starts[edge] * TILE :], own[:, edge:], corners)
+
+
+@inlined
+def _factorise_corner(packed: Floats, pivots: Floats, corners: Floats) -> None:
+    """Overwrite the corner of a tile with its factors. Their `pivots` are (lanes, w), and `corners` is scratch."""
+    lanes, width = pivots.shape
+    _unpack(packed, corners[:lanes])
+    for lane, corner in enumerate(corners[:lanes]):
+        has_failed = potrf((LOWER, width, corner, width)) != 0
+        for col in range(width):
+            scale = math.nan if has_failed else 1 / corner[col, col]
+            pivots[lane, col], corner[col, col] = 1 / scale**2, 1
+            for row in range(col, width):
+                corner[col, row] *= scale
+    _pack(corners[:lanes], packed)
+
+
+@inlined
+def _invert_corner(packed: Floats, corners: Floats, inverse: Floats) -> None:
+    """Fill the corner of a tile's `inverse` from that of its factors. `corners` (lanes, w, w) is scratch."""
+    width = corners.shape[1]
+    _unpack(packed, corners)
+    for corner in corners:
+        for col in range(width):
+            root, corner[col, col] = 1 / corner[col, col], 1
+            for row in range(col, width):
+                corner[col, row] *= root
+        potri((LOWER, width, corner, width))
+    _pack(corners, inverse)
 
 
 @kernel
-def _invert_each(columns: Columns, tiles: Floats, inverse: Floats, out: Floats) -> None:
+def _unpack(packed: Floats, corners: Floats) -> None:
+    """Copy interleaved triangles to square matrices (lanes, w, w), by columns."""
+    for col in range(corners.shape[1]):
+        height = corners.shape[1] - col
+        for lane in range(len(corners)):
+            column = corners[lane, col, col:]
+            for at in range(height):
+                column[at] = packed[at * TILE + lane]
+        packed = packed[height * TILE :]
+
+
+@kernel
+def _pack(corners: Floats, packed: Floats) -> None:
+    for col in range(corners.shape[1]):
+        height = corners.shape[1] - col
+        for lane in range(len(corners)):
+            column = corners[lane, col, col:]
+            for at in range(height):
+                packed[at * TILE + lane] = column[at]
+        packed = packed[height * TILE :]
+
+
+@kernel
+def _invert_each(columns: Columns, tiles: Floats, inverse: Floats, corners: Floats, out: Floats) -> None:
     """Fill `out` with the inverses on the factor's pattern, as in Takahashi, Fagan and Chin (1973)."""
-    starts, _, targets = columns
+    starts, _, targets, edge = columns
     for index, tile in enumerate(tiles):
-        used = targets.size
-        for col in range(starts.size - 2, -1, -1):
+        used, own = targets.size, out[index * TILE : (index + 1) * TILE]
+        if edge < starts.size - 1:
+            _invert_corner(tile[starts[edge] * TILE :], corners[: len(own)], inverse[starts[edge] * TILE :])
+        for col in range(edge - 1, -1, -1):
             diagonal, stop = starts[col], starts[col + 1]
             inverse[diagonal * TILE : stop * TILE] = 0
             for first in range(stop - 1, diagonal, -1):
@@ -243,15 +312,15 @@ def _invert_each(columns: Columns, tiles: Floats, inverse: Floats, out: Floats) 
             multiply_lanes(tile, diagonal, tile, diagonal, inverse, diagonal)
             for first in range(diagonal + 1, stop):
                 subtract_products(inverse, first, tile, first, inverse, diagonal)
-        for lane, matrix in enumerate(out[index * TILE : (index + 1) * TILE]):
-            for at in range(matrix.size):
-                matrix[at] = inverse[at * TILE + lane]
+        for at in range(out.shape[1]):
+            for lane in range(len(own)):
+                own[lane, at] = inverse[at * TILE + lane]
 
 
 @kernel
 def _sweep_each(columns: Columns, tiles: Floats, x: Floats, down: bool, up: bool, work: Floats) -> None:
     """Overwrite vectors (k, c, size) with D^-½L⁻¹ times them if `down`, and then with L⁻ᵀD^-½ times those if `up`."""
-    starts, rows, _ = columns
+    starts, rows, _, _ = columns
     size = x.shape[2]
     for index, tile in enumerate(tiles):
         own = x[index * TILE : (index + 1) * TILE]
