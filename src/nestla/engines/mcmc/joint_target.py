@@ -175,7 +175,8 @@ class JointChain:
         needed = self._here.target.level + point.log_density - log_odds - self._stream.exponential()
         with tolerating("Whitening at the proposed hyperparameters"):
             there = Whitening(place, variances, target) if target else self._whitener.at(place, variances)
-            if there.target.level + (moved := Evaluated.at(there.target, point.z)).log_density > needed:
+            moved = point if self.is_normal else Evaluated.at(there.target, point.z)
+            if there.target.level + moved.log_density > needed:
                 self._here = there
                 return moved
         return None

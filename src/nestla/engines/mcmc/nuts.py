@@ -110,7 +110,8 @@ class _NormalChain:
         """Run for a moment, and return the number of iterations done."""
         before, deadline = self.remaining, time.monotonic() + _ROUND_SECONDS
         while self.remaining and time.monotonic() < deadline:
-            point = Evaluated.at(self._chain, self._stream.standard_normal(self._chain.size))
+            z = self._stream.standard_normal(self._chain.size)
+            point = Evaluated(z, -0.5 * float(z @ z), -z)
             draw, self.remaining = len(self._draws) - self.remaining, self.remaining - 1
             _, kept = self._chain.move(point, draw)
             if draw >= 0:
