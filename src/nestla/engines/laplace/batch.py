@@ -21,12 +21,13 @@ from nestla.model.layout import Placed
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.linalg.stacked import StackAnalysis, StackedCholesky
-from nestla.terms.precisions.base import group_information
+from nestla.terms.base import Block
+from nestla.terms.precisions.base import group_information, whitenings
 
 # A model whose factor costs more than this is fitted a response at a time, since Python's share is then small.
 _MOST_FLOPS = 1e7
 # A batch holds about this many numbers in its largest array. More need fewer Python calls, and leave the cache.
-_BATCH_NUMBERS = 2**18
+BATCH_NUMBERS = 2**18
 
 
 class BatchFit(NamedTuple):
@@ -39,39 +40,46 @@ class BatchFit(NamedTuple):
     variance_derivatives: Floats  # (m, k, q), along each independent direction of error in θ
 
 
+def is_plain(problem: Problem) -> bool:
+    """Return whether a problem is small and has the default estimator, with no priors or constraints."""
+    description, solver = problem.structure.description, problem.solver
+    is_default = description.estimator == Estimator() and not (description.priors or description.is_integrated)
+    return is_default and solver.flops < _MOST_FLOPS and not solver.constraint_count
+
+
+def is_flat(block: Block) -> bool:
+    """Return whether a block holds only unbounded fixed effects that have the vague prior."""
+    return block.role == "fixed" and block.flat.size == block.size and not (block.is_absorbed or block.bounds)
+
+
 class Batches:
     """What all batches of responses share: the sums over the rows of a problem, and the analysis of their pattern."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, prior, every = problem, problem.prior, np.arange(problem.pattern.size)
+        self.problem, prior = problem, problem.prior
         self._design = problem.raw_design(0).T.tocsr()
         self._weights = np.hstack(problem.each(lambda chunk: problem.response.pilot(chunk.observations).weights[0]))
-        rows, cols, products = problem.pattern.entries_among(pilot_quadratic(problem, 0.0 * every).hessian, every)
-        is_kept = (products != 0) | np.isin(problem.pattern.locate(rows, cols), prior.positions)
-        self.analysis = analysis = StackAnalysis(every.size, rows[is_kept], cols[is_kept])
-        self.products = np.zeros(analysis.length)
-        self.products[analysis.sparse.entries] = products[is_kept]
+        products = pilot_quadratic(problem, np.zeros(problem.pattern.size)).hessian
+        self.analysis = analysis = StackAnalysis(problem.pattern, products, prior.positions)
+        self.products = analysis.stored(products)
         self.flat_entries = analysis.locate(prior.layout.flat, prior.layout.flat)
         self.terms = [_Term.of(placed, problem, analysis) for placed in problem.structure.in_role("random")]
 
     @classmethod
     def of(cls, problem: Problem) -> "Batches | None":
         """Return None unless the problem is least squares under plain REML, with no priors and no call for restarts."""
-        structure, description = problem.structure, problem.structure.description
         starts = np.array([[parameter.start for parameter in problem.parameters]])
-        is_plain = description.estimator == Estimator() and not (description.priors or description.is_integrated)
-        is_suited = is_plain and problem.response.is_least_squares and problem.solver.flops < _MOST_FLOPS
-        for block, _, _, own in structure.blocks if is_suited else ():
-            is_flat = block.role == "fixed" and block.flat.size == block.size and not block.is_absorbed
-            is_suited &= is_flat or block.group_covariances(starts[:, own]) is not None
+        is_suited = is_plain(problem) and problem.response.is_least_squares
+        for block, _, _, own in problem.structure.blocks if is_suited else ():
+            is_suited &= is_flat(block) or block.group_covariances(starts[:, own]) is not None
         is_suited &= all(p.is_free and not (p.prior or p.given_limits) for p in problem.parameters)
-        is_suited &= all(p.undersmoothed is None for p in problem.parameters) and not problem.solver.constraint_count
+        is_suited &= all(p.undersmoothed is None for p in problem.parameters)
         return cls(problem) if is_suited and not can_interpolate(problem) else None
 
     def size(self, combinations: int) -> int:
         """Return how many responses to fit at once."""
         columns = max(combinations, len(self.problem.parameters))
-        return max(_BATCH_NUMBERS // max(self.analysis.length, columns * self.problem.pattern.size), 1)
+        return max(BATCH_NUMBERS // max(self.analysis.length, columns * self.problem.pattern.size), 1)
 
     def fit(self, responses: Floats, combinations: Floats) -> BatchFit:
         """Fit responses (k, n) with the spread of the problem's own, less its offset, and combine their x by (q, p)."""
@@ -122,8 +130,7 @@ class _Prior:
     def __init__(self, term: _Term, theta: Floats) -> None:
         self.term, (block, _, self.coefficients, self.parameters) = term, term.placed
         covariance, derivatives = block.group_covariances(theta[:, self.parameters])  # type: ignore[misc]
-        sds = np.sqrt(covariance.diagonal(0, 1, 2))[:, None]
-        self.whitening = np.linalg.inv(np.linalg.cholesky(covariance / sds / sds.mT)) / sds  # W, (k, w, w)
+        self.whitening = whitenings(covariance)  # W, (k, w, w)
         self.derivatives = self.whitening[:, None] @ derivatives @ self.whitening.mT[:, None]  # D, (k, m, w, w)
         self.log_det = 2 * len(term.entries) * np.log(self.whitening.diagonal(0, 1, 2)).sum(axis=1)
 
@@ -148,7 +155,7 @@ class _Modes:
         for prior in self._priors:
             hessian[:, prior.term.entries] += (prior.whitening.mT @ prior.whitening)[:, None]
         self._factor = StackedCholesky(batches.analysis, hessian)
-        self.x = self._factor.solve((precision * scores)[..., None])[..., 0]
+        self.x = self._factor.solve((precision * scores)[:, None])[:, 0]
         count, penalised = problem.totals.frequency, precision[:, 0] * (squares - np.vecdot(self.x, scores))
         log_det = self._factor.log_det - sum(prior.log_det for prior in self._priors)
         self.value = 0.5 * (penalised + count * theta[:, 0] + log_det)  # up to a constant
@@ -182,20 +189,20 @@ class _Modes:
             mixed[:, own.parameters, own.coefficients], information[among] = pushes.reshape(flat.shape), flat @ flat.mT
             if own.term.has_fisher:
                 fisher[among] = group_information(own.whitening, own.derivatives, spreads)
-        whitened = self._factor.whiten(mixed.mT)
-        average = 0.5 * (information - whitened.mT @ whitened)
+        whitened = self._factor.whiten(mixed)
+        average = 0.5 * (information - whitened @ whitened.mT)
         return blended(average, fisher, self._observed / self._expected, self.gradient)
 
     def variances(self, combinations: Floats) -> tuple[Floats, Floats]:
         """Return the variances (k, q) of combinations (q, p) of x, and their derivatives in θ, (k, m, q)."""
         prior, (count, m) = self._batches.problem.prior, self.gradient.shape
-        solved = self._factor.solve(np.broadcast_to(combinations.T, (count, *combinations.T.shape)))
-        variance, changes = np.einsum("kpq,qp->kq", solved, combinations), np.empty((count, m, len(combinations)))
+        solved = self._factor.solve(combinations)
+        variance, changes = np.vecdot(solved, combinations), np.empty((count, m, len(combinations)))
         # The noise and all the priors scale the variance together, so the noise has what the priors leave.
-        changes[:, 0] = variance - prior.vague @ np.square(solved[:, prior.layout.flat])
+        changes[:, 0] = variance - np.square(solved[..., prior.layout.flat]) @ prior.vague
         for own in self._priors:
             for q in range(len(combinations)):
-                effects = own.whitened(solved[..., q])
+                effects = own.whitened(solved[:, q])
                 changes[:, own.parameters, q] = own.traces(seen := effects.mT @ effects)
                 changes[:, 0, q] -= np.einsum("kaa->k", seen)
         return variance, changes
