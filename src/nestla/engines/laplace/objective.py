@@ -187,11 +187,11 @@ def _levels(problem: Problem, integrates_random: bool) -> list[Level]:
     response, inner = problem.response, [random_coefficients(problem)] * integrates_random
     weights = None
     if dispersions := problem.outer_predictors:
-        is_mean = _coefficients(problem, lambda placed: placed.predictor not in dispersions)
+        is_mean = is_inner = _coefficients(problem, lambda placed: placed.predictor not in dispersions)
         if problem.maximised is not None:
-            is_mean &= ~(problem.maximised & _coefficients(problem, lambda placed: placed.block.role == "fixed"))
-        inner += [is_mean, is_mean | _coefficients(problem, lambda placed: placed.block.role == "random")]
-        if response.family.is_orthogonal and response.predictors == 1 + len(dispersions) and is_mean.any():
+            is_inner = is_mean & ~(problem.maximised & _coefficients(problem, lambda p: p.block.role == "fixed"))
+        inner += [is_inner, is_inner | _coefficients(problem, lambda placed: placed.block.role == "random")]
+        if response.family.is_orthogonal and response.predictors == 1 + len(dispersions) and is_inner.any():
             # The entries between the mean and its dispersion are then noise with a mean of zero. Halving what they take
             # from the dispersion's information makes that the average information of REML, which is never negative.
             is_within = problem.pattern.is_among(is_mean) | problem.pattern.is_among(~is_mean)
