@@ -67,6 +67,38 @@ def test_a_constant_noise_formula_changes_nothing(family):
     assert_allclose((found.eta - expected.eta) / expected.effective_se, 0, atol=0.02)
 
 
+def test_a_varying_sigma_under_maximum_likelihood_leaves_the_mean_its_dense_error(pairs):
+    model = nestla.fit(pairs, "y ~ (1|g)", noise_formula="v", method="ml")
+    of_groups = model.hyperparameters["sd(1|g)"] ** 2 * np.equal.outer(*[pairs.g.to_numpy()] * 2)
+    precision = np.linalg.inv(np.diag(model.predict(pairs)["sigma"] ** 2) + of_groups)
+    assert model.coefficients().std_error.iloc[0] == pytest.approx(precision.sum() ** -0.5, rel=0.01)
+
+
+@pytest.mark.parametrize("cluster", [None, "g"])
+def test_rows_near_the_end_of_their_support_do_not_swamp_the_errors(cluster, rng):
+    g, x = np.arange(1200) % 100, rng.normal(size=1200)
+    errors = stats.genextreme.rvs(0.25, scale=0.15 * np.exp(0.3 * x), random_state=rng)
+    table = {"g": g, "x": x, "y": rng.normal(0, 0.4, 100)[g] + errors}
+    model = nestla.fit(table, "y ~ x + (1|g)", family="gev", noise_formula="x", cluster=cluster)
+    intercept = model.coefficients().iloc[0]  # It is nearly the mean of the hundred groups' effects.
+    assert intercept.std_error == pytest.approx(model.hyperparameters["sd(1|g)"] / 10, rel=0.05)
+    assert 50 < intercept.df < 150
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_vague_further_predictor_does_not_inflate_the_sandwich_of_the_mean(seed):
+    rng, g = np.random.default_rng(seed), np.arange(1200) % 100
+    x, z = rng.normal(size=(2, 1200))
+    y = rng.poisson(np.exp(0.4 * x + rng.normal(0, 0.5, 100)[g])) * (rng.random(1200) > expit(8 * z - 20))
+    plain, robust = (
+        nestla.fit(
+            dict(g=g, x=x, z=z, y=y), "y ~ x + (1|g)", family="zero-inflated-poisson", zero_formula="z", cluster=c
+        )
+        for c in (None, "g")
+    )
+    assert_allclose(robust.coefficients().std_error[:2], plain.coefficients().std_error[:2], rtol=0.25)
+
+
 def test_random_effects_on_sigma_maximise_the_penalised_restricted_likelihood(pairs, rng):
     table = pairs.assign(x=rng.uniform(size=160))
     table["y"] += rng.normal(0, np.exp(np.sin(5 * table.x) - 1))

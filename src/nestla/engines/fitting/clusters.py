@@ -18,6 +18,7 @@ from scipy import linalg, sparse
 from nestla.data.table import Table
 from nestla.engines.fitting.adjustment import Adjustment, loadings_of
 from nestla.engines.fitting.fit import Fit
+from nestla.engines.laplace.newton import Mode
 from nestla.engines.likelihoods.base import RowTerms
 from nestla.engines.likelihoods.choice import pass_likelihood_of
 from nestla.errors import DataContractError, UnsupportedEngineError
@@ -54,7 +55,7 @@ def cluster_sandwich(problem: Problem, fit: Fit, table: Table) -> Adjustment:
     claimed = x.T @ problem.pattern.multiply(mode.point.quadratic.hessian, x) + x[inner].T @ of_prior
     if not (inner.size or problem.dependence):
         loadings = np.hstack([loadings, _auxiliary_loadings(fit)])
-    covariance = mode.covariance if inner.size and not fit.record.is_joint_mode else None
+    covariance = _spread_of(problem, mode, owners >= 0) if inner.size and not fit.record.is_joint_mode else None
     of_rows = pass_likelihood_of(problem).row_terms(mode.x, mode.theta, loadings, covariance)
     pulls = mode.prior.penalty(mode.x)[1][inner, None]
     of_effects = RowTerms(-pulls * x[inner], x[inner, None], of_prior[:, None])
@@ -127,6 +128,15 @@ def _owners(problem: Problem, codes: Ints) -> Ints:
             if (found[components[places]] == codes[rows]).all():
                 owners[coefficients] = found[components]
     return owners
+
+
+def _spread_of(problem: Problem, mode: Mode, is_inner: Mask) -> Floats:
+    """Return Σ among the predictors that have effects to integrate out. The scores are averaged over no others."""
+    blocks, is_spread = problem.structure.blocks, np.zeros(is_inner.size, dtype=bool)
+    predictors = {placed.predictor for placed in blocks if is_inner[placed.coefficients].any()}
+    for placed in blocks:
+        is_spread[placed.coefficients] = placed.predictor in predictors
+    return mode.covariance * problem.pattern.is_among(is_spread)
 
 
 def _require_feasible(problem: Problem, is_shared: Mask, count: int) -> None:

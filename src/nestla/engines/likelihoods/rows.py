@@ -11,11 +11,14 @@ from nestla.engines.likelihoods.passes import PassLikelihood
 from nestla.model.problem import Chunk, total
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.calculus.jet import Jet
-from nestla.numerics.calculus.quadrature import normal_nodes
+from nestla.numerics.calculus.quadrature import normal_nodes, normalised
 from nestla.numerics.design.design import Design
 
 # The Gauss-Hermite nodes that average a row's density over its predictors. Each costs a pass.
 _AVERAGING_NODES = 5
+# A node loses weight once the row's log density there is this far below any that a normal posterior could hide. Near
+# the end of a support its derivatives would swamp the rest. Less would also tilt the average of an ordinary outlier.
+_RULED_OUT = 3.0
 
 
 class RowLikelihood(PassLikelihood):
@@ -158,11 +161,12 @@ def _sds(design: Design, chunk: Chunk, spread: Floats) -> Floats:
 
 
 def _averaged(density_at: Callable[[float], Jet]) -> Jet:
-    """Return the value at z = 0, with the derivatives averaged over a standard normal z."""
-    nodes, log_weights = normal_nodes(_AVERAGING_NODES)
+    """Return the value at z = 0, with the derivatives averaged over a standard normal z that the row itself allows."""
+    nodes, log_weights = (each[:, None] for each in normal_nodes(_AVERAGING_NODES))
     densities = [density_at(z) for z in nodes]
-    mean = reduce(add, map(mul, densities, np.exp(log_weights)))
-    return Jet(densities[nodes.size // 2].value, mean.partials, 2)
+    values, middle = np.array([density.value for density in densities]), _AVERAGING_NODES // 2
+    weights, _ = normalised(log_weights + np.minimum(values - values[middle] + nodes**2 / 2 + _RULED_OUT, 0))
+    return Jet(values[middle], reduce(add, map(mul, densities, weights)).partials, 2)
 
 
 def _convex(weights: Floats, scores: Floats, pairs: list[tuple[int, int]], chunk: Chunk) -> Floats:
