@@ -5,9 +5,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_equal
 from scipy import sparse
 
+import nestla
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
 from nestla.numerics.linalg.elimination import Adjacency, eliminate
 from nestla.numerics.linalg.ordering import minimum_degree, nested_dissection
+from nestla.numerics.runtime import memory
 from nestla.numerics.runtime.threads import running
 
 
@@ -98,3 +100,29 @@ def test_fully_crossed_blocks_match_dense_algebra(missing, rng):
     slopes = rng.normal(size=(a.size, 1, 3))
     design = np.hstack([(np.eye(f.max() + 1)[f, :, None] * slopes).reshape(a.size, -1) for f in (a, b)])
     check_against_dense(design.T @ design + np.eye(design.shape[1]), rng)
+
+
+@given(st.integers(1, 60), st.sampled_from([0, 0.02, 0.1, 0.4]), st.integers(0, 999))
+def test_the_tree_and_counts_are_those_of_dense_elimination(size, density, seed):
+    rng = np.random.default_rng(seed)
+    links, order = np.tril(rng.uniform(size=(size, size)) < density, -1), rng.permutation(size)
+    filled = np.tril((links | links.T)[np.ix_(order, order)])
+    for col in range(size):
+        filled |= np.tril(np.outer(filled[:, col], filled[:, col]), -1)
+    found = eliminate(Adjacency.from_links(size, *np.nonzero(links)), order)
+    assert_equal(found.below, filled.sum(axis=0))
+    assert_equal(found.parent, np.where(filled.any(axis=0), filled.argmax(axis=0), -1))
+
+
+def test_a_factor_is_counted_without_a_walk_over_it():
+    """A hub that goes first joins a million nodes, whose factor has half a trillion entries."""
+    size = 10**6
+    star = Adjacency.from_links(size, np.arange(size), np.zeros(size, dtype=np.int64))
+    assert eliminate(star, np.arange(size)).entries == size * (size - 1) // 2
+
+
+def test_crossed_levels_that_a_prior_ties_together_are_refused_with_their_size(rng, monkeypatch):
+    monkeypatch.setattr(memory, "_free_bytes", lambda: 2**27)
+    table = {"a": rng.integers(6_000, size=80_000), "t": rng.integers(4_000, size=80_000), "y": rng.normal(size=80_000)}
+    with pytest.raises(nestla.InferenceError, match=r"largest term is '\(1\|a\)' .* needs 0\.[34] GiB"):
+        nestla.fit(table, "y ~ (1|a) + ar1(t)")

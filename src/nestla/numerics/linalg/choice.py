@@ -39,7 +39,8 @@ def cheapest_analysis(
 
 def _may_fill_in(size: int, rows: Ints, cols: Ints) -> bool:
     graph = Adjacency.from_links(size, rows, cols)
-    return not eliminate(graph, np.argsort(np.diff(graph.indptr), kind="stable"), 3 * rows.size + _WIDEST_EXACT**2 // 2)
+    by_degree = eliminate(graph, np.argsort(np.diff(graph.indptr), kind="stable"))
+    return by_degree.entries > 3 * rows.size + _WIDEST_EXACT**2 // 2
 
 
 def _most_tied(size: int, rows: Ints, cols: Ints) -> int:

@@ -45,7 +45,7 @@ class SparseAnalysis:
         graph = Adjacency.from_links(size + self.held, *links)
         elimination = elimination_before(graph, self.held).postordered()
         # Two factors and an inverse are alive at once, each with the padding of its panels.
-        require_memory(6 * float(elimination.below.sum()), purpose)
+        require_memory(6 * elimination.entries, purpose)
         self.size = size
         self.order, self.place = elimination.order[:size], inverse_permutation(elimination.order)
         self.layout = Supernodes.from_elimination(graph, elimination, self.held)

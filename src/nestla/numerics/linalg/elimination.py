@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.numerics.arrays import Ints
-from nestla.numerics.runtime.kernel import kernel
+from nestla.numerics.runtime.kernel import inlined, kernel
 
 
 class Adjacency(NamedTuple):
@@ -32,24 +32,35 @@ class Elimination(NamedTuple):
     below: Ints  # entries under the diagonal in each column of the factor
 
     @property
+    def entries(self) -> int:
+        return int(self.below.sum())
+
+    @property
     def flops(self) -> float:
         return float(np.square(self.below + 1.0).sum())
 
     def postordered(self) -> "Elimination":
         """Return the same elimination, renumbered so that each subtree is consecutive."""
-        place = np.empty_like(self.order)
-        descendants, used = np.zeros_like(place), np.zeros_like(place)
-        _postorder(self.parent, np.argsort(self.below, kind="stable"), descendants, used, place)
+        # Each node's longest child goes last, where the two can merge into one supernode.
+        place = _places_in_postorder(self.parent, np.argsort(self.below, kind="stable"))
         old = inverse_permutation(place)
         parent = self.parent[old]
         return Elimination(self.order[old], np.where(parent < 0, -1, place[parent]), self.below[old])
 
 
-def eliminate(graph: Adjacency, order: Ints, budget: int = 2**62) -> Elimination | None:
-    """Return the elimination tree and column counts, or None as soon as the factor's entries exceed the budget."""
-    parent, below, seen = np.full(order.size, -1), np.zeros_like(order), np.full(order.size, -1)
-    fits = _count_entries(*graph, order, inverse_permutation(order), budget, parent, below, seen)
-    return Elimination(order, parent, below) if fits else None
+def eliminate(graph: Adjacency, order: Ints) -> Elimination:
+    """Return the elimination tree and column counts, in a time that follows the graph's size and not the factor's."""
+    place, every, parent = inverse_permutation(order), np.arange(order.size), np.full(order.size, -1)
+    _grow_tree(*graph, order, place, every.copy(), parent)
+    below, postorder = np.zeros_like(every), inverse_permutation(_places_in_postorder(parent, every))
+    _count_entries(*graph, order, place, parent, postorder, every.copy(), every.copy(), below)
+    return Elimination(order, parent, below)
+
+
+def _places_in_postorder(parent: Ints, siblings_order: Ints) -> Ints:
+    descendants, used, place = np.zeros((3, parent.size), dtype=np.int64)
+    _postorder(parent, siblings_order, descendants, used, place)
+    return place
 
 
 def inverse_permutation(order: Ints) -> Ints:
@@ -79,35 +90,61 @@ def _fill_buckets(keys: Ints, free: Ints, order: Ints) -> None:
         free[keys[item]] += 1
 
 
+@inlined
+def _root(ancestor: Ints, node: int) -> int:
+    """Return the root of a node's tree so far, and halve the path to it."""
+    while ancestor[node] != node:
+        ancestor[node] = ancestor[ancestor[node]]
+        node = ancestor[node]
+    return node
+
+
+@kernel
+def _grow_tree(indptr: Ints, neighbours: Ints, order: Ints, place: Ints, ancestor: Ints, parent: Ints) -> None:
+    """Make each row the parent of the trees that hold its earlier neighbours."""
+    for row in range(order.size):
+        for link in range(indptr[order[row]], indptr[order[row] + 1]):
+            root = _root(ancestor, min(place[neighbours[link]], row))
+            if root != row:
+                parent[root] = ancestor[root] = row
+
+
 @kernel
 def _count_entries(
-    indptr: Ints, neighbours: Ints, order: Ints, place: Ints, budget: int, parent: Ints, below: Ints, seen: Ints
-) -> bool:
-    """Count each column's entries. Row i of the factor is the union of the tree's paths from its neighbours to i."""
-    for row in range(order.size):
-        seen[row] = row
-        for link in range(indptr[order[row]], indptr[order[row] + 1]):
-            col = place[neighbours[link]]
-            while col < row and seen[col] != row:
-                seen[col] = row
+    indptr: Ints,
+    neighbours: Ints,
+    order: Ints,
+    place: Ints,
+    parent: Ints,
+    postorder: Ints,
+    ancestor: Ints,
+    previous: Ints,
+    below: Ints,
+) -> None:
+    """Count each column's entries as a sum over its subtree (Gilbert, Ng and Peyton 1994).
+
+    Row i of the factor is the union of the tree's paths from its neighbours to i. Each adds one where it begins, and
+    takes one off where it meets the previous path.
+    """
+    for col in postorder:
+        for link in range(indptr[order[col]], indptr[order[col] + 1]):
+            row = place[neighbours[link]]
+            if row > col:
                 below[col] += 1
-                budget -= 1
-                if parent[col] < 0:
-                    parent[col] = row
-                col = parent[col]
-        if budget < 0:
-            return False
-    return True
+                below[_root(ancestor, previous[row])] -= 1
+                previous[row] = col
+        if parent[col] >= 0:
+            ancestor[col] = parent[col]
+            below[parent[col]] += below[col]
 
 
 @kernel
-def _postorder(parent: Ints, by_length: Ints, descendants: Ints, used: Ints, place: Ints) -> None:
-    """Put each node's longest child last, where the two can merge into one supernode."""
+def _postorder(parent: Ints, siblings_order: Ints, descendants: Ints, used: Ints, place: Ints) -> None:
     for node in range(parent.size):
         if parent[node] >= 0:
             descendants[parent[node]] += descendants[node] + 1
     roots = 0
-    for node in by_length:  # first, each subtree's offset within that of its parent
+    for node in siblings_order:  # first, each subtree's offset within that of its parent
         if parent[node] < 0:
             place[node] = roots
             roots += descendants[node] + 1

@@ -19,7 +19,7 @@ def sparse_elimination(graph: Adjacency) -> Elimination:
     crowded = degree > max(16, 10 * np.sqrt(degree.size))
     budget = _TOLERATED_FILL * graph.neighbours.size // 2 + _ALWAYS_TOLERATED
     for key in (crowded, degree):
-        if cheap := eliminate(graph, np.argsort(key, kind="stable"), budget):
+        if (cheap := eliminate(graph, np.argsort(key, kind="stable"))).entries <= budget:
             return cheap
     # Nodes that touch nearly everything slow the search down, and belong last in any case.
     best = _searched(graph, crowded)
@@ -48,9 +48,7 @@ def _searched(graph: Adjacency, is_last: Mask) -> Elimination:
 
 
 def _in_order(graph: Adjacency, first: Ints, last: Ints) -> Elimination:
-    elimination = eliminate(graph, np.concatenate([first, last]))
-    assert elimination is not None
-    return elimination
+    return eliminate(graph, np.concatenate([first, last]))
 
 
 def nested_dissection(graph: Adjacency) -> Ints:
