@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.numerics.arrays import Ints, require_within
+from nestla.numerics.arrays import Floats, Ints, require_within
 from nestla.numerics.design.columns import Columns
+from nestla.numerics.linalg.arrow import ArrowPattern
 from nestla.terms.base import Block
 from nestla.terms.precisions.base import Diagonal, Precision
 
@@ -53,3 +54,10 @@ class PriorPattern:
         self.rows = np.concatenate([part.coefficients.start + part.precision.rows for part in self.parts] + [self.flat])
         self.cols = np.concatenate([part.coefficients.start + part.precision.cols for part in self.parts] + [self.flat])
         require_within(size, self.rows, self.cols)
+
+    def points_of(self, pattern: ArrowPattern) -> Floats | None:
+        """Return the vertices of a mesh if the sparse part of H is one field, and has no more links than its prior."""
+        for precision, own, _ in self.parts:
+            if (own.start, own.stop) == (0, pattern.sparse_size) and precision.rows.size == pattern.rows.size:
+                return precision.points
+        return None

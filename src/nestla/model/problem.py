@@ -45,7 +45,9 @@ class System:
         self.response, self.parameters = structure.response, structure.parameters
         # The constraints leave out aliased coefficients, since projection would move them from exactly zero.
         constraints, prior = structure.constraints().without(aliasing.coefficients), structure.prior_pattern
-        self.solver = Solver(pattern, constraints, structure.factor_purpose, (prior.rows, prior.cols))
+        self.solver = Solver(
+            pattern, constraints, structure.factor_purpose, (prior.rows, prior.cols), prior.points_of(pattern)
+        )
         self.prior = self._coefficient_prior()
         self.outer_predictors = self.response.dispersions  # These are estimated with all the others integrated out.
 

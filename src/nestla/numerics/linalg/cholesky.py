@@ -30,11 +30,18 @@ class NotPositiveDefinite(ArithmeticError):
 class SparseAnalysis:
     """The symbolic analysis of a pattern, which lists each entry of one triangle once.
 
-    Any `appended` columns C extend the matrix to [[A, C], [Cᵀ, 0]], so that L⁻¹C stays sparse.
+    Any `appended` columns C extend the matrix to [[A, C], [Cᵀ, 0]], so that L⁻¹C stays sparse. The pattern of a mesh
+    comes with the `points` of its vertices.
     """
 
     def __init__(
-        self, size: int, rows: Ints, cols: Ints, purpose: str = "The factor", appended: sparse.csr_array | None = None
+        self,
+        size: int,
+        rows: Ints,
+        cols: Ints,
+        purpose: str = "The factor",
+        appended: sparse.csr_array | None = None,
+        points: Floats | None = None,
     ) -> None:
         self.appended, self.held = appended, 0 if appended is None else appended.shape[1]
         links = np.stack([rows, cols])
@@ -43,7 +50,7 @@ class SparseAnalysis:
             outer = np.stack([extra.row, size + extra.col]).astype(np.int64)
             links = np.hstack([links, outer, size + np.array(np.tril_indices(self.held))])
         graph = Adjacency.from_links(size + self.held, *links)
-        elimination = elimination_before(graph, self.held).postordered()
+        elimination = elimination_before(graph, self.held, points).postordered()
         # Two factors and an inverse are alive at once, each with the padding of its panels.
         require_memory(6 * elimination.entries, purpose)
         self.size = size

@@ -4,7 +4,8 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from nestla.numerics.arrays import Ints, Mask
+from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.linalg.dissection import straight_dissection
 from nestla.numerics.linalg.elimination import Adjacency, Elimination, eliminate, offsets
 
 # An order that at most triples the entries cannot be improved by enough to repay the search.
@@ -13,8 +14,13 @@ _ALWAYS_TOLERATED = 5_000  # so few entries cost less than any search
 _WORTH_A_SECOND_SEARCH = 5e9  # flops; a cheaper factor would not repay a second ordering
 
 
-def sparse_elimination(graph: Adjacency) -> Elimination:
-    """Keep the given order if it has little fill, as for banded and nested patterns, or else search for one."""
+def sparse_elimination(graph: Adjacency, points: Floats | None = None) -> Elimination:
+    """Keep the given order if it has little fill, as for banded and nested patterns, or else search for one.
+
+    The graph of a mesh comes with the `points` (nodes, coordinates) of its vertices.
+    """
+    if points is not None and points.shape[1] > 1:
+        return eliminate(graph, straight_dissection(graph, points))
     degree = np.diff(graph.indptr)
     crowded = degree > max(16, 10 * np.sqrt(degree.size))
     budget = _TOLERATED_FILL * graph.neighbours.size // 2 + _ALWAYS_TOLERATED
@@ -32,12 +38,12 @@ def sparse_elimination(graph: Adjacency) -> Elimination:
     return best
 
 
-def elimination_before(graph: Adjacency, held: int) -> Elimination:
+def elimination_before(graph: Adjacency, held: int, points: Floats | None = None) -> Elimination:
     """Return a fill-reducing elimination in which the last `held` nodes stay last."""
     if not held:
-        return sparse_elimination(graph)
+        return sparse_elimination(graph, points)
     others, last = np.split(np.arange(graph.indptr.size - 1), [-held])
-    return _in_order(graph, sparse_elimination(_subgraph(graph, others)).order, last)
+    return _in_order(graph, sparse_elimination(_subgraph(graph, others), points).order, last)
 
 
 def _searched(graph: Adjacency, is_last: Mask) -> Elimination:

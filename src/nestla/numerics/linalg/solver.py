@@ -124,8 +124,12 @@ class Solver:
         constraints: Constraints,
         purpose: str = "The factor",
         prior: tuple[Ints, Ints] | None = None,
+        points: Floats | None = None,
     ) -> None:
-        """Analyse the pattern. The solver may be iterative if it is told the rows and columns of the `prior`."""
+        """Analyse the pattern. The solver may be iterative if it is told the rows and columns of the `prior`.
+
+        If the sparse part is that of a mesh, `points` are its vertices.
+        """
         self.pattern, self.pins, self.constraint_count = pattern, constraints.pins, constraints.matrix.shape[0]
         edge, border = pattern.sparse_size, pattern.border_size
         has_many = self.constraint_count > FEW_CONSTRAINTS
@@ -133,11 +137,11 @@ class Solver:
         self.normals = SparseNormals(constraints.matrix) if self.is_bordered else DenseNormals(constraints.dense)
         self.directions = self.normals.beside_units(self.pins)
         self.analysis: SparseAnalysis | IterativeAnalysis | None = None
-        if edge and prior and not self.is_bordered:
+        if edge and prior and points is None and not self.is_bordered:
             self.analysis = cheapest_analysis(edge, pattern.rows, pattern.cols, purpose, prior)
         elif edge:
             appended = self.directions[:edge] if self.is_bordered else None
-            self.analysis = SparseAnalysis(edge, pattern.rows, pattern.cols, purpose, appended)
+            self.analysis = SparseAnalysis(edge, pattern.rows, pattern.cols, purpose, appended, points)
         self.is_iterative = isinstance(self.analysis, IterativeAnalysis)  # Then traces and log|H| are estimates.
         self.flops = (self.analysis.flops if self.analysis else 0) + (edge + border / 3) * border**2
         self.pinned_entries = pattern.locate(self.pins, self.pins)

@@ -30,6 +30,7 @@ class Precision(ABC):
     rows: Ints
     cols: Ints
     rank: int  # on the constraint set
+    points: Floats | None = None  # (p, coordinates), if the coefficients are the vertices of a mesh
     is_scaled_by_first: ClassVar[bool] = False  # whether exp(-θ₀) multiplies every entry that depends on θ
     is_local: ClassVar[bool] = False  # whether it is diagonal, and its block of Σ is slight off the pattern of H
 

@@ -18,14 +18,16 @@ from nestla.terms.precisions.base import Precision, PrecisionValue
 class SharedPattern:
     """Symmetric matrices on the union of their patterns, so that one symbolic analysis serves every weighted sum."""
 
-    def __init__(self, matrices: Sequence[Any]) -> None:
+    def __init__(self, matrices: Sequence[Any], points: Floats | None = None) -> None:
+        """Take the matrices, and if they are those of a mesh the `points` of its vertices."""
+        self._points = points
         union = sparse.tril(sum(abs(matrix) for matrix in matrices), format="coo")
         self.size, self.rows, self.cols = union.shape[0], union.row.astype(np.int64), union.col.astype(np.int64)
         self.entries = np.array([sparse.csr_array(matrix)[self.rows, self.cols] for matrix in matrices])
 
     @cached_property
     def _analysis(self) -> SparseAnalysis:
-        return SparseAnalysis(self.size, self.rows, self.cols)
+        return SparseAnalysis(self.size, self.rows, self.cols, points=self._points)
 
     def factorise(self, weights: Floats) -> SparseCholesky:
         """Return the Cholesky factor of the sum of the matrices with these `weights` (matrices,)."""

@@ -85,8 +85,9 @@ class MaternPrecision(Precision):
         parts = [sparse.diags_array(self._mass, format="csr"), *stiffness]
         products = _expanded(parts, self._alpha)
         self._factors = list(products)
-        self._of_k, self._of_q = SharedPattern(parts), SharedPattern(list(products.values()))
+        self._of_k, self._of_q = SharedPattern(parts, mesh.vertices), SharedPattern(list(products.values()))
         self.rows, self.cols, self.rank = self._of_q.rows, self._of_q.cols, self._mass.size
+        self.points = mesh.vertices
         self._latest: _Root | None = None
 
     def at(self, theta: Floats) -> PrecisionValue:
