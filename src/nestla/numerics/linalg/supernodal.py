@@ -17,18 +17,17 @@ from nestla.numerics.linalg.blas import (
     TRANSPOSED,
     UPPER,
     gemm,
+    lauum,
     potrf,
-    potri,
     symm,
     syrk,
+    trmm,
     trsm,
+    trtri,
 )  # fmt: skip
 from nestla.numerics.linalg.lanes import axpy, dot
 from nestla.numerics.linalg.symbolic import Supernodes
 from nestla.numerics.runtime.kernel import inlined, kernel
-
-# A single vector is solved by loops in supernodes up to this wide. In wider ones BLAS repays the cost of its call.
-_NARROW = 32
 
 
 @inlined
@@ -130,10 +129,11 @@ def invert(layout: Supernodes, nodes: Ints, factor: Floats, values: Floats, gath
                 lower[i] /= -pivot
             diagonal[0] = (1 + quadratic) / (pivot * pivot)
         else:
+            trtri((UPPER, NON_UNIT, width, diagonal, width))
             if height > 0:
-                trsm((LEFT, UPPER, PLAIN, NON_UNIT, width, height, 1.0, diagonal, width, work, width))
+                trmm((LEFT, UPPER, PLAIN, NON_UNIT, width, height, 1.0, diagonal, width, work, width))
                 symm((RIGHT, UPPER, width, height, -1.0, gathered, height, work, width, 0.0, lower, width))
-            potri((UPPER, width, diagonal, width))
+            lauum((UPPER, width, diagonal, width))
             gemm((PLAIN, TRANSPOSED, width, width, height, -1.0, work, width, lower, width, 1.0, diagonal, width))
 
 
@@ -161,7 +161,7 @@ def solve_lower(
         width, rows, diagonal, lower = _open(layout, node, values)
         at, end = layout.first[node] * count, ends[node]
         own = x[at:]
-        if count == 1 and 1 < width <= _NARROW:
+        if count == 1 and width > 1:
             for i in range(width):
                 own[i] = (own[i] - dot(i, diagonal, i * width, x, at)) / diagonal[i * width + i]
             for i in range(rows.size):
@@ -185,14 +185,17 @@ def solve_upper(layout: Supernodes, nodes: Ints, values: Floats, x: Floats, coun
         width, rows, diagonal, lower = _open(layout, node, values)
         at = layout.first[node] * count
         own = x[at:]
-        if count == 1 and width <= _NARROW:
+        if count == 1 and width == 1:
+            total = own[0]
+            for i in range(rows.size):
+                total -= lower[i] * x[rows[i]]
+            own[0] = total / diagonal[0]
+        elif count == 1:
+            for i in range(rows.size):
+                axpy(width, -x[rows[i]], lower, i * width, x, at)
             for j in range(width - 1, -1, -1):
-                total = own[j]
-                for i in range(rows.size):
-                    total -= lower[i * width + j] * x[rows[i]]
-                for i in range(j + 1, width):
-                    total -= diagonal[i * width + j] * own[i]
-                own[j] = total / diagonal[j * width + j]
+                own[j] /= diagonal[j * width + j]
+                axpy(j, -own[j], diagonal, j * width, x, at)
         elif width == 1:
             for i in range(rows.size):
                 axpy(count, -lower[i], x, rows[i] * count, x, at)
