@@ -47,6 +47,7 @@ class Attempt(NamedTuple):
     found: SearchResult
     settings: Settings
     separation: Separation | None = None
+    coarsest: "Attempt | None" = None  # an earlier one with coarser meshes, which has the same design for less work
 
     @classmethod
     def of(cls, problem: Problem, found: SearchResult, observed: Source, settings: Settings) -> "Attempt":
@@ -135,7 +136,9 @@ def grown(
             best = latest = assessed(found)
             while larger := latest.larger_terms():
                 latest = assessed(resized(latest.attempt.fit, larger))
-                if any(term.grows_for_accuracy for term in larger.values()) or latest.gain_over(best) > WORTH_KEEPING:
+                if any(term.grows_for_accuracy for term in larger.values()):
+                    best, found = latest, latest.attempt._replace(coarsest=found.coarsest or found)
+                elif latest.gain_over(best) > WORTH_KEEPING:
                     best, found = latest, latest.attempt
             if smaller := best.smaller_terms():
                 found = resized(found.fit, smaller)

@@ -67,7 +67,8 @@ def fit_model(
             estimator = replace(description.estimator, is_robust=not description.estimator.cluster)
             description = replace(description, estimator=estimator)
         best = in_stages(_calibrated(description, observed), observed, with_targets, precedent)
-        best.settings.warnings += unidentified(best.problem, best.fit.mode)
+        cheapest = best.coarsest or best
+        best.settings.warnings += unidentified(cheapest.problem, cheapest.fit.mode)
         fit = finished(best, observed, strategy, at_joint_mode)
     if at_joint_mode and not strategy and random_coefficients(best.problem).any():
         fit.record = fit.record._replace(estimator_notes=(_AT_JOINT_MODE,))
@@ -117,7 +118,7 @@ def _by_maximum_likelihood(first: Attempt, observed: Source) -> Attempt:
 
 def _completed(best: Attempt, strategy: str | None) -> Fit:
     """Add the uncertainty of the hyperparameters to the best attempt, and give its warnings."""
-    fit, problem, found, settings, separation = best
+    fit, problem, found, settings, separation, _ = best
     warnings = (*dict.fromkeys(settings.warnings), *([separation.message] if separation else []))
     fit.record = fit.record._replace(separation=separation)
     description = problem.structure.description

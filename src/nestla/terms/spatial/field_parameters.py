@@ -82,11 +82,14 @@ def within_mesh(
     """Return the hyperparameters with the range kept between an `edge` and the `longest` that the mesh can hold.
 
     Only the `is_first` mesh gets a second start, since a refined one starts from the optimum that a coarser one chose.
+    That is far from a variance of zero, and along the ridge that is left steps in logs are truer than linear ones.
     """
     sd, range_, *direction = parameters
     working = range_.scale.working
     if is_first:
         sd = replace(sd, undersmoothed=sd.start if sd.typical is None else sd.typical)
         range_ = replace(range_, undersmoothed=working(_SHORT_RANGE_IN_EDGES * edge), is_range=True)
+    else:
+        sd, range_ = (replace(p, scale=replace(p.scale, steps_in_logs=True)) for p in (sd, range_))
     longest = max(min(_LONGEST_IN_WIDTHS * width, longest), 2 * edge)
     return [sd, range_.within(working(edge), working(longest)), *direction]
