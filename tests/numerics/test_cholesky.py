@@ -7,6 +7,7 @@ from scipy import sparse
 
 import nestla
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
+from nestla.numerics.linalg.dissection import straight_dissection
 from nestla.numerics.linalg.elimination import Adjacency, eliminate
 from nestla.numerics.linalg.ordering import minimum_degree, nested_dissection
 from nestla.numerics.runtime import memory
@@ -66,6 +67,22 @@ def test_an_ordering_beats_the_band_of_a_lattice(reduce_fill):
     graph = Adjacency.from_links(3600, *np.nonzero(np.tril(lattice(60))))
     banded, ordered = (eliminate(graph, order).below.sum() for order in (np.arange(3600), reduce_fill(graph)))
     assert ordered < 0.6 * banded
+
+
+@pytest.mark.parametrize("turn", [0, 0.4])
+def test_straight_cuts_beat_the_band_of_a_lattice(turn):
+    graph = Adjacency.from_links(3600, *np.nonzero(np.tril(lattice(60))))
+    points = np.indices((60, 60)).reshape(2, -1).T @ [[np.cos(turn), np.sin(turn)], [-np.sin(turn), np.cos(turn)]]
+    banded, cut = (eliminate(graph, order).entries for order in (np.arange(3600), straight_dissection(graph, points)))
+    assert cut < 0.6 * banded
+
+
+@given(st.integers(1, 80), st.sampled_from([2, 3]), st.sampled_from([0, 0.03, 1]), st.integers(0, 999))
+def test_straight_cuts_order_every_node_even_if_points_coincide_or_links_are_long(size, dimension, density, seed):
+    rng = np.random.default_rng(seed)
+    graph = Adjacency.from_links(size, *np.nonzero(np.tril(rng.uniform(size=(size, size)) < density)))
+    points = rng.integers(1 + seed % 5, size=(size, dimension)) * 0.1
+    assert_equal(np.sort(straight_dissection(graph, points)), np.arange(size))
 
 
 def test_a_chain_with_a_dense_row_has_no_fill():

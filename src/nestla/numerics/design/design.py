@@ -281,14 +281,13 @@ def _corners(rows: Rows, left: int, right: int, size: int) -> Ints:
 
 def _number_tiles(chunks: Sequence[Rows], left: int, right: int, key: int, size: int) -> Ints:
     """Write each row's tile into the chunks' keys, and return the tiles' corners."""
-    if size * size <= sum(map(len, chunks)):  # A table of every possible corner is then quicker than hashing.
-        corners, numbers = [_corners(rows, left, right, size) for rows in chunks], np.zeros(size * size, np.int32)
-        for own in corners:
-            numbers[own] = 1
-        distinct = np.flatnonzero(numbers)
-        numbers[distinct] = np.arange(distinct.size)
-        for rows, own in zip(chunks, corners, strict=True):
-            rows.keys[key] = numbers.take(own)
+    pitch = size * (left != right)  # A strip's tiles with itself lie on the diagonal.
+    if size * pitch <= sum(map(len, chunks)):  # A table of every possible corner is then quicker than hashing.
+        numbers, count = np.full(size * (pitch + 1), -1, dtype=np.int32), 0
+        for rows in chunks:
+            count = kernels.number_tiles(rows.keys[left], rows.keys[right], pitch, numbers, count, rows.keys[key])
+        distinct, occurring = np.empty(count, dtype=np.int64), np.flatnonzero(numbers >= 0)
+        distinct[numbers[occurring]] = occurring if pitch else occurring * (size + 1)
         return distinct
     tiles, distinct = pd.factorize(np.concatenate([_corners(rows, left, right, size) for rows in chunks]))
     start = 0

@@ -125,6 +125,17 @@ def add_column_sums(width: int, strip: Floats, starts: Ints, weights: Floats, ou
         _scatter(width, strip, starts, weights, out)
 
 
+@kernel
+def number_tiles(left: Ints, right: Ints, pitch: int, numbers: Ints, count: int, out: Ints) -> int:
+    """Look up each row's tile in a table of `numbers`, where a new one has -1. Return the new `count` of tiles."""
+    for row in range(out.size):
+        corner = left[row] * pitch + right[row]
+        if numbers[corner] < 0:
+            numbers[corner], count = count, count + 1
+        out[row] = numbers[corner]
+    return count
+
+
 @inlined
 def _batch(strips: Records, pair: Any, values: Floats, keys: Ints, start: int) -> Any:
     """Return the two strips of a pair and its two rows of keys, for the batch of rows from `start`."""

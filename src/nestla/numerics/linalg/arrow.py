@@ -14,6 +14,7 @@ from scipy.linalg import lapack
 
 from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
+from nestla.numerics.linalg.elimination import bucket
 from nestla.numerics.linalg.entries import add_row_products, symmetric_product
 from nestla.numerics.linalg.iterative import IterativeAnalysis
 from nestla.numerics.runtime.kernel import kernel
@@ -35,11 +36,14 @@ class ArrowPattern:
     @classmethod
     def holding(cls, sparse_size: int, border_size: int, rows: Ints, cols: Ints) -> "ArrowPattern":
         """Return the smallest pattern with the given entries, which may repeat and lie in either triangle."""
-        high, low = np.maximum(rows, cols), np.minimum(rows, cols)
-        keys = np.sort((low * sparse_size + high)[high < sparse_size])
-        distinct = np.concatenate([keys[:1], keys[1:][keys[1:] > keys[:-1]]])
-        cols, rows = np.divmod(distinct, max(sparse_size, 1))
-        return cls(sparse_size, border_size, rows, cols)
+        high, low = (end(rows, cols).astype(np.int64, copy=False).ravel() for end in (np.maximum, np.minimum))
+        starts, by_row = bucket(high, sparse_size)
+        by_row = by_row[: starts[sparse_size]]  # The rest lie in the border.
+        starts, by_column = bucket(low[by_row], sparse_size)
+        rows, cols = high[by_row[by_column]], np.repeat(np.arange(sparse_size), np.diff(starts))
+        is_new = np.ones(rows.size, dtype=bool)
+        is_new[1:] = (rows[1:] != rows[:-1]) | (cols[1:] != cols[:-1])
+        return cls(sparse_size, border_size, rows[is_new], cols[is_new])
 
     @cached_property
     def size(self) -> int:

@@ -38,9 +38,10 @@ def cheapest_analysis(
 
 
 def _may_fill_in(size: int, rows: Ints, cols: Ints) -> bool:
-    graph = Adjacency.from_links(size, rows, cols)
-    by_degree = eliminate(graph, np.argsort(np.diff(graph.indptr), kind="stable"))
-    return by_degree.entries > 3 * rows.size + _WIDEST_EXACT**2 // 2
+    """Return whether elimination in order of degree fills in. A part of the pattern often shows that for less."""
+    order = np.argsort(np.bincount(rows, minlength=size) + np.bincount(cols, minlength=size), kind="stable")
+    parts = (Adjacency.from_links(size, rows[:stop], cols[:stop]) for stop in (rows.size // 8, rows.size))
+    return any(eliminate(part, order).entries > 3 * rows.size + _WIDEST_EXACT**2 // 2 for part in parts)
 
 
 def _most_tied(size: int, rows: Ints, cols: Ints) -> int:

@@ -18,10 +18,11 @@ class Adjacency(NamedTuple):
     def from_links(cls, size: int, rows: Ints, cols: Ints) -> "Adjacency":
         """Return the graph of one triangle of a symmetric pattern, whose diagonal is ignored."""
         linked = rows != cols
-        ends = np.concatenate([rows[linked], cols[linked]])
-        others = np.concatenate([cols[linked], rows[linked]])
-        indptr, order = bucket(ends, size)
-        return cls(indptr, others[order])
+        indptr = offsets(np.bincount(rows[linked], minlength=size) + np.bincount(cols[linked], minlength=size))
+        neighbours, free = np.empty(indptr[-1], dtype=np.int64), indptr.copy()
+        for ends in ((rows, cols), (cols, rows)):
+            _list_neighbours(*(np.ascontiguousarray(each, dtype=np.int64) for each in ends), free, neighbours)
+        return cls(indptr, neighbours)
 
 
 class Elimination(NamedTuple):
@@ -88,6 +89,14 @@ def _fill_buckets(keys: Ints, free: Ints, order: Ints) -> None:
     for item in range(keys.size):
         order[free[keys[item]]] = item
         free[keys[item]] += 1
+
+
+@kernel
+def _list_neighbours(ends: Ints, others: Ints, free: Ints, neighbours: Ints) -> None:
+    for link in range(ends.size):
+        if ends[link] != others[link]:
+            neighbours[free[ends[link]]] = others[link]
+            free[ends[link]] += 1
 
 
 @inlined

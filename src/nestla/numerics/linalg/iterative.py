@@ -14,9 +14,12 @@ eigenvalue for each. Those directions are left out of the probes and taken exact
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 from scipy import sparse
 
 from nestla.numerics.arrays import Floats, Ints
@@ -135,7 +138,7 @@ class IterativeFactor:
             product = np.zeros(x.shape) if part[0] else self._own * x
             # Unsigned indices spare a test for negative ones.
             starts, indices = analysis.indptr[part[0] : part[1] + 1].view(np.uint32), analysis.indices.view(np.uint32)
-            _subtract_gram(starts, indices, links.data, x.ravel(), np.empty(count), product.ravel())
+            _subtract_gram(starts, indices, links.data, x.ravel(), count, product.ravel())
             return product
 
         product, *others = parallel_map(share, analysis.parts)
@@ -266,20 +269,34 @@ def _eliminate(indptr: Ints, indices: Ints, between: Ints, values: Floats, scale
 
 
 @kernel
-def _subtract_gram(indptr: Ints, indices: Ints, links: Floats, x: Floats, work: Floats, out: Floats) -> None:
-    """Subtract CᵀCx from `out`, for some rows of C. Both are flat matrices with as many columns as `work` has."""
-    if work.size == _BATCH:
-        _subtract_gram_of(_BATCH, indptr, indices, links, x, work, out)
-    elif work.size == LANES:
-        _subtract_gram_of(LANES, indptr, indices, links, x, work, out)
+def _subtract_gram(indptr: Ints, indices: Ints, links: Floats, x: Floats, count: int, out: Floats) -> None:
+    """Subtract CᵀCx from `out`, for some rows of C. Both are flat matrices with `count` columns."""
+    if count == _BATCH:
+        _subtract_gram_of(_BATCH, indptr, indices, links, x, out)
+    elif count == LANES:
+        _subtract_gram_of(LANES, indptr, indices, links, x, out)
     else:
-        _subtract_gram_of(1, indptr, indices, links, x, work, out)
+        _subtract_gram_of(1, indptr, indices, links, x, out)
+
+
+@intrinsic
+def _on_stack(_: Any) -> Any:
+    """Return room for a row of a batch. No other array can overlap it, so the compiler keeps it in registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, _: Any) -> Any:
+        row, step = context.make_array(signature.return_type)(context, builder), cgutils.intp_t(8)
+        data = cgutils.alloca_once(builder, context.get_data_type(types.float64), _BATCH)
+        context.populate_array(
+            row, data=data, shape=[cgutils.intp_t(_BATCH)], strides=[step], itemsize=step, meminfo=None
+        )
+        return row._getvalue()
+
+    return types.float64[::1](), generate
 
 
 @inlined
-def _subtract_gram_of(
-    count: int, indptr: Ints, indices: Ints, links: Floats, x: Floats, work: Floats, out: Floats
-) -> None:
+def _subtract_gram_of(count: int, indptr: Ints, indices: Ints, links: Floats, x: Floats, out: Floats) -> None:
+    work = _on_stack()
     for row in range(indptr.size - 1):
         for k in range(count):
             work[k] = 0
