@@ -88,7 +88,7 @@ class Descent:
         self.parameters: Sequence[Parameter] = problem.parameters
         self.evaluations, self.auxiliaries = 0, len(problem.response.parameters)
         self.may_be_singular = problem.response.may_have_several_modes or bool(problem.structure.columns.bounds)
-        self._latest: Mode | None = None  # of a nested objective, for which solving again is expensive
+        self._latest: Mode | None = None  # of a noisy objective, for which solving again is expensive
         self.of_link = _link_parameters(problem)
         # Where a nested search ends depends on its path, so streamed rows must take the one that they would in memory.
         self.passes_are_expensive = not (objective.likelihood.is_quadratic or is_near) and (
@@ -108,7 +108,7 @@ class Descent:
     def finish(self, theta: Floats, x: Floats, optimum: Optimum | None = None) -> SearchResult:
         """Return the result at an optimum, or at a θ that was not searched for."""
         objective = self.objective
-        if objective.is_nested:
+        if objective.is_noisy:
             mode = self._latest
             if not (optimum and mode and mode.decrement < self.tolerance and np.allclose(mode.theta, theta, 0, _SAME)):
                 mode = objective.mode(theta, x, self.tolerance if optimum else _LAST_GAP)
@@ -146,7 +146,7 @@ class Descent:
             derivatives = objective.derivatives(mode, integral)
             if _is_overcorrected(integral, derivatives):
                 derivatives = objective.derivatives(mode := objective.mode(theta, mode.x, _LAST_GAP))
-            failures, self._latest = failures - 1, mode if objective.is_nested else None
+            failures, self._latest = failures - 1, mode if objective is self.objective and objective.is_noisy else None
             record("step", "exact" if objective is self.objective else "on a working model", -derivatives.value)
             return mode.x, derivatives
 
