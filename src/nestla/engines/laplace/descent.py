@@ -24,8 +24,8 @@ _LONG_ROWS = 50_000
 _LONG_TOLERANCE = 1e-6
 # That of a noisy objective, whose steps are also costly. It leaves an estimate within 0.01 standard errors.
 _NOISY_TOLERANCE = 1e-4
-# Another mesh would move a field's log marginal likelihood by fifty times this, and its steps are costly too.
-_MESH_TOLERANCE = 0.02
+# Another mesh would move a field's log marginal likelihood by a hundred times this, and its steps are costly too.
+_MESH_TOLERANCE = 0.01
 # Below this gain a noisy objective's steps are judged by its gradients, whose error could hide the gain in its values.
 NOISE = 0.1
 # Its last step is not taken if that would change no θ by more than this, which is 0.1% of a standard deviation.
