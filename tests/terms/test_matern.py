@@ -9,6 +9,7 @@ from scipy.special import kv
 import nestla
 from nestla import LGM, CompilationError, DataContractError, Fixed, Gaussian, Matern, NestlaWarning
 from nestla.data.table import Table
+from nestla.numerics.linalg import ordering
 from nestla.terms.spatial.triangulation import bisected, covering
 
 
@@ -138,3 +139,19 @@ def test_the_data_must_vary_and_lie_within_a_given_mesh(places):
         LGM("y", Gaussian(), Matern("e", ["u", "v"], mesh=(TRIANGLE, [[0, 1, 2]]))).fit(places)
     with pytest.raises(CompilationError, match="distinct places"):
         nestla.fit(places.assign(u=1.0), "y ~ matern(u)")
+
+
+def test_a_field_alone_is_ordered_without_a_search_and_agrees_with_one(places, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(ordering, "_searched", None)
+        cut = nestla.fit(places, "y ~ matern(u, v)")
+    monkeypatch.setattr(ordering, "straight_dissection", lambda graph, _: ordering.minimum_degree(graph))
+    assert_allclose(nestla.fit(places, "y ~ matern(u, v)").predict(places).eta, cut.predict(places).eta, atol=1e-6)
+
+
+def test_groups_that_a_design_cannot_tell_apart_are_named_beside_a_refined_mesh(rng):
+    x, g = rng.random(1500), np.arange(1500) % 10
+    table = {"x": x, "g": g, "h": 9 - g, "y": rng.normal(np.sin(200 * x) + np.cos(g), 0.2)}
+    with pytest.warns(NestlaWarning, match=r"cannot tell 'sd\(1\|g\)', 'sd\(1\|h\)' apart"):
+        model = nestla.fit(table, "y ~ matern(x) + (1|g) + (1|h)")
+    assert (model.trace.kind == "fit").sum() > 1
