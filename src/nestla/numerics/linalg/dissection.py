@@ -25,7 +25,8 @@ def straight_dissection(graph: Adjacency, points: Floats) -> Ints:
     heights = np.column_stack([*points.T, *diagonals])
     reaches, order = heights.copy(), np.arange(len(points))
     _extend_to_neighbours(*graph, heights, reaches)
-    _dissect(heights, reaches, np.full(order.size, order.size), *np.empty((2, _CUTS + 1), dtype=np.int64), order)
+    lying, reaching = np.empty((2, _CUTS + 1), dtype=np.int64)
+    _dissect(heights, reaches, np.full(order.size, order.size), lying, reaching, order)
     return order
 
 
@@ -79,11 +80,8 @@ def _dissect(heights: Floats, reaches: Floats, stops: Ints, lying: Ints, reachin
     while start < order.size:
         stop = stops[start]
         axis, low, scale, cut = _best_cut(heights, reaches, order[start:stop], lying, reaching)
-        if axis < 0:
-            start = stop
-            continue
         below, at, separator = start, start, stop
-        while at < separator:
+        while axis >= 0 and at < separator:
             node = order[at]
             if _side(reaches[node, axis], low, scale) <= cut:
                 order[at], order[below] = order[below], node
@@ -93,6 +91,9 @@ def _dissect(heights: Floats, reaches: Floats, stops: Ints, lying: Ints, reachin
             else:
                 separator -= 1
                 order[at], order[separator] = order[separator], node
+        if not start < below < separator:
+            start = stop
+            continue
         stops[start], stops[below] = below, separator
         if separator < stop:
             stops[separator] = stop

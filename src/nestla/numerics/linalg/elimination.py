@@ -20,8 +20,9 @@ class Adjacency(NamedTuple):
         linked = rows != cols
         indptr = offsets(np.bincount(rows[linked], minlength=size) + np.bincount(cols[linked], minlength=size))
         neighbours, free = np.empty(indptr[-1], dtype=np.int64), indptr.copy()
-        for ends in ((rows, cols), (cols, rows)):
-            _list_neighbours(*(np.ascontiguousarray(each, dtype=np.int64) for each in ends), free, neighbours)
+        rows, cols = (np.ascontiguousarray(ends, dtype=np.int64) for ends in (rows, cols))
+        _list_neighbours(rows, cols, free, neighbours)
+        _list_neighbours(cols, rows, free, neighbours)
         return cls(indptr, neighbours)
 
 

@@ -90,6 +90,11 @@ def within_mesh(
         sd = replace(sd, undersmoothed=sd.start if sd.typical is None else sd.typical)
         range_ = replace(range_, undersmoothed=working(_SHORT_RANGE_IN_EDGES * edge), is_range=True)
     else:
-        sd, range_ = (replace(p, scale=replace(p.scale, steps_in_logs=True)) for p in (sd, range_))
+        sd, range_ = map(_in_logs, (sd, range_))
     longest = max(min(_LONGEST_IN_WIDTHS * width, longest), 2 * edge)
     return [sd, range_.within(working(edge), working(longest)), *direction]
+
+
+def _in_logs(parameter: Parameter) -> Parameter:
+    assert isinstance(parameter.scale, LogVariance)
+    return replace(parameter, scale=replace(parameter.scale, steps_in_logs=True))
