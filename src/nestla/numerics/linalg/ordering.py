@@ -4,7 +4,8 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from nestla.numerics.arrays import Ints, Mask
+from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.numerics.linalg.dissection import straight_dissection
 from nestla.numerics.linalg.elimination import Adjacency, Elimination, eliminate, offsets
 
 # An order that at most triples the entries cannot be improved by enough to repay the search.
@@ -13,13 +14,18 @@ _ALWAYS_TOLERATED = 5_000  # so few entries cost less than any search
 _WORTH_A_SECOND_SEARCH = 5e9  # flops; a cheaper factor would not repay a second ordering
 
 
-def sparse_elimination(graph: Adjacency) -> Elimination:
-    """Keep the given order if it has little fill, as for banded and nested patterns, or else search for one."""
+def sparse_elimination(graph: Adjacency, points: Floats | None = None) -> Elimination:
+    """Keep the given order if it has little fill, as for banded and nested patterns, or else search for one.
+
+    The graph of a mesh comes with the `points` (nodes, coordinates) of its vertices.
+    """
+    if points is not None and points.shape[1] > 1:
+        return eliminate(graph, straight_dissection(graph, points))
     degree = np.diff(graph.indptr)
     crowded = degree > max(16, 10 * np.sqrt(degree.size))
     budget = _TOLERATED_FILL * graph.neighbours.size // 2 + _ALWAYS_TOLERATED
     for key in (crowded, degree):
-        if cheap := eliminate(graph, np.argsort(key, kind="stable"), budget):
+        if (cheap := eliminate(graph, np.argsort(key, kind="stable"))).entries <= budget:
             return cheap
     # Nodes that touch nearly everything slow the search down, and belong last in any case.
     best = _searched(graph, crowded)
@@ -36,17 +42,17 @@ def thorough_elimination(graph: Adjacency) -> Elimination:
     """Return an order for a small pattern that is factorised so often that even a little fill matters."""
     none = np.zeros(0, dtype=np.int64)
     by_degree = _in_order(graph, np.argsort(np.diff(graph.indptr), kind="stable"), none)
-    if 2 * by_degree.below.sum() == graph.neighbours.size:
+    if 2 * by_degree.entries == graph.neighbours.size:
         return by_degree
     return min(by_degree, _in_order(graph, minimum_degree(graph), none), key=lambda elimination: elimination.flops)
 
 
-def elimination_before(graph: Adjacency, held: int) -> Elimination:
+def elimination_before(graph: Adjacency, held: int, points: Floats | None = None) -> Elimination:
     """Return a fill-reducing elimination in which the last `held` nodes stay last."""
     if not held:
-        return sparse_elimination(graph)
+        return sparse_elimination(graph, points)
     others, last = np.split(np.arange(graph.indptr.size - 1), [-held])
-    return _in_order(graph, sparse_elimination(_subgraph(graph, others)).order, last)
+    return _in_order(graph, sparse_elimination(_subgraph(graph, others), points).order, last)
 
 
 def _searched(graph: Adjacency, is_last: Mask) -> Elimination:
@@ -57,9 +63,7 @@ def _searched(graph: Adjacency, is_last: Mask) -> Elimination:
 
 
 def _in_order(graph: Adjacency, first: Ints, last: Ints) -> Elimination:
-    elimination = eliminate(graph, np.concatenate([first, last]))
-    assert elimination is not None
-    return elimination
+    return eliminate(graph, np.concatenate([first, last]))
 
 
 def nested_dissection(graph: Adjacency) -> Ints:
