@@ -64,7 +64,7 @@ def test_every_block_is_of_a_kind_that_is_run_or_is_marked_as_text():
     }
 
 
-@pytest.mark.parametrize("page", [page for page in pages_with("python") if page != "docs/spark.md"])
+@pytest.mark.parametrize("page", pages_with("python"))
 def test_the_python_of_a_page_runs_and_prints_what_the_page_shows(page):
     require_same_output(PAGES[page], runpy.run_path(str(ROOT / "docs/write_outputs.py"))["rerun"](PAGES[page], False))
 

@@ -54,7 +54,10 @@ class UnsupportedEngineError(NestlaError, ValueError):
 
 
 class InferenceError(NestlaError, RuntimeError):
-    """A fit has no valid result."""
+    """A fit has no valid result.
+
+    It is also raised if there is too little memory.
+    """
 
 
 class InferenceConvergenceError(InferenceError):

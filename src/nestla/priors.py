@@ -55,7 +55,8 @@ class GaussianPrior:
 class PCPrecision:
     """The penalised-complexity prior of a precision τ, with P(1/√τ > upper_sd) = alpha.
 
-    It is an exponential density on the standard deviation (Simpson et al. 2017).
+    It is an exponential density on the standard deviation (Simpson et al. 2017), and can also be given to `sigma` or an
+    `sd(...)`.
     """
 
     upper_sd: float
@@ -103,6 +104,8 @@ class PCBYM2Phi:
     """The penalised-complexity prior of BYM2's phi, with P(phi < upper) = alpha (Riebler et al. 2016).
 
     Its density depends on the graph, which it takes from the effect that holds it.
+
+    It is exponential in the distance from pure noise, and costs about 60 sparse factorisations, once.
     """
 
     upper: float = 0.5

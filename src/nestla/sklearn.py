@@ -76,8 +76,14 @@ class _Estimator(BaseEstimator):
 class NestlaRegressor(RegressorMixin, _Estimator):
     """An additive mixed model for a numeric response. The fitted `nestla.Model` is `model_`.
 
+    Without a formula, each column that varies gets a term. Text or a categorical gets `(1|column)`, which can predict a
+    level that a fold lacks. Numbers or dates with 10 or more values get `s(column)`, if there are 25 rows for each
+    column. Any other gets a slope, which for a number has a N(0, 2.5²) prior on the standardised scale, so that none is
+    aliased.
+
     Args:
-        formula: A right-hand side, such as "s(age) + sex + (1|site)". By default each column has a term of its own.
+        formula: A right-hand side, such as "s(age) + sex + (1|site)". A frame's columns keep their names, and an
+            array's are `x0`, `x1` and so on.
         family: As in `nestla.fit`.
         options: Other keywords of `nestla.fit`, such as `{"offset": "log_exposure"}`.
     """
@@ -104,11 +110,11 @@ class NestlaRegressor(RegressorMixin, _Estimator):
 class NestlaClassifier(ClassifierMixin, _Estimator):
     """An additive mixed model for classification.
 
-    With two classes, `models_` holds one `nestla.Model`, for the second class. With more it holds a one-vs-rest model
-    for each class.
+    With two classes, `models_` holds one `nestla.Model`, for the second class. With more it holds one for each class
+    against the rest, and their probabilities are scaled to add up to 1.
 
     Args:
-        formula: A right-hand side, such as "s(age) + sex + (1|site)". By default each column has a term of its own.
+        formula: A right-hand side, as in `NestlaRegressor`.
         link: "logit", "probit" or "cloglog".
         options: Other keywords of `nestla.fit`, such as `{"hyperparameters": "integrate"}`.
     """

@@ -217,5 +217,5 @@ def test_the_example_and_the_manual_run(spark, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rerun = runpy.run_path(str(ROOT / "docs/write_outputs.py"))["rerun"]
     recipe = (ROOT / "docs/recipes.md").read_text("utf-8").rpartition("\n## ")[2]
-    for page in (ROOT / "docs/spark.md").read_text("utf-8"), f"```python\nimport nestla\n```\n{recipe}":
-        require_same_output(page, rerun(page))
+    page = f"```python\nimport nestla\n```\n{recipe}"
+    require_same_output(page, rerun(page))

@@ -40,13 +40,27 @@ _RANGES = {"identity": (-np.inf, np.inf), **dict.fromkeys(("log", "inverse", "in
 class CustomFamily(Family):
     """A family whose log density is `logpdf(y, eta, *parameters)`, written with NumPy and SciPy ufuncs.
 
+    The arguments broadcast against each other. `y` is a plain array, to which anything may be done. `eta` and the
+    parameters carry derivatives, through arithmetic, comparisons and these functions:
+
+    - From `numpy`: `exp`, `expm1`, `log`, `log1p`, `log2`, `log10`, `logaddexp`, `sqrt`, `square`, `power`,
+      `reciprocal`, `hypot`, `abs`, `sign`, `maximum`, `minimum`, `clip`, `where`, `sin`, `cos`, `arctan`, `sinh`,
+      `cosh`, `tanh` and `arcsinh`.
+    - From `scipy.special`: `gamma`, `gammaln`, `loggamma`, `digamma`, `betaln`, `expit`, `log_expit`, `logit`, `ndtr`,
+      `log_ndtr`, `erf`, `erfc`, `xlogy`, `xlog1py` and `i0e`.
+
+    Weights multiply the log density, and the deviance is -2 times the log-likelihood. Under integration a positive
+    parameter has the vague log-normal prior of other dispersions, and one with a range is uniform in it.
+
     Args:
         name: What summaries and errors call it.
         logpdf: Each row's log density or log probability.
         link: Its inverse takes η to what predictions report as `mean`.
         responses: "real", "positive", "nonnegative", "counts" or "proportions".
-        estimate: Each further parameter's name, with a starting value or a `Hyperparameter`.
-        ranges: The two ends of the range of any parameter that is not simply positive.
+        estimate: Each further parameter's name, in order, with a starting value or a `Hyperparameter`. `priors=` gives
+            a plain one a prior or fixes it.
+        ranges: The two ends of the range of any parameter that is not simply positive. A `noise_formula` describes the
+            log of the first that has none.
         sampler: `sampler(rng, eta, *parameters)` draws a response for each η, for `simulate`.
         distribution: `distribution(y, eta, *parameters)` is P(Y ≤ y), for `predict(observation=True)`.
     """

@@ -37,6 +37,8 @@ class GEV(LocationFamily):
     """Maxima with location η: P(Y ≤ y) = exp(-(1 + shape·z)^(-1/shape)), where z = (y - η)/sigma.
 
     A positive `shape` gives a heavy upper tail, a negative one an upper end, and zero the Gumbel distribution.
+
+    An estimated `shape` stays above -0.95.
     """
 
     shape: Setting = 0.0

@@ -21,6 +21,8 @@ class Multinomial(Categorical):
     """Unordered categories. Each but the first has a predictor, which is its log odds against the first.
 
     `levels` gives the categories, with the one to compare against first. By default they are in the column's own order.
+
+    There can be 2 to 20 levels.
     """
 
     key = "multinomial"

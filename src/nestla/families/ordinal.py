@@ -25,6 +25,10 @@ class Ordinal(Categorical):
 
     The cutpoints cₖ take the place of the intercept. `levels` gives the order of the categories, lowest first. Numbers
     and ordered categoricals have one already.
+
+    There can be 2 to 30 levels, and any that do not occur are left out. Simulated responses, limits and `exceed` use
+    the levels' own values if they are numbers, and otherwise 1, 2, 3 and so on. If a slope has limits, the cutpoints
+    are those at the covariates' means. `simulate` sorts any Laplace draws of them that cross.
     """
 
     key = "ordinal"

@@ -99,7 +99,9 @@ class QuasiFamily(Family):
 class QuasiPoisson(QuasiFamily):
     """Counts or amounts with mean μ and variance phi·μ.
 
-    The stand-in for counts is negative binomial, or binomial if phi is below 1. For amounts it is gamma.
+    An estimated `phi` is Pearson's. Beside a smooth or random term, zeros cannot draw it much below the smallest
+    response above zero, or below 1 for counts. A distribution with the same two moments stands in for new responses.
+    For counts it is negative binomial, or binomial if phi is below 1, and for amounts it is gamma.
     """
 
     link: str = field(default="log", kw_only=True)
@@ -152,7 +154,8 @@ class QuasiPoisson(QuasiFamily):
 class QuasiBinomial(QuasiFamily):
     """Proportions, or successes among `trials`, whose variance is `phi` times the binomial's.
 
-    The stand-in for whole numbers is beta-binomial, or binomial if they vary less than that. For others it is beta.
+    `phi` is estimated as in `QuasiPoisson`. The distribution that stands in for new whole numbers is beta-binomial, or
+    binomial if they vary less than that. For other responses it is beta.
     """
 
     trials: str | Node | None = None

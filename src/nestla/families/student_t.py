@@ -14,7 +14,11 @@ from nestla.parameters.scales import PRECISION
 
 @dataclass(frozen=True)
 class StudentT(LocationFamily):
-    """Errors that are `sigma` times a t variable with `df` degrees of freedom, so that outliers count for less."""
+    """Errors that are `sigma` times a t variable with `df` degrees of freedom, so that outliers count for less.
+
+    An estimated `df` is at least 1, and on Gaussian data the summary notes that it is on its boundary. Standard errors
+    use the observed information, so they differ from those of mgcv's `scat`.
+    """
 
     df: Setting = 4.0
 

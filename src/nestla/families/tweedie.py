@@ -35,6 +35,11 @@ class Tweedie(Family):
     """Amounts that can be zero, with variance phi·μ^power.
 
     Each is the sum of a Poisson number of Gamma amounts. The density is the series of Dunn and Smyth (2005).
+
+    An estimated `power` lies between 1.01 and 1.99. Near 1 the density has a spike at each multiple of `phi`, and on
+    counts those would hide any extra dispersion. So if most positive responses are whole numbers, or multiples of the
+    smallest, the power is at least 1.05 and at least `1 + 1/(1 + 4m)`, where the smallest is `m` such steps. That is
+    1.2 if there is a count of one, and it overstates the variance of Poisson counts by about a quarter.
     """
 
     phi: Setting = 1.0

@@ -74,7 +74,12 @@ class ZeroInflation(CountFamily):
 
 @dataclass(frozen=True)
 class ZeroInflatedPoisson(ZeroInflation, Poisson):
-    """Zero with probability `zero`, and otherwise a Poisson count."""
+    """Zero with probability `zero`, and otherwise a Poisson count.
+
+    Without a `zero_formula`, an estimated `zero` is the coefficient `zero:Intercept`, so that intervals allow for it.
+    If the data show no extra zeros, it is instead a hyperparameter on its boundary, and the summary says so. If the
+    coefficient cannot be estimated although they do, it is a hyperparameter within its range.
+    """
 
     zero: Setting = 0.1
 
@@ -85,7 +90,10 @@ class ZeroInflatedPoisson(ZeroInflation, Poisson):
 
 @dataclass(frozen=True)
 class ZeroInflatedNegativeBinomial(ZeroInflation, NegativeBinomial):
-    """Zero with probability `zero`, and otherwise a negative binomial count."""
+    """Zero with probability `zero`, and otherwise a negative binomial count.
+
+    `zero` is estimated as in `ZeroInflatedPoisson`.
+    """
 
     zero: Setting = 0.1
 

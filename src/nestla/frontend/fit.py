@@ -72,17 +72,31 @@ def fit(
             "zero-inflated-poisson", "zero-inflated-nbinomial", "hurdle-poisson", "hurdle-nbinomial", "hurdle-gamma",
             "hurdle-lognormal", "beta-binomial", "nbinomial1", "com-poisson", "quasipoisson", "quasibinomial",
             "ordered-beta", "lognormal", "inverse-gaussian", "shash", "gev", "ordinal", "multinomial", "quantile" (the
-            median), "bernoulli-marginal-slope", or a likelihood object such as `Quantile(0.9)`.
-            "auto" chooses from the response, and the summary names its choice.
+            median), "bernoulli-marginal-slope", or a likelihood object such as `Quantile(0.9)`. "auto" chooses from the
+            response, and the summary names its choice. It is binomial for 0 or 1, or with trials; Poisson for counts
+            with a log link or an exposure, which is an offset that takes a log or is named like `log_area`; Gamma for
+            other positive numbers with a log link; and otherwise Gaussian. It asks for a family if the response is
+            whole numbers with any other offset, fractional counts with an offset, proportions whose weights could be
+            their trials, or 0 or 1 with an offset when neither that nor the link is for probabilities.
         link: "identity", "log", "logit", "probit", "cloglog", "inverse" or "inverse-squared". One in the formula takes
-            priority.
-        flexible_link: Whether to learn a monotone correction to the link.
+            priority. If the link does not keep the mean in range, as a binomial's log does not, a best fit on the edge
+            of that range is an error.
+        flexible_link: Whether to learn a monotone correction to the link. A first fit without it places the knots,
+            evenly between the 1% and 99% quantiles of the predictor. If the only covariate is in a smooth, nothing but
+            the penalties tells the two apart, and there is a warning. Its three penalties can stand in for each other,
+            so their separate values mean little.
         offset: A column added to the predictor.
-        weights: A column that divides the dispersion of Gaussian, Gamma and Tweedie rows, and multiplies
-            the log-likelihood of any others.
+        weights: A column that divides the dispersion of Gaussian, Gamma and Tweedie rows, and multiplies the
+            log-likelihood of any others. Weights that turn a fractional response into whole counts are trials or
+            exposures. The fit is then that of the counts, and so are residuals, simulations and limits for a new
+            response, which need the weights. Counts that are up to 2% from whole are rounded, with a warning.
         frequencies: A column that says how many times each row counts.
         trials: A column of binomial trials.
-        noise_formula: A right-hand side for the log of `sigma` or `phi`.
+        noise_formula: A right-hand side for the log of `sigma` or `phi`. A Gaussian's or Student-t's `sigma` is
+            `exp(η)` plus a floor, which keeps the fit finite where rows have no noise. The floor is a millionth of the
+            `sigma` that the model has without this formula. If some responses are tied, it is at least 3% of the
+            smallest gap between the others, or 3% of that `sigma` if this is less. If the terms leave no noise at all,
+            the floor is that `sigma` itself, and the formula's coefficients get a warning and no intervals.
         noise_offset: A column added to that predictor, or to the slope of a score.
         zero_formula: A right-hand side for the logit of the probability of an extra zero, or of a hurdle's zero.
         formulas: A right-hand side for each parameter of the family that is named, as in `{"skew": "s(age)"}`.
@@ -91,17 +105,27 @@ def fit(
         correlation: That of Gaussian residuals within a subject: "ar1(visit|id)", "cs(visit|id)", "exp(time|id)" or
             "us(visit|id)".
         known_sd: A column of each row's residual standard deviation, as in a meta-analysis.
-        survival_likelihood: For a `Surv` response: "transformation" (Royston-Parmar, the default), "cox",
-            "weibull", "exponential", "location-scale", "marginal-slope", "latent" or "latent-binary".
+        survival_likelihood: For a `Surv` response: "transformation" (Royston-Parmar, the default), "cox", "weibull",
+            "exponential", "location-scale", "marginal-slope", "latent" or "latent-binary". Except in a Cox model,
+            heavily tied times are read as intervals. That is when most of the d events share their time, on average
+            with at least `max(0.3 √d, 1.5)` others, among at most 1,000 distinct times with none at 0.
         background_hazard: A column of each row's known hazard at its exit. The model is then of the excess hazard.
-        baseline_target: "weibull" or "gompertz", the baseline of the latent classes.
-        frailty_sd: A fixed standard deviation for the frailty of the latent and marginal-slope classes.
-        z_column: A column of standard normal scores, for the marginal-slope classes.
+        baseline_target: "weibull" or "gompertz", the baseline of the latent classes. The first is
+            `t^exp(baseline:log_shape)`, with a N(0, 10²) prior on the log shape. The second is `(exp(a t) - 1)/a`, with
+            `a` as `baseline:growth`. If all rows of a latent-binary model share one window, it is `t`.
+        frailty_sd: A fixed standard deviation for the frailty of the latent and marginal-slope classes. Without it, a
+            latent model's `frailty:log_sd` has a N(log 0.5, 1) prior, since data say little about it. A marginal slope
+            is divided by `√(1 + frailty_sd²)`.
+        z_column: A column of standard normal scores, for the marginal-slope classes. It cannot be in either formula.
+            There is a warning if its mean or sd is off by more than `max(0.1, 4/√n)`.
         logslope_formula: A right-hand side for the signed slope of that score. The main one is the default.
-        transformation_normal: Whether to learn a transformation that makes the response normal.
+        transformation_normal: Whether to learn a transformation that makes the response normal. It has 10 interior
+            knots, at quantiles that crowd towards the tails, and the penalty `curvature-change`. `timewiggle()` changes
+            those.
         terms: Effects to add to the main predictor as objects, such as a `CustomTerm`.
-        priors: A prior for each coefficient or hyperparameter named. A number fixes a
-            hyperparameter.
+        priors: A prior for each coefficient or hyperparameter named. A number fixes a hyperparameter. A warning names a
+            prior that is over about three combined standard deviations from the data, or a default one that also moves
+            the estimate by half a standard error.
         graphs: The graph for each name that the formula uses in `graph=`.
         matrices: The labelled matrix, or the `pedigree`, for each name that the formula uses in `related()`.
         hyperparameters: "optimize" is REML. "integrate" averages over their posterior.

@@ -59,6 +59,10 @@ class LGM:
     sum is held at zero, or a pair of such a mapping and the sum's value. `priors` is as in `fit`: it gives
     priors to fixed effects by name, and to all of them but the intercept as "slopes".
     `correlation` and `known_sd` are as in `fit`, for a `Gaussian` likelihood.
+
+    The prior is conditioned on the constraints and on the effects' own, and they add no term to the marginal
+    likelihood. A redundant one is harmless. An unknown label, an aliased fixed effect or a contradiction raises
+    `CompilationError`.
     """
 
     response: str
@@ -150,11 +154,15 @@ class LGM:
 
         Args:
             frame: The table.
-            engine: "exact_gaussian" for `Gaussian` and "laplace" otherwise; None picks the right one.
+            engine: "exact_gaussian" for `Gaussian` and "laplace" otherwise; None picks the right one. With a named one,
+                standard errors take the hyperparameters as known.
             hyperparameters: "optimize" maximises the marginal likelihood times their priors, and
                 "integrate" averages over their posterior.
-            latent_strategy: The marginals after integration: "gaussian", "simplified_laplace" (the
-                default, which corrects their mean and skewness) or "laplace".
+            latent_strategy: The marginals after integration. "simplified_laplace", the default, gives
+                `SkewNormalMarginals` with corrected means and variances. "gaussian" gives `GaussianMarginals`, with the
+                moments of a mixture of Gaussians at the modes. "laplace" gives `TabulatedMarginals`, from each row's
+                true density given the element. Those are computed for a block when it is asked for, at a cost of rows
+                times elements, and not after loading.
             method: "reml" or "ml", as in `nestla.fit`.
             ddf: "satterthwaite" or "kenward-roger", as in `nestla.fit`.
             cluster: A column of clusters, for sandwich standard errors.

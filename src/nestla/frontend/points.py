@@ -32,7 +32,10 @@ _OPTIONS = ("terms", "priors", "graphs", "hyperparameters", "method", "threads")
 
 
 class PointModel(Model):
-    """A model that `nestla.fit_points` has fitted. `cells` is the table that it was fitted to, which is not saved."""
+    """A model that `nestla.fit_points` has fitted. `cells` is the table that it was fitted to, which is not saved.
+
+    That table has the columns `points` and `cell_area`, and is the one to pass to `sample`.
+    """
 
     cells: pd.DataFrame
 
@@ -55,7 +58,9 @@ def fit_points(
         window: The polygon that was searched for points, in any form that `geometry=` takes.
         covariates: A table of locations with the formula's other columns, which are read at the nearest one.
         coordinates: The two columns, by default those of the formula's `matern`, or else of its smooth of two.
-        cell: The side of the cells within which the intensity is taken as constant, in the coordinates' unit.
+        cell: The side of the cells within which the intensity is taken as constant, in the coordinates' unit. By
+            default there are ten cells for each point, from 4,000 to 100,000. Each is nearest to one location of
+            `covariates`.
         options: `terms`, `priors`, `graphs`, `hyperparameters`, `method` and `threads`, as in `fit`.
     """
     if unknown := [option for option in options if option not in _OPTIONS]:

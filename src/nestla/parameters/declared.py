@@ -26,6 +26,10 @@ class Hyperparameter:
 
     `transform` is "log" or "identity" for a positive parameter and "logit" for a correlation.
     Bounds that are given are hard limits; without them the whole domain is searched.
+
+    Reaching a bound gives a warning. Under integration, one without a `prior` is uniform between its bounds, on the log
+    scale for "log". They then default to `initial` over and times 1,000, and a warning says if one shapes the
+    posterior.
     """
 
     name: str

@@ -70,6 +70,8 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
         logs. `pit` is P(Y ≤ y) given the others, not randomised. Both are NaN where a row was not fitted, and a row
         with a frequency is left out one count at a time. `cpo_failures` has the rows that the others say next to
         nothing about, whose `cpo` means little.
+
+        Where an effect nearly passes through its rows, WAIC is unstable, so prefer `log_cpo_sum`.
         """
         return model_criteria(self._fit, self._fit.problem)
 
@@ -102,6 +104,9 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
                 100 is usually enough.
             chains: 2 for up to 50 coefficients, and otherwise 4.
             target_accept: The acceptance rate that the step size aims for; 0.8 by default. Raise it if draws diverge.
+                Where precise data meet a sharp bend in a shaped smooth, it needs 0.99, and a kink under `convex` or
+                `concave` needs thousands of draws too. Under separation with only the vague prior, trajectories hit a
+                wall and count as divergent: the draws are right, but mix slowly.
             seed: 42 by default. Equal arguments give equal draws, at any number of threads. Other models and
                 other data get independent ones.
             method: "nuts" is exact, and "laplace" draws from the normal approximation.
@@ -133,6 +138,9 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
 
         A resample has new random effects and new responses, with all else at its estimate, as in lme4's `bootMer`. One
         that cannot be fitted gives NaN. `data` is the training table of a loaded model.
+
+        Series and maps are drawn afresh too, and smooths stay at their estimates. Censored responses, frequencies and
+        joint models are refused.
         """
         fit, rows = self._fit, self._training_rows(data, "a bootstrap")
         table = self._table if rows.are_held else fit.read(data, fit.record.column_names)
@@ -156,12 +164,17 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
     ) -> pd.DataFrame:
         """Return a term's part in its predictor, as `plot` draws it: `estimate`, `std_error`, `ci_lower`, `ci_upper`.
 
+        The table begins with the term's covariates, and that of a series also has `forecast`. The error is that of the
+        term alone, so the band of a nearly straight smooth narrows where it crosses zero.
+
         Args:
             term: Its text in the formula, or its name.
             at: A table of the term's columns, for a result in each row. By default there is a grid that suits the term.
+                Over all terms, the results add up to `eta` without its offset.
             level: The probability within the limits.
-            simultaneous: Whether the limits hold the whole term with that probability, and not each point.
-            horizon: How many steps a series is forecast; by default a tenth of its length.
+            simultaneous: Whether the limits hold the whole term with that probability, and not each point. They come
+                from 4,000 draws.
+            horizon: How many steps a series is forecast; by default a tenth of its length, and at most 200.
             data: The training table, from which a loaded model learns the range of a field or a linear term.
         """
         fit, band, rows = self._fit, Band(level, simultaneous), self._any_rows(data)
@@ -187,10 +200,26 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
     ) -> Any:
         """Return a Matplotlib figure with a panel for each term, or for those named. Options are as in `term_effects`.
 
-        `geometry` draws effects of areas as maps. It maps each area to its outline, as points or a GeoJSON or Shapely
-        shape, or is a GeoDataFrame indexed by area.
+        - A smooth of one covariate, or a field along a line, is a curve with its band and a rug. Up to six levels of
+          `by=` get a colour each. More are thin lines, of which 60 are drawn.
+        - A smooth of several covariates, or a field in the plane, is a surface that is blank where no row is near. Each
+          further covariate is cut at three values, up to six panels.
+        - Random effects and effects of areas have a caterpillar plot, which past 25 levels shows their ranks.
+        - A series has a dashed forecast of `horizon` steps.
+        - A factor shows its levels, with the reference at zero. A parametric term in one numeric column is a curve,
+          measured from its value at the column's median, and any other shows its coefficients.
+        - A flexible link is drawn beside the plain one.
 
-        A survival model begins with its standardised curves. `at` draws the curve of each row of a table instead.
+        `geometry` draws effects of areas as maps, with up to six maps for areas in time. It maps each area to its
+        outline, which is a list of points, a list of rings, or a GeoJSON or Shapely shape. It can also be a
+        GeoDataFrame indexed by area, or a GeoJSON FeatureCollection with the areas as ids.
+
+        A survival model begins with its standardised curves: the average curve of up to 1,000 training rows, with all
+        of them put in each level of the first factor that has at most six. `at` draws the curves of up to 20 rows of a
+        table instead, named by its index.
+
+        A loaded model needs its training table as `data` for a rug, a Matérn field, standardised survival or a learned
+        link, and to show a slope as a line.
         """
         pyplot = optional_module("matplotlib.pyplot", "plot")
         from nestla.results.plots.style import figure_of
@@ -247,6 +276,9 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
 
         The other kinds are "deviance", "response", and "pearson" where the family has a variance function. A survival
         model has "martingale" and "deviance" in their place, and a transformation-normal model has none.
+
+        A censored row's rank is drawn from beyond its time, and a late entry is conditioned on. With `correlation=` the
+        residuals are whitened.
         """
         with running(self._fit.threads):
             return residuals(self._fit, self._rows(data, "a residual"), kind, seed)
@@ -267,6 +299,29 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
         Print the result, or call its `plot()`. `data` is the training table of a loaded model, or new rows. `time` and
         a pair of `coordinates` name columns along which to look for correlation. If the model does not read them, they
         must be in `data`.
+
+        It reads the quantile residuals of up to 20,000 rows. A line is marked `!` if its p-value is below 0.002 and its
+        statistic is above the limit in brackets. Any other p-value below 0.01 is mentioned, without advice.
+
+        - Overdispersion is Pearson's χ² over the residual degrees of freedom, for counts and trials with no dispersion
+          of their own (1.1).
+        - Zeros are the number of zero counts over that expected (1.1), and outliers the same for residuals beyond ±3
+          (2).
+        - The distance from normal is how far the density of the residuals' probabilities is from flat, by Neyman's
+          smooth test (0.08).
+        - Trend and spread are the shares of the variance of the residuals, and of their sizes, that follow the
+          predictor (0.002).
+        - Serial correlation is the lag-one correlation, beyond what shuffling each group gives (0.05). It is tested
+          within each grouping, along a column that looks like a time, or else, but not for survival, in the table's
+          order. A column looks like a time if it has no ties within a group, and is a date, the index of a series, or
+          evenly spaced. Only positive correlation is sought.
+        - Spatial correlation is Moran's I, over a graph's links or each site's four nearest (0.05). It is tested for
+          each graph, each surface or field, and covariates named as `lon` and `lat` are.
+        - An effect that changes with time has the score test of Grambsch and Therneau (1994), with the events in 20
+          periods. The statistic is the χ² beyond its degrees of freedom, for each event (0.002). In a class whose
+          hazards are not proportional, it is a drift beyond the model's own. `GLOBAL` tests all terms together.
+        - The pattern left by a smooth or line is the share of the residuals' variance that lies between small cells of
+          its covariates (0.2%).
         """
         with running(self._fit.threads):
             rows = self._rows(data, "a check")
@@ -286,6 +341,15 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
     ) -> pd.DataFrame:
         """Compare the average predicted mean of `new_a` with that of `new_b`, and give an interval.
 
+        The table has `mean_a`, `mean_b`, their `estimate`, and its `std_error`, `ci_lower` and `ci_upper`. An ordinal
+        model has a row for each level's probability, and a transformation-normal model averages its medians. The
+        averages include any offset, and are taken as jointly normal on the scale of the link, by the delta method.
+
+        A new group or time that both tables share has one effect in both. If the tables are equally long, a row with a
+        missing value leaves both. Under a curved link, an average over many groups also allows for how far their
+        effects spread beyond the shrunken estimates, so it can exceed the average of `predict`'s `mean`. Rows that
+        share one group get just that average.
+
         Args:
             new_a: A table, such as the training one with every row treated.
             new_b: Another, such as the same with no row treated.
@@ -301,7 +365,11 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
             return contrast(self._without(exclude), new_a, new_b, kind, level, weights, readings)
 
     def save(self, path: PathLike) -> Path:
-        """Write an `.npz` file that `nestla.load` opens, and return its path. It holds none of the rows."""
+        """Write an `.npz` file that `nestla.load` opens, and return its path. It holds none of the rows.
+
+        The file appears whole or not at all, and a failed write leaves the old one as it was. A prior of your own class
+        is saved only as its description.
+        """
         with suppress(NestlaError):  # R² needs the rows, so a model that has one takes it into the file.
             self.explained()
         with suppress(NestlaError):

@@ -50,10 +50,16 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], by: str | None = Non
     Leaving out a row cannot judge a predictor that random effects stand in for, such as a treatment of whole groups.
     Models that differ in one are ranked by `aic`, which has the random effects integrated out.
 
+    That `aic` is taken at each fit's own estimates, and has the smooths integrated out too. With `correlation=`, a row
+    is predicted from all others, its subject's included.
+
+    The table also has `elpd_se`, the standard error of `elpd_loo`, and `p_waic`, the effective number of parameters.
+
     Args:
         models: Two or more that were fitted to the same responses, or one mapping from their names to them.
         by: A column whose groups are left out whole. Each row is then predicted from the other groups, the standard
-            errors are over groups, and the ranking is always by `elpd_loo`.
+            errors are over groups, and the ranking is always by `elpd_loo`. The variances follow each omission to first
+            order, so with fewer than about ten groups this flatters a model that has more of them.
         data: The training table, which is needed for loaded models, or if no model reads the column `by`.
     """
     with running(None):

@@ -51,7 +51,11 @@ class Prediction:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result(BaseResult):
-    """What `LGM.fit` returns. It is immutable, and each array is computed when it is first read."""
+    """What `LGM.fit` returns. It is immutable, and each array is computed when it is first read.
+
+    It can be pickled. Its `log_marginal_likelihood` has every constant but the hyperparameters' priors, and is
+    normalised on the constraints, so values compare across models.
+    """
 
     _fit: Fit
     _table: Table | None = None  # a loaded or distributed result has no rows
@@ -119,7 +123,10 @@ class Result(BaseResult):
 
     @property
     def fitted_mean(self) -> Floats:
-        """Return each row's expected response: `exp(m + v/2)` under a log link, or else the inverse link of `m`."""
+        """Return each row's expected response: `exp(m + v/2)` under a log link, or else the inverse link of `m`.
+
+        For a survival likelihood it is the expected time to the event, or for `CoxSurv` the relative hazard.
+        """
         return self._fitted.fitted_mean
 
     @property
@@ -148,7 +155,10 @@ class Result(BaseResult):
 
     @property
     def diagnostics(self) -> Mapping[str, Any]:
-        """Return the model's sizes, and the record of the searches for the mode and the hyperparameters."""
+        """Return the model's sizes, and the record of the searches for the mode and the hyperparameters.
+
+        `hyperparameters_at_bound` names those that reached a limit.
+        """
         fit, mode, parameters, found = self._fit, self._fit.mode, self._fit.problem.parameters, self._sizes
         if self.engine == "laplace":
             found["newton_iterations"], found["final_gradient_norm"] = (mode.iterations, mode.gradient_norm)

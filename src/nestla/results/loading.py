@@ -10,7 +10,11 @@ from nestla.storage.joint import SavedJoint
 
 
 def load(path: PathLike | bytes) -> Model | JointModel | Result:
-    """Open a saved model, joint model or declarative result, from a file or its bytes. It can run no code."""
+    """Open a saved model, joint model or declarative result, from a file or its bytes. It can run no code.
+
+    A file that is damaged or edited is refused with `ConfigurationError`, as is one that breaks the schema or comes
+    from a newer format. The checksum is no signature: a forged file that keeps to the schema can hold any numbers.
+    """
     saved = read_archive(path, "model")
     if isinstance(saved, SavedJoint):
         return JointModel._of(saved)

@@ -68,7 +68,13 @@ class Model(BaseResult):
 
     @property
     def model_class(self) -> str:
-        """Return the class, such as "standard" or "survival", which sets the default sampler."""
+        """Return the class, such as "standard" or "survival", which sets the default sampler.
+
+        A GLM, with or without a flexible link, is "standard", and a Royston-Parmar, Weibull or exponential model is
+        "survival". The others are "gaussian location-scale", "binomial location-scale", "bernoulli marginal-slope",
+        "transformation-normal", "survival location-scale", "survival marginal-slope", "latent survival" and "latent
+        binary".
+        """
         return self._fit.structure.response.model_class
 
     @property
@@ -100,6 +106,15 @@ class Model(BaseResult):
         """Return tables of the fixed effects, smooths, random effects and dispersions, with notes on the fit.
 
         `exponentiate` gives the fixed effects as odds, rate or hazard ratios.
+
+        A smooth's p-value is for the whole term being zero. It is the tail of the printed statistic, which is a χ² on
+        the reference df, or with an estimated variance an F on those and `n - edf`. A term with an unpenalised part has
+        a Wald test at the rank that the fit uses (Wood 2013).
+
+        A fully penalised term has the sum of two independent χ², in the working Gaussian model with the other terms'
+        parameters held fixed. One is the score test of its line or plane. The other is a restricted likelihood ratio
+        test for the variance of the rest (Crainiceanu and Ruppert 2004), in at most the 600 smoothest functions, turned
+        into a χ² on 1 degree of freedom.
         """
         return summarise(self._fit, self.formula, self._notes, exponentiate)
 
@@ -221,6 +236,11 @@ class Model(BaseResult):
 
         Like the limits of `predict(observation=True)`, they allow for the uncertainty of the fit. Those of a survival
         model are the times by which each share has failed. The other arguments are as in `predict`.
+
+        They come from quadrature, to about 10⁻⁴ in probability, and not from random draws. A new response's normal
+        score is read as a t, on the degrees of freedom of the predictor's variance and the noise's together. Quantiles
+        of counts are whole numbers, so limits cover at least their level. A binomial needs the new rows' trials, and
+        its quantiles count successes. Precision weights are read if the table has them.
         """
         with running(self._fit.threads):
             columns = response_quantiles(self._without(exclude), data, probabilities)
@@ -257,6 +277,10 @@ class Model(BaseResult):
 
         There is a column for each row of `data`, or with `by` for the total of each of that column's levels, in order.
         Without a `seed`, every call gives new draws.
+
+        The dispersions are drawn too, but the variance between groups is held, so with few groups the spread is
+        narrower than the limits of `predict(observation=True)`. A binomial needs its trials, and a precision weight is
+        used if `data` has that column. A survival model draws uncensored event times.
         """
         return simulate(self._without(exclude), data, draws, by, seed)
 

@@ -31,12 +31,19 @@ _DENSE_SHARE = 0.2
 class CustomTerm(Term):
     """The effect Zx, where x is normal with the precision matrix `precision · structure`.
 
+    Any matrix may be dense or sparse. Under integration the default prior is on the typical sd of Zx, which past 128
+    coefficients is estimated from random probes with a fixed seed.
+
     Args:
         name: What summaries and `exclude=` call it.
         columns: The column, or the columns, that it reads.
-        design: A function from those columns to the rows of Z. Or Z itself, and then the one column
-            holds the number of each row's row in it, from 0.
-        structure: A symmetric, positive semidefinite matrix, or None for the identity. Its null space has a flat prior.
+        design: A function from those columns to the rows of Z. It is called on parts of tables, from any thread, so
+            each row must depend only on its own values. If Z is sparse, a new row can have no more entries than some
+            training row. It can also be Z itself, with the rows that you will predict. The one column then holds each
+            row's place in it, from 0.
+        structure: A symmetric, positive semidefinite matrix, or None for the identity. Its null space has a flat prior,
+            less any direction that the fixed effects already hold. An eigenvalue under 10⁻¹³ of the largest counts as
+            zero.
         precision: A number or a `Hyperparameter`. By default it is estimated, and reported as `sd(name)`.
     """
 

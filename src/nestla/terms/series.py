@@ -92,6 +92,8 @@ class Seasonal(OrderedTerm):
     """A series whose sums over `period` neighbouring steps are independent N(0, 1/precision).
 
     That leaves the exactly periodic patterns free. They have a precision of `ridge`, or else the vague prior.
+
+    It needs whole steps, and more levels than `period`.
     """
 
     period: int

@@ -31,6 +31,13 @@ class SpaceTime(VaryingTerm):
 
     Type "I" is exchangeable, "II" a random walk of the given `order` in each area, "III" a `Besag` field at each
     time, and "IV" both at once. It is orthogonal to all that its precision leaves free.
+
+    Types "III" and "IV" allow no islands. The walk and the field are both scaled, and gaps and forecasts are those of
+    `RW1` and `RW2`. Labels read `area|time`.
+
+    Many copies of a short series are written in a local basis of the constraint set. That holds for up to about 500
+    times in a first-order walk and 40 in a second-order one, but only for 30 in type "IV". The effect's columns of
+    `design_matrix` are then centred, which changes no product with its coefficients.
     """
 
     space: str | Node

@@ -52,7 +52,17 @@ class Experiment:
         return {name: any(other.get(name) for other in each) for columns in each for name in columns}
 
     def compare(self, frame: Any, output: str | PathLike[str] | None = None) -> Comparison:
-        """Score every candidate and choose one. `output` names a new directory for the results."""
+        """Score every candidate and choose one. `output` names a new directory for the results.
+
+        The result has `candidates`, `selected` (or None), `decision`, `failures`, `predictions` and `metrics`, in which
+        a missing `horizon` stands for all. `output` receives `predictions.parquet`, `metrics.parquet`, `decision.json`,
+        `resolved_config.json` and `environment.json`.
+
+        The benchmark `persistence` repeats each unit's last response, and is never eligible. Outside the Gaussian
+        family, a forecast's `variance` comes from 4,000 seeded draws, and no metric uses it. Intervals for small counts
+        cover more than their level, so they may need a larger `max_abs_coverage_error`. The ordinal and survival
+        families are not scored.
+        """
         if output is not None:
             require_new(as_path(output))
         plan, names = self.plan, tuple(self.plan.candidates)

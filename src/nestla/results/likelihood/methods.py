@@ -36,6 +36,9 @@ class LikelihoodMethods:
         The limits are those of the profile of the criterion that was maximised, or after integration posterior
         quantiles. `data` is the training table, which a loaded model needs unless it is a Gaussian one. With `icc` the
         rows are the intraclass correlations, such as a heritability.
+
+        A limit that the data do not set is the end of the range, such as zero. The correlations between later visits of
+        `us`, and an anisotropic field's ranges and angle, get Wald limits.
         """
         with running(self._fit.threads):
             if icc:

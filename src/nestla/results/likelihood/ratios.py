@@ -32,6 +32,9 @@ def anova(*models: BaseResult | Mapping[str, BaseResult], data: Any = None) -> p
     distributions (Self and Liang 1987; Stram and Lee 1994). Where added fixed effects rest on few rows or groups, the
     p-value has Bartlett's correction.
 
+    That correction applies where the statistic's null mean is over 1.2 times its `df`, and never to a model with
+    integrated hyperparameters. Models that are not nested, or have other rows, are refused.
+
     Args:
         models: Two or more nested models of the same responses, or one mapping from their names to them.
         data: The training table, which only loaded models need.

@@ -75,7 +75,10 @@ class PairedPosteriorSamples:
         return self.target.n_draws
 
     def cumulative_incidence(self, new_data: Any, times: ArrayLike, level: float = 0.95) -> CumulativeIncidenceDraws:
-        """Return ∫ h₁ exp(-H₁ - H₂) from zero to each time, for each pair of draws, with the target as cause 1."""
+        """Return ∫ h₁ exp(-H₁ - H₂) from zero to each time, for each pair of draws, with the target as cause 1.
+
+        The integral takes at least 200 steps, and is exact for constant hazards.
+        """
         tails(level)  # which checks it before the work
         times, posteriors = read_times(times), (self.target, self.competing)
         # The ratio of the hazards changes fastest near zero, so the steps are shortest there.

@@ -181,6 +181,9 @@ class PosteriorSamples(DrawnQuestions):
 
         With the training `data` it also has `observed_data`, `posterior_predictive` and `log_likelihood`, for the rows
         that were fitted. Draws from the prior give `prior` and `prior_predictive` instead.
+
+        A row's log-likelihood is conditional on the random effects, so `arviz.loo` predicts a new row of a known group.
+        A coefficient named `draw` or `chain` has backticks around its name.
         """
         arviz, chains = optional_module("arviz", "arviz"), self.config.n_chains
         columns = [*zip(self.coefficient_names, self.samples.T, strict=True), *self.hyperparameters.items()]
@@ -232,7 +235,8 @@ class PosteriorSamples(DrawnQuestions):
     def predict(self, new_data: Any, *, chunk_size: int | None = 4096, level: float = 0.95) -> dict[str, Floats]:
         """Return the posterior mean and limits of each row's `eta` and `mean`.
 
-        The draws of at most `chunk_size` rows are in memory at once.
+        It is a dict of `eta_mean`, `eta_lower`, `eta_upper`, `mean`, `mean_lower` and `mean_upper`. The draws of at
+        most `chunk_size` rows are in memory at once.
         """
         tails(level)
         chunk_size = chunk_size if chunk_size is None else check_count(chunk_size, "chunk_size", 1)

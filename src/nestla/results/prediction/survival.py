@@ -34,7 +34,11 @@ _BATCH_NUMBERS = 2**17  # larger batches of times spend less time in Python, and
 
 
 class SurvivalPrediction:
-    """This holds a curve for each row of a table, from time zero. Results have the shape (rows, times)."""
+    """This holds a curve for each row of a table, from time zero. Results have the shape (rows, times).
+
+    A group that the fit never saw gets the curve of a zero effect, with limits that allow for the variation between
+    groups. After integration a curve is the average of those at each value of the hyperparameters.
+    """
 
     def __init__(
         self,
@@ -88,7 +92,10 @@ class SurvivalPrediction:
         return self._at(times, errors)
 
     def survival_limits_at(self, times: ArrayLike, level: float = 0.95) -> tuple[Floats, Floats]:
-        """Return pointwise limits, which are symmetric in the log cumulative hazard and so stay within 0 and 1."""
+        """Return pointwise limits, which are symmetric in the log cumulative hazard and so stay within 0 and 1.
+
+        They are no wider than the limits at the baseline's knots imply of a curve that never rises.
+        """
         level = check_number(level, "level", 0, 1)
         lower, upper = self._at(times, self._limits(level))
         return lower, upper

@@ -51,13 +51,21 @@ class MeansQuestions:
         Other factors are weighted equally, numbers are at their means, and random effects are zero. The p-value is for
         zero on the scale of the link.
 
+        Series and maps are zero too, and a number in an offset is at its mean. A number with two values, such as 0 and
+        1, can be named as a factor is. A factor that is nested, by `a/b` or by its labels, is averaged over the levels
+        that occur within each nest. A mean that needs an empty cell gets a warning.
+
+        A zero-inflated mean includes the extra zeros, and an ordinal model gives the probability of each level. A
+        survival or transformation model has only `scale="link"`.
+
         Args:
             factor: The name of a factor, or a list of them.
             by: Further factors, whose levels vary slowest.
             at: Values for some variables. A number gets a row for each value, and a factor keeps only those levels.
             scale: "response" transforms the averages by the inverse link, and "link" does not.
             level: The probability within the limits.
-            data: The training table, which a loaded model needs for nested factors. Numbers take its means.
+            data: The training table, which a loaded model needs for nested factors. Numbers take its means. A model
+                that release 0.1.0 saved needs it for those too.
         """
         marginal = self._marginal(data)
         with running(marginal.variables.fit.threads):
@@ -79,6 +87,9 @@ class MeansQuestions:
         """Return an estimate table of the differences between `means`, on the scale of the link.
 
         Each is a later level less an earlier one, labelled in `contrast`. Other arguments are those of `means`.
+
+        A difference of two means that need empty cells is still given if the data determine it. An ordinal model
+        compares its latent scale. The multivariate t integral is repeatable, and good to about 0.002.
 
         Args:
             control: A level from which every other is measured, in place of all pairs.
@@ -164,6 +175,10 @@ class Questions(MeansQuestions):
         Type 2 tests a term after all others but those that contain it. Type 3 tests it after all others, averaged
         equally over the levels of any factor that it interacts with, and where any such covariate is zero. Neither
         depends on the contrasts. The statistic is F, or χ² where `den_df` is infinite. A smooth has the summary's test.
+
+        Satterthwaite's degrees of freedom are pooled as in lmerTest. Empty cells take degrees of freedom from a test,
+        with a warning, and one with none left is NaN. So is the test of a term that separation has sent to infinity.
+        With sandwich errors the test is Hotelling's T², which is NaN if there are too few clusters for the term.
         """
         with running(self._fit.threads):
             return anova(self._fit, type)
@@ -184,6 +199,10 @@ class Questions(MeansQuestions):
         The estimate is the posterior expectation, which allows for the spread of every uncertain effect, those of new
         groups included. For a binomial it is a probability.
 
+        The limits take the average as normal on the scale of the link. Where a few new groups with a large variance
+        dominate a total, take them from draws instead. A survival model makes no allowance for the spread of its fixed
+        effects, and nor does a fit with separation.
+
         Args:
             table: The rows, such as the cells of a census.
             by: Columns of the table, with an average for each combination of their values.
@@ -201,13 +220,22 @@ class Questions(MeansQuestions):
     def r_squared(self) -> dict[str, float]:
         """Return the shares of the variance that are explained, on the scale of the link, and that of the `deviance`.
 
-        `marginal` counts the fixed effects and smooths, and `conditional` the random effects too.
+        `marginal` counts the fixed effects and smooths, and `conditional` the random effects too, as in Nakagawa's R².
+        The share of the deviance is mgcv's.
+
+        The residual variance is π²/3 for a logit, 1 for a probit and π²/6 for a complementary log-log, whatever the
+        trials. Under a log link it is `log(1 + variance / mean²)` at the average mean. Survival models and the other
+        classes with an index have none, and are refused. A fit on Spark needs its rows, in `explained`.
         """
         return self.explained().r_squared
 
     @property
     def icc(self) -> dict[str, float]:
-        """Return each grouping's intraclass correlation: its share of the variance that the fixed effects leave."""
+        """Return each grouping's intraclass correlation: its share of the variance that the fixed effects leave.
+
+        A random slope counts by its variance over the rows, and a `related` effect by its variance times the mean of
+        its matrix's diagonal. In a Gaussian model `confint(icc=True)` gives profile limits.
+        """
         return self.explained().icc
 
     def explained(self, data: Any = None) -> Explained:

@@ -44,6 +44,10 @@ class Fixed(Term):
 
     `prior_precision` gives every coefficient a N(0, 1/prior_precision) prior in the user's units.
     Without it the prior is N(0, 1000²) on a standardised scale, and wider where that would move an estimate.
+
+    On that scale covariates are scaled and centred, as is a response under the identity link. Nearly collinear
+    covariates, such as powers of a calendar year, are orthogonalised first. A covariate is dropped as aliased only if
+    earlier covariates reproduce it to 3e-7 of its standard deviation, or to 1e-5 with the help of factors or priors.
     """
 
     formula: str | tuple[Product, ...]

@@ -21,7 +21,11 @@ from nestla.terms.training import Training
 
 @dataclass(frozen=True)
 class ProperCAR(GraphTerm):
-    """Given the rest, a node's mean is `rho` times that of its neighbours: Q = precision · (D - rho W)."""
+    """Given the rest, a node's mean is `rho` times that of its neighbours: Q = precision · (D - rho W).
+
+    W holds the weights of the links, and D its row sums. There can be no islands. `rho` lies between 1 and the
+    reciprocal of the lowest eigenvalue of D⁻¹W.
+    """
 
     rho: Setting
     precision: Setting = 1.0
@@ -39,7 +43,11 @@ class ProperCAR(GraphTerm):
 
 @dataclass(frozen=True)
 class SAR(GraphTerm):
-    """Each node is `rho` times the weighted mean of those that it lists, plus N(0, 1/precision) noise."""
+    """Each node is `rho` times the weighted mean of those that it lists, plus N(0, 1/precision) noise.
+
+    The graph is directed, and in a table of edges the second column influences the first. The precision matrix is
+    `precision · (I - rho W)ᵀ(I - rho W)`, where the rows of the weights W are scaled to sum to 1.
+    """
 
     rho: Setting
     precision: Setting = 1.0

@@ -36,6 +36,9 @@ class Besag(GraphTerm):
 
     With `scale`, the marginal variances of each component have a geometric mean of 1/precision (Sørbye and Rue 2014).
     An island is N(0, 1/precision).
+
+    The precision matrix is `precision · (D - W)` before scaling, where W holds the weights of the links and D its row
+    sums. Nodes sort as strings, but a formula reports numbered areas in the order of their numbers.
     """
 
     precision: Setting = 1.0
@@ -54,7 +57,11 @@ class Besag(GraphTerm):
 
 @dataclass(frozen=True)
 class BYM2(GraphTerm):
-    """A scaled `Besag` field plus independent noise. The field has a share `phi` of the variance 1/precision."""
+    """A scaled `Besag` field plus independent noise. The field has a share `phi` of the variance 1/precision.
+
+    The labels hold the total effect, and `latent_marginals("<name>.structured")` is the Besag field at that
+    `precision`. `PCBYM2Phi` is the usual prior of `phi`.
+    """
 
     precision: Setting = 1.0
     phi: Setting = 0.5

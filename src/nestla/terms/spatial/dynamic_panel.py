@@ -41,6 +41,8 @@ class DynamicSpatialPanel(StructuredTerm):
     """The effects xₜ = rho Wₜxₜ + gamma xₜ₋₁ + eta Wₜxₜ₋₁ + N(0, 1/precision) of each `unit` at each `time`.
 
     `graphs` maps each period to a directed graph, whose weights Wₜ are scaled to sum to 1 for each unit.
+
+    The periods are consecutive, and labels read `unit@period`.
     """
 
     unit: str | Node

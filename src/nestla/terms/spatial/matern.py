@@ -60,6 +60,14 @@ class Matern(GroupableTerm):
 
     An `anisotropic` field has its `range` in the direction `angle`, in degrees anticlockwise from the first axis, and
     its `minor_range` across that.
+
+    The default mesh is finest where the rows are densest. It is refined until it has several vertices for each
+    effective degree of freedom of the field, up to 56,000, or 5,000 on a line. With `group` all copies share a cap of
+    160,000, or 16,000 if `over` links them. Vertices are numbered from 0, and the labels are their numbers.
+
+    An estimated range stays between one edge and five times the width of the data. The variance is above `sd²` within a
+    range of a boundary, or everywhere if the range is as long as the data are wide. A point outside the mesh gets the
+    field's prior, with a warning, and one outside the `boundary` is an error.
     """
 
     coordinates: str | Sequence[str | Node]

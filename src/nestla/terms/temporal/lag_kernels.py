@@ -59,6 +59,9 @@ class MIDASParametric(LagTerm):
 
     Lag j of K has a weight in proportion to z^(shape1 - 1) (1 - z)^(shape2 - 1) for "beta", with z = (j + 1)/(K + 1),
     and to exp(shape1 j + shape2 j²) for "exp_almon". A shape that is None is estimated.
+
+    Lags count from 0. The shapes are named `<name>.shape1` and `<name>.shape2`, and standard errors allow for them.
+    `latent_marginals(name)` gives the coefficient, and `"<name>.lags"` each lag's share of it.
     """
 
     kernel: str = "beta"
