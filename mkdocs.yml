@@ -6,11 +6,11 @@ use_directory_urls: false
 extra_css: [docs/site.css]
 hooks: [docs/site_hooks.py]
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.footer, search.highlight]
+  name: readthedocs
+  highlightjs: false  # That would load a script from another site, so Pygments colours the code.
+  sticky_navigation: false
 markdown_extensions:
-  - pymdownx.superfences
+  - codehilite: {noclasses: true, guess_lang: false, nobackground: true}
   - toc: {permalink: true}
 validation: {anchors: warn}
 not_in_nav: examples/*/README.md
