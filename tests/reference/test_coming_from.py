@@ -56,13 +56,20 @@ def test_smooths_and_families_are_those_of_mgcv(name, formula, options, toleranc
 
 
 def test_shash_is_that_of_mgcv_and_gamlss():
-    model, likeliest = (
-        nestla.fit(TABLE, "skewed ~ x", family="shash", formulas={"skew": "z"}, method=each) for each in ("reml", "ml")
-    )
+    model = nestla.fit(TABLE, "skewed ~ x", family="shash", formulas={"skew": "z"})
     assert_allclose(model.quantiles(NEW, [0.1, 0.5, 0.9]), R["shash"]["quantiles"], atol=0.025)
     assert_allclose(model.coefficients()["estimate"], R["gamlss"]["mu"] + R["gamlss"]["nu"], atol=0.005)
-    found = likeliest.predict(NEW, interval=0.95)
-    assert_allclose(found[["eta", "effective_se"]].T, [R["shash"]["eta"], R["shash"]["se"]], rtol=5e-3)
+    found = model.predict(NEW, interval=0.95)
+    assert_allclose(found["eta"], R["shash"]["eta"], atol=0.005)
+    assert_allclose(found["effective_se"], R["shash"]["se"], rtol=0.01)
+
+
+@pytest.mark.parametrize(("family", "response"), [("nbinomial1", "count"), ("beta", "share"), ("gev", "skewed")])
+def test_errors_beside_a_dispersion_that_is_not_orthogonal_are_those_of_maximum_likelihood(family, response):
+    model, likeliest = (
+        nestla.fit(TABLE, f"{response} ~ x", family=family, noise_formula="x", method=each) for each in ("reml", "ml")
+    )
+    assert_allclose(model.coefficients()["std_error"], likeliest.coefficients()["std_error"], rtol=0.02)
 
 
 def test_a_multinomial_with_smooths_is_that_of_mgcv():

@@ -175,6 +175,7 @@ class Family(ABC):
     weights_divide_dispersion: ClassVar[bool] = False
     is_concave: ClassVar[bool] = True  # whether the log density is concave enough in η for the posterior to be unimodal
     is_jointly_concave: ClassVar[bool] = False  # whether it is concave in all of its predictors together
+    is_orthogonal: ClassVar[bool] = True  # whether η and the dispersions have no expected information between them
     has_intercept: ClassVar[bool] = True
     # The keys of the families that this one contains, each with how many parameters are then on their boundary
     special_cases: ClassVar[tuple[tuple[str, int], ...]] = ()

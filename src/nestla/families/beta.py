@@ -24,7 +24,7 @@ class Beta(Family):
 
     key = "beta"
     links: ClassVar[tuple[str, ...]] = ("logit", "probit", "cloglog")
-    support = PROPORTIONS
+    support, is_orthogonal = PROPORTIONS, False
     auxiliaries = (AuxiliaryParameter("phi", PRECISION, "the terms account for all of the variation", is_scale=True),)
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:

@@ -32,7 +32,7 @@ class BetaBinomial(TrialFamily):
     special_cases = (("binomial", 1),)
     links = ("logit", "probit", "cloglog")
     auxiliaries = (SIZE._replace(at_zero="no extra dispersion was found, so the counts are binomial"),)
-    support, is_concave = Binomial.support, False
+    support, is_concave, is_orthogonal = Binomial.support, False, False
 
     @cached_property
     def _binomial(self) -> Binomial:

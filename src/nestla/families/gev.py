@@ -46,7 +46,7 @@ class GEV(LocationFamily):
     key, predictor_scale = "gev", "location"
     links = ("identity",)
     auxiliaries = (SIGMA, _SHAPE)
-    is_concave = False
+    is_concave, is_orthogonal = False, False
     residual_kinds = ("quantile", "response")
 
     def log_density(self, rows: Observations, eta: Value, sigma: Value, shape: Value) -> Value:

@@ -18,7 +18,7 @@ class NegativeBinomial1(NegativeBinomial):
 
     key, label = "nbinomial1", "Negative Binomial 1"
     auxiliaries = (SIZE._replace(scale=LogVariance(1)),)
-    is_concave = False
+    is_concave, is_orthogonal = False, False
 
     def log_density(self, rows: Observations, eta: Value, phi: Value) -> Value:
         return super().log_density(rows, eta, self._size(rows, eta, phi))

@@ -41,7 +41,7 @@ class Shash(LocationFamily):
     special_cases = (("gaussian", 0),)
     links = ("identity",)
     auxiliaries = (SIGMA, _SKEW, _TAIL)
-    is_concave = False
+    is_concave, is_orthogonal = False, False
     residual_kinds = ("quantile", "response")
 
     def log_density(self, rows: Observations, eta: Value, sigma: Value, skew: Value, tail: Value) -> Value:

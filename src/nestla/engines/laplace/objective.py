@@ -136,7 +136,9 @@ class Objective:
         """Yield centres and Hessians for `gaussian`, the best first. All but the last can be indefinite."""
         likelihood, theta, weighted = self.likelihood, mode.theta, mode.level.weighted
         assert isinstance(likelihood, PassLikelihood)
-        exact, first = weighted(mode.point.quadratic.hessian), _first_level(mode)
+        # Unless the entries between a mean and its dispersion are only noise, the weights would narrow the posterior.
+        kept = weighted if self.problem.response.family.is_orthogonal else np.asarray
+        exact, first = kept(mode.point.quadratic.hessian), _first_level(mode)
         shift = self.problem.solver.project(first.inner.respond(first.inner_log_det_gradient))
         # A shift longer than a typical draw is beyond what the first order can tell.
         if self.integrates_random and shift @ first.inner_log_det_gradient < shift.size:
@@ -149,7 +151,7 @@ class Objective:
                 yield averaged._replace(hessian=hessian)
             yield averaged
         at_mode = likelihood.quadratic_at(mode.x, theta)
-        yield at_mode._replace(hessian=weighted(at_mode.hessian))
+        yield from (at_mode._replace(hessian=each(at_mode.hessian)) for each in dict.fromkeys([kept, weighted]))
         yield likelihood.quadratic_at(mode.x, theta, convex=True)
 
     def _newton(self, theta: Floats) -> Newton:
