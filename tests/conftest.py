@@ -1,4 +1,5 @@
 import os
+import signal
 import warnings
 
 # The released files' answers were recorded with these kernels. With AVX-512's, release 0.1.0 itself misses its record
@@ -13,6 +14,9 @@ from hypothesis import settings
 # ArviZ's first import of a day warns and writes a file. Here that is done before parallel workers can race for it.
 with warnings.catch_warnings(action="ignore"):
     import arviz  # noqa: F401
+
+# A shell's background job ignores Ctrl-C, and then a test that interrupts an endless run would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
