@@ -124,8 +124,8 @@ def fit(
             those.
         terms: Effects to add to the main predictor as objects, such as a `CustomTerm`.
         priors: A prior for each coefficient or hyperparameter named. A number fixes a hyperparameter. A warning names a
-            prior that is over about three combined standard deviations from the data, or a default one that also moves
-            the estimate by half a standard error.
+            prior that is over about three combined standard deviations from the data. A default prior is named only if
+            it also moves the estimate by half a standard error.
         graphs: The graph for each name that the formula uses in `graph=`.
         matrices: The labelled matrix, or the `pedigree`, for each name that the formula uses in `related()`.
         hyperparameters: "optimize" is REML. "integrate" averages over their posterior.
