@@ -1,6 +1,7 @@
 """A small seeded part of the calibration matrix, and the rules by which the matrix is scored."""
 
 import calibration
+import null_sweep
 import numpy as np
 import pytest
 from calibration_study import LIMITS, Target, missed, run_study, simulate
@@ -91,3 +92,10 @@ def test_zeros_do_not_let_a_field_take_the_place_of_a_quasi_dispersion(family, s
     (outcome,), _ = calibration.run_batch(f"null-sweep/families/{family}", range(seed, seed + 1))
     assert outcome.failures == []
     assert outcome.least_p_value > 1e-3
+
+
+def test_a_size_that_crawls_along_a_level_valley_gives_a_fit_and_says_so():
+    table, formula, options = null_sweep.null_case("null-sweep/families/hurdle-nbinomial", 104)
+    summary = nestla.fit(table, formula, **options).summary()
+    assert any("not its optimum" in note for note in summary.notes)
+    assert all(record["p_value"] > 0.05 for record in summary.fixed_effects if "null" in record["name"])

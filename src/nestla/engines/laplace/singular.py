@@ -20,8 +20,9 @@ _ABSENT = -20.0
 _LOG_VARIANCE_LIMITS = (-6.0, -3.5, -1.0, 1.0, 3.0)
 # Auxiliary parameters move by half steps, so they need many rounds. One that has not settled by then will not.
 _MOST_ROUNDS = 120
-# They have settled when a step promises less than this. Smaller steps would cost rounds and change nothing.
-_LEAST_GAIN = 1e-4
+# They have settled when a step promises less than a limit, which rises between these over the rounds. Steps that are
+# still so small after many rounds follow a level valley, and would change no inference.
+_LEAST_GAINS = 1e-4, 1e-2
 # What the coefficients may then leave to gain
 _SETTLED = 1e-6
 
@@ -64,16 +65,16 @@ def _by_pql(descent: Descent, theta: Floats, x: Floats) -> SearchResult:
     x = Newton(descent.problem, descent.objective.likelihood, theta, convex=True).approach(x, 1.0).x
     free = [j for j in range(descent.auxiliaries) if descent.parameters[j].is_free]
     gain = 10.0 * bool(free)
-    for _ in range(_MOST_ROUNDS):
+    for least in np.geomspace(*_LEAST_GAINS, _MOST_ROUNDS):
         # While the auxiliary parameters are on the move, the rest need only keep up with them.
-        enough = 0.1 * gain if gain > _LEAST_GAIN else _SETTLED
+        enough = 0.1 * gain if gain > least else _SETTLED
         settled, _ = descent.penalised_quasi_likelihood(theta, x, rounds=20, enough=enough, convex=True)
         if settled is None:
             raise OptimizationError(
                 "The posterior has several modes, and the variances do not settle among them. Simplify the model."
             )
         (theta, gain), x = _auxiliary_step(descent, settled, free) if free else (settled.theta, 0.0), settled.x
-        if enough == _SETTLED and not gain > _LEAST_GAIN:
+        if enough == _SETTLED and not gain > least:
             return descent.finish_at(settled)._replace(is_exact_optimum=False)
     raise OptimizationError(
         f"The posterior has several modes, and the estimate of {listing(descent.parameters[j].name for j in free)} "
