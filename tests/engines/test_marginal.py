@@ -1,5 +1,7 @@
 """Fixed effects maximise the likelihood with the random effects integrated out."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,7 @@ from scipy.special import expit, gammaln, logsumexp
 from support import central_difference, simulated
 
 import nestla
+from nestla.engines.laplace.quadrature import GroupQuadrature
 from nestla.engines.laplace.reml import marginal_objective
 from nestla.engines.laplace.space import Chart, Space
 from nestla.numerics.runtime.threads import running
@@ -122,6 +125,14 @@ def test_laplace_draws_and_a_saved_copy_follow_the_fit(rng, tmp_path):
     draws = loaded.sample(table, method="laplace", samples=500)["x"]
     slope = fixed(model).loc["x"]
     assert draws.mean() == pytest.approx(slope.estimate, abs=0.15 * slope.std_error)
+
+
+def test_a_group_that_is_not_at_a_mode_is_a_failed_step_and_no_crash():
+    fit = nestla.fit(simulated("binomial"), "y ~ x + (1 + x|g)", family="binomial")._fit
+    mode, [term] = fit.mode, GroupQuadrature._of_each_term(fit.problem, fit.mode, np.ones(fit.x.size, dtype=bool))
+    saddle = mode.point.quadratic._replace(hessian=-2 * mode.prior.added_to(mode.point.quadratic.hessian))
+    with np.errstate(invalid="ignore"), pytest.raises(nestla.InferenceError, match="not at a mode"):
+        term.integrate(replace(mode, point=replace(mode.point, quadratic=saddle)))
 
 
 def test_an_aliased_column_changes_nothing():

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.newton import Mode
+from nestla.engines.laplace.newton import Mode, not_converged
 from nestla.engines.likelihoods.choice import groups_of
 from nestla.engines.likelihoods.groups import GroupPosterior, Groups
 from nestla.model.layout import Placed
@@ -89,7 +89,10 @@ class GroupQuadrature:
         problem, theta, quadratic = self._problem, mode.theta, mode.point.quadratic
         curvature, variance = self._blocks(mode)
         nodes, log_weights = self._rule(self._spread(mode, curvature, variance)[0], variance.shape[1])
-        deltas = np.einsum("gij,kj->ikg", _root(variance), nodes)  # (d, nodes, groups)
+        try:
+            deltas = np.einsum("gij,kj->ikg", _root(variance), nodes)  # (d, nodes, groups)
+        except np.linalg.LinAlgError:
+            raise not_converged(problem, f"a group of '{self.placed.block.name}' is not at a mode") from None
         rows, middle = self._rows.at_nodes(quadratic.x, theta, self._for_all_groups(deltas)), len(nodes) // 2
         changes = rows.values - rows.values[middle]
         remainders = changes[:, self._seen] - np.einsum("ikg,gi->kg", deltas, quadratic.gradient[self._places])
