@@ -94,6 +94,12 @@ def test_zeros_do_not_let_a_field_take_the_place_of_a_quasi_dispersion(family, s
     assert outcome.least_p_value > 1e-3
 
 
+def test_a_truncated_mean_does_not_run_off_with_its_dispersion():
+    (outcome,), _ = calibration.run_batch("null-sweep/families/hurdle-nbinomial", range(201, 202))
+    assert outcome.failures == []
+    assert outcome.least_p_value > 1e-3
+
+
 def test_a_size_that_crawls_along_a_level_valley_gives_a_fit_and_says_so():
     table, formula, options = null_sweep.null_case("null-sweep/families/hurdle-nbinomial", 104)
     summary = nestla.fit(table, formula, **options).summary()

@@ -177,6 +177,8 @@ class Family(ABC):
     is_jointly_concave: ClassVar[bool] = False  # whether it is concave in all of its predictors together
     # Whether the expected information between η and the auxiliary parameters is zero (Cox and Reid 1987)
     is_orthogonal: ClassVar[bool] = False
+    # Whether the mean can run off with a dispersion, to a limit at which the likelihood is level. REML rewards that.
+    has_level_ridge: ClassVar[bool] = False
     has_intercept: ClassVar[bool] = True
     # The keys of the families that this one contains, each with how many parameters are then on their boundary
     special_cases: ClassVar[tuple[tuple[str, int], ...]] = ()

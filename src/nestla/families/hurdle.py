@@ -114,7 +114,7 @@ class HurdleNegativeBinomial(Hurdle):
     phi: Setting = 1.0
 
     key, kind, support = "hurdle-nbinomial", NegativeBinomial, COUNTS
-    special_cases = (("hurdle-poisson", 1),)
+    special_cases, has_level_ridge = (("hurdle-poisson", 1),), True  # It leads to the logarithmic distribution.
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Truncated(Wrapper):
     low: Limit = None
     high: Limit = None
 
-    residual_kinds = ("quantile", "response")
+    residual_kinds, has_level_ridge = ("quantile", "response"), True
 
     @cached_property
     def own(self) -> tuple[AuxiliaryParameter, ...]:

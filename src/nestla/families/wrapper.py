@@ -30,7 +30,8 @@ class Wrapper(Family):
     has_intercept, is_jointly_concave, label = map(of_base, ("has_intercept", "is_jointly_concave", "label"))
     weights_divide_dispersion, link_function = map(of_base, ("weights_divide_dispersion", "link_function"))
     predictor_scale, cdf_reads_one_auxiliary = map(of_base, ("predictor_scale", "cdf_reads_one_auxiliary"))
-    is_concave, special_cases = False, of_base("special_cases")
+    special_cases, has_level_ridge = map(of_base, ("special_cases", "has_level_ridge"))
+    is_concave = False
 
     @property
     def own(self) -> tuple[AuxiliaryParameter, ...]:

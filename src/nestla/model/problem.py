@@ -49,7 +49,8 @@ class System:
             pattern, constraints, structure.factor_purpose, (prior.rows, prior.cols), prior.points_of(pattern)
         )
         self.prior = self._coefficient_prior()
-        self.outer_predictors = self.response.dispersions  # These are estimated with all the others integrated out.
+        # These are estimated with all the others integrated out.
+        self.outer_predictors = [] if self.response.family.has_level_ridge else self.response.dispersions
 
     def _coefficient_prior(self) -> CoefficientPrior:
         if self.structure.description.submodel is not None:

@@ -46,7 +46,8 @@ class Objective:
         self.integrates_random = integrates_random and bool(random_coefficients(problem).any())
         self._levels = _levels(problem, self.integrates_random) if not self.likelihood.is_quadratic else [Level(None)]
         self._searches = [NestedNewton(level, self._integrate) for level in self._levels[1:]]
-        self._is_of_mean = _coefficients(problem, lambda placed: placed.predictor not in problem.outer_predictors)
+        of_spread = {*problem.outer_predictors, *problem.response.dispersions}
+        self._is_of_mean = _coefficients(problem, lambda placed: placed.predictor not in of_spread)
         self._is_of_random = np.zeros(len(problem.parameters), dtype=bool)
         for placed in problem.structure.in_role("random"):
             self._is_of_random[placed.parameters] = True
