@@ -109,8 +109,11 @@ def patterned():
 def require_exact_gradient(fit):
     """Check the derivatives in θ of the log marginal likelihood and of the mode, near where the search starts."""
     problem, space = fit.problem, Space(fit.problem.parameters)
+    inside = space.start + space.is_free * (
+        space.start < space.limits[0] + 0.4
+    )  # A limit would cut a difference short.
     with running(1):
-        likelihood, start = likelihood_of(problem), Chart(space, space.start)
+        likelihood, start = likelihood_of(problem), Chart(space, inside)
         chart = Chart(space, start.moved(np.random.default_rng(0).uniform(-0.3, 0.3, space.start.size)))
 
         def mode_at(theta):

@@ -24,7 +24,8 @@ def mine(logpdf=negative_binomial, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"noise_formula": "z"}, {"priors": {"phi": 2.5}, "weights": "w"}], ids=str)
-def test_a_density_alone_reproduces_a_family_of_ours(options):
+def test_a_density_alone_reproduces_a_family_of_ours(options, monkeypatch):
+    monkeypatch.setattr(nestla.NegativeBinomial, "is_orthogonal", False)  # which a density alone does not say
     ours, own = (nestla.fit(DATA, FORMULA, family=family, **options) for family in ("nbinomial", mine()))
     assert own.family_name == "Mine Log"
     assert_allclose(own.log_marginal_likelihood, ours.log_marginal_likelihood, atol=1e-4)

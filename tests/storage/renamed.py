@@ -6,6 +6,7 @@ are a folder that has files of the corpus saved in today's format, numbered from
 
 import ast
 import sys
+from collections import namedtuple
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
@@ -42,6 +43,7 @@ def chosen_names():
         if isinstance(n, ast.Attribute)
     }
     exports = (node for path in ("api.py", "terms/__init__.py") for node in ast.walk(TREES[SOURCE / path]))
+    private -= set(dir(namedtuple("Empty", "")))
     return private | (assigned | classes) - outside - {n.value for n in exports if isinstance(n, ast.Constant)}
 
 

@@ -116,7 +116,7 @@ class Descent:
         elif self.tolerance == TOLERANCE:
             mode = Newton(self.problem, objective.likelihood, theta).converge(x)
         else:
-            mode = objective.mode(theta, x, max(self.tolerance**2, _LAST_GAP))
+            mode = objective.mode(theta, x, _LAST_GAP)
         at_boundary = optimum.at_boundary if optimum else np.zeros(theta.size, dtype=bool)
         last = optimum.last if optimum else None
         return SearchResult(mode, at_boundary, last, self.evaluations, is_joint_mode=not objective.is_nested)

@@ -64,7 +64,7 @@ class Search:
         for restart in () if self._is_near else RESTARTS:
             with tolerating("A restart"):
                 other = restart(descent, optimum, best.mode)
-                if other and other.last.value < optimum.last.value - _LEAST_GAIN:
+                if other and other.last.value < optimum.last.value - max(_LEAST_GAIN, descent.tolerance):
                     best, optimum = descent.finish_at(other), other
         if has_noise and optimum.at_boundary[0] and optimum.last.gradient[0] > 0.1:
             with tolerating("The search for a smaller noise variance"):

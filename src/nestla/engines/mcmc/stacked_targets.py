@@ -12,13 +12,14 @@ from nestla.engines.likelihoods.base import QuadraticApproximation, WorkingModel
 from nestla.engines.likelihoods.least_squares import MOST_CANCELLATION, pilot_quadratic
 from nestla.engines.likelihoods.passes import PassLikelihood
 from nestla.engines.mcmc.proposals import Place
-from nestla.errors import InferenceError
+from nestla.errors import InferenceError, plural
 from nestla.model.prior import ConditionedPrior
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.linalg.entries import symmetric_product
 from nestla.numerics.linalg.solver import FEW_CONSTRAINTS
 from nestla.numerics.linalg.stacked import Root, StackAnalysis, StackedFactorisation
+from nestla.numerics.runtime.trace import record
 
 # A factor that costs more than this is quicker by itself, where BLAS serves it.
 _MOST_FLOPS = 2e6
@@ -88,7 +89,8 @@ class StackedTargets:
         """Return the target at each place, or None where its prior or its factor fails, or rounding could matter."""
         try:
             return self._at(places)
-        except (np.linalg.LinAlgError, InferenceError):  # No place's target may depend on its company.
+        except (np.linalg.LinAlgError, InferenceError) as error:  # No place's target may depend on its company.
+            record("failure", f"Whitening at {plural(len(places), 'proposal')} failed. {error}")
             return [self.at([place])[0] for place in places] if len(places) > 1 else [None]
 
     @np.errstate(all="ignore")
