@@ -1,8 +1,6 @@
 """This module defines the sinh-arcsinh family."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
@@ -10,9 +8,11 @@ from scipy.special import ndtr
 from nestla.families.base import AuxiliaryParameter, Moments, Observations
 from nestla.families.gaussian import SIGMA, LocationFamily
 from nestla.numerics.arrays import Floats
-from nestla.numerics.calculus.jet import Value, differentiable
+from nestla.numerics.calculus.elementary import exp_and_expm1, log_of_sum
+from nestla.numerics.calculus.jet import Value
 from nestla.numerics.calculus.probabilities import Tails, normal_tails
-from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI
+from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, compiled
+from nestla.numerics.runtime.kernel import kernel
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import LogVariance, Unbounded
 
@@ -82,22 +82,25 @@ def _angle(rows: Observations, eta: Value, sigma: Value, tail: Value) -> Value:
     return np.arcsinh((rows.y - eta) / (sigma * tail))
 
 
-@differentiable
-def _log_hypotenuse(x: Any) -> Iterator[Any]:
-    """Return log √(1 + x²)."""
-    yield -0.5 * np.log(inverse := 1 / (1 + x * x))
-    yield (first := x * inverse)
-    yield inverse * (2 * inverse - 1)
-    yield first * inverse * (2 - 8 * inverse)
+@compiled
+@kernel
+def _log_hypotenuse(points: Floats, out: Floats) -> None:
+    """This is log √(1 + x²)."""
+    for at in range(points.size):
+        x = points[at]
+        inverse = 1 / (1 + x * x)
+        out[0, at], out[1, at] = 0.5 * log_of_sum(1.0, x * x), x * inverse
+        out[2, at], out[3, at] = inverse * (2 * inverse - 1), x * inverse * inverse * (2 - 8 * inverse)
 
 
-@differentiable
-def _of_normal_angle(x: Any) -> Iterator[Any]:
-    """Return the log density of the asinh of a standard normal variable, without its constant."""
-    half = 0.5 * np.exp(x)
-    sinh, cosh = half - (other := 0.25 / half), half + other
-    yield np.log(cosh) - 0.5 * sinh * sinh
-    product, inverse = sinh * cosh, 1 / (squared := cosh * cosh)
-    yield product * (inverse - 1)
-    yield inverse - 2 * squared + 1
-    yield product * (-4 - 2 * inverse * inverse)
+@compiled
+@kernel
+def _of_normal_angle(points: Floats, out: Floats) -> None:
+    """This is the log density of the asinh of a standard normal variable, without its constant."""
+    for at in range(points.size):
+        x = points[at]
+        half = 0.5 * exp_and_expm1(x)[0]
+        sinh, cosh = half - 0.25 / half, half + 0.25 / half
+        product, inverse = sinh * cosh, 1 / (cosh * cosh)
+        out[0, at], out[1, at] = log_of_sum(cosh, 0.0) - 0.5 * sinh * sinh, product * (inverse - 1)
+        out[2, at], out[3, at] = inverse - 2 * cosh * cosh + 1, product * (-4 - 2 * inverse * inverse)

@@ -1,8 +1,6 @@
 """Counts with extra zeros (Lambert 1992)."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -10,9 +8,9 @@ from nestla.families.base import AuxiliaryParameter, Moments, Observations
 from nestla.families.negative_binomial import SIZE, NegativeBinomial
 from nestla.families.poisson import CountFamily, Poisson
 from nestla.numerics.arrays import Floats
-from nestla.numerics.calculus.jet import Value, differentiable, value_of
+from nestla.numerics.calculus.jet import Value, value_of
 from nestla.numerics.calculus.rules import where
-from nestla.numerics.calculus.special import softplus
+from nestla.numerics.calculus.special import expit, softplus
 from nestla.numerics.calculus.subsets import Subset
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import Interval
@@ -23,15 +21,9 @@ _ZERO = AuxiliaryParameter(
 )
 
 
-@differentiable
-def share_of_zeros(eta: Any) -> Iterator[Any]:
+def share_of_zeros(eta: Value) -> Value:
     """Return the inverse logit, kept strictly inside (0, 1) so that derivatives exist even under separation."""
-    odds_against = np.exp(np.minimum(-eta, 600))
-    share = 1 / (1 + odds_against)
-    yield share * (1 - 1e-12) + 1e-30
-    yield (spread := share * (share * odds_against))
-    yield spread * (1 - 2 * share)
-    yield spread * (1 - 6 * spread)
+    return expit(eta) * (1 - 1e-12) + 1e-30
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from nestla.engines.laplace.descent import SearchResult
 from nestla.engines.laplace.newton import Mode
 from nestla.engines.laplace.objective import Objective, random_coefficients
 from nestla.engines.laplace.quadrature import GroupQuadrature
-from nestla.engines.laplace.reml import marginal_objective
+from nestla.engines.laplace.reml import funnel_free_objective, marginal_objective
 from nestla.engines.likelihoods.base import Likelihood, QuadraticApproximation, WorkingModel
 from nestla.engines.likelihoods.choice import likelihood_of, pass_likelihood_of
 from nestla.engines.likelihoods.least_squares import LeastSquares
@@ -84,9 +84,9 @@ def theta_uncertainty(problem: Problem, found: SearchResult) -> ThetaUncertainty
 
     def searched() -> tuple[Objective, Floats]:
         start = found.last.x if found.last else mode.x
-        if found.is_joint_mode or is_normal:
-            return Objective(problem, integrates_random=not found.is_joint_mode), start
-        return marginal_objective(problem, mode), start
+        if found.is_joint_mode:
+            return Objective(problem), start
+        return funnel_free_objective(problem) if is_normal else marginal_objective(problem, mode), start
 
     of_theta = uncertainty_of(is_chosen & ~found.at_boundary, problem, mode, searched, is_normal)
     if not (hessians := _noise_hessians(problem, mode)):

@@ -1,15 +1,17 @@
 """Differentiable arithmetic on the logs of probabilities, which stays precise in both tails."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from nestla.numerics.calculus.jet import Value, differentiable, value_of
+from nestla.numerics.arrays import Floats
+from nestla.numerics.calculus.elementary import exp_and_expm1, log_of_sum
+from nestla.numerics.calculus.jet import Value, value_of
 from nestla.numerics.calculus.rules import where
-from nestla.numerics.calculus.special import log_normal_cdf, stirling_error
+from nestla.numerics.calculus.special import compiled, log_normal_cdf, stirling_error
 from nestla.numerics.calculus.subsets import mapped
+from nestla.numerics.runtime.kernel import kernel
 
 _LOG_HALF = math.log(0.5)
 
@@ -21,14 +23,17 @@ class Tails(NamedTuple):
     log_sf: Value
 
 
-@differentiable
-def log1mexp(x: Any) -> Iterator[Any]:
-    """Return log(1 - eˣ), for x ≤ 0."""
-    probability, rest = np.exp(x), 0.0 - np.expm1(x)
-    yield np.log(rest) - ((rest - 1) + probability)  # This restores what a `rest` near 1 has lost to rounding.
-    yield (first := -probability / rest)
-    yield (second := first / rest)
-    yield second * (1 - 2 * first)
+@compiled
+@kernel
+def log1mexp(points: Floats, out: Floats) -> None:
+    """This is log(1 - eˣ), for x ≤ 0."""
+    for at in range(points.size):
+        x = points[at]
+        probability, fall = exp_and_expm1(x)
+        rest, is_small = abs(fall) if x <= 0 else -fall, x < _LOG_HALF
+        first = -probability / rest
+        out[0, at], out[1, at] = log_of_sum(1.0 if is_small else rest, -probability if is_small else 0.0), first
+        out[2, at], out[3, at] = first / rest, first / rest * (1 - 2 * first)
 
 
 def normal_tails(z: Value) -> Tails:

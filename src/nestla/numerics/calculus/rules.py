@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from nestla.numerics.calculus.jet import RULES, Jet, Value, differentiable, value_of
-from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, expit, log_normal_cdf, softplus
+from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, arcsinh, expit, log_normal_cdf, softplus
 
 
 def where(condition: Any, chosen: Value, otherwise: Value) -> Value:
@@ -65,14 +65,6 @@ def _arctan(x: Any) -> Iterator[Any]:
 
 
 @differentiable
-def _arcsinh(x: Any) -> Iterator[Any]:
-    yield np.arcsinh(x)
-    yield (first := np.sqrt(squared := 1 / (1 + x * x)))
-    yield -x * (cubed := first * squared)
-    yield (2 - 3 * squared) * cubed
-
-
-@differentiable
 def _normal_cdf(x: Any) -> Iterator[Any]:
     yield special.ndtr(x)
     density = np.exp(-0.5 * x * x - LOG_ROOT_TWO_PI)
@@ -114,7 +106,7 @@ RULES.update(
         np.cosh: lambda x: 0.5 * (np.exp(x) + np.exp(-x)),
         np.tanh: _tanh,
         np.arctan: _arctan,
-        np.arcsinh: _arcsinh,
+        np.arcsinh: arcsinh,
         special.expit: expit,
         special.log_expit: lambda x: -softplus(-x),
         special.logit: lambda x: np.log(x) - np.log1p(-x),

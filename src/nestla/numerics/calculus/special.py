@@ -1,58 +1,79 @@
 """Elementwise special functions with three derivatives, written to stay accurate in their tails."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from scipy import special
 
 from nestla.numerics.arrays import Floats
-from nestla.numerics.calculus.jet import differentiable
-from nestla.numerics.runtime.kernel import kernel
+from nestla.numerics.calculus.elementary import exp_and_expm1, log_of_sum
+from nestla.numerics.calculus.jet import Value, differentiable
+from nestla.numerics.runtime.kernel import inlined, kernel
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 # Stirling's series Σ c / x^(2k+1), which is exact to rounding from _SERIES_FROM on.
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _SERIES_FROM = 10.0
-_ARTANH_DEGREE = 31  # of a series that is exact to rounding up to ⅓
 _SMALL = 0.2  # below this `log_exprel` uses its series, since the closed form would cancel
 _LOG_EXPREL = np.polynomial.Polynomial(
     [0, 1 / 2, 1 / 24, 0, -1 / 2880, 0, 1 / 181440, 0, -1 / 9676800, 0, 1 / 479001600]
 )
 
 
-@differentiable
-def softplus(x: Any) -> Iterator[Any]:
-    """Return log(1 + eˣ)."""
-    points, series = np.asarray(x, dtype=np.float64).ravel(), np.empty((4, np.size(x)))
-    _softplus(points, np.exp(-np.abs(points)), *series)
-    yield from series.reshape(4, *np.shape(x))
+def compiled(fill: Callable[[Floats, Floats], None]) -> Callable[[Value], Value]:
+    """Make a function of arrays and of Jets from a kernel, which fills in its value and derivatives (4, n)."""
+
+    def series(x: Any) -> Iterator[Any]:
+        points = np.array(x, dtype=np.float64, order="C", copy=None)
+        fill(points.ravel(), (found := np.empty((4, *points.shape))).reshape(4, points.size))
+        return iter(found)
+
+    return differentiable(functools.wraps(fill, updated=())(series))
 
 
+@inlined
+def _logistic(x: float) -> tuple[float, float, float]:
+    """Return exp(-|x|), the inverse logit, and its derivative."""
+    small = exp_and_expm1(-abs(x))[0]
+    larger = 1 / (1 + small)
+    return small, larger if x >= 0 else small * larger, small * larger * larger
+
+
+@compiled
 @kernel
-def _softplus(points: Floats, smalls: Floats, value: Floats, first: Floats, second: Floats, third: Floats) -> None:
-    """Use log(1 + s) = 2 artanh(s / (2 + s)) for s = exp(-|x|). Unlike log1p, that series vectorises."""
+def softplus(points: Floats, out: Floats) -> None:
+    """This is log(1 + eˣ)."""
     for at in range(points.size):
-        x, small = points[at], smalls[at]
-        ratio, total = small / (2 + small), 0.0
-        for power in range(_ARTANH_DEGREE, 0, -2):
-            total = total * (ratio * ratio) + 1 / power
-        larger = 1 / (1 + small)
-        probability, spread = (larger if x >= 0 else small * larger), small * larger * larger
-        value[at], first[at] = max(x, 0.0) + 2 * ratio * total, probability
-        second[at], third[at] = spread, spread * (1 - 2 * probability)
+        x = points[at]
+        small, probability, spread = _logistic(x)
+        out[0, at], out[1, at] = max(x, 0.0) + log_of_sum(1.0, small), probability
+        out[2, at], out[3, at] = spread, spread * (1 - 2 * probability)
 
 
-@differentiable
-def expit(x: Any) -> Iterator[Any]:
-    probability = special.expit(x)
-    yield probability
-    spread = probability * special.expit(-x)
-    yield spread
-    yield spread * (1 - 2 * probability)
-    yield spread * (1 - 6 * spread)
+@compiled
+@kernel
+def expit(points: Floats, out: Floats) -> None:
+    for at in range(points.size):
+        x = points[at]
+        _, probability, spread = _logistic(x)
+        out[0, at], out[1, at] = probability, spread
+        out[2, at], out[3, at] = spread * (1 - 2 * probability), spread * (1 - 6 * spread)
+
+
+@compiled
+@kernel
+def arcsinh(points: Floats, out: Floats) -> None:
+    for at in range(points.size):
+        x = points[at]
+        size, squared = abs(x), 1 / (1 + x * x)
+        first = math.sqrt(squared)
+        rest = size * size * first / (1 + first) if size < 1e100 else size  # √(1 + x²) - 1
+        out[0, at], out[1, at] = math.copysign(log_of_sum(1.0, size + rest), x), first
+        out[2, at], out[3, at] = -x * first * squared, (2 - 3 * squared) * first * squared
 
 
 @differentiable
@@ -111,20 +132,13 @@ def finite_exp(x: Any) -> Iterator[Any]:
     yield from [np.exp(np.minimum(x, 600))] * 4
 
 
-@differentiable
-def stirling_error(x: Any) -> Iterator[Any]:
-    """Return log Γ(x) - (x - ½) log x + x - ½ log 2π.
+@compiled
+@kernel
+def stirling_error(points: Floats, series: Floats) -> None:
+    """This is log Γ(x) - (x - ½) log x + x - ½ log 2π.
 
     Ratios of gamma functions that are written with it stay precise at large arguments.
     """
-    points = np.array(x, dtype=np.float64)
-    series = np.empty((4, *points.shape))
-    _stirling_error(points.ravel(), series.reshape(4, points.size))
-    yield from series
-
-
-@kernel
-def _stirling_error(points: Floats, series: Floats) -> None:
     for at in range(points.size):
         x = points[at] if points[at] > 0 else math.nan
         z, product, sum1, sum2, sum3 = x, 1.0, 0.0, 0.0, 0.0

@@ -102,3 +102,10 @@ def kernel(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """Compile a part of a kernel. It is inlined, so constant arguments unroll its loops."""
     return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+@_jit_enabled()
+def inlined_in_order(function: Function) -> Function:
+    """Compile a part of a kernel whose sums must not be reordered, since it relies on how they round."""
+    options = _OPTIONS | {"fastmath": {"contract"}}
+    return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **options)(function))
