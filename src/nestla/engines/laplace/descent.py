@@ -99,9 +99,9 @@ class Descent:
     def descend(self, theta: Floats, x: Floats, known: float = np.inf) -> Optimum:
         """Find the nearest optimum, but end early if the search is about to arrive at the value of a `known` one."""
         if self.passes_are_expensive:
-            rested, has_settled = self.penalised_quasi_likelihood(theta, x, rounds=8, enough=1.0)
-            # Among several modes, rounds that do not settle can wander far from any good one.
-            if rested and (has_settled or not self.may_be_singular):
+            rested, is_steady = self.penalised_quasi_likelihood(theta, x, rounds=8, enough=1.0)
+            # Among several modes, rounds that are not steady can wander far from any good one.
+            if rested and (is_steady or not self.may_be_singular):
                 theta, x = rested.theta, rested.x
         return self.minimise(self.objective, theta, x, self.tolerance, known=known)
 
@@ -158,10 +158,10 @@ class Descent:
     ) -> tuple[Optimum | None, bool]:
         """Alternate a pass over the rows with optimising the Gaussian model that it leaves (Breslow and Clayton 1993).
 
-        Return the last optimum, and whether it has settled, which is when a Newton step promises less than `enough`.
-        The rounds also end at the first failure.
+        The rounds end when a Newton step promises less than `enough`, or at the first failure. Return the last optimum,
+        and whether they were steady: they either settled, or went on to the last with less left to gain each time.
         """
-        problem, likelihood, best = self.problem, self.objective.likelihood, None
+        problem, likelihood, best, left = self.problem, self.objective.likelihood, None, []
         convex = convex or uses_convex_working_model(problem)
         here = likelihood.quadratic_at(x, theta, convex)
         tolerance = max(min(1e-2 * enough, _LONG_TOLERANCE if _has_exact_working_model(problem) else np.inf), TOLERANCE)
@@ -175,7 +175,8 @@ class Descent:
                 if (ahead := newton.line_search(mode)) is None:
                     break
                 theta, here, best = found.theta, ahead.quadratic, found._replace(x=ahead.quadratic.x)
-        return best, False
+                left.append(mode.decrement)
+        return best, len(left) == rounds and left == sorted(left, reverse=True)
 
 
 def least_edf(mode: Mode) -> float:
