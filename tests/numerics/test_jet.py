@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 from nestla.numerics.calculus import special
 from nestla.numerics.calculus.jet import Jet
+from nestla.numerics.calculus.probabilities import log1mexp
 
 
 def tangle(math, a, b):
@@ -32,6 +33,8 @@ EXACT = {
     special.expit: (lambda x: 1 / (1 + mpmath.exp(-x)), [-200, -3, 0.1, 40]),
     special.log_normal_cdf: (lambda x: mpmath.log(mpmath.ncdf(x)), [-12, -2, 0, 3, 8]),
     special.log_gumbel_cdf: (lambda x: mpmath.log(-mpmath.expm1(-mpmath.exp(x))), [-800, -5, 0, 2, 9]),
+    special.arcsinh: (mpmath.asinh, [-1e200, -4, -1e-9, 0.3, 1e5]),
+    log1mexp: (lambda x: mpmath.log(-mpmath.expm1(x)), [-50, -0.7, -0.69, -1e-9]),
     special.finite_exp: (mpmath.exp, [-3, 500]),
     special.stirling_error: (
         lambda x: mpmath.loggamma(x) - (x - 0.5) * mpmath.log(x) + x - mpmath.log(2 * mpmath.pi) / 2,

@@ -5,6 +5,7 @@ from scipy.linalg import block_diag, null_space
 
 from nestla.numerics.linalg.arrow import ArrowPattern
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite
+from nestla.numerics.linalg.diagonal import DiagonalAnalysis
 from nestla.numerics.linalg.solver import Constraints, Solver
 
 
@@ -80,3 +81,20 @@ def test_a_pin_does_not_hide_an_indefinite_matrix():
     )
     with pytest.raises(NotPositiveDefinite):
         Solver(pattern, Constraints(np.array([[0.0, 0, 1]]), np.array([0]))).factorise(matrix.ravel())
+
+
+@pytest.mark.parametrize("border", [0, 3])
+def test_a_diagonal_sparse_part_matches_dense_algebra(border, rng):
+    design = np.hstack([np.eye(9)[rng.integers(9, size=40)], rng.normal(size=(40, border))])
+    matrix, size = design.T @ design + np.eye(9 + border), 9 + border
+    pattern, covariance = ArrowPattern.holding(9, border, *np.nonzero(matrix)), np.linalg.inv(matrix)
+    solver = Solver(pattern, Constraints.none(size), prior=np.diag_indices(size))
+    assert isinstance(solver.analysis, DiagonalAnalysis)
+    factor = solver.factorise(on_pattern(pattern, matrix))
+    assert_allclose(factor.log_det, np.linalg.slogdet(matrix).logabsdet)
+    assert_allclose(factor.solve(np.eye(size)), covariance, atol=1e-14)
+    assert_allclose(factor.multiply_root(factor.whiten(np.eye(size))), covariance, atol=1e-14)
+    for wanted in (pattern, ArrowPattern.holding(9, border, *np.indices(matrix.shape).reshape(2, -1))):
+        assert_allclose(factor.inverse(wanted), on_pattern(wanted, covariance), atol=1e-14)
+    with pytest.raises(NotPositiveDefinite):
+        solver.factorise(-on_pattern(pattern, matrix))

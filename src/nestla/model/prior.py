@@ -3,7 +3,6 @@
 from typing import NamedTuple, NoReturn
 
 import numpy as np
-from scipy import sparse
 
 from nestla.errors import InferenceConvergenceError, UnsupportedEngineError
 from nestla.model.aliasing import Aliasing
@@ -173,10 +172,8 @@ class PriorValue:
         within = np.flatnonzero((pattern.cols >= own.start) & (pattern.rows < own.stop))
         rows, cols = pattern.rows[within] - own.start, pattern.cols[within] - own.start
         learned = (rows == cols) - covariance[within] * root[rows] * root[cols]
-        halved = sparse.csr_array((np.square(learned) / (1 + (rows == cols)), (rows, cols)), (root.size,) * 2)
-        shares = sparse.csr_array(value.derivatives / value.entries)
-        lower = (shares @ halved @ shares.T).toarray()
-        return np.asarray(0.5 * (lower + lower.T))
+        shares = value.derivatives / value.entries
+        return 0.5 * shares @ symmetric_product(rows, cols, np.square(learned), shares.T, root.size)
 
     def _border_fisher(self, covariance: Floats) -> Floats:
         """Return the exact Fisher information of the border's hyperparameters, which uses the dense corner of Σ."""

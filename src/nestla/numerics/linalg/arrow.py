@@ -13,10 +13,10 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from nestla.numerics.arrays import Floats, Ints, Mask
-from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
+from nestla.numerics.linalg.choice import Analysis
+from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseCholesky
 from nestla.numerics.linalg.elimination import bucket
 from nestla.numerics.linalg.entries import add_row_products, symmetric_product
-from nestla.numerics.linalg.iterative import IterativeAnalysis
 from nestla.numerics.runtime.kernel import kernel
 
 
@@ -130,9 +130,7 @@ class ArrowCholesky:
     Only the upper triangle of the corner G is read. Right-hand sides are (size,) or (size, k).
     """
 
-    def __init__(
-        self, pattern: ArrowPattern, analysis: SparseAnalysis | IterativeAnalysis | None, values: Floats
-    ) -> None:
+    def __init__(self, pattern: ArrowPattern, analysis: Analysis | None, values: Floats) -> None:
         self.pattern = pattern
         entries, panel = pattern.split(values)
         corner = panel[pattern.sparse_size :]

@@ -1,4 +1,4 @@
-"""Chooses between the sparse factor and the iterative solver, by the pattern alone."""
+"""Chooses between a diagonal factor, a sparse one and the iterative solver, by the pattern alone."""
 
 from contextlib import suppress
 from itertools import islice
@@ -9,6 +9,7 @@ from scipy import sparse
 from nestla.errors import InferenceError
 from nestla.numerics.arrays import Ints
 from nestla.numerics.linalg.cholesky import SparseAnalysis
+from nestla.numerics.linalg.diagonal import DiagonalAnalysis
 from nestla.numerics.linalg.elimination import Adjacency, eliminate
 from nestla.numerics.linalg.iterative import IterativeAnalysis
 from nestla.numerics.linalg.krylov import conjugate_gradients
@@ -22,11 +23,13 @@ _STEPS_IF_WELL_LINKED = 25
 # A prior that ties more coefficients together, as a field's or a pedigree's does, would need too many probes.
 _MOST_TIED = 1_000
 
+Analysis = DiagonalAnalysis | SparseAnalysis | IterativeAnalysis
 
-def cheapest_analysis(
-    size: int, rows: Ints, cols: Ints, purpose: str, prior: tuple[Ints, Ints]
-) -> SparseAnalysis | IterativeAnalysis:
+
+def cheapest_analysis(size: int, rows: Ints, cols: Ints, purpose: str, prior: tuple[Ints, Ints]) -> Analysis:
     """Analyse a pattern, which is sorted by column. `prior` lists the rows and columns of the prior's entries."""
+    if rows.size == size:
+        return DiagonalAnalysis(size)
     if size <= 2 * _WIDEST_EXACT or not _may_fill_in(size, rows, cols) or _most_tied(size, *prior) > _MOST_TIED:
         return SparseAnalysis(size, rows, cols, purpose)
     iterative = IterativeAnalysis(size, rows, cols)

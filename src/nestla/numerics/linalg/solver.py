@@ -11,7 +11,7 @@ from scipy.linalg import lapack
 
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.linalg.arrow import ArrowCholesky, ArrowPattern, pairs_within_rows
-from nestla.numerics.linalg.choice import cheapest_analysis
+from nestla.numerics.linalg.choice import Analysis, cheapest_analysis
 from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis
 from nestla.numerics.linalg.iterative import IterativeAnalysis
 from nestla.numerics.runtime.memory import require_memory
@@ -136,7 +136,7 @@ class Solver:
         self.is_bordered = bool(edge) and has_many and sparse.issparse(constraints.matrix)
         self.normals = SparseNormals(constraints.matrix) if self.is_bordered else DenseNormals(constraints.dense)
         self.directions = self.normals.beside_units(self.pins)
-        self.analysis: SparseAnalysis | IterativeAnalysis | None = None
+        self.analysis: Analysis | None = None
         if edge and prior and points is None and not self.is_bordered:
             self.analysis = cheapest_analysis(edge, pattern.rows, pattern.cols, purpose, prior)
         elif edge:
