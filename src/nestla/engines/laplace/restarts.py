@@ -46,8 +46,8 @@ def from_undersmoothed(descent: Descent, found: Optimum, mode: Mode) -> Optimum 
     if (theta := _undersmoothed_start(descent.parameters, found.theta, descent.auxiliaries)) is None:
         return None
     working = _working(descent, mode)
-    freed = working.mode(theta, mode.x, 0.0)
-    gained = 2 * (freed.point.quadratic.value - working.likelihood.quadratic_at(mode.x, mode.theta).value)
+    freed = working.mode(theta, mode.x, np.inf)
+    gained = 2 * freed.decrement  # By chance alone, that is at most the degrees of freedom that were spent, on average.
     spent = float(mode.prior.shrinkage(mode.covariance).sum() - freed.prior.shrinkage(freed.covariance).sum())
     if gained < spent + 2 * np.sqrt(2 * max(spent, 1)) and 4 * spent < descent.problem.totals.frequency:
         return None
