@@ -28,7 +28,7 @@ _NOISY_TOLERANCE = 1e-4
 _MESH_TOLERANCE = 0.01
 # Below this gain a noisy objective's steps are judged by its gradients, whose error could hide the gain in its values.
 NOISE = 0.1
-# Its last step is not taken if that would change no θ by more than this, which is 0.1% of a standard deviation.
+# A costly last step is not taken if it would change no θ by more than this, which is 0.1% of a standard deviation.
 _SAME = 2e-3
 # What a final mode may leave to gain where it is not confirmed by a further pass
 _LAST_GAP = 1e-10
@@ -88,7 +88,7 @@ class Descent:
         self.parameters: Sequence[Parameter] = problem.parameters
         self.evaluations, self.auxiliaries = 0, len(problem.response.parameters)
         self.may_be_singular = problem.response.may_have_several_modes or bool(problem.structure.columns.bounds)
-        self._latest: Mode | None = None  # of a noisy objective, for which solving again is expensive
+        self._latest: Mode | None = None  # of an objective for which solving again is expensive
         self.of_link = _link_parameters(problem)
         # Where a nested search ends depends on its path, so streamed rows must take the one that they would in memory.
         self.passes_are_expensive = not (objective.likelihood.is_quadratic or is_near) and (
@@ -107,16 +107,13 @@ class Descent:
 
     def finish(self, theta: Floats, x: Floats, optimum: Optimum | None = None) -> SearchResult:
         """Return the result at an optimum, or at a θ that was not searched for."""
-        objective = self.objective
-        if objective.is_noisy:
-            mode = self._latest
-            if not (optimum and mode and mode.decrement < self.tolerance and np.allclose(mode.theta, theta, 0, _SAME)):
-                mode = objective.mode(theta, x, self.tolerance if optimum else _LAST_GAP)
-            mode = objective.gaussian(mode)
-        elif self.tolerance == TOLERANCE:
+        objective, mode = self.objective, self._latest
+        gap = self.tolerance if optimum and objective.is_noisy else _LAST_GAP
+        if self.tolerance == TOLERANCE and not objective.is_noisy:
             mode = Newton(self.problem, objective.likelihood, theta).converge(x)
-        else:
-            mode = objective.mode(theta, x, _LAST_GAP)
+        elif not (optimum and mode and mode.decrement < gap and np.allclose(mode.theta, theta, 0, _SAME)):
+            mode = objective.mode(theta, x, gap)
+        mode = objective.gaussian(mode)
         at_boundary = optimum.at_boundary if optimum else np.zeros(theta.size, dtype=bool)
         last = optimum.last if optimum else None
         return SearchResult(mode, at_boundary, last, self.evaluations, is_joint_mode=not objective.is_nested)
@@ -129,6 +126,7 @@ class Descent:
     ) -> Optimum:
         """Run the trust-region search on this objective or a working one, with the first `hold` parameters fixed."""
         is_watched, failures = self.may_be_singular and not objective.likelihood.is_quadratic, 0
+        is_kept = objective is self.objective and (objective.is_noisy or self.tolerance == _MESH_TOLERANCE)
 
         def evaluate(theta: Floats, x: Floats, gap: float) -> tuple[Floats, Derivatives]:
             nonlocal failures
@@ -139,6 +137,7 @@ class Descent:
             failures += 1
             # Where the Hessian changes fast with the coefficients, the gradient needs a closer mode.
             gap = max(gap / 100, 1e-14) if is_watched and not objective.is_nested else gap
+            gap, self._latest = 0.0 if is_kept and objective.likelihood.is_quadratic else gap, None
             mode = objective.mode(theta, x, gap, _STEPS_TO_FUNNEL if self.problem.response.scales else MAX_ITERATIONS)
             integral = objective.integral(mode)
             if is_watched and (least_edf(integral) < _LEAST_EDF or not integral.is_exact):
@@ -146,7 +145,7 @@ class Descent:
             derivatives = objective.derivatives(mode, integral)
             if _is_overcorrected(integral, derivatives):
                 derivatives = objective.derivatives(mode := objective.mode(theta, mode.x, _LAST_GAP))
-            failures, self._latest = failures - 1, mode if objective is self.objective and objective.is_noisy else None
+            failures, self._latest = failures - 1, mode if is_kept else None
             record("step", "exact" if objective is self.objective else "on a working model", -derivatives.value)
             return mode.x, derivatives
 

@@ -52,13 +52,13 @@ def _best_cut(
 
     Return its axis, or -1 if there is none, the last two arguments of `_side`, and its number.
     """
-    best, least = (-1, 0.0, 0.0, 0), np.inf
+    best, least, share = (-1, 0.0, 0.0, 0), np.inf, 1 / nodes.size
     for axis in range(heights.shape[1] if nodes.size > _SMALLEST else 0):
         centre, deviation = 0.0, 1e-300
         for node in nodes:
-            centre += heights[node, axis] / nodes.size
+            centre += heights[node, axis] * share
         for node in nodes:
-            deviation += abs(heights[node, axis] - centre) / nodes.size
+            deviation += abs(heights[node, axis] - centre) * share
         low, scale = centre - _SPAN / 2 * deviation, (_CUTS - 1) / (_SPAN * deviation)
         for cut in range(_CUTS + 1):
             lying[cut] = reaching[cut] = 0
