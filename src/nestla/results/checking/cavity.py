@@ -65,13 +65,13 @@ class Site(NamedTuple):
     def take(self, rows: Ints) -> "Site":
         return Site(self.eta[:, rows], self.root[rows], self.a[rows], self.b[rows])
 
-    def strength(self, unit: float) -> Floats:
+    def strength(self, sd: Floats) -> Floats:
         """Return how far each row's integrands are from constant (n,).
 
-        That is the largest of the posterior sd in multiples of `unit`, the norm of a, and the root of b's norm.
+        That is the largest of the posterior `sd` of what the family reads, the norm of a, and the root of b's norm.
         """
-        sd, gradient, curvature = (np.linalg.norm(each.reshape(len(each), -1), axis=1) for each in self[1:])
-        return np.maximum(sd / unit, np.maximum(gradient, np.sqrt(curvature)))
+        gradient, curvature = (np.linalg.norm(each.reshape(len(each), -1), axis=1) for each in (self.a, self.b))
+        return np.maximum(sd, np.maximum(gradient, np.sqrt(curvature)))
 
     def cavity(self) -> Cavity:
         """Return the cavity distributions, which are the posterior divided by each site."""

@@ -21,12 +21,16 @@ from nestla.results.checking.cavity import LEAST_SHARE, Site
 from nestla.results.correlated.rows import correlation_of
 from nestla.results.correlated.whitened import correlated_criteria
 from nestla.results.prediction.new_response import NewResponses
+from nestla.results.prediction.predictors import Predictors
 
-# For K predictors, these are the quadrature nodes along each: in an ordinary row, and in one with a weak site.
-# More nodes are more accurate, at a cost that grows as their Kth power.
-_NODES_PER_PREDICTOR = {1: (21, 5), 2: (7, 4), 3: (5, 3), 4: (None, 3)}
-_SCATTERED_NODES = 256  # This many in all replace a product rule that would be too large. More are slower.
-_WEAK_SITE = 0.2  # A site of less strength gets the smaller rule. A higher value is faster and less accurate.
+# A site below each of these strengths gets the next smaller rule. Higher values are faster and less accurate.
+_WEAK_SITES = (0.2, 0.05)
+# For K predictors, these are the nodes along each in the three rules, whose cost grows as their Kth power.
+_NODES_PER_PREDICTOR = {1: (21, 5, 3), 2: (7, 4, 3), 3: (5, 3, None), 4: (None, 3, None)}
+# Scattered nodes replace a product rule that would be too large. However few, they are exact for a cubic, and so miss
+# only the fourth power of a site's strength.
+_SCATTERED_NODES = 256
+_FEWEST_NODES_PER_PREDICTOR = 4
 _BATCH_NUMBERS = 2**17  # Larger batches make fewer calls, but leave the cache.
 
 
@@ -93,14 +97,18 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
     rules, unit = quadrature_rules(size), problem.structure.units.min()
 
     def of_chunk(chunk: Chunk, own: Sites | None) -> Floats:
+        forms = dict(zip(design.predictor_pairs, design.quadratic_forms(chunk.rows, spread), strict=True))
         eta, rows = problem.predictors(chunk, raw), chunk.observations
         local = response.near(eta, theta).log_density(rows, eta, theta, 2) * (rows.frequency / rows.copies)
         gradients = [own.moved_to(eta[0]).slope] if own else [local[k] for k in range(size)]
-        curvature = [own.weight] if own else [-local[pair] for pair in design.predictor_pairs]
-        site = Site.of(eta, list(design.quadratic_forms(chunk.rows, spread)), gradients, curvature)
+        curvature = [own.weight] if own else [-local[pair] for pair in forms]
+        site = Site.of(eta, list(forms.values()), gradients, curvature)
         rows, cavity = Observations(*(np.broadcast_to(column, eta.shape[1]) for column in rows)), site.cavity()
-        is_weak, integrals = site.strength(unit) < _WEAK_SITE, np.empty((5, eta.shape[1]))
-        for rule, places in zip(rules, map(np.flatnonzero, (~is_weak, is_weak)), strict=True):
+        _, read = Predictors(eta, forms).as_read_by(response, theta)
+        strength = site.strength(np.sqrt(sum(read.forms[k, k].clip(0) for k in range(len(read.mean)))) / unit)
+        tiers, integrals = np.less.outer(strength, _WEAK_SITES).sum(axis=1), np.empty((5, eta.shape[1]))
+        for tier, rule in enumerate(rules):
+            places = np.flatnonzero(tiers == tier)
             integrals[:, places] = site_integrals(response, theta, rows, site, places, rule)
         at_mean, mean, variance, log_mean, log_scale = integrals
         # If the log density is not concave, a cavity can have negative precision. WAIC's term replaces the CPO there.
@@ -116,9 +124,10 @@ def _row_criteria(problem: Problem, fit: Fit) -> Floats:
 
 
 def quadrature_rules(size: int) -> list[tuple[Floats, Floats]]:
-    """Return the nodes and log weights for `size` predictors: in an ordinary row, and in one with a weak site."""
-    counts = _NODES_PER_PREDICTOR.get(size, (None, None))
-    return [product_rule(count, size) if count else scattered_rule(_SCATTERED_NODES, size) for count in counts]
+    """Return the nodes and log weights for `size` predictors: for an ordinary site, and then for weaker ones."""
+    totals = _SCATTERED_NODES, _SCATTERED_NODES, _FEWEST_NODES_PER_PREDICTOR * size
+    counts = zip(_NODES_PER_PREDICTOR.get(size, (None,) * 3), totals, strict=True)
+    return [product_rule(each, size) if each else scattered_rule(total, size) for each, total in counts]
 
 
 def site_integrals(

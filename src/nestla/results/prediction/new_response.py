@@ -66,13 +66,7 @@ class NewResponses:
 
     @classmethod
     def of(cls, response: Response, theta: Floats, rows: Observations, predictors: Predictors) -> "NewResponses":
-        if response.family.plain is not response.family:
-            eta = predictors.jets()
-            index = response.family.index(eta[0], *response.auxiliaries(eta, theta))
-            response, predictors = (
-                response.plain,
-                Predictors(index.value[None], {(0, 0): predictors.standard_error(index) ** 2}),
-            )
+        response, predictors = predictors.as_read_by(response, theta)
         count, size = predictors.mean.shape
         forms, further = predictors.forms, range(1, count)
         slopes = np.reshape([forms[0, k] / 2 for k in further], (count - 1, size)) / np.sqrt(forms[0, 0] + 1e-300)

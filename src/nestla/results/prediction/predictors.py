@@ -11,6 +11,7 @@ from nestla.engines.fitting.fit import Fit
 from nestla.errors import listing, plural, warn
 from nestla.families.base import Family, Observations
 from nestla.formula.expressions import can_evaluate, evaluate, names_in
+from nestla.model.response import Response
 from nestla.model.structure import offsets
 from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.calculus.jet import Jet
@@ -54,6 +55,14 @@ class Predictors(NamedTuple):
     def standard_error(self, function: Jet) -> Floats:
         """Return the delta-method standard error, of shape (n,), of a function of the `jets`."""
         return np.sqrt(np.maximum(self._replace(form_derivatives=()).linearised(function).variance, 0))
+
+    def as_read_by(self, response: Response, theta: Floats) -> tuple[Response, "Predictors"]:
+        """Return a response and its predictors. An indexed family gives way to its base, with a normal index."""
+        if not response.is_indexed:
+            return response, self
+        eta = self.jets()
+        index = response.family.index(eta[0], *response.auxiliaries(eta, theta))
+        return response.plain, Predictors(index.value[None], {(0, 0): self.standard_error(index) ** 2})
 
 
 class RowCovariance:
