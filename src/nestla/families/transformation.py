@@ -94,7 +94,10 @@ class RoystonParmar(Transformation, Survival):
         return BASELINE, _RATE, *(_AT_ENTRY,) * (self.entry is not None), *(_AT_EARLIEST,) * self.gives_probabilities
 
     def near(self, eta: Value, /, *auxiliaries: Value) -> Family:
-        return self if self.entry is None else SinceEntry(self, (eta, *auxiliaries), link=self.link)
+        if self.entry is None:
+            return self
+        from_zero = RoystonParmar(self.event, grid=self.grid, background_hazard=self.background_hazard)
+        return SinceEntry(self, from_zero, (eta, *auxiliaries), link=self.link)
 
     def at_entry(self, *auxiliaries: Value) -> tuple[Value, ...]:
         return auxiliaries[2], *auxiliaries[1:]
