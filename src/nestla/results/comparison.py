@@ -28,6 +28,7 @@ from nestla.numerics.runtime.threads import running
 from nestla.results.base import BaseResult
 from nestla.results.checking.criteria import model_criteria
 from nestla.results.checking.left_out import left_out_groups
+from nestla.results.checking.optimism import optimism_of_rows
 from nestla.results.joint import JointModel
 from nestla.results.likelihood.maximum import maximum_of
 from nestla.results.prediction.given_rows import GivenRows
@@ -54,12 +55,14 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], by: str | None = Non
     is predicted from all others, its subject's included.
 
     The table also has `elpd_se`, the standard error of `elpd_loo`, and `p_waic`, the effective number of parameters.
+    Dispersions, shapes and variances follow each omission to first order. So they are charged for, as they are not in
+    the `criteria` of a model that was not integrated.
 
     Args:
         models: Two or more that were fitted to the same responses, or one mapping from their names to them.
         by: A column whose groups are left out whole. Each row is then predicted from the other groups, the standard
-            errors are over groups, and the ranking is always by `elpd_loo`. The variances follow each omission to first
-            order, so with fewer than about ten groups this flatters a model that has more of them.
+            errors are over groups, and the ranking is always by `elpd_loo`. With fewer than about ten groups this
+            flatters a model that has more variances.
         data: The training table, which is needed for loaded models, or if no model reads the column `by`.
     """
     with running(None):
@@ -68,9 +71,14 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], by: str | None = Non
             name: model.criteria if rows[name].are_held else model_criteria(model._fit, rows[name].problem(model._fit))
             for name, model in named.items()
         }
+        charges = {
+            name: optimism_of_rows(model._fit, rows[name].problem(model._fit)) + 0 * count
+            for name, model in named.items()
+        }
+        extra = {name: charge @ count for name, charge in charges.items()}
         aic = {name: _aic(model._fit, rows[name]) for name, model in named.items()}
         if by is None:
-            scores = {name: own._log_cpo for name, own in criteria.items()}
+            scores = {name: own._log_cpo - charges[name] for name, own in criteria.items()}
             failures = {name: own.cpo_failures for name, own in criteria.items()}
             hidden = _hidden_by_groups([(named[name]._fit, given.table) for name, given in rows.items()])
         else:
@@ -88,8 +96,8 @@ def compare(*models: BaseResult | Mapping[str, BaseResult], by: str | None = Non
             "elpd_se": _error_of_sum(scores[name], count),
             "elpd_diff": (scores[name] - best) @ count,
             "diff_se": _error_of_sum(scores[name] - best, count),
-            "waic": own.waic,
-            "p_waic": own.waic_effective_parameters,
+            "waic": own.waic + 2 * extra[name],
+            "p_waic": own.waic_effective_parameters + extra[name],
             "aic": aic[name],
             "log_marginal_likelihood": named[name].log_marginal_likelihood if has_same_priors else np.nan,
         }

@@ -55,8 +55,7 @@ def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
         raise DataContractError(
             "A saved or distributed fit holds none of its rows, so it has no criteria. nestla.compare takes data=."
         )
-    terms = correlated_criteria if correlation_of(fit) else _row_criteria
-    parts = np.stack(fit.map_mixture(lambda component: terms(problem, component)), axis=1)
+    parts = np.stack(fit.map_mixture(lambda component: row_criteria(problem, component)), axis=1)
     at_mean, expected, mean, variance, log_mean, log_cpo, pit, is_informed = parts
     count = np.concatenate(problem.each(lambda chunk: np.broadcast_to(chunk.observations.copies, len(chunk.rows))))
     weights, log_weights = fit.weights, np.log(fit.weights)[:, None]
@@ -83,12 +82,14 @@ def model_criteria(fit: Fit, problem: System) -> ModelCriteria:
     )
 
 
-def _row_criteria(problem: Problem, fit: Fit) -> Floats:
+def row_criteria(problem: Problem, fit: Fit) -> Floats:
     """Return each row's terms of the criteria at one θ (8, n).
 
     They are the first two of `_integrals` for DIC, its second to fourth for WAIC, the log CPO, the PIT and whether the
     other rows can predict it.
     """
+    if correlation_of(fit):
+        return correlated_criteria(problem, fit)
     fit.family.require_independent_rows("Leaving out one row at a time")
     is_regular = problem.response.predictors == 1 and not (fit.record.separation or fit.joint)
     mode, sites = with_sites(problem, fit.mode) if is_regular else (fit.mode, None)

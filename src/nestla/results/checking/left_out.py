@@ -13,9 +13,7 @@ from scipy import sparse
 from nestla.engines.fitting.fit import Fit
 from nestla.engines.inla.conditional import with_sites
 from nestla.engines.inla.expectation_propagation import Sites
-from nestla.engines.laplace.correction import moved
-from nestla.engines.laplace.newton import Mode, Newton
-from nestla.engines.laplace.reml import funnel_free_objective
+from nestla.engines.laplace.newton import Mode
 from nestla.families.base import Observations
 from nestla.model.prior import refusal_alone
 from nestla.model.problem import Problem
@@ -26,9 +24,8 @@ from nestla.numerics.linalg.elimination import bucket
 from nestla.numerics.runtime.memory import require_memory
 from nestla.results.checking.cavity import WIDEST_SD, Site, divided_out
 from nestla.results.checking.criteria import quadrature_rules, site_integrals
+from nestla.results.checking.optimism import balanced_mode, optimism
 
-# The hyperparameters are differenced over this many standard errors. A shorter step needs a closer mode.
-_SPACING = 0.01
 # A group with more sparse coefficients than this solves for their covariance. Others read it from a selected inverse.
 _MOST_SELECTED = 64
 # Each row's quadrature is centred by at most this many damped Newton steps. Far tails of a count need the most.
@@ -51,38 +48,19 @@ def left_out_groups(fit: Fit, problem: Problem, groups: Ints) -> LeftOut:
 
     def of_component(component: Fit) -> LeftOut:
         is_regular = problem.response.predictors == 1 and not fit.record.separation
-        mode, sites = with_sites(problem, component.mode) if is_regular else (_mode(problem, component), None)
+        mode, sites = with_sites(problem, component.mode) if is_regular else (balanced_mode(problem, component), None)
         return _at_one_theta(problem, mode, sites, groups)
 
     log_density, log_joint, is_informed = map(np.array, zip(*fit.map_mixture(of_component), strict=True))
     log_weights = np.log(fit.weights)[:, None] - log_joint
     log_total = normalised(log_weights)[1]
     mixed = normalised((log_weights - log_total)[:, groups] + log_density)[1]
-    return LeftOut(mixed + _following_theta(fit, problem, groups), -log_total, fit.weights @ is_informed > 0.5)
 
+    def scores(mode: Mode) -> Floats:
+        found = _at_one_theta(problem, mode, None, groups)
+        return np.where(found.is_informed, [found.log_density, found.log_joint[groups]], np.nan)
 
-def _following_theta(fit: Fit, problem: Problem, groups: Ints) -> Floats:
-    """Return the change in each row's log density (n,) as θ moves to its estimate without the row's group.
-
-    Along a direction that is one standard error long, it moves by minus the derivative of the group's log density.
-    """
-    change, directions = np.zeros(groups.size), fit.uncertainty.directions.T
-    if not directions.size:
-        return change
-    here = _at_one_theta(problem, _mode(problem, fit), None, groups)
-    for direction in directions:
-        spacing = _SPACING / max(np.abs(direction).max(), 1)
-        theta = moved(problem.parameters, fit.theta, spacing * direction)
-        there = _at_one_theta(problem, _mode(problem, fit, theta), None, groups)
-        change -= (there.log_density - here.log_density) * (there.log_joint - here.log_joint)[groups] / spacing**2
-    return np.where(here.is_informed, change, 0)
-
-
-def _mode(problem: Problem, fit: Fit, theta: Floats | None = None) -> Mode:
-    """Return the mode at the fit's θ or another. There the rows' scores balance the prior of each random effect."""
-    objective, theta = funnel_free_objective(problem), fit.theta if theta is None else theta
-    quadratic = objective.likelihood.quadratic_at(objective.mode(theta, fit.mode.x, 1e-12).x, theta)
-    return Newton(problem, objective.likelihood, theta).mode_from(quadratic)
+    return LeftOut(mixed - optimism(fit, problem, scores), -log_total, fit.weights @ is_informed > 0.5)
 
 
 def _at_one_theta(problem: Problem, mode: Mode, sites: list[Sites] | None, groups: Ints) -> LeftOut:
