@@ -1,6 +1,5 @@
 """This module gives a survival model its strata, its effects that change with time, and the baseline of a Cox model."""
 
-import math
 from dataclasses import replace
 
 from nestla.errors import ModelValidationError
@@ -44,9 +43,8 @@ def with_time_varying(description: Description, main: RightSide, data: Training,
         description = _adding(description, int(bool(family.spline)), term)
         scale = "cumulative hazard" if family.spline else "hazard"
         notes.append(
-            f"The effect of '{variable.text}' changes with time, which {term.name} tests. Its fixed effect is the one "
-            f"on the {scale} at {math.exp(spline.anchor):.4g}, the median time of an event. For other times use "
-            "hazard_ratio()."
+            f"The effect of '{variable.text}' changes with time, which {term.name} tests. Its fixed effect is that on "
+            f"the {scale}, averaged over the times of the events. For any one time use hazard_ratio()."
         )
     return description
 

@@ -12,6 +12,7 @@ class TimeVarying(Block):
 
     # The map (w, w) from a curve's coefficients to its slopes, in the basis of a spline baseline with the same knots
     to_slopes: Floats
+    means: Floats  # (w,) are taken from the functions that have those slopes and vanish at the spline's anchor
 
     @abstractmethod
     def loadings(self, table: Table) -> tuple[Ints, Floats]:

@@ -173,13 +173,17 @@ class SplineBaseline(FittedBaseline):
         return {k: Addend(y, u, k == 2) for k in range(1, 2 + with_rate)}
 
     def value(self, addend: Addend) -> Floats:
-        return np.vecdot(self.spline.functions(addend.u, 1 - addend.is_rate), self._of_rows[0])
+        level = 0 if addend.is_rate else sum(each.coefficients(self.x) @ each.block.means for each in self.varying)
+        return np.vecdot(self.spline.functions(addend.u, 1 - addend.is_rate), self._of_rows[0]) - level
 
     def gradient(self, addend: Addend) -> Floats:
         functions = self.spline.functions(addend.u, 1 - addend.is_rate)
         if not self.varying:
             return functions
-        others = (functions @ each.block.to_slopes * each.multiples[:, None] for each in self.varying)
+        others = (
+            (functions @ block.to_slopes - block.means * (not addend.is_rate)) * multiples[:, None]
+            for block, _, multiples in self.varying
+        )
         return np.concatenate(np.broadcast_arrays(functions, *others), axis=-1)
 
     @property

@@ -23,14 +23,15 @@ from nestla.terms.variables import Covariate, Factor, declared_factors, is_facto
 from nestla.terms.view import Dimension, View
 
 _TIME = name("`time`")  # No formula can spell this column.
+_POINTS = 100  # These stand for the events when the functions are centred. More would change little.
 
 
 @dataclass(frozen=True)
 class TimeVaryingEffect(Term):
     """A natural cubic spline in log time, times a number or for each level of a factor but the first.
 
-    It is zero at the spline's anchor, where a fixed effect gives the size of the effect. Differences of its slopes are
-    penalised, so it shrinks towards a straight line in log time.
+    It averages zero over the times of the events, and a fixed effect gives the size of the effect. Differences of its
+    slopes are penalised, so it shrinks towards a straight line in log time.
     """
 
     variable: Node
@@ -82,7 +83,8 @@ class TimeVaryingBlock(CurvesBlock, TimeVarying):
         if self.factor:
             del self._curves[self.factor.reference]
         self._term, self.variable, self.origin, self.unit, self.parameters = term, variable, origin, unit, parameters
-        (penalty, self.to_slopes), self._run, curves = _spectrum(term.spline), term.spline.size, len(self._curves)
+        penalty, self.to_slopes, self.means = _spectrum(term.spline)
+        self._run, curves = term.spline.size, len(self._curves)
         self.size, self.basis_size, self.flat = curves * self._run, self._run + 1, self._run * np.arange(curves)
         self.precision = Diagonal(np.tile(penalty, (len(parameters), curves)))
         self.span = len(term.family.of_spline) or 1
@@ -94,14 +96,17 @@ class TimeVaryingBlock(CurvesBlock, TimeVarying):
         return self._run * (codes - (codes >= reference)).clip(0), (codes != reference) * 1.0
 
     def functions(self, u: Floats) -> Floats:
-        return self._term.spline.functions(u, 1) @ self.to_slopes
+        return self._term.spline.functions(u, 1) @ self.to_slopes - self.means
 
     def encode(self, table: Table) -> list[Strip]:
         term, (first, multiples) = self._term, self.loadings(table)
         values = spline_values(term.spline, term.family, term.response, table)[: self.span]
         if _TIME.text in table.columns:  # the grid of a view
             values = [term.spline.functions(np.log(table[_TIME.text].numbers()), 1)]
-        return [Strip(first if self.factor else 0, own @ self.to_slopes * multiples[:, None]) for own in values]
+        curves = (
+            own @ self.to_slopes - self.means * (k != 1) for k, own in enumerate(values)
+        )  # The second is a slope.
+        return [Strip(first if self.factor else 0, own * multiples[:, None]) for own in curves]
 
     def views(self, horizon: int | None, rows: Table | None) -> list[View]:
         term, variable = self._term, self.variable
@@ -113,13 +118,19 @@ class TimeVaryingBlock(CurvesBlock, TimeVarying):
         return [View(self.name, [own, time], remark="less the fixed effect")]
 
 
-def _spectrum(spline: MonotoneSpline) -> tuple[Floats, Floats]:
-    """Return the penalty (w,) of each function, with the straight line first, and the slopes (w, w) of each.
+def _spectrum(spline: MonotoneSpline) -> tuple[Floats, Floats, Floats]:
+    """Return the penalty (w,), the slopes (w, w) and the mean (w,) of each function, with the straight line first.
 
-    The functions have about unit size at the knots, whatever the range of the times.
+    Over the events they have unit size, and the others are uncorrelated with the line. Intervals allow for a curvature
+    that was smoothed away with the line and the level held still, which is only right if it says nothing about them.
     """
-    differences = np.diff(np.eye(spline.size), axis=0)
+    differences, knots = np.diff(np.eye(spline.size), axis=0), spline.knots
     penalty, slopes = np.linalg.eigh(differences.T @ differences)
     penalty[0], slopes = 0, slopes * np.sign(slopes[-1])
-    sizes = np.sqrt(np.mean(np.square(spline.functions(spline.knots, 1) @ slopes), axis=0))
-    return penalty * np.square(sizes[0] / sizes), slopes / sizes
+    # The knots are quantiles of the log times of events.
+    events = np.interp((np.arange(_POINTS) + 0.5) / _POINTS, np.linspace(0, 1, knots.size), knots)
+    values = spline.functions(events, 1)
+    covariance = np.atleast_2d(np.cov(values @ slopes, rowvar=False))
+    slopes[:, 1:] -= slopes[:, :1] * covariance[0, 1:] / covariance[0, 0]
+    slopes /= (sizes := (values @ slopes).std(axis=0))
+    return penalty * np.square(sizes[0] / sizes), slopes, values.mean(axis=0) @ slopes
