@@ -110,7 +110,7 @@ class RightSide:
         side = cls(prefix)
         for product in expand(tree):
             if len(product) > 1:
-                product = tuple(side._add_strata(node) if node.function == "strata" else node for node in product)
+                product = tuple(side._add_margin(node) if node.function == "strata" else node for node in product)
             special = [node for node in product if node.function in _STANDALONE or node.kind == "()"]
             if special and len(product) > 1:
                 raise special[0].error(
@@ -159,13 +159,19 @@ class RightSide:
             self.terms += terms
             self.names[self.prefix + node.text] = [term.name for term in terms]
 
-    def _add_strata(self, call: Node) -> Node:
-        """Take the columns of `strata()`, and return the factor that it is within an interaction."""
+    def _add_margin(self, call: Node) -> Node:
+        """Return the factor that `strata()` is within an interaction, which is coded beside its main effect."""
+        factor = Node("call", (combined(self._add_strata(call)),), "C")
+        self.parametric += [(factor,)] * ((factor,) not in self.parametric)
+        return factor
+
+    def _add_strata(self, call: Node) -> list[Node]:
+        """Take the columns of `strata()`, and return them."""
         if self.prefix or not call.args or call.positional != call.args:
             raise call.error("strata() takes one or more columns, and stands in the main formula.")
         columns = [underlying(node, _STANDALONE) for node in call.args]
         self.stratifiers += [node for node in columns if node not in self.stratifiers]
-        return Node("call", (combined(columns),), "C")
+        return columns
 
     def _terms_of(self, node: Node) -> Sequence[Term]:
         if node.function in _TERMS:

@@ -100,14 +100,15 @@ def components_of(fit: Fit, rows: Table | None, horizon: int | None = None) -> l
 def stratum_offsets(fit: Fit) -> list[Component]:
     """Return the main effects of a factor whose levels have baselines of their own.
 
-    They set those baselines apart at one time only, so they are no hazard ratios, and are not shown as effects.
+    They set those baselines apart at one time only, if at all, so they are no hazard ratios, and are not shown.
     """
-    if not isinstance(fit.family, CurveFamily) or not fit.family.spline or fit.record.conventions.shows_stratum_offsets:
+    if not isinstance(fit.family, CurveFamily) or fit.record.conventions.shows_stratum_offsets:
         return []
-    baseline = next(placed.block for placed in fit.structure.blocks if placed.predictor == 1)
-    strata = [set(names_in(factor.expression)) for factor in baseline.closed_factors]
+    of_spline = [placed for placed in fit.structure.blocks if fit.family.spline and placed.predictor == 1][:1]
+    baselines = (placed.block for placed in of_spline or fit.structure.in_role("nuisance"))
+    strata = {name for block in baselines for factor in block.closed_factors for name in names_in(factor.expression)}
     fixed = (own for own in (components_of(fit, None) if strata else ()) if own.placed.block.role == "fixed")
-    return [own for own in fixed if not own.placed.predictor and set(names_in(*own.inputs)) in strata]
+    return [own for own in fixed if not own.placed.predictor and set() < set(names_in(*own.inputs)) <= strata]
 
 
 def shown_components(fit: Fit, rows: Table | None, horizon: int | None, names: Sequence[str] = ()) -> list[Component]:

@@ -1,6 +1,6 @@
 """This module collects the fields, tables and notes of a fit's summary."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from nestla.families.links import LINKS
 from nestla.model.layout import Placed
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.threads import running
-from nestla.results.effects.terms import stratum_offsets
+from nestla.results.effects.terms import Component, stratum_offsets
 from nestla.results.estimates import label_estimates
 from nestla.results.summaries.copies import copy_records, copy_section
 from nestla.results.summaries.smooth_test import SmoothTest, smooth_test
@@ -120,11 +120,16 @@ def fixed_records(fit: Fit, level: float, exponentiate: bool) -> Iterator[Fields
         if fit.uncertainty.is_conditional:
             found = found._replace(df=np.full(found.df.size, residual_df(fit)))
         columns = found.columns(level, LINKS["log"] if exponentiate else None) | {"statistic": found.statistic}
-        hidden = {j for own in offsets if own.placed is placed and own.view.labels is not None for j in own.view.labels}
+        hidden = _labels_among(offsets, placed)
         hidden |= {0} if placed.predictor in absorbing and placed.block.labels()[0] == "Intercept" else set()
         for j, (record, status) in enumerate(zip(*_records(fit, placed, columns), strict=True)):
             if j not in hidden:
                 yield record | {"status": status}
+
+
+def _labels_among(components: Iterable[Component], placed: Placed) -> set[int]:
+    """Return the positions of a block's labels that belong to some components."""
+    return {j for own in components if own.placed is placed and own.view.labels is not None for j in own.view.labels}
 
 
 def _records(fit: Fit, placed: Placed, columns: Mapping[str, Floats]) -> tuple[list[Fields], list[str]]:
@@ -213,10 +218,14 @@ def _random_rows(fit: Fit) -> Iterator[list[Any]]:
 
 
 def _notes(fit: Fit) -> Iterator[str]:
-    if aliased := fit.aliased_names():
+    offsets = stratum_offsets(fit)
+    hidden = {
+        own.placed.block.coefficient_names()[j] for own in offsets for j in _labels_among([own], own.placed) - {-1}
+    }
+    if aliased := [name for name in fit.aliased_names() if name not in hidden]:
         yield f"{listing(aliased)}: aliased with earlier columns, and left out."
     yield from fit.record.warnings
-    if offsets := stratum_offsets(fit):
+    if offsets:
         yield (
             f"Each level of {listing(own.view.name for own in offsets)} has a baseline of its own, so it has no one "
             "hazard ratio, and is not among the fixed effects. Compare the levels with contrast(times=) or plot()."
