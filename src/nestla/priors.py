@@ -105,7 +105,8 @@ class PCBYM2Phi:
 
     Its density depends on the graph, which it takes from the effect that holds it.
 
-    It is exponential in the distance from pure noise, and costs about 60 sparse factorisations, once.
+    It is exponential in the distance from pure noise, among effects that sum to zero, and is cut off at phi = 1. It
+    costs about 60 sparse factorisations, once.
     """
 
     upper: float = 0.5

@@ -32,3 +32,13 @@ def test_bad_arrays_are_refused():
         TabulatedMarginals([[1, 0]], [[1, 1]])
     with pytest.raises(ValueError, match="one shape"):
         SkewNormalMarginals([[1]], [[0, 1]], [[1]], [[0]])
+
+
+def test_a_single_element_takes_a_grid_and_several_do_not():
+    grid, points = np.linspace([-6, -5], [6, 7], 2001).T, np.array([-1, 0.5, 2])
+    tabulated = TabulatedMarginals(grid, stats.norm.pdf(grid, [[0], [1]]))
+    for both in tabulated, SkewNormalMarginals([[1], [1]], [[0], [1]], [[1], [1]], [[0], [0]]):
+        assert_allclose(both.select(1).pdf(points), stats.norm.pdf(points, 1), atol=1e-4)
+        assert_allclose(both.select(1).cdf(points), stats.norm.cdf(points, 1), atol=1e-4)
+        with pytest.raises(ValueError, match="one for each of the 2 elements"):
+            both.pdf(points)

@@ -89,7 +89,11 @@ def describe(request: Request, observed: Source, notes: list[str]) -> Descriptio
         if slot is None and isinstance(family, Transformation):
             continue  # The spline's own slope already gives a constant scale.
         if slot is None:
-            raise ModelValidationError(f"The {family.key} family has no dispersion for {keyword} to describe.")
+            raise ModelValidationError(
+                f"The {family.key} family has no extra zeros for {keyword}. Choose a zero-inflated or hurdle family."
+                if keyword == "zero_formula"
+                else f"The {family.key} family has no dispersion for {keyword} to describe."
+            )
         predictor = side.predictor(observed.head, request.graphs, slot.name)
         predictors.append(predictor if slot.scale or slot.link != "log" else _relative(predictor, family))
         subject = f"{slot.link} of {slot.name}".removeprefix("identity of ")

@@ -71,6 +71,8 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
         with a frequency is left out one count at a time. `cpo_failures` has the rows that the others say next to
         nothing about, whose `cpo` means little.
 
+        After integration, DIC's deviance at the posterior mean is averaged over the hyperparameters.
+
         Where an effect nearly passes through its rows, WAIC is unstable, so prefer `log_cpo_sum`. Without integration
         all of these are conditional on the estimated hyperparameters, so choose between models with `nestla.compare`.
         """

@@ -1,6 +1,7 @@
 """This module defines the fitted model of the formula API."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from nestla.data.spark_frames import is_spark, on_driver
 from nestla.data.table import Table, existing_columns, select
 from nestla.engines.fitting.detached import detached
 from nestla.engines.fitting.fit import Fit
-from nestla.errors import ModelValidationError, UnknownNameError, listing, suggestion
+from nestla.errors import DataContractError, ModelValidationError, UnknownNameError, listing, suggestion
 from nestla.families.curves import CurveFamily, Survival
 from nestla.formula.expressions import names_in
 from nestla.numerics.arrays import Floats
@@ -129,9 +130,9 @@ class Model(BaseResult):
 
         They are in the order of the summary's `coefficients`, which names them. `term_effects` gives a labelled table.
         """
-        fixed = [placed.block.name for placed in self._fit.structure.in_role("fixed")]
-        is_plain = term is None or str(term) in fixed or self._fit.hidden_part(str(term)) is not None
-        return self._fit.marginals(term if is_plain else self._named(str(term))[0])
+        with suppress(UnknownNameError):  # It may still name a block or a hidden part, and the fit lists those.
+            term = term and self._named(str(term))[0]
+        return self._fit.marginals(term)
 
     def random_effects(self, group: str, std_error: bool = False) -> pd.DataFrame:
         """Return the estimated effects of a grouping, with a row for each level and a column for each effect.
@@ -197,6 +198,8 @@ class Model(BaseResult):
             names = self._fit.record.column_names + [given] * isinstance(given, str)
             data = on_driver(data, existing_columns(data, ids + names, set(names) - set(ids)))
         fit = self._without(exclude)
+        if not marginal:
+            _require_groups(fit, data)
         kind = return_type or table_type(data) or self._trained_on
         keys = {name: select(data, existing_columns(data, ids))[0][name].array for name in ids}
         if isinstance(fit.family, Survival):
@@ -288,3 +291,13 @@ class Model(BaseResult):
         """Return the matrix X for which `posterior.samples @ X.T` is the linear predictor, without its offset."""
         with running(self._fit.threads):
             return design_matrix(self._fit, self._fit.read(data, self._fit.covariate_names))
+
+
+def _require_groups(fit: Fit, data: Any) -> None:
+    """Refuse a table without the column of a random effect's groups, and say how to predict without them."""
+    needed = fit.covariate_names
+    for block in (placed.block for placed in fit.structure.in_role("random") if placed.block.grouping in needed):
+        try:
+            existing_columns(data, [block.grouping])
+        except DataContractError as error:
+            raise DataContractError(f"{error} For a typical group, pass exclude='{block.name}'.") from None

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nestla.errors import ModelValidationError
 from nestla.numerics.arrays import Floats, read_only
@@ -66,6 +67,16 @@ class Skewed:
         """Return the third central moments, over the cubes of the standard deviations."""
         return read_only(self._moments[2] / np.where(self.variance > 0, self.std**3, 1))
 
-    def select(self, elements: slice) -> Self:
-        """Return the marginals of some of the elements."""
-        return replace(self, **{field.name: getattr(self, field.name)[elements] for field in fields(self)})
+    def select(self, elements: int | slice) -> Self:
+        """Return the marginals of one or some of the elements."""
+        chosen = {field.name: np.atleast_2d(getattr(self, field.name)[elements]) for field in fields(self)}
+        return replace(self, **chosen)
+
+    def _points(self, x: ArrayLike) -> Floats:
+        """Return one point or one for each element. A single element may have any number of them."""
+        points, count = np.asarray(x, np.float64), len(getattr(self, fields(self)[0].name))
+        if count != 1 and points.shape[-1:] not in ((), (1,), (count,)):
+            raise ModelValidationError(
+                f"x must be one number or one for each of the {count:,} elements. For a curve, select() one element."
+            )
+        return points

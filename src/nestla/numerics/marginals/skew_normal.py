@@ -58,10 +58,10 @@ class SkewNormalMarginals(Skewed):
         A scale of zero, for a fixed element, is floored.
         """
         scale = np.maximum(self.scale, 1e-150)
-        return ((np.asarray(x, np.float64)[..., None] - self.location) / scale).clip(-1e3, 1e3), scale
+        return ((self._points(x)[..., None] - self.location) / scale).clip(-1e3, 1e3), scale
 
     def pdf(self, x: ArrayLike) -> Floats:
-        """Return each element's density at `x`, which is one number or one for each element."""
+        """Return each element's density at `x`: one number, one for each element, or a grid for a single element."""
         z, scale = self._scores(x)
         return read_only(
             np.vecdot(self.weights, 2 * np.exp(-z * z / 2 - LOG_ROOT_TWO_PI) * ndtr(self.shape * z) / scale)

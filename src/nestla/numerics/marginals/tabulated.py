@@ -44,20 +44,20 @@ class TabulatedMarginals(Skewed):
 
         Return its left end, the cumulative mass and the density there, and the density's slope.
         """
-        left = np.clip((ordered <= np.asarray(value)[..., None]).sum(axis=1) - 1, 0, self.x.shape[1] - 2)
-        at, after = (np.arange(left.size), left), (np.arange(left.size), left + 1)
+        left = np.clip((ordered <= np.asarray(value)[..., None]).sum(axis=-1) - 1, 0, self.x.shape[1] - 2)
+        at, after = (np.arange(len(self.x)), left), (np.arange(len(self.x)), left + 1)
         slope = (self.density[after] - self.density[at]) / (self.x[after] - self.x[at])
         return self.x[at], self._masses[at], self.density[at], slope
 
     def pdf(self, x: ArrayLike) -> Floats:
-        """Return each element's density at `x`, which is one number or one for each element."""
-        inside = np.clip(np.asarray(x), self.x[:, 0], self.x[:, -1])
+        """Return each element's density at `x`: one number, one for each element, or a grid for a single element."""
+        inside = np.clip(self._points(x), self.x[:, 0], self.x[:, -1])
         start, _, density, slope = self._cell(self.x, inside)
         return read_only((density + slope * (inside - start)) * (inside == x))
 
     def cdf(self, x: ArrayLike) -> Floats:
         """Return each element's probability of lying below `x`."""
-        inside = np.clip(np.asarray(x), self.x[:, 0], self.x[:, -1])
+        inside = np.clip(self._points(x), self.x[:, 0], self.x[:, -1])
         start, mass, density, slope = self._cell(self.x, inside)
         return read_only(np.minimum(mass + (inside - start) * (density + 0.5 * slope * (inside - start)), 1))
 

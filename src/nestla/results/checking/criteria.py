@@ -90,7 +90,9 @@ def row_criteria(problem: Problem, fit: Fit) -> Floats:
     """
     if correlation_of(fit):
         return correlated_criteria(problem, fit)
-    fit.family.require_independent_rows("Leaving out one row at a time")
+    fit.family.require_independent_rows(
+        "Leaving out one row at a time", "Compare such models by aic or nestla.anova()."
+    )
     is_regular = problem.response.predictors == 1 and not (fit.record.separation or fit.joint)
     mode, sites = with_sites(problem, fit.mode) if is_regular else (fit.mode, None)
     design, response, theta = problem.design, problem.response, fit.theta

@@ -118,7 +118,7 @@ def map_panels(
     """Return a map of each column of predictions that `show` names. The arguments are those of `plot_map`."""
     names = [_SYNONYMS.get(name, name) for name in as_names(show, "show")]
     if not names or ("p_exceed" in names) != (exceed is not None):
-        raise ModelValidationError("show names the columns to map, and holds 'p_exceed' just if exceed= is given.")
+        raise ModelValidationError("show must name the columns to map. 'p_exceed' needs exceed=, and exceed= needs it.")
     if isinstance(fit.family, CurveFamily):
         raise ModelValidationError("This model predicts curves, which have no map. plot() maps each term's effect.")
     reduced = fit.without(excluded)

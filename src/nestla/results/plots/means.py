@@ -63,6 +63,9 @@ def _panel(
             axes.axhline(reference, color=GREY, linewidth=0.6, zorder=0)
     else:
         caterpillar(axes, levels, numbers, False, reference)
+        if len(levels.values) == 1:  # which a term's plot leaves unnamed, and here gives the direction
+            axes.set_yticks([1], [text(levels.values[0], 48)], fontsize=8)
+            axes.tick_params(axis="y", length=0)
         axes.update_datalim(np.column_stack([ends, ends]), updatey=False)
         axes.set_ylabel(axes.get_ylabel() or text(levels.name) * (inner != "contrast"))
     axes.autoscale_view()
