@@ -1,9 +1,10 @@
 """This module widens the posterior of the penalised coefficients, to allow for their variances being estimated.
 
-A variance that the data cannot tell from zero is often estimated as zero, and its term then seems known exactly. So
-for intervals it is raised to about one standard error above zero, where a boundary-avoiding prior would put it (Chung,
-Rabe-Hesketh, Dorie, Gelman and Liu 2013). Those variances and all smoothing parameters then get the first-order
-correction of Kass and Steffey (1989), which Wood, Pya and Säfken (2016) apply to smooths.
+A variance that the data cannot tell from zero is often estimated as zero, and its term then seems known exactly. So for
+intervals it is raised to about one standard error above zero, where a boundary-avoiding prior would put it (Chung,
+Rabe-Hesketh, Dorie, Gelman and Liu 2013). So is the noise, beside terms that can pass through every row. The terms'
+variances and all smoothing parameters then get the first-order correction of Kass and Steffey (1989), which Wood, Pya
+and Säfken (2016) apply to smooths.
 
 All of this is done in the working Gaussian model and given the fixed effects. So it needs no rows, and changes neither
 an estimate nor a fixed effect's standard error.
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.correction import fixed_coefficients, inverse_root, moved
+from nestla.engines.laplace.correction import LEAST_NOISE_DF, can_interpolate, fixed_coefficients, inverse_root, moved
 from nestla.engines.laplace.newton import Mode, gaussian_mode
 from nestla.model.problem import System
 from nestla.numerics.arrays import Floats, Ints, Mask
@@ -64,19 +65,25 @@ def _widening(mode: Mode) -> Widening:
     system, (is_variance, is_smoothing) = mode.problem, _variances(mode.problem)
     if not is_variance.any():
         return Widening.none(mode)
-    there, is_raised = _raised(mode, np.where(is_smoothing, _LEAST_SMOOTH_DF, _LEAST_RANDOM_DF) * is_variance)
-    if not (chosen := np.flatnonzero(is_smoothing | is_raised)).size:
+    noisier, share = _with_raised_noise(mode)
+    there, is_raised = _raised(noisier, np.where(is_smoothing, _LEAST_SMOOTH_DF, _LEAST_RANDOM_DF) * is_variance)
+    pushes, pull = list[Floats](), mode.prior.multiply(mode.x)
+    if (chosen := np.flatnonzero(is_smoothing | is_raised)).size:
+        information, mixed = _information(there)
+        root = inverse_root(information[np.ix_(chosen, chosen)] + np.eye(chosen.size) / _WIDEST_SD**2)
+        pushes.append(mixed[chosen].T @ root)
+    if share < 1:  # The terms move back from the rows that they passed through.
+        pushes.append(np.outer(pull, 1 - share))
+    if not pushes:
         return Widening.none(mode)
-    information, mixed = _information(there)
-    root = inverse_root(information[np.ix_(chosen, chosen)] + np.eye(chosen.size) / _WIDEST_SD**2)
-    pushes, released = [mixed[chosen].T @ root], mode.prior.multiply(mode.x) - there.prior.multiply(mode.x)
+    released = pull - there.prior.multiply(mode.x)
     for placed in system.structure.blocks:  # Each raised term also moves from where it was shrunk to.
         if is_raised[placed.parameters].any():
             pushes.append(np.zeros((mode.x.size, 1)))
             pushes[-1][placed.coefficients, 0] = released[placed.coefficients]
     raised = _given_fixed_effects(there)
     loadings = raised.solve(np.hstack(pushes))
-    if not is_raised.any():
+    if there is mode:
         return Widening(mode.theta, loadings)
     return Widening(there.theta, loadings, raised, _given_fixed_effects(mode))
 
@@ -116,7 +123,29 @@ def _raised(mode: Mode, least_df: Floats) -> tuple[Mode, Mask]:
         if np.abs(rises - before).max() < _TOLERANCE:
             break
     is_raised = is_weak & (df > wanted / 10)
+    if not is_raised.any():
+        return mode, is_raised
     return there if (is_raised == is_weak).all() else at(rises * is_raised), is_raised
+
+
+def _with_raised_noise(mode: Mode) -> tuple[Mode, float]:
+    """Return the mode with the noise raised, if the terms have all but taken it, and the weight that each row keeps.
+
+    With n rows and r residual degrees of freedom, the noise variance has about r² / n of its own.
+    """
+    system, quadratic = mode.problem, mode.point.quadratic
+    if not (can_interpolate(system) and system.parameters[0].is_free and not system.parameters[0].prior):
+        return mode, 1.0
+    rows, there, share = system.totals.frequency, mode, 1.0
+    wanted = min(np.sqrt(LEAST_NOISE_DF * rows), _MOST_SHARE * (rows - system.structure.prior_pattern.flat.size))
+    for _ in range(_MOST_STEPS):
+        # Near zero r is proportional to the variance, and further up it grows more slowly.
+        before, share = share, min(share * max(rows - there.edf.sum(), 1e-3) / max(wanted, 1e-3), 1.0)
+        if abs(np.log(share / before)) < _TOLERANCE:
+            return there, before
+        weighted = quadratic._replace(gradient=share * quadratic.gradient, hessian=share * quadratic.hessian)
+        there = gaussian_mode(system, weighted, mode.theta)
+    return there, share
 
 
 def _weight(mode: Mode, j: int) -> float:

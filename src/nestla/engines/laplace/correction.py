@@ -46,7 +46,7 @@ _SLIGHT_INFLATION = 0.02
 _UNDERSTATEMENT = 7.0
 # Where the terms can pass through every row, the noise variance can be near zero, and its log then seems unbounded.
 # The response's own variance bounds it, so it gets at least these degrees of freedom. More make intervals too narrow.
-_LEAST_NOISE_DF = 4
+LEAST_NOISE_DF = 4
 # A parameter with less information is taken as known. A lower limit admits more of those that only rounding informs.
 _LEAST_INFORMATION = 1e-6
 # The eigenvalues of the information, scaled to a unit diagonal, are raised to this. A lower floor is truer to a long
@@ -155,14 +155,14 @@ def uncertainty_of(
     steps = np.zeros((mode.theta.size, chosen.size))
     steps[chosen] = inverse_root(information[np.ix_(chosen, chosen)])
     if can_interpolate(problem) and steps[0].any():
-        least = min(_LEAST_NOISE_DF, (problem.totals.frequency - fixed_coefficients(problem).size) / 2)
+        least = min(LEAST_NOISE_DF, (problem.totals.frequency - fixed_coefficients(problem).size) / 2)
         information[0, 0] += max(least / 2 - 1 / (steps[0] @ steps[0]), 0)
         steps[chosen] = inverse_root(information[np.ix_(chosen, chosen)])
     stacked = np.reshape(list(hessians.values()), (len(hessians), problem.pattern.length))
     return ThetaUncertainty(steps, dx_dtheta * allows_for_theta @ steps, stacked, steps[list(hessians)])
 
 
-def can_interpolate(problem: Problem) -> bool:
+def can_interpolate(problem: System) -> bool:
     """Return whether a least-squares model has so many coefficients that no row is left to show the noise alone."""
     return problem.response.is_least_squares and problem.pattern.size >= problem.totals.frequency
 
