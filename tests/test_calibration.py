@@ -105,3 +105,15 @@ def test_a_size_that_crawls_along_a_level_valley_gives_a_fit_and_says_so():
     summary = nestla.fit(table, formula, **options).summary()
     assert any("not its optimum" in note for note in summary.notes)
     assert all(record["p_value"] > 0.05 for record in summary.fixed_effects if "null" in record["name"])
+
+
+def test_a_series_that_took_all_the_noise_keeps_a_band():
+    # In these simulations sigma is estimated as zero, and a band without the allowance covers under half of the rows.
+    misses = [run_study("series/gaussian", seed).misses["band"] for seed in (19, 24, 32, 35, 37)]
+    assert np.mean(misses) < 0.3
+
+
+def test_a_scale_that_can_fall_to_zero_is_refused():
+    table, formula, options = null_sweep.null_case("null-sweep/other-classes", 74)
+    with pytest.raises(nestla.OptimizationError, match="pass through every row"):
+        nestla.fit(table, formula, **options)

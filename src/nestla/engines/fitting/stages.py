@@ -21,13 +21,14 @@ from nestla.engines.laplace.correction import theta_uncertainty
 from nestla.engines.laplace.ml import by_maximum_likelihood, maximum, under_its_method
 from nestla.engines.laplace.objective import random_coefficients
 from nestla.engines.laplace.reml import marginalised
-from nestla.errors import plural, warn
+from nestla.errors import OptimizationError, plural, warn
 from nestla.families.base import Family, PilotFit
 from nestla.families.curves import is_partial
 from nestla.model.covariates import summarise_covariates
 from nestla.model.description import Description
 from nestla.model.joint.learning import tags_in
 from nestla.model.prior import refusal_alone
+from nestla.model.problem import Problem
 from nestla.model.response import observe
 from nestla.numerics.runtime.trace import record, tolerating, tracing
 
@@ -104,8 +105,20 @@ def _marginalised(first: Attempt, observed: Source) -> Attempt:
             return first
         record("fit", "with the random effects integrated out", found.mode.log_marginal_likelihood)
         return Attempt.of(first.problem, found, observed, first.settings)._replace(separation=first.separation)
+    if not first.found.is_exact_optimum and _is_unbounded(first.problem):
+        raise OptimizationError(
+            "The terms can pass through every row, so the scale that noise_formula describes falls to zero, and the "
+            "likelihood has no maximum. Use fewer random effects, or leave out noise_formula."
+        )
     first.settings.warnings += [] if first.separation else [_NOT_MARGINAL]
     return first
+
+
+def _is_unbounded(problem: Problem) -> bool:
+    """Return whether a density could grow without limit, by shrinking its predicted scale around the rows."""
+    response = problem.response
+    has_scale = bool(response.noise_predictors) and not response.family.support.is_discrete
+    return has_scale and problem.pattern.size >= problem.totals.frequency
 
 
 def _by_maximum_likelihood(first: Attempt, observed: Source) -> Attempt:

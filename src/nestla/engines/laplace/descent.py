@@ -186,7 +186,7 @@ def least_edf(mode: Mode) -> float:
 
 def _is_overcorrected(mode: Mode, derivatives: Derivatives) -> bool:
     """Return whether the step that was not taken would change the Hessian too much for a first-order correction."""
-    return (derivatives.value + mode.log_marginal_likelihood) ** 2 > max(2 * mode.decrement * mode.step.size, 1)
+    return abs(derivatives.value + mode.log_marginal_likelihood) > max(2 * mode.decrement * mode.step.size, 1) ** 0.5
 
 
 class _SingularHessian(InferenceError):

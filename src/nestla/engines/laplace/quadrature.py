@@ -121,7 +121,10 @@ class GroupQuadrature:
         scale = np.ones(pattern.size)
         scale[self._places] = np.sqrt(np.nan_to_num(np.minimum(taken, _trace(av)) / whole, nan=1).clip(0))[:, None]
         matched = pattern.scaled(hessian, scale)
-        matched[self._entries] = _inverse(variance) - prior
+        try:
+            matched[self._entries] = _inverse(variance) - prior
+        except np.linalg.LinAlgError:
+            raise not_converged(self._problem, f"a group of '{self.placed.block.name}' is far from normal") from None
         return matched
 
     def _blocks(self, mode: Mode) -> tuple[Floats, Floats]:
