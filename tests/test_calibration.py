@@ -117,3 +117,10 @@ def test_a_scale_that_can_fall_to_zero_is_refused():
     table, formula, options = null_sweep.null_case("null-sweep/other-classes", 74)
     with pytest.raises(nestla.OptimizationError, match="pass through every row"):
         nestla.fit(table, formula, **options)
+
+
+@pytest.mark.parametrize("seed", [29, 40, 187])
+def test_a_changing_effect_gains_nothing_from_a_negative_hazard_after_late_entry(seed):
+    outcome = null_sweep.run_null_case("null-sweep/survival/tv", seed)
+    assert outcome.failures == []
+    assert outcome.least_p_value > 1e-3

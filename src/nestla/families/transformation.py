@@ -16,13 +16,16 @@ from nestla.families.indexed import SCALE, SCORE, SLOPE, conditional_on_score
 from nestla.families.late_entry import SinceEntry
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats
-from nestla.numerics.calculus.jet import Value
+from nestla.numerics.calculus.jet import Value, value_of
+from nestla.numerics.calculus.rules import where
 from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, finite_exp, log_normal_cdf, softplus
 
 BASELINE, _RATE, _AT_ENTRY, _AT_EARLIEST = (
     AuxiliaryParameter(name, None, "the responses do not bound it", None, "identity")
     for name in ("baseline", "baseline's slope", "baseline at entry", "baseline at the interval's start")
 )
+# A row can gain a quarter over this from a negative hazard. A higher value leaves less, and makes a sharper bend.
+_STIFFNESS = 10.0
 
 
 def _normal(v: Value, event: Value, exposure: Value) -> Value:
@@ -92,6 +95,17 @@ class RoystonParmar(Transformation, Survival):
     @property
     def of_spline(self) -> tuple[AuxiliaryParameter, ...]:
         return BASELINE, _RATE, *(_AT_ENTRY,) * (self.entry is not None), *(_AT_EARLIEST,) * self.gives_probabilities
+
+    def log_density(self, rows: Observations, eta: Value, /, *auxiliaries: Value) -> Value:
+        density = super().log_density(rows, eta, *auxiliaries)
+        if self.entry is None:
+            return density
+        # With `tv()` the spline can fall between entry and exit, and survival above 1 would gain without limit.
+        falls = (value_of(auxiliaries[2]) > value_of(auxiliaries[0])) & (np.asarray(rows.entry) > 0)
+        if not falls.any():
+            return density
+        gain = where(falls, Survival.log_density(self, rows._replace(event=0.0), eta, *auxiliaries), 0.0)
+        return density - np.square(gain) * _STIFFNESS
 
     def near(self, eta: Value, /, *auxiliaries: Value) -> Family:
         if self.entry is None:
