@@ -130,9 +130,12 @@ class Model(BaseResult):
 
         They are in the order of the summary's `coefficients`, which names them. `term_effects` gives a labelled table.
         """
+        if term is None:
+            return self._fit.marginals()
+        name = str(term)
         with suppress(UnknownNameError):  # It may still name a block or a hidden part, and the fit lists those.
-            term = term and self._named(str(term))[0]
-        return self._fit.marginals(term)
+            name = self._named(name)[0]
+        return self._fit.marginals(name)
 
     def random_effects(self, group: str, std_error: bool = False) -> pd.DataFrame:
         """Return the estimated effects of a grouping, with a row for each level and a column for each effect.
