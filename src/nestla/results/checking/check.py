@@ -290,9 +290,7 @@ def _spatial(sites: Sites, z: Floats) -> Iterator[Finding]:
     if test := spatial_test(z, sites):
         remedy = f"Add a field, matern({', '.join(sites.columns)})."
         if len(sites.columns) == 1:
-            first = f"bym2({sites.columns[0]})"
-            first = f"weaker priors for {first}" if sites.term == first else first
-            remedy = f"Try {first}, or if the map changes with time spacetime()."
+            remedy = f"Try bym2({sites.columns[0]}) or weaker priors for it, or spacetime() for a map that changes."
         elif sites.term:
             remedy = f"Try a finer basis or mesh for {sites.term}, or a field matern() beside it."
         advice = f"{sites.name} leaves neighbouring residuals alike, so intervals are too narrow. {remedy}"
