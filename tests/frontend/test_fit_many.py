@@ -214,3 +214,12 @@ def test_a_table_of_responses_gives_its_labels():
 def test_a_mistake_in_the_call_is_raised(formula, responses, options, error, message):
     with pytest.raises(error, match=message):
         nestla.fit_many(design(), formula, responses, **options)
+
+
+def test_a_response_that_warns_as_it_is_read_keeps_its_warning(rng):
+    table = design().assign(trials=47)
+    shares = rng.binomial(47, 0.5, (len(table), 3)) / 47
+    shares[:, 1] = shares[:, 1].round(3)
+    with pytest.warns(NestlaWarning, match="1 response warned.*only nearly whole"):
+        found = nestla.fit_many(table, "~ x", shares, family="binomial", weights="trials")
+    assert set(found.dropna(subset="warnings").response) == {1}

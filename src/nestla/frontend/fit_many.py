@@ -181,12 +181,12 @@ class _Design:
 
     def _observed_as(self, fit: Fit, response: Column) -> Observations | None:
         """Return a response as a fit's family reads it, unless a fit of its own would differ, fail or warn."""
+        observed = None
         with held_warnings() as caught, suppress(Exception):  # A fit of its own will report it.
             _, rows, description = described(self._request, _with_response(self._table, response), [])
             description = description.learned_from(rows)
             observed = observe(description, cast(Table, rows)) if description.family == fit.family else None
-            return None if caught else observed
-        return None
+        return None if caught else observed
 
     def _has_family_of(self, fit: Fit, rows: Table, response: Column) -> bool:
         if "family" in self._request.options or is_signed(response.values.min()):
