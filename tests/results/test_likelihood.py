@@ -188,3 +188,8 @@ def test_a_ratio_that_rests_on_few_groups_has_the_p_value_of_the_exact_test(tabl
         nestla.fit(data(*table), each, family="gaussian", method=method) for each in (small, f"{small} + {added}")
     )
     assert nestla.anova(*models).p_value.iloc[1] == pytest.approx(exact, rel=0.05)
+
+
+def test_a_summary_of_ratios_names_the_criterion_that_was_maximised():
+    model = nestla.fit(data("lme4", "sleepstudy"), "log(Reaction) ~ Days + (1|Subject)", method="ml")
+    assert f"AIC by maximum likelihood: {model.aic:,.2f}" in str(model.summary(exponentiate=True))

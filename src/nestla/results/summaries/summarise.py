@@ -51,18 +51,17 @@ def summarise(fit: Fit, formula: str, notes: Sequence[str] = (), exponentiate: b
         "copies": list(copy_records(fit)),
         "notes": [*notes, *_notes(fit)],
     }
-    score, sections = f"REML score: {-fit.log_marginal_likelihood:,.2f}", _sections(fit, fixed, smooths, has_variance)
-    sections.append(copy_section(fields["copies"]))
     if isinstance(fit, IntegratedFit):
-        score, sections = (
-            f"Log marginal likelihood: {fit.log_marginal_likelihood:,.2f}",
-            posterior_sections(fit, fixed, smooths),
-        )
+        score = f"Log marginal likelihood: {fit.log_marginal_likelihood:,.2f}"
+        sections = _posterior_sections(fit, fixed, smooths)
+    else:
+        score = f"REML score: {-fit.log_marginal_likelihood:,.2f}"
+        sections = [*_sections(fit, fixed, smooths, has_variance), copy_section(fields["copies"])]
+    if fit.maximum and fit.structure.description.estimator.method == "ml":
+        score = f"AIC by maximum likelihood: {fit.maximum.aic:,.2f}"
     if ratio:
         first = sections[0]
         sections[0] = first._replace(title=f"{first.title}, exponentiated", headings=["", ratio, *first.headings[2:]])
-    elif fit.maximum and fit.structure.description.estimator.method == "ml":
-        score = f"AIC by maximum likelihood: {fit.maximum.aic:,.2f}"
     given = " (conditional)" if fit.structure.in_role("random") else ""
     heading = [
         f"Formula: {formula}",
@@ -276,7 +275,7 @@ def _smoothing_parameters(fit: Fit) -> list[str]:
 _LEVELS = (0.5, 0.025, 0.975)
 
 
-def posterior_sections(fit: IntegratedFit, fixed: list[Fields], smooths: list[Fields]) -> list[Section]:
+def _posterior_sections(fit: IntegratedFit, fixed: list[Fields], smooths: list[Fields]) -> list[Section]:
     columns = ("name", "estimate", "std_error", "ci_lower", "ci_upper", "status")
     return [
         Section("Fixed effects", ["", "Mean", "Sd", "2.5%", "97.5%", ""], [[r[c] for c in columns] for r in fixed]),
