@@ -59,3 +59,12 @@ def test_missing_values_and_a_response_in_the_formula_are_refused(wave):
     fitted = NestlaRegressor("x").fit(X.assign(g=np.nan), wave.y)
     with pytest.raises(ValueError, match="'x' contains NaN"):
         fitted.predict(X.assign(x=np.nan))
+
+
+def test_priors_in_the_options_are_read_as_fit_reads_them():
+    X, y = (data := simulated("gaussian"))[["x"]], data.y
+    assert_allclose(
+        NestlaRegressor(options={"priors": None}).fit(X, y).predict(X), NestlaRegressor().fit(X, y).predict(X)
+    )
+    with pytest.raises(nestla.ModelValidationError, match="priors"):
+        NestlaRegressor(options={"priors": [1]}).fit(X, y)

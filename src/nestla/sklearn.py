@@ -16,6 +16,7 @@ from nestla.formula.tree import name
 from nestla.frontend.classes import choose_family
 from nestla.frontend.fit import fit
 from nestla.numerics.arrays import Floats
+from nestla.parameters.parameter import checked_priors
 from nestla.priors import GaussianPrior
 from nestla.results.model import Model
 
@@ -62,7 +63,7 @@ class _Estimator(BaseEstimator):
         if self.formula is None:
             is_identity = choose_family(options["family"], options.get("link"), None).link == "identity"
             formula, priors = _default_terms(columns, table.get(counts, np.ones(len(y))), y if is_identity else None)
-            options["priors"] = priors | options.get("priors", {})
+            options["priors"] = priors | checked_priors(options.get("priors"))
         else:
             formula = self.formula.strip().removeprefix("~")
         return fit(table, f"{response} ~ {formula}", **options)

@@ -85,6 +85,7 @@ def test_strata_give_each_level_its_own_shape(rng):
     assert_allclose(curves.survival_at(TIMES)[::2], np.exp(-(TIMES ** np.array([[2.5], [0.7]]))), atol=0.03)
     assert np.isnan(curves.survival_at(TIMES)[1]).all()
     assert np.isnan([curves.quantile(0.5)[1], curves.restricted_mean(1)[1], curves.survival_se_at(1)[1, 0]]).all()
+    assert curves.restricted_mean([]).shape == curves.survival_at([]).shape
 
 
 def test_a_hazard_that_dies_away_leaves_some_alive_for_ever(rng):

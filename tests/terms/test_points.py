@@ -58,6 +58,7 @@ def test_areas_in_degrees_are_square_kilometres(rng):
         ({"formula": "~ z + matern(x, y)"}, "needs 'z' all over the window"),
         ({"formula": "~ z + s(x, y)", "covariates": PAIR.iloc[[0, 1, 0]].assign(z=1)}, "Row 2 of the covariates"),
         ({"family": "gamma"}, "cannot use 'family'"),
+        ({"terms": "s(x)"}, "terms must be effects"),
     ],
 )
 def test_mistakes_are_named(changes, message):

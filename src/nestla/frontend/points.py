@@ -18,6 +18,7 @@ from nestla.formula.expressions import constants_among, names_in
 from nestla.formula.parser import parse_right_side
 from nestla.formula.tree import name
 from nestla.frontend.fit import fit
+from nestla.frontend.request import read_effects
 from nestla.frontend.sides import RightSide
 from nestla.numerics.arrays import Floats
 from nestla.results.model import Model
@@ -68,8 +69,7 @@ def fit_points(
     if not isinstance(formula, str) or formula.rpartition("~")[0].strip():
         raise ModelValidationError("A point pattern has no response, so its formula is like '~ z + matern(x, y)'.")
     side = RightSide.read(parse_right_side(formula))
-    given = options.get("terms", ())
-    side.terms += given if isinstance(given, list | tuple) else [given]
+    side.terms += read_effects(options.get("terms", ()))
     axes, are_degrees = _axes(side, coordinates)
     region, places = read_region(window, "the window"), _places(points, axes, "points")
     require_inside(region, places, np.arange(len(places)), "the window")

@@ -101,7 +101,7 @@ class Request:
             raise ModelValidationError("matrices must map names to matrices, as in {'A': pedigree(table)}.")
         for side in (main, *further.values()):
             side.terms = [term.with_matrices(matrices or {}) for term in side.terms]
-        main.terms += _effects(terms)
+        main.terms += read_effects(terms)
         if left.trials and "trials" in options:
             raise ModelValidationError("Give the trials through cbind() or trials=, not both.")
         if left.trials and "trials" not in _CLASSES[kind]:
@@ -261,7 +261,8 @@ def _further_sides(kind: str, options: Mapping[str, Any], main: Node) -> dict[st
     return further
 
 
-def _effects(given: object) -> list[Term]:
+def read_effects(given: object) -> list[Term]:
+    """Return what was given as `terms=`, which is one effect or a list of them."""
     terms: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if not all(isinstance(term, Term) for term in terms):
         raise ModelValidationError("terms must be effects, such as CustomTerm(...). Others belong in the formula.")

@@ -22,13 +22,12 @@ def response_quantiles(fit: Fit, data: Any, probabilities: Any) -> dict[str, Flo
     shares = [check_number(each, "A probability", 0, 1) for each in np.ravel(np.asarray(probabilities, object))]
     if not shares or len(named := dict(zip(map(str, shares), shares, strict=True))) < len(shares):
         raise ModelValidationError(f"quantiles needs one or more probabilities without repeats, not {probabilities!r}.")
+    if isinstance(fit.family, Survival):
+        curves = SurvivalPrediction(fit, data, None, "dict", {}, None, False)
+        return dict(zip(named, curves.quantile(shares).T, strict=True))
     is_curve = isinstance(fit.family, CurveFamily)
-    table = read_with_response(fit, data, []) if is_curve else read_with_trials(fit, data)
+    table = read_with_response(fit, data) if is_curve else read_with_trials(fit, data)
     warn_of_new_groups(fit, table)
     if not is_curve:
         return quantile_columns(fit, table, named)
-    if isinstance(fit.family, Survival):
-        return dict(
-            zip(named, SurvivalPrediction(fit, data, None, "dict", {}, None, False).quantile(shares).T, strict=True)
-        )
     return dict(zip(named, score_quantiles(FittedCurves(fit, table), shares, 1), strict=True))

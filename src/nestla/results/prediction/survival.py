@@ -123,7 +123,8 @@ class SurvivalPrediction:
     def restricted_mean(self, t: ArrayLike) -> Floats:
         """Return the mean time lived up to `t`. One `t` gives a vector."""
         with running(self._threads):
-            found = np.column_stack([restricted_mean(self._curves, each) for each in read_times(t, "t")])
+            areas = [restricted_mean(self._curves, each) for each in read_times(t, "t")]
+        found = np.column_stack([np.empty((len(self), 0)), *areas])
         return found if np.ndim(t) else found[:, 0]
 
     def to_frame(self, times: ArrayLike) -> Any:
