@@ -279,3 +279,11 @@ def test_limits_hold_those_of_exact_draws_where_a_stratum_has_no_early_events():
     exact = model.sample(patients, samples=300, warmup=100).predict(early)["mean_lower"]
     [lower], _ = model.predict(early[:1]).survival_limits_at(early.rfstime)
     assert (lower < exact).all() and (lower > exact - 0.1).all()
+
+
+def test_quantiles_warn_once_of_a_new_group(rng):
+    data = {"t": rng.exponential(size=60), "d": np.ones(60), "g": np.arange(60) % 6}
+    model = fit(data, "Surv(t, d) ~ (1|g)", survival_likelihood="exponential")
+    with pytest.warns(UserWarning, match="New levels") as caught:
+        model.quantiles({"g": [99]}, 0.5)
+    assert len(caught) == 1

@@ -7,7 +7,7 @@ import numpy as np
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.engines.fitting.integrating import require_integrable
-from nestla.errors import ModelValidationError, UnsupportedEngineError, listing, suggestion, warn
+from nestla.errors import ModelValidationError, listing, suggestion, warn
 from nestla.families import FAMILIES, Bernoulli, Binomial, ExponentialSurv, WeibullSurv
 from nestla.families.base import AuxiliaryParameter, Family
 from nestla.families.cox import CoxSurv
@@ -24,6 +24,7 @@ from nestla.families.transformation import (
 )
 from nestla.formula.expressions import INTERVAL
 from nestla.formula.tree import Node
+from nestla.frontend.memory import in_memory
 from nestla.frontend.request import Request
 from nestla.frontend.responses import guess_family, with_counted_response
 from nestla.frontend.restrictions import restricted
@@ -51,20 +52,8 @@ def require_within_reach(request: Request, rows: Source) -> None:
     family = choose_family(request.options["family"], request.link, request.trials) if is_plain else None
     if request.strategy:
         require_integrable(rows, family)
-    if request.is_flexible and not isinstance(rows, Table):
-        raise UnsupportedEngineError(
-            "A flexible link needs every row's predictor to place its knots, so Spark's executors cannot fit it. "
-            "Raise max_driver_rows to fit on the driver."
-        )
-
-
-def in_memory(rows: Source, subject: str) -> Table:
-    """Return the rows, or refuse them on behalf of a `subject` if they are on Spark's executors."""
-    if not isinstance(rows, Table):
-        raise UnsupportedEngineError(
-            f"{subject} cannot be fitted by Spark's executors. Raise max_driver_rows to fit on the driver."
-        )
-    return rows
+    if request.is_flexible:
+        in_memory(rows, "A flexible link, which needs every row's predictor to place its knots,")
 
 
 def describe(request: Request, observed: Source, notes: list[str]) -> Description:

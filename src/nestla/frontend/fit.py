@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nestla.data.output import table_type
+from nestla.data.output import row_index, table_type
 from nestla.data.source import Source
 from nestla.data.spark.reading import opened, within_reach
 from nestla.data.spark_frames import MAX_DRIVER_ROWS
@@ -14,8 +14,9 @@ from nestla.engines.fitting.joint import fit_submodels
 from nestla.engines.fitting.stages import fit_model
 from nestla.errors import plural
 from nestla.families.base import Family
-from nestla.formula.expressions import constants_among, names_in, on_one_clock
-from nestla.frontend.classes import describe, in_memory, require_within_reach
+from nestla.formula.expressions import on_one_clock
+from nestla.frontend.classes import describe, require_within_reach
+from nestla.frontend.memory import in_memory
 from nestla.frontend.request import Request
 from nestla.frontend.restrictions import Truncation
 from nestla.model.description import Description
@@ -147,15 +148,20 @@ def fit(
         correlation=correlation, known_sd=known_sd, matrices=matrices,
         hyperparameters=hyperparameters, method=method, ddf=ddf, cluster=cluster, robust=robust,
     )  # fmt: skip
-    inputs = request.inputs
-    names, optional = names_in(*inputs), constants_among(*inputs)  # a name such as pi need not be a column
-    data = within_reach(data, names, optional, max_driver_rows)
-    with running(threads), opened(data, names, optional, max_driver_rows) as rows:
+    data = within_reach(data, *request.columns, max_driver_rows)
+    with running(threads), opened(data, *request.columns, max_driver_rows) as rows:
         table, observed, description = described(request, rows, notes := list[str]())
         fitted = fit_described(description, observed, threads, request.strategy)
+    return as_model(fitted, request, formula, data, table, notes, max_driver_rows)
+
+
+def as_model(
+    fitted: Fit, request: Request, formula: str, data: Any, table: Source, notes: list[str], max_driver_rows: int
+) -> Model:
+    """Return the model that users see. It holds the `table` that was read from `data`, if that is in memory."""
     fitted.input_rows, fitted.max_driver_rows = len(table), max_driver_rows
     model = Model(fitted, formula, table_type(data) or "dict", notes, request.spellings(fitted.family))
-    return model._holding(table, data) if isinstance(table, Table) else model
+    return model._holding(table, row_index(data, len(table))) if isinstance(table, Table) else model
 
 
 def fit_described(

@@ -17,7 +17,6 @@ from nestla.data.output import as_table, frame_of, table_type
 from nestla.data.spark_frames import is_spark, per_group, without_rows
 from nestla.data.table import existing_columns
 from nestla.errors import ModelValidationError, held_warnings, listing, suggestion
-from nestla.formula.expressions import constants_among, names_in
 from nestla.frontend.fit import fit
 from nestla.frontend.request import Request
 from nestla.model.usable_rows import NoRowsError
@@ -50,8 +49,8 @@ def fit_groups(data: Any, formula: str, *, by: str | Sequence[str], threads: int
     if taken := [key for key in keys if key.lower() in _SCHEMA.names]:
         raise ModelValidationError(f"by cannot be {listing(taken)}, which the result has as its own column. Rename it.")
     threads = threads if threads is None else check_count(threads, "threads", 1)
-    inputs = request_of(formula, options).inputs
-    names = existing_columns(data, keys + names_in(*inputs), constants_among(*inputs))
+    names, optional = request_of(formula, options).columns
+    names = existing_columns(data, keys + names, optional)
     # A mistake in the model would fail every group alike, so it is raised now.
     with suppress(NoRowsError):
         fit(without_rows(data, names) if is_spark(data) else {name: [] for name in names}, formula, **options)

@@ -28,7 +28,6 @@ from nestla.errors import (
     warn,
 )
 from nestla.families.base import Observations
-from nestla.formula.expressions import constants_among, names_in
 from nestla.frontend.fit import described, fit_described
 from nestla.frontend.fit_groups import request_of
 from nestla.frontend.request import Request
@@ -77,10 +76,8 @@ def fit_many(
     if not isinstance(formula, str) or not formula.lstrip().startswith("~"):
         raise FormulaError("fit_many takes a formula with nothing on its left, such as '~ x + (1|group)'.")
     request = request_of(f"{_RESPONSE} {formula}", options)
-    names, optional = (
-        [name for name in names_in(*request.inputs) if name != _RESPONSE],
-        constants_among(*request.inputs),
-    )
+    names, optional = request.columns
+    names = [name for name in names if name != _RESPONSE]
     are_names = isinstance(responses, str) or (np.ndim(responses) == 1 and all(isinstance(r, str) for r in responses))
     named = np.atleast_1d(responses).tolist() if are_names else []
     if both := [name for name in named if name in names]:

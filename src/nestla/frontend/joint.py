@@ -6,21 +6,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from nestla.data.output import table_type
 from nestla.data.spark.reading import opened, within_reach
 from nestla.data.spark_frames import MAX_DRIVER_ROWS
 from nestla.data.table import Table
 from nestla.engines.fitting.joint import fit_submodels
 from nestla.errors import ArgumentTypeError, ModelValidationError, concerning, suggestion
-from nestla.formula.expressions import constants_among, names_in
-from nestla.frontend.classes import in_memory
 from nestla.frontend.copies import with_copies_resolved
-from nestla.frontend.fit import described, fit
+from nestla.frontend.fit import as_model, described, fit
+from nestla.frontend.memory import in_memory
 from nestla.frontend.request import Request
 from nestla.numerics.runtime.threads import running
 from nestla.parameters.parameter import checked_priors, squeezed
 from nestla.results.joint import JointModel
-from nestla.results.model import Model
 
 _OF_WHOLE = ("hyperparameters", "method", "max_driver_rows", "threads")  # These keywords of `fit` describe no response.
 
@@ -67,19 +64,18 @@ def fit_joint(
     notes: dict[str, list[str]] = {name: [] for name in requests}
     with running(threads):
         for name, request in requests.items():
-            names, optional = names_in(*request.inputs), constants_among(*request.inputs)
             with concerning(name):
-                data = within_reach(submodels[name].data, names, optional, max_driver_rows)
-                with opened(data, names, optional, max_driver_rows) as rows:
+                data = within_reach(submodels[name].data, *request.columns, max_driver_rows)
+                with opened(data, *request.columns, max_driver_rows) as rows:
                     *both, descriptions[name] = described(request, in_memory(rows, "A joint model"), notes[name])
             tables[name], observed[name] = both  # type: ignore[assignment]
         joint = fit_submodels(descriptions, observed, between, threads, next(iter(requests.values())).strategy)
-    models = {}
-    for name, fitted in joint.submodels.items():
-        data, fitted.input_rows, fitted.max_driver_rows = submodels[name].data, len(tables[name]), max_driver_rows
-        spellings = requests[name].spellings(fitted.family)
-        model = Model(fitted, submodels[name].formula, table_type(data) or "dict", notes[name], spellings)
-        models[name] = model._holding(tables[name], data)
+    models = {
+        name: as_model(
+            joint.submodels[name], requests[name], own.formula, own.data, tables[name], notes[name], max_driver_rows
+        )
+        for name, own in submodels.items()
+    }
     return JointModel(joint, models)
 
 

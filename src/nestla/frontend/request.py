@@ -10,7 +10,7 @@ from nestla.errors import ArgumentTypeError, ModelValidationError, listing, sugg
 from nestla.families.base import Family
 from nestla.families.links import LINKS
 from nestla.families.truncated import Limit
-from nestla.formula.expressions import checked, names_in
+from nestla.formula.expressions import checked, constants_among, names_in
 from nestla.formula.parser import parse, parse_right_side
 from nestla.formula.tree import Node, name
 from nestla.frontend.residuals import ResidualOptions
@@ -183,6 +183,12 @@ class Request:
             *self.weighting,
             *self.estimator.inputs,
         ]
+
+    @property
+    def columns(self) -> tuple[list[str], set[str]]:
+        """Return the names that the model reads, and those of them, such as pi, that need not be columns."""
+        inputs = self.inputs
+        return names_in(*inputs), constants_among(*inputs)
 
     @property
     def terms(self) -> list[Term]:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from nestla.arguments import check_name
 from nestla.data.source import Source
-from nestla.data.table import Table
-from nestla.errors import ModelValidationError, UnsupportedEngineError, suggestion, warn
+from nestla.errors import ModelValidationError, suggestion, warn
 from nestla.families.gaussian import Gaussian
 from nestla.formula.algebra import products
 from nestla.formula.expressions import INTERVAL, checked, names_in
 from nestla.formula.parser import parse_right_side
 from nestla.formula.tree import Node, name
+from nestla.frontend.memory import in_memory
 from nestla.model.description import Description
 from nestla.parameters.declared import ESTIMATE
 from nestla.parameters.parameter import Settings
@@ -61,11 +61,7 @@ class ResidualOptions(NamedTuple):
             plain = replace(plain, sigma=1.0) if plain.sigma is ESTIMATE else plain
             notes.append(f"Each row's residual sd is '{self.known_sd.text}' times sigma.")
         if self.panel:
-            if not isinstance(observed, Table):
-                raise UnsupportedEngineError(
-                    "correlation= needs all the rows of a subject together, so Spark's executors cannot fit it. "
-                    "Raise max_driver_rows to fit on the driver."
-                )
+            in_memory(observed, "correlation=, which needs all the rows of a subject together,")
             data = Training(observed, observed, None, Settings(description.priors))
             correlation = STRUCTURES[self.panel.function].learn(self.panel, data)
             notes += [f"The residuals have the correlation {self.panel.name}.", *correlation.notes()]

@@ -16,7 +16,7 @@ from nestla.formula.options import Options
 from nestla.frontend.sides import RightSide
 from nestla.model.description import Description, LinearPredictor
 from nestla.model.response import observe
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, evenly
 from nestla.numerics.calculus.splines import MonotoneSpline
 from nestla.results.prediction.predictors import predict
 from nestla.terms.smooths.baseline import Baseline
@@ -77,7 +77,7 @@ def _tallied(description: Description, data: Training) -> tuple[Floats, Floats]:
     family, response = description.family, description.response
     assert isinstance(family, CurveFamily)
     distinct = data.observed.distinct(lambda part: family.response_in(response, part).numbers())
-    values = distinct[np.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_TALLIED)).round().astype(np.int64)]
+    values = distinct[evenly(len(distinct), _MOST_TALLIED)]
 
     def events(table: Table, counts: Floats) -> Floats:
         rows = observe(description, table)

@@ -45,14 +45,12 @@ class Model(BaseResult):
         """Wrap a fit. `terms` maps each term's text in the formula to the short names that it gives."""
         self._fit, self._formula, self._trained_on, self._notes, self._terms = (fit, formula, trained_on, notes, terms)
 
-    def _holding(self, table: Table, data: Any) -> "Model":
-        self._table, self._index = table, row_index(data, len(table))
+    def _holding(self, table: Table, index: pd.Index) -> Self:
+        self._table, self._index = table, index
         return self
 
     def _refitted(self, index: pd.Index, fit: Fit, table: Table) -> Self:
-        refit = type(self)(fit, self._formula, self._trained_on, self._notes, self._terms)
-        refit._table, refit._index = table, index
-        return refit
+        return type(self)(fit, self._formula, self._trained_on, self._notes, self._terms)._holding(table, index)
 
     def __repr__(self) -> str:
         return f"Model(formula={self.formula!r}, family_name={self.family_name!r})"
@@ -185,6 +183,7 @@ class Model(BaseResult):
         """
         if interval is not None:
             check_number(interval, "interval", 0, 1)
+        exceed = exceed if exceed is None else check_number(exceed, "exceed")
         for value, what in ((id_column, "id_column"), (return_type, "return_type")):
             if value is not None:
                 check_name(value, what)

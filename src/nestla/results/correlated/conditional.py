@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from nestla.arguments import check_number
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.errors import ModelValidationError
@@ -27,7 +26,6 @@ def conditional_columns(
     correlation = required_correlation(fit, "given=, as a table of observed rows,")
     if fit.family.link != "identity" or fit.structure.description.excluded:
         raise ModelValidationError("given= needs the identity link, and cannot go with exclude=.")
-    exceed = exceed if exceed is None else check_number(exceed, "exceed")
     observed, columns = GivenRows.read(fit, given).table, prediction_columns(fit, table, None)
     fit.structure.encode_known(observed)  # The effect of a new level could only be learned from its rows by a fit.
     is_usable = np.isfinite(columns["eta"]) & ~table.missing(names_in(*fit.family.dependence_inputs))

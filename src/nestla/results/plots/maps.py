@@ -126,6 +126,7 @@ def map_panels(
     chart = _map_of(fit, table, row_index(data, len(table)), geometry)
     warn_of_new_groups(reduced, chart.rows)
     interval = None if set(names) <= {"eta", "mean"} else check_number(level, "level", 0, 1)
+    exceed = exceed if exceed is None else check_number(exceed, "exceed")
     columns = prediction_columns(reduced, chart.rows, interval, exceed=exceed)
     for name in (name for name in names if name not in columns):
         raise UnknownNameError(f"The model predicts no '{name}' to show. {suggestion(name, columns)}")

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri, stdtr
 
-from nestla.arguments import check_number
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.errors import ModelValidationError
@@ -37,7 +36,6 @@ def prediction_columns(
     fit: Fit, table: Table, interval: float | None, observation: bool = False, exceed: float | None = None
 ) -> dict[str, Floats]:
     """Return the columns of `Model.predict`, each of shape (n,)."""
-    exceed = exceed if exceed is None else check_number(exceed, "exceed")
     family, response = fit.family, fit.structure.response
     is_expectation = fit.record.conventions.mean_is_expectation and fit.structure.description.is_integrated
     with_variance = interval is not None or observation or exceed is not None or is_expectation

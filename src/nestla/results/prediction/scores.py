@@ -6,12 +6,11 @@ from functools import partial
 import numpy as np
 from scipy.special import ndtr, stdtr
 
-from nestla.arguments import check_number
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Value
-from nestla.results.estimates import Estimates, t_quantile
+from nestla.results.estimates import Estimates, t_quantile, tails
 from nestla.results.prediction.columns import DEFAULT_LEVEL
 from nestla.results.prediction.curves import Curves, has_responses, own_responses
 from nestla.results.prediction.fitted_curves import Estimand, FittedCurves
@@ -37,8 +36,7 @@ def score_columns(
 ) -> dict[str, Floats]:
     """Return columns for each response's normal score or, if the table has no responses, for their median."""
     curves, is_scored = FittedCurves(fit, table), has_responses(fit, table)
-    level = interval or DEFAULT_LEVEL
-    tails = 0.5 - level / 2, 0.5 + level / 2
+    probabilities = tails(interval or DEFAULT_LEVEL).tolist()
 
     def of_score(y: Floats, noise: float) -> Estimates:
         return curves.estimates(_score(y)).with_noise(noise)
@@ -48,16 +46,16 @@ def score_columns(
     columns = {"eta": middle, "mean": middle.copy()}
     if interval is not None:
         found = of_score(y, 0)
-        error, reach = found.std_error, t_quantile(found.df, tails[1])
+        error, reach = found.std_error, t_quantile(found.df, probabilities[1])
         lower, upper = (
-            (middle - reach * error, middle + reach * error) if is_scored else score_quantiles(curves, tails, 0)
+            (middle - reach * error, middle + reach * error) if is_scored else score_quantiles(curves, probabilities, 0)
         )
         error = error if is_scored else (upper - lower) / (2 * reach)
         columns |= {"effective_se": error, "mean_lower": lower, "mean_upper": upper}
     if observation:
-        columns["y_lower"], columns["y_upper"] = score_quantiles(curves, tails, 1)
+        columns["y_lower"], columns["y_upper"] = score_quantiles(curves, probabilities, 1)
     if exceed is not None:
-        threshold = np.array([check_number(exceed, "exceed")])
+        threshold = np.array([exceed])
         if is_scored and not observation:
             columns["p_exceed"] = curves.estimates(_score(y)).above(threshold)
         else:
