@@ -373,12 +373,16 @@ class BaseResult(LikelihoodMethods, Questions, SurvivalQuestions):
         The file appears whole or not at all, and a failed write leaves the old one as it was. A prior of your own class
         is saved only as its description.
         """
-        with suppress(NestlaError):  # R² needs the rows, so a model that has one takes it into the file.
+        self._keep_row_statistics()
+        keep_maximum(self._fit)
+        return write_archive(path, "model", self._saved)
+
+    def _keep_row_statistics(self) -> None:
+        """Compute any R² and concordance before the fit is saved, since they need the rows."""
+        with suppress(NestlaError):
             self.explained()
         with suppress(NestlaError):
             _ = self.concordance
-        keep_maximum(self._fit)
-        return write_archive(path, "model", self._saved)
 
     @property
     def _saved(self) -> SavedModel:

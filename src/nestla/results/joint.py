@@ -1,7 +1,6 @@
 """This module defines the fitted model of several responses."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from nestla.engines.fitting.submodels import JointFit
-from nestla.errors import NestlaError, UnknownNameError, suggestion
+from nestla.errors import UnknownNameError, suggestion
 from nestla.model.problem import Problem
 from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.runtime.trace import Event
@@ -106,8 +105,7 @@ class JointModel(LikelihoodMethods, Mapping[str, Model]):
     def save(self, path: PathLike) -> Path:
         """Write an `.npz` file that `nestla.load` opens, and return its path. It holds none of the rows."""
         for model in self.values():
-            with suppress(NestlaError):  # R² needs the rows, so a submodel that has one takes it into the file.
-                model.explained()
+            model._keep_row_statistics()
         keep_maximum(self._fit)
         return write_archive(path, "model", SavedJoint(self._fit, {name: own._saved for name, own in self.items()}))
 

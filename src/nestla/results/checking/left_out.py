@@ -137,10 +137,10 @@ def _log_predictive(problem: Problem, theta: Floats, rows: Observations, mean: F
     for _ in range(_MOST_STEPS):
         curvatures, axes = np.linalg.eigh(np.nan_to_num(site.b))
         spread = axes / np.sqrt(1 + curvatures.clip(0))[:, None]
-        slope = np.vecmat(np.nan_to_num(site.a) - xi, spread)
-        if (length * np.abs(slope)).max() < 1e-3:
+        gradient = np.vecmat(np.nan_to_num(site.a) - xi, spread)
+        if (length * np.abs(gradient)).max() < 1e-3:
             break
-        trial = xi + length * np.matvec(spread, slope)
+        trial = xi + length * np.matvec(spread, gradient)
         there, ahead = site_at(mean + np.matvec(site.root, trial).T)
         is_better = there - 0.5 * np.vecdot(trial, trial) >= value - 0.5 * np.vecdot(xi, xi)
         xi[is_better], value[is_better] = trial[is_better], there[is_better]

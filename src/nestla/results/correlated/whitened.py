@@ -30,7 +30,7 @@ class Whitened:
         self._covariance = required_correlation(fit, "").rows_of(self._table).at(response_theta(fit))
         mean = fit.family.link_function.mean(Jet.variable(rows.eta, 0, 1))
         self._values = self._covariance.whiten((observations.y - mean.value) / rows.scale)
-        self._slopes = sparse.diags_array(mean[0] / rows.scale)
+        self._dmean_deta = sparse.diags_array(mean[0] / rows.scale)
 
     @property
     def residuals(self) -> Floats:
@@ -42,7 +42,7 @@ class Whitened:
         Whitened rows are independent, so one that `are_fitted` is compared with what the other whitened rows predict.
         """
         fit, (eta, design, new_level_variance, _), whiten = self._fit, self._rows, self._covariance.whiten
-        combined = CombinedRows(fit, design, whitened := sparse.csr_array(whiten(self._slopes @ design)))
+        combined = CombinedRows(fit, design, whitened := sparse.csr_array(whiten(self._dmean_deta @ design)))
         leverage, variance = combined.covariances(whitened, whitened), combined.covariances(design, design)
         if are_fitted:
             share, pull = (
@@ -52,7 +52,7 @@ class Whitened:
             found = self._values / np.sqrt(share), eta - pull * self._values / share, variance + pull**2 / share
         else:
             for k, (loadings, root) in fit.structure.new_level_covariances(self._table, fit.theta):
-                leverage += 0 if k else (whiten(self._slopes @ loadings) @ root).power(2).sum(axis=1)
+                leverage += 0 if k else (whiten(self._dmean_deta @ loadings) @ root).power(2).sum(axis=1)
             found = self._values / np.sqrt(1 + leverage), eta, variance + new_level_variance
         return self._in_all_rows(np.array([eta, *found[:2], np.sqrt(found[2].clip(0)), 0 * eta]))
 

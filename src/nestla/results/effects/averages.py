@@ -14,7 +14,7 @@ from nestla.engines.fitting.fit import Fit
 from nestla.errors import DataContractError, ModelValidationError
 from nestla.families.curves import CurveFamily, Survival
 from nestla.families.links import LINKS, Link
-from nestla.numerics.arrays import Floats
+from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.calculus.jet import Jet, Partials
 from nestla.numerics.runtime.threads import parallel_map
 from nestla.results.effects.spread import RowSpread, new_level_covariance
@@ -69,6 +69,11 @@ def row_weights(table: Table, counted: list[str], label: str) -> Floats:
     if not weights.sum():
         raise DataContractError(f"{label} has no complete rows with any weight to average over.")
     return weights
+
+
+def require_estimable(table: Table, is_estimable: Mask) -> None:
+    if (lost := table.positions[~is_estimable]).size:
+        raise DataContractError(f"Row {lost[0]} cannot be estimated, so neither can an average that holds it.")
 
 
 def checked_readings(fit: Fit, times: Any, restricted_mean: Any = None) -> Readings | None:
@@ -136,8 +141,7 @@ def _averages(whole: Fit, table: Table, shares: Floats, reading: _Reading, integ
     fit = whole.without({*whole.structure.description.excluded, *integrated_out})
     structure, columns, uncertainty = fit.structure, fit.structure.columns, fit.uncertainty
     predictors = predict(fit, table, reading.is_averaged)
-    if (lost := table.positions[np.isnan(predictors.mean).any(axis=0)]).size:
-        raise DataContractError(f"Row {lost[0]} cannot be estimated, so neither can an average that holds it.")
+    require_estimable(table, ~np.any(np.isnan(predictors.mean), axis=0))
     spread = RowSpread.none(fit, table)
     if reading.allows_for_spread:
         spread = RowSpread.of(fit, table, shares, integrated_out, reading.spreads_all_terms)

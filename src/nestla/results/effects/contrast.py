@@ -23,7 +23,7 @@ from nestla.formula.expressions import names_in
 from nestla.numerics.arrays import Floats, covariance_root
 from nestla.numerics.calculus.jet import Jet
 from nestla.results.effects.averages import Averages, averages, row_weights
-from nestla.results.estimates import DrawnEstimates, Linearised, t_quantile
+from nestla.results.estimates import DrawnEstimates, Linearised, t_quantile, tails
 from nestla.results.posterior.averages import drawn_averages
 from nestla.results.posterior.joint import JointDraws
 from nestla.results.prediction.readings import Readings
@@ -135,14 +135,14 @@ def _compared(fit: Fit, parts: list[Averages], kind: str, level: float) -> dict[
     is_median = len(parts) > 1 and not (parts[0].are_posterior_means or isinstance(fit.family, CurveFamily))
     a, b = link.mean(fit.weights @ link.eta(means)) if is_median else fit.weights @ means  # as in a prediction
     df = _linked_difference(parts[0]).df
-    weights, tails = fit.weights.repeat(_POINTS) / _POINTS, np.array([0.5 - level / 2, 0.5 + level / 2])
+    weights, ends = fit.weights.repeat(_POINTS) / _POINTS, tails(level)
 
     def spread(widening: float) -> Floats:
         return np.concatenate([_KINDS[kind](*_spread(part, kind, widening)) for part in parts])
 
-    values = spread(float(t_quantile(df, tails[1])[0] / ndtri(tails[1])))
+    values = spread(float(t_quantile(df, ends[1])[0] / ndtri(ends[1])))
     order = np.argsort(values)
-    lower, upper = np.interp(tails, (weights[order].cumsum() - weights[order] / 2), values[order])
+    lower, upper = np.interp(ends, (weights[order].cumsum() - weights[order] / 2), values[order])
     values = spread(1 / _NORMAL_POINTS[0].std())
     return {
         "mean_a": a,
@@ -155,20 +155,20 @@ def _compared(fit: Fit, parts: list[Averages], kind: str, level: float) -> dict[
 
 
 def _linked_difference(averages: Averages) -> Linearised:
-    pace = averages.link.mean(Jet.variable(averages.link.eta(averages.means), 0, 1))[0]
-    return averages.linearised(np.array([[1.0, -1.0]]) / pace)
+    dmean_deta = averages.link.mean(Jet.variable(averages.link.eta(averages.means), 0, 1))[0]
+    return averages.linearised(np.array([[1.0, -1.0]]) / dmean_deta)
 
 
 def _spread(averages: Averages, kind: str, widening: float) -> Floats:
     """Return lattice points of the two averages' distribution, finest in the direction that moves the contrast."""
     _, means, covariance, _, link, are_posterior_means = averages
     centre = target = link.eta(means)
-    pace = np.broadcast_to(link.averaged_mean(Jet.variable(centre, 0, 1), None)[0], 2)
+    dmean_deta = np.broadcast_to(link.averaged_mean(Jet.variable(centre, 0, 1), None)[0], 2)
     for _ in range(20 * are_posterior_means):  # to the normal whose inverse link has that mean and slope
-        mean = link.averaged_mean(Jet.variable(centre, 0, 1), np.sqrt(covariance.diagonal().clip(0)) / pace)
-        centre, pace = centre + target - link.eta(mean.value), np.broadcast_to(mean[0], 2)
-    root = covariance_root(np.nan_to_num(covariance / pace / pace[:, None], posinf=0, neginf=0))
-    x, y = (pace * [1, -1] / (means if kind == "ratio" else 1)) @ root
+        mean = link.averaged_mean(Jet.variable(centre, 0, 1), np.sqrt(covariance.diagonal().clip(0)) / dmean_deta)
+        centre, dmean_deta = centre + target - link.eta(mean.value), np.broadcast_to(mean[0], 2)
+    root = covariance_root(np.nan_to_num(covariance / dmean_deta / dmean_deta[:, None], posinf=0, neginf=0))
+    x, y = (dmean_deta * [1, -1] / (means if kind == "ratio" else 1)) @ root
     angle = np.nan_to_num(np.arctan2(y, x))
-    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-    return np.asarray(link.mean(centre[:, None] + widening * root @ turn @ _NORMAL_POINTS))
+    rotation = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    return np.asarray(link.mean(centre[:, None] + widening * root @ rotation @ _NORMAL_POINTS))

@@ -56,11 +56,14 @@ class RowSpread(NamedTuple):
             known = np.array([forms[k, k] for k in range(len(known))])
             unshared = _unshared(only_held, table, shares, known)
 
-        def of_populations(theta: Floats) -> Floats:
-            variances = unshared * only_held.structure.project(table, theta)[1] if held else np.zeros(known.shape)
+        def with_whole(variances: Floats, theta: Floats) -> Floats:
             for placed in whole:
                 variances[placed.predictor] += population_variance(fit, placed, table, theta)
             return variances
+
+        def of_populations(theta: Floats) -> Floats:
+            of_new_levels = only_held.structure.project(table, theta)[1] if held else 0
+            return with_whole(unshared * of_new_levels, theta)
 
         here, steps = of_populations(fit.theta), _SPACING * np.eye(fit.theta.size)
         uncertain = [
@@ -70,10 +73,7 @@ class RowSpread(NamedTuple):
             j: (of_populations(moved(fit.problem.parameters, fit.theta, steps[j])) - here) / _SPACING
             for j in (uncertain if here.any() else ())
         }
-        variances = unshared * known
-        for placed in whole:
-            variances[placed.predictor] += population_variance(fit, placed, table, fit.theta)
-        return cls(variances, derivatives)
+        return cls(with_whole(unshared * known, fit.theta), derivatives)
 
     def nodes(self, places: Ints) -> Iterator[tuple[Floats, float, list[tuple[int, Floats]]]]:
         """Yield each node's shifts (K, rows) of the predictors, its weight, and the shifts' derivatives in θ."""

@@ -7,10 +7,10 @@ from scipy import sparse
 
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
-from nestla.errors import DataContractError
 from nestla.numerics.arrays import Floats, Ints
+from nestla.results.effects.averages import require_estimable
 from nestla.results.effects.spread import RowSpread, population_variance
-from nestla.results.posterior.joint import BATCH_NUMBERS, JointCurves, JointDraws
+from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws
 from nestla.results.prediction.readings import Readings
 
 
@@ -26,26 +26,17 @@ def drawn_averages(
 
     The `joint` draws leave out the random terms that are `integrated_out`, which are averaged over their populations.
     """
-    spread, by_row, family = RowSpread.none(fit, table), shares.tocsc(), fit.family
+    spread, by_row = RowSpread.none(fit, table), shares.tocsc()
     for placed in (placed for placed in fit.structure.blocks if placed.block.name in integrated_out):
         spread.variances[placed.predictor] += population_variance(fit, placed, table, fit.theta)
     totals, is_seen = dict[Hashable, Floats](), np.zeros(len(table), dtype=bool)
-
-    def predicted(places: Ints, eta: Floats) -> dict[Hashable, Floats]:
-        if not isinstance(joint, JointCurves):
-            linked = family.predictands(eta[0], *fit.structure.response.auxiliaries(eta, joint.theta))
-            return {name: family.response_mean(own) for name, own in linked.items()}
-        curves = joint.curves(places, eta)
-        if readings is None:
-            return {"median": curves.quantile(np.full(eta[0].shape, 0.5))}
-        return {float(time): readings.of(curves, time) for time in readings.times}
 
     def sums(places: Ints, eta: Floats) -> list[tuple[Hashable, Floats]]:
         is_seen[places] = True
         return [
             (name, weight * (by_row[:, places] @ values))
             for shifts, weight, _ in spread.nodes(places)
-            for name, values in predicted(places, eta + shifts[..., None]).items()
+            for name, values in joint.predictands(places, eta + shifts[..., None], readings).items()
         ]
 
     def add(parts: list[tuple[Hashable, Floats]]) -> None:
@@ -53,7 +44,5 @@ def drawn_averages(
             totals[name] = totals.get(name, 0) + part
 
     joint.each_batch(max(shares.shape[0], BATCH_NUMBERS // joint.draws), sums, add)
-    if not is_seen.all():
-        lost = table.positions[~is_seen][0]
-        raise DataContractError(f"Row {lost} cannot be estimated, so neither can an average that holds it.")
+    require_estimable(table, is_seen)
     return list(totals), np.array(list(totals.values()))

@@ -1,6 +1,5 @@
 """The parametric bootstrap draws responses from the fitted model, and fits the model to each."""
 
-import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nestla.arguments import check_count, resolve_seed
+from nestla.arguments import check_count
 from nestla.data.column import Column
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit
@@ -36,7 +35,7 @@ from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.progress import progress
 from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws
 from nestla.results.posterior.simulation import new_responses
-from nestla.results.posterior.streams import stream_seed
+from nestla.results.posterior.streams import simulation_seed
 from nestla.results.prediction.given_rows import GivenRows
 from nestla.terms.base import VAGUE_SD
 
@@ -50,7 +49,7 @@ def bootstrap(
     """Return the statistic (n, ...) of each refit's result. `given` are the rows of the `table` that were fitted."""
     if not callable(statistic):
         raise ArgumentTypeError("statistic must be a function of a fitted model, such as lambda m: m.icc['subject'].")
-    n, stream = check_count(n, "n", 1), stream_seed(secrets.randbits(64) if seed is None else resolve_seed(seed), fit)
+    n, stream = check_count(n, "n", 1), simulation_seed(seed, fit)
     _require_resamples(fit)
     description, problem = _of_resamples(fit.structure.description), given.problem(fit)
     precedent, [column] = Precedent(problem, fit.structure.blocks), names_in(description.response)

@@ -1,6 +1,6 @@
 """This module draws the predictors of new rows jointly, a batch of rows at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +13,7 @@ from nestla.families.base import Family, Observations
 from nestla.families.curves import CurveFamily, Survival
 from nestla.formula.expressions import names_in
 from nestla.model.structure import offsets
-from nestla.numerics.arrays import Floats, Ints
+from nestla.numerics.arrays import Floats, Ints, evenly
 from nestla.numerics.calculus.jet import Value
 from nestla.numerics.runtime.progress import progress
 from nestla.numerics.runtime.threads import parallel_map
@@ -21,6 +21,7 @@ from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import LogVariance
 from nestla.results.prediction.curves import Curves, baseline_of, own_responses
 from nestla.results.prediction.predictors import complete_rows, unestimable, warn_unestimable
+from nestla.results.prediction.readings import Readings
 from nestla.terms.base import NewLevelCovariance
 
 Result = TypeVar("Result")
@@ -83,6 +84,12 @@ class JointDraws:
 
         return of_rows
 
+    def predictands(self, places: Ints, eta: Floats, readings: Readings | None) -> dict[Hashable, Floats]:
+        """Return the draws (rows, draws) of each quantity that an average is taken of, by name."""
+        family, response = self._fit.family, self._fit.structure.response
+        linked = family.predictands(eta[0], *response.auxiliaries(eta, self.theta))
+        return {name: family.response_mean(own) for name, own in linked.items()}
+
     def responses(self, rng: np.random.Generator, rows: Observations, places: Ints, eta: Floats) -> Value:
         """Draw new responses (rows, draws) for the rows at `places`, given their `eta` (K, rows, draws)."""
         return self._fit.family.draw(rng, rows, eta[0], *self._fit.structure.response.auxiliaries(eta, self.theta))
@@ -141,8 +148,7 @@ def _clusters(thetas: Floats, parameters: Sequence[Parameter]) -> Iterator[tuple
     Variances are averaged on their natural scale, and not as logs.
     """
     centres = np.unique(thetas, axis=0)
-    if len(centres) > _MOST_STRATA:
-        centres = centres[np.linspace(0, len(centres) - 1, _MOST_STRATA).round().astype(int)]
+    centres = centres[evenly(len(centres), _MOST_STRATA)]
     scale = thetas.std(axis=0) + 1e-9
     nearest = np.argmin([np.square((thetas - centre) / scale).sum(axis=1) for centre in centres], axis=0)
     is_variance = [isinstance(parameter.scale, LogVariance) for parameter in parameters]
@@ -175,6 +181,12 @@ class JointCurves(JointDraws):
             return index, self._mean(curves, own, index)
 
         return of_curves
+
+    def predictands(self, places: Ints, eta: Floats, readings: Readings | None) -> dict[Hashable, Floats]:
+        curves = self.curves(places, eta)
+        if readings is None:
+            return {"median": curves.quantile(np.full(eta[0].shape, 0.5))}
+        return {float(time): readings.of(curves, time) for time in readings.times}
 
     def responses(self, rng: np.random.Generator, rows: Observations, places: Ints, eta: Floats) -> Value:
         return self.curves(places, eta).quantile(rng.random(eta[0].shape))

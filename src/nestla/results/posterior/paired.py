@@ -101,9 +101,8 @@ class PairedPosteriorSamples:
                     after = np.maximum([-each.log_survival(np.array(time)) for each in curves], before).clip(max=1e100)
                     steps = after - before
                     total = total + np.exp(-before.sum(axis=0)) * exprel(-steps.sum(axis=0)) * steps[0]
-                    draws[:, rows[:, None], np.flatnonzero(places[: times.size] == place)] = np.transpose(total)[
-                        ..., None
-                    ]
+                    asked = np.flatnonzero(places[: times.size] == place)
+                    draws[:, rows[:, None], asked] = np.transpose(total)[..., None]
                     before = after
 
             step = max(1, BATCH_NUMBERS // (4 * self.n_draws))

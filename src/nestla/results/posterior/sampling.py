@@ -190,16 +190,22 @@ def _from_prior(fit: Fit, config: SamplingConfig, is_joint: bool) -> PosteriorSa
     stream = np.random.default_rng(seed)
     thetas = draw_thetas(fit.problem, stream, count) if is_joint else None
     x = draw_coefficients(fit.problem, stream, np.tile(fit.theta, (count, 1)) if thetas is None else thetas)
-    run: dict[str, Any] = {"config": config, "rhat": 1.0, "ess": float(count), "_thetas": thetas, "_stream_seed": seed}
-    return PosteriorSamples.of(fit, *labelled(fit, np.transpose, x, thetas), method="prior", **run)
+    return _independent(fit, np.transpose, x, thetas, method="prior", config=config, _stream_seed=seed)
 
 
 def _from_mixture(fit: Fit, estimate: Fit, problem: Problem, config: SamplingConfig) -> PosteriorSamples:
     """Draw independently from the mixture that integration over the hyperparameters gives."""
     count = config.n_chains * config.n_samples
     x, thetas = approximate_draws(integrated(estimate, problem, "simplified_laplace"), count, config.seed)
-    draws = labelled(fit, np.transpose, x.T - fit.structure.center, thetas)
-    return PosteriorSamples.of(fit, *draws, method="laplace", config=config, rhat=1.0, ess=float(count), _thetas=thetas)
+    return _independent(fit, np.transpose, x.T - fit.structure.center, thetas, method="laplace", config=config)
+
+
+def _independent(
+    fit: Fit, coefficients: Callable[[Floats], Floats], z: Floats, thetas: Floats | None, **run: Any
+) -> PosteriorSamples:
+    """Return draws that no chain links, so that each counts in full. The arguments are those of `labelled`."""
+    draws = labelled(fit, coefficients, z, thetas)
+    return PosteriorSamples.of(fit, *draws, rhat=1.0, ess=float(len(z)), _thetas=thetas, **run)
 
 
 def _diagnosed(
@@ -233,16 +239,9 @@ def _diagnosed(
 def _by_laplace(fit: Fit, target: WhitenedPosterior, config: SamplingConfig, is_checked: bool) -> PosteriorSamples:
     """Draw from the Laplace approximation. `is_checked` adds Pareto k, which evaluates the likelihood many times."""
     z = np.random.default_rng(config.seed).standard_normal((config.n_chains * config.n_samples, target.size))
-    thetas = target.thetas(z)
-    return PosteriorSamples.of(
-        fit,
-        *labelled(fit, target.coefficients, z, thetas),
-        _thetas=thetas,
-        method="laplace",
-        config=config,
-        rhat=1.0,
-        ess=float(len(z)),
-        pareto_k=_pareto_k(target, z[:_PARETO_DRAWS]) if is_checked else None,
+    pareto_k = _pareto_k(target, z[:_PARETO_DRAWS]) if is_checked else None
+    return _independent(
+        fit, target.coefficients, z, target.thetas(z), method="laplace", config=config, pareto_k=pareto_k
     )
 
 

@@ -1,22 +1,22 @@
 """This module draws new responses jointly from the posterior predictive distribution."""
 
-import secrets
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from nestla.arguments import check_count, check_name, resolve_seed
+from nestla.arguments import check_count, check_name
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit, approximate_draws
+from nestla.families.base import Observations
 from nestla.formula.expressions import names_in
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.runtime.memory import require_memory
 from nestla.numerics.runtime.threads import blas_threads, running
 from nestla.results.correlated.draws import correlated_responses
 from nestla.results.posterior.joint import BATCH_NUMBERS, JointDraws, draws_for
-from nestla.results.posterior.streams import stream_seed
+from nestla.results.posterior.streams import simulation_seed
 from nestla.results.prediction.predictors import read_with_trials, unobserved
 
 
@@ -33,7 +33,7 @@ def simulate(
     The predictors are those that `given` draws for the rows, or else come from the Laplace approximation.
     """
     draws = check_count(draws, "draws", 1)
-    stream = stream_seed(secrets.randbits(64) if seed is None else resolve_seed(seed), fit)
+    stream = simulation_seed(seed, fit)
     if by is not None:
         check_name(by, "by, the name of a column,")
 
@@ -57,9 +57,9 @@ def new_responses(
     totals, waiting = np.zeros((draws, count)), np.bincount(groups, minlength=count)
 
     def draw(places: Ints, eta: Floats) -> tuple[Ints, Ints, Floats]:
-        own = type(rows)(*(np.broadcast_to(column, len(table))[places, None] for column in rows))
+        own = Observations(*(np.broadcast_to(column, len(table))[places, None] for column in rows))
         is_known = np.isfinite(own.trials * own.weight)[:, 0]
-        own, eta = type(rows)(*(column[is_known] for column in own)), eta[:, is_known]  # type: ignore[index]
+        own, eta = Observations(*(column[is_known] for column in own)), eta[:, is_known]  # type: ignore[index]
         stream = np.random.default_rng([seed, 2, int(places[0])])
         values = responses(stream, own, places[is_known], eta)
         present, group, sizes = np.unique(groups[places[is_known]], return_inverse=True, return_counts=True)

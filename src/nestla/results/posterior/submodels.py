@@ -1,7 +1,7 @@
 """This module samples a joint model, and gives each submodel its own draws."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from nestla.results.posterior.samples import PosteriorSamples
 from nestla.results.posterior.sampling import SampledRows, draw, labelled
 from nestla.results.prediction.given_rows import GivenRows
 from nestla.storage.archive import PathLike
+
+_RUN = ("method", "config", "rhat", "ess", "n_divergent", "pareto_k", "_statistics", "_stream_seed")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,9 +96,5 @@ def _own_draws(whole: PosteriorSamples, fit: SubmodelFit) -> PosteriorSamples:
     scales = fit.embedding.scales(fit.whole.theta if thetas is None else thetas.T)
     own = fit.embedding.local(x - fit.whole.structure.center[:, None], scales)
     thetas = None if thetas is None else thetas[:, fit.embedding.parameters]
-    run = {item.name: getattr(whole, item.name) for item in fields(whole)}
-    labels = PosteriorSamples.of(fit, *labelled(fit, np.transpose, own.T, thetas), **{name: run[name] for name in _RUN})
-    return replace(labels, _thetas=thetas)
-
-
-_RUN = ("method", "config", "rhat", "ess", "n_divergent", "pareto_k", "_statistics", "_stream_seed")
+    run = {name: getattr(whole, name) for name in _RUN}
+    return PosteriorSamples.of(fit, *labelled(fit, np.transpose, own.T, thetas), _thetas=thetas, **run)

@@ -92,8 +92,8 @@ def _columns(fit: Fit, parts: list[Averages], level: float) -> dict[str, Floats]
 
     def linked(part: Averages) -> Linearised:
         centres = link.eta(part.means)
-        paces = np.broadcast_to(link.mean(Jet.variable(centres, 0, 1))[0], centres.shape)
-        weights = np.divide(1, paces, out=np.zeros(paces.size), where=np.abs(paces) > 0)
+        dmean_deta = np.broadcast_to(link.mean(Jet.variable(centres, 0, 1))[0], centres.shape)
+        weights = np.divide(1, dmean_deta, out=np.zeros(dmean_deta.size), where=np.abs(dmean_deta) > 0)
         return part.linearised(np.diag(weights))._replace(value=centres.clip(-1e300, 1e300))
 
     found, (nodes, log_weights) = Estimates.of(fit.weights, list(map(linked, parts))), normal_nodes(_NODES)

@@ -1,6 +1,7 @@
 """This module holds the methods by which a fitted model, or its draws, answer questions about the model's terms."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import pandas as pd
@@ -32,9 +33,11 @@ class MeansQuestions:
     def _any_rows(self, data: Any) -> Table | None:
         raise NotImplementedError
 
-    def _marginal(self, data: Any) -> MarginalMeans:
+    @contextmanager
+    def _marginal(self, data: Any) -> Iterator[MarginalMeans]:
         posterior = self._posterior()
-        return MarginalMeans(Variables(posterior.fit, self._any_rows(data), data is not None), posterior)
+        with running(posterior.fit.threads):
+            yield MarginalMeans(Variables(posterior.fit, self._any_rows(data), data is not None), posterior)
 
     def means(
         self,
@@ -67,8 +70,7 @@ class MeansQuestions:
             data: The training table, which a loaded model needs for nested factors. Numbers take its means. A model
                 that release 0.1.0 saved needs it for those too.
         """
-        marginal = self._marginal(data)
-        with running(marginal.variables.fit.threads):
+        with self._marginal(data) as marginal:
             return marginal.means(factor, by, at, scale, level)
 
     def comparisons(
@@ -99,8 +101,7 @@ class MeansQuestions:
             exponentiate: Whether to give odds, rate or hazard ratios.
             slope: A covariate whose `slopes` are compared in place of the means.
         """
-        marginal = self._marginal(data)
-        with running(marginal.variables.fit.threads):
+        with self._marginal(data) as marginal:
             return marginal.comparisons(factor, by, at, control, adjust, exponentiate, slope, level)
 
     def slopes(
@@ -114,8 +115,7 @@ class MeansQuestions:
         data: Any = None,
     ) -> pd.DataFrame:
         """Return an estimate table of the derivative of the `means` in a covariate, which for a date is per day."""
-        marginal = self._marginal(data)
-        with running(marginal.variables.fit.threads):
+        with self._marginal(data) as marginal:
             return marginal.slopes(covariate, by, at, scale, level)
 
     def plot_means(self, factor: Names = None, by: Names = None, *, scale: str = "response", **options: Any) -> Any:
