@@ -96,6 +96,15 @@ def test_two_ranges_and_an_angle_are_estimated():
     assert angle == pytest.approx(np.degrees(0.6), abs=6)
 
 
+@pytest.mark.parametrize("copies", ["group=g", "group=g, over=ar1"])
+def test_a_grouped_field_reports_its_two_ranges_and_its_angle(copies):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.uniform(size=(60, 3)), columns=["x", "y", "z"]).assign(g=np.arange(60) % 3)
+    fixed = {"range(matern(x, y))": 0.6, "minor_range(matern(x, y))": 0.2, "angle(matern(x, y))": 30.0}
+    model = nestla.fit(data, f"z ~ matern(x, y, anisotropic=true, mesh=0.2, {copies})", priors=fixed)
+    assert {name: model.hyperparameters[name] for name in fixed} == pytest.approx(fixed)
+
+
 def test_the_globe_has_no_seam():
     # Dense REML on chords has an error of 0.09.
     rng = np.random.default_rng(117)

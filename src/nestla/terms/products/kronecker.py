@@ -176,6 +176,10 @@ class ProductBlock(Block):
         by_copy = edf.reshape(self.outer.size, -1)
         return self.inner.larger(by_copy[by_copy.sum(axis=1).argmax()], score_sums, self.precision.split(theta)[1])
 
+    def reported_thetas(self, thetas: Floats) -> Floats:
+        count = len(self.inner.parameters)
+        return np.hstack([self.inner.reported_thetas(thetas[:, :count]), thetas[:, count:]])
+
     def warnings(self, table: Table) -> list[str]:
         return self.inner.warnings(table)
 
