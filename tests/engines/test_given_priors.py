@@ -167,6 +167,8 @@ def test_priors_come_from_documents_and_are_saved(tmp_path):
         ({"sigma": Horseshoe(1)}, "'sigma' is a hyperparameter"),
         ({"sd(1|g)": LKJ(1)}, "is not one"),
         ({"cor(1,x|g)": HalfNormal(1)}, "can be negative"),
+        ({"cor(1,x|g)": nestla.PCPrecision(1, 0.01)}, "can be negative"),
+        ({"cor(1,x|g)": nestla.PCRange(1, 0.01)}, "can be negative"),
         ({"cor(g)": 0.3}, "can only have an LKJ prior"),
         ({"cor(g)": LKJ(1), "cor(1,x|g)": 0.3}, "covers a whole matrix"),
     ],
@@ -174,3 +176,20 @@ def test_priors_come_from_documents_and_are_saved(tmp_path):
 def test_a_prior_in_the_wrong_place_is_refused(priors, message):
     with pytest.raises(nestla.ModelValidationError, match=message):
         nestla.fit(simulated(), "y ~ x + z + (x|g)", priors=priors)
+
+
+def test_a_prior_of_precisions_is_refused_for_a_share():
+    data = simulated().assign(area=lambda table: np.arange(len(table)) % 3)
+    graphs, priors = {"map": [(0, 1), (1, 2)]}, {"phi(bym2(area))": nestla.PCPrecision(1, 0.01)}
+    with pytest.raises(nestla.ModelValidationError, match="cannot exceed 1"):
+        nestla.fit(data, "y ~ bym2(area, graph=map)", graphs=graphs, priors=priors)
+
+
+@pytest.mark.parametrize("name", ["sigma", "sd(1|g)"])
+def test_the_pc_prior_of_an_sd_means_the_same_within_a_hyperparameter(name):
+    prior = nestla.PCPrecision(0.1, 0.01)
+    plain, declared = (
+        nestla.fit(simulated(), "y ~ x + (1|g)", priors={name: given}).hyperparameters
+        for given in (prior, nestla.Hyperparameter(name, 1.0, prior))
+    )
+    assert declared == pytest.approx(plain, rel=1e-3)

@@ -10,7 +10,7 @@ from nestla.errors import CompilationError, ModelValidationError, suggestion
 from nestla.parameters.declared import Estimate, Hyperparameter, Setting
 from nestla.parameters.matrix import CovarianceEntry
 from nestla.parameters.scales import PRECISION, STANDARD_DEVIATION, LogVariance, Scale
-from nestla.priors import LKJ, HalfNormal, HalfStudentT, Horseshoe, PCPrecision, Prior
+from nestla.priors import LKJ, HalfNormal, HalfStudentT, Horseshoe, PCPrecision, PCRange, Prior
 
 # A declared start is moved to within this distance of the typical θ. Further out, the log marginal likelihood is flat
 # to rounding, so the optimiser could not leave the start.
@@ -100,6 +100,8 @@ class Settings:
         _require_suitable(parameter)
         if isinstance(parameter.prior, HalfNormal | HalfStudentT) and parameter.is_precision and not is_auxiliary:
             return replace(parameter, prior_scale=replace(STANDARD_DEVIATION, unit=float(scale.natural(0.0)) ** -0.5))
+        if isinstance(parameter.prior, PCPrecision) and isinstance(scale, LogVariance) and scale.power == 2:
+            return replace(parameter, prior_scale=replace(PRECISION, unit=scale.unit**-2))
         return parameter
 
     def _bound(self, setting: Setting, default: Parameter) -> Parameter:
@@ -109,8 +111,6 @@ class Settings:
             return default
         if isinstance(given, Hyperparameter):
             return _declared(given, default)
-        if isinstance(given, PCPrecision) and isinstance(scale, LogVariance) and scale.power == 2:
-            return replace(default, prior=given, prior_scale=replace(PRECISION, unit=scale.unit**-2))
         if isinstance(given, Horseshoe):
             raise ModelValidationError(f"{given!r} is a prior of coefficients, and '{name}' is a hyperparameter.")
         if isinstance(given, Prior):
@@ -119,12 +119,14 @@ class Settings:
 
 
 def _require_suitable(parameter: Parameter) -> None:
-    """Refuse a prior of correlations for any other parameter, and one of sds for a parameter that can be negative."""
+    """Refuse a prior that is meant for values which the parameter does not have."""
     prior, name, scale = parameter.prior, parameter.name, parameter.scale
     if isinstance(prior, LKJ) and not -1 <= scale.low < 0 < scale.high <= 1:
         raise ModelValidationError(f"{prior!r} is a prior of correlations, and '{name}' is not one.")
-    if isinstance(prior, HalfNormal | HalfStudentT) and scale.low < 0:
+    if isinstance(prior, HalfNormal | HalfStudentT | PCPrecision | PCRange) and scale.low < 0:
         raise ModelValidationError(f"{prior!r} is a prior of positive values, and '{name}' can be negative.")
+    if isinstance(prior, PCPrecision | PCRange) and scale.high <= 1:
+        raise ModelValidationError(f"{prior!r} is a prior of any positive value, and '{name}' cannot exceed 1.")
 
 
 def _declared(given: Hyperparameter, default: Parameter) -> Parameter:
