@@ -127,3 +127,18 @@ def test_a_natural_spline_is_straight_past_both_ends():
     table = model.predict(pd.DataFrame({"income": [300, 4000, 9000, 30000], "education": 11.0}), interval=0.95)
     assert_allclose(table["mean"], [22.9502, 43.9002, 52.6674, 67.77], atol=0.005)
     assert_allclose(table["effective_se"], [4.99525, 1.42696, 1.25662, 7.17117], rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("term", "message"),
+    [
+        ("s(x, by=poly(z, 2))", "several columns"),
+        ("rw1(x, by=ns(z, 3))", "several columns"),
+        ("s(x, k=interaction(1, 2))", "cannot be used here"),
+        ("I(x %in% c(scale(1)))", "cannot be used here"),
+    ],
+)
+def test_a_function_is_refused_where_it_has_no_meaning(term, message):
+    x = np.arange(20.0)
+    with pytest.raises(nestla.FormulaError, match=message):
+        nestla.fit({"x": x, "z": np.cos(x), "y": np.sin(x)}, f"y ~ {term}")

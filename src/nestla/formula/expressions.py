@@ -318,6 +318,8 @@ def _compute(node: Node, table: Table) -> Any:
         return is_equal if node.kind == "==" else ~is_equal
     if node.kind in COMPARISONS:
         return compare(node, *(str(arg.value) if arg.kind == "string" else evaluate(arg, table) for arg in node.args))
+    if node.function and node.function not in FUNCTIONS:
+        raise node.error(f"The function '{node.value}' cannot be used here.")
     operands = [np.asarray(_compute(arg, table), dtype=np.float64) for arg in node.args]
     function = FUNCTIONS[node.function] if node.function else _ARITHMETIC[node.kind]
     return reduce(function, operands) if node.kind == "+" else function(*operands)

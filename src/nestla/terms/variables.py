@@ -169,6 +169,8 @@ class Covariate:
 
     @classmethod
     def learn(cls, node: Node, data: Training) -> "Covariate":
+        if node.function in BASIS_FUNCTIONS:
+            raise node.error(f"{node.function}() gives several columns, and one is needed here.")
         expression = data.settled(underlying(node))
         label = node.positional[0] if node.function == "linear" else node
         return cls(label.text, expression, data.kind(expression, as_quantity=True) == "date")
