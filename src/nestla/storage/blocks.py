@@ -706,11 +706,11 @@ BLOCK.add(
     _block(
         "varying_coefficient",
         VaryingBlock,
-        lambda term, f: VaryingBlock(f["effect"](term), f["covariate"], f["typical"]),
+        lambda term, f: VaryingBlock(f["effect"](term), Multiplier(f["covariate"], f["typical"])),
         "The `effect` multiplies the `covariate` over its `typical` size.",
-        effect=BLOCK(lambda block: block.effect),
-        covariate=COVARIATE(lambda block: block.covariate),
-        typical=POSITIVE(lambda block: block.typical),
+        effect=BLOCK(lambda block: block.original),
+        covariate=COVARIATE(lambda block: block.multiplier.covariate),
+        typical=POSITIVE(lambda block: block.multiplier.typical),
     ),
     _block(
         "change_of_basis",

@@ -11,7 +11,7 @@ from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import FEW_CONSTRAINTS
 from nestla.terms.base import Block, NewLevelCovariance, Projection
 from nestla.terms.precisions.base import Precision, PrecisionValue
-from nestla.terms.view import Dimension
+from nestla.terms.wrapping import WrappingBlock
 
 # The longest series that is rebased. Rebasing saves constraints, but is itself dense work in the series' length.
 _LONGEST = 500
@@ -89,7 +89,7 @@ class Congruent(Precision):
         return np.array([self._inverse @ shift for shift in shifts])
 
 
-class RebasedBlock(Block):
+class RebasedBlock(WrappingBlock):
     """A constrained block, rewritten in a `basis` (p, p - k) in which its k constraints always hold."""
 
     role = "random"
@@ -142,9 +142,3 @@ class RebasedBlock(Block):
                 f"Some of these times of '{self.name}' depend on skipped steps, which have no label."
             )
         return np.asarray(on_labels)
-
-    def dimensions(self, horizon: int | None) -> list[Dimension]:
-        return self.original.dimensions(horizon)
-
-    def labels(self) -> list[str]:
-        return self.original.labels()

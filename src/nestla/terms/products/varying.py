@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-import numpy as np
 import pandas as pd
 from scipy import sparse
 
@@ -16,13 +15,15 @@ from nestla.errors import CompilationError
 from nestla.formula.expressions import evaluate
 from nestla.formula.options import Options
 from nestla.formula.tree import Node
-from nestla.numerics.arrays import Floats, Mask
+from nestla.numerics.arrays import Floats
 from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Block, NewLevelCovariance, Projection, Term
+from nestla.terms.smooths.smoothing import Multiplier
 from nestla.terms.structured import StructuredTerm
 from nestla.terms.training import Training
 from nestla.terms.variables import Covariate, as_expression, is_factor, underlying
 from nestla.terms.view import Dimension
+from nestla.terms.wrapping import WrappingBlock
 
 
 def _multiplier(node: Node) -> str | Node:
@@ -76,65 +77,48 @@ class VaryingTerm(StructuredTerm):
             )
         if not (typical := math.hypot(*data.moments(covariate.expression)[0])):
             raise CompilationError(f"In '{self.name}', '{by.text}' is zero in every row, so it has no coefficient.")
-        return VaryingBlock(self.bind_effect(replace(data, multiplier=typical)), covariate, typical)
+        return VaryingBlock(self.bind_effect(replace(data, multiplier=typical)), Multiplier(covariate, typical))
 
 
-class VaryingBlock(Block):
-    """An `effect` times a covariate. That is divided by its `typical` size, so the engines do not see its units."""
+class VaryingBlock(WrappingBlock):
+    """An effect times a covariate, whose units the engines do not see."""
 
     role = "random"
 
-    def __init__(self, effect: Block, covariate: Covariate, typical: float) -> None:
-        self.effect, self.covariate, self.typical = effect, covariate, typical
+    def __init__(self, effect: Block, multiplier: Multiplier) -> None:
+        self.original, self.multiplier, typical = effect, multiplier, multiplier.typical
         self.name, self.size, self.notes, self.flat = effect.name, effect.size, effect.notes, effect.flat
         self.precision, self.parameters, self.constraints = effect.precision, effect.parameters, effect.constraints
         self.report = (sparse.eye_array(self.size, format="csr") if effect.report is None else effect.report) / typical
         self.is_resizable, self.is_discretised = effect.is_resizable, effect.is_discretised
 
-    def _values(self, table: Table) -> Floats:
-        return self.covariate.values(table) / self.typical
-
     def encode(self, table: Table) -> list[Strip]:
-        return _times(self.effect.encode(table), self._values(table))
+        return _times(self.original.encode(table), self.multiplier.values(table))
 
     def project(self, table: Table, theta: Floats) -> Projection:
-        (strips, variance), values = self.effect.project(table, theta), self._values(table)
+        (strips, variance), values = self.original.project(table, theta), self.multiplier.values(table)
         return Projection(_times(strips, values), variance * values**2)
 
     def new_level_covariance(self, table: Table, theta: Floats) -> NewLevelCovariance | None:
-        new = self.effect.new_level_covariance(table, theta)
-        return new and new._replace(loadings=sparse.diags_array(self._values(table), format="csr") @ new.loadings)
+        new = self.original.new_level_covariance(table, theta)
+        values = sparse.diags_array(self.multiplier.values(table), format="csr")
+        return new and new._replace(loadings=values @ new.loadings)
 
     def hidden_part(self, name: str, theta: Floats) -> sparse.csr_array | None:
-        found = self.effect.hidden_part(name, theta)
-        return None if found is None else found / self.typical
+        found = self.original.hidden_part(name, theta)
+        return None if found is None else found / self.multiplier.typical
 
     def label_design(self, design: Floats) -> Floats:
-        return self.effect.label_design(design) * self.typical
-
-    def labels(self) -> list[str]:
-        return self.effect.labels()
+        return self.original.label_design(design) * self.multiplier.typical
 
     def by_level(self, values: Floats) -> pd.DataFrame:
-        return self.effect.by_level(values).set_axis([self.covariate.name], axis=1)
-
-    def reported_thetas(self, thetas: Floats) -> Floats:
-        return self.effect.reported_thetas(thetas)
+        return self.original.by_level(values).set_axis([self.multiplier.covariate.name], axis=1)
 
     def larger(self, edf: Floats, score_sums: Floats, theta: Floats) -> Term | None:
-        return self.effect.larger(edf, score_sums, theta)
-
-    def warnings(self, table: Table) -> list[str]:
-        return self.effect.warnings(table)
-
-    def is_undefined(self, table: Table) -> Mask:
-        return self.effect.is_undefined(table)
-
-    def new_groups(self, table: Table) -> dict[str, Mask]:
-        return self.effect.new_groups(table)
+        return self.original.larger(edf, score_sums, theta)
 
     def dimensions(self, horizon: int | None) -> list[Dimension]:
-        return [self.covariate.dimension(np.ones(1))._replace(kind="multiplier"), *self.effect.dimensions(horizon)]
+        return [self.multiplier.dimension(), *self.original.dimensions(horizon)]
 
 
 def _times(strips: list[Strip], values: Floats) -> list[Strip]:

@@ -12,6 +12,7 @@ from scipy import sparse
 from nestla.data.table import Table
 from nestla.numerics.arrays import Floats, Mask, require
 from nestla.numerics.design.strips import Strip
+from nestla.parameters.matrix import reported_entries
 from nestla.parameters.parameter import Parameter
 from nestla.priors import LKJ
 from nestla.terms.base import Block, NewLevelCovariance, Projection
@@ -174,13 +175,7 @@ class CentredBlock(CorrelatedBlock):
     def reported_thetas(self, thetas: Floats) -> Floats:
         """Move the origins back. The parameters' own scales restore the units."""
         report = self.coding.report().toarray()
-        roots = report / report.diagonal()[:, None] @ self.precision.roots(thetas)
-        sds = np.linalg.norm(roots, axis=2, keepdims=True)
-        rows, cols = np.triu_indices(self.coding.size, 1)
-        first, second = (roots / sds)[:, rows], (roots / sds)[:, cols]
-        # For unit vectors this ratio is (1 + r)/(1 - r), and it keeps its digits as r nears ±1.
-        odds = np.square(first + second).sum(axis=2) / np.square(first - second).sum(axis=2)
-        return np.log(np.hstack([np.square(sds[..., 0]), odds]))
+        return reported_entries(report / report.diagonal()[:, None] @ self.precision.roots(thetas))
 
 
 class UnstructuredBlock(CorrelatedBlock):

@@ -17,7 +17,8 @@ from nestla.parameters.scales import Unbounded
 from nestla.terms.base import Block, NewLevelCovariance, Projection, Term
 from nestla.terms.precisions.base import Diagonal
 from nestla.terms.training import Training
-from nestla.terms.view import Dimension, View
+from nestla.terms.view import View
+from nestla.terms.wrapping import WrappingBlock
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Copy(Term):
         return CopyBlock(self, original, multiplier)
 
 
-class CopyBlock(Block):
+class CopyBlock(WrappingBlock):
     """Its coefficients are the original's times the multiplier. θ is that multiplier and then the original's own θ."""
 
     is_copy, is_testable = True, False
@@ -138,9 +139,6 @@ class CopyBlock(Block):
     def label_design(self, design: Floats) -> Floats:
         return self.original.label_design(design)
 
-    def labels(self) -> list[str]:
-        return self.original.labels()
-
     def reported_thetas(self, thetas: Floats) -> Floats:
         return np.hstack([thetas[:, :1], self.original.reported_thetas(thetas[:, 1:])])
 
@@ -153,18 +151,6 @@ class CopyBlock(Block):
         return [
             f"The variance of {self.term.source}:{self.term.term.name} is on its boundary, so its copy says little."
         ]
-
-    def warnings(self, table: Table) -> list[str]:
-        return self.original.warnings(table)
-
-    def is_undefined(self, table: Table) -> Mask:
-        return self.original.is_undefined(table)
-
-    def new_groups(self, table: Table) -> dict[str, Mask]:
-        return self.original.new_groups(table)
-
-    def dimensions(self, horizon: int | None) -> list[Dimension]:
-        return self.original.dimensions(horizon)
 
     def views(self, horizon: int | None, rows: Table | None) -> list[View]:
         return [view._replace(name=self.name) for view in self.original.views(horizon, rows)]
