@@ -90,13 +90,14 @@ def _unboxed(name: str, series: pd.Series, contents: str) -> pd.Series:
         raise DataContractError(f"Column '{name}' must have one value in each row, but a row holds {value!r:.60}.")
     if all(map(types.is_number, present)):
         return _numbers(series, False)
-    return series.map(_as_text, na_action="ignore")
+    return series.map(as_text, na_action="ignore")
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
+    """Return a value as a label. A whole number is spelled the same whether or not it is stored as one."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return str(int(value) if isinstance(value, float | np.floating) and value.is_integer() else value)
 
 
 def _numbers(series: pd.Series, are_integers: bool) -> pd.Series:

@@ -12,7 +12,7 @@ import pandas as pd
 from scipy import special
 
 from nestla.data.column import Column
-from nestla.data.dtypes import SINGLE
+from nestla.data.dtypes import SINGLE, as_text
 from nestla.data.quantities import read_quantities
 from nestla.data.source import Source
 from nestla.data.table import Table
@@ -225,12 +225,11 @@ def combined(factors: Sequence[Node]) -> Node:
 
 
 def _combinations(expression: Node, table: Table) -> Column:
-    """Return labels such as "F, 2". A whole number is spelled the same whether or not it is stored as one."""
+    """Return labels such as "F, 2"."""
     spelled = []
     for column in (evaluate(node, table) for node in expression.args):
         codes, levels = column.labels().factorize()
-        words = [str(int(each) if isinstance(each, float) and each.is_integer() else each) for each in levels]
-        spelled.append(np.array(words, dtype=object)[codes])
+        spelled.append(np.array(list(map(as_text, levels)), dtype=object)[codes])
     return Column.from_series(expression.text, pd.Series(reduce(lambda a, b: a + ", " + b, spelled), dtype="category"))
 
 

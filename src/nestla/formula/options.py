@@ -1,14 +1,14 @@
 """This module reads the options of a call such as `s(x, k=10, bs="cc")`."""
 
-from collections.abc import Callable, Collection
-from typing import TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
-from nestla.errors import listing, suggestion
+from nestla.errors import FormulaError, listing, suggestion
 from nestla.formula.expressions import constant
 from nestla.formula.parser import parse
 from nestla.formula.tree import Node, flag, items
 
-__all__ = ["Options", "flag", "items", "number", "positive", "whole", "word"]
+__all__ = ["Options", "entry_name", "entry_of", "flag", "items", "number", "positive", "whole", "word"]
 
 Value = TypeVar("Value")
 
@@ -80,3 +80,20 @@ def positive(node: Node) -> float:
 
 def number(node: Node) -> float:
     return constant(parse(str(node.value)) if node.kind == "string" else node)
+
+
+def entry_name(argument: str, node: Node) -> Node:
+    """Check the name of an entry of an `argument` of `fit`, such as `graphs`. It stands in until `entry_of`."""
+    if node.kind not in ("name", "string"):
+        raise node.error(f"Expected the name of an entry of {argument}= here, not {node.text}.")
+    return node
+
+
+def entry_of(argument: str, node: Node, entries: Mapping[str, Any], kind: str) -> Any:
+    """Return the one of the `entries` of that `argument` which a formula names. An error calls it a `kind`."""
+    if not isinstance(entries, Mapping):
+        raise FormulaError(f"{argument} must map names to {kind}s, as in {argument}={{'{node.value}': ...}}.")
+    if node.value not in entries:
+        advice = suggestion(node.value, entries) if entries else f"Pass {argument}={{'{node.value}': ...}}."
+        raise node.error(f"There is no {kind} named '{node.value}'. {advice}")
+    return entries[str(node.value)]

@@ -1,4 +1,4 @@
-"""A saved model, and saved draws: the last two parts of a model, and how the four make a fit."""
+"""The last two parts of a saved model, its posterior and its report, and how the four parts make a fit."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

@@ -329,7 +329,7 @@ class Coding:
         shares = np.ones(self.size)
         for run, standards in self.standards.items():
             ratios = ((sds[node] / standards[node][1] or 1) ** power for node, power in run.powers)
-            shares[[column for _, column in run.cells()]] = math.prod(ratios) ** 2
+            shares[run.columns()] = math.prod(ratios) ** 2
         return shares.tolist()
 
     def constant(self) -> Floats:

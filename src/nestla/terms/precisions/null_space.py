@@ -6,8 +6,8 @@ import numpy as np
 from scipy import linalg, sparse
 
 from nestla.numerics.arrays import Floats, Ints
-from nestla.numerics.linalg.cholesky import SparseAnalysis, SparseCholesky
 from nestla.numerics.runtime.memory import require_memory
+from nestla.terms.precisions.factorised import cholesky_of
 
 # An eigenvalue below this share of the largest counts as zero, once the diagonal is scaled to 1. A larger share
 # tolerates more rounding, but takes the smooth directions of a long series for null ones.
@@ -35,7 +35,7 @@ def null_space(matrix: sparse.csr_array) -> NullSpace:
     pins = linalg.qr(basis.T, mode="r", pivoting=True)[1][: basis.shape[1]] if basis.size else np.zeros(0)
     pins = pins.astype(np.int64)
     kept = np.delete(np.arange(size), pins)
-    factor, probes = _factor(matrix[kept][:, kept]), _probes(kept.size, rng)
+    factor, probes = cholesky_of(matrix[kept][:, kept]), _probes(kept.size, rng)
     root = np.zeros((size, probes.shape[1]))
     root[kept] = factor.backward(probes)
     log_det = 2 * (np.log(factor.pivots).sum() - np.linalg.slogdet(basis[pins])[1])
@@ -54,7 +54,7 @@ def _null_vectors(matrix: sparse.csr_array, rng: np.random.Generator) -> Floats:
     scale = sparse.diags_array(np.where(diagonal > 0, diagonal, diagonal.max()) ** -0.5)
     scaled = scale @ matrix @ scale
     tolerance, width = _NEGLIGIBLE * abs(scaled).sum(axis=1).max(), 4
-    factor = _factor(scaled + tolerance * sparse.eye_array(size))
+    factor = cholesky_of(scaled + tolerance * sparse.eye_array(size))
     while True:
         require_memory(4 * size * width, f"A null space of {width // 4:,} or more dimensions")
         block = rng.standard_normal((size, min(width, size)))
@@ -64,9 +64,3 @@ def _null_vectors(matrix: sparse.csr_array, rng: np.random.Generator) -> Floats:
         if eigenvalues[-1] > tolerance:
             return np.linalg.qr(scale @ block @ vectors[:, eigenvalues <= tolerance])[0]
         width *= 4
-
-
-def _factor(matrix: sparse.csr_array) -> SparseCholesky:
-    lower = sparse.tril(matrix, format="coo")
-    rows, cols = lower.row.astype(np.int64), lower.col.astype(np.int64)
-    return SparseCholesky(SparseAnalysis(matrix.shape[0], rows, cols), lower.data)

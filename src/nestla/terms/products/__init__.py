@@ -1,1 +1,1 @@
-"""This package forms Kronecker products of effects, for `group=` and for space-time interactions."""
+"""This package multiplies effects by a covariate, for `by=`, or by each other, for `group=` and `spacetime`."""

@@ -1,1 +1,1 @@
-"""This package holds the effects that are independent between groups."""
+"""This package holds the effects of groups, which are independent or have a known covariance."""

@@ -11,8 +11,9 @@ from scipy.linalg import lapack
 from nestla.data.column import Column
 from nestla.errors import ArgumentTypeError, ModelValidationError, listing, plural
 from nestla.numerics.arrays import Floats, require, require_shape
-from nestla.numerics.linalg.cholesky import NotPositiveDefinite, SparseAnalysis, SparseCholesky
+from nestla.numerics.linalg.cholesky import NotPositiveDefinite
 from nestla.numerics.runtime.memory import require_memory
+from nestla.terms.precisions.factorised import cholesky_of
 
 # Two mirrored entries may differ by this share of their diagonal's size. More would forgive a coarser file, and a slip.
 _ASYMMETRY = 1e-6
@@ -70,14 +71,13 @@ def from_precision(given: Any, what: str) -> LabelledPrecision:
     if isinstance(given, LabelledPrecision):
         return given
     labels, matrix = _labelled(given, what)
-    lower, every = sparse.tril(matrix, format="coo"), np.arange(len(labels))
-    analysis = SparseAnalysis(every.size, lower.row.astype(np.int64), lower.col.astype(np.int64), what)
     try:
-        factor = SparseCholesky(analysis, lower.data)
+        factor = cholesky_of(matrix, what)
     except NotPositiveDefinite:
         raise _not_positive_definite(what) from None
     if lost := _first_lost(factor.pivots, matrix.diagonal()):
         raise _not_positive_definite(what, labels[lost - 1])
+    every = np.arange(len(labels))
     variances = factor.inverse_at(every, every)
     return LabelledPrecision(labels, matrix, 2 * float(np.log(factor.pivots).sum()), float(variances.mean()))
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
 from nestla.data.table import Table
-from nestla.errors import DataContractError, ModelValidationError, listing, suggestion
+from nestla.errors import DataContractError, ModelValidationError, listing
 from nestla.formula.expressions import evaluate
+from nestla.formula.options import entry_name, entry_of
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats
 from nestla.numerics.design.strips import Strip
@@ -21,12 +23,6 @@ from nestla.terms.random.known_matrix import LabelledPrecision, from_covariance,
 from nestla.terms.structured import StructuredTerm
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
-
-
-def _matrix_name(node: Node) -> Node:
-    if node.kind not in ("name", "string"):
-        raise node.error(f"Expected the name of an entry of matrices= here, not {node.text}.")
-    return node
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,7 @@ class Related(StructuredTerm):
     inverse: Any = field(default=None, kw_only=True)
 
     functions = ("related",)
-    options: ClassVar = {"covariance": _matrix_name, "precision": _matrix_name}
+    options: ClassVar = dict.fromkeys(("covariance", "precision"), partial(entry_name, "matrices"))
 
     def __post_init__(self) -> None:
         """Keep only the inverse. A formula's name for a matrix stands in for it until `with_matrices`."""
@@ -69,10 +65,7 @@ class Related(StructuredTerm):
     def with_matrices(self, matrices: Mapping[str, Any]) -> Self:
         if not isinstance(node := self.covariance or self.inverse, Node):
             return self
-        if node.value not in matrices:
-            advice = suggestion(node.value, matrices) if matrices else f"Pass matrices={{'{node.value}': ...}}."
-            raise node.error(f"There is no matrix named '{node.value}'. {advice}")
-        known = self._read(matrices[str(node.value)], f"The matrix '{node.value}' of {self.name}")
+        known = self._read(entry_of("matrices", node, matrices, "matrix"), f"The matrix '{node.value}' of {self.name}")
         return replace(self, covariance=None, inverse=known)
 
     @property

@@ -12,6 +12,7 @@ from nestla.data.source import Ranked
 from nestla.data.table import Table
 from nestla.errors import CompilationError
 from nestla.formula.expressions import evaluate
+from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, require, require_shape
 from nestla.numerics.design.strips import Strip
 from nestla.terms.smooths.adaptive import local_spectrum, local_weights
@@ -173,15 +174,18 @@ def _with_period(margin: Margin, covariate: Covariate, distinct: Ranked, data: T
     return replace(margin, period=margin.period or (1.0 if is_time_of_day else period_of(distinct)))
 
 
+def varying_covariate(node: Node, data: Training, term: str) -> tuple[Covariate, Ranked] | None:
+    """Return a covariate and its distinct values, or None with a warning if it has only one."""
+    covariate = Covariate.learn(node, data)
+    if len(distinct := data.distinct(covariate.expression)) > 1:
+        return covariate, distinct
+    data.settings.warnings.append(f"'{covariate.name}' is the same in every row, so {term} leaves it out.")
+    return None
+
+
 def learn_axis(margin: Margin, data: Training, term: str, is_alone: bool = True) -> Axis | None:
     """Return the axis of a margin, or None if none of its covariates varies."""
-    varying = []
-    for node in margin.nodes:
-        covariate = Covariate.learn(node, data)
-        if len(distinct := data.distinct(covariate.expression)) > 1:
-            varying.append((covariate, distinct))
-        else:
-            data.settings.warnings.append(f"'{covariate.name}' is the same in every row, so {term} leaves it out.")
+    varying = [found for node in margin.nodes if (found := varying_covariate(node, data, term))]
     if not varying:
         return None
     covariates = [covariate for covariate, _ in varying]

@@ -17,6 +17,9 @@ class PenalisedBlock(Block):
 
     role = "smooth"
 
+    def labels(self) -> list[str]:
+        return [str(index) for index in range(1, self.size + 1)]
+
     def boundary_notes(self, at_boundary: Mask) -> list[str]:
         return []  # a smoothing parameter often reaches its limit, and the edf show that
 
@@ -35,9 +38,6 @@ class CurvesBlock(PenalisedBlock):
         """Name a curve for each level of the `factor`, from `first_level` on."""
         self.name, self.factor, self.closed_factors = name, factor, [factor] if factor else []
         self.first_level, self._curves = first_level, curve_names(name, factor)[first_level:]
-
-    def labels(self) -> list[str]:
-        return [str(index) for index in range(1, self.size + 1)]
 
     def coefficient_names(self) -> list[str]:
         return [f"{curve}.{index + 1}" for curve in self._curves for index in range(self._run)]

@@ -106,9 +106,6 @@ class DeviationsBlock(PenalisedBlock):
         first, values = self.axis.evaluate(table)
         return [Strip(first + self.factor.codes(table) * self.axis.size, values)]
 
-    def labels(self) -> list[str]:
-        return [str(index) for index in range(1, self.size + 1)]
-
     def coefficient_names(self) -> list[str]:
         return [f"{self.name}.{label}" for label in self.labels()]
 

@@ -14,6 +14,7 @@ from nestla.numerics.arrays import Floats, require_shape
 from nestla.numerics.calculus.splines import MonotoneSpline
 from nestla.numerics.design.strips import Strip
 from nestla.terms.base import Block, Term
+from nestla.terms.smooths.axis import varying_covariate
 from nestla.terms.smooths.blocks import MonotoneBlock
 from nestla.terms.smooths.bspline import choose_breaks, quantile_breaks
 from nestla.terms.smooths.roughness import Roughness, Wiggle
@@ -72,12 +73,8 @@ class ShapedSmooth(Term):
         return self.by
 
     def bind(self, data: Training) -> Block | None:
-        covariate = Covariate.learn(self.covariate, data)
-        distinct = data.distinct(covariate.expression)
-        if len(distinct) < 2:
-            data.settings.warnings.append(f"'{covariate.name}' is the same in every row, so {self.name} leaves it out.")
-            return None
-        return ShapedBlock.learn(self, covariate, distinct, data)
+        found = varying_covariate(self.covariate, data, self.name)
+        return ShapedBlock.learn(self, *found, data) if found else None
 
 
 class ShapedBlock(MonotoneBlock):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,8 +10,9 @@ import pandas as pd
 from scipy import sparse
 
 from nestla.data.table import Table
-from nestla.errors import CompilationError, DataContractError, FormulaError, NestlaError, listing, suggestion
+from nestla.errors import CompilationError, DataContractError, NestlaError, listing
 from nestla.formula.expressions import evaluate
+from nestla.formula.options import entry_name, entry_of
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.design.strips import Strip
@@ -22,22 +24,7 @@ from nestla.terms.spatial.graph import Graph, read_graph
 from nestla.terms.training import Training
 from nestla.terms.view import Dimension
 
-
-def graph_name(node: Node) -> Node:
-    """Check the name that a formula gives for its graph. The name stands in for the graph until `with_graphs`."""
-    if node.kind not in ("name", "string"):
-        raise node.error(f"Expected the name of an entry of graphs= here, not {node.text}.")
-    return node
-
-
-def named_entry(node: Node, graphs: Mapping[str, Any], kind: str) -> Any:
-    """Return the entry of `graphs` that a formula names. An error calls it a `kind`."""
-    if not isinstance(graphs, Mapping):
-        raise FormulaError(f"graphs must map names to {kind}s, as in graphs={{'{node.value}': ...}}.")
-    if node.value not in graphs:
-        advice = suggestion(node.value, graphs) if graphs else f"Pass graphs={{'{node.value}': ...}}."
-        raise node.error(f"There is no {kind} named '{node.value}'. {advice}")
-    return graphs[str(node.value)]
+graph_name, named_entry = partial(entry_name, "graphs"), partial(entry_of, "graphs")
 
 
 def named_graph(node: Node, graphs: Mapping[str, Any]) -> Graph:

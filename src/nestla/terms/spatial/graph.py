@@ -11,6 +11,7 @@ import pandas as pd
 from scipy import sparse
 
 from nestla.data.column import Column
+from nestla.data.dtypes import as_text
 from nestla.data.levels import find_levels, looked_up
 from nestla.data.polygons import read_areas, shapes_by_area, touching
 from nestla.data.table import column_names, select
@@ -45,7 +46,7 @@ class Graph:
 
     @staticmethod
     def labels_of(nodes: Iterable[object]) -> list[str]:
-        return [_label(node) for node in nodes]
+        return [as_text(node) for node in nodes]
 
     @classmethod
     def unlinked(cls, labels: Collection[str]) -> "Graph":
@@ -149,7 +150,7 @@ def _from_table(frame: pd.DataFrame) -> Graph:
     matrix = frame.set_index(frame.columns[0]) if width == size + 1 > 2 else frame
     if matrix.shape[1] == size and _is_numeric(matrix):
         # A CSV reader leaves the header as text, and turns the same codes into numbers where they name the rows.
-        weights, header = matrix.to_numpy(np.float64), pd.Index([_label(name) for name in matrix.columns])
+        weights, header = matrix.to_numpy(np.float64), pd.Index([as_text(name) for name in matrix.columns])
         rows = find_levels("graph", matrix.index, header) if header.is_unique else np.full(size, -1)
         if sorted(rows) == list(range(size)):
             return _from_matrix(weights[np.argsort(rows)], header)
@@ -193,7 +194,7 @@ def _from_matrix(matrix: Any, nodes: Iterable[object]) -> Graph:
     links = sparse.coo_array(matrix, dtype=np.float64, copy=True)
     links.sum_duplicates()
     links.eliminate_zeros()
-    return _assembled([_label(node) for node in nodes], links.row, links.col, links.data)
+    return _assembled(Graph.labels_of(nodes), links.row, links.col, links.data)
 
 
 def _from_edges(frame: pd.DataFrame) -> Graph:
@@ -207,19 +208,19 @@ def _from_edges(frame: pd.DataFrame) -> Graph:
         codes, values = pd.factorize(pd.concat([frame.iloc[:, 0], frame.iloc[:, 1]]))
     except TypeError:
         raise ModelValidationError("The nodes in a table of edges must be names or numbers.") from None
-    merged, labels = pd.factorize(np.array([_label(value) for value in values], dtype=object))
+    merged, labels = pd.factorize(np.array([as_text(value) for value in values], dtype=object))
     weights = frame.iloc[:, 2].to_numpy(np.float64) if frame.shape[1] == 3 else np.ones(len(frame))
     rows, cols = merged[codes].reshape(2, -1)
     return _assembled(list(labels), rows, cols, weights, is_edge_table=True)
 
 
 def _from_mapping(graph: Mapping[Any, Any]) -> Graph:
-    labels = [_label(node) for node in graph]
+    labels = Graph.labels_of(graph)
     place = {label: index for index, label in enumerate(labels)}
     rows, cols, weights = [], [], []
     for row, node in enumerate(graph):
         for neighbour, weight in _neighbours(graph, node):
-            if (col := place.get(_label(neighbour))) is None:
+            if (col := place.get(as_text(neighbour))) is None:
                 raise ModelValidationError(
                     f"The node '{node}' has the neighbour '{neighbour}', which is not a node of the graph. "
                     "Give it an entry, or remove the link."
@@ -247,10 +248,6 @@ def _neighbours(graph: Mapping[Any, Any], node: object) -> Iterator[tuple[object
         is_pair = isinstance(item, tuple | list) and len(item) == 2
         is_node = is_pair and isinstance(item, tuple) and isinstance(node, tuple) and item in graph  # a grid's cell
         yield (item[0], item[1]) if is_pair and not is_node else (item, 1)
-
-
-def _label(node: object) -> str:
-    return str(int(node)) if isinstance(node, float | np.floating) and node.is_integer() else str(node)
 
 
 def _assembled(labels: Sequence[str], rows: Ints, cols: Ints, weights: Floats, is_edge_table: bool = False) -> Graph:

@@ -13,6 +13,7 @@ from nestla.numerics.linalg.solver import Constraints, require_room_for_constrai
 from nestla.parameters.declared import Setting
 from nestla.parameters.parameter import Parameter
 from nestla.terms.base import VAGUE_SD
+from nestla.terms.contrasts import CONTRASTS
 from nestla.terms.precisions.base import Scaled, Stacked
 from nestla.terms.temporal.ordered import Gap, PatternedBlock, series_variance
 from nestla.terms.temporal.timeline import Timeline
@@ -90,4 +91,4 @@ def _lacks_phases(times: Timeline, period: int) -> bool:
 
 def _continuation(steps: Ints, period: int) -> Floats:
     """Return weights (n, period - 1) that give a zero-sum periodic pattern at `steps` (n,) from its first values."""
-    return np.vstack([np.eye(period - 1), -np.ones(period - 1)])[steps % period]
+    return CONTRASTS["sum"].matrix(period)[steps % period]

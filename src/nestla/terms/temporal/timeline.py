@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from nestla.data.column import Column
+from nestla.data.dtypes import in_zone
 from nestla.data.levels import looked_up
 from nestla.data.quantities import read_quantities
 from nestla.data.table import Table
@@ -187,7 +188,7 @@ class Timeline:
                 later = later.strftime("%Y%m" if known[0] < 1e6 else "%Y%m%d").astype(known.dtype)
             if self.zone:
                 values = values.tz_localize("UTC").tz_convert(self.zone)
-                later = later.tz_localize(self.zone, ambiguous=np.ones(horizon, bool), nonexistent="shift_forward")
+                later = in_zone(pd.DatetimeIndex(later), self.zone)
             values = values.append(later[later > values[-1]]) if horizon else values
         return Dimension(self._name, "time", values, self.expression, last)
 
