@@ -2,15 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from itertools import combinations
 
 import numpy as np
 from scipy.linalg import lapack
 
 from nestla.numerics.arrays import Floats
-from nestla.numerics.calculus.jet import Jet, Value
-from nestla.parameters.matrix import CovarianceEntry
-from nestla.parameters.scales import CORRELATION
+from nestla.parameters.matrix import CovarianceEntry, vine_root, vine_row_changes
 from nestla.terms.precisions.base import Precision, PrecisionValue, group_information, whitenings
 
 # The best Σ is often singular, so each variance is raised by this share of itself. A larger share leaves Σ⁻¹ more
@@ -84,51 +81,24 @@ class Unstructured(Correlated):
 
 
 class PartialCorrelations(Correlated):
-    """A covariance whose θ holds log variances and partial correlations, which can be given priors.
-
-    The correlation of effects i < j is conditional on the effects before i, so every θ gives a valid Σ. This is the
-    C-vine of Lewandowski, Kurowicka and Joe (2009).
-    """
-
-    def _root_entries(self, variables: Sequence[Value]) -> dict[tuple[int, int], Value]:
-        """Return the entries of the Cholesky factor of Σ, by row and column."""
-        width = self._width
-        unexplained: list[Value] = [np.exp(variable * 0.5) for variable in variables[:width]]
-        entries = {}
-        for (col, row), variable in zip(combinations(range(width), 2), variables[width:], strict=True):
-            partial = CORRELATION.natural(variable)
-            entries[row, col] = unexplained[row] * partial
-            unexplained[row] = unexplained[row] * np.sqrt(1 - partial * partial)
-        return entries | {(row, row): unexplained[row] for row in range(width)}
-
-    def roots(self, thetas: Floats) -> Floats:
-        """Return the Cholesky factor of Σ, (k, width, width), for each row of `thetas` (k, m)."""
-        roots = np.zeros((len(thetas), self._width, self._width))
-        for (row, col), entry in self._root_entries(list(thetas.T)).items():
-            roots[:, row, col] = entry
-        return roots
+    """A covariance whose θ holds the log variances and partial correlations of `vine_root`, which can have priors."""
 
     def value_at(self, theta: Floats) -> PrecisionValue:
-        root = np.zeros((self._width, self._width))
-        for place, entry in self._root_entries(theta.tolist()).items():
-            root[place] = entry
+        root = vine_root(theta, self._width)
         entries, log_det, _ = self._inverted(_raised(root @ root.T, *self.margins))
         return PrecisionValue(entries, np.zeros((0, entries.size)), log_det, np.zeros(0))
 
     def at_each(self, thetas: Floats) -> tuple[Floats, Floats]:
-        roots = self.roots(thetas)
+        roots = vine_root(thetas, self._width)
         whitening = whitenings(_raised(roots @ roots.mT, *self.margins))
         entries = (whitening.mT @ whitening).reshape(len(thetas), -1).take(self._places, axis=1)
         return entries, 2 * self._groups * np.log(whitening.diagonal(0, 1, 2)).sum(axis=1)
 
     def _exact_covariance(self, theta: Floats) -> tuple[Floats, Floats]:
-        width = self._width
-        entries = self._root_entries([Jet.variable(value, index, 1) for index, value in enumerate(theta)])
-        root, derivatives = np.zeros((width, width)), np.zeros((theta.size, width, width))
-        for (row, col), entry in entries.items():
-            root[row, col] = entry.value
-            derivatives[:, row, col] = [entry[index] for index in range(theta.size)]
-        return root @ root.T, derivatives @ root.T + root @ derivatives.mT
+        root = vine_root(theta, self._width)
+        rows, changes = vine_row_changes(theta, root)
+        halves = np.eye(self._width)[rows, :, None] * (changes @ root.T)[:, None]
+        return root @ root.T, halves + halves.mT
 
 
 def _raised(matrices: Floats, own: float, shared: float) -> Floats:

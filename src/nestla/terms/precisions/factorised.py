@@ -15,11 +15,11 @@ from nestla.parameters.parameter import Parameter
 from nestla.terms.precisions.base import Precision, PrecisionValue
 
 
-def cholesky_of(matrix: sparse.csr_array, *what: str) -> SparseCholesky:
-    """Return the factor of a symmetric matrix. An error that it is too large calls it `what`."""
+def cholesky_of(matrix: sparse.csr_array, purpose: str = "The factor") -> SparseCholesky:
+    """Return the factor of a symmetric matrix. An error that it is too large names its `purpose`."""
     lower = sparse.tril(matrix, format="coo")
     rows, cols = lower.row.astype(np.int64), lower.col.astype(np.int64)
-    return SparseCholesky(SparseAnalysis(matrix.shape[0], rows, cols, *what), lower.data)
+    return SparseCholesky(SparseAnalysis(matrix.shape[0], rows, cols, purpose), lower.data)
 
 
 class SharedPattern:

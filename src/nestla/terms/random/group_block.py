@@ -12,7 +12,7 @@ from scipy import sparse
 from nestla.data.table import Table
 from nestla.numerics.arrays import Floats, Mask, require
 from nestla.numerics.design.strips import Strip
-from nestla.parameters.matrix import reported_entries
+from nestla.parameters.matrix import reported_entries, vine_root
 from nestla.parameters.parameter import Parameter
 from nestla.priors import LKJ
 from nestla.terms.base import Block, NewLevelCovariance, Projection
@@ -175,7 +175,7 @@ class CentredBlock(CorrelatedBlock):
     def reported_thetas(self, thetas: Floats) -> Floats:
         """Move the origins back. The parameters' own scales restore the units."""
         report = self.coding.report().toarray()
-        return reported_entries(report / report.diagonal()[:, None] @ self.precision.roots(thetas))
+        return reported_entries(report / report.diagonal()[:, None] @ vine_root(thetas, self.coding.size))
 
 
 class UnstructuredBlock(CorrelatedBlock):
