@@ -84,7 +84,6 @@ from nestla.terms.smooths.link_slopes import LinkBlock
 from nestla.terms.smooths.roughness import Roughness
 from nestla.terms.smooths.shaped import ShapedBlock
 from nestla.terms.smooths.smooth import SmoothBlock
-from nestla.terms.smooths.smoothing import Multiplier
 from nestla.terms.smooths.thin_plate import ThinPlate
 from nestla.terms.smooths.time_varying import TimeVaryingBlock
 from nestla.terms.spatial.areal import IndependentAreasBlock
@@ -100,7 +99,7 @@ from nestla.terms.temporal.midas import LagBlock
 from nestla.terms.temporal.random_walks import RW1Block, RW2Block
 from nestla.terms.temporal.seasonal import SeasonalBlock
 from nestla.terms.temporal.timeline import Timeline
-from nestla.terms.variables import Covariate, Factor
+from nestla.terms.variables import Covariate, Factor, Multiplier
 
 
 def _factor(f: Fields) -> Factor:

@@ -366,3 +366,27 @@ class Block(ABC):
     def by_level(self, values: Floats) -> pd.DataFrame:
         """Arrange `values` (labels,) as a table with a row for each level."""
         return pd.DataFrame({"Intercept": values}, index=self.labels())
+
+
+class WrappingBlock(Block):
+    """The `original` block times something, or in another basis. It keeps that one's labels, levels and domain."""
+
+    original: Block
+
+    def labels(self) -> list[str]:
+        return self.original.labels()
+
+    def reported_thetas(self, thetas: Floats) -> Floats:
+        return self.original.reported_thetas(thetas)
+
+    def warnings(self, table: Table) -> list[str]:
+        return self.original.warnings(table)
+
+    def is_undefined(self, table: Table) -> Mask:
+        return self.original.is_undefined(table)
+
+    def new_groups(self, table: Table) -> dict[str, Mask]:
+        return self.original.new_groups(table)
+
+    def dimensions(self, horizon: int | None) -> list[Dimension]:
+        return self.original.dimensions(horizon)

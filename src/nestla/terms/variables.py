@@ -1,6 +1,7 @@
 """The factors and covariates of a formula keep what they have learned from the training rows."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from nestla.formula.options import Options, whole
 from nestla.formula.options import number as read_number
 from nestla.formula.tree import Node, name, number
 from nestla.numerics.arrays import Floats, Ints, Mask
+from nestla.parameters.parameter import Parameter
 from nestla.terms.contrasts import SPELLINGS
 from nestla.terms.regression_splines import SPLINE_FUNCTIONS, SplineOptions, spline_columns
 from nestla.terms.training import Training
@@ -31,6 +33,10 @@ _CROWDED_SHARE = 0.6
 _CROWDED_NAMES = 0.8  # This is that share for names, which are no quantity. Less would refuse small, sparse designs.
 # Numerals are questioned if this share of them occur only once, as measurements do. Less would question rare codes.
 _LONE_SHARE = 0.1
+# A numeric `by` whose mean square exceeds its variance by this factor gets a second start. A lower factor misses fewer
+# optima, and makes more fits pay for the restart.
+_REMOTE = 25.0
+
 _TREATMENT = ("contr.treatment", "Treatment")
 
 
@@ -189,6 +195,36 @@ class Covariate:
         if values is not None and self.is_date:
             values = pd.Index((values.to_numpy() * 86_400e6).round().astype("datetime64[us]"))
         return Dimension(self.name, "number", values, self.expression)
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """A numeric `by` variable, divided by its root mean square so that its units do not matter."""
+
+    covariate: Covariate
+    typical: float
+    remoteness: float = 1.0  # its mean square over its variance
+
+    @classmethod
+    def learn(cls, node: Node, data: Training) -> "Multiplier":
+        covariate = Covariate.learn(node, data)
+        [(mean, sd)] = data.moments(covariate.expression)
+        return cls(covariate, math.hypot(mean, sd) or 1, 1 + (mean / sd) ** 2 if sd else 1)
+
+    def with_second_start(self, null: Parameter) -> Parameter:
+        """Return the null space's hyperparameter, with a second start if the variable is far from zero.
+
+        Such a variable is nearly collinear with the intercept, so its own slope shows only at a very large variance.
+        """
+        return (
+            replace(null, undersmoothed=null.start + math.log(self.remoteness)) if self.remoteness > _REMOTE else null
+        )
+
+    def values(self, table: Table) -> Floats:
+        return self.covariate.values(table) / self.typical
+
+    def dimension(self) -> Dimension:
+        return self.covariate.dimension(np.ones(1))._replace(kind="multiplier")
 
 
 def basis_columns(call: Node, data: Training) -> tuple[Covariate, ...]:

@@ -9,9 +9,8 @@ from nestla.errors import DataContractError
 from nestla.numerics.arrays import Floats, Ints, require, require_shape
 from nestla.numerics.design.strips import Strip
 from nestla.numerics.linalg.solver import FEW_CONSTRAINTS
-from nestla.terms.base import Block, NewLevelCovariance, Projection
+from nestla.terms.base import Block, NewLevelCovariance, Projection, WrappingBlock
 from nestla.terms.precisions.base import Precision, PrecisionValue
-from nestla.terms.wrapping import WrappingBlock
 
 # The longest series that is rebased. Rebasing saves constraints, but is itself dense work in the series' length.
 _LONGEST = 500

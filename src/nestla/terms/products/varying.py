@@ -17,13 +17,11 @@ from nestla.formula.options import Options
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats
 from nestla.numerics.design.strips import Strip
-from nestla.terms.base import Block, NewLevelCovariance, Projection, Term
-from nestla.terms.smooths.smoothing import Multiplier
+from nestla.terms.base import Block, NewLevelCovariance, Projection, Term, WrappingBlock
 from nestla.terms.structured import StructuredTerm
 from nestla.terms.training import Training
-from nestla.terms.variables import Covariate, as_expression, is_factor, underlying
+from nestla.terms.variables import Covariate, Multiplier, as_expression, is_factor, underlying
 from nestla.terms.view import Dimension
-from nestla.terms.wrapping import WrappingBlock
 
 
 def _multiplier(node: Node) -> str | Node:

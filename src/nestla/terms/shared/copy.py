@@ -14,11 +14,10 @@ from nestla.numerics.design.strips import Strip
 from nestla.parameters.declared import ESTIMATE
 from nestla.parameters.parameter import Parameter, borrowed
 from nestla.parameters.scales import Unbounded
-from nestla.terms.base import Block, NewLevelCovariance, Projection, Term
+from nestla.terms.base import Block, NewLevelCovariance, Projection, Term, WrappingBlock
 from nestla.terms.precisions.base import Diagonal
 from nestla.terms.training import Training
 from nestla.terms.view import View
-from nestla.terms.wrapping import WrappingBlock
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from nestla.terms.random.grouping import Grouping, random_projection
 from nestla.terms.smooths.axis import Axis, learn_axis
 from nestla.terms.smooths.blocks import PenalisedBlock
 from nestla.terms.smooths.margin import OPTIONS, Margin, read_single
-from nestla.terms.smooths.smoothing import Multiplier, read_by, smooth_name, smoothing_parameter
+from nestla.terms.smooths.smoothing import read_by, smooth_name, smoothing_parameter
 from nestla.terms.training import Training
-from nestla.terms.variables import is_factor, underlying
+from nestla.terms.variables import Multiplier, is_factor, underlying
 from nestla.terms.view import Dimension
 
 # The basis size of each curve. More functions follow finer detail, and every level pays for them.

@@ -26,9 +26,9 @@ from nestla.terms.smooths.deviations import Deviations
 from nestla.terms.smooths.factor_smooth import FactorSmooth
 from nestla.terms.smooths.margin import MAX_BASIS, OPTIONS, Margin, read_basis, read_product, read_single
 from nestla.terms.smooths.shaped import ShapedSmooth
-from nestla.terms.smooths.smoothing import Multiplier, read_by, smooth_name, smoothing_parameter
+from nestla.terms.smooths.smoothing import read_by, smooth_name, smoothing_parameter
 from nestla.terms.training import Training
-from nestla.terms.variables import Factor, declared_factors, is_factor, underlying
+from nestla.terms.variables import Factor, Multiplier, declared_factors, is_factor, underlying
 from nestla.terms.view import Dimension
 
 # The most coefficients in a term. More are nearly always a mistake, and would take minutes to factorise.

@@ -1,11 +1,10 @@
 """All smooths share the way that they are named, read `by=` and set up their smoothing parameters."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from nestla.data.table import Table
 from nestla.formula.options import Options
 from nestla.formula.tree import Node, name
 from nestla.numerics.arrays import Floats
@@ -14,12 +13,7 @@ from nestla.parameters.parameter import Parameter
 from nestla.parameters.scales import PRECISION
 from nestla.terms.base import VAGUE_SD
 from nestla.terms.training import Training
-from nestla.terms.variables import Covariate, underlying
-from nestla.terms.view import Dimension
-
-# A numeric `by` whose mean square exceeds its variance by this factor gets a second start. A lower factor misses fewer
-# optima, and makes more fits pay for the restart.
-_REMOTE = 25.0
+from nestla.terms.variables import underlying
 
 
 def read_by(options: Options) -> Node | None:
@@ -30,36 +24,6 @@ def read_by(options: Options) -> Node | None:
 def smooth_name(options: Options, prefix: str) -> str:
     variables, by = ", ".join(node.text for node in options.call.positional), read_by(options)
     return f"{prefix}{options.call.function}({variables})" + (f":{underlying(by).text}" if by else "")
-
-
-@dataclass(frozen=True)
-class Multiplier:
-    """A numeric `by` variable, divided by its root mean square so that its units do not matter."""
-
-    covariate: Covariate
-    typical: float
-    remoteness: float = 1.0  # its mean square over its variance
-
-    @classmethod
-    def learn(cls, node: Node, data: Training) -> "Multiplier":
-        covariate = Covariate.learn(node, data)
-        [(mean, sd)] = data.moments(covariate.expression)
-        return cls(covariate, math.hypot(mean, sd) or 1, 1 + (mean / sd) ** 2 if sd else 1)
-
-    def with_second_start(self, null: Parameter) -> Parameter:
-        """Return the null space's hyperparameter, with a second start if the variable is far from zero.
-
-        Such a variable is nearly collinear with the intercept, so its own slope shows only at a very large variance.
-        """
-        return (
-            replace(null, undersmoothed=null.start + math.log(self.remoteness)) if self.remoteness > _REMOTE else null
-        )
-
-    def values(self, table: Table) -> Floats:
-        return self.covariate.values(table) / self.typical
-
-    def dimension(self) -> Dimension:
-        return self.covariate.dimension(np.ones(1))._replace(kind="multiplier")
 
 
 def smoothing_parameter(name: str, penalty: Floats, is_null: bool, curves: int, data: Training) -> Parameter:
