@@ -122,6 +122,8 @@ def test_a_mistake_in_the_density_is_named(logpdf, message):
         ({"estimate": ["phi"]}, "starting values"),
         ({"estimate": {"phi": -1}}, "'phi' must be a finite number above 0"),
         ({"ranges": {"phi": (2, 3)}}, "above 2 and below 3"),
+        ({"link": ["log"]}, "Unknown link"),
+        ({"ranges": [(0, 1)]}, "names in estimate"),
         ({"ranges": {"rho": (0, 1)}}, "names in estimate"),
     ],
 )

@@ -28,6 +28,23 @@ def test_a_response_outside_the_support_names_its_column_its_row_and_a_family(fa
         nestla.fit(data, "seen ~ x", family=family)
 
 
+@pytest.mark.parametrize("kind", [nestla.Binomial, nestla.BetaBinomial, nestla.QuasiBinomial])
+@pytest.mark.parametrize("trials", [5, np.ones(3)])
+def test_trials_must_name_a_column(kind, trials):
+    with pytest.raises(nestla.NestlaError, match="trials, the name of a column"):
+        kind(trials=trials)
+
+
+@pytest.mark.parametrize("levels", ["abc", 3, [1, 1], {"low", "high"}, np.eye(2), [[1], [2]]])
+def test_levels_must_be_in_order_and_distinct(levels):
+    with pytest.raises(nestla.ModelValidationError, match="list without repeats"):
+        nestla.Ordinal(levels)
+
+
+def test_levels_may_come_from_an_iterator():
+    assert nestla.Ordinal(reversed("abc")).levels == ("c", "b", "a")
+
+
 def test_reversed_ends_and_truncated_responses_name_their_row():
     data = simulated("gamma").eval("top = y + 1")
     data.loc[17, ["y", "top"]] = 0, -1

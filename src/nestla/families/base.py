@@ -14,13 +14,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
+from nestla.arguments import check_name
 from nestla.data.column import Column
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.errors import DataContractError, ModelValidationError, UnsupportedEngineError, listing
 from nestla.families.links import LINKS, LevelledLog, Link, ScaledLogit
 from nestla.formula.expressions import evaluate
-from nestla.formula.tree import Node
+from nestla.formula.tree import Node, name
 from nestla.numerics.arrays import Floats, Ints, Mask, snapped
 from nestla.numerics.calculus.jet import Jet, Value
 from nestla.numerics.calculus.probabilities import Tails
@@ -149,6 +150,16 @@ PROPORTIONS = Support(
     "0 or 1 the ordered-beta. Divide percentages by 100.",
     (0, 1),
 )
+
+
+def check_column(column: object, role: str) -> None:
+    if not isinstance(column, Node):
+        check_name(column, f"{role}, the name of a column,")
+
+
+def expressions(*columns: str | Node | None) -> tuple[Node, ...]:
+    """Return those of some columns that are given, with each name made an expression."""
+    return tuple(each if isinstance(each, Node) else name(each) for each in columns if each)
 
 
 def numeric(response: Column) -> Floats:

@@ -1,14 +1,14 @@
 """This module defines the beta-binomial family."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from nestla.data.table import Table
 from nestla.errors import ModelValidationError
-from nestla.families.base import AuxiliaryParameter, Family, Moments, Observations
-from nestla.families.binomial import Binomial, TrialFamily
+from nestla.families.base import AuxiliaryParameter, Moments, Observations
+from nestla.families.binomial import Binomial, TrialFamily, WithTrials
 from nestla.families.negative_binomial import SIZE, size_from
 from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats
@@ -19,7 +19,7 @@ from nestla.parameters.declared import Setting
 
 
 @dataclass(frozen=True)
-class BetaBinomial(TrialFamily):
+class BetaBinomial(TrialFamily, WithTrials):
     """Successes among `trials`, whose chance is beta with mean μ and precision `phi`.
 
     The variance is the binomial's times 1 + (trials - 1)/(1 + phi).
@@ -43,14 +43,7 @@ class BetaBinomial(TrialFamily):
             )
         return Binomial(self.trials, link=self.link)
 
-    @property
-    def inputs(self) -> tuple[Node, ...]:
-        return () if self.trials is None else self._binomial.inputs
-
-    def with_trials(self, trials: str | Node) -> Family:
-        return super().with_trials(trials) if self.trials else replace(self, trials=trials)
-
-    def read_trials(self, table: Table) -> Floats:
+    def read_trials(self, table: Table) -> Floats | float:
         return self._binomial.read_trials(table)
 
     def log_constant(self, rows: Observations) -> Value:

@@ -1,21 +1,49 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
 from scipy.special import betainc, gammaln
 
-from nestla.arguments import check_name
 from nestla.data.table import Table
 from nestla.errors import CompilationError, DataContractError
-from nestla.families.base import Family, Observations, Support
+from nestla.families.base import Family, Observations, Support, check_column, expressions
 from nestla.formula.expressions import evaluate
-from nestla.formula.tree import Node, name
+from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, snapped
 from nestla.numerics.calculus.jet import Value
 
 
 class TrialsError(CompilationError, DataContractError):
     """The number of trials is invalid. This is an error both in the data and in building the model."""
+
+
+class WithTrials(Family):
+    """A mixin for a family whose field `trials` names a column. It goes last among the bases, or it resets `link`."""
+
+    trials: str | Node | None
+    has_whole_trials: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.trials is not None:
+            check_column(self.trials, "trials")
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return expressions(self.trials)
+
+    def with_trials(self, trials: str | Node) -> Family:
+        return super().with_trials(trials) if self.trials else replace(self, trials=trials)  # type: ignore[call-arg]
+
+    def read_trials(self, table: Table) -> Floats | float:
+        if self.trials is None:
+            return 1.0
+        column, is_whole = evaluate(self.inputs[0], table), self.has_whole_trials
+        trials = snapped(column.numbers())
+        valid = trials >= 0 if isinstance(self.trials, Node) else trials > 0  # cbind(0, 0) is an empty cell of a table
+        need = f"Binomial needs {'whole, ' * is_whole}positive numbers of trials"
+        table.require(valid & (trials == np.rint(trials)) if is_whole else valid, column, need, error=TrialsError)
+        return trials
 
 
 @dataclass(frozen=True)
@@ -71,7 +99,7 @@ class Bernoulli(TrialFamily):
 
 
 @dataclass(frozen=True)
-class Binomial(TrialFamily):
+class Binomial(TrialFamily, WithTrials):
     """The number of successes among the trials that the column `trials` counts."""
 
     trials: str | Node
@@ -87,25 +115,7 @@ class Binomial(TrialFamily):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.trials, Node):
-            check_name(self.trials, "trials, the name of a column,")
+        check_column(self.trials, "trials")  # The mixin also allows None.
 
     def log_constant(self, rows: Observations) -> Value:
         return gammaln(rows.trials + 1) - gammaln(rows.y + 1) - gammaln(rows.trials - rows.y + 1)
-
-    @property
-    def inputs(self) -> tuple[Node, ...]:
-        return (self.trials if isinstance(self.trials, Node) else name(self.trials),)
-
-    def read_trials(self, table: Table) -> Floats:
-        return trials_in(self.trials, table)
-
-
-def trials_in(given: str | Node, table: Table, are_whole: bool = True) -> Floats:
-    """Return the trials (n,) that a column or an expression gives, once they are checked."""
-    column = evaluate(given if isinstance(given, Node) else name(given), table)
-    trials = snapped(column.numbers())
-    valid = trials >= 0 if isinstance(given, Node) else trials > 0  # cbind(0, 0) is an empty cell of a table
-    need = f"Binomial needs {'whole, ' * are_whole}positive numbers of trials"
-    table.require(valid & (trials == np.rint(trials)) if are_whole else valid, column, need, error=TrialsError)
-    return trials

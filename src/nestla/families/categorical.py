@@ -35,9 +35,12 @@ class Categorical(Family):
 
     def __post_init__(self) -> None:
         if self.levels is not None:
-            if isinstance(self.levels, str) or not np.iterable(self.levels) or pd.Index(self.levels).has_duplicates:
+            # A set of strings would have another order in each run.
+            is_list = np.iterable(self.levels) and not isinstance(self.levels, str | set | frozenset)
+            levels = tuple(self.levels) if is_list else ()
+            if not (is_list and all(isinstance(each, Hashable) for each in levels)) or len(set(levels)) < len(levels):
                 raise ModelValidationError(f"levels must be a list without repeats, not {self.levels!r}.")
-            object.__setattr__(self, "levels", tuple(self.levels))
+            object.__setattr__(self, "levels", levels)
         super().__post_init__()
 
     @abstractmethod

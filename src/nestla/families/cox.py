@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from nestla.arguments import check_name
 from nestla.data.table import Table
 from nestla.errors import ModelValidationError
-from nestla.families.base import Observations
+from nestla.families.base import Observations, check_column
 from nestla.families.curves import FollowUp, Survival
 from nestla.formula.expressions import evaluate
 from nestla.formula.tree import Node, name
@@ -36,8 +35,8 @@ class CoxSurv(Survival):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.strata, Node | None):
-            check_name(self.strata, "strata, the name of a column,")
+        if self.strata is not None:
+            check_column(self.strata, "strata")
         if self.is_interval_censored or self.background_hazard:
             what = "background_hazard" if self.background_hazard else "interval or left censoring"
             raise ModelValidationError(

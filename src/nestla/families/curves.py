@@ -9,14 +9,13 @@ import numpy as np
 from scipy import sparse
 from scipy.special import exprel, xlogy
 
-from nestla.arguments import check_name
 from nestla.data.column import Column
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.errors import DataContractError, ModelValidationError
-from nestla.families.base import AuxiliaryParameter, Family, Observations, Support
+from nestla.families.base import AuxiliaryParameter, Family, Observations, Support, check_column, expressions
 from nestla.formula.expressions import INTERVAL, evaluate, interval_ends
-from nestla.formula.tree import Node, name
+from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, Ints
 from nestla.numerics.calculus.jet import Jet, Value
 from nestla.numerics.calculus.rules import where
@@ -140,8 +139,8 @@ class Survival(CurveFamily):
             ("entry", self.entry),
             ("background_hazard", self.background_hazard),
         ):
-            if not isinstance(column, Node) and (column is not None or role == "event"):
-                check_name(column, f"{role}, the name of a column,")
+            if column is not None or role == "event":
+                check_column(column, role)
         if self.background_hazard and (self.is_interval_censored or not self.knows_event_times):
             raise ModelValidationError("background_hazard is the hazard at an event's time, so it needs exact times.")
         if self.is_interval_censored and not self.knows_event_times:
@@ -149,7 +148,7 @@ class Survival(CurveFamily):
 
     @property
     def outcomes(self) -> tuple[Node, ...]:
-        return _expressions(self.event, self.entry, self.background_hazard)
+        return expressions(self.event, self.entry, self.background_hazard)
 
     @property
     def is_interval_censored(self) -> bool:
@@ -205,14 +204,14 @@ class Survival(CurveFamily):
             if np.unique(rows.event).size > _MOST_CODES:
                 advice = "The order is Surv(time, event). For an interval, add type='interval2'."
             table.require(np.isin(rows.event, (0, 1)), event, "An event must be 0 or 1", advice)
-        for column in (evaluate(node, table) for node in _expressions(self.background_hazard)):
+        for column in (evaluate(node, table) for node in expressions(self.background_hazard)):
             rows = rows._replace(background=column.numbers())
             table.require(np.asarray(rows.background) >= 0, column, "A background hazard cannot be negative")
         if not self.allows_event_at_zero:
             need = f"The {self.label} likelihood has no maximum unless every event comes after time zero"
             advice = "Give those rows their true times, such as half of the unit in which times were recorded."
             table.require((rows.y > 0) | (rows.event == 0), response, need, advice)
-        for column in (evaluate(node, table) for node in _expressions(self.entry)):
+        for column in (evaluate(node, table) for node in expressions(self.entry)):
             start = _durations(column)
             is_valid = (start == 0) | ((start > 0) & (start < rows.y))
             need = f"An entry time must be at least 0 and less than '{response.name}'"
@@ -230,7 +229,7 @@ class Survival(CurveFamily):
 
     def spline_points(self, response: Node, table: Table) -> list[Floats]:
         times = super().spline_points(response, table) + [
-            evaluate(node, table).numbers() for node in _expressions(self.entry)
+            evaluate(node, table).numbers() for node in expressions(self.entry)
         ]
         if self.is_interval_censored:
             return [*times, interval_ends(response, table)[0].clip(0)]
@@ -373,10 +372,6 @@ def event_residuals(events: Floats, expected: Floats) -> dict[str, Floats]:
     gap = events - expected
     squares = -2 * (gap + xlogy(events, expected) - xlogy(events, events))
     return {"martingale": gap, "deviance": np.sign(gap) * np.sqrt(squares.clip(0))}
-
-
-def _expressions(*columns: str | Node | None) -> tuple[Node, ...]:
-    return tuple(each if isinstance(each, Node) else name(each) for each in columns if each)
 
 
 def mean_hazard_between(low: Floats, high: Floats) -> Floats:

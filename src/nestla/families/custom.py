@@ -79,7 +79,7 @@ class CustomFamily(Family):
     def __post_init__(self) -> None:
         check_name(self.name, "A family's name")
         for what, given, known in (("link", self.link, LINKS), ("kind of responses", self.responses, _SUPPORTS)):
-            if given not in known:
+            if not (isinstance(given, str) and given in known):
                 raise ModelValidationError(f"Unknown {what} {given!r}. {suggestion(given, known)}")
         for argument in ("logpdf", "sampler", "distribution"):
             if not isinstance(function := getattr(self, argument), Code) and (
@@ -88,8 +88,10 @@ class CustomFamily(Family):
                 object.__setattr__(self, argument, Code(function or (), f"{argument} of the {self.name} family"))  # type: ignore[arg-type]
         if not isinstance(self.estimate, Mapping) or {"eta", "mean"} & self.estimate.keys():
             raise ModelValidationError("estimate must map names other than 'eta' and 'mean' to starting values.")
+        if not isinstance(self.ranges, Mapping):
+            raise ModelValidationError(f"ranges must map names in estimate to (low, high), not {self.ranges!r}.")
         for name, ends in self.ranges.items():
-            if name not in self.estimate or np.shape(ends) != (2,):
+            if name not in self.estimate or np.array(ends, dtype=object).shape != (2,):
                 raise ModelValidationError(f"ranges must map names in estimate to (low, high), not {name!r} to {ends}.")
             check_number(ends[1], f"The upper end of '{name}'", check_number(ends[0], f"The lower end of '{name}'"))
         for name, start in zip(self.estimate, self._starts, strict=True):

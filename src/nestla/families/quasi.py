@@ -11,11 +11,11 @@ from scipy.special import betainc, betaincc, betaln, gammainc, xlogy
 from nestla.data.source import Source
 from nestla.data.table import Table
 from nestla.families.base import AMOUNTS, Family, Moments, Observations, PilotFit, Support
-from nestla.families.binomial import trials_in
+from nestla.families.binomial import WithTrials
 from nestla.families.inverse_gaussian import VARIANCE
 from nestla.families.poisson import draw_counts
 from nestla.formula.expressions import numbers
-from nestla.formula.tree import Node, name
+from nestla.formula.tree import Node
 from nestla.numerics.arrays import Floats, snapped
 from nestla.numerics.calculus.counts import beta_binomial_cdf
 from nestla.numerics.calculus.jet import Value
@@ -24,9 +24,7 @@ from nestla.parameters.declared import Estimate, Hyperparameter, Setting
 _LEAST_EXCESS = 1e-7  # A stand-in's dispersion is this far from the Poisson's or binomial's. Less would lose digits.
 # The least scale is this share of the margin, which for counts is 1. A higher share would raise a phi of about 1.
 _LEAST_SCALE = 0.75
-_SHARPNESS = (
-    12  # of the bend there. A sharper one leaves a larger phi more exactly alone, and is harder to search across.
-)
+_SHARPNESS = 12  # of the bend there. A sharper one alters a larger phi less, and is harder to search across.
 
 
 @dataclass(frozen=True)
@@ -151,7 +149,7 @@ class QuasiPoisson(QuasiFamily):
 
 
 @dataclass(frozen=True)
-class QuasiBinomial(QuasiFamily):
+class QuasiBinomial(QuasiFamily, WithTrials):
     """Proportions, or successes among `trials`, whose variance is `phi` times the binomial's.
 
     `phi` is estimated as in `QuasiPoisson`. The distribution that stands in for new whole numbers is beta-binomial, or
@@ -163,7 +161,7 @@ class QuasiBinomial(QuasiFamily):
 
     key, label = "quasibinomial", "Quasi-Binomial"
     links = ("logit", "probit", "cloglog", "log", "identity")
-    means = (0, 1)
+    means, has_whole_trials = (0, 1), False
 
     @property
     def support(self) -> Support:  # type: ignore[override]
@@ -174,16 +172,6 @@ class QuasiBinomial(QuasiFamily):
             (0, np.inf if self.trials or self.is_whole else 1),
             self.is_whole,
         )
-
-    @property
-    def inputs(self) -> tuple[Node, ...]:
-        return (name(self.trials),) if isinstance(self.trials, str) else tuple(filter(None, [self.trials]))
-
-    def with_trials(self, trials: str | Node) -> Family:
-        return super().with_trials(trials) if self.trials else replace(self, trials=trials)
-
-    def read_trials(self, table: Table) -> Floats | float:
-        return trials_in(self.trials, table, are_whole=False) if self.trials else 1.0
 
     def highest(self, rows: Observations) -> Value:
         return rows.trials
