@@ -140,6 +140,12 @@ def test_kenward_roger_with_random_slopes():
     assert_allclose(model.means("arm")[["std_error", "df"]], expected, rtol=2e-4)
 
 
+@pytest.mark.parametrize("formula", ["y ~ 0 + (1|g)", "y ~ 0 + s(x)"])
+def test_kenward_roger_without_fixed_effects_adjusts_nothing(rows, formula):
+    plain, adjusted = (nestla.fit(rows, formula, ddf=ddf) for ddf in ("satterthwaite", "kenward-roger"))
+    assert_allclose(adjusted.predict(rows, interval=0.95).effective_se, plain.predict(rows, interval=0.95).effective_se)
+
+
 def test_declarative_results_take_clusters():
     rows = simulated("poisson")
     result = LGM("y", Poisson(), Fixed("x")).fit(rows, "laplace", cluster="h")

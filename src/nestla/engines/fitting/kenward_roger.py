@@ -58,7 +58,8 @@ def _half_second_derivatives(problem: Problem, mode: Mode, x: Floats, directions
         total = CorrelatedLikelihood(problem).half_second_derivatives(mode.x, mode.theta, x, directions)
     else:
         total = np.square(directions[0]).sum() * x.T @ pattern.multiply(mode.point.quadratic.hessian, x)
-    solved = np.reshape([mode.prior.solved_derivatives(column) for column in x.T.copy()], (x.shape[1], -1, len(x)))
+    shape = x.shape[1], len(directions), len(x)  # There may be no fixed effects.
+    solved = np.reshape([mode.prior.solved_derivatives(column) for column in x.T.copy()], shape)
     for direction in directions.T:
         change = mode.prior.with_derivative(np.zeros(pattern.length), direction)
         total += direction @ solved @ pattern.multiply(change, x)
