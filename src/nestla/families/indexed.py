@@ -1,22 +1,18 @@
 """Families that evaluate a base family at an index q, which is a function of several predictors."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
-from typing import Self
 
 import numpy as np
 
-from nestla.data.table import Table
 from nestla.families.base import AuxiliaryParameter, Family, Moments, Observations
 from nestla.families.links import LINKS
-from nestla.families.wrapper import of_base
+from nestla.families.wrapper import Derived, of_base
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet, Value, value_of
 from nestla.numerics.calculus.rules import where
 from nestla.numerics.calculus.special import normal_quantile_of_log
 from nestla.numerics.calculus.splines import MonotoneSpline
-from nestla.parameters.declared import Setting
 
 SCALE = AuxiliaryParameter("sigma", None, "the responses do not bound it")
 SLOPE = AuxiliaryParameter("slope", None, "the responses do not bound it", "logslope_formula", "identity")
@@ -24,31 +20,14 @@ SCORE = AuxiliaryParameter("score", None, "", None, "identity")  # its predictor
 
 
 @dataclass(frozen=True)
-class Indexed(Family):
-    """A `base` family evaluated at `index`. Its auxiliary parameters are its `own`, followed by the base's."""
+class Indexed(Derived):
+    """A `base` family evaluated at `index`, which reads its `own` auxiliary parameters. The base's follow those."""
 
-    base: Family
-
-    key, links, support, means, inputs, label, title = map(
-        of_base, ("key", "links", "support", "means", "inputs", "label", "title")
-    )
-    weights_divide_dispersion = of_base("weights_divide_dispersion")
-    predictor_scale = "index"
-
-    @property
-    def own(self) -> tuple[AuxiliaryParameter, ...]:
-        """Return the auxiliary parameters that `index` reads."""
-        raise NotImplementedError
+    title, predictor_scale = of_base("title"), "index"
 
     @property
     def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
         return *self.own, *self.base.auxiliaries
-
-    def setting(self, name: str) -> Setting:
-        return self.base.setting(name)
-
-    def estimating(self, names: Iterable[str] | None = None) -> Self:
-        return replace(self, base=self.base.estimating(names))
 
     def _plain(self, eta: Value, auxiliaries: tuple[Value, ...]) -> tuple[Value, ...]:
         return self.index(eta, *auxiliaries), *auxiliaries[len(self.own) :]
@@ -64,15 +43,6 @@ class Indexed(Family):
 
     def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
         return self.base.deviance(rows, *self._plain(eta, auxiliaries))
-
-    def log_constant(self, rows: Observations) -> Value:
-        return self.base.log_constant(rows)
-
-    def read_trials(self, table: Table) -> Floats | float:
-        return self.base.read_trials(table)
-
-    def initial_mean(self, rows: Observations) -> Floats:
-        return self.base.initial_mean(rows)
 
     def pilot(self, rows: Observations, /, *auxiliaries: Value) -> tuple[Value, Value]:
         return self.base.pilot(rows, *auxiliaries[len(self.own) :])

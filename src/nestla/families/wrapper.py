@@ -1,4 +1,4 @@
-"""The base class of the families that change how the responses of another family are seen."""
+"""The base classes of the families that are built on another family."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -21,21 +21,42 @@ def of_base(attribute: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Wrapper(Family):
-    """A family that is its `base` in all but what a subclass defines. Any `own` parameters follow the base's."""
+class Derived(Family):
+    """A family that has the responses and the settings of its `base`, and may add auxiliary parameters of its `own`."""
 
     base: Family
 
-    key, links, support, means, scores, inputs = map(of_base, ("key", "links", "support", "means", "scores", "inputs"))
-    has_intercept, is_jointly_concave, label = map(of_base, ("has_intercept", "is_jointly_concave", "label"))
-    weights_divide_dispersion, link_function = map(of_base, ("weights_divide_dispersion", "link_function"))
-    predictor_scale, cdf_reads_one_auxiliary = map(of_base, ("predictor_scale", "cdf_reads_one_auxiliary"))
-    special_cases, has_level_ridge = map(of_base, ("special_cases", "has_level_ridge"))
-    is_concave = False
+    key, links, support, means, inputs, label = map(of_base, ("key", "links", "support", "means", "inputs", "label"))
+    weights_divide_dispersion = of_base("weights_divide_dispersion")
 
     @property
     def own(self) -> tuple[AuxiliaryParameter, ...]:
         return ()
+
+    def setting(self, name: str) -> Setting:
+        return self.base.setting(name)
+
+    def estimating(self, names: Iterable[str] | None = None) -> Self:
+        return replace(self, base=self.base.estimating(names))
+
+    def read_trials(self, table: Table) -> Floats | float:
+        return self.base.read_trials(table)
+
+    def log_constant(self, rows: Observations) -> Value:
+        return self.base.log_constant(rows)
+
+    def initial_mean(self, rows: Observations) -> Floats:
+        return self.base.initial_mean(rows)
+
+
+@dataclass(frozen=True)
+class Wrapper(Derived):
+    """A family that is its `base` in all but what a subclass defines. Any `own` parameters follow the base's."""
+
+    scores, has_intercept, is_jointly_concave = map(of_base, ("scores", "has_intercept", "is_jointly_concave"))
+    predictor_scale, cdf_reads_one_auxiliary = map(of_base, ("predictor_scale", "cdf_reads_one_auxiliary"))
+    special_cases, has_level_ridge, link_function = map(of_base, ("special_cases", "has_level_ridge", "link_function"))
+    is_concave = False
 
     @property
     def auxiliaries(self) -> tuple[AuxiliaryParameter, ...]:
@@ -45,12 +66,6 @@ class Wrapper(Family):
         """Return those of the auxiliary parameters that are the base's."""
         return auxiliaries[: len(auxiliaries) - len(self.own)]
 
-    def setting(self, name: str) -> Setting:
-        return self.base.setting(name)
-
-    def estimating(self, names: Iterable[str] | None = None) -> Self:
-        return replace(self, base=self.base.estimating(names))
-
     def learned_from(self, response: Node, observed: Source, frequencies: Node | None) -> Self:
         return replace(self, base=self.base.learned_from(response, observed, frequencies))
 
@@ -59,17 +74,8 @@ class Wrapper(Family):
     ) -> Self:
         return replace(self, base=self.base.given_constant_fit(estimates, has_no_noise, moments, responses))
 
-    def read_trials(self, table: Table) -> Floats | float:
-        return self.base.read_trials(table)
-
     def highest(self, rows: Observations) -> Value:
         return self.base.highest(rows)
-
-    def log_constant(self, rows: Observations) -> Value:
-        return self.base.log_constant(rows)
-
-    def initial_mean(self, rows: Observations) -> Floats:
-        return self.base.initial_mean(rows)
 
     def pilot(self, rows: Observations, /, *auxiliaries: Value) -> tuple[Value, Value]:
         return self.base.pilot(rows, *self.inner(auxiliaries))
