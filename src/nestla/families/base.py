@@ -194,6 +194,7 @@ class Family(ABC):
     # The keys of the families that this one contains, each with how many parameters are then on their boundary
     special_cases: ClassVar[tuple[tuple[str, int], ...]] = ()
     has_likelihood: ClassVar[bool] = True  # False if `log_density` is only minus a loss, with no distribution behind it
+    is_partial: ClassVar[bool] = False  # whether the likelihood is a partial one, which leaves a baseline free
     is_ordered: ClassVar[bool] = True  # whether one response can be called larger than another
     cdf_reads_one_auxiliary: ClassVar[bool] = False  # whether `cdf` reads only one auxiliary parameter in each row
     model_class: ClassVar[str] = "standard"

@@ -73,8 +73,7 @@ class Categorical(Family):
     def initial_mean(self, rows: Observations) -> Floats:
         return np.full(rows.y.size, 0.5)
 
-    def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
-        return self.minus_twice_log_likelihood(rows, eta, *auxiliaries)
+    deviance = Family.minus_twice_log_likelihood
 
     def fitted_mean(self, eta: Floats, variance: Floats, /, *auxiliaries: Value) -> Value:
         return self.expectation(eta, *auxiliaries)

@@ -103,8 +103,7 @@ class CurveFamily(Family):
         share = 0.05 + 0.95 * rows.event
         return (np.log(share) - index.value) / index[0], share
 
-    def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
-        return -2 * (self.log_density(rows, eta, *auxiliaries) + self.log_constant(rows))
+    deviance = Family.minus_twice_log_likelihood
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,6 @@ class Survival(CurveFamily):
     support = Support("times that are not negative", lambda rows: rows.y >= 0, "", (0, np.inf))
     model_class: ClassVar[str] = "survival"
     knows_event_times: ClassVar[bool] = True
-    is_partial: ClassVar[bool] = False  # whether the likelihood leaves the baseline free
     residual_kinds = ("quantile", "martingale", "deviance")
     shape_advice = "Try another survival_likelihood. The default one has a free baseline, which timewiggle() can widen."
     spread_advice = "The effects seem to change with time. Try tv(), strata() for a factor, or a location-scale model."
@@ -360,11 +358,6 @@ class FollowUp:
         self.touched.sort_indices()
         pairs = sparse.tril(self.touched.T @ self.touched)
         return pairs.row.astype(np.int64), pairs.col.astype(np.int64)
-
-
-def is_partial(family: Family) -> bool:
-    """Return whether a family is fitted by a partial likelihood, which leaves its baseline free."""
-    return isinstance(family, Survival) and family.is_partial
 
 
 def event_residuals(events: Floats, expected: Floats) -> dict[str, Floats]:

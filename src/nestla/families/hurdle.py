@@ -88,8 +88,7 @@ class Hurdle(Family):
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
         return share_of_zeros(eta) if auxiliary == _ZERO else self._base.auxiliary_from(auxiliary, eta, moments)
 
-    def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
-        return self.minus_twice_log_likelihood(rows, eta, *auxiliaries)
+    deviance = Family.minus_twice_log_likelihood
 
     @property
     def label(self) -> str:

@@ -22,7 +22,7 @@ class StudentT(LocationFamily):
 
     df: Setting = 4.0
 
-    key = "student-t"
+    key, label = "student-t", "Student-t"
     special_cases = (("gaussian", 1),)
     links = ("identity",)
     is_concave, is_orthogonal = False, True
@@ -51,7 +51,3 @@ class StudentT(LocationFamily):
 
     def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
         return np.sqrt(moments.variance), 6.0
-
-    @property
-    def label(self) -> str:
-        return "Student-t"

@@ -13,7 +13,7 @@ from scipy.special import expit, logit
 
 from nestla.families.base import Family, Observations, Support
 from nestla.numerics.arrays import Floats, Ints, Mask
-from nestla.numerics.calculus.jet import Jet, Value, piecewise, value_of
+from nestla.numerics.calculus.jet import Jet, Value, in_rows, piecewise, value_of
 from nestla.numerics.calculus.probabilities import Tails, log1mexp, log_between
 from nestla.numerics.calculus.rules import where
 from nestla.numerics.calculus.subsets import Subset, mapped
@@ -157,7 +157,7 @@ def _outer_tail(family: Family, rows: Observations, parameters: list[Value], wit
 
 def _log_density(family: Family, rows: Observations, parameters: list[Value], owner: Ints, y: Floats) -> Value:
     """Return the whole log density of each y (q,), under the parameters of the row that is its `owner` (q,)."""
-    of_owners = partial(mapped, lambda each: each[owner] if np.ndim(each) else each)
+    of_owners = partial(in_rows, rows=owner)
     own = Observations(*map(of_owners, rows))._replace(y=y)
     return family.log_density(own, *map(of_owners, parameters)) + family.log_constant(own)
 

@@ -89,5 +89,4 @@ class Wrapper(Derived):
     def auxiliary_from(self, auxiliary: AuxiliaryParameter, eta: Value, moments: Moments) -> Value:
         return self.base.auxiliary_from(auxiliary, eta, moments)
 
-    def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
-        return self.minus_twice_log_likelihood(rows, eta, *auxiliaries)
+    deviance = Family.minus_twice_log_likelihood

@@ -18,7 +18,6 @@ from nestla.engines.fitting.submodels import JointFit, Share
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.likelihoods.choice import likelihood_of
 from nestla.errors import UnsupportedEngineError, concerning, warn
-from nestla.families.curves import is_partial
 from nestla.model.covariates import summarise_covariates
 from nestla.model.description import Description
 from nestla.model.joint.learning import Draft, learn_joint_structure, tags_in
@@ -72,7 +71,7 @@ def _draft(description: Description, observed: Table) -> tuple[Draft, Attempt | 
         raise UnsupportedEngineError(
             f"The {description.family.key} family has no likelihood, so it can share no terms."
         )
-    if is_partial(description.family):
+    if description.family.is_partial:
         raise UnsupportedEngineError(
             "A Cox model cannot share terms. Leave out survival_likelihood: the default has proportional hazards and a "
             "flexible baseline too."

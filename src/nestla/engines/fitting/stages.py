@@ -23,7 +23,6 @@ from nestla.engines.laplace.objective import random_coefficients
 from nestla.engines.laplace.reml import marginalised
 from nestla.errors import OptimizationError, plural, warn
 from nestla.families.base import Family, PilotFit
-from nestla.families.curves import is_partial
 from nestla.model.covariates import summarise_covariates
 from nestla.model.description import Description
 from nestla.model.joint.learning import tags_in
@@ -63,7 +62,7 @@ def fit_model(
         raise refusal_alone(description.submodel or "")
     with tracing() as events:
         description = replace(description, is_integrated=strategy is not None).learned_from(observed)
-        if description.sampling_scale is not None and is_partial(description.family) and not strategy:
+        if description.sampling_scale is not None and description.family.is_partial and not strategy:
             # Only the sandwich over clusters follows a score through the risk sets, so each row becomes a cluster.
             estimator = replace(description.estimator, is_robust=not description.estimator.cluster)
             description = replace(description, estimator=estimator)
