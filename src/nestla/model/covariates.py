@@ -6,7 +6,7 @@ import numpy as np
 
 from nestla.data.source import Source, Spread
 from nestla.data.table import Table
-from nestla.formula.expressions import names_in, numbers
+from nestla.formula.expressions import names_in
 from nestla.model.structure import Structure
 
 
@@ -43,14 +43,14 @@ def population_components(structure: Structure) -> dict[str, list[str]]:
 
 def summarise_covariates(structure: Structure, rows: Source) -> dict[str, CovariateSummary]:
     """Return a summary of each column of numbers or dates that the `population_components` read."""
-    head, frequencies = rows.head, structure.description.frequencies
+    head = rows.head
     factors = {factor.expression.text for placed in structure.blocks for factor in placed.block.closed_factors}
     read = dict.fromkeys(name for names in population_components(structure).values() for name in names)
     kinds = {name: head[name].as_quantity() for name in read if name in head.columns and name not in factors}
     names = [name for name, column in kinds.items() if not column.is_factor]
 
     def extents(part: Table) -> list[_Extent]:
-        counts, columns = numbers(frequencies, part) if frequencies else 1.0, (part[name].numbers() for name in names)
+        counts, columns = structure.description.frequencies_in(part), (part[name].numbers() for name in names)
         return [_Extent(Spread.of(values, counts), float(values.min()), float(values.max())) for values in columns]
 
     found = rows.gather(extents, lambda a, b: list(map(_Extent.merged, a, b))) if names else []

@@ -91,6 +91,10 @@ class Description:
         by_name = {auxiliary.name: auxiliary for auxiliary in self.family.auxiliaries}
         return [by_name[str(predictor.auxiliary)] for predictor in self.predictors[1:]]
 
+    def frequencies_in(self, table: Table) -> Floats | float:
+        """Return the frequency of each row, (n,), or 1 if the model has none."""
+        return numbers(self.frequencies, table) if self.frequencies else 1.0
+
     def learned_from(self, rows: Source) -> "Description":
         """Return a copy whose family has seen the response, with a predictor for each parameter that needs one."""
         family, (main, *others) = self.family.learned_from(self.response, rows, self.frequencies), self.predictors
@@ -112,12 +116,12 @@ class Description:
         Weights are sampling weights if they multiply the log density and are not all whole. With this factor their
         unit does not matter, and penalties and variances are estimated from as much information as the rows hold.
         """
-        weights, frequencies = self.weights, self.frequencies
+        weights = self.weights
         if weights is None or self.family.weights_divide_dispersion:
             return None
 
         def sums(part: Table) -> Floats:
-            w, counts = numbers(weights, part), numbers(frequencies, part) if frequencies else 1.0
+            w, counts = numbers(weights, part), self.frequencies_in(part)
             return np.array([np.count_nonzero(snapped(w) % 1), np.sum(counts * w), np.sum(counts * w * w)])
 
         fractional, total, squares = rows.gather(sums, np.add)

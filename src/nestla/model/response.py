@@ -28,10 +28,8 @@ class Pilot(NamedTuple):
 
 def observe(description: Description, table: Table) -> Observations:
     """Read and check the response of some rows."""
-    family = description.family
-    weight, count = (
-        1.0 if node is None else numbers(node, table) for node in (description.weights, description.frequencies)
-    )
+    family, count = description.family, description.frequencies_in(table)
+    weight = numbers(description.weights, table) if description.weights else 1.0
     rows = Observations(np.zeros(len(table)), family.read_trials(table), weight, count)
     if (scale := description.sampling_scale) is not None:
         rows = rows._replace(weight=1.0, frequency=count * weight * scale, sampling_weight=weight * scale)
@@ -83,6 +81,11 @@ class Response:
     def is_least_squares(self) -> bool:
         """Return whether the log-likelihood is a weighted sum of squares over one variance, which is exp(θ₀)."""
         return self.is_quadratic and self.family.has_independent_rows
+
+    @property
+    def free(self) -> list[int]:
+        """Return the positions in θ of the `parameters` that are not fixed."""
+        return [j for j, parameter in enumerate(self.parameters) if parameter.is_free]
 
     @property
     def initial_predictors(self) -> list[float]:

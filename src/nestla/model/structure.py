@@ -1,6 +1,6 @@
 """The structure of a model is all that it learned from its training rows. It can encode any rows, and holds none."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -97,6 +97,13 @@ class Structure:
     def in_role(self, role: Role) -> list[Placed]:
         return [placed for placed in self.blocks if placed.block.role == role]
 
+    def mask_of(self, blocks: Iterable[Placed]) -> Mask:
+        """Return a mask (p,) of the coefficients of some blocks."""
+        is_chosen = np.zeros(self.columns.size, dtype=bool)
+        for placed in blocks:
+            is_chosen[placed.coefficients] = True
+        return is_chosen
+
     @property
     def shown_fixed(self) -> list[Placed]:
         """Return the blocks of fixed effects that are not absorbed."""
@@ -189,7 +196,7 @@ class Structure:
     @property
     def hidden(self) -> Ints:
         """Return the indices of the coefficients that are transformed before they are reported."""
-        numbers = np.arange(self.columns.size)
+        numbers = np.arange(self.columns.size)  # Saved draws hold them in the order of the blocks, not that of x.
         hiding = (p.coefficients for p in self.blocks if p.block.report is not None or p.block.bounds)
         return np.concatenate([numbers[:0], *(numbers[coefficients] for coefficients in hiding)])
 

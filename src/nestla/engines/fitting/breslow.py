@@ -72,12 +72,8 @@ def _frailty_variances(problem: Problem, mode: Mode) -> Floats:
 
     A row's expected risk is higher than that at its estimated frailty. Without this the baseline would be too high.
     """
-    is_random = np.zeros(mode.x.size, dtype=bool)
-    for placed in problem.structure.in_role("random"):
-        is_random[placed.coefficients] = True
+    random = Subset(problem, problem.structure.mask_of(problem.structure.in_role("random")))
     quadratic, design = mode.point.quadratic, problem.design.at(mode.x)
-    factor = Newton(problem, WorkingModel(problem, quadratic), mode.theta).factorise(
-        quadratic, Subset(problem, is_random)
-    )
+    factor = Newton(problem, WorkingModel(problem, quadratic), mode.theta).factorise(quadratic, random)
     spread = design.spread(factor.inverse(problem.pattern))
     return np.concatenate(problem.each(lambda chunk: design.quadratic_forms(chunk.rows, spread)[0]))

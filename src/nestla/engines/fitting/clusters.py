@@ -22,7 +22,7 @@ from nestla.engines.laplace.newton import Mode
 from nestla.engines.likelihoods.base import RowTerms
 from nestla.engines.likelihoods.choice import pass_likelihood_of
 from nestla.errors import DataContractError, UnsupportedEngineError
-from nestla.formula.expressions import evaluate, numbers
+from nestla.formula.expressions import evaluate
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.terms.residuals.base import CorrelatedRows
@@ -91,8 +91,7 @@ def _clusters(problem: Problem, table: Table) -> tuple[Ints, Floats]:
     if (cluster := description.estimator.cluster) is None:
         if subjects is not None:
             return subjects, np.ones(subjects.max() + 1)
-        counts = numbers(description.frequencies, table) if description.frequencies else np.ones(len(table))
-        return np.arange(len(table)), np.maximum(counts, 1)
+        return np.arange(len(table)), np.maximum(description.frequencies_in(table), np.ones(len(table)))
     column = evaluate(cluster, table)
     if len(levels := column.distinct()) < 2:
         raise DataContractError(f"Sandwich errors need two or more clusters, but '{cluster.text}' has one level.")
@@ -132,10 +131,9 @@ def _owners(problem: Problem, codes: Ints) -> Ints:
 
 def _spread_of(problem: Problem, mode: Mode, is_inner: Mask) -> Floats:
     """Return Σ among the predictors that have effects to integrate out. The scores are averaged over no others."""
-    blocks, is_spread = problem.structure.blocks, np.zeros(is_inner.size, dtype=bool)
-    predictors = {placed.predictor for placed in blocks if is_inner[placed.coefficients].any()}
-    for placed in blocks:
-        is_spread[placed.coefficients] = placed.predictor in predictors
+    structure = problem.structure
+    predictors = {placed.predictor for placed in structure.blocks if is_inner[placed.coefficients].any()}
+    is_spread = structure.mask_of(placed for placed in structure.blocks if placed.predictor in predictors)
     return mode.covariance * problem.pattern.is_among(is_spread)
 
 

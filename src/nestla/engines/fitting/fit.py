@@ -30,7 +30,7 @@ from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.calculus.jet import Jet, Value
 from nestla.numerics.marginals.base import LatentMarginals
 from nestla.numerics.marginals.gaussian import GaussianMarginals
-from nestla.numerics.runtime.threads import parallel_map, running
+from nestla.numerics.runtime.threads import running
 from nestla.numerics.runtime.trace import Event
 from nestla.parameters.parameter import squeezed
 
@@ -155,9 +155,9 @@ class Fit:
         return self
 
     def map_mixture(self, function: Callable[["Fit"], Result]) -> list[Result]:
-        """Return the value of a function for each mixture component, computed in parallel."""
+        """Return the value of a function for each mixture component."""
         with running(self.threads):
-            return parallel_map(lambda index: function(self.mixture_component(index)), range(self.weights.size))
+            return [function(self)]
 
     @property
     def label_count(self) -> int:

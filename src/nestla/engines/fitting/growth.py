@@ -86,7 +86,7 @@ def matchings(problem: Problem, mode: Mode) -> Iterator[tuple[Problem, SearchRes
     for _ in range(_MOST_MATCHINGS):
         if not (matched := with_matched_priors(problem, mode)):
             return
-        found = estimate(problem := matched, _estimates(mode))
+        found = estimate(problem := matched, working_values(mode))
         yield problem, found
         mode = found.mode
 
@@ -198,7 +198,7 @@ def _residual_sums(problem: Problem, fit: Fit, observed: Source) -> tuple[float,
         return [np.sum(sums, axis=0), *by_block(part, np.hstack(by_chunk))]
 
     (squares, information), *score_sums = observed.gather(of_part, added)
-    if any(p.is_free for p in problem.response.parameters) or problem.response.scales:  # the variance is estimated
+    if problem.response.free or problem.response.scales:  # the variance is estimated
         return 1.0, score_sums
     # Under the family's own variance, the squared scores add up to the information, less the share that was fitted.
     rows = max(problem.totals.frequency, problem.totals.rows)
@@ -220,12 +220,13 @@ def _checked_for_separation(found: Attempt, observed: Source) -> Attempt:
     separation = find_separation(found.problem, found.fit.mode, observed)
     if separation and (vaguer := without_shrinkage(found.problem, found.fit.mode, observed)):
         with tolerating("The fit under a vaguer prior"):
-            found = attempt(vaguer, observed, _estimates(found.fit.mode), found.settings)
+            found = attempt(vaguer, observed, working_values(found.fit.mode), found.settings)
             separation = find_separation(vaguer, found.fit.mode, observed)
     return found._replace(separation=separation)
 
 
-def _estimates(mode: Mode) -> dict[str, float]:
+def working_values(mode: Mode) -> dict[str, float]:
+    """Return the θ of a mode by name, as starts for another fit."""
     return {parameter.name: value for parameter, value in zip(mode.problem.parameters, mode.theta, strict=True)}
 
 
@@ -239,6 +240,6 @@ def _starts_for(larger: Mapping[str, Term], fit: Fit, earlier: Mapping[str, floa
     regrown = [block for block in blocks if block.name in larger and not larger[block.name].grows_for_accuracy]
     if regrown and fit.structure.in_role("random"):
         return {name: earlier[name] for name in earlier.keys() - {p.name for b in regrown for p in b.parameters}}
-    starts = {**earlier, **_estimates(fit.mode)}
+    starts = {**earlier, **working_values(fit.mode)}
     # A basis that was too coarse for a wave may have been smoothed away.
     return starts | {p.name: max(starts[p.name], p.start) for block in regrown for p in block.parameters}

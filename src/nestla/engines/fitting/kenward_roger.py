@@ -12,7 +12,7 @@ import numpy as np
 
 from nestla.engines.fitting.adjustment import Adjustment, loadings_of
 from nestla.engines.fitting.covariance import Covariance
-from nestla.engines.laplace.correction import ThetaUncertainty, fixed_coefficients, inverse_root, working_model
+from nestla.engines.laplace.correction import ThetaUncertainty, inverse_root, working_model
 from nestla.engines.laplace.newton import Mode
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.space import Chart, Space
@@ -34,7 +34,7 @@ def kenward_roger(problem: Problem, mode: Mode, observed: ThetaUncertainty) -> t
         root, sds = np.zeros_like(observed.theta), np.linalg.norm(observed.theta, axis=1)
         root[chosen] = inverse_root(_expected_information(problem, mode, chosen, sds))
         uncertainty = observed._replace(theta=root)
-    loadings = loadings_of(mode, np.isin(np.arange(mode.x.size), fixed_coefficients(problem)))
+    loadings = loadings_of(mode, problem.structure.mask_of(problem.structure.in_role("fixed")))
     x = np.ascontiguousarray(loadings[: mode.x.size])
     excess = _half_second_derivatives(problem, mode, x, uncertainty.theta)
     for change in Covariance(mode, uncertainty, None, is_conditional=False).precision_changes(x):

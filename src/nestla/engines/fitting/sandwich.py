@@ -29,7 +29,7 @@ def sandwich(problem: Problem, mode: Mode) -> Sandwich:
     problem.response.family.require_independent_rows("A sandwich for sampling weights")
     response, design = problem.response, problem.design.at(mode.x)
     raw, spread = problem.design.columns.to_raw(mode.x), design.spread(mode.covariance)
-    count, varying = len(response.parameters), [j for j, own in enumerate(response.parameters) if own.is_free]
+    count, varying = len(response.parameters), response.free
 
     def sums(chunk: Chunk) -> tuple[Floats, Floats, Floats]:
         rows, forms = chunk.observations, design.quadratic_forms(chunk.rows, spread)

@@ -10,7 +10,7 @@ from nestla.data.table import Table
 from nestla.engines.fitting.breslow import step_baseline
 from nestla.engines.fitting.detached import detached
 from nestla.engines.fitting.fit import Fit
-from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, Precedent, grown
+from nestla.engines.fitting.growth import WORTH_KEEPING, Attempt, Precedent, grown, working_values
 from nestla.engines.fitting.identifiability import unidentified
 from nestla.engines.fitting.integrating import bounds_that_shape, integrated
 from nestla.engines.fitting.pilot import pilot_rows
@@ -204,7 +204,7 @@ def in_stages(
     is_constant = len(constant.predictors) == len(description.predictors)
     simpler = grown(constant, observed, with_targets, {}, is_constant, precedent)
     parameters = {parameter.name: j for j, parameter in enumerate(simpler.problem.parameters)}
-    starts = dict(zip(parameters, simpler.fit.theta, strict=True))
+    starts = working_values(simpler.fit.mode)
     description = description.with_terms(
         {term.name: term for term in simpler.fit.structure.description.predictors[0].terms}
     )

@@ -94,7 +94,7 @@ class Conditionals:
 
         With many rows for each effect the sites hardly depend on θ, and no more passes over the rows are needed.
         """
-        if self._start and not (self._groups or any(p.is_free for p in self._problem.response.parameters)):
+        if self._start and not (self._groups or self._problem.response.free):
             with tolerating("Comparing the sites at other hyperparameters"):
                 gaps = (
                     self._uncorrected(theta).log_marginal_likelihood - self._frozen(theta).log_marginal_likelihood

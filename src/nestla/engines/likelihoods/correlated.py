@@ -205,7 +205,7 @@ class CorrelatedLikelihood(PassLikelihood):
             return value, self._table.gradient(list(scores)), 0.5 * in_theta[self._varying]
 
         values, gradients, in_theta = map(np.array, zip(*map(at, range(xs.shape[1])), strict=True))
-        return values + self._bounds.log_prior(xs) if self._bounds else values, self._in_x(xs, gradients.T), in_theta.T
+        return *self._values_in_x(xs, values, gradients), in_theta.T
 
     def sensitivity(self, at: QuadraticApproximation, theta: Floats, covariance: Floats) -> Sensitivity:
         (z, log_sigma), residuals, rows = self._standardised(at.x, 3), self._covariance(theta), self._rows

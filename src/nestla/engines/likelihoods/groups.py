@@ -67,7 +67,7 @@ class RowsAtNodes:
         """Take the steps (d, nodes, groups) of some blocks, by their number. They all have the same groups."""
         self._problem, self._x, self._theta, self._steps = problem, x, theta, steps
         self._raw, self._kept = problem.design.columns.to_raw(x), dict[int, list[tuple[slice, Jet]]]()
-        self._varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
+        self._varying = problem.response.free
         _, self._nodes, self._groups = next(iter(steps.values())).shape
         [self.values] = problem.sum(self._group_sums)
 

@@ -33,7 +33,7 @@ class JointLikelihood(PassLikelihood):
         by_passes: Callable[[Problem], PassLikelihood],
     ) -> None:
         self._problem, self._subproblems, self._latest = problem, subproblems, None
-        self._varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
+        self._varying = problem.response.free
         self._likelihoods = [quickest(own.problem) for own in subproblems]
         self._by_passes = [by_passes(own.problem) for own in subproblems]
         self.is_quadratic = all(likelihood.is_quadratic for likelihood in self._likelihoods)
@@ -105,7 +105,7 @@ class JointLikelihood(PassLikelihood):
             values += found[0]
             gradients += embedding.pulled_back(found[1], scales)
             if theta.ndim > 1:
-                free = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
+                free = problem.response.free
                 in_theta[embedding.parameters[free]] = found[2].reshape(len(free), xs.shape[1])
                 for own in embedding.free_copies:
                     in_theta[own.parameter] = (embedding.local(xs, embedding.rates(own)) * found[1]).sum(axis=0)

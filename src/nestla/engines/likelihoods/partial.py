@@ -243,8 +243,7 @@ class PartialLikelihood(PassLikelihood):
         episodes, raws = self._episodes, self._design.columns.to_raw(xs).T
         found = (self._value_and_gradient(raw, episodes.at(episodes.predictor(raw))) for raw in raws)
         values, gradients = map(np.array, zip(*found, strict=True))
-        values = values + self._bounds.log_prior(xs) if self._bounds else values
-        return values, self._in_x(xs, gradients.T), np.zeros((0, len(raws)))
+        return *self._values_in_x(xs, values, gradients), np.zeros((0, len(raws)))
 
 
 def _gram(matrix: Floats, weights: Floats) -> Floats:

@@ -17,7 +17,7 @@ class PassLikelihood(ABC):
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._design = problem, problem.design
-        self._varying = [j for j, parameter in enumerate(problem.response.parameters) if parameter.is_free]
+        self._varying = problem.response.free
         self._bounds = problem.design.columns.bounds
         self._latest: tuple[QuadraticApproximation, Any] | None = None
 
@@ -87,6 +87,10 @@ class PassLikelihood(ABC):
             value += float(bounds.log_prior(x))
             hessian[entries_among(self._problem, bounds.places)] += bounds.bend(x, gradient, convex)
         return QuadraticApproximation(x, value, gradient, hessian)
+
+    def _values_in_x(self, xs: Floats, values: Floats, raw_gradients: Floats) -> tuple[Floats, Floats]:
+        """Return the values (c,) and gradients (p, c) at `xs` under any bounds, given the raw gradients (c, ·)."""
+        return values + self._bounds.log_prior(xs) if self._bounds else values, self._in_x(xs, raw_gradients.T)
 
     def _in_x(self, x: Floats, gradients: Floats) -> Floats:
         """Return gradients in x, from those in the raw coefficients."""

@@ -111,7 +111,7 @@ class RowLikelihood(PassLikelihood):
             return values, design.multiply_transposed(chunk.rows, scores), np.array(in_theta)
 
         values, gradients, in_theta = problem.sum(sums)
-        return values + self._bounds.log_prior(xs) if self._bounds else values, self._in_x(xs, gradients.T), in_theta
+        return *self._values_in_x(xs, values, gradients), in_theta
 
     def pointwise(self, xs: Floats, thetas: Floats) -> Floats | None:
         response, raws = self._problem.response, np.ascontiguousarray(self._design.columns.to_raw(xs).T)

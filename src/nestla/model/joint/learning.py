@@ -11,14 +11,13 @@ from nestla.data.column import Column
 from nestla.data.stacking import stacked
 from nestla.data.table import Table
 from nestla.errors import ModelValidationError, concerning, listing
-from nestla.formula.expressions import names_in, numbers
+from nestla.formula.expressions import names_in
 from nestla.formula.tree import Node
 from nestla.formula.tree import name as column_named
 from nestla.model.description import Description
 from nestla.model.joint.structure import JointStructure, prefix_of
 from nestla.model.learning import learn_response, structure_of
 from nestla.model.structure import Structure
-from nestla.numerics.arrays import Floats
 from nestla.parameters.parameter import Settings
 from nestla.terms.base import Block, Term
 from nestla.terms.shared.copy import Copy, CopyBlock
@@ -168,12 +167,8 @@ class _Binder:
         rows = stacked(tables, (n for n in names_in(*inputs) if all(n in table.columns for table in tables.values())))
         if not any(draft.description.frequencies for draft in drafts.values()):
             return replace(data, observed=rows, with_targets=rows)
-        counts = np.concatenate([_counts(draft) for draft in drafts.values()])
+        each = [np.full(len(own), drafts[key].description.frequencies_in(own)) for key, own in tables.items()]
+        counts = np.concatenate(each)
         column = Column(_COUNTS, "number", counts, np.zeros(counts.size, dtype=bool))
         rows = replace(rows, columns={**rows.columns, _COUNTS: column})
         return replace(data, observed=rows, with_targets=rows, frequencies=column_named(_COUNTS))
-
-
-def _counts(draft: Draft) -> Floats:
-    frequencies = draft.description.frequencies
-    return numbers(frequencies, draft.observed) if frequencies else np.ones(len(draft.observed))
