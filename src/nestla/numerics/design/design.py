@@ -1,6 +1,6 @@
 """A design matrix that is used only through its products, which are computed one chunk of rows at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import combinations_with_replacement, cycle
@@ -59,6 +59,12 @@ class Rows:
             at += count * width
         return cls(shapes, values, keys)
 
+    def _strips(self) -> Iterator[tuple[Shape, Ints, Floats]]:
+        """Yield each strip's shape, its first raw column in each row (n,), and its values (n, width)."""
+        at, count = 0, len(self)
+        for shape, first in zip(self.shapes, self.keys, strict=False):
+            yield shape, first, self.values[at : (at := at + count * shape.width)].reshape(count, shape.width)
+
     def checked(self, columns: Columns, predictors: int) -> "Rows":
         """Return the rows, after checking that every strip lies within its part of the columns."""
         for shape, first in zip(self.shapes, self.keys, strict=False):
@@ -69,9 +75,8 @@ class Rows:
 
     def dense(self, start: int, stop: int) -> Floats:
         """Return the border of a design with one predictor, which is its raw columns from `start` to `stop`."""
-        border, at = np.zeros((len(self), stop - start)), 0
-        for shape, first in zip(self.shapes, self.keys, strict=False):
-            values = self.values[at : (at := at + len(self) * shape.width)].reshape(len(self), shape.width)
+        border = np.zeros((len(self), stop - start))
+        for shape, first, values in self._strips():
             if shape.in_border and shape.is_dense and len(self):
                 border[:, first[0] - start : first[0] - start + shape.width] += values
             elif shape.in_border:
@@ -82,12 +87,11 @@ class Rows:
 
     def matrix(self, predictor: int, columns: int, with_border: bool = True) -> sparse.csr_array:
         """Return one predictor's raw design, with shape (n, columns)."""
-        starts = len(self) * np.cumsum([0] + [shape.width for shape in self.shapes])
         values: list[Floats] = [np.zeros((len(self), 0))]
         places = [np.zeros((len(self), 0), dtype=np.int32)]
-        for shape, first, start, stop in zip(self.shapes, self.keys, starts, starts[1:], strict=False):
+        for shape, first, strip in self._strips():
             if shape.predictor == predictor and (with_border or not shape.in_border):
-                values.append(self.values[start:stop].reshape(len(self), shape.width))
+                values.append(strip)
                 places.append(first[:, None] + np.arange(shape.width))
         entries = np.hstack(values)
         indptr = entries.shape[1] * np.arange(len(self) + 1)
@@ -95,17 +99,15 @@ class Rows:
 
     def unpack(self, values: Floats, places: Ints) -> None:
         """Write all strips side by side into the first columns of `values`, and their raw columns into `places`."""
-        starts = np.cumsum([0] + [shape.width for shape in self.shapes])
-        for first, start, stop in zip(self.keys, starts, starts[1:], strict=False):
-            strip = self.values[len(self) * start : len(self) * stop].reshape(len(self), stop - start)
-            values[:, start:stop] = strip
-            np.add(first[:, None], np.arange(stop - start), out=places[:, start:stop])
+        at = 0
+        for shape, first, strip in self._strips():
+            own = slice(at, at := at + shape.width)
+            values[:, own] = strip
+            np.add(first[:, None], np.arange(shape.width), out=places[:, own])
 
     def strip_of(self, block: int) -> tuple[Ints, Floats]:
         """Return the first raw column (n,) and the values (n, width) of a block that has one strip."""
-        index = [shape.block for shape in self.shapes].index(block)
-        start, width = len(self) * sum(shape.width for shape in self.shapes[:index]), self.shapes[index].width
-        return self.keys[index], self.values[start : start + len(self) * width].reshape(len(self), width)
+        return next((first, values) for shape, first, values in self._strips() if shape.block == block)
 
     def __len__(self) -> int:
         return self.keys.shape[1]
