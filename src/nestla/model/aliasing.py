@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from nestla.model.levels import Levels
+from nestla.model.levels import LevelGram
 from nestla.model.structure import Structure
 from nestla.numerics.arrays import Floats, Ints, Mask
 from nestla.numerics.linalg.arrow import ArrowPattern
@@ -75,7 +75,7 @@ def find_aliasing(structure: Structure, pattern: ArrowPattern, gram: Callable[[S
     regression: Floats = shared
     redundant = empty.copy()
     if lead:
-        levels = Levels(high[~is_dense], low[~is_dense], values[~is_dense], empty[:lead], _JITTER)
+        levels = LevelGram(high[~is_dense], low[~is_dense], values[~is_dense], empty[:lead], _JITTER)
         regression, redundant[:lead] = levels.regression(shared), levels.redundant
         # The second product is zero but for the solver's error, which it cancels to first order.
         matrix -= shared.T @ regression + regression.T @ (shared - levels.multiply(regression))

@@ -15,7 +15,7 @@ _LEAST_NORM = 1e-2
 _LEAST_ENTRY = 1e-8
 
 
-class Levels:
+class LevelGram:
     """The Gram matrix G of some factors' levels, given by one triangle. It has a unit diagonal, and a jitter on that.
 
     Levels are `redundant` if the design falls into unlinked parts, or if one factor is nested in another.

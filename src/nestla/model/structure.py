@@ -58,8 +58,8 @@ class Structure:
         if self.columns.bounds:
             self.units[self.columns.bounds.places], response.is_quadratic = 1, False
         self.imposed: Floats = np.zeros((0, self.columns.size))  # the user's constraints
-        self._only: frozenset[str] | None = None
         self.origin: Floats = np.zeros(0)  # the shift of the center that those constraints required
+        self._only: frozenset[str] | None = None
         names: set[str] = set()
         for parameter in (parameter for parameter in self.parameters if not parameter.is_borrowed):
             if parameter.name in names:

@@ -57,7 +57,7 @@ def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
         quadratics = [conditionals.laplace(component.theta).point.quadratic for component in components]
     names = [problem.parameters[j].name for j in integral.prior.free]
     mixture = HyperMixture(
-        integral.surface.weights,
+        integral.design.weights,
         np.array([component.theta for component in components]),
         quadratics,
         integral.log_marginal_likelihood,
@@ -77,7 +77,7 @@ def integrated(estimate: Fit, problem: Problem, strategy: str) -> IntegratedFit:
 
 def _reported_quantiles(structure: Structure, integral: Integral) -> Floats:
     """Return the marginal quantiles of the reported θ, with a row for each normal score."""
-    prior, sample, weights = integral.prior, integral.sample, integral.surface.sample_weights
+    prior, sample, weights = integral.prior, integral.sample, integral.design.sample_weights
     found, thetas = prior.theta(quantiles(sample, weights)), prior.theta(sample)
     reported = structure.reported_thetas(thetas)
     changed = prior.free[(reported != thetas).any(axis=0)[prior.free]]
@@ -87,7 +87,7 @@ def _reported_quantiles(structure: Structure, integral: Integral) -> Floats:
 
 def _active_bounds(problem: Problem, integral: Integral) -> list[str]:
     """Return the names of the hyperparameters with much posterior mass beside a bound that the user set."""
-    prior, weights, active = integral.prior, integral.surface.sample_weights, []
+    prior, weights, active = integral.prior, integral.design.sample_weights, []
     for j, theta, low, high in zip(
         prior.free, prior.theta(integral.sample)[:, prior.free].T, prior.low, prior.high, strict=True
     ):

@@ -21,7 +21,7 @@ from nestla.errors import UnsupportedEngineError, concerning, warn
 from nestla.model.covariates import summarise_covariates
 from nestla.model.description import Description
 from nestla.model.joint.learning import Draft, learn_joint_structure, tags_in
-from nestla.model.joint.problem import JointProblem, Subproblem
+from nestla.model.joint.problem import BoundSubmodel, JointProblem
 from nestla.model.joint.structure import prefix_of
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
@@ -107,7 +107,7 @@ def _starts_among(fit: Fit, own: slice) -> dict[str, float]:
     return {} if fit.record.at_boundary[own].any() else dict(zip(names, fit.theta[own].tolist(), strict=True))
 
 
-def _reported(problem: JointProblem, own: Subproblem, draft: Draft, alone: Attempt | None) -> FitRecord:
+def _reported(problem: JointProblem, own: BoundSubmodel, draft: Draft, alone: Attempt | None) -> FitRecord:
     """Give a submodel's own warnings, and return its record."""
     separation, warnings = alone.separation if alone else None, list(draft.settings.warnings)
     if alone and not _is_identified_by_copies(problem, own.name):
@@ -168,7 +168,7 @@ def _starts(problem: JointProblem, drafts: Mapping[str, Draft], x: Floats) -> di
     return {parameter.name: value for parameter, value in zip(problem.parameters, theta.tolist(), strict=True)}
 
 
-def _share(whole: Fit, own: Subproblem, record: FitRecord, rows: Table) -> Share:
+def _share(whole: Fit, own: BoundSubmodel, record: FitRecord, rows: Table) -> Share:
     """Return what is kept of a submodel. Its normal priors that stand in for others are as the joint fit left them."""
     (name, problem, embedding, _), structure = own, own.problem.structure
     matched = {placed.block.name: placed.block.mixtures for placed in whole.structure.blocks}

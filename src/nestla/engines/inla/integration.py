@@ -25,15 +25,15 @@ class Integral(NamedTuple):
     prior: Hyperprior
     conditionals: Conditionals
     axes: Axes
-    surface: IntegrationDesign
+    design: IntegrationDesign
     log_marginal_likelihood: float
-    components: list[Conditional]  # one for each of `surface.points`
-    scores: Floats  # those of the `Point` at the posterior mode
+    components: list[Conditional]  # one for each of `design.points`
+    scores: Floats  # those of the `HyperPoint` at the posterior mode
 
     @property
     def sample(self) -> Floats:
-        """Return a sample of u, (k, m), that follows the posterior under `surface.sample_weights`."""
-        return self.axes.u(self.surface.sample)
+        """Return a sample of u, (k, m), that follows the posterior under `design.sample_weights`."""
+        return self.axes.u(self.design.sample)
 
 
 def integrate(objective: Objective, estimate: Mode, at_boundary: Mask, can_propagate: bool) -> Integral:
@@ -44,11 +44,11 @@ def integrate(objective: Objective, estimate: Mode, at_boundary: Mask, can_propa
         if not prior.free.size:
             conditionals = Conditionals(objective, estimate, can_propagate)
             center, point, one = conditionals.center, np.zeros((1, 0)), np.ones(1)
-            axes, surface = (
+            axes, design = (
                 Axes(point[0], point[0], point[:0], point[0] > 0),
                 IntegrationDesign(0.0, point, one, point, one),
             )
-            return Integral(prior, conditionals, axes, surface, center.log_marginal_likelihood, [center], point[0])
+            return Integral(prior, conditionals, axes, design, center.log_marginal_likelihood, [center], point[0])
         peak, axes = find_peak(objective, prior, estimate, at_boundary)
         conditionals = Conditionals(objective, peak.mode, can_propagate)
         conditionals.correct_small_groups(np.eye(len(problem.parameters))[:, prior.free] @ axes.sds)
@@ -72,10 +72,10 @@ def integrate(objective: Objective, estimate: Mode, at_boundary: Mask, can_propa
 
         # A shape that shifts the intercept moves it by many sds, so it never counts as a narrow axis.
         shifts = problem.response.family.shifts_intercept & (prior.free < len(problem.response.parameters))
-        surface = explore(log_density, np.maximum(axes.sds, 0.15 * shifts), axes.warp)
-        components = parallel_map(at, list(surface.points))
-    log_marginal_likelihood = float(top + surface.log_mass + axes.log_volume)
-    return Integral(prior, conditionals, axes, surface, log_marginal_likelihood, components, peak.scores)
+        design = explore(log_density, np.maximum(axes.sds, 0.15 * shifts), axes.warp)
+        components = parallel_map(at, list(design.points))
+    log_marginal_likelihood = float(top + design.log_mass + axes.log_volume)
+    return Integral(prior, conditionals, axes, design, log_marginal_likelihood, components, peak.scores)
 
 
 SCORES = np.linspace(-4.5, 4.5, 361)  # the normal scores at which quantiles are tabulated

@@ -44,7 +44,7 @@ def march(log_density: Callable[[float], float], step: float) -> dict[float, flo
     return found
 
 
-class Profile:
+class AxisProfile:
     """The density interpolated along one axis, and a proposal with heavier tails for importance sampling.
 
     Away from the axis the tails may hold far more mass. A lower `lightness` makes the proposal's tails heavier.
@@ -118,7 +118,8 @@ def explore(
     # A narrow axis needs no heavy tails. With many axes, they would make the importance weights too variable.
     lightness = np.where(is_wide & (size > 1), 3.0 if size == 2 else max(2.0, size / 2), 20.0)
     profiles = [
-        Profile(line if len(line) > 1 else line | {1e-3: 0.0}, own) for line, own in zip(lines, lightness, strict=True)
+        AxisProfile(line if len(line) > 1 else line | {1e-3: 0.0}, own)
+        for line, own in zip(lines, lightness, strict=True)
     ]
     surrogate = _Surrogate(profiles, widths, warp)
     on_axes = [(t * axes[j], value) for j, line in enumerate(lines) for t, value in line.items() if t]
@@ -153,31 +154,31 @@ def explore(
 class _Surrogate:
     """The surrogate density, and its importance sample: the profiles' proposals at the normal scores z."""
 
-    def __init__(self, profiles: list[Profile], widths: Floats, warp: Callable[[Floats], Floats]) -> None:
+    def __init__(self, profiles: list[AxisProfile], widths: Floats, warp: Callable[[Floats], Floats]) -> None:
         size = len(profiles)
         self._profiles, self.places, self.values = profiles, np.zeros((0, size)), np.zeros(0)
         self.z = special.ndtri(even_points(_SAMPLE_SIZE, size))
         self.sample, self._order = self.place(self.z), self.z.T.argsort()
-        self._lightening = self._by_axis(Profile.log_weight, self.sample).sum(axis=1) - np.log(_SAMPLE_SIZE)
+        self._lightening = self._by_axis(AxisProfile.log_weight, self.sample).sum(axis=1) - np.log(_SAMPLE_SIZE)
         spreads = np.sqrt(special.softmax(self._lightening) @ np.square(warp(self.sample)))
         self._warp, self._stretch = warp, np.sqrt((2 * widths).clip(0.2, 1)) / spreads
         self._sample_inputs, self._links = self._inputs(self.sample), np.zeros((0, _SAMPLE_SIZE))
 
     def _inputs(self, places: Floats) -> Floats:
         """Return the process's inputs, (2, k, m): the scaled warped coordinates, and each profile's fall."""
-        falls = -self._by_axis(Profile.log_density, places)
+        falls = -self._by_axis(AxisProfile.log_density, places)
         return np.stack([self._warp(places) * self._stretch, _SD_PER_FALL * falls.clip(0, 12)])
 
-    def _by_axis(self, function: Callable[[Profile, Floats], Floats], points: Floats) -> Floats:
+    def _by_axis(self, function: Callable[[AxisProfile, Floats], Floats], points: Floats) -> Floats:
         return np.column_stack([function(*pair) for pair in zip(self._profiles, points.T, strict=True)])
 
     def place(self, z: Floats) -> Floats:
-        return self._by_axis(Profile.place, z)
+        return self._by_axis(AxisProfile.place, z)
 
     def learn(self, places: Floats, values: Floats) -> None:
         """Add log densities, (k,), at points, (k, m). Refit the process to the remainders, and reweight the sample."""
         self.places, self.values = np.vstack([self.places, places]), np.append(self.values, values)
-        product, inputs = self._by_axis(Profile.log_density, self.places).sum(axis=1), self._inputs(self.places)
+        product, inputs = self._by_axis(AxisProfile.log_density, self.places).sum(axis=1), self._inputs(self.places)
         remainders = _compressed(np.fmax(self.values - product, -40))
         self._root = linalg.cholesky(_kernel(inputs, inputs) + _NOISE * np.eye(remainders.size), lower=True)
         self._links = np.vstack([self._links, _kernel(self._inputs(places), self._sample_inputs)])
@@ -195,7 +196,7 @@ class _Surrogate:
     def log_density(self, places: Floats) -> Floats:
         """Return the surrogate's log density, (k,), at points (k, m)."""
         remainders = self._remainders(_kernel(self._known, self._inputs(places)))
-        return np.asarray(self._by_axis(Profile.log_density, places).sum(axis=1) + remainders)
+        return np.asarray(self._by_axis(AxisProfile.log_density, places).sum(axis=1) + remainders)
 
     def most_informative(self, count: int) -> Floats:
         """Choose points, (count, m), greedily by the process's variance times the density's mass."""

@@ -14,7 +14,7 @@ from nestla.engines.likelihoods.partial import PartialLikelihood
 from nestla.engines.likelihoods.passes import PassLikelihood
 from nestla.engines.likelihoods.rows import RowLikelihood
 from nestla.families.curves import FollowUp
-from nestla.model.joint.problem import JointProblem, Subproblem
+from nestla.model.joint.problem import BoundSubmodel, JointProblem
 from nestla.model.problem import Problem
 from nestla.terms.residuals.base import CorrelatedRows
 
@@ -43,5 +43,5 @@ def groups_of(problem: Problem, index: int) -> Groups | None:
     return RowGroups(problem, index) if problem.response.family.has_independent_rows else None
 
 
-def _sum_over(problem: JointProblem, subproblems: Sequence[Subproblem]) -> JointLikelihood:
+def _sum_over(problem: JointProblem, subproblems: Sequence[BoundSubmodel]) -> JointLikelihood:
     return JointLikelihood(problem, subproblems, likelihood_of, pass_likelihood_of)

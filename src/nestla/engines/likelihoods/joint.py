@@ -13,11 +13,11 @@ import numpy as np
 from nestla.engines.likelihoods.base import Likelihood, Multiplier, QuadraticApproximation, Sensitivity
 from nestla.engines.likelihoods.passes import PassLikelihood
 from nestla.errors import UnsupportedEngineError
-from nestla.model.joint.problem import JointProblem, Subproblem
+from nestla.model.joint.problem import BoundSubmodel, JointProblem
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 
-_Expansion = Callable[[Subproblem, Likelihood, Floats, Floats], QuadraticApproximation]
+_Expansion = Callable[[BoundSubmodel, Likelihood, Floats, Floats], QuadraticApproximation]
 
 
 class JointLikelihood(PassLikelihood):
@@ -28,7 +28,7 @@ class JointLikelihood(PassLikelihood):
     def __init__(
         self,
         problem: JointProblem,
-        subproblems: Sequence[Subproblem],
+        subproblems: Sequence[BoundSubmodel],
         quickest: Callable[[Problem], Likelihood],
         by_passes: Callable[[Problem], PassLikelihood],
     ) -> None:
@@ -48,7 +48,7 @@ class JointLikelihood(PassLikelihood):
         return self._summed(x, theta, lambda _, likelihood, *at: likelihood.quadratic_at(*at, convex))
 
     def averaged(self, x: Floats, theta: Floats, covariance: Floats) -> QuadraticApproximation:
-        def of_one(own: Subproblem, likelihood: Likelihood, *at: Floats) -> QuadraticApproximation:
+        def of_one(own: BoundSubmodel, likelihood: Likelihood, *at: Floats) -> QuadraticApproximation:
             if not isinstance(likelihood, PassLikelihood):
                 return likelihood.quadratic_at(at[0], at[1])
             return likelihood.averaged(at[0], at[1], own.entries.local(covariance, own.embedding.scales(theta)))

@@ -8,14 +8,14 @@ import numpy as np
 
 from nestla.engines.likelihoods.base import Likelihood
 from nestla.engines.likelihoods.groups import GroupPosterior, RowGroups, RowsAtNodes
-from nestla.model.joint.problem import JointProblem, Subproblem
+from nestla.model.joint.problem import BoundSubmodel, JointProblem
 from nestla.numerics.arrays import Floats, Ints
 
 
 class _Reader(NamedTuple):
     """A submodel of independent rows. `effects` says which of a group's effects each of its blocks reads."""
 
-    subproblem: Subproblem
+    subproblem: BoundSubmodel
     effects: dict[int, Ints]
 
     def scales(self, theta: Floats, block: int) -> Floats:
@@ -30,7 +30,9 @@ class JointGroups:
     That is exact for a Gaussian one. Where rows depend on each other across groups it is Laplace's approximation.
     """
 
-    def __init__(self, problem: JointProblem, index: int, sum_of: Callable[[Sequence[Subproblem]], Likelihood]) -> None:
+    def __init__(
+        self, problem: JointProblem, index: int, sum_of: Callable[[Sequence[BoundSubmodel]], Likelihood]
+    ) -> None:
         """Take the joint model's block number `index`. `sum_of` gives the likelihood of some submodels."""
         whole, self._problem = problem.structure.blocks[index], problem
         self._places = np.arange(problem.pattern.size)[whole.coefficients].reshape(-1, whole.block.group_size)

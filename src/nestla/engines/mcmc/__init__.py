@@ -1,1 +1,1 @@
-"""Sampling, and the diagnostics of draws. Only `target` and `joint_target` depend on a model."""
+"""Sampling, and the diagnostics of draws. `nuts` and `trajectory` know nothing of a model."""

@@ -35,16 +35,16 @@ class Proposals:
     """Independent proposals that follow the surrogate of the hyperparameters' posterior, with heavier tails."""
 
     def __init__(self, integral: Integral) -> None:
-        self._integral, surface = integral, integral.surface
+        self._integral, design = integral, integral.design
         self.stand_ins = [component.quadratic for component in integral.components]
         # A piecewise linear map of each axis makes its marginal standard normal.
-        knots = np.array([knot_quantiles(t, surface.sample_weights) for t in surface.sample.T])
+        knots = np.array([knot_quantiles(t, design.sample_weights) for t in design.sample.T])
         slopes, self.size = np.diff(knots) / np.diff(KNOTS), len(knots)
         self._slopes = np.maximum(slopes, _LEAST_SLOPE * np.median(slopes, axis=1, keepdims=True))
         rises = np.pad(np.cumsum(self._slopes * np.diff(KNOTS), axis=1), ((0, 0), (1, 0)))
         self._knots = rises + (knots - rises)[:, KNOTS == 0]
         self._centres = np.transpose(
-            [np.interp(t, own, KNOTS) for t, own in zip(surface.points.T, self._knots, strict=True)]
+            [np.interp(t, own, KNOTS) for t, own in zip(design.points.T, self._knots, strict=True)]
         )
         self._log_constant = gammaln((_DF + self.size) / 2) - gammaln(_DF / 2) - self.size / 2 * np.log(_DF * np.pi)
 
@@ -65,9 +65,9 @@ class Proposals:
         """Return the coordinates along the axes (k, m), and the log Jacobians, log t densities and weights (k,)."""
         segments = np.arange(self.size), np.searchsorted(KNOTS[1:-1], scores)
         t = self._knots[segments] + self._slopes[segments] * (scores - KNOTS[segments[1]])
-        log_jacobians, surface = np.log(self._slopes[segments]).sum(axis=1), self._integral.surface
+        log_jacobians, design = np.log(self._slopes[segments]).sum(axis=1), self._integral.design
         log_t = self._log_constant - (_DF + self.size) / 2 * np.log1p(np.vecdot(scores, scores) / _DF)
-        weights = np.exp(surface.log_density(t) - surface.log_mass + log_jacobians - log_t)
+        weights = np.exp(design.log_density(t) - design.log_mass + log_jacobians - log_t)
         # Far out the surrogate levels off, so its ratio to the t means nothing there.
         weights[np.abs(scores).max(axis=1) > _FARTHEST_SCORE] = _LEAST_WEIGHT
         return t, log_jacobians, log_t, weights.clip(_LEAST_WEIGHT, _MOST_WEIGHT)

@@ -12,7 +12,7 @@ from nestla.model.problem import Problem, System, Totals
 from nestla.numerics.linalg.arrow import ArrowPattern
 
 
-class Subproblem(NamedTuple):
+class BoundSubmodel(NamedTuple):
     """A submodel with its rows, and its place in the joint model."""
 
     name: str
@@ -34,7 +34,7 @@ class JointProblem(Problem):
         System.__init__(self, structure, pattern, *joined(structure, problems))
         self._sample = []
         self.subproblems = [
-            Subproblem(name, own, embeddings[name], EntryMap(embeddings[name], own.pattern, pattern))
+            BoundSubmodel(name, own, embeddings[name], EntryMap(embeddings[name], own.pattern, pattern))
             for name, own in problems.items()
         ]
 
