@@ -1,7 +1,9 @@
 """The further families as a user meets them: their errors, and what can be done with a fit."""
 
 import numpy as np
+import pandas as pd
 import pytest
+from null_sweep import run_null_case
 from numpy.testing import assert_allclose
 from support import FURTHER_RESPONSES, simulated
 
@@ -81,3 +83,34 @@ def test_a_predicted_shape_cannot_reward_a_maximum_beyond_the_upper_end(predicto
     shape = family.auxiliary_from(family.auxiliaries[-1], np.array(predictor), Moments(0.0, 1.0, 1.0))
     assert_allclose(shape, max(predictor, -0.95), atol=0.005)
     assert family.log_density(Observations(np.array([5.0])), 0.0, 1.0, shape) < -100
+
+
+def test_a_quantile_counts_frequencies_as_repeated_rows():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"x": (x := rng.normal(size=150)), "y": x + rng.gamma(2, size=150), "n": rng.integers(1, 4, 150)}
+    )
+    counted, repeated = (
+        nestla.fit(rows, "y ~ x", family=nestla.Quantile(0.8), **options).coefficients()
+        for rows, options in [(table, {"frequencies": "n"}), (table.loc[table.index.repeat(table.n)], {})]
+    )
+    assert_allclose(counted[["estimate", "std_error"]], repeated[["estimate", "std_error"]], rtol=1e-6)
+
+
+def test_intervals_of_ordinal_levels_may_run_downwards():
+    rng = np.random.default_rng(0)
+    y = np.digitize((x := rng.normal(size=200)) + rng.logistic(size=200), [-1, 0, 1]) + 1
+    table = pd.DataFrame({"x": x, "low": y, "high": np.where(np.arange(200) % 3, y, np.minimum(y + 1, 4))})
+    up, down = (
+        nestla.fit(table, "Interval(low, high) ~ x", family=nestla.Ordinal(levels=levels)).coefficients().estimate["x"]
+        for levels in ([1, 2, 3, 4], [4, 3, 2, 1])
+    )
+    assert down == pytest.approx(-up, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::nestla.NestlaWarning")
+@pytest.mark.parametrize(("family", "seed"), [("shash", 197), ("gev", 49), ("gev", 187), ("gev", 247)])
+def test_shapes_settle_beside_many_random_effects_and_null_effects_stay_null(family, seed):
+    outcome = run_null_case(f"null-sweep/families/{family}", seed)
+    assert not outcome.failures
+    assert outcome.least_p_value > 1e-3

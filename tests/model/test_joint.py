@@ -314,3 +314,10 @@ def test_what_belongs_to_another_call_is_refused():
         Submodel(a, "y ~ x", hyperparameters="integrate")
     with pytest.raises(nestla.NestlaError, match="b:sigma"):
         fit_joint({"a": Submodel(a, "y ~ x")}, priors={"b:sigma": 1})
+
+
+def test_a_loaded_survival_submodel_keeps_its_concordance(tmp_path):
+    a, b = pair("gamma")
+    death = Submodel(b, "Surv(y, event) ~ x + copy(a, (1|g))", survival_likelihood="weibull")
+    joint = fit_joint({"a": Submodel(a, "y ~ (1|g)"), "b": death})
+    assert nestla.load(joint.save(tmp_path / "joint.npz"))["b"].concordance == approx(joint["b"].concordance)

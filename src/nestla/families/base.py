@@ -27,6 +27,7 @@ from nestla.numerics.calculus.jet import Jet, Value
 from nestla.numerics.calculus.probabilities import Tails
 from nestla.parameters.declared import ESTIMATE, Setting, check_setting
 from nestla.parameters.scales import Scale
+from nestla.priors import Prior
 
 
 class Observations(NamedTuple):
@@ -104,6 +105,7 @@ class AuxiliaryParameter(NamedTuple):
     prior_sd: float | None = None  # the sd of its normal prior, if it is a single coefficient
     unit: float = 1.0  # the unit of that coefficient, on the user's scale
     takes_formula: bool = False  # whether `formulas=` can give it a predictor, although it has no `keyword`
+    prior: Prior | None = None  # what keeps its estimate from running off on few rows, unless the user gives another
     column: Node | None = None  # if it is known in each row, the expression that gives it
 
     @property

@@ -29,7 +29,7 @@ class Censored(Wrapper):
         support, column = self.support, evaluate(response, table)
         low, high = interval_ends(response, table)
         if self.scores is not None:
-            low, high = np.searchsorted(self.scores, low) * 1.0, np.searchsorted(self.scores, high, "right") - 1.0
+            low, high = _levels_between(self.scores, low, high)
         elif support.is_discrete:
             low, high = np.ceil(snapped(low)), np.floor(snapped(high))
         low, high = np.maximum(low, support.limits[0]), np.minimum(high, self.highest(rows))
@@ -80,6 +80,13 @@ class Censored(Wrapper):
     @property
     def title(self) -> str:
         return f"Censored {self.base.title}"
+
+
+def _levels_between(scores: Floats, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+    """Return the first and last level in each interval. They are reversed if it holds none, or skips one."""
+    is_within = (low[:, None] <= scores) & (scores <= high[:, None])
+    first, last = is_within.argmax(axis=1), scores.size - 1 - is_within[:, ::-1].argmax(axis=1)
+    return first * 1.0, np.where(is_within.sum(axis=1) > last - first, last, -1.0)
 
 
 def _inside(low: Floats, high: Floats, lowest: float) -> Floats:

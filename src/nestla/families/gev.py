@@ -86,8 +86,7 @@ class GEV(LocationFamily):
     def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
         return np.sqrt(6 * moments.variance) / np.pi, 0.0
 
-    def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
-        return self.minus_twice_log_likelihood(rows, eta, *auxiliaries)
+    deviance = LocationFamily.minus_twice_log_likelihood
 
 
 def _gumbel_score(rows: Observations, eta: Value, sigma: Value, shape: Value) -> Value:

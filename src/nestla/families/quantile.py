@@ -78,7 +78,9 @@ class Quantile(Family):
         scale, counts = (np.broadcast_to(each, size) for each in (pilot.auxiliaries[0], rows.frequency * rows.weight))
         errors, counts = (rows.y - pilot.left_out) / scale, counts / counts.sum()
         order = np.argsort(errors)
-        ranks, ranked = counts[order].cumsum() - counts[order] / 2, errors[order]
+        # A row that stands for several has the midpoint ranks of the first and the last of them.
+        ends, halves = counts[order].cumsum(), (counts / rows.copies / 2)[order]
+        ranks, ranked = np.sort([*(ends - counts[order] + halves), *(ends - halves)]), errors[order].repeat(2)
         errors = errors - (centre := np.interp(share, ranks, ranked))
         score = ndtri(share)
         height = np.exp(-0.5 * score**2 - LOG_ROOT_TWO_PI)

@@ -15,11 +15,20 @@ from nestla.numerics.calculus.special import LOG_ROOT_TWO_PI, compiled
 from nestla.numerics.runtime.kernel import kernel
 from nestla.parameters.declared import Setting
 from nestla.parameters.scales import LogVariance, Unbounded
+from nestla.priors import GaussianPrior
 
-# Towards these limits the distribution stops changing, so wider ones would only lengthen a flat ridge.
-_SKEW = AuxiliaryParameter("skew", Unbounded(), "the family cannot be more skewed", "formulas", "identity", (-4, 4))
+# Towards these limits the distribution stops changing, so wider ones would only lengthen a flat ridge. On few rows the
+# likelihood can rise all the way along it, to an abrupt end at which standard errors fail. The priors prevent that.
+_SKEW = AuxiliaryParameter(
+    "skew", Unbounded(), "the family cannot be more skewed", "formulas", "identity", (-4, 4), prior=GaussianPrior(0, 1)
+)
 _TAIL = AuxiliaryParameter(
-    "tail", LogVariance(1, steps_in_logs=True), "the tails cannot be heavier", "formulas", limits=(0.1, 20)
+    "tail",
+    LogVariance(1, steps_in_logs=True),
+    "the tails cannot be heavier",
+    "formulas",
+    limits=(0.1, 20),
+    prior=GaussianPrior(1, 1),
 )
 # The trapezoid rule in the asinh of a normal variable, which gives the mean to ten digits at any `tail`
 _POINTS = np.arange(0, 3, 0.15)
@@ -32,6 +41,8 @@ class Shash(LocationFamily):
 
     sinh(tail · asinh((y - η)/(sigma · tail)) - skew) is standard normal. A positive `skew` lengthens the right tail,
     and a `tail` below 1 makes both heavier than a normal's.
+
+    An estimated `skew` has a N(0, 1) prior and an estimated `tail` a N(1, 1) prior, unless they have formulas.
     """
 
     skew: Setting = 0.0
@@ -74,8 +85,7 @@ class Shash(LocationFamily):
     def initial_auxiliaries(self, moments: Moments) -> tuple[float, ...]:
         return np.sqrt(moments.variance), 0.0, 1.0
 
-    def deviance(self, rows: Observations, eta: Floats, /, *auxiliaries: Value) -> Value:
-        return self.minus_twice_log_likelihood(rows, eta, *auxiliaries)
+    deviance = LocationFamily.minus_twice_log_likelihood
 
 
 def _angle(rows: Observations, eta: Value, sigma: Value, tail: Value) -> Value:

@@ -105,7 +105,7 @@ class Problem(System):
     """A model with its rows. An engine never sees them all: it passes a function of one chunk, and gets the total."""
 
     dependence: Dependence | None = None  # None if the rows are independent
-    start: Floats | None = None  # coefficients (p,) to search from, if simpler fits have given some
+    start: Floats | None = None  # coefficients (p,) that simpler fits have given to search from, and NaN for the rest
 
     def __init__(self, structure: Structure, rows: Source, aliasing: Aliasing | None = None) -> None:
         """Encode the rows. `aliasing` is given if the structure was learned from other rows than these."""

@@ -15,6 +15,7 @@ from nestla.model.description import Description
 from nestla.numerics.arrays import Floats, require
 from nestla.numerics.calculus.jet import Jet, Partials, Value
 from nestla.numerics.calculus.traces import Forms, outer_trace, trace
+from nestla.parameters.declared import Estimate
 from nestla.parameters.parameter import Parameter, Settings
 from nestla.parameters.scales import STANDARD_DEVIATION
 
@@ -236,6 +237,8 @@ def _hyperparameter_of(
     scale, setting = auxiliary.scale, description.family.setting(auxiliary.name)
     assert scale is not None
     parameter = settings.bind(setting, auxiliary.name, scale, scale.working(typical), is_auxiliary=True)
+    if isinstance(setting, Estimate) and not settings.mentions(auxiliary.name):
+        parameter = replace(parameter, prior=auxiliary.prior)
     if auxiliary.name in description.vanished:
         return replace(parameter, limits=(parameter.limits[0],) * 2)
     return parameter.within(*sorted(map(scale.working, auxiliary.limits))) if auxiliary.limits else parameter

@@ -57,10 +57,11 @@ class Attempt(NamedTuple):
 
 
 class Precedent(NamedTuple):
-    """What a fit can take over from one of another response to the same terms and covariates."""
+    """What a fit can take over from a simpler one, or from one of another response to the same terms and covariates."""
 
     problem: Problem | None = None  # lends its design, with its order and analysis
     blocks: Sequence[Placed] = ()  # are not learned again. Their starts suit only a response of about the same scale.
+    simpler: Fit | None = None  # lends the coefficients of its main predictor, as a start
 
 
 def attempt(problem: Problem, observed: Source, starts: Mapping[str, float], settings: Settings) -> Attempt:
@@ -104,14 +105,16 @@ def grown(
     A description that is not `is_whole` is a stage on the way, so priors may name what it lacks.
     """
     settings = Settings(description.priors, description.is_integrated)
-    lender, learned = precedent or Precedent()
+    lender, learned, simpler = precedent or Precedent()
 
     def fitted(variant: Description, start: Mapping[str, float], kept: Iterable[Placed] = ()) -> Attempt:
         structure = learn_structure(variant, observed, with_targets, start, settings, kept)
         if is_whole and not learned:
             settings.require_all_claimed()
         shared = lender.for_response(structure, observed) if lender and isinstance(observed, Table) else None
-        return attempt(shared or problem_of(structure, observed), observed, start, settings)
+        problem = shared or problem_of(structure, observed)
+        problem.start = _coefficients_from(simpler, problem) if simpler else None
+        return attempt(problem, observed, start, settings)
 
     def resized(earlier: Fit, terms: Mapping[str, Term]) -> Attempt:
         nonlocal starts
@@ -223,6 +226,18 @@ def _checked_for_separation(found: Attempt, observed: Source) -> Attempt:
             found = attempt(vaguer, observed, working_values(found.fit.mode), found.settings)
             separation = find_separation(vaguer, found.fit.mode, observed)
     return found._replace(separation=separation)
+
+
+def _coefficients_from(simpler: Fit, problem: Problem) -> Floats:
+    """Return x (p,) with the blocks that the main predictor shares with a simpler fit, and NaN elsewhere."""
+    x, theirs = (
+        np.full(problem.pattern.size, np.nan),
+        {p[0].name: p for p in simpler.structure.blocks if not p.predictor},
+    )
+    for block, predictor, coefficients, _ in problem.structure.blocks:
+        if not predictor and (same := theirs.get(block.name)) and same.block.size == block.size:
+            x[coefficients] = simpler.mode.x[same.coefficients]
+    return x
 
 
 def working_values(mode: Mode) -> dict[str, float]:

@@ -213,7 +213,7 @@ def in_stages(
     promoted = [name for name in promoted if not simpler.fit.record.at_boundary[parameters[name]]]
 
     def whole(variant: Description, **moved: float) -> Attempt:
-        found = grown(variant, observed, with_targets, starts | moved, is_whole=True)
+        found = grown(variant, observed, with_targets, starts | moved, True, Precedent(simpler=simpler.fit))
         if _has_no_noise(simpler.fit) and found.problem.response.dispersions:
             return found._replace(separation=without_noise(found.problem))
         return found

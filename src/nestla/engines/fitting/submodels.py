@@ -94,6 +94,7 @@ class SubmodelFit(Fit):
             warnings=tuple(dict.fromkeys((*own.warnings, *whole.record.warnings))),
             covariates=own.covariates,
             explained=own.explained,
+            concordance=own.concordance,
             theta_uncertainty=None,
         )
         Fit.__init__(self, mode, record, whole.threads)

@@ -21,8 +21,8 @@ from nestla.numerics.runtime.trace import tolerating
 
 # The shares of a step that are tried in turn. Each costs a solution of all inner levels.
 _LENGTHS = 0.4 ** np.arange(6)
-# Under ten steps are usual. Each solves all inner levels, so more would make a failure slow.
-_MOST_STEPS = 40
+# Under ten trials are usual. Each solves all inner levels, so more would make a failure slow.
+_MOST_TRIALS = 40
 # More secants learn more of the curvature, but the oldest were taken elsewhere.
 _SECANTS = 6
 # A level that stalls with more than this still to gain has no optimum. Less can be the error of its gradient.
@@ -93,12 +93,12 @@ class NestedNewton:
     ) -> NestedMode:
         """Stop within `gap` of the solution. `solve_inner` takes a start and a gap."""
         here = self._linearised(newton, solve_inner(start, gap / 2), 0)
-        while here.decrement > gap and here.iterations < _MOST_STEPS:
+        while here.decrement > gap and here.iterations < _MOST_TRIALS:
             if there := self._line_search(newton, solve_inner, here, max(gap / 2, min(here.decrement / 1000, 1))):
                 here = there
             elif self._secants:
                 self._secants = ()
-                here = self._linearised(newton, here.inner, here.iterations + 1)
+                here = self._linearised(newton, here.inner, here.iterations + _LENGTHS.size)
             else:
                 break
         if here.decrement > max(gap, _STALLED):
@@ -109,12 +109,10 @@ class NestedNewton:
         self, newton: Newton, solve_inner: Callable[[Floats, float], Mode], here: NestedMode, gap: float
     ) -> NestedMode | None:
         full = _bounded(here.inner, here.step - here.inner.step)
-        for length in _LENGTHS if here.decrement > _STALLED else _LENGTHS[:2]:
+        for trials, length in enumerate(_LENGTHS if here.decrement > _STALLED else _LENGTHS[:2], here.iterations + 1):
             step, secants = length * full, self._secants
             with tolerating("A step in the coefficients of the marginal likelihood"):
-                there = self._linearised(
-                    newton, solve_inner(here.inner.x + step, gap), here.iterations + 1, (here, step)
-                )
+                there = self._linearised(newton, solve_inner(here.inner.x + step, gap), trials, (here, step))
                 # Near the solution, the values cannot show a gain that the gradients do.
                 if there.decrement < here.decrement < 1 or there.profile_value > here.profile_value + gap:
                     return there

@@ -123,8 +123,9 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
     origin, convex = np.zeros(problem.pattern.size), problem.response.may_have_several_modes
     if likelihood.is_quadratic:
         return origin
-    if problem.start is not None:
-        return problem.start
+    known = np.full(origin.size, np.nan) if problem.start is None else problem.start
+    if (is_known := ~np.isnan(known)).all():
+        return known
     if thinned := problem.thinned():
         with tolerating("Starting from a sample of the rows"):
             on_sample = likelihood_of(thinned)
@@ -139,15 +140,16 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
             if value > expected - 0.2 * (abs(expected) + problem.totals.frequency):
                 return mode.x
 
-    def solution(level: float | None) -> Floats:
-        pilot = WorkingModel(problem, pilot_quadratic(problem, origin, level=level))
-        return Newton(problem, pilot, theta).approach(origin, np.inf).x
+    def solution(start: Floats, unknown: Subset | None, level: float | None = None) -> Floats:
+        pilot = WorkingModel(problem, pilot_quadratic(problem, start, level=level))
+        return Newton(problem, pilot, theta, subset=unknown).approach(start, np.inf).x
 
-    x, family = solution(None), problem.response.family
+    x = solution(np.nan_to_num(known), Subset(problem, ~is_known) if is_known.any() else None)
+    family = problem.response.family
     if np.isfinite(likelihood.quadratic_at(x, theta, convex).value):
         return x
     totals = problem.sum(lambda chunk: [family.initial_mean(chunk.observations).sum(), len(chunk.rows)])
-    return solution(float(family.link_function.eta(totals[0] / totals[1])))
+    return solution(origin, None, float(family.link_function.eta(totals[0] / totals[1])))
 
 
 def _with_settled_scale(problem: Problem, theta: Floats, known: Collection[str]) -> Floats:

@@ -9,6 +9,7 @@ import numpy as np
 from nestla.engines.laplace.derivatives import objective_derivatives
 from nestla.engines.laplace.descent import Descent, SearchResult
 from nestla.engines.laplace.newton import Newton
+from nestla.engines.laplace.space import Chart, Space
 from nestla.engines.laplace.trust_region import Optimum
 from nestla.errors import InferenceError, OptimizationError, listing
 from nestla.numerics.arrays import Floats, Mask
@@ -20,9 +21,8 @@ _ABSENT = -20.0
 _LOG_VARIANCE_LIMITS = (-6.0, -3.5, -1.0, 1.0, 3.0)
 # Auxiliary parameters move by half steps, so they need many rounds. One that has not settled by then will not.
 _MOST_ROUNDS = 120
-# They have settled when a step promises less than a limit, which rises between these over the rounds. Steps that are
-# still so small after many rounds follow a level valley, and would change no inference.
-_LEAST_GAINS = 1e-4, 1e-2
+# They have settled when a step gains less than this.
+_LEAST_GAIN = 1e-3
 # What the coefficients may then leave to gain
 _SETTLED = 1e-6
 
@@ -38,7 +38,7 @@ def short_of_singularity(descent: Descent, theta: Floats, x: Floats) -> SearchRe
 
 
 def _by_continuation(descent: Descent, theta: Floats, x: Floats, is_stiffened: Mask) -> SearchResult:
-    """Start with some variances at zero, and raise their upper limit in stages. Keep the best stage that converges."""
+    """Start with some variances at zero, and raise their upper limit in stages until one fails. Keep the best."""
 
     def limited(theta: Floats, limit: float) -> Floats:
         descent.parameters = [
@@ -53,8 +53,8 @@ def _by_continuation(descent: Descent, theta: Floats, x: Floats, is_stiffened: M
     except InferenceError as error:
         record("failure", f"The search without the terms of further predictors failed. {error}")
         best = _by_pql(descent, theta, x)
-    for limit in _LOG_VARIANCE_LIMITS:
-        with tolerating("Loosening the terms of further predictors"):
+    with tolerating("Loosening the terms of further predictors"):
+        for limit in _LOG_VARIANCE_LIMITS:
             found = descent.finish_at(descent.descend(limited(best.mode.theta, limit), best.mode.x))
             best = max(best, found, key=lambda result: result.mode.log_marginal_likelihood)
     return best._replace(is_exact_optimum=False)
@@ -64,17 +64,23 @@ def _by_pql(descent: Descent, theta: Floats, x: Floats) -> SearchResult:
     """Use penalised quasi-likelihood with convex working models, whose Hessians are never singular."""
     x = Newton(descent.problem, descent.objective.likelihood, theta, convex=True).approach(x, 1.0).x
     free = [j for j in range(descent.auxiliaries) if descent.parameters[j].is_free]
-    gain = 10.0 * bool(free)
-    for least in np.geomspace(*_LEAST_GAINS, _MOST_ROUNDS):
+    gain, share, last = 10.0 * bool(free), 0.5, np.zeros(len(free))
+    for _ in range(_MOST_ROUNDS):
         # While the auxiliary parameters are on the move, the rest need only keep up with them.
-        enough = 0.1 * gain if gain > least else _SETTLED
+        enough = 0.1 * gain if gain > _LEAST_GAIN else _SETTLED
         settled, _ = descent.penalised_quasi_likelihood(theta, x, rounds=20, enough=enough, convex=True)
         if settled is None:
             raise OptimizationError(
                 "The posterior has several modes, and the variances do not settle among them. Simplify the model."
             )
-        (theta, gain), x = _auxiliary_step(descent, settled, free) if free else (settled.theta, 0.0), settled.x
-        if enough == _SETTLED and not gain > least:
+        theta, x = settled.theta.copy(), settled.x
+        if free:
+            gradient, step = _scoring_step(descent, settled, free)
+            # Among several modes the gradient is rough, so steps shrink whenever they turn back (Kesten 1958).
+            share *= 0.6 if gradient @ last > 0 else 1
+            theta[free] = (theta[free] + share * step).clip(*np.transpose([descent.parameters[j].limits for j in free]))
+            gain = -float(gradient @ (last := (theta - settled.theta)[free]))
+        if enough == _SETTLED and not gain > _LEAST_GAIN:
             return descent.finish_at(settled)._replace(is_exact_optimum=False)
     raise OptimizationError(
         f"The posterior has several modes, and the estimate of {listing(descent.parameters[j].name for j in free)} "
@@ -82,12 +88,12 @@ def _by_pql(descent: Descent, theta: Floats, x: Floats) -> SearchResult:
     )
 
 
-def _auxiliary_step(descent: Descent, settled: Optimum, free: list[int]) -> tuple[Floats, float]:
-    """Return θ after a damped scoring step in the `free` auxiliary parameters, which PQL holds, and its likely gain."""
-    theta, likelihood = settled.theta.copy(), descent.objective.likelihood
+def _scoring_step(descent: Descent, settled: Optimum, free: list[int]) -> tuple[Floats, Floats]:
+    """Return the objective's gradient in the `free` auxiliary parameters, which PQL holds, and a bounded step."""
+    theta, likelihood = settled.theta, descent.objective.likelihood
     mode = Newton(descent.problem, likelihood, theta, convex=True).approach(settled.x, np.inf)
-    derivatives = objective_derivatives(mode, likelihood)
-    gradient = derivatives.gradient[free]
-    step = -0.5 * gradient / (np.abs(derivatives.curvature.diagonal()[free]) + np.abs(gradient) / 2 + 1e-300)
-    theta[free] = (theta[free] + step).clip(*np.transpose([descent.parameters[j].limits for j in free]))
-    return theta, float(gradient @ (settled.theta - theta)[free])
+    _, gradient, curvature, *_ = objective_derivatives(mode, likelihood)
+    space = Space(descent.parameters, theta)
+    space.add_priors(Chart(space, theta), gradient, curvature)
+    gradient = gradient[free]
+    return gradient, -gradient / (np.abs(curvature.diagonal()[free]) + np.abs(gradient) / 2 + 1e-300)
