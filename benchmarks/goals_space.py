@@ -38,8 +38,8 @@ def evolving(rng, rows=2_000, years=10, rho=0.7):
     return pd.DataFrame(points, columns=["east", "north"]).assign(t=year, y=rng.normal(fields[year, range(rows)], 0.5))
 
 
-def fitted(table):
-    return summarised(nestla.fit(table[HELD_OUT:], "y ~ matern(east, north)")), table[:HELD_OUT]
+def fitted(table, nu):
+    return summarised(nestla.fit(table[HELD_OUT:], f"y ~ matern(east, north, nu={nu})")), table[:HELD_OUT]
 
 
 def as_accurate(result, error):
@@ -66,8 +66,9 @@ _BAM = Peer(
 )
 
 
-def _goal(kind, rows, ratio, peer, is_binary=False):
-    return Goal(partial(field, kind=kind, rows=rows, is_binary=is_binary), fitted, ratio, peer, as_accurate)
+def _goal(kind, rows, ratio, peer, is_binary=False, nu=1):
+    data = partial(field, kind=kind, rows=rows, is_binary=is_binary)
+    return Goal(data, partial(fitted, nu=nu), ratio, peer, as_accurate)
 
 
 GOALS = {
@@ -75,7 +76,8 @@ GOALS = {
     "field_rough_5k_logit": _goal(ROUGH, 5_000, 2, vecchia(ROUGH, "bernoulli_logit", 5), is_binary=True),
     "field_rough_100k": _goal(ROUGH, 100_000, 15, vecchia(ROUGH)),
     "field_smooth_5k": _goal(SMOOTH, 5_000, 10, vecchia(SMOOTH, neighbours=20)),
-    "field_smooth_100k": _goal(SMOOTH, 100_000, 1, _BAM),
+    # bam's basis is sized by hand, and we are told that the field is smooth. So many rows can tell that from nu=1.
+    "field_smooth_100k": _goal(SMOOTH, 100_000, 1, _BAM, nu=2),
     "field_in_time": Goal(
         evolving, lambda table: summarised(nestla.fit(table, "y ~ matern(east, north, group=t, over=ar1)")), 2
     ),

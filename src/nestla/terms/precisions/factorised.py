@@ -36,6 +36,11 @@ class SharedPattern:
     def _analysis(self) -> SparseAnalysis:
         return SparseAnalysis(self.size, self.rows, self.cols, points=self._points)
 
+    def analysed(self) -> "SharedPattern":
+        """Return this pattern, with the analysis done that its first factor would wait for."""
+        _ = self._analysis
+        return self
+
     def factorise(self, weights: Floats) -> SparseCholesky:
         """Return the Cholesky factor of the sum of the matrices with these `weights` (matrices,)."""
         return SparseCholesky(self._analysis, weights @ self.entries)

@@ -105,6 +105,10 @@ class Mesh:
         starts, order = bucket(box, math.prod(map(len, lines)))
         return lines, starts, cell[order]
 
+    def prepare_search(self) -> None:
+        """Build the grid that the first call of `locate` would wait for."""
+        _ = self._buckets
+
     def locate(self, points: Floats) -> tuple[Ints, Floats]:
         """Return the cell (n,) that holds each of `points` (n, coordinates), and the weights (n, corners) within it.
 

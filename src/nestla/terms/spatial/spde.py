@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from scipy import sparse
 from nestla.numerics.arrays import Floats
 from nestla.numerics.calculus.jet import Jet, Value
 from nestla.numerics.linalg.cholesky import SparseCholesky
+from nestla.numerics.runtime.threads import parallel_map
 from nestla.parameters.parameter import Parameter
 from nestla.terms.precisions.base import Precision, PrecisionValue
 from nestla.terms.precisions.factorised import SharedPattern
@@ -83,9 +84,14 @@ class MaternPrecision(Precision):
         self._alpha, self._mass = round(nu + mesh.dimension / 2), mesh.mass()
         stiffness = list(map(mesh.stiffness, _TENSORS)) if is_anisotropic else [mesh.stiffness()]
         parts = [sparse.diags_array(self._mass, format="csr"), *stiffness]
-        products = _expanded(parts, self._alpha)
-        self._factors = list(products)
-        self._of_k, self._of_q = SharedPattern(parts, mesh.vertices), SharedPattern(list(products.values()))
+
+        def of_precision() -> tuple[list[tuple[int, ...]], SharedPattern]:
+            products = _expanded(parts, self._alpha)
+            mesh.prepare_search()  # The rows are located next, and this thread has time to spare.
+            return list(products), SharedPattern(list(products.values()))
+
+        jobs: list[Callable[[], Any]] = [of_precision, lambda: SharedPattern(parts, mesh.vertices).analysed()]
+        (self._factors, self._of_q), self._of_k = parallel_map(lambda job: job(), jobs)
         self.rows, self.cols, self.rank = self._of_q.rows, self._of_q.cols, self._mass.size
         self.points = mesh.vertices
         self._latest: _Root | None = None
