@@ -44,6 +44,7 @@ class Simulation(NamedTuple):
         # A third of the rows enter late, and so are drawn from what is left of their curves.
         entry = rng.uniform(0, 0.5, rows) * (rng.random(rows) < 1 / 3)
         time = self.quantile(share * self.law(np.maximum(entry, 1e-12), table), table)
+        time = np.maximum(time, entry * (1 + 1e-6))  # Survival to the entry can underflow.
         end = entry + rng.uniform(0.2, 4, rows)
         is_window = self.options.get("survival_likelihood") == "latent-binary"
         return table.assign(entry=entry, exit=end if is_window else np.minimum(time, end), event=(time <= end) * 1)

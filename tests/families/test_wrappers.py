@@ -97,3 +97,9 @@ def test_a_truncated_family_has_the_conditional_density_mean_and_draws(kind, low
     draws = family.draw(rng, rows, np.tile(parameters[0], (500, 1)), *parameters[1:])
     assert ((ends[0] < draws) & (draws <= ends[1])).all()
     assert_allclose((draws <= rows.y).mean(axis=0), below, atol=0.09)
+
+
+def test_a_tail_that_runs_for_millions_of_counts_is_summed_in_strides():
+    mean, size = 0.01, 3e-7
+    found = tails_at(nestla.NegativeBinomial(), Observations(np.zeros(1)), np.full(1, 2.0), np.log([mean]), size)
+    assert_allclose(found.log_sf, stats.nbinom.logsf(2, size, size / (size + mean)), atol=1e-6)

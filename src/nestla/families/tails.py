@@ -21,6 +21,8 @@ from nestla.numerics.calculus.subsets import Subset, mapped
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(40)  # More nodes follow a heavy tail more closely, and are slower.
 _NEGLIGIBLE = 34.0  # A sum ends where the log density has fallen this far. A smaller fall loses digits.
 _BISECTIONS = 9  # of the log of the distance to such a fall; more waste fewer nodes beyond it
+# An upper tail can run for millions of counts. After a thousand, one stands for an odd number of its neighbours.
+_STRIDES = 2 * np.exp(np.arange(-1_000, 2_500) / 250).astype(np.int64) + 1
 _BATCH_NODES = 2**15  # Larger batches make fewer calls, and leave the cache.
 _PLAIN_TAIL = 1e-6  # Without derivatives, `cdf` gives any tail above this. A lower limit is quicker, and loses digits.
 
@@ -184,10 +186,13 @@ def _nodes(family: Family, rows: Observations, values: list[Value], is_upper: Ma
 
     reach = distance_to((first := level(0.0)) - _NEGLIGIBLE)
     if support.is_discrete:
-        counts = np.ceil(reach).astype(np.int64)
+        ends = _STRIDES.cumsum()
+        counts = np.where(is_upper, np.searchsorted(ends, reach) + 1, np.ceil(reach)).astype(np.int64)
         owner = every.repeat(counts)
-        y = start[owner] + direction[owner] * (np.arange(owner.size) - (counts.cumsum() - counts)[owner])
-        log_weight = np.zeros(owner.size)
+        steps = np.arange(owner.size) - (counts.cumsum() - counts)[owner]
+        strides = np.where(is_upper[owner], _STRIDES.take(steps, mode="clip"), 1)
+        y = start[owner] + np.where(is_upper[owner], ends.take(steps, mode="clip") - (strides + 1) // 2, -steps)
+        log_weight = np.log(strides)
     else:  # In the asinh of the distance, a heavy tail falls as fast as an exponential one.
         scale = distance_to(first - 1)[:, None]
         half = 0.5 * np.arcsinh(reach[:, None] / scale)

@@ -133,7 +133,9 @@ def grown(
         return _Assessment(found, dispersion, quasi.edf, score_sums)
 
     found = fitted(description, starts, learned)
-    if any(placed.block.is_resizable for placed in found.fit.structure.blocks):
+    # Where a search stopped short, other sizes would only fail again, so those of a simpler fit stand.
+    is_comparable = found.found.is_exact_optimum or not simpler
+    if is_comparable and any(placed.block.is_resizable for placed in found.fit.structure.blocks):
         # Nobody asked for these other sizes, so one that cannot be fitted only ends the search.
         with tolerating("A fit with another size of basis"):
             best = latest = assessed(found)
