@@ -124,3 +124,11 @@ def test_a_changing_effect_gains_nothing_from_a_negative_hazard_after_late_entry
     outcome = null_sweep.run_null_case("null-sweep/survival/tv", seed)
     assert outcome.failures == []
     assert outcome.least_p_value > 1e-3
+
+
+def test_a_relative_scale_beside_an_effect_for_each_row_is_refused():
+    rng = np.random.default_rng(5)
+    table = {"t": np.arange(40), "v": rng.normal(size=40), "g": np.arange(40) % 3}
+    table["y"] = np.exp(0.2 * np.cumsum(rng.normal(size=40)))
+    with pytest.raises(nestla.OptimizationError, match="pass through every row"):
+        nestla.fit(table, "y ~ ar1(t)", transformation_normal=True, noise_formula="v + (1|g)")

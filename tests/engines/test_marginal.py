@@ -66,6 +66,14 @@ def test_small_groups_give_the_estimates_of_exact_maximum_likelihood(family, gro
     assert_allclose(fixed(held).std_error, np.sqrt(np.linalg.inv(np.array(hessian)[:3, :3]).diagonal()), rtol=0.02)
 
 
+def test_a_series_with_no_correlation_is_integrated_as_groups_are(rng):
+    g, x = np.arange(1500) // 3, rng.normal(size=1500)
+    table = {"y": rng.binomial(1, expit(0.7 * x + rng.normal(0, 1.5, 500)[g])), "x": x, "g": g}
+    groups, series = nestla.fit(table, "y ~ x + (1|g)"), nestla.fit(table, "y ~ x + ar1(g)", priors={"rho(ar1(g))": 0})
+    assert_allclose(series.hyperparameters["sd(ar1(g))"], groups.hyperparameters["sd(1|g)"], rtol=0.005)
+    assert_allclose(fixed(series)[["estimate", "std_error"]], fixed(groups)[["estimate", "std_error"]], atol=0.002)
+
+
 def test_random_slopes_are_integrated_with_their_intercepts(rng):
     g, x = np.arange(1600) // 4, np.tile([-1.5, -0.5, 0.5, 1.5], 400)
     effects = rng.multivariate_normal([-0.5, 0.6], [[2, 0.4], [0.4, 0.6]], 400)[g]

@@ -196,6 +196,7 @@ class Block(ABC):
     starts_at_zero = False  # whether the least-squares start of a fit leaves it out
     is_testable = True  # whether a smooth's coefficients are all zero where it has no effect
     group_size = 0  # the effects in each group, if groups are independent and each row is in one
+    is_indicator = False  # whether each row has one coefficient, besides any `flat` ones, although those are dependent
     basis_size = 0  # a smooth's k
     is_resizable = False  # whether its size is a default, which `larger` and `smaller` may change
     is_absorbed = False  # whether it holds fixed effects that are left out of the tables of those

@@ -123,7 +123,8 @@ class CustomBlock(Block):
         self.size, self.flat = self._count + nullity, self._count + np.arange(nullity)
         self.precision = Scaled(_structure(term, self._count), self._count - nullity, log_det)
         # With one entry in each row and a diagonal structure, it is an ordinary random effect.
-        self.group_size = int(width == 1 <= _DENSE_SHARE * self._count and self.precision.rows.size == self.size)
+        self.is_indicator = width == 1 <= _DENSE_SHARE * self._count
+        self.group_size = int(self.is_indicator and self.precision.rows.size == self.size)
         if nullity:
             self.constraints = Constraints(np.pad(basis.T, ((0, 0), (0, nullity))), pins)
             self.report = sparse.hstack([sparse.eye_array(self._count), sparse.csr_array(free)], format="csr")

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.newton import Mode, Newton, Subset
-from nestla.engines.likelihoods.base import WorkingModel
+from nestla.engines.laplace.newton import Mode, Subset, gaussian_mode
 from nestla.engines.likelihoods.partial import PartialLikelihood
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Ints
@@ -74,6 +73,6 @@ def _frailty_variances(problem: Problem, mode: Mode) -> Floats:
     """
     random = Subset(problem, problem.structure.mask_of(problem.structure.in_role("random")))
     quadratic, design = mode.point.quadratic, problem.design.at(mode.x)
-    factor = Newton(problem, WorkingModel(problem, quadratic), mode.theta).factorise(quadratic, random)
+    factor = gaussian_mode(problem, quadratic, mode.theta, random).factor
     spread = design.spread(factor.inverse(problem.pattern))
     return np.concatenate(problem.each(lambda chunk: design.quadratic_forms(chunk.rows, spread)[0]))

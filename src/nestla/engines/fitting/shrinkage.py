@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from nestla.engines.laplace.newton import Mode, Newton
-from nestla.engines.likelihoods.base import WorkingModel
+from nestla.engines.laplace.newton import Mode, gaussian_mode
 from nestla.model.local_variances import LocalVariances
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
@@ -39,7 +38,7 @@ def with_matched_priors(problem: Problem, mode: Mode) -> Problem | None:
     quadratic, variances = mode.point.quadratic, local.fitted
     for sweep in range(_SWEEPS):
         prior = local.prior_at(mode.theta, variances)
-        here = Newton(problem, WorkingModel(problem, quadratic), mode.theta, prior=prior).mode_from(quadratic)
+        here = gaussian_mode(problem, quadratic, mode.theta, prior=prior)
         means, spreads = local.rows @ here.x, local.posterior_variances(here.covariance)
         precisions = np.maximum(1 / spreads - 1 / variances, _LEAST_INFORMATION / variances)
         matched = [

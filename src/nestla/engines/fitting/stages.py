@@ -27,7 +27,6 @@ from nestla.model.covariates import summarise_covariates
 from nestla.model.description import Description
 from nestla.model.joint.learning import tags_in
 from nestla.model.prior import refusal_alone
-from nestla.model.problem import Problem
 from nestla.model.response import observe
 from nestla.numerics.runtime.trace import record, tolerating, tracing
 
@@ -99,25 +98,27 @@ def finished(best: Attempt, observed: Source, strategy: str | None, at_joint_mod
 
 def _marginalised(first: Attempt, observed: Source) -> Attempt:
     """Return the fit whose fixed effects maximise the marginal likelihood, or failing that the first with a warning."""
+    if not first.problem.response.dispersions:  # No REML adjustment holds a relative scale up.
+        _require_bounded(first)
     with tolerating("Integrating the random effects out"):
         if (found := marginalised(first.problem, first.found)) is first.found:
             return first
         record("fit", "with the random effects integrated out", found.mode.log_marginal_likelihood)
         return Attempt.of(first.problem, found, observed, first.settings)._replace(separation=first.separation)
-    if not first.found.is_exact_optimum and _is_unbounded(first.problem):
-        raise OptimizationError(
-            "The terms can pass through every row, so the scale that noise_formula describes falls to zero, and the "
-            "likelihood has no maximum. Use fewer random effects, or leave out noise_formula."
-        )
+    _require_bounded(first)
     first.settings.warnings += [] if first.separation else [_NOT_MARGINAL]
     return first
 
 
-def _is_unbounded(problem: Problem) -> bool:
-    """Return whether a density could grow without limit, by shrinking its predicted scale around the rows."""
-    response = problem.response
-    has_scale = bool(response.noise_predictors) and not response.family.support.is_discrete
-    return has_scale and problem.pattern.size >= problem.totals.frequency
+def _require_bounded(first: Attempt) -> None:
+    """Refuse a search that stopped short where a density can grow without limit, by shrinking around the rows."""
+    problem = first.problem
+    has_scale = problem.response.noise_predictors and not problem.response.family.support.is_discrete
+    if has_scale and problem.pattern.size >= problem.totals.frequency and not first.found.is_exact_optimum:
+        raise OptimizationError(
+            "The terms can pass through every row, so the scale that noise_formula describes falls to zero, and the "
+            "likelihood has no maximum. Use fewer random effects, or leave out noise_formula."
+        )
 
 
 def _by_maximum_likelihood(first: Attempt, observed: Source) -> Attempt:

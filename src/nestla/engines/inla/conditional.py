@@ -65,8 +65,9 @@ class Conditionals:
         `sds`, (m,), are roughly the posterior sds of θ. The gain grows as the cube of a group's posterior variance. The
         derivative of that variance's log in θ is the share of the group's effect that the prior determines.
         """
-        problem, plain, is_random = self._problem, self.center, random_coefficients(self._problem)
-        if not (is_random.any() and any(placed.block.group_size for placed in problem.structure.blocks)):
+        problem, plain = self._problem, self.center
+        grouped = problem.structure.mask_of(placed for placed in problem.structure.blocks if placed.block.group_size)
+        if not (is_random := random_coefficients(problem) & grouped).any():
             return
         with tolerating("Quadrature within groups at the mode"):
             mode = gaussian_mode(problem, plain.quadratic, plain.theta)

@@ -284,9 +284,8 @@ def _noise_hessians(problem: Problem, mode: Mode) -> list[Floats]:
 
     These give the degrees of freedom of Welch (1947). There are none if every row's dispersion is known closely.
     """
-    response, is_noise = problem.response, np.zeros(problem.pattern.size, dtype=bool)
-    for placed in problem.structure.blocks:
-        is_noise[placed.coefficients] = placed.predictor in response.dispersions
+    response, structure = problem.response, problem.structure
+    is_noise = structure.mask_of(placed for placed in structure.blocks if placed.predictor in response.dispersions)
     if not is_noise.any() or isinstance(problem, JointProblem):  # Its rows have no one design to screen.
         return []
     design = problem.design.at(mode.x)

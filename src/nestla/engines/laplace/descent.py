@@ -1,6 +1,7 @@
 """From one start to the nearest optimum of the hyperparameters, by exact steps and by those of working models."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -96,6 +97,15 @@ class Descent:
             or problem.pass_flops > problem.solver.flops + _OVERHEAD_FLOPS
         )
 
+    @classmethod
+    def onwards(cls, objective: Objective, tick: Callable[[], None], parameters: Sequence[Parameter]) -> "Descent":
+        """Return the searches that go on from the optimum of a simpler objective."""
+        descent = cls(objective, tick, tolerance_for(objective), is_near=True)
+        # Smoothing parameters could follow a singular Hessian here that the first search kept clear of.
+        smooths = objective.problem.structure.in_role("smooth") * descent.may_be_singular
+        descent.parameters = held(parameters, {own.name for placed in smooths for own in placed.block.parameters})
+        return descent
+
     def descend(self, theta: Floats, x: Floats, known: float = np.inf) -> Optimum:
         """Find the nearest optimum, but end early if the search is about to arrive at the value of a `known` one."""
         if self.passes_are_expensive:
@@ -176,6 +186,10 @@ class Descent:
                 theta, here, best = found.theta, ahead.quadratic, found._replace(x=ahead.quadratic.x)
                 left.append(mode.decrement)
         return best, len(left) == rounds and left == sorted(left, reverse=True)
+
+
+def held(parameters: Sequence[Parameter], names: Collection[str]) -> list[Parameter]:
+    return [replace(parameter, is_free=False) if parameter.name in names else parameter for parameter in parameters]
 
 
 def least_edf(mode: Mode) -> float:

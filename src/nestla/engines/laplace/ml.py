@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nestla.engines.laplace.correction import can_interpolate, inverse_root, working_model
-from nestla.engines.laplace.descent import Descent, SearchResult, tolerance_for
+from nestla.engines.laplace.descent import Descent, SearchResult, held
 from nestla.engines.laplace.newton import TOLERANCE, Mode
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.reml import funnel_free_objective, marginal_objective
@@ -70,7 +70,8 @@ def maximum(problem: Problem, near: Mode) -> Maximum:
     mode = (found := _search(objective, near, parameters)).mode
     count = 0.0
     if smooths := [p for p in problem.structure.blocks if p.block.role == "smooth" and not p.block.is_random]:
-        count, parameters = _penalised_edf(found, smooths), _held(parameters, smooths)
+        count = _penalised_edf(found, smooths)
+        parameters = held(parameters, {own.name for placed in smooths for own in placed.block.parameters})
         objective = objective_near(_under_ml(problem, whole := whole + smooths), mode)
         mode = _search(objective, mode, parameters).mode
     is_maximised = _maximised(problem, whole)
@@ -86,10 +87,8 @@ def _fixed(problem: Problem) -> list[Placed]:
 
 def _maximised(problem: Problem, whole: Sequence[Placed]) -> Mask:
     """Mark the coefficients of the `whole` blocks, and all others that have a vague prior."""
-    is_maximised = np.zeros(problem.pattern.size, dtype=bool)
+    is_maximised = problem.structure.mask_of(whole)
     is_maximised[problem.structure.prior_pattern.flat] = True
-    for placed in whole:
-        is_maximised[placed.coefficients] = True
     return is_maximised
 
 
@@ -102,17 +101,10 @@ def _under_ml(problem: Problem, whole: Sequence[Placed]) -> Problem:
     return problem.with_maximised(is_maximised)
 
 
-def _held(parameters: Sequence[Parameter], blocks: Sequence[Placed]) -> list[Parameter]:
-    names = {parameter.name for placed in blocks for parameter in placed.block.parameters}
-    return [replace(parameter, is_free=False) if parameter.name in names else parameter for parameter in parameters]
-
-
 def _search(objective: Objective, near: Mode, parameters: Sequence[Parameter]) -> SearchResult:
     problem = objective.problem
     with problem.solver.threads(), progress("Maximising the likelihood") as tick:
-        descent = Descent(objective, tick, tolerance_for(objective), is_near=True)
-        # Smoothing parameters could follow a singular Hessian here that the first search kept clear of.
-        descent.parameters = _held(parameters, problem.structure.in_role("smooth") * descent.may_be_singular)
+        descent = Descent.onwards(objective, tick, parameters)
         if not any(parameter.is_free for parameter in descent.parameters):
             return descent.finish(near.theta, near.x)
         try:
@@ -139,9 +131,8 @@ def _log_likelihood(objective: Objective, near: Mode, whole: Sequence[Placed]) -
 def _penalised_edf(found: SearchResult, smooths: Sequence[Placed]) -> float:
     """Return the smooths' corrected effective degrees of freedom, less their number of coefficients."""
     mode, problem = found.mode, found.mode.problem
-    is_smooth, is_smoothing = np.zeros(mode.x.size, dtype=bool), np.zeros(mode.theta.size, dtype=bool)
+    is_smooth, is_smoothing = problem.structure.mask_of(smooths), np.zeros(mode.theta.size, dtype=bool)
     for placed in smooths:
-        is_smooth[placed.coefficients] = True
         is_smoothing[placed.parameters] = [parameter.is_free for parameter in placed.block.parameters]
     shrinkage = mode.prior.shrinkage(mode.covariance)
     shrinkage[problem.structure.prior_pattern.flat] = 0

@@ -123,9 +123,15 @@ class Mode:
         return self.problem.pattern.multiply(self.point.quadratic.hessian, x) + self.prior.multiply(x)
 
 
-def gaussian_mode(system: System, quadratic: QuadraticApproximation, theta: Floats) -> Mode:
+def gaussian_mode(
+    system: System,
+    quadratic: QuadraticApproximation,
+    theta: Floats,
+    subset: Subset | None = None,
+    prior: PriorValue | None = None,
+) -> Mode:
     """Return the posterior under the Gaussian likelihood that a quadratic approximation describes."""
-    return Newton(system, WorkingModel(system, quadratic), theta).mode_from(quadratic)
+    return Newton(system, WorkingModel(system, quadratic), theta, False, subset, prior).mode_from(quadratic)
 
 
 class Newton:

@@ -7,6 +7,7 @@ low counts. Quadrature (Pinheiro and Bates 1995) corrects the log marginal likel
 
 where h is the group's diagonal block of H, and ρ is what the quadratic approximation leaves of its rows' log density
 when its effects change by δ. With one grouping the result is the exact likelihood. With several, their c are added.
+Each level of a series or a map counts as a group, which corrects the part of the error that its neighbours leave.
 """
 
 from functools import reduce
@@ -52,9 +53,10 @@ class GroupQuadrature:
         """Prepare to integrate over the groups of the problem's block number `index`."""
         self._problem, self._rows, self._count = problem, rows, 0
         self.placed: Placed = problem.structure.blocks[index]
-        places = np.arange(mode.x.size)[self.placed.coefficients].reshape(-1, self.placed.block.group_size)
+        places = np.arange(mode.x.size)[self.placed.coefficients].reshape(-1, self.placed.block.group_size or 1)
         # The pattern need not hold the block of a group with no rows.
-        has_rows = mode.point.quadratic.hessian[problem.pattern.locate(places, places)].any(axis=1)
+        has_rows = np.array(mode.point.quadratic.hessian[problem.pattern.locate(places, places)].any(axis=1))
+        has_rows[self.placed.block.flat] = False
         self._groups, self._seen, self._places = len(places), np.flatnonzero(has_rows), places[has_rows]
         self._entries = problem.pattern.locate_both(
             *np.broadcast_arrays(self._places[..., None], self._places[:, None])
@@ -80,7 +82,7 @@ class GroupQuadrature:
         return [
             cls(problem, index, rows, mode)
             for index, (block, _, coefficients, _) in enumerate(problem.structure.blocks)
-            if block.group_size and 3**block.group_size <= _MOST_NODES
+            if block.is_indicator or 1 < 3**block.group_size <= _MOST_NODES
             if is_integrated[coefficients].all() and (rows := groups_of(problem, index))
         ]
 

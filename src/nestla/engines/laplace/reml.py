@@ -1,13 +1,12 @@
 """The estimator: REML for the hyperparameters, and maximum marginal likelihood for the fixed effects."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from copy import copy
-from dataclasses import replace
 
 import numpy as np
 
-from nestla.engines.laplace.descent import Descent, SearchResult, tolerance_for, uses_convex_working_model
-from nestla.engines.laplace.newton import Mode, Newton, Subset
+from nestla.engines.laplace.descent import Descent, SearchResult, held, tolerance_for, uses_convex_working_model
+from nestla.engines.laplace.newton import Mode, Newton, Subset, gaussian_mode
 from nestla.engines.laplace.objective import Objective, random_coefficients
 from nestla.engines.laplace.quadrature import GroupQuadrature
 from nestla.engines.laplace.search import Search
@@ -20,7 +19,6 @@ from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.progress import progress
 from nestla.numerics.runtime.trace import record, tolerating
-from nestla.parameters.parameter import Parameter
 
 # The search on a sample of the rows only finds a start, so it ends with this much still to gain.
 _SAMPLE_TOLERANCE = 1.0
@@ -74,11 +72,8 @@ def marginalised(problem: Problem, found: SearchResult) -> SearchResult:
     if not objective.quadratures and _shift(problem, found) < _NEGLIGIBLE_SHIFT:
         return found
     with problem.solver.threads(), progress("Fitting") as tick:
-        descent, is_held = Descent(objective, tick, tolerance_for(objective), is_near=True), np.zeros(theta.size, bool)
-        # Smoothing parameters could follow a singular Hessian here that the first search kept clear of.
-        for placed in problem.structure.in_role("smooth") if descent.may_be_singular else ():
-            is_held[placed.parameters] = True
-        descent.parameters = _holding(problem, is_held)
+        descent = Descent.onwards(objective, tick, problem.parameters)
+        is_held = [not parameter.is_free for parameter in descent.parameters]
         with tolerating("The search with the random effects integrated out"):
             better = descent.finish_at(descent.descend(theta, found.mode.x))
             return better._replace(
@@ -91,18 +86,13 @@ def marginalised(problem: Problem, found: SearchResult) -> SearchResult:
         )
 
 
-def _holding(problem: Problem, is_held: Iterable[bool]) -> list[Parameter]:
-    return [replace(p, is_free=p.is_free and not held) for p, held in zip(problem.parameters, is_held, strict=True)]
-
-
 def _shift(problem: Problem, found: SearchResult) -> float:
     """Return about how many standard errors any combination of fixed effects would move by, from a joint mode."""
     if found.last is None:
         return np.inf
     mode, gradient = found.mode, found.last.derivatives.log_det_gradient
-    newton = Newton(problem, WorkingModel(problem, mode.point.quadratic), mode.theta)
-    within = newton.factorise(mode.point.quadratic, Subset(problem, random_coefficients(problem)))
-    return float(np.sqrt(abs((mode.factor.solve(gradient) - within.solve(gradient)) @ gradient)))
+    within = gaussian_mode(problem, mode.point.quadratic, mode.theta, Subset(problem, random_coefficients(problem)))
+    return float(np.sqrt(abs((mode.factor.solve(gradient) - within.factor.solve(gradient)) @ gradient)))
 
 
 def mode_again(problem: Problem, fitted: Mode, is_joint_mode: bool, is_start: bool) -> Mode:
@@ -115,7 +105,7 @@ def mode_again(problem: Problem, fitted: Mode, is_joint_mode: bool, is_start: bo
         return Newton(problem, objective.likelihood, theta).converge(fitted.x)
     if not is_start:
         objective = marginal_objective(problem, objective.mode(theta, fitted.x, 1.0))
-    return Descent(objective, lambda: None, tolerance_for(objective), is_near=True).finish(theta, fitted.x).mode
+    return Descent.onwards(objective, lambda: None, ()).finish(theta, fitted.x).mode
 
 
 def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floats:
@@ -158,21 +148,21 @@ def _with_settled_scale(problem: Problem, theta: Floats, known: Collection[str])
     shapes = {each.name for each in auxiliaries if not each.is_scale} - {*known}
     if not (shapes and auxiliaries[0].is_scale):
         return theta
-    return _start_from(problem.thinned() or problem, theta, (p.name in shapes for p in problem.parameters))
+    return _start_from(problem.thinned() or problem, theta, shapes)
 
 
 def _with_auxiliaries_of_sample(problem: Problem, theta: Floats, known: Collection[str]) -> Floats:
     """Start auxiliary parameters at their estimates on a sample, since each exact step in one costs several passes."""
     sought = [p.name for p in problem.response.parameters if p.is_free and p.name not in known]
     if sought and (thinned := problem.thinned()):
-        return _start_from(thinned, theta, (p.name not in sought for p in problem.parameters))
+        return _start_from(thinned, theta, {p.name for p in problem.parameters} - {*sought})
     return theta
 
 
-def _start_from(problem: Problem, theta: Floats, is_held: Iterable[bool]) -> Floats:
-    """Return θ after a coarse search with some parameters held. One that reaches its boundary goes back."""
+def _start_from(problem: Problem, theta: Floats, names: Collection[str]) -> Floats:
+    """Return θ after a coarse search with the named parameters held. One that reaches its boundary goes back."""
     problem = copy(problem)
-    problem.parameters = _holding(problem, is_held)
+    problem.parameters = held(problem.parameters, names)
     with tolerating("The search for a start"):
         search = Search(objective := Objective(problem), lambda: None, _SAMPLE_TOLERANCE, is_near=True)
         found = search.exactly(theta, first_guess(problem, objective.likelihood, theta))

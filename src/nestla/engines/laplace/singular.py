@@ -38,7 +38,7 @@ def short_of_singularity(descent: Descent, theta: Floats, x: Floats) -> SearchRe
 
 
 def _by_continuation(descent: Descent, theta: Floats, x: Floats, is_stiffened: Mask) -> SearchResult:
-    """Start with some variances at zero, and raise their upper limit in stages until one fails. Keep the best."""
+    """Start with some variances at zero, and raise their upper limit in stages. Keep the best stage that converges."""
 
     def limited(theta: Floats, limit: float) -> Floats:
         descent.parameters = [
@@ -53,8 +53,8 @@ def _by_continuation(descent: Descent, theta: Floats, x: Floats, is_stiffened: M
     except InferenceError as error:
         record("failure", f"The search without the terms of further predictors failed. {error}")
         best = _by_pql(descent, theta, x)
-    with tolerating("Loosening the terms of further predictors"):
-        for limit in _LOG_VARIANCE_LIMITS:
+    for limit in _LOG_VARIANCE_LIMITS:
+        with tolerating("Loosening the terms of further predictors"):
             found = descent.finish_at(descent.descend(limited(best.mode.theta, limit), best.mode.x))
             best = max(best, found, key=lambda result: result.mode.log_marginal_likelihood)
     return best._replace(is_exact_optimum=False)

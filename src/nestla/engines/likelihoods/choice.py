@@ -38,6 +38,8 @@ def pass_likelihood_of(problem: Problem) -> PassLikelihood:
 def groups_of(problem: Problem, index: int) -> Groups | None:
     """Return the likelihood by the groups of block number `index`, or None if the groups depend on each other."""
     if isinstance(problem, JointProblem):
+        if not problem.structure.blocks[index].block.group_size:
+            return None
         groups = JointGroups(problem, index, partial(_sum_over, problem))
         return groups if groups.readers else None
     return RowGroups(problem, index) if problem.response.family.has_independent_rows else None

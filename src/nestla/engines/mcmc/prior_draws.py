@@ -6,8 +6,8 @@ import numpy as np
 import scipy
 
 from nestla.engines.inla.hyperprior import Hyperprior
-from nestla.engines.laplace.newton import Newton
-from nestla.engines.likelihoods.base import QuadraticApproximation, WorkingModel
+from nestla.engines.laplace.newton import gaussian_mode
+from nestla.engines.likelihoods.base import QuadraticApproximation
 from nestla.model.local_variances import LocalVariances
 from nestla.model.problem import System
 from nestla.numerics.arrays import Floats
@@ -40,7 +40,7 @@ def draw_coefficients(system: System, stream: np.random.Generator, thetas: Float
     with progress("Sampling", count) as tick:
         for start in range(0, count, step):
             prior, rows = local.prior_at(thetas[start], np.exp(logs[start])), slice(start, start + step)
-            mode = Newton(system, WorkingModel(system, nothing), thetas[start], prior=prior).mode_from(nothing)
+            mode = gaussian_mode(system, nothing, thetas[start], prior=prior)
             x[rows] = mode.x + mode.factor.multiply_root(x[rows].T).T
             tick(step)
     return x

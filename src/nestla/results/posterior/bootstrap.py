@@ -14,8 +14,8 @@ from nestla.engines.fitting.fit import Fit
 from nestla.engines.fitting.growth import Precedent
 from nestla.engines.fitting.integrated import IntegratedFit
 from nestla.engines.fitting.stages import fit_model
-from nestla.engines.laplace.newton import Newton, Subset
-from nestla.engines.likelihoods.base import QuadraticApproximation, WorkingModel
+from nestla.engines.laplace.newton import Subset, gaussian_mode
+from nestla.engines.likelihoods.base import QuadraticApproximation
 from nestla.errors import (
     ArgumentTypeError,
     DataContractError,
@@ -118,8 +118,7 @@ def _resamples(fit: Fit, problem: Problem, rows: Table, count: int, seed: int) -
     for placed in fit.structure.blocks:
         is_drawn[placed.coefficients] &= placed.block.is_random
     nothing = QuadraticApproximation(fit.mode.x, 0.0, np.zeros(size), zeros)
-    newton = Newton(problem, WorkingModel(problem, nothing), fit.theta, subset=Subset(problem, is_drawn))
-    prior, rng = newton.mode_from(nothing), np.random.default_rng(seed)
+    prior, rng = gaussian_mode(problem, nothing, fit.theta, Subset(problem, is_drawn)), np.random.default_rng(seed)
     for start in range(0, count, step):
         draws, own = min(step, count - start), int(rng.integers(2**62))
         errors = prior.factor.multiply_root(rng.standard_normal((size, draws))) * is_drawn[:, None]

@@ -82,6 +82,7 @@ class Related(StructuredTerm):
 class RelatedBlock(Block):
     """A block with a coefficient for every label of the matrix, whether or not it has rows."""
 
+    is_indicator = True
     role = "random"
 
     def __init__(self, name: str, known: LabelledPrecision, expression: Node, variance: Parameter) -> None:

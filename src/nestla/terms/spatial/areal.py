@@ -71,6 +71,7 @@ class GraphTerm(GroupableTerm):
 class GraphBlock(Block):
     """A block with a coefficient for every node, whether or not it has rows. A subclass sets the prior."""
 
+    is_indicator = True
     role = "random"
 
     def __init__(self, name: str, graph: Graph, expression: Node, *parameters: Parameter) -> None:

@@ -142,6 +142,8 @@ class BYM2Block(GraphBlock):
     Users see their sum. They are kept apart because the precision of the sum is dense.
     """
 
+    is_indicator = False
+
     def __init__(self, name: str, expression: Node, field: IntrinsicField, variance: Parameter, phi: Parameter) -> None:
         super().__init__(name, field.graph, expression, variance, phi)
         self.scaling, self.log_det, nodes = field.scaling, field.log_det, self.size

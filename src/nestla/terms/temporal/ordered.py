@@ -51,7 +51,7 @@ def series_variance(name: str, precision: Setting, data: Training, share: float)
 class OrderedBlock(Block):
     """A Markov process with a coefficient at each node. Given the nodes, times in different gaps are independent."""
 
-    role = "random"
+    role, is_indicator = "random", True
 
     def __init__(self, times: Timeline, *parameters: Parameter) -> None:
         self.times, self._nodes, self.parameters = times, times.positions, parameters

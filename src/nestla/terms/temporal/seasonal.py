@@ -23,6 +23,8 @@ from nestla.terms.training import Training
 class SeasonalBlock(PatternedBlock):
     """The block of a seasonal term: a drift with no periodic part, and then that part in all phases but the last."""
 
+    is_indicator = False  # Its patterns are not flat.
+
     def __init__(self, times: Timeline, variance: Parameter, period: int, ridge: float) -> None:
         """Build the block, with the precision `ridge` for the patterns that repeat exactly."""
         super().__init__(times, variance)
