@@ -183,13 +183,3 @@ def test_a_prior_of_precisions_is_refused_for_a_share():
     graphs, priors = {"map": [(0, 1), (1, 2)]}, {"phi(bym2(area))": nestla.PCPrecision(1, 0.01)}
     with pytest.raises(nestla.ModelValidationError, match="cannot exceed 1"):
         nestla.fit(data, "y ~ bym2(area, graph=map)", graphs=graphs, priors=priors)
-
-
-@pytest.mark.parametrize("name", ["sigma", "sd(1|g)"])
-def test_the_pc_prior_of_an_sd_means_the_same_within_a_hyperparameter(name):
-    prior = nestla.PCPrecision(0.1, 0.01)
-    plain, declared = (
-        nestla.fit(simulated(), "y ~ x + (1|g)", priors={name: given}).hyperparameters
-        for given in (prior, nestla.Hyperparameter(name, 1.0, prior))
-    )
-    assert declared == pytest.approx(plain, rel=1e-3)

@@ -100,8 +100,6 @@ class Settings:
         _require_suitable(parameter)
         if isinstance(parameter.prior, HalfNormal | HalfStudentT) and parameter.is_precision and not is_auxiliary:
             return replace(parameter, prior_scale=replace(STANDARD_DEVIATION, unit=float(scale.natural(0.0)) ** -0.5))
-        if isinstance(parameter.prior, PCPrecision) and isinstance(scale, LogVariance) and scale.power == 2:
-            return replace(parameter, prior_scale=replace(PRECISION, unit=scale.unit**-2))
         return parameter
 
     def _bound(self, setting: Setting, default: Parameter) -> Parameter:
@@ -111,6 +109,8 @@ class Settings:
             return default
         if isinstance(given, Hyperparameter):
             return _declared(given, default)
+        if isinstance(given, PCPrecision) and isinstance(scale, LogVariance) and scale.power == 2:
+            return replace(default, prior=given, prior_scale=replace(PRECISION, unit=scale.unit**-2))
         if isinstance(given, Horseshoe):
             raise ModelValidationError(f"{given!r} is a prior of coefficients, and '{name}' is a hyperparameter.")
         if isinstance(given, Prior):
