@@ -1,8 +1,8 @@
 """The best R package for a mixed or additive design, run on the same simulated studies by calibration.R.
 
-Gaussian mixed models go to lmerTest, with Satterthwaite's df and a profile interval for an sd. Binomial and Poisson ones
-go to glmer, with 15 nodes for one random intercept, and others to glmmTMB. Additive models go to mgcv by REML, with
-bands that allow for the smoothing parameters and the intercept.
+Gaussian mixed models go to lmerTest, with Satterthwaite's df and a profile interval for an sd. Binomial and Poisson
+ones go to glmer, with 15 nodes for one random intercept, and others to glmmTMB. Additive models go to mgcv by REML,
+with bands that allow for the smoothing parameters and the intercept.
 """
 
 import json

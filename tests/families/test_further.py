@@ -109,7 +109,9 @@ def test_intervals_of_ordinal_levels_may_run_downwards():
 
 
 @pytest.mark.filterwarnings("ignore::nestla.NestlaWarning")
-@pytest.mark.parametrize(("family", "seed"), [("shash", 197), ("gev", 49), ("gev", 187), ("gev", 247)])
+@pytest.mark.parametrize(
+    ("family", "seed"), [("shash", 197), ("gev", 49), ("gev", 187), ("gev", 247), ("gev", 204), ("hurdle-gamma", 182)]
+)
 def test_shapes_settle_beside_many_random_effects_and_null_effects_stay_null(family, seed):
     outcome = run_null_case(f"null-sweep/families/{family}", seed)
     assert not outcome.failures

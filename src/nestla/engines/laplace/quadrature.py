@@ -7,7 +7,8 @@ low counts. Quadrature (Pinheiro and Bates 1995) corrects the log marginal likel
 
 where h is the group's diagonal block of H, and ρ is what the quadratic approximation leaves of its rows' log density
 when its effects change by δ. With one grouping the result is the exact likelihood. With several, their c are added.
-Each level of a series or a map counts as a group, which corrects the part of the error that its neighbours leave.
+Each level of a series or a map counts as a group, which corrects the part of the error that its neighbours leave. That
+needs a log-concave density, since otherwise the part that is left can be rewarded without limit.
 """
 
 from functools import reduce
@@ -82,7 +83,7 @@ class GroupQuadrature:
         return [
             cls(problem, index, rows, mode)
             for index, (block, _, coefficients, _) in enumerate(problem.structure.blocks)
-            if block.is_indicator or 1 < 3**block.group_size <= _MOST_NODES
+            if (block.is_indicator and problem.response.family.is_concave) or 1 < 3**block.group_size <= _MOST_NODES
             if is_integrated[coefficients].all() and (rows := groups_of(problem, index))
         ]
 

@@ -56,7 +56,9 @@ def _by_continuation(descent: Descent, theta: Floats, x: Floats, is_stiffened: M
     for limit in _LOG_VARIANCE_LIMITS:
         with tolerating("Loosening the terms of further predictors"):
             found = descent.finish_at(descent.descend(limited(best.mode.theta, limit), best.mode.x))
-            best = max(best, found, key=lambda result: result.mode.log_marginal_likelihood)
+            # A scale that varies so much, and would vary more, is on its way to passing through a few rows.
+            if not (limit > 0 and (found.mode.theta >= limit)[is_stiffened & ~descent.of_link].any()):
+                best = max(best, found, key=lambda result: result.mode.log_marginal_likelihood)
     return best._replace(is_exact_optimum=False)
 
 
