@@ -232,10 +232,8 @@ def _checked_for_separation(found: Attempt, observed: Source) -> Attempt:
 
 def _coefficients_from(simpler: Fit, problem: Problem) -> Floats:
     """Return x (p,) with the blocks that the main predictor shares with a simpler fit, and NaN elsewhere."""
-    x, theirs = (
-        np.full(problem.pattern.size, np.nan),
-        {p[0].name: p for p in simpler.structure.blocks if not p.predictor},
-    )
+    x = np.full(problem.pattern.size, np.nan)
+    theirs = {placed.block.name: placed for placed in simpler.structure.blocks if not placed.predictor}
     for block, predictor, coefficients, _ in problem.structure.blocks:
         if not predictor and (same := theirs.get(block.name)) and same.block.size == block.size:
             x[coefficients] = simpler.mode.x[same.coefficients]

@@ -189,6 +189,7 @@ class Descent:
 
 
 def held(parameters: Sequence[Parameter], names: Collection[str]) -> list[Parameter]:
+    """Return the parameters with the named ones fixed, so that a search leaves them where it starts."""
     return [replace(parameter, is_free=False) if parameter.name in names else parameter for parameter in parameters]
 
 
