@@ -15,6 +15,8 @@ import random_survival
 from random_data import RESPONSES, Case, random_case
 
 import nestla
+from nestla.engines.laplace.ml import objective_near
+from nestla.engines.laplace.newton import Mode
 from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.reml import estimate, marginalised
 from nestla.model.problem import Problem
@@ -43,13 +45,16 @@ def other_start(problem: Problem, rng: np.random.Generator) -> dict[str, float]:
 def judge_optimum(model: nestla.Model, seed: int) -> Outcome:
     """The other starts search the same problem, with the bases and meshes that the fit ended on."""
     fit, rng, lead = model._fit, np.random.default_rng(seed), 0.0
-    objective = Objective(fit.problem)
+    objective = Objective(fit.problem) if fit.record.is_joint_mode else objective_near(fit.problem, fit.mode)
+
+    def value(near: Mode) -> float:
+        return -objective.derivatives(objective.mode(near.theta, near.x, 1e-6)).value
+
     for _ in range(STARTS):
         with running(1), suppress(nestla.InferenceError):
             other = marginalised(fit.problem, estimate(fit.problem, other_start(fit.problem, rng)))
             if other.is_exact_optimum:
-                ours, theirs = (objective.integral(mode).log_marginal_likelihood for mode in (fit.mode, other.mode))
-                lead = max(lead, theirs - ours)
+                lead = max(lead, value(other.mode) - value(fit.mode))
     if lead > TOLERANCE:
         return Outcome("beaten", f"by {lead:.2f}")
     return Outcome("best" if fit.record.is_exact_optimum else "short of a singular Hessian")

@@ -46,6 +46,11 @@ class Parameter:
     def is_precision(self) -> bool:
         return isinstance(self.scale, LogVariance) and self.scale.power == PRECISION.power
 
+    @property
+    def is_free_variance(self) -> bool:
+        """Return whether it is the log variance of a term, and is estimated."""
+        return bool(self.is_free and self.marginal_share and not self.matrix)
+
     def within(self, low: float = -np.inf, high: float = np.inf) -> "Parameter":
         """Return a copy with narrower limits, unless the user has fixed or bounded the parameter."""
         if self.given_limits or not self.is_free:

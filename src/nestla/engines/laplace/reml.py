@@ -22,6 +22,9 @@ from nestla.numerics.runtime.trace import record, tolerating
 
 # The search on a sample of the rows only finds a start, so it ends with this much still to gain.
 _SAMPLE_TOLERANCE = 1.0
+# Beside a scale that no simpler fit has started, log variances start this much lower. From a looser start the terms can
+# pass through a few rows, and the scale then shrinks around those.
+_STIFF_START = 5.0
 # Exact steps on a sample follow a ridge between predictors. If these do not reach its mode, the convex steps' is used.
 _EXACT_STEPS = 15
 # A shift of the fixed effects by fewer standard errors than this is not worth a second search.
@@ -34,7 +37,9 @@ def estimate(problem: Problem, starts: Mapping[str, float]) -> SearchResult:
     It is at the joint mode of fixed and random effects, which is quick. Where a further predictor can trade the noise
     against the random effects, that mode may lie down a funnel, and then they are integrated out from the start.
     """
-    space = Space(problem.parameters, np.array([starts.get(p.name, p.start) for p in problem.parameters]))
+    fall = _STIFF_START * (bool(problem.response.scales) and problem.start is None)
+    start = [starts.get(p.name, p.start - fall * p.is_free_variance) for p in problem.parameters]
+    space = Space(problem.parameters, np.array(start))
     theta, joint = space.start.clip(*space.limits), Objective(problem)
     with problem.solver.threads(), progress("Fitting") as tick:
         theta = _with_auxiliaries_of_sample(problem, _with_settled_scale(problem, theta, starts.keys()), starts.keys())

@@ -1,6 +1,6 @@
 """The multi-start policy: each restart is tried once, where a cheap test says that it could find a better optimum."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from nestla.engines.laplace.objective import Objective
 from nestla.engines.laplace.space import Space
 from nestla.engines.laplace.trust_region import Optimum
 from nestla.errors import OptimizationError
+from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats
 from nestla.numerics.runtime.trace import record, tolerating
 from nestla.parameters.parameter import Parameter
@@ -23,9 +24,10 @@ _SHAPES = (-9.0, -5.0, -2.5, 2.5, 7.0)
 _APART = 2.0
 # What a descent may be expected to regain. More tries more starts in vain.
 _SLACK = 0.5
-# A log variance with less information than this is within two standard errors of a variance of zero.
-_LITTLE_INFORMATION = 4.0
-# A score test must promise this much more for a restart to be worth its descent.
+# With this much information a log variance is half a standard error from a variance of zero, then two, and then four.
+# A term is tried elsewhere only below the last.
+_NO_INFORMATION, _LITTLE_INFORMATION, _AMPLE_INFORMATION = 0.25, 4.0, 16.0
+# Another correlation or range must promise this much more for a restart to be worth its descent.
 _LEAST_PROMISE = 0.03
 # A flexible link is restarted if it has fewer degrees of freedom than this, so that it is nearly the plain one,
 _BENT_LINK_EDF = 2.0
@@ -42,68 +44,58 @@ def from_undersmoothed(descent: Descent, found: Optimum, mode: Mode) -> Optimum 
 
     That can only be better if freeing them explains more than chance would.
     """
-    objective, known = descent.objective, found.last.value
     if (theta := _undersmoothed_start(descent.parameters, found.theta, descent.auxiliaries)) is None:
         return None
-    working = _working(descent, mode)
-    freed = working.mode(theta, mode.x, np.inf)
+    freed = _working(descent, mode).mode(theta, mode.x, np.inf)
     gained = 2 * freed.decrement  # By chance alone, that is at most the degrees of freedom that were spent, on average.
     spent = float(mode.prior.shrinkage(mode.covariance).sum() - freed.prior.shrinkage(freed.covariance).sum())
     if gained < spent + 2 * np.sqrt(2 * max(spent, 1)) and 4 * spent < descent.problem.totals.frequency:
         return None
-    record("restart", "from undersmoothed terms")
+    return _restart("from undersmoothed terms", descent, found, mode, theta)
 
-    def descend(objective: Objective, theta: Floats, x: Floats, tolerance: float, hold: int) -> Optimum:
-        first = descent.minimise(objective, theta, x, tolerance, hold, known)
-        with tolerating("A restart with some terms smooth again"):
-            if (start := _mixed_start(objective, first, found.theta)) is not None:
-                second = descent.minimise(objective, start, first.x, tolerance, hold, known)
-                return second if second.last.value < first.last.value else first
-        return first
 
-    if working is objective or (descent.auxiliaries and not descent.passes_are_expensive):
-        return descend(objective, theta, freed.x if working is objective else mode.x, descent.tolerance, 0)
-    # The working model only spares a search that cannot win.
-    with tolerating("The restart on a working model", (OptimizationError,)):
-        trial = descend(working, theta, freed.x, 0.01, descent.auxiliaries)
-        if not trial.last.value < known - _SLACK:
-            return None
-        theta = trial.theta
-    return descent.descend(theta, mode.x, known)
+def from_oversmoothed(descent: Descent, found: Optimum, mode: Mode) -> Optimum | None:
+    """Restart without the terms that the fit could about as well do without, since zero can be a second optimum."""
+    information = found.last.information.diagonal()
+    is_tried = np.array([parameter.is_free_variance for parameter in descent.parameters])
+    is_tried &= (information > _NO_INFORMATION) & (information < _AMPLE_INFORMATION)
+    for placed in descent.problem.structure.blocks:  # Groups are shrunk about equally, which leaves one optimum.
+        is_tried[placed.parameters] &= not placed.block.group_size
+    if not is_tried.any():
+        return None
+    absent = np.where(is_tried, _typical(descent.problem) + _NEAR_ZERO, mode.theta)
+    theta = _term_by_term(_working(descent, mode), mode.theta, mode.x, [absent], -_SLACK)
+    return _restart("without some terms", descent, found, mode, theta)
 
 
 def from_other_shapes(descent: Descent, found: Optimum, mode: Mode) -> Optimum | None:
-    """Restart near-zero variance components at other correlations or ranges, if a score test promises a gain there.
+    """Restart faint terms at other correlations or ranges, if those promise a gain.
 
-    With little variance a term's correlation or range hardly matters, so a descent leaves that near where it was.
+    With little variance a term's correlation or range hardly matters, so a descent leaves that near where it was. A
+    score test then judges the others, from a variance of zero.
     """
-    parameters, information = descent.parameters, found.last.information
-    typical = np.array([parameter.start for parameter in parameters])
-    is_shape = np.array([p.is_free and not (p.marginal_share or p.matrix) for p in parameters])
-    weak = {}
+    parameters, information, typical = descent.parameters, found.last.information.diagonal(), _typical(descent.problem)
+    is_shape, faint = np.array([p.is_free and not (p.marginal_share or p.matrix) for p in parameters]), {}
     for placed in descent.problem.structure.blocks:
         j, shapes = placed.parameters.start, placed.parameters.start + np.flatnonzero(is_shape[placed.parameters])
-        is_variance = shapes.size and parameters[j].is_free and parameters[j].marginal_share
-        if is_variance and information[j, j] < _LITTLE_INFORMATION:
-            weak[j] = shapes
-    if not weak:
+        if shapes.size and parameters[j].is_free_variance and information[j] < _AMPLE_INFORMATION:
+            faint[j] = shapes
+    if not faint:
         return None
-    working, start = _working(descent, mode), mode.theta.copy()
-    gains = 0.5 * information.diagonal() + _LEAST_PROMISE
-    for change in _SHAPES:
-        probe = mode.theta.copy()
-        for j, shapes in weak.items():
-            probe[j], probe[shapes] = typical[j] + _NEAR_ZERO, typical[shapes] + change
-        probe = probe.clip(*Space(parameters, mode.theta).limits)
+    working, others = _working(descent, mode), np.tile(mode.theta, (len(_SHAPES), 1))
+    for shapes in faint.values():
+        others[:, shapes] = np.add.outer(_SHAPES, typical[shapes])
+    others = others.clip(*Space(parameters, mode.theta).limits)
+    start = _term_by_term(working, mode.theta, mode.x, others, _LEAST_PROMISE)
+    gains, weak = 0.5 * information + _LEAST_PROMISE, [j for j in faint if information[j] < _LITTLE_INFORMATION]
+    for probe in others if weak else ():
+        probe[weak] = typical[weak] + _NEAR_ZERO
         there = working.derivatives(working.mode(probe, mode.x, 0.0))
-        for j, shapes in weak.items():
+        for j in weak:
             step = -there.gradient[j] / abs(there.curvature[j, j])
             if step > 0 and (gain := -0.5 * step * there.gradient[j]) > gains[j]:
-                gains[j], start[j], start[shapes] = gain, min(probe[j] + np.log1p(step), typical[j]), probe[shapes]
-    if (start == mode.theta).all():
-        return None
-    record("restart", "of near-zero variances at other correlations or ranges")
-    return descent.descend(start, mode.x, found.last.value)
+                gains[j], start[j], start[faint[j]] = gain, min(probe[j] + np.log1p(step), typical[j]), probe[faint[j]]
+    return _restart("at other correlations or ranges", descent, found, mode, start)
 
 
 def from_bent_link(descent: Descent, found: Optimum, mode: Mode) -> Optimum | None:
@@ -123,7 +115,64 @@ def from_bent_link(descent: Descent, found: Optimum, mode: Mode) -> Optimum | No
     return other if least_edf(descent.finish_at(other).mode) > _LEAST_SOUND_EDF else None
 
 
-RESTARTS = (from_undersmoothed, from_other_shapes, from_bent_link)
+RESTARTS = (from_undersmoothed, from_oversmoothed, from_other_shapes, from_bent_link)
+
+
+def _restart(reason: str, descent: Descent, found: Optimum, mode: Mode, theta: Floats) -> Optimum | None:
+    """Descend from θ, unless that is where the search has ended, or the working model shows that it cannot win."""
+    if (theta == mode.theta).all():
+        return None
+    record("restart", reason)
+    known, theta = found.last.value, theta.clip(*Space(descent.parameters, theta).limits)
+
+    def descend(objective: Objective, tolerance: float, hold: int) -> Optimum:
+        first = descent.minimise(objective, theta, mode.x, tolerance, hold, known)
+        # Terms restart together, and one can stay where it is only because its way back leads over a ridge.
+        if len(_moved(descent.problem, first.theta, found.theta)) > 1:
+            with tolerating("A restart with some terms back where they were"):
+                mixed = _term_by_term(objective, first.theta, first.x, [found.theta], -_SLACK)
+                if (mixed != first.theta).any() and _moved(descent.problem, mixed, found.theta):
+                    second = descent.minimise(objective, mixed, first.x, tolerance, hold, known)
+                    return second if second.last.value < first.last.value else first
+        return first
+
+    if descent.objective.likelihood.is_quadratic or (descent.auxiliaries and not descent.passes_are_expensive):
+        return descend(descent.objective, descent.tolerance, 0)
+    with tolerating("The restart on a working model", (OptimizationError,)):
+        trial = descend(_working(descent, mode), 0.01, descent.auxiliaries)
+        is_elsewhere = bool(_moved(descent.problem, trial.theta, found.theta))
+        if not trial.last.value < known + (_SLACK if is_elsewhere else -_SLACK):
+            return None
+        theta = trial.theta
+    return descent.descend(theta, mode.x, known)
+
+
+def _term_by_term(objective: Objective, theta: Floats, x: Floats, others: Iterable[Floats], least: float) -> Floats:
+    """Return θ with each term at the best of some `others`, if moving it there alone gains more than the `least`."""
+
+    def value(theta: Floats) -> float:
+        return objective.integral(objective.mode(theta, x, 0.1)).log_marginal_likelihood
+
+    start, bars = theta.copy(), np.full(theta.size, value(theta) + least)
+    for other in others:
+        for own in _moved(objective.problem, theta, other):
+            probe = theta.copy()
+            probe[own] = other[own]
+            with tolerating("Moving one term"):
+                if (there := value(probe)) > bars[own.start]:
+                    start[own], bars[own.start] = other[own], there
+    return start
+
+
+def _moved(problem: Problem, theta: Floats, other: Floats) -> list[slice]:
+    """Return the places in θ of the terms that are in another basin at the `other`."""
+    floor = _typical(problem) + _NEAR_ZERO
+    is_apart = np.abs(np.maximum(theta, floor) - np.maximum(other, floor)) > _APART
+    return [placed.parameters for placed in problem.structure.blocks if is_apart[placed.parameters].any()]
+
+
+def _typical(problem: Problem) -> Floats:
+    return np.array([parameter.start for parameter in problem.parameters])
 
 
 def _working(descent: Descent, mode: Mode) -> Objective:
@@ -158,23 +207,3 @@ def _undersmoothed_start(parameters: Sequence[Parameter], theta: Floats, auxilia
         if lifts and parameter.is_free and isinstance(parameter.scale, LogVariance) and not parameter.matrix:
             start[j] = max(start[j], min(max(lifts), parameter.limits[1]))
     return start
-
-
-def _mixed_start(objective: Objective, undersmoothed: Optimum, smooth: Floats) -> Floats | None:
-    """Return an undersmoothed optimum's θ with some terms put back at their `smooth` θ, or None if none is better so.
-
-    All terms restart together, and one can stay undersmoothed only because its way back leads over a ridge.
-    """
-    problem, theta = objective.problem, undersmoothed.theta
-    floor = np.array([parameter.start for parameter in problem.parameters]) + _NEAR_ZERO
-    is_apart = np.abs(np.maximum(theta, floor) - np.maximum(smooth, floor)) > _APART
-    moved = [placed.parameters for placed in problem.structure.blocks if is_apart[placed.parameters].any()]
-    start, returned = theta.copy(), 0
-    for own in moved if len(moved) > 1 else ():
-        probe = theta.copy()
-        probe[own] = smooth[own]
-        with tolerating("Smoothing one term again"):
-            there = objective.integral(objective.mode(probe, undersmoothed.x, 0.1))
-            if there.log_marginal_likelihood > -undersmoothed.last.value - _SLACK:
-                start[own], returned = smooth[own], returned + 1
-    return start if 0 < returned < len(moved) else None

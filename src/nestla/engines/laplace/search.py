@@ -20,6 +20,8 @@ _FIRST_FALL_OF_NOISE = 16.0
 _MOST_INFLATION = 1e13
 # A restart must gain this much to be kept, so that rounding does not choose between two arrivals at one optimum.
 _LEAST_GAIN = 1e-3
+# An exact optimum that gains more than this on an estimate that stopped short may be a scale's collapse onto a few rows.
+_CONFIRMING = 2.0
 
 
 def with_floor_on_noise(parameters: Sequence[Parameter], start: float) -> list[Parameter]:
@@ -50,8 +52,15 @@ class Search:
             if has_one_mode or not any(parameter.is_free for parameter in descent.parameters):
                 raise
             record("failure", f"The exact search failed, so one that avoids a singular Hessian follows. {error}")
-            descent.parameters = self._problem.parameters
-            return short_of_singularity(descent, theta, x)
+        descent.parameters = self._problem.parameters
+        found = short_of_singularity(descent, theta, x)
+        descent.parameters = self._problem.parameters
+        with tolerating("The exact search from there"):  # Often it was only the path that passed a singular Hessian.
+            exact = self.exactly(found.mode.theta, found.mode.x)
+            gain = exact.mode.log_marginal_likelihood - found.mode.log_marginal_likelihood
+            if gain < _CONFIRMING or not self._problem.response.scales:
+                return exact
+        return found
 
     def exactly(self, theta: Floats, x: Floats) -> SearchResult:
         """Return the best optimum of the objective itself that the first descent or a restart finds."""

@@ -74,7 +74,9 @@ def minimise(
         here, trail = path[-1], np.array([(visit.chart.straight, visit.straight_gradient) for visit in path])
         model = Subproblem(space, here.chart, here.gradient, here.curvature, trail[:, 0], trail[:, 1])
         proposal = model.propose(radius, may_leap=refusals < _LEAPS)
-        if proposal.promised < tolerance and proposal.is_full(radius):
+        # Near its limit a correlation can leap to where the vague prior begins to matter, so that needs checking.
+        is_leap = (np.abs(proposal.theta - here.chart.theta) * space.is_interval > _FIRST_RADIUS).any()
+        if proposal.promised < tolerance and proposal.is_full(radius) and not is_leap:
             return Optimum(proposal.theta, _predicted(here, proposal), model.at_boundary(proposal.theta), here)
         values.append(here.value)
         is_level = len(values) > _SECANTS and values[-1 - _SECANTS] - here.value < level
