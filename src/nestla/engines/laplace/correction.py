@@ -82,11 +82,17 @@ def theta_uncertainty(problem: Problem, found: SearchResult) -> ThetaUncertainty
 
     is_normal = GroupQuadrature.are_nearly_normal(problem, mode, random_coefficients(problem))
 
-    def searched() -> tuple[Objective, Floats]:
+    def searched(gap: float) -> tuple[Objective, Mode]:
         start = found.last.x if found.last else mode.x
-        if found.is_joint_mode:
-            return Objective(problem), start
-        return funnel_free_objective(problem) if is_normal else marginal_objective(problem, mode), start
+        if found.is_joint_mode or is_normal:
+            objective = Objective(problem) if found.is_joint_mode else funnel_free_objective(problem)
+        elif found.marginal:
+            objective, start = found.marginal[0], found.marginal[1].x
+            if found.marginal[1].decrement < gap:
+                return found.marginal
+        else:
+            objective = marginal_objective(problem, mode)
+        return objective, objective.mode(mode.theta, start, gap)
 
     of_theta = uncertainty_of(is_chosen & ~found.at_boundary, problem, mode, searched, is_normal)
     if not (hessians := _noise_hessians(problem, mode)):
@@ -100,13 +106,14 @@ def uncertainty_of(
     is_chosen: Mask,
     problem: Problem,
     mode: Mode,
-    exact: Callable[[], tuple[Objective, Floats]],
+    exact: Callable[[float], tuple[Objective, Mode]],
     is_nearly_normal: bool = False,
 ) -> ThetaUncertainty:
     """Return the uncertainty of the chosen hyperparameters that are free, with the others held at their estimates.
 
     The analytic curvature serves where it cannot matter, and differences of the working model's gradient where only
-    the degrees of freedom depend on it. The rest take passes over the rows, with the objective and start from `exact`.
+    the degrees of freedom depend on it. The rest take passes over the rows, with the objective from `exact`, which
+    also gives its mode to within a gap.
     """
     response, parameters = problem.response, problem.parameters
     chosen = np.flatnonzero(is_chosen & np.array([parameter.is_free for parameter in parameters], dtype=bool))
@@ -140,10 +147,9 @@ def uncertainty_of(
             information[~needs_rows, j] = information[j, ~needs_rows] = column[~needs_rows]
         if (own := chosen[is_exact[chosen]]).size:
             lengths = np.maximum(_SEARCHED_SPACING * sds.clip(max=1), sds.clip(max=_STRAIGHT_SPACING) * ~needs_rows)
-            objective, start = exact()
             lengths = spacings if response.is_quadratic else lengths  # That mode needs no search.
             gap = max(0.5 * (_SEARCH_ERROR * (lengths / sds)[own].min()) ** 2, 1e-14)
-            centre = objective.mode(mode.theta, start, gap)
+            objective, centre = exact(gap)
             here = objective.derivatives(centre)
             for j in own:
                 column, dx_dtheta[:, j], hessian = _differences(objective, centre, here, j, lengths[j], gap)

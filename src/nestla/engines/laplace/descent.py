@@ -20,7 +20,7 @@ from nestla.parameters.parameter import Parameter
 
 # The search ends when it expects to gain less than this in log marginal likelihood. The last step is still taken.
 TOLERANCE = 1e-8
-# From this many rows a pass is too expensive to spend on confirming a step, so the tolerance is the next one.
+# From this many rows and coefficients a pass is too expensive to spend on confirming a step. The next tolerance holds.
 _LONG_ROWS = 50_000
 _LONG_TOLERANCE = 1e-6
 # That of a noisy objective, whose steps are also costly. It leaves an estimate within 0.01 standard errors.
@@ -37,6 +37,8 @@ _LAST_GAP = 1e-10
 _ROWS_FOR_EXACT_WORKING_MODEL = 2_000
 # The Python overhead of one evaluation. A pass that costs less than this is not worth sparing.
 _OVERHEAD_FLOPS = 2e6
+# Its work on vectors adds this much for each coefficient.
+_FLOPS_PER_COEFFICIENT = 300
 # A term with fewer degrees of freedom than this is near a singular Hessian. Slightly negative ones occur in sound fits.
 _LEAST_EDF = -1.0
 # With a further predictor, a search for the mode that needs more steps than this is on its way down a funnel.
@@ -56,6 +58,7 @@ class SearchResult(NamedTuple):
     evaluations: int
     is_exact_optimum: bool = True  # and not that of a working model
     is_joint_mode: bool = True  # of all coefficients
+    marginal: tuple[Objective, Mode] | None = None  # an objective that integrates the random effects, and its own mode
 
 
 def tolerance_for(objective: Objective) -> float:
@@ -65,7 +68,7 @@ def tolerance_for(objective: Objective) -> float:
         return _NOISY_TOLERANCE
     if any(placed.block.is_discretised for placed in problem.structure.blocks):
         return _MESH_TOLERANCE
-    is_long = not objective.likelihood.is_quadratic and problem.totals.rows >= _LONG_ROWS
+    is_long = not objective.likelihood.is_quadratic and problem.totals.rows + problem.pattern.size >= _LONG_ROWS
     return _LONG_TOLERANCE if is_long else TOLERANCE
 
 
@@ -91,10 +94,10 @@ class Descent:
         self.may_be_singular = problem.response.may_have_several_modes or bool(problem.structure.columns.bounds)
         self._latest: Mode | None = None  # of an objective for which solving again is expensive
         self.of_link = _link_parameters(problem)
+        evaluation_flops = problem.solver.flops + _OVERHEAD_FLOPS + _FLOPS_PER_COEFFICIENT * problem.pattern.size
         # Where a nested search ends depends on its path, so streamed rows must take the one that they would in memory.
         self.passes_are_expensive = not (objective.likelihood.is_quadratic or is_near) and (
-            (problem.is_streamed and not objective.is_nested)
-            or problem.pass_flops > problem.solver.flops + _OVERHEAD_FLOPS
+            (problem.is_streamed and not objective.is_nested) or problem.pass_flops > evaluation_flops
         )
 
     @classmethod
@@ -123,10 +126,10 @@ class Descent:
             mode = Newton(self.problem, objective.likelihood, theta).converge(x)
         elif not (optimum and mode and mode.decrement < gap and np.allclose(mode.theta, theta, 0, _SAME)):
             mode = objective.mode(theta, x, gap)
-        mode = objective.gaussian(mode)
+        marginal, mode = (objective, mode) if objective.integrates_random else None, objective.gaussian(mode)
         at_boundary = optimum.at_boundary if optimum else np.zeros(theta.size, dtype=bool)
         last = optimum.last if optimum else None
-        return SearchResult(mode, at_boundary, last, self.evaluations, is_joint_mode=not objective.is_nested)
+        return SearchResult(mode, at_boundary, last, self.evaluations, True, not objective.is_nested, marginal)
 
     def finish_at(self, optimum: Optimum) -> SearchResult:
         return self.finish(optimum.theta, optimum.x, optimum)

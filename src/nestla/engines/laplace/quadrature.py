@@ -22,11 +22,12 @@ from nestla.engines.likelihoods.groups import GroupPosterior, Groups
 from nestla.model.layout import Placed
 from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Mask
-from nestla.numerics.calculus.quadrature import normalised, product_rule
+from nestla.numerics.calculus.quadrature import product_rule
+from nestla.numerics.design.nodes import weigh
 
 # For each posterior sd of a group's effect on the link scale, the nodes along an axis that integrate it. Every node
 # costs a pass over the rows. Each count is odd, so that the middle node is the mode.
-_NODES_BY_SD = {0.55: 5, 0.85: 7, 1.15: 9, 1.5: 13, 2.2: 19, np.inf: 31}
+_NODES_BY_SD = {0.55: 5, 0.85: 7, 1.15: 9, 1.3: 11, 1.5: 13, 2.2: 19, np.inf: 31}
 # A group with several effects gets fewer nodes along each axis, so that it has no more than this in all.
 _MOST_NODES = 250
 # c is at most about an eighth of Σ edf · variance over the groups. Below this sum, it is not worth its passes.
@@ -93,21 +94,25 @@ class GroupQuadrature:
         curvature, variance = self._blocks(mode)
         nodes, log_weights = self._rule(self._spread(mode, curvature, variance)[0], variance.shape[1])
         try:
-            deltas = np.einsum("gij,kj->ikg", _root(variance), nodes)  # (d, nodes, groups)
+            root = np.moveaxis(_root(variance), 0, -1)  # δ = root @ z, with the groups last
         except np.linalg.LinAlgError:
             raise not_converged(problem, f"a group of '{self.placed.block.name}' is not at a mode") from None
-        rows, middle = self._rows.at_nodes(quadratic.x, theta, self._for_all_groups(deltas)), len(nodes) // 2
-        changes = rows.values - rows.values[middle]
-        remainders = changes[:, self._seen] - np.einsum("ikg,gi->kg", deltas, quadratic.gradient[self._places])
-        remainders += 0.5 * np.einsum("ikg,gij,jkg->kg", deltas, curvature, deltas)
-        # A mean that the family cannot have has no weight.
-        weights, log_integrals = normalised(np.fmax(remainders + log_weights[:, None], -np.inf))
-        excess = self._for_all_groups(weights - np.eye(len(nodes))[middle, :, None])  # over all weight on the mode
+        # The quadratic approximation and the moments of δ are each linear in z and zzᵀ.
+        width, middle, squares = len(root), len(nodes) // 2, (nodes[:, None] * nodes[..., None]).reshape(len(nodes), -1)
+        rows = self._rows.at_nodes(quadratic.x, theta, nodes @ self._for_all_groups(root))
+        slopes = np.einsum("ijg,gi->jg", root, quadratic.gradient[self._places])
+        bends = np.einsum("ijg,gik,klg->jlg", root, curvature, root).reshape(width**2, -1)
+        features = np.column_stack([np.ones(len(nodes)), log_weights, nodes, squares])
+        weights = rows.values if self._seen.size == self._groups else rows.values.take(self._seen, axis=1)
+        coefficients = np.vstack([-weights[middle], np.ones(self._seen.size), -slopes, 0.5 * bends])
+        weigh(weights, features, coefficients, np.empty(self._seen.size), log_integrals := np.empty(self._seen.size))
+        first, second = nodes.T @ weights, (squares.T @ weights).reshape(root.shape)
         mean, (second_moment, laplace_variance) = np.zeros(quadratic.x.size), np.zeros((2, problem.pattern.length))
-        mean[self._places] = np.einsum("kg,ikg->gi", weights, deltas)
-        second_moment[self._entries] = np.einsum("kg,ikg,jkg->gij", weights, deltas, deltas)
+        mean[self._places] = np.einsum("ijg,jg->gi", root, first)
+        second_moment[self._entries] = np.einsum("ijg,jlg,klg->gik", root, second, root)
         laplace_variance[self._entries] = variance
-        in_x, in_theta = rows.gradient_changes(GroupPosterior(excess, mean, second_moment))
+        weights[middle] -= 1  # which leaves their excess over all the weight on the mode
+        in_x, in_theta = rows.gradient_changes(GroupPosterior(self._for_all_groups(weights), mean, second_moment))
         return GroupIntegrals(float(log_integrals.sum()), mean, second_moment, laplace_variance, in_x, in_theta)
 
     def matched(self, mode: Mode, integrals: GroupIntegrals, hessian: Floats) -> Floats:

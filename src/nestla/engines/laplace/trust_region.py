@@ -36,7 +36,7 @@ _MOST_ROUNDING = 0.3
 # More secants learn more of the curvature, but the oldest were taken elsewhere.
 _SECANTS = 3
 # The most that the coefficients may leave to gain. More spares passes, and blurs the gradient.
-_WIDEST_GAP = 0.1
+_WIDEST_GAP = 1.0
 # A smaller gain than this changes no inference, so a search that crawls or stalls within it has converged.
 _IMMATERIAL = 0.05
 # A step that promises less than this is predicted well enough to recognise a known optimum.
@@ -88,6 +88,7 @@ def minimise(
         steepest, refusals = max(steepest, abs(gain)), refusals + 1
         is_stuck = proposal.promised < _LEAST_PROMISE or radius < _SMALLEST_RADIUS
         if trial and gain > _ACCEPTED * proposal.expected:
+            trial = _with_secant(here, trial, proposal.felt) if noise else trial
             path, steepest, refusals = [*path[-_SECANTS:], trial], 0.0, 0
         elif is_stuck or proposal.promised < tolerance:
             rounding = min(abs(trial.value - here.value), _MOST_ROUNDING) if trial else 0
@@ -159,6 +160,13 @@ def _predicted(here: Visit, proposal: Proposal) -> Floats:
     return here.x + here.dx_dtheta @ proposal.felt
 
 
+def _with_secant(here: Visit, there: Visit, step: Floats) -> Visit:
+    """Add to a rough `dx_dtheta` what it has missed of the mode's move over the last step, as Broyden (1965) does."""
+    missed = there.x - here.x - 0.5 * (here.derivatives.dx_dtheta @ here.chart.jacobian + there.dx_dtheta) @ step
+    pull = there.curvature @ step
+    return there._replace(dx_dtheta=there.dx_dtheta + np.outer(missed, pull / (pull @ step + 1e-300)))
+
+
 def _stopped(model: Subproblem, here: Visit) -> Optimum:
     return Optimum(here.chart.theta, here.x, model.at_boundary(here.chart.theta), here)
 
@@ -184,7 +192,7 @@ def _visit(evaluate: Evaluate, space: Space, theta: Floats, x: Floats, gap: floa
 
 def _try(evaluate: Evaluate, space: Space, proposal: Proposal, here: Visit) -> Visit | None:
     """Visit a proposal, or return None if it has no mode. The nearer the optimum, the more exact that must be."""
-    gap = min(max(0.02 * proposal.promised, 1e-14), _WIDEST_GAP)
+    gap = min(max(0.03 * proposal.promised, 1e-14), _WIDEST_GAP)
     for start in (_predicted(here, proposal), here.x):
         with tolerating("A trial step", (InferenceConvergenceError, OptimizationError)):
             return _visit(evaluate, space, proposal.theta, start, gap)

@@ -8,7 +8,8 @@ import numpy as np
 from nestla.engines.likelihoods.base import counted
 from nestla.model.problem import Chunk, Problem, total
 from nestla.numerics.arrays import Floats, Ints
-from nestla.numerics.calculus.jet import Jet
+from nestla.numerics.calculus.jet import Jet, Value
+from nestla.numerics.design.nodes import add_expectations, add_group_sums, add_shifts
 
 # Densities are evaluated this many at a time. More need fewer Python calls, and fewer stay in the cache.
 _BATCH_NUMBERS = 80_000
@@ -78,9 +79,8 @@ class RowsAtNodes:
             groups, variables = self._group_of(chunk), [*range(design.predictors), *(~j for j in self._varying)]
             found = np.zeros((len(variables), groups.size))
             for batch, density in self._kept.get(id(chunk)) or self._densities(chunk):
-                shares = posterior.excess[batch].take(groups, axis=1)
                 for row, variable in zip(found, variables, strict=True):
-                    row += _weighted_sums(shares, density[variable])
+                    _add_expectations(posterior.excess[batch], groups, density[variable], row)
             in_theta = np.zeros(len(problem.response.parameters))
             in_theta[self._varying] = [total(chunk, row) for row in found[design.predictors :]]
             return [design.multiply_transposed(chunk.rows, counted(chunk, list(found[: design.predictors]))), in_theta]
@@ -95,30 +95,31 @@ class RowsAtNodes:
         def sums(chunk: Chunk) -> list[float]:
             groups, found = self._group_of(chunk), np.zeros(len(chunk.rows))
             for batch, density in self._kept.get(id(chunk)) or self._densities(chunk):
-                shares = posterior.excess[batch].take(groups, axis=1) * _shift(chunk, index, moves[:, batch], groups)
-                found += _weighted_sums(shares, density[predictor])
+                products = _shifted(np.zeros(groups.size), chunk, index, moves, batch, groups) * density[predictor]
+                _add_expectations(posterior.excess[batch], groups, products, found)
             return [total(chunk, found)]
 
         return float(self._problem.sum(sums)[0])
 
     def _group_sums(self, chunk: Chunk) -> list[Floats]:
-        groups, sums, scores = self._group_of(chunk), [], []
+        groups, sums, scores = self._group_of(chunk), np.zeros((self._nodes, self._groups)), []
+        counts = np.full(groups.size, chunk.observations.frequency, dtype=np.float64)
         for batch, density in self._densities(chunk):
-            sums += [np.bincount(groups, row, self._groups) for row in density.value * chunk.observations.frequency]
+            add_group_sums(density.value, counts, groups, sums[batch])
             scores.append((batch, Jet(0.0, density.partials, 1)))
         if not self._problem.is_streamed:  # streamed rows are encoded afresh in each pass
             self._kept[id(chunk)] = scores
-        return [np.array(sums)]
+        return [sums]
 
     def _densities(self, chunk: Chunk) -> Iterator[tuple[slice, Jet]]:
         """Yield the rows' log density at a batch of nodes at a time."""
         problem, groups = self._problem, self._group_of(chunk)
         at_mode, size = problem.predictors(chunk, self._raw), max(_BATCH_NUMBERS // len(groups), 1)
-        for batch in (slice(start, start + size) for start in range(0, self._nodes, size)):
+        for batch in (slice(start, min(start + size, self._nodes)) for start in range(0, self._nodes, size)):
             eta: Any = list(at_mode)
             for index, steps in self._steps.items():
                 shifted = problem.structure.blocks[index].predictor
-                eta[shifted] = eta[shifted] + _shift(chunk, index, steps[:, batch], groups)
+                eta[shifted] = _shifted(eta[shifted], chunk, index, steps, batch, groups)
             yield batch, problem.response.log_density(chunk.observations, eta, self._theta, 1, self._varying)
 
     def _group_of(self, chunk: Chunk) -> Ints:
@@ -127,14 +128,14 @@ class RowsAtNodes:
         return (first - self._problem.design.columns.raw_starts[index]) // effects.shape[1]
 
 
-def _shift(chunk: Chunk, index: int, steps: Floats, groups: Ints) -> Floats:
-    """Return what `steps` (d, nodes, groups) in one block's coefficients add to its predictor, (nodes, n)."""
-    pairs = zip(steps, chunk.rows.strip_of(index)[1].T, strict=True)
-    first, *others = (step.take(groups, axis=1) * effect for step, effect in pairs)
-    return np.asarray(sum(others, first))
+def _shifted(eta: Floats, chunk: Chunk, index: int, steps: Floats, batch: slice, groups: Ints) -> Floats:
+    """Return a predictor at a batch of nodes, (k, n), after `steps` (d, nodes, groups) in one block's coefficients."""
+    shifted = np.empty((batch.stop - batch.start, groups.size))
+    shifted[:] = eta
+    add_shifts(steps, batch.start, groups, chunk.rows.strip_of(index)[1], shifted)
+    return shifted
 
 
-def _weighted_sums(shares: Floats, values: Any) -> Floats:
-    """Return the sums (n,) over the nodes, to which a node with no weight adds nothing even if its value is NaN."""
-    sums = (products := shares * values).sum(axis=0)
-    return np.asarray(sums if np.isfinite(sums).all() else np.where(shares != 0, products, 0).sum(axis=0))
+def _add_expectations(weights: Floats, groups: Ints, values: Value, out: Floats) -> None:
+    shape = len(weights), groups.size
+    add_expectations(weights, groups, values if np.shape(values) == shape else np.full(shape, values), out)

@@ -16,25 +16,27 @@ class DiagonalAnalysis(NamedTuple):
 
 
 class DiagonalCholesky:
-    """The square root of a diagonal matrix, with the methods of `SparseCholesky`."""
+    """A diagonal matrix as LDLᵀ with L = I, with the methods of `SparseCholesky`."""
 
     def __init__(self, values: Floats) -> None:
         if not 0 < values.min() <= values.max() < np.inf:
             raise NotPositiveDefinite
         self._inverse = 1 / values
-        self._inverse_root = np.sqrt(self._inverse)
 
     @property
     def log_det(self) -> float:
         return -float(np.log(self._inverse).sum())
 
     def forward(self, right: Floats) -> Floats:
-        return (right.T * self._inverse_root).T
-
-    def divide(self, right: Floats) -> Floats:
         return right
 
-    backward, divide_by_root = forward, divide
+    backward = forward
+
+    def divide(self, right: Floats) -> Floats:
+        return (right.T * self._inverse).T
+
+    def divide_by_root(self, right: Floats) -> Floats:
+        return np.asarray((right.T * np.sqrt(self._inverse)).T)
 
     def inverse_on_pattern(self, middle: Floats | None = None) -> Floats:
         return self._inverse

@@ -143,7 +143,11 @@ def _always_drawn(fit: Fit, problem: Problem, mode: Mode) -> ThetaUncertainty | 
     """Return the uncertainty of the auxiliary parameters that are drawn even when the hyperparameters are held."""
     is_drawn = np.zeros(fit.theta.size, dtype=bool)
     is_drawn[: len(problem.response.estimated)] = [slot.is_always_drawn for slot in problem.response.estimated]
-    found = uncertainty_of(is_drawn & ~fit.record.at_boundary, problem, mode, lambda: (Objective(problem), mode.x))
+
+    def exact(gap: float) -> tuple[Objective, Mode]:
+        return (objective := Objective(problem)), objective.mode(mode.theta, mode.x, gap)
+
+    found = uncertainty_of(is_drawn & ~fit.record.at_boundary, problem, mode, exact)
     return found if found.x.size else None
 
 
