@@ -77,8 +77,10 @@ class ThetaUncertainty(NamedTuple):
 def theta_uncertainty(problem: Problem, found: SearchResult) -> ThetaUncertainty:
     """Return the uncertainty of all variance parameters, at the optimum that a search has found."""
     mode, is_chosen = found.mode, np.arange(found.mode.theta.size) < len(problem.response.parameters)
+    # The smoothing parameters fix the unit of the mean, and so the size of a scale that has no unit of its own.
+    is_relative = bool({*problem.response.noise_predictors} - {*problem.response.dispersions})
     for placed in problem.structure.blocks:
-        is_chosen[placed.parameters] = placed.block.is_random or placed.block.shapes_the_mean
+        is_chosen[placed.parameters] = placed.block.is_random or placed.block.shapes_the_mean or is_relative
 
     is_normal = GroupQuadrature.are_nearly_normal(problem, mode, random_coefficients(problem))
 

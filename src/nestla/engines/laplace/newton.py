@@ -201,7 +201,7 @@ class Newton:
             # Where rounding hides the gain, the gradients at the two ends still measure it.
             hidden = abs(gain) < 1e-3 + 1e-13 * abs(here.value)
             if gain > 1e-4 * promised or (hidden and trial.gradient @ mode.step > -1.9 * mode.decrement):
-                return trial
+                return trial if mode.is_exact or length < 1 else self._further(here, trial)
             if mode.decrement < 1e-12:
                 break
             length *= 0.5 if gain > -10 * promised else 0.2
@@ -223,6 +223,15 @@ class Newton:
         raise not_converged(
             self._problem, "its terms overlap so much, or differ so much in precision, that rounding hides the answer"
         )
+
+    def _further(self, here: Point, trial: Point) -> Point:
+        """Double a step while it gains at over half its first rate. A blended Hessian would crawl off a saddle."""
+        step = trial.quadratic.x - here.quadratic.x
+        while trial.gradient @ step > 0.5 * (here.gradient @ step):
+            if not (further := self._point(trial.quadratic.x + step)).value > trial.value:
+                break
+            trial, step = further, 2 * step
+        return trial
 
     def _accepted(self, mode: Mode, tolerance: float) -> Mode:
         if self.likelihood.is_quadratic:  # its step is exact, so all that is left is rounding
