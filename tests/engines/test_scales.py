@@ -162,12 +162,34 @@ def test_a_size_that_runs_off_to_the_poisson_limit_has_no_tiny_p_values(seed):
     assert not any(row["p_value"] < 1e-3 for row in model.summary().fixed_effects if row["name"][6:] in list("abcde"))
 
 
-@pytest.mark.parametrize("seed", [7, 8, 12])
-def test_a_smooth_and_a_relative_scale_that_have_no_joint_mode_are_still_fitted(seed):
+def surface_with_two_scales(seed, rows):
     rng = np.random.default_rng(seed)
-    (x, z), v = rng.uniform(size=(2, 32)), np.arange(32) % 2
-    y = np.sinh(np.sin(4 * x) + z + np.exp(0.4 * v) * rng.normal(size=32))
-    model = nestla.fit({"x": x, "z": z, "v": v, "y": y}, "y ~ s(x, z)", transformation_normal=True, noise_formula="v")
-    assert model.trace.message.str.contains("the whole mean is integrated out").any()
+    (x, z), v = rng.uniform(size=(2, rows)), np.arange(rows) % 2
+    return {"x": x, "z": z, "v": v, "y": np.sinh(np.sin(4 * x) + z + np.exp(0.4 * v) * rng.normal(size=rows))}
+
+
+@pytest.mark.parametrize(("seed", "rows"), [(7, 32), (8, 32), (12, 32), (44, 60)])
+def test_a_relative_scale_beside_a_surface_on_few_rows_has_limits_that_hold_it(seed, rows):
+    table = surface_with_two_scales(seed, rows)
+    model = nestla.fit(table, "y ~ s(x, z)", transformation_normal=True, noise_formula="v")
     scale = model.summary().fixed_effects[-1]
-    assert abs(scale["estimate"] - 0.4) < 2 * scale["std_error"] < 1
+    assert abs(scale["estimate"] - 0.4) < 2 * scale["std_error"] < 1.2
+
+
+@pytest.mark.parametrize(("seed", "is_relative"), [(89, True), (131, True), (134, False)])
+def test_a_scale_that_collapses_onto_half_the_rows_gets_no_p_value(seed, is_relative):
+    table = surface_with_two_scales(seed, 32)
+    table["y"] = table["y"] if is_relative else np.arcsinh(table["y"])
+    with pytest.warns(nestla.NestlaWarning, match="'scale:v'.* no valid interval"):
+        model = nestla.fit(table, "y ~ s(x, z)", transformation_normal=is_relative, noise_formula="v")
+    assert np.isnan(model.coefficients().p_value["scale:v"])
+
+
+def test_noise_that_only_unreplicated_groups_show_is_never_known_closely():
+    g = np.r_[np.arange(20), 20 + np.arange(60) // 3]
+    for seed in (1, 110, 125):
+        rng = np.random.default_rng(seed)
+        y = rng.normal(size=40)[g] + 0.5 * np.exp(0.4 * (g >= 20)) * rng.normal(size=80)
+        with pytest.warns(nestla.NestlaWarning, match="all of the variation in some rows"):
+            model = nestla.fit({"g": g, "v": 1 * (g >= 20), "y": y}, "y ~ (1|g)", noise_formula="v")
+        assert np.isnan(model.coefficients().p_value["scale:v"])

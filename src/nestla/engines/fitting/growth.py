@@ -9,7 +9,7 @@ import numpy as np
 from nestla.data.source import Source, added
 from nestla.data.table import Table
 from nestla.engines.fitting.fit import Fit, FitRecord
-from nestla.engines.fitting.separation import Separation, find_separation, without_shrinkage
+from nestla.engines.fitting.separation import Separation, find_interpolation, find_separation, without_shrinkage
 from nestla.engines.fitting.shrinkage import with_matched_priors
 from nestla.engines.laplace.descent import SearchResult
 from nestla.engines.laplace.newton import Mode
@@ -227,7 +227,7 @@ def _checked_for_separation(found: Attempt, observed: Source) -> Attempt:
         with tolerating("The fit under a vaguer prior"):
             found = attempt(vaguer, observed, working_values(found.fit.mode), found.settings)
             separation = find_separation(vaguer, found.fit.mode, observed)
-    return found._replace(separation=separation)
+    return found._replace(separation=separation or find_interpolation(found.problem, found.fit.mode))
 
 
 def _coefficients_from(simpler: Fit, problem: Problem) -> Floats:

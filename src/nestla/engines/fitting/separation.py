@@ -24,6 +24,8 @@ _WILD = 10.0
 # The variance of a prior that moves an estimate is multiplied by this. More would free the slopes of even more skewed
 # covariates, but rounding then hides whether they are finite.
 _WIDENING = 1e12
+# Rows whose leverage is on average this near 1 have no residuals. A higher limit would withhold small but real noise.
+_LEAST_RESIDUAL_SHARE = 1e-4
 
 
 class Separation(NamedTuple):
@@ -54,17 +56,52 @@ def without_shrinkage(problem: Problem, mode: Mode, observed: Source) -> Problem
     return None
 
 
-def without_noise(problem: Problem) -> Separation:
+def without_noise(problem: Problem, where: str = "") -> Separation:
     """Return the coefficients of a `noise_formula` that has nothing to describe, with a warning."""
-    blocks = [placed.block for placed in problem.structure.blocks if placed.predictor in problem.response.dispersions]
-    names = [
-        name for block in blocks for name in (block.coefficient_names() if block.role == "fixed" else [block.name])
-    ]
+    names = _noise_names(problem)
     return Separation(
         names,
-        "The terms account for all of the variation, which leaves no noise for the noise_formula to describe. So there "
-        f"is no estimate of {listing(names)}, and no valid interval or p-value. Remove the noise_formula, or a term.",
+        f"The terms account for all of the variation{where}, which leaves no noise for the noise_formula to describe. "
+        f"So there is no estimate of {listing(names)}, and no valid interval or p-value. Remove the noise_formula, or "
+        "a term.",
     )
+
+
+def _of_noise(problem: Problem) -> set[int]:
+    return {*problem.response.dispersions, *problem.response.noise_predictors}
+
+
+def _noise_names(problem: Problem) -> list[str]:
+    blocks = [placed.block for placed in problem.structure.blocks if placed.predictor in _of_noise(problem)]
+    return [name for block in blocks for name in (block.coefficient_names() if block.role == "fixed" else [block.name])]
+
+
+def find_interpolation(problem: Problem, mode: Mode) -> Separation | None:
+    """Return a warning if the mean passes through all the rows that inform some fixed effect of a `noise_formula`.
+
+    Their noise is then estimated as zero, and the curvature there is only that of the floor under it.
+    """
+    structure, of_noise = problem.structure, _of_noise(problem)
+    own = {j: p for j, p in enumerate(structure.blocks) if p.block.role == "fixed" and p.predictor in of_noise}
+    if not own or problem.dependence:
+        return None
+    design = problem.design.at(mode.x)
+    raw, spread = structure.columns.to_raw(mode.x), design.spread(mode.covariance)
+    within = np.array([[float(k == m)] for k, m in design.predictor_pairs])
+
+    def sums(chunk: Chunk) -> list[Floats]:
+        rows = chunk.observations
+        density = problem.response.log_density(rows, problem.predictors(chunk, raw), mode.theta, 2)
+        forms = zip(design.predictor_pairs, design.quadratic_forms(chunk.rows, spread), strict=True)
+        leverage = -sum(density[pair] * form for pair, form in forms if of_noise.isdisjoint(pair))
+        shares = np.clip(1 - leverage * np.minimum(rows.frequency, 1), 0, 1) - _LEAST_RESIDUAL_SHARE
+        return [design.cross_products(chunk.rows, within * shares * rows.frequency, list(own))]
+
+    chosen = np.setdiff1d(np.flatnonzero(structure.mask_of(own.values())), problem.aliasing.coefficients)
+    rows, cols, values = problem.pattern.entries_among(design.assemble(*problem.sum(sums)), chosen)
+    excess = np.zeros((chosen.size, chosen.size))
+    excess[rows, cols] = excess[cols, rows] = values
+    return without_noise(problem, " in some rows") if np.linalg.eigvalsh(excess).min(initial=0) < 0 else None
 
 
 def find_separation(problem: Problem, mode: Mode, observed: Source) -> Separation | None:
@@ -104,6 +141,8 @@ def find_separation(problem: Problem, mode: Mode, observed: Source) -> Separatio
         for i in np.flatnonzero(abs(placed.block.report) @ moving[placed.coefficients])
     ]
     names += [f"some levels of {p.block.name}" for p in fixed if p.block.is_absorbed and moving[p.coefficients].any()]
+    if lost[0] and smooths:  # The scale has shrunk around the rows that the smooth passes through.
+        names += [name for name in _noise_names(problem) if name not in names]
     culprits = listing(names) or "its unpenalised part"
     verdict = f"So there is no finite estimate of {culprits}, and no valid interval or p-value."
     if not lost[0]:

@@ -20,7 +20,7 @@ _FIRST_FALL_OF_NOISE = 16.0
 _MOST_INFLATION = 1e13
 # A restart must gain this much to be kept, so that rounding does not choose between two arrivals at one optimum.
 _LEAST_GAIN = 1e-3
-# An exact optimum that gains more than this on an estimate that stopped short may be a scale's collapse onto a few rows.
+# An exact optimum that gains more than this on an estimate that stopped short may be a collapse of the scale.
 _CONFIRMING = 2.0
 
 
