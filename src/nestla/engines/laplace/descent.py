@@ -27,9 +27,12 @@ _LONG_TOLERANCE = 1e-6
 _NOISY_TOLERANCE = 1e-4
 # Another mesh would move a field's log marginal likelihood by a hundred times this, and its steps are costly too.
 _MESH_TOLERANCE = 0.01
+# On a large mesh it would move by several hundred times this for each vertex.
+_TOLERANCE_PER_VERTEX = 2.5e-6
 # Below this gain a noisy objective's steps are judged by its gradients, whose error could hide the gain in its values.
 NOISE = 0.1
 # A costly last step is not taken if it would change no θ by more than this, which is 0.1% of a standard deviation.
+# That limit grows with a tolerance above `_MESH_TOLERANCE`.
 _SAME = 2e-3
 # What a final mode may leave to gain where it is not confirmed by a further pass
 _LAST_GAP = 1e-10
@@ -66,8 +69,8 @@ def tolerance_for(objective: Objective) -> float:
     problem = objective.problem
     if objective.is_noisy:
         return _NOISY_TOLERANCE
-    if any(placed.block.is_discretised for placed in problem.structure.blocks):
-        return _MESH_TOLERANCE
+    if vertices := _vertices(problem):
+        return max(_MESH_TOLERANCE, _TOLERANCE_PER_VERTEX * vertices)
     is_long = not objective.likelihood.is_quadratic and problem.totals.rows + problem.pattern.size >= _LONG_ROWS
     return _LONG_TOLERANCE if is_long else TOLERANCE
 
@@ -76,6 +79,10 @@ def uses_convex_working_model(problem: Problem) -> bool:
     """Return whether working models use the convex Hessian. Unless through an index, that uncouples predictors."""
     response = problem.response
     return response.may_have_several_modes and (response.is_indexed or not _has_exact_working_model(problem))
+
+
+def _vertices(problem: Problem) -> int:
+    return sum(placed.block.size for placed in problem.structure.blocks if placed.block.is_discretised)
 
 
 def _has_exact_working_model(problem: Problem) -> bool:
@@ -103,7 +110,8 @@ class Descent:
     @classmethod
     def onwards(cls, objective: Objective, tick: Callable[[], None], parameters: Sequence[Parameter]) -> "Descent":
         """Return the searches that go on from the optimum of a simpler objective."""
-        descent = cls(objective, tick, tolerance_for(objective), is_near=True)
+        # Likelihood ratios are differences between these optima, so even a large mesh gets the closer tolerance.
+        descent = cls(objective, tick, min(tolerance_for(objective), _MESH_TOLERANCE), is_near=True)
         # Smoothing parameters could follow a singular Hessian here that the first search kept clear of.
         smooths = objective.problem.structure.in_role("smooth") * descent.may_be_singular
         descent.parameters = held(parameters, {own.name for placed in smooths for own in placed.block.parameters})
@@ -120,11 +128,11 @@ class Descent:
 
     def finish(self, theta: Floats, x: Floats, optimum: Optimum | None = None) -> SearchResult:
         """Return the result at an optimum, or at a θ that was not searched for."""
-        objective, mode = self.objective, self._latest
+        objective, mode, same = self.objective, self._latest, _SAME * max(self.tolerance / _MESH_TOLERANCE, 1)
         gap = self.tolerance if optimum and objective.is_noisy else _LAST_GAP
         if self.tolerance == TOLERANCE and not objective.is_noisy:
             mode = Newton(self.problem, objective.likelihood, theta).converge(x)
-        elif not (optimum and mode and mode.decrement < gap and np.allclose(mode.theta, theta, 0, _SAME)):
+        elif not (optimum and mode and mode.decrement < gap and np.allclose(mode.theta, theta, 0, same)):
             mode = objective.mode(theta, x, gap)
         marginal, mode = (objective, mode) if objective.integrates_random else None, objective.gaussian(mode)
         at_boundary = optimum.at_boundary if optimum else np.zeros(theta.size, dtype=bool)
@@ -139,7 +147,7 @@ class Descent:
     ) -> Optimum:
         """Run the trust-region search on this objective or a working one, with the first `hold` parameters fixed."""
         is_watched, failures = self.may_be_singular and not objective.likelihood.is_quadratic, 0
-        is_kept = objective is self.objective and (objective.is_noisy or self.tolerance == _MESH_TOLERANCE)
+        is_kept = objective is self.objective and (objective.is_noisy or _vertices(self.problem) > 0)
 
         def evaluate(theta: Floats, x: Floats, gap: float) -> tuple[Floats, Derivatives]:
             nonlocal failures
