@@ -46,6 +46,10 @@ def smooth(count: int, amplitude: float, null: bool = True) -> Callable[..., Lay
     return partial(layouts.smooth, count, amplitude, null=null)
 
 
+def threefold(layout: Callable[..., Layout], count: int, **options: float) -> Callable[..., Layout]:
+    return partial(layouts.replicated, 3, partial(layout, count, **options))
+
+
 EQUAL = partial(layouts.clusters, [10] * 6)
 UNEQUAL = partial(layouts.clusters, [3, 5, 8, 12, 6, 30, 40, 16])
 TEN = partial(layouts.clusters, [15] * 10)
@@ -96,6 +100,10 @@ DESIGNS = {
     # With no noise the series is the residual, so its band and the mean are not separate from a new response.
     "series/no-noise": Design(partial(layouts.autoregression, 80), gaussian(0.0), without=("mean", "band")),
     "series/poisson": Design(partial(layouts.random_walk, 80), counts()),
+    "series/binary": Design(threefold(layouts.autoregression, 120, sd=1.3), binomial()),
+    "map/binary": Design(threefold(layouts.areas, 10), binomial()),
+    "map/binary-bym2": Design(threefold(layouts.mixed_areas, 10), binomial()),
+    "map/binary-transect": Design(threefold(layouts.transect, 100), binomial()),
     "map/poisson": Design(partial(layouts.areas, 8), counts()),
     "map/gaussian-field": Design(partial(layouts.field, 200), gaussian(0.5)),
     "map/poisson-field": Design(partial(layouts.field, 200), counts()),

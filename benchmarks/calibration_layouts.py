@@ -4,7 +4,7 @@ Every layout has a covariate `w` with a true slope, and a treatment `arm` with n
 the fit, to be predicted. Random effects are drawn afresh in every simulation.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -141,6 +141,20 @@ def areas(side: int, rng: Generator) -> Layout:
     return Layout(
         columns, ("besag(area, graph=map)",), field[area], banded="besag(area)", options={"graphs": {"map": graph}}
     )
+
+
+def mixed_areas(side: int, rng: Generator) -> Layout:
+    """Return those areas, each with noise of its own as well, which `bym2` describes."""
+    smooth, term = areas(side, rng), "bym2(area, graph=map)"
+    effect = 1.5 * smooth.effect + rng.normal(0, 1.0, side**2)[smooth.columns["area"]]
+    return smooth._replace(terms=(term,), effect=effect, banded="bym2(area)")
+
+
+def replicated(times: int, layout: Callable[[Generator], Layout], rng: Generator) -> Layout:
+    """Return a layout in which each row but the withheld one occurs several times."""
+    once = layout(rng)
+    rows = np.append(np.arange(once.effect.size - 1).repeat(times), -1)
+    return once._replace(columns={name: own[rows] for name, own in once.columns.items()}, effect=once.effect[rows])
 
 
 def transect(count: int, rng: Generator) -> Layout:

@@ -45,9 +45,9 @@ def other_start(problem: Problem, rng: np.random.Generator) -> dict[str, float]:
 def judge_optimum(model: nestla.Model, seed: int) -> Outcome:
     """The other starts search the same problem, with the bases and meshes that the fit ended on."""
     fit, rng, lead = model._fit, np.random.default_rng(seed), 0.0
-    objective = Objective(fit.problem) if fit.record.is_joint_mode else objective_near(fit.problem, fit.mode)
 
     def value(near: Mode) -> float:
+        objective = Objective(fit.problem) if fit.record.is_joint_mode else objective_near(fit.problem, fit.mode)
         return -objective.derivatives(objective.mode(near.theta, near.x, 1e-6)).value
 
     for _ in range(STARTS):

@@ -100,6 +100,11 @@ class Response:
         return self.predictors - len(self.known) > 1 and bool(self.dispersions or not self.family.is_jointly_concave)
 
     @property
+    def has_positive_weights(self) -> bool:
+        """Return whether no row can have a negative curvature in η, as an outlier can under an unusual link."""
+        return self.family.is_concave and self.family.link == self.family.links[0]
+
+    @property
     def is_indexed(self) -> bool:
         """Return whether the density depends on the predictors only through one function of them, its `index`."""
         return self.family.plain is not self.family

@@ -20,11 +20,11 @@ from nestla.engines.fitting.separation import Separation
 from nestla.engines.laplace.correction import ThetaUncertainty
 from nestla.engines.laplace.ml import Maximum
 from nestla.engines.laplace.newton import Mode
-from nestla.engines.likelihoods.partial import PartialLikelihood
+from nestla.engines.likelihoods.choice import pass_likelihood_of
 from nestla.errors import DenseReferenceLimitError, UnknownNameError, suggestion
 from nestla.model.covariates import CovariateSummary
 from nestla.model.layout import Placed
-from nestla.model.problem import Chunk, Problem, total
+from nestla.model.problem import Problem
 from nestla.model.reporting import reported, reported_jacobian
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.calculus.jet import Jet, Value
@@ -208,6 +208,10 @@ class Fit:
             )
         return placed
 
+    def as_whole(self) -> "Fit":
+        """Return the fit whose likelihood is that of this one's response alone."""
+        return self
+
     def as_estimated(self, coefficients: slice) -> tuple["Fit", slice]:
         """Return the fit whose prior covers some coefficients of one block, and their place in it."""
         return self, coefficients
@@ -301,19 +305,9 @@ class Fit:
 
     @cached_property
     def deviance(self) -> float:
-        problem, raw = self.problem, self.structure.columns.to_raw(self.mode.x)
-        assert isinstance(problem, Problem)  # a saved fit comes with its deviance
-        if self.record.baseline:
-            with running(self.threads):
-                return -2 * PartialLikelihood(problem).risks(self.mode.x).log_likelihood
-
-        def sums(chunk: Chunk) -> list[Any]:
-            eta = problem.predictors(chunk, raw)
-            auxiliaries = problem.response.auxiliaries(eta, self.theta)
-            return [total(chunk, self.family.deviance(chunk.observations, eta[0], *auxiliaries))]
-
+        assert isinstance(self.problem, Problem)  # a saved fit comes with its deviance
         with running(self.threads):
-            return float(problem.sum(sums)[0])
+            return pass_likelihood_of(self.problem).deviance(self.mode.x, self.theta)
 
 
 def approximate_draws(fit: Fit, count: int, seed: int) -> tuple[Floats, Floats]:

@@ -184,7 +184,7 @@ def _working(descent: Descent, mode: Mode) -> Objective:
     if objective.likelihood.is_quadratic:
         return objective
     shortfall = mode.correction
-    if descent.may_be_singular:
+    if descent.may_be_singular or not descent.problem.response.has_positive_weights:
         quadratic = quadratic._replace(hessian=objective.likelihood.quadratic_at(quadratic.x, mode.theta, True).hessian)
         shortfall = (
             mode.log_marginal_likelihood - gaussian_mode(descent.problem, quadratic, mode.theta).log_marginal_likelihood

@@ -107,6 +107,9 @@ class PartialLikelihood(PassLikelihood):
         """Return the episodes' risks at x."""
         return self._episodes.at(self._episodes.predictor(self._design.columns.to_raw(x)))
 
+    def deviance(self, x: Floats, theta: Floats) -> float:
+        return -2 * self.risks(x).log_likelihood
+
     def _together(self, *tasks: Callable[[], Any]) -> list[Any]:
         """Return the results of some tasks, which share the cores if the design is large enough for that to pay."""
         is_large = self._episodes.border.size > _CHUNK_NUMBERS

@@ -6,7 +6,7 @@ from copy import copy
 from typing import Any, Self
 
 from nestla.engines.likelihoods.base import QuadraticApproximation, RowTerms, Sensitivity, entries_among
-from nestla.model.problem import Problem
+from nestla.model.problem import Chunk, Problem, total
 from nestla.numerics.arrays import Floats, Ints
 
 
@@ -66,6 +66,17 @@ class PassLikelihood(ABC):
         Return None if rows have no such density, so that they cannot be left out one at a time.
         """
         return None
+
+    def deviance(self, x: Floats, theta: Floats) -> float:
+        """Return the sum of the rows' deviances."""
+        problem, raw = self._problem, self._design.columns.to_raw(x)
+
+        def sums(chunk: Chunk) -> list[float]:
+            eta = problem.predictors(chunk, raw)
+            auxiliaries = problem.response.auxiliaries(eta, theta)
+            return [total(chunk, problem.response.family.deviance(chunk.observations, eta[0], *auxiliaries))]
+
+        return float(problem.sum(sums)[0])
 
     def row_terms(
         self, x: Floats, theta: Floats, directions: Floats, covariance: Floats | None

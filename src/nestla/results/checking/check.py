@@ -18,7 +18,7 @@ from nestla.model.response import observe
 from nestla.numerics.arrays import Floats, Ints
 from nestla.results.checking.correlation import Series, Sites, serial_test, series_in, sites_in, spatial_test
 from nestla.results.checking.hazards import drifts
-from nestla.results.checking.residuals import QuantileResiduals, Residuals, residual_stream
+from nestla.results.checking.residuals import QuantileResiduals, Residuals, residual_stream, residuals_of
 from nestla.results.checking.statistics import Test, cells_of, distance_from_normal, excess_of, pattern_among, sizes_of
 from nestla.results.effects.terms import Component, components_of
 from nestla.results.prediction.given_rows import GivenRows
@@ -90,7 +90,7 @@ def check(
     rng, are_fitted = residual_stream(seed), given.are_fitted(fit)
     chosen, total = _sample(fit, given.table, rng)
     table = given.table.take(chosen)
-    residuals = Residuals(fit, table, given if are_fitted else None)
+    residuals = residuals_of(fit, table, given if are_fitted else None)
     scored = residuals.quantile_residuals(rng)
     if (is_known := np.isfinite(scored.scores)).sum() < _FEWEST_ROWS:
         raise DataContractError(
@@ -102,7 +102,7 @@ def check(
     def scores_of(rows: Ints) -> Floats:
         if total <= MOST_ROWS:
             return whole[rows]
-        return Residuals(fit, given.table.take(rows), given if are_fitted else None).quantile_residuals(rng).scores
+        return residuals_of(fit, given.table.take(rows), given if are_fitted else None).quantile_residuals(rng).scores
 
     scored, seen = (QuantileResiduals(*(values[is_known] for values in scored)), are_fitted * is_known.sum() / total)
     findings = [
@@ -140,7 +140,7 @@ def check(
         _section("Effects that change with time", over_time),
         Section("Basis size and linearity", ["", "Coefficients", "edf", "Pattern left", "p-value", ""], patterns),
     ]
-    axis = "Linear predictor" + ", without the row" * (is_shrunk and not fit.record.baseline)
+    axis = residuals.cavity_label if is_shrunk else "Linear predictor"
     return Check(fields, heading, sections, axis, (fit, table) if isinstance(fit.family, Survival) else None)
 
 

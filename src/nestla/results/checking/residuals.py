@@ -36,7 +36,9 @@ _SMALLEST_TAIL = 1e-16  # Below this, 1 - P is lost to rounding.
 
 
 class Residuals:
-    """The residuals of a table. The quantile residual of a training row compares it with its cavity's prediction."""
+    """The residuals of independent rows. A training row's quantile residual sets it against its cavity's prediction."""
+
+    cavity_label = "Linear predictor, without the row"
 
     def __init__(self, fit: Fit, table: Table, fitted: GivenRows | None) -> None:
         """Read the rows. `fitted` holds all the training rows if `table` is taken from them, or else is None."""
@@ -48,13 +50,10 @@ class Residuals:
 
     def of_kind(self, kind: str, rng: np.random.Generator) -> Floats:
         """Return the residuals (n,) of the named kind."""
-        if kind == "quantile":
-            return self.quantile_residuals(rng).scores
+        return self.quantile_residuals(rng).scores if kind == "quantile" else self._at_estimates(kind)
+
+    def _at_estimates(self, kind: str) -> Floats:
         fit, family, rows = self._fit, self._fit.family, self.rows
-        if kind == "pearson" and correlation_of(fit):
-            return Whitened(fit, self._table).residuals
-        if fit.record.baseline:
-            return Cohort(fit, self._table).residuals()[kind]
         eta = predict(fit, self._table, with_variance=False, is_observed=True).mean
         auxiliaries = self._response.auxiliaries(eta, fit.theta)
         if kind in (own := family.own_residuals(rows, eta[0], *auxiliaries)):
@@ -81,11 +80,6 @@ class Residuals:
 
     def quantile_residuals(self, rng: np.random.Generator) -> "QuantileResiduals":
         """Return the quantile residuals, which are NaN in rows that the other rows cannot predict."""
-        if correlation_of(self._fit):
-            given_theta = Fit(self._fit.mode, self._fit.record.given_theta(), self._fit.threads)
-            return QuantileResiduals(*Whitened(given_theta, self._table).studentised(bool(self._fitted)))
-        if self._fit.record.baseline:
-            return QuantileResiduals(*Cohort(self._fit, self._table).quantile_residuals(rng))
         (fit, is_at_mean), rows = self._centred(), self.rows
         if np.any(rows.background):
             rows = rows._replace(event=modelled_outcomes(fit, self._table).event, background=np.zeros(rows.y.size))
@@ -140,6 +134,31 @@ class Residuals:
         return Site.of(eta, list(forms.values()), [local[k] for k in range(len(eta))], [-local[p] for p in forms])
 
 
+class _OfCorrelatedRows(Residuals):
+    def _at_estimates(self, kind: str) -> Floats:
+        return Whitened(self._fit, self._table).residuals if kind == "pearson" else super()._at_estimates(kind)
+
+    def quantile_residuals(self, rng: np.random.Generator) -> "QuantileResiduals":
+        given_theta = Fit(self._fit.mode, self._fit.record.given_theta(), self._fit.threads)
+        return QuantileResiduals(*Whitened(given_theta, self._table).studentised(bool(self._fitted)))
+
+
+class _OfRiskSets(Residuals):
+    cavity_label = "Linear predictor"
+
+    def _at_estimates(self, kind: str) -> Floats:
+        return Cohort(self._fit, self._table).residuals()[kind]
+
+    def quantile_residuals(self, rng: np.random.Generator) -> "QuantileResiduals":
+        return QuantileResiduals(*Cohort(self._fit, self._table).quantile_residuals(rng))
+
+
+def residuals_of(fit: Fit, table: Table, fitted: GivenRows | None) -> Residuals:
+    """Return the residuals that suit the way in which a fit's rows depend on each other."""
+    kind = _OfCorrelatedRows if correlation_of(fit) else _OfRiskSets if fit.family.is_partial else Residuals
+    return kind(fit, table, fitted)
+
+
 class QuantileResiduals(NamedTuple):
     """The randomised quantile residuals of Dunn and Smyth (1996), with the predictions behind them. Each is (n,)."""
 
@@ -156,7 +175,7 @@ def residuals(fit: Fit, given: GivenRows, kind: str, seed: int | None) -> pd.Ser
         raise ModelValidationError(f"A {fit.family.label} model has no {kind!r} residuals. It has {listing(kinds)}.")
     values, rng = np.full(len(given.index), np.nan), residual_stream(seed)
     fitted = given if kind == "quantile" and given.are_fitted(fit) else None
-    values[given.table.positions] = Residuals(fit, given.table, fitted).of_kind(kind, rng)
+    values[given.table.positions] = residuals_of(fit, given.table, fitted).of_kind(kind, rng)
     return pd.Series(values, given.index, name=f"{kind}_residual")
 
 

@@ -4,7 +4,6 @@ from contextlib import suppress
 from typing import cast
 
 from nestla.engines.fitting.fit import Fit
-from nestla.engines.fitting.submodels import SubmodelFit
 from nestla.engines.laplace.ml import Maximum, maximum
 from nestla.errors import DataContractError, InferenceError, UnsupportedEngineError
 from nestla.model.problem import Problem
@@ -14,8 +13,8 @@ from nestla.results.prediction.given_rows import GivenRows
 
 def maximum_of(fit: Fit, rows: GivenRows | None = None) -> Maximum:
     """Return the maximised likelihood, which is found once and then kept on the fit."""
-    if isinstance(fit, SubmodelFit):
-        return maximum_of(fit.as_whole())
+    if (whole := fit.as_whole()) is not fit:
+        return maximum_of(whole)
     fit.family.require_likelihood("An information criterion or a likelihood ratio")
     if fit.maximum is None:
         if not (rows or isinstance(fit.problem, Problem) or fit.structure.response.is_least_squares):
