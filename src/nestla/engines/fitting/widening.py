@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.correction import LEAST_NOISE_DF, can_interpolate, fixed_coefficients, inverse_root, moved
+from nestla.engines.laplace.correction import LEAST_NOISE_DF, can_interpolate, fixed_coefficients, moved, smoothing_root
 from nestla.engines.laplace.newton import Mode, gaussian_mode
 from nestla.model.problem import System
 from nestla.numerics.arrays import Floats, Ints, Mask
@@ -35,8 +35,6 @@ _MOST_WEIGHT = 100.0
 # The search stops when no log variance moves by more than this. A smaller limit costs more factorisations.
 _TOLERANCE = 0.01
 _MOST_STEPS = 25  # a variance that is still rising after these is one that the data hardly inform
-# No log variance gets a larger sd than this. A higher limit follows a flat likelihood further than a derivative holds.
-_WIDEST_SD = 4.0
 # A precision that is this many times the posterior's own holds a coefficient still.
 _HOLDING = 1e14
 
@@ -70,7 +68,7 @@ def _widening(mode: Mode) -> Widening:
     pushes, pull = list[Floats](), mode.prior.multiply(mode.x)
     if (chosen := np.flatnonzero(is_smoothing | is_raised)).size:
         information, mixed = _information(there)
-        root = inverse_root(information[np.ix_(chosen, chosen)] + np.eye(chosen.size) / _WIDEST_SD**2)
+        root = smoothing_root(information[np.ix_(chosen, chosen)])
         pushes.append(mixed[chosen].T @ root)
     if share < 1:  # The terms move back from the rows that they passed through.
         pushes.append(np.outer(pull, 1 - share))

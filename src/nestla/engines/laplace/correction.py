@@ -52,6 +52,8 @@ _LEAST_INFORMATION = 1e-6
 # The eigenvalues of the information, scaled to a unit diagonal, are raised to this. A lower floor is truer to a long
 # ridge, and magnifies the differences' errors along a flat one.
 _FLATTEST = 1e-5
+# No log smoothing parameter gets a larger sd. A higher limit follows a flat likelihood further than a derivative holds.
+_WIDEST_SD = 4.0
 # A `noise_formula` with more coefficients moves in this many random directions. Each costs a pass and a saved Hessian.
 _MOST_NOISE_DIRECTIONS = 24
 
@@ -86,14 +88,13 @@ def theta_uncertainty(problem: Problem, found: SearchResult) -> ThetaUncertainty
 
     def searched(gap: float) -> tuple[Objective, Mode]:
         start = found.last.x if found.last else mode.x
-        if found.is_joint_mode or is_normal:
-            objective = Objective(problem) if found.is_joint_mode else funnel_free_objective(problem)
-        elif found.marginal:
-            objective, start = found.marginal[0], found.marginal[1].x
-            if found.marginal[1].decrement < gap:
-                return found.marginal
+        if found.is_joint_mode:
+            objective = Objective(problem)
+        elif is_normal or not found.marginal:
+            objective = funnel_free_objective(problem) if is_normal else marginal_objective(problem, mode)
         else:
-            objective = marginal_objective(problem, mode)
+            objective, centre = found.marginal
+            return objective, centre if centre.decrement < gap else objective.mode(mode.theta, centre.x, gap)
         return objective, objective.mode(mode.theta, start, gap)
 
     of_theta = uncertainty_of(is_chosen & ~found.at_boundary, problem, mode, searched, is_normal)
@@ -220,6 +221,11 @@ def inverse_root(information: Floats) -> Floats:
     scale = np.abs(information.diagonal(0, -2, -1)).clip(_LEAST_INFORMATION)[..., None] ** -0.5
     values, vectors = np.linalg.eigh(information * scale.mT * scale)
     return np.asarray(scale * vectors / np.sqrt(np.abs(values).clip(_FLATTEST))[..., None, :])
+
+
+def smoothing_root(information: Floats) -> Floats:
+    """Return the `inverse_root` for log variances of penalised terms, whose likelihood can be flat."""
+    return inverse_root(information + np.eye(len(information)) / _WIDEST_SD**2)
 
 
 def moved(parameters: Sequence[Parameter], theta: Floats, step: Floats) -> Floats:

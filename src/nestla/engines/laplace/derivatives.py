@@ -31,6 +31,16 @@ class Derivatives(NamedTuple):
     log_det_gradient: Floats  # of ½ log|H| in x, (p,)
     omitted: Floats  # the part of the value's gradient that the estimator leaves out of `gradient`
 
+    def through(self, jacobian: Floats) -> "Derivatives":
+        """Return the derivatives in other coordinates, given those of θ in them, (m, m)."""
+        return self._replace(
+            gradient=self.gradient @ jacobian,
+            curvature=jacobian.T @ self.curvature @ jacobian,
+            information=jacobian.T @ self.information @ jacobian,
+            dx_dtheta=self.dx_dtheta @ jacobian,
+            omitted=self.omitted @ jacobian,
+        )
+
 
 def objective_derivatives(mode: Mode, likelihood: Likelihood, integral: Mode | None = None) -> Derivatives:
     """Differentiate F. Its log determinant is that of the `integral`, if that is not the mode itself."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestla.engines.laplace.correction import can_interpolate, inverse_root, working_model
+from nestla.engines.laplace.correction import can_interpolate, smoothing_root, working_model
 from nestla.engines.laplace.descent import Descent, SearchResult, held
 from nestla.engines.laplace.newton import TOLERANCE, Mode
 from nestla.engines.laplace.objective import Objective
@@ -17,10 +17,6 @@ from nestla.model.problem import Problem
 from nestla.numerics.arrays import Floats, Mask
 from nestla.numerics.runtime.progress import progress
 from nestla.parameters.parameter import Parameter
-
-# No log smoothing parameter gets a larger sd than this in the correction of the edf. A higher limit follows a flat
-# likelihood further than a derivative holds.
-_WIDEST_SD = 4.0
 
 
 class Maximum(NamedTuple):
@@ -139,7 +135,7 @@ def _penalised_edf(found: SearchResult, smooths: Sequence[Placed]) -> float:
     added = 0.0
     if found.last and (chosen := np.flatnonzero(is_smoothing & ~found.at_boundary)).size:
         derivatives = found.last.derivatives
-        root = inverse_root(derivatives.curvature[np.ix_(chosen, chosen)] + np.eye(chosen.size) / _WIDEST_SD**2)
+        root = smoothing_root(derivatives.curvature[np.ix_(chosen, chosen)])
         errors: Floats = derivatives.dx_dtheta[:, chosen] @ root
         added = float(np.vdot(errors, mode.multiply_hessian(errors) - mode.prior.multiply(errors * is_smooth[:, None])))
     return added - float(shrinkage @ is_smooth)

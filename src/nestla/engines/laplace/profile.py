@@ -113,7 +113,7 @@ class _InMatrix(_Plain):
         changes = [self.theta(phi + step)[own] - self.theta(phi - step)[own] for step in _SPACING * jacobian[own]]
         shrink = Chart(self._space, self.theta(phi)).shrink[own, own]
         jacobian[own, own] = shrink @ np.transpose(changes) / (2 * _SPACING)
-        return _through(jacobian, in_theta)
+        return in_theta.through(jacobian)
 
 
 class _InShare(_Plain):
@@ -135,15 +135,7 @@ class _InShare(_Plain):
     def derivatives(self, phi: Floats, in_theta: Derivatives) -> Derivatives:
         jacobian = np.eye(phi.size)
         jacobian[self.held, self._others] = self._parts(phi) / self._parts(phi).sum()
-        return _through(jacobian, in_theta)
-
-
-def _through(jacobian: Floats, in_theta: Derivatives) -> Derivatives:
-    """Return the derivatives in φ, given those of θ in it, (m, m)."""
-    value, gradient, curvature, information, dx_dtheta, log_det_gradient, omitted = in_theta
-    curvature, information = (jacobian.T @ matrix @ jacobian for matrix in (curvature, information))
-    gradient, dx_dtheta, omitted = gradient @ jacobian, dx_dtheta @ jacobian, omitted @ jacobian
-    return Derivatives(value, gradient, curvature, information, dx_dtheta, log_det_gradient, omitted)
+        return in_theta.through(jacobian)
 
 
 def share_limits(objective: Objective, mode: Mode, j: int, shares: Floats, scores: Floats) -> Floats:

@@ -174,13 +174,12 @@ def _stopped(model: Subproblem, here: Visit) -> Optimum:
 def _visit(evaluate: Evaluate, space: Space, theta: Floats, x: Floats, gap: float) -> Visit:
     """Evaluate the objective, add the priors, and express the derivatives in the chart at θ."""
     x, derivatives = evaluate(theta, x, gap)
-    value, gradient, curvature, information, dx_dtheta, _, omitted = derivatives
-    chart, gradient, curvature = Chart(space, theta), gradient.copy(), curvature.copy()
-    value += space.add_priors(chart, gradient, curvature)
-    if space.series.size:
-        jacobian = chart.jacobian
-        gradient, omitted, dx_dtheta = gradient @ jacobian, omitted @ jacobian, dx_dtheta @ jacobian
-        curvature, information = (jacobian.T @ matrix @ jacobian for matrix in (curvature, information))
+    chart = Chart(space, theta)
+    own = derivatives._replace(gradient=derivatives.gradient.copy(), curvature=derivatives.curvature.copy())
+    value = own.value + space.add_priors(chart, own.gradient, own.curvature)
+    _, gradient, curvature, information, dx_dtheta, _, omitted = (
+        own.through(chart.jacobian) if space.series.size else own
+    )
     gradient = np.where(space.is_free, gradient, 0)
     if not math.isfinite(value + gradient.sum() + curvature.sum()):
         raise OptimizationError("The marginal likelihood, or a prior, is not finite at the initial hyperparameters.")
