@@ -151,6 +151,8 @@ def test_tweedie_finds_the_small_dispersion_of_poisson_counts():
     "seed",
     [
         pytest.param(400485, id="a scale that would shrink around a few rows from a loose start"),
+        pytest.param(500289, id="a slope that would run off from a cold start"),
+        pytest.param(600273, id="a series that only a convex working model can free"),
         pytest.param(500311, id="a surface that is better left out"),
         pytest.param(500421, id="a field that is better at another range"),
         pytest.param(500420, id="a correlation that would leap to its limit"),

@@ -173,10 +173,10 @@ def test_a_relative_scale_beside_a_surface_on_few_rows_has_limits_that_hold_it(s
     table = surface_with_two_scales(seed, rows)
     model = nestla.fit(table, "y ~ s(x, z)", transformation_normal=True, noise_formula="v")
     scale = model.summary().fixed_effects[-1]
-    assert abs(scale["estimate"] - 0.4) < 2 * scale["std_error"] < 1.2
+    assert abs(scale["estimate"] - 0.4) < min(0.25, scale["std_error"])
 
 
-@pytest.mark.parametrize(("seed", "is_relative"), [(89, True), (131, True), (134, False)])
+@pytest.mark.parametrize(("seed", "is_relative"), [(89, True), (110, True), (134, False)])
 def test_a_scale_that_collapses_onto_half_the_rows_gets_no_p_value(seed, is_relative):
     table = surface_with_two_scales(seed, 32)
     table["y"] = table["y"] if is_relative else np.arcsinh(table["y"])

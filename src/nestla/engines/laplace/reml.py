@@ -22,9 +22,10 @@ from nestla.numerics.runtime.trace import record, tolerating
 
 # The search on a sample of the rows only finds a start, so it ends with this much still to gain.
 _SAMPLE_TOLERANCE = 1.0
-# Beside a scale that no simpler fit has started, log variances start this much lower. From a looser start the terms can
-# pass through a few rows, and the scale then shrinks around those.
+# A term is stiff when its log variance is this far below the typical one. Further down, it has less of a gradient.
 _STIFF_START = 5.0
+# The vague prior holds a coefficient at zero once its variance is multiplied by this.
+_HOLDING = 1e-12
 # Exact steps on a sample follow a ridge between predictors. If these do not reach its mode, the convex steps' is used.
 _EXACT_STEPS = 15
 # A shift of the fixed effects by fewer standard errors than this is not worth a second search.
@@ -37,13 +38,13 @@ def estimate(problem: Problem, starts: Mapping[str, float]) -> SearchResult:
     It is at the joint mode of fixed and random effects, which is quick. Where a further predictor can trade the noise
     against the random effects, that mode may lie down a funnel, and then they are integrated out from the start.
     """
-    fall = _STIFF_START * (bool(problem.response.scales) and problem.start is None)
-    start = [starts.get(p.name, p.start - fall * p.is_free_variance) for p in problem.parameters]
-    space = Space(problem.parameters, np.array(start))
+    space = Space(problem.parameters, np.array([starts.get(p.name, p.start) for p in problem.parameters]))
     theta, joint = space.start.clip(*space.limits), Objective(problem)
     with problem.solver.threads(), progress("Fitting") as tick:
         theta = _with_auxiliaries_of_sample(problem, _with_settled_scale(problem, theta, starts.keys()), starts.keys())
-        search, x = Search(joint, tick, tolerance_for(joint)), first_guess(problem, joint.likelihood, theta)
+        theta, x = _with_constant_scales(problem, theta, starts.keys())
+        x = first_guess(problem, joint.likelihood, theta) if x is None else x
+        search = Search(joint, tick, tolerance_for(joint))
         if problem.response.scales and random_coefficients(problem).any():
             with tolerating("The search at the joint mode"):
                 return search.exactly(theta, x)
@@ -147,29 +148,44 @@ def first_guess(problem: Problem, likelihood: Likelihood, theta: Floats) -> Floa
     return solution(origin, None, float(family.link_function.eta(totals[0] / totals[1])))
 
 
+def _with_constant_scales(problem: Problem, theta: Floats, known: Collection[str]) -> tuple[Floats, Floats | None]:
+    """Return θ and x after a search from stiff terms, with the further predictors held at zero.
+
+    From a cold start the terms can pass through a few rows, and a scale then shrinks around those.
+    """
+    further = [placed for placed in problem.structure.blocks if placed.predictor in problem.response.scales]
+    if not further or problem.start is not None:  # A simpler fit has done this.
+        return theta, None
+    is_new = np.array([p.is_free_variance and p.name not in known for p in problem.parameters], dtype=bool)
+    stiff = (theta - _STIFF_START * is_new).clip(*Space(problem.parameters, theta).limits)
+    constant = problem.with_vaguer_prior(np.where(problem.structure.mask_of(further), _HOLDING, 1.0))
+    names = {own.name for placed in further for own in placed.block.parameters}
+    return _start_from(constant.thinned() or constant, stiff, names)
+
+
 def _with_settled_scale(problem: Problem, theta: Floats, known: Collection[str]) -> Floats:
     """Search with the shapes beside a scale held, since they would run off to make up for a scale that is far out."""
     auxiliaries = problem.response.estimated
     shapes = {each.name for each in auxiliaries if not each.is_scale} - {*known}
     if not (shapes and auxiliaries[0].is_scale):
         return theta
-    return _start_from(problem.thinned() or problem, theta, shapes)
+    return _start_from(problem.thinned() or problem, theta, shapes)[0]
 
 
 def _with_auxiliaries_of_sample(problem: Problem, theta: Floats, known: Collection[str]) -> Floats:
     """Start auxiliary parameters at their estimates on a sample, since each exact step in one costs several passes."""
     sought = [p.name for p in problem.response.parameters if p.is_free and p.name not in known]
     if sought and (thinned := problem.thinned()):
-        return _start_from(thinned, theta, {p.name for p in problem.parameters} - {*sought})
+        return _start_from(thinned, theta, {p.name for p in problem.parameters} - {*sought})[0]
     return theta
 
 
-def _start_from(problem: Problem, theta: Floats, names: Collection[str]) -> Floats:
-    """Return θ after a coarse search with the named parameters held. One that reaches its boundary goes back."""
+def _start_from(problem: Problem, theta: Floats, names: Collection[str]) -> tuple[Floats, Floats | None]:
+    """Return θ and any x after a coarse search with the named parameters held. One at its boundary goes back."""
     problem = copy(problem)
     problem.parameters = held(problem.parameters, names)
     with tolerating("The search for a start"):
         search = Search(objective := Objective(problem), lambda: None, _SAMPLE_TOLERANCE, is_near=True)
         found = search.exactly(theta, first_guess(problem, objective.likelihood, theta))
-        return np.where(found.at_boundary, theta, found.mode.theta)
-    return theta
+        return np.where(found.at_boundary, theta, found.mode.theta), found.mode.x
+    return theta, None
