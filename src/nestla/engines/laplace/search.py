@@ -20,7 +20,7 @@ _FIRST_FALL_OF_NOISE = 16.0
 _MOST_INFLATION = 1e13
 # A restart must gain this much to be kept, so that rounding does not choose between two arrivals at one optimum.
 _LEAST_GAIN = 1e-3
-# An exact optimum that gains more than this on an estimate that stopped short may be a collapse of the scale.
+# An exact optimum within this of an estimate that stopped short confirms it. One further off may be a collapsed scale.
 _CONFIRMING = 2.0
 
 
@@ -58,7 +58,7 @@ class Search:
         with tolerating("The exact search from there"):  # Often it was only the path that passed a singular Hessian.
             exact = self.exactly(found.mode.theta, found.mode.x)
             gain = exact.mode.log_marginal_likelihood - found.mode.log_marginal_likelihood
-            if gain < _CONFIRMING or not self._problem.response.scales:
+            if abs(gain) < _CONFIRMING or not self._problem.response.scales:
                 return exact
         return found
 
